@@ -1,0 +1,1 @@
+"""The benchmark's workloads. Nothing here knows which engine runs it."""

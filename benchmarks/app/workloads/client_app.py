@@ -1,0 +1,44 @@
+"""One epoch of SGD, written as Flower's tutorials write it."""
+
+import time
+
+import torch
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from workloads.task import build_model, examples_and_batch, load_share
+
+app = ClientApp()
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    """Train on this client's share, or only touch the weights in `large`."""
+    began = time.time()
+    workload = str(context.run_config["workload"])
+    client = int(context.node_config["partition-id"])
+    weights = message.content.array_records["arrays"].to_torch_state_dict()
+    if workload == "large":
+        for tensor in weights.values():
+            tensor[0] += client
+        return _reply(message, weights, 1, began)
+
+    examples, batch = examples_and_batch(workload, client)
+    images, labels = load_share(str(context.run_config["data"]), client, examples)
+    model = build_model(workload)
+    model.load_state_dict(weights)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for x, y in zip(torch.split(images, batch), torch.split(labels, batch), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+    return _reply(message, model.state_dict(), examples, began)
+
+
+def _reply(
+    message: Message, weights: dict[str, torch.Tensor], examples: int, began: float
+) -> Message:
+    metrics = MetricRecord({"num-examples": examples, "began": began})
+    return Message(
+        RecordDict({"arrays": ArrayRecord(weights), "metrics": metrics}), reply_to=message
+    )

@@ -1,0 +1,58 @@
+"""The models, and each client's share of Fashion-MNIST."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+
+def build_model(workload: str) -> nn.Module:
+    """A fresh model for `tiny`, `cnn` or `mixed`."""
+    if workload == "tiny":
+        return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
+    width = 16 if workload == "cnn" else 32
+    return nn.Sequential(
+        nn.Conv2d(1, width, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(width, 2 * width, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(2 * width * 7 * 7, 128),
+        nn.ReLU(),
+        nn.Linear(128, 10),
+    )
+
+
+def initial_weights(workload: str) -> dict[str, torch.Tensor]:
+    """The weights of round 0. Those of `large` are 44.8 MB in 60 tensors."""
+    torch.manual_seed(0)
+    if workload == "large":
+        return {f"layer{i}": torch.randn(186_667) for i in range(60)}
+    return build_model(workload).state_dict()
+
+
+def examples_and_batch(workload: str, client: int) -> tuple[int, int]:
+    """How many images a client has, and how many it takes in a step."""
+    if workload == "tiny":
+        return 20 + client * 7919 % 181, 20
+    if workload == "cnn":
+        return 600, 20
+    return 2048, (32, 1024, 2048)[client % 3]
+
+
+@cache
+def _dataset(folder: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    return np.load(Path(folder, "images.npy")), np.load(Path(folder, "labels.npy"))
+
+
+def load_share(folder: str, client: int, examples: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A client's images and labels."""
+    images, labels = _dataset(folder)
+    start = client * examples % (len(images) - examples)
+    share = slice(start, start + examples)
+    return torch.from_numpy(images[share]).float() / 255, torch.from_numpy(labels[share]).long()

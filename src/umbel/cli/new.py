@@ -1,0 +1,28 @@
+"""`umbel new`."""
+
+import importlib.util
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from umbel.cli.text import printable
+from umbel.scaffold.writer import new
+
+
+def new_command(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    template: Annotated[str, typer.Option(metavar="NAME", help="numpy or pytorch.")] = "numpy",
+) -> None:
+    """Write a working Flower app to start from.
+
+    \b
+    Example:
+      umbel new my-app --template pytorch
+    """
+    new(directory, template)
+    print(printable(f"Wrote a Flower app to {directory}. To run it:\n"))
+    if template == "pytorch" and not importlib.util.find_spec("torch"):
+        print("  pip install torch")
+    print(printable(f"  umbel simulate {shlex.quote(str(directory))} --clients 100"))

@@ -1,0 +1,142 @@
+"""One call of a ClientApp, and the reply that the server gets for it."""
+
+import traceback
+from typing import NamedTuple
+
+from flwr.app import Context, Error, Message, Metadata, UserConfig
+from flwr.common.constant import ErrorCode
+
+from umbel.flower.codec import Packed, pack, unpack
+from umbel.flower.identity import act_as, client_context
+from umbel.flower.loading import app_traceback, load_client_app
+from umbel.flower.project import Project
+from umbel.flower.seeding import seed_everything
+from umbel.runs.events import Cause
+
+_ERROR_CODES: dict[Cause, int] = {
+    "raised": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
+    "crashed": ErrorCode.CLIENT_APP_CRASHED,
+    "memory": ErrorCode.CLIENT_APP_CRASHED,
+    "timeout": ErrorCode.MESSAGE_UNAVAILABLE,
+}
+
+
+class NodeState(NamedTuple):
+    """What a client's context carries from one call to the next."""
+
+    state: Packed
+    node_config: UserConfig
+
+
+class Call(NamedTuple):
+    """A message for a client."""
+
+    client: int
+    metadata: Metadata
+    content: Packed
+    seed_key: tuple[int | str, ...]
+
+    @property
+    def message_type(self) -> str:
+        """Such as "train" or "query.status"."""
+        return self.metadata.message_type
+
+
+class Answer(NamedTuple):
+    """The reply that a ClientApp returned. `node` is None if the client has nothing to carry."""
+
+    metadata: Metadata
+    body: Packed | Error
+    node: NodeState | None
+
+    @property
+    def blobs(self) -> tuple[bytes, ...]:
+        """The bytes of all its arrays."""
+        body = self.body.blobs if isinstance(self.body, Packed) else ()
+        return body + (self.node.state.blobs if self.node else ())
+
+
+class Fault(NamedTuple):
+    """Why a call gave no reply."""
+
+    cause: Cause
+    reason: str
+    traceback: str | None = None
+    place: str | None = None
+    """The same for all errors of one type that were raised along the same lines."""
+
+
+class Client:
+    """Runs the app's ClientApp as any of its clients."""
+
+    def __init__(self, project: Project, clients: int, seed: int) -> None:
+        seed_everything(seed, "import")  # for a model that is built when its module is imported
+        self._app = load_client_app(project)
+        self._project = project
+        self._clients = clients
+
+    def answer(self, call: Call, node: NodeState | None) -> Answer | Fault:
+        """Handle one message. As in Flower, a call that raises leaves the state as it was."""
+        context = client_context(self._project, call.client, self._clients)
+        first_node_config = dict(context.node_config)
+        if node:
+            context.state, context.node_config = unpack(node.state), node.node_config
+        message = _message(call.metadata, call.content)
+        act_as(context.node_id)
+        seed_everything(*call.seed_key, in_worker=True)
+        try:
+            reply = self._app(message, context)
+            self._check(reply, context)
+            carries = context.state or context.node_config != first_node_config
+            return Answer(
+                reply.metadata,
+                reply.error if reply.has_error() else pack(reply.content),
+                NodeState(pack(context.state), context.node_config) if carries else None,
+            )
+        except BaseException as error:  # `sys.exit()` in a client must not end its worker
+            return _fault(call.client, error)
+
+    def _check(self, reply: object, context: Context) -> None:
+        if not isinstance(reply, Message):
+            raise TypeError(
+                f"the ClientApp returned {type(reply).__name__}; "
+                "return Message(content, reply_to=message)"
+            )
+        if context.run_config != self._project.run_config:
+            raise ValueError("Flower does not let a ClientApp change context.run_config")
+
+
+def reply_to(call: Call, outcome: Answer | Fault) -> Message:
+    """The message that the server gets: the client's own, or an error reply that names it."""
+    if isinstance(outcome, Answer):
+        reply = _message(outcome.metadata, outcome.body)
+    else:
+        error = Error(_ERROR_CODES[outcome.cause], outcome.reason)
+        reply = Message(error, reply_to=_message(call.metadata, error))
+    set_message_id(reply, f"{call.metadata.message_id}-reply")
+    return reply
+
+
+def set_message_id(message: Message, message_id: str) -> None:
+    """Give a message its id, for which Flower has no setter."""
+    vars(message.metadata)["_message_id"] = message_id
+
+
+def _message(metadata: Metadata, body: Packed | Error) -> Message:
+    if isinstance(body, Error):
+        return Message(error=body, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    return Message(content=unpack(body), metadata=metadata)  # type: ignore[call-overload,no-any-return]
+
+
+def _fault(client: int, error: BaseException) -> Fault:
+    name = type(error).__name__
+    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    text = traceback.format_exception_only(error)[0].strip()
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    out_of_memory = isinstance(error, MemoryError) or "can't allocate memory" in text
+    return Fault(
+        cause="memory" if out_of_memory else "raised",
+        reason=f"client {client} raised {text}",
+        traceback=app_traceback(error),
+        place=f"{name} {lines}",
+    )

@@ -1,0 +1,148 @@
+"""Makes Flower's legacy server repeatable, and lets the scheduler see a whole round at once.
+
+Flower calls each client from a pool of cores + 4 threads, and reads the results out of a set. That
+caps the clients in flight, and sums their updates in another order each time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from logging import WARNING
+from typing import Any, Protocol
+
+from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.common import Code, log
+from flwr.compat.common import recorddict_compat as compat
+from flwr.server import History, Server, ServerConfig
+from flwr.server import server as server_module
+from flwr.server.compat import app as compat_app
+from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
+
+_Pairs = list[tuple[Any, Any]]
+_Gather = Callable[..., tuple[_Pairs, list[Any]]]
+
+
+class Scorekeeper(Protocol):
+    """Hears how a legacy run is going."""
+
+    def expect(self, rounds: int) -> None:
+        """This many rounds are to come."""
+
+    def measured(self, source: str, metrics: object) -> None:
+        """The present round has these metrics."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Phase:
+    message_type: str
+    encode: Callable[[Any], RecordDict]
+    decode: Callable[[RecordDict], Any]
+
+
+_FIT = _Phase(
+    MessageType.TRAIN,
+    lambda ins: compat.fitins_to_recorddict(ins, keep_input=True),
+    lambda records: compat.recorddict_to_fitres(records, keep_input=False),
+)
+_EVALUATE = _Phase(
+    MessageType.EVALUATE,
+    lambda ins: compat.evaluateins_to_recorddict(ins, keep_input=True),
+    compat.recorddict_to_evaluateres,
+)
+
+
+def install_legacy(score: Scorekeeper, keep: Callable[[ArrayRecord], None]) -> None:
+    """Adapt the legacy server. `keep` is given its final weights."""
+    run_fl = server_module.run_fl
+
+    def run_and_keep(server: Server, config: ServerConfig) -> History:
+        score.expect(config.num_rounds)
+        history = run_fl(server, config)
+        if server.parameters.tensors:
+            keep(compat.parameters_to_arrayrecord(server.parameters, keep_input=True))
+        return history
+
+    vars(compat_app)["run_fl"] = run_and_keep
+    vars(server_module).update(
+        fit_clients=_gather(_FIT, server_module.fit_clients),
+        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients),
+        reconnect_clients=_reconnect_clients,
+    )
+    for method, source in {
+        "add_metrics_distributed_fit": "train",
+        "add_loss_distributed": "evaluate",
+        "add_metrics_distributed": "evaluate",
+        "add_loss_centralized": "server",
+        "add_metrics_centralized": "server",
+    }.items():
+        setattr(History, method, _reporting(getattr(History, method), source, score))
+
+
+def weights_in_state(context: Context) -> ArrayRecord | None:
+    """The weights that a workflow or a custom loop has left in the server's state."""
+    records = context.state.array_records
+    if MAIN_PARAMS_RECORD in records:
+        return records[MAIN_PARAMS_RECORD]
+    return next(iter(records.values())) if len(records) == 1 else None
+
+
+def _gather(phase: _Phase, stock: _Gather) -> _Gather:
+    def gather(
+        client_instructions: _Pairs, max_workers: int | None, timeout: float | None, group_id: int
+    ) -> tuple[_Pairs, list[Any]]:
+        if client_instructions and all(type(p) is GridClientProxy for p, _ in client_instructions):
+            return _call_together(phase, client_instructions, timeout, group_id)
+        # The app's own proxies may do anything, so they are called as Flower calls them.
+        results, failures = stock(client_instructions, max_workers, timeout, group_id)
+        return sorted(results, key=lambda result: result[0].cid), failures
+
+    return gather
+
+
+def _call_together(
+    phase: _Phase, instructions: _Pairs, timeout: float | None, group_id: int
+) -> tuple[_Pairs, list[Any]]:
+    group = str(group_id) if group_id else ""
+    proxies = {proxy.node_id: proxy for proxy, _ in instructions}
+    results: _Pairs = []
+    failures: list[Any] = []
+    messages = []
+    for proxy, ins in instructions:
+        try:
+            content = phase.encode(ins)
+        except Exception as error:
+            failures.append(error)
+            continue
+        messages.append(
+            Message(content, proxy.node_id, phase.message_type, group_id=group, ttl=timeout)
+        )
+    if failures and not messages:
+        log(WARNING, "No client was called: %s", failures[0])  # Flower would never say why
+    for reply in instructions[0][0].grid.send_and_receive(messages):
+        try:
+            if reply.has_error():
+                raise ValueError(f"Message contains an Error (reason: {reply.error.reason}).")
+            result = phase.decode(reply.content)
+        except Exception as error:
+            failures.append(error)
+            continue
+        pair = (proxies[reply.metadata.src_node_id], result)
+        (results if result.status.code == Code.OK else failures).append(pair)
+    return results, failures
+
+
+def _reconnect_clients(
+    client_instructions: Sequence[tuple[Any, Any]], max_workers: int | None, timeout: float | None
+) -> tuple[_Pairs, list[Any]]:
+    # This sends nothing over a Grid, but Flower makes a future for every client, idle or not.
+    return [(p, p.reconnect(ins, timeout, None)) for p, ins in client_instructions], []
+
+
+def _reporting(add: Callable[..., None], source: str, score: Scorekeeper) -> Callable[..., None]:
+    def add_and_report(self: History, server_round: int, *args: Any, **kwargs: Any) -> None:
+        add(self, server_round, *args, **kwargs)
+        (value,) = (*args, *kwargs.values())
+        if server_round:  # round 0 is the model before training
+            score.measured(source, {"loss": value} if "loss" in add.__name__ else value)
+
+    return add_and_report

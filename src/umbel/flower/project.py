@@ -1,0 +1,159 @@
+"""An app's `pyproject.toml` and its run config.
+
+This does not import Flower, so that a slip is answered at once.
+"""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError
+
+Value = bool | int | float | str
+RunConfig = dict[str, Value]
+Overrides = Mapping[str, object] | str | Path | Sequence[str]
+
+_FILE = "pyproject.toml"
+_REFERENCE = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
+_PAIR = re.compile(r"""\s*(?P<key>[^\s=]+)\s*=\s*(?P<value>"(\\.|[^"\\])*"|'[^']*'|\S+)""")
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    """A Flower app as its folder describes it."""
+
+    directory: Path
+    name: str
+    version: str
+    publisher: str
+    server_app: str
+    client_app: str
+    run_config: RunConfig
+    overrides: RunConfig
+
+    @property
+    def file(self) -> Path:
+        """The file that describes it."""
+        return self.directory / _FILE
+
+
+def read_project(app: Path, overrides: Overrides | None = None) -> Project:
+    """Read the app in a folder, with `overrides` laid over its run config."""
+    file = app if app.name == _FILE else app / _FILE
+    if not file.is_file():
+        problem = f"has no {_FILE}" if app.is_dir() else "is not a folder"
+        raise InputError(
+            f"{app} {problem}; give the folder of a Flower app, or make one with `umbel new`"
+        )
+    document = _read_toml(file)
+    if not (settings := _table(document, "tool.flwr.app", file)):
+        raise InputError(f"{file} has no [tool.flwr.app] section, so it is not a Flower app")
+    components = _table(document, "tool.flwr.app.components", file)
+    defaults = _flatten(_table(document, "tool.flwr.app.config", file), str(file))
+    changes = _read_overrides({} if overrides is None else overrides)
+    for key in changes:
+        if key not in defaults:
+            close = difflib.get_close_matches(key, defaults, n=1)
+            hint = f'did you mean "{close[0]}"?' if close else f"it has {sorted(defaults)}"
+            raise InputError(
+                f'--run-config: "{key}" is not in [tool.flwr.app.config] of {file}; {hint}'
+            )
+    directory = file.parent.resolve()
+    project = _table(document, "project", file)
+    return Project(
+        directory=directory,
+        name=str(project.get("name", directory.name)),
+        version=str(project.get("version", "")),
+        publisher=str(settings.get("publisher", "")),
+        server_app=_reference(components, "serverapp", file),
+        client_app=_reference(components, "clientapp", file),
+        run_config=defaults | changes,
+        overrides=changes,
+    )
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8, as TOML must be; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{file} is not valid TOML: {error}") from None
+
+
+def _table(document: dict[str, Any], name: str, file: Path) -> dict[str, Any]:
+    for key in name.split("."):
+        document = document.get(key, {})
+        if not isinstance(document, dict):
+            raise InputError(f'{file}: "{key}" must be a section, as in [{name}]')
+    return document
+
+
+def _reference(components: dict[str, Any], key: str, file: Path) -> str:
+    reference = components.get(key)
+    if isinstance(reference, str) and _REFERENCE.fullmatch(reference):
+        return reference
+    found = f'has no "{key}"' if reference is None else f"has {key} = {reference!r}"
+    raise InputError(
+        f"{file}: [tool.flwr.app.components] {found}; "
+        f'give a module and a name in it, such as {key} = "my_app.{key[:-3]}_app:app"'
+    )
+
+
+def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunConfig:
+    flat: RunConfig = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, source, f"{prefix}{key}.")
+        elif isinstance(value, Value):
+            flat[f"{prefix}{key}"] = value
+        else:
+            raise InputError(
+                f'{source}: "{prefix}{key}" is of type {type(value).__name__}; '
+                "a run config holds only numbers, strings, true and false"
+            )
+    return flat
+
+
+def _read_overrides(overrides: Overrides) -> RunConfig:
+    if isinstance(overrides, Mapping):
+        return _flatten(overrides, "--run-config")
+    changes: RunConfig = {}
+    for item in [overrides] if isinstance(overrides, str | Path) else overrides:
+        if isinstance(item, Path) or _names_a_file(item):
+            changes |= _flatten(_read_toml(Path(item).expanduser()), str(item))
+        else:
+            changes |= _parse_pairs(item)
+    return changes
+
+
+def _names_a_file(text: str) -> bool:
+    return text.endswith(".toml") and ("=" not in text or Path(text).is_file())
+
+
+def _parse_pairs(text: str) -> RunConfig:
+    """Read `a=1 b="x"`. Unlike Flower, refuse words that belong to no pair."""
+    changes: RunConfig = {}
+    rest = text
+    while rest.strip():
+        pair = _PAIR.match(rest)
+        if not pair:
+            raise InputError(
+                f"--run-config: cannot read {rest.strip()!r}; "
+                "write pairs with spaces between them, such as 'rounds=3 name=\"x\"'"
+            )
+        try:
+            changes |= _flatten(tomllib.loads(f"{pair['key']} = {pair['value']}"), "--run-config")
+        except tomllib.TOMLDecodeError:
+            raise InputError(
+                f"--run-config: cannot read {pair[0].strip()}; a value is a number, true, false, "
+                "or text in quotes, as in 'rounds=3 rate=0.1 name=\"x\"'"
+            ) from None
+        rest = rest[pair.end() :]
+    return changes

@@ -1,0 +1,22 @@
+"""Final weights as safetensors."""
+
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flwr.app import Array, ArrayRecord
+from numpy.typing import NDArray
+
+
+def to_safetensors(arrays: ArrayRecord) -> bytes:
+    """Serialise the weights, to the same bytes whenever they are the same."""
+    return safetensors.numpy.save({name: _tensor(array) for name, array in arrays.items()})
+
+
+def _tensor(array: Array) -> NDArray[Any]:
+    # Legacy arrays carry no dtype and any `stype`, so the bytes themselves are asked.
+    if array.data.startswith(np.lib.format.MAGIC_PREFIX):
+        values = Array("", (), "numpy.ndarray", array.data).numpy()
+        if values.dtype.kind in "biuf" and values.dtype.itemsize <= 8:
+            return np.asarray(values, order="C")  # safetensors ignores strides
+    return np.frombuffer(array.data, np.uint8)  # strings, or a model in a format of its own

@@ -1,0 +1,73 @@
+"""What a run reports while it goes on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Metrics = dict[str, object]
+Cause = Literal["raised", "error", "crashed", "memory", "timeout"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    """The app is loaded, and this is what the run may use."""
+
+    app: str
+    clients: int
+    cores: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """How far the present round has come. `rounds` is None if the app does not tell."""
+
+    round: int
+    rounds: int | None
+    sent: int
+    answered: int
+    workers: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Round:
+    """One finished round."""
+
+    round: int
+    clients: tuple[int, ...]
+    """The partition ids that were asked to train; in a round without training, all that were
+    asked anything."""
+    failed: int
+    """How many of `clients` gave no usable reply."""
+    failed_evaluations: int
+    wall_seconds: float
+    metrics: dict[str, Metrics]
+    """What the strategy aggregated, under "train" and "evaluate", and what the server's own
+    evaluation gave, under "server"."""
+    simulated_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """A client call that went wrong."""
+
+    round: int
+    client: int
+    message_type: str
+    cause: Cause
+    reason: str
+    traceback: str | None
+    """The app's traceback, the first time that it fails at this place."""
+    retried: bool
+    """Whether the client gets another try, so that nothing is lost yet."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallSummary:
+    """The profiles of all calls with one message type."""
+
+    message_type: str
+    calls: int
+    mean_seconds: float
+    mean_cpu_load: float
+    peak_ram_bytes: int
+    peak_vram_bytes: int | None

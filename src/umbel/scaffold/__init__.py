@@ -1,0 +1,1 @@
+"""New apps from packaged templates."""

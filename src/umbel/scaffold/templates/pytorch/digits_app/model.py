@@ -1,0 +1,46 @@
+"""A small neural network in PyTorch."""
+
+import torch
+from flwr.app import ArrayRecord
+from torch import nn
+
+from .data import CLASSES, PIXELS, Examples
+
+
+def build(arrays: ArrayRecord | None = None) -> nn.Module:
+    """The network, with the given weights or with random ones."""
+    network = nn.Sequential(nn.Linear(PIXELS, 64), nn.ReLU(), nn.Linear(64, CLASSES))
+    if arrays is not None:
+        network.load_state_dict(arrays.to_torch_state_dict())
+    return network
+
+
+def initial_arrays() -> ArrayRecord:
+    """The model before any training."""
+    return ArrayRecord(build().state_dict())
+
+
+def train(
+    arrays: ArrayRecord, examples: Examples, epochs: int, batch_size: int, learning_rate: float
+) -> tuple[ArrayRecord, float]:
+    """Run SGD, and return the new model with the mean loss."""
+    network = build(arrays)
+    images, labels = torch.from_numpy(examples.images), torch.from_numpy(examples.labels)
+    criterion = nn.CrossEntropyLoss()
+    optimizer = torch.optim.SGD(network.parameters(), lr=learning_rate)
+    losses = []
+    for _ in range(epochs):
+        for rows in torch.randperm(len(labels)).split(batch_size):
+            optimizer.zero_grad()
+            loss = criterion(network(images[rows]), labels[rows])
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return ArrayRecord(network.state_dict()), sum(losses) / len(losses)
+
+
+@torch.no_grad()
+def accuracy(arrays: ArrayRecord, examples: Examples) -> float:
+    """The share of examples that the model gets right."""
+    guesses = build(arrays)(torch.from_numpy(examples.images)).argmax(dim=1)
+    return float((guesses == torch.from_numpy(examples.labels)).float().mean())

@@ -1,0 +1,58 @@
+"""`umbel.new`."""
+
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from umbel.errors import InputError
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_SHARED = "shared"  # the files that all templates have in common
+_PACKAGE = "digits_app"  # the templates' own name for their package, and for their project
+_PROJECT = "digits-app"
+
+
+def new(directory: str | os.PathLike[str], template: str = "numpy") -> Path:
+    """Write a working Flower app into a new or empty folder, and return the folder.
+
+    The templates are "numpy" and "pytorch". Both learn scikit-learn's digits on non-IID clients.
+    """
+    target = Path(directory).expanduser()
+    names = sorted(path.parent.name for path in _TEMPLATES.glob("*/pyproject.toml"))
+    if template not in names:
+        raise InputError(f'--template is "{template}"; choose {" or ".join(names)}')
+    package = _package_name(target.resolve().name)
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} exists already; give a new or an empty folder")
+        for name, text in _files(template):
+            path = target / name.replace(_PACKAGE, package)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            named = text.replace(_PACKAGE, package).replace(_PROJECT, package.replace("_", "-"))
+            path.write_text(named, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write to {target}: {error.strerror}") from None
+    return target
+
+
+def _files(template: str) -> Iterator[tuple[str, str]]:
+    for root in (_TEMPLATES / _SHARED, _TEMPLATES / template):
+        for path in sorted(root.rglob("*")):
+            if path.suffix in (".py", ".toml", ".md"):
+                yield path.relative_to(root).as_posix(), path.read_text(encoding="utf-8")
+
+
+def _package_name(folder: str) -> str:
+    """A name that Python can import, Flower accepts, and no installed package has."""
+    import keyword
+    from importlib.metadata import packages_distributions
+
+    plain = unicodedata.normalize("NFKD", folder).encode("ascii", "ignore").decode()
+    name = "_".join(re.findall(r"[a-z0-9]+", plain.lower()))[:24].rstrip("_") or "app"
+    if name[0].isdigit():
+        name = f"app_{name}"
+    taken = {"umbel", "torch", *sys.stdlib_module_names, *keyword.kwlist, *packages_distributions()}
+    return f"{name}_app" if name in taken else name

@@ -1,0 +1,1 @@
+"""Wires an app to workers on this machine."""

@@ -1,0 +1,136 @@
+"""The process in which the ServerApp runs.
+
+It is a fresh interpreter, so the app's modules, Flower's patches and the seeds never touch the
+caller's, and the nursery can be forked from it before any thread exists.
+"""
+
+import faulthandler
+import gc
+import hashlib
+import io
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+
+from flwr.app import ArrayRecord
+
+from umbel.errors import RunError, UmbelError
+from umbel.flower.grid import UmbelGrid
+from umbel.flower.identity import act_as, describe_run, server_context
+from umbel.flower.legacy import install_legacy, weights_in_state
+from umbel.flower.loading import (
+    app_traceback,
+    configure_logging,
+    load_client_app,
+    load_server_app,
+    modules_to_preload,
+)
+from umbel.flower.seam import install_seam
+from umbel.flower.seeding import seed_everything
+from umbel.flower.waiting import refuse_waits_for_more_than
+from umbel.flower.weights import to_safetensors
+from umbel.rounds.loop import run_rounds
+from umbel.rounds.tracker import RoundTracker
+from umbel.runs.events import Start
+from umbel.runs.folder import RunFolder
+from umbel.simulation.federation import Federation
+from umbel.simulation.settings import Settings
+from umbel.simulation.supervisor import Closing
+from umbel.workers.forkability import obstacle_to_fork, open_descriptors
+from umbel.workers.nursery import Nursery
+from umbel.workers.processes import die_with, keep_from_children
+from umbel.workers.service import Setup
+
+
+def main(events_fd: int, lifeline: int) -> None:
+    """Run the simulation that the supervisor asks for, and tell it how that went."""
+    die_with(lifeline)
+    keep_from_children(events_fd)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable(2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    events, lock = Connection(events_fd), threading.Lock()
+
+    def emit(event: object) -> None:
+        with lock:
+            events.send(event)
+
+    with suppress(KeyboardInterrupt):
+        settings, folder = events.recv()
+        try:
+            emit(_simulate(settings, folder, emit))
+        except UmbelError as error:
+            emit(error)
+    gc.freeze()  # a last collection of all of PyTorch would take a third of a second
+
+
+def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], None]) -> Closing:
+    tracker = RoundTracker(emit)
+    kept: list[ArrayRecord] = []
+
+    def keep(arrays: ArrayRecord) -> None:
+        kept[:] = [arrays]
+
+    # Before the app is imported, since it may take its own references to what these replace.
+    install_seam(partial(run_rounds, tracker), keep)
+    install_legacy(tracker, keep)
+    refuse_waits_for_more_than(settings.clients)
+    configure_logging(verbose=settings.verbose)
+
+    project = settings.project
+    context = server_context(project)
+    act_as(context.node_id)
+    with Federation(settings, folder, tracker, emit, _open_nursery(settings)) as federation:
+        seed_everything(settings.seed, "server")
+        server_app = load_server_app(project)
+        emit(
+            Start(
+                app=project.name,
+                clients=settings.clients,
+                cores=settings.cores,
+                memory_bytes=settings.memory_bytes,
+            )
+        )
+        try:
+            server_app(UmbelGrid(describe_run(project), settings.clients, federation), context)
+        except UmbelError:
+            raise
+        except (Exception, SystemExit) as error:
+            if not (isinstance(error, SystemExit) and not error.code):
+                raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
+        tracker.finish()
+    federation.require_success()
+    weights = kept[0] if kept else weights_in_state(context)
+    return Closing(_save(weights, folder), federation.most_workers, federation.summaries())
+
+
+def _open_nursery(settings: Settings) -> Nursery:
+    descriptors = open_descriptors()
+    seed_everything(settings.seed, "import")
+    load_client_app(settings.project)
+    gc.freeze()
+    obstacle = obstacle_to_fork(descriptors)
+    if obstacle and settings.verbose:
+        print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
+    setup = Setup(
+        project=settings.project,
+        clients=settings.clients,
+        seed=settings.seed,
+        profiling=settings.profiling,
+        verbose=settings.verbose,
+        preload=modules_to_preload(settings.project),
+    )
+    return Nursery(setup, inherit=obstacle is None)
+
+
+def _save(weights: ArrayRecord | None, folder: RunFolder) -> str | None:
+    if not weights:
+        return None
+    data = to_safetensors(weights)
+    folder.save_weights(data)
+    return hashlib.sha256(data).hexdigest()

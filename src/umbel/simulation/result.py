@@ -1,0 +1,40 @@
+"""What a simulation returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from umbel.errors import RunError
+from umbel.runs.events import CallSummary, Round
+from umbel.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+NO_WEIGHTS = (
+    "the ServerApp left no weights; a loop of its own can leave them in "
+    'context.state["parameters"], as an ArrayRecord'
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Simulation:
+    """A finished run."""
+
+    rounds: tuple[Round, ...]
+    weights_sha256: str | None
+    """The hash of the final safetensors file, or None if the app left no weights."""
+    wall_seconds: float
+    folder: Path
+    workers: int
+    """The most workers that there were at once."""
+    calls: tuple[CallSummary, ...]
+    """The profiles in brief. Empty if profiling was off."""
+
+    def weights(self) -> "dict[str, NDArray[Any]]":
+        """Load the final weights."""
+        from safetensors.numpy import load_file
+
+        if self.weights_sha256 is None:
+            raise RunError(NO_WEIGHTS)
+        return load_file(RunFolder(self.folder).weights_path)

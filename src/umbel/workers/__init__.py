@@ -1,0 +1,1 @@
+"""Worker processes, and the policies that decide what runs on them."""

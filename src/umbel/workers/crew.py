@@ -1,0 +1,130 @@
+"""The workers that exist, and the account of the cores and memory that they take."""
+
+import selectors
+from dataclasses import dataclass
+
+from umbel.profiling.census import Census, Usage
+from umbel.profiling.ram import release_free_memory
+from umbel.units import MB
+from umbel.workers.nursery import Nursery
+from umbel.workers.recovery import has_leaked
+from umbel.workers.scheduler import Capacity
+from umbel.workers.service import Report
+from umbel.workers.worker import Worker
+
+# The process that shows progress and writes the log. It lies above this tree and is not counted.
+_FRONT_BYTES = 32 * MB
+# What a client can still allocate between two counts, and before a kill takes effect.
+_OVERSHOOT_BYTES = 64 * MB
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a run may use."""
+
+    cores: int
+    memory_bytes: int
+    workers: int
+
+    @property
+    def ceiling_bytes(self) -> int:
+        """The use above which a client is stopped, so that the budget itself holds."""
+        return self.memory_bytes - _FRONT_BYTES - min(_OVERSHOOT_BYTES, self.memory_bytes // 16)
+
+
+class Crew:
+    """Hires workers when there is work and room for them, and dismisses them."""
+
+    def __init__(self, nursery: Nursery, limits: Limits, selector: selectors.BaseSelector) -> None:
+        self.limits = limits
+        self.census = Census(limits.memory_bytes)
+        self.busy: list[Worker] = []
+        self.idle: list[Worker] = []
+        self.most_workers = 0
+        self._nursery = nursery
+        self._selector = selector
+        self._hired = 0
+        self._newcomer_bytes = 16 * MB
+        self._base_bytes = self.census.usage().base_bytes
+
+    @property
+    def room_bytes(self) -> int:
+        """What the server leaves of the budget for all workers together."""
+        return self.limits.ceiling_bytes - self._base_bytes
+
+    def free(self) -> Capacity | None:
+        """What is left for one more call, or None if no worker may take it.
+
+        Of the idle workers only the next one counts, since the others can be dismissed.
+        """
+        if len(self.busy) >= self.limits.workers:
+            return None
+        cores: float = self.limits.cores
+        taken = self.idle[-1].resting_bytes if self.idle else self._newcomer_bytes
+        for worker in self.busy:
+            cores -= worker.attempt.cores if worker.attempt else 0
+            taken += worker.claimed_bytes
+        return Capacity(cores, self.room_bytes - taken)
+
+    def assign(self, *, spare_bytes: int, fresh: bool) -> Worker:
+        """A worker for a call. The other idle ones stay while they fit in `spare_bytes`."""
+        while fresh and self.idle:
+            self.dismiss(self.idle[0])
+        worker = self.idle.pop() if self.idle else self._hire()
+        self.busy.append(worker)
+        while self.idle and sum(other.resting_bytes for other in self.idle) > spare_bytes:
+            self.dismiss(self.idle[0])
+        self.most_workers = max(self.most_workers, len(self.busy) + len(self.idle))
+        return worker
+
+    def hear(self, worker: Worker, report: Report, message_type: str | None) -> None:
+        """Take in what a worker says of itself."""
+        worker.cpu_seconds = report.cpu_seconds
+        worker.resting_bytes = self.census.private_bytes(worker.pid, report.resting_bytes)
+        worker.note_size(report.resting_bytes, message_type)
+        self._newcomer_bytes = max(self._newcomer_bytes, worker.resting_bytes - worker.grown_bytes)
+
+    def release(self, worker: Worker) -> None:
+        """A worker has finished its call. It waits for the next, unless it leaks."""
+        worker.attempt = None
+        share_bytes = self.room_bytes // (len(self.busy) + len(self.idle))
+        if has_leaked(worker.grown_bytes, worker.resting_bytes - worker.grown_bytes, share_bytes):
+            self.dismiss(worker)
+        else:
+            self.busy.remove(worker)
+            self.idle.append(worker)
+
+    def dismiss(self, worker: Worker) -> int | None:
+        """End a worker and wait until its memory is free. Returns its return code, if known."""
+        (self.busy if worker in self.busy else self.idle).remove(worker)
+        self._selector.unregister(worker.channel)
+        worker.kill()
+        self.census.strike(worker.pid)
+        return self._nursery.reap(worker.pid)
+
+    def count(self) -> Usage:
+        """Measure the tree, and note what each running call holds."""
+        usage = self.census.usage()
+        if usage.total_bytes > self.limits.ceiling_bytes:
+            release_free_memory()  # the server's heap keeps the last round's replies
+            usage = self.census.usage()
+        self._base_bytes = usage.base_bytes
+        for worker in self.busy:
+            if attempt := worker.attempt:
+                held = usage.of(worker.pid) - worker.resting_bytes
+                attempt.seen_bytes = max(attempt.seen_bytes, held)
+                attempt.helper_bytes = max(attempt.helper_bytes, usage.helpers[worker.pid])
+        return usage
+
+    def disband(self) -> None:
+        """End all workers and the nursery."""
+        for worker in [*self.busy, *self.idle]:
+            self.dismiss(worker)
+        self._nursery.close()
+
+    def _hire(self) -> Worker:
+        self._hired += 1
+        worker = Worker(self._hired, self._nursery.new_worker())
+        self.census.enrol(worker.pid)
+        self._selector.register(worker.channel, selectors.EVENT_READ, worker)
+        return worker

@@ -1,0 +1,95 @@
+"""Starting processes so that none of them outlives its owner."""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+# The child must find Umbel, and the app's dependencies, wherever this process found them.
+_BOOTSTRAP = """\
+import importlib, json, sys
+module, sys.path[:], fds = json.loads(sys.argv.pop())
+importlib.import_module(module).main(*fds)
+"""
+
+
+def start_python(module: str, fds: Sequence[int], **options: Any) -> subprocess.Popen[bytes]:
+    """Run `module.main(*fds)` in a fresh interpreter that inherits those descriptors."""
+    path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100 - links stay links
+    command = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([module, path, list(fds)])]
+    return subprocess.Popen(command, pass_fds=fds, stdin=subprocess.DEVNULL, **options)
+
+
+def die_with(lifeline: int) -> None:
+    """Have this process group killed when the far end of a pipe closes.
+
+    The far end closes however its owner ends, `kill -9` included. On Linux the kernel does the
+    killing, so it reaches a process that is stuck in native code.
+    """
+    os.set_inheritable(lifeline, False)
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: kill_group(os.getpgrp()))
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poller = select.poll()
+    poller.register(lifeline)
+    if poller.poll(0):  # it closed before we were listening
+        kill_group(os.getpgrp())
+
+
+def keep_from_children(fd: int) -> None:
+    """Close a descriptor in every child, so that its peer sees this process's death at once."""
+
+    def close() -> None:
+        with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+            os.dup2(nothing.fileno(), fd, inheritable=False)  # the number must not be reused
+
+    os.set_inheritable(fd, False)
+    os.register_at_fork(after_in_child=close)
+
+
+def fork(body: Callable[[], None]) -> int:
+    """Run `body` in a forked child that never returns into the parent's stack."""
+    flush_output()
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        body()
+        status = 0
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        flush_output()
+        os._exit(status)
+
+
+def flush_output() -> None:
+    """Send on what was printed, even if the app has closed a stream."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def kill_group(leader: int) -> None:
+    """Kill a process and all in its group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def describe_exit(code: int | None) -> str:
+    """Say how a process ended, from a return code as `subprocess` gives it."""
+    if code is None:
+        return "ended"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
+    return f"was killed by {name}"

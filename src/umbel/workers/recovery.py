@@ -1,0 +1,35 @@
+"""What to do about a call that went wrong and a worker that grows. Pure."""
+
+import signal
+from dataclasses import replace
+
+from umbel.runs.events import Cause
+from umbel.units import MB
+from umbel.workers.scheduler import Job
+
+ATTEMPTS = 3
+"""How many workers one call may kill."""
+
+_LEAK_BYTES = 256 * MB
+_LEAST_LEAK_BYTES = 32 * MB
+
+
+def second_chance(job: Job, cause: Cause, exit_code: int | None = None) -> Job | None:
+    """The job to try next, or None if this failure is final."""
+    if cause == "memory" and not job.alone:
+        return replace(job, alone=True)
+    if cause == "crashed" and job.deaths + 1 < ATTEMPTS:
+        # SIGKILL is how the kernel answers a lack of memory.
+        alone = job.alone or exit_code == -signal.SIGKILL
+        return replace(job, alone=alone, deaths=job.deaths + 1)
+    return None
+
+
+def has_leaked(grown_bytes: int, warm_bytes: int, share_bytes: int) -> bool:
+    """Whether a worker has grown enough since it warmed up to be replaced.
+
+    A worker whose warm-up loaded much is dear to replace, so it may grow by as much again. But
+    none may fill more than half of its share of the memory with what it does not use.
+    """
+    allowance = min(max(_LEAK_BYTES, warm_bytes), share_bytes // 2)
+    return grown_bytes > max(allowance, _LEAST_LEAK_BYTES)
