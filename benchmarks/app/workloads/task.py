@@ -33,6 +33,8 @@ def initial_weights(workload: str) -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
     if workload == "large":
         return {f"layer{i}": torch.randn(186_667) for i in range(60)}
+    if workload == "empty":
+        return {"layer": torch.zeros(10)}
     return build_model(workload).state_dict()
 
 

@@ -41,6 +41,10 @@ class Call(NamedTuple):
         """Such as "train" or "query.status"."""
         return self.metadata.message_type
 
+    def with_blobs(self, blobs: tuple[bytes, ...]) -> "Call":
+        """The same call, with these bytes for its arrays."""
+        return Call(self.client, self.metadata, Packed(self.content.layout, blobs), self.seed_key)
+
 
 class Answer(NamedTuple):
     """The reply that a ClientApp returned. `node` is None if the client has nothing to carry."""

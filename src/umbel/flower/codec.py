@@ -8,7 +8,9 @@ containers around them, which their receiver is free to change.
 import pickle
 from typing import NamedTuple
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from umbel.flower.arrays import new_array
 
 
 class Packed(NamedTuple):
@@ -16,6 +18,11 @@ class Packed(NamedTuple):
 
     layout: bytes
     blobs: tuple[bytes, ...]
+
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return len(self.layout) + sum(map(len, self.blobs))
 
 
 def pack(records: RecordDict) -> Packed:
@@ -41,9 +48,7 @@ def unpack(packed: Packed) -> RecordDict:
         if kind == "arrays":
             records[name] = arrays = ArrayRecord()
             for key, dtype, shape, stype in items:
-                # The constructor spends ten times as long on telling its overloads apart.
-                arrays[key] = array = Array.__new__(Array)
-                vars(array).update(dtype=dtype, shape=shape, stype=stype, data=next(blobs))
+                arrays[key] = new_array(dtype, shape, stype, next(blobs))
         else:
             records[name] = MetricRecord(items) if kind == "metrics" else ConfigRecord(items)
     return records

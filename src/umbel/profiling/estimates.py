@@ -21,6 +21,14 @@ class Need:
     memory_bytes: int
     seconds: float
 
+    def then(self, other: "Need") -> "Need":
+        """The need of this call and another, one after the other."""
+        return Need(
+            max(self.cores, other.cores),
+            max(self.memory_bytes, other.memory_bytes),
+            self.seconds + other.seconds,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class _History:

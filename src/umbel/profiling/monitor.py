@@ -5,7 +5,7 @@ import resource
 import time
 from contextlib import suppress
 
-from umbel.profiling.gpu import GpuMonitor, GpuUse
+from umbel.profiling.gpu import GpuMonitor
 from umbel.profiling.profile import Profile
 from umbel.profiling.ram import Gauge, best_gauge, release_free_memory
 from umbel.units import MB
@@ -16,7 +16,10 @@ _SLACK_BYTES = 8 * MB
 
 
 class Monitor:
-    """Measures one call at a time: `start`, the call, `stop`, `rest`, the reply, `tidy`."""
+    """Measures one call at a time: `start`, the call, `stop`, its reply goes out, `tidy`.
+
+    If it is not `enabled`, it only follows the size of the process, so that a leak is still seen.
+    """
 
     def __init__(self, gauge: Gauge | None = None, *, enabled: bool = True) -> None:
         self._enabled = enabled
@@ -25,57 +28,54 @@ class Monitor:
         self._schedstat: int | None = None
         with suppress(OSError):
             self._schedstat = os.open("/proc/self/schedstat", os.O_RDONLY)
-        self._start = (0.0, 0.0, 0.0)
+        self._start = self._clocks()
         self._is_untidy = False
         self.resting_bytes = self._gauge.read()[0]
+        """What the process holds between calls."""
+        self.cpu_seconds = self._start[1]
+        """Its CPU time up to the end of the last call."""
 
     def start(self) -> None:
         """Begin to measure."""
-        if not self._enabled:
-            return
-        self._gauge.reset_peak()
-        if self._gpu:
-            self._gpu.start()
-        self._start = self._clocks()
+        if self._enabled:
+            self._gauge.reset_peak()
+            if self._gpu:
+                self._gpu.start()
+            self._start = self._clocks()
 
-    def stop(self) -> Profile | None:
-        """What was used since `start`."""
+    def stop(self, leaving_bytes: int = 0) -> Profile | None:
+        """What was used since `start`. `leaving_bytes` are still held, but only for the reply."""
         if not self._enabled:
+            self._rest(self._gauge.read()[0], leaving_bytes)
             return None
-        wall, cpu, queued = (b - a for a, b in zip(self._start, self._clocks(), strict=True))
-        gpu = self._gpu.stop(wall) if self._gpu else GpuUse()
+        (wall, cpu, queued), before = self._clocks(), self._start
+        self.cpu_seconds = cpu
+        wall, cpu, queued = wall - before[0], cpu - before[1], queued - before[2]
+        gpu = self._gpu.stop(wall) if self._gpu else ()
+        held_bytes, peak_bytes = self._gauge.read()
+        peak_bytes = max(0, peak_bytes - self.resting_bytes)
+        kept_bytes = min(max(0, self._rest(held_bytes, leaving_bytes)), peak_bytes)
         # On a busy machine, time in the run queue would make a hard worker look like a sleeper.
         unhindered = max(wall - queued, min(cpu, wall), 1e-9)
-        return Profile(
-            wall_seconds=round(wall, 6),
-            cpu_seconds=round(cpu, 6),
-            cpu_load=round(cpu / unhindered, 3),
-            peak_ram_bytes=max(0, self._gauge.read()[1] - self.resting_bytes),
-            gpu_seconds=gpu.seconds,
-            gpu_load=gpu.load,
-            peak_vram_bytes=gpu.peak_vram_bytes,
-        )
+        return Profile(wall, cpu, cpu / unhindered, peak_bytes, kept_bytes, *gpu)
 
-    def rest(self, leaving_bytes: int = 0) -> int:
-        """Return by how much the process has grown for good, if `leaving_bytes` are yet to go."""
+    def tidy(self) -> None:
+        """Give back what has been freed since `stop`."""
+        if self._is_untidy:
+            release_free_memory()
+
+    def _rest(self, held_bytes: int, leaving_bytes: int) -> int:
+        """Give freed memory back if there is much, and return how much the process has grown."""
         before = self.resting_bytes
-        self._is_untidy = abs(self._gauge.read()[0] - before) > _SLACK_BYTES
+        self._is_untidy = abs(held_bytes - before) > _SLACK_BYTES
         if self._is_untidy:
             release_free_memory()
             self.resting_bytes = self._gauge.read()[0] - leaving_bytes
         return self.resting_bytes - before
 
-    def tidy(self) -> None:
-        """Give back what has been freed since `rest`."""
-        if self._is_untidy:
-            release_free_memory()
-
     def _clocks(self) -> tuple[float, float, float]:
+        """Wall time, CPU time with that of finished children, and time in the run queue."""
         queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1]) if self._schedstat else 0
-        return time.perf_counter(), cpu_seconds(), queued_ns / 1e9
-
-
-def cpu_seconds() -> float:
-    """The CPU time of this process, and of the children that it has waited for."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu = time.process_time() + children.ru_utime + children.ru_stime
+        return time.perf_counter(), cpu, queued_ns / 1e9

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from flwr.app import ArrayRecord
 
 from umbel.errors import RunError, UmbelError
+from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import act_as, describe_run, server_context
 from umbel.flower.legacy import install_legacy, weights_in_state
@@ -79,6 +80,7 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     # Before the app is imported, since it may take its own references to what these replace.
     install_seam(partial(run_rounds, tracker), keep)
     install_legacy(tracker, keep)
+    install_fast_arrays()
     refuse_waits_for_more_than(settings.clients)
     configure_logging(verbose=settings.verbose)
 

@@ -122,7 +122,7 @@ class Federation:
 
     def ended(self, ending: Ending) -> None:
         """Record a try, and unless another follows, deliver its reply."""
-        call, outcome = ending.task.call, ending.outcome
+        call, outcome = ending.call, ending.outcome
         awaited = self._awaited[call.metadata.message_id]
         fault = _fault_in(call, outcome)
         if ending.profile:

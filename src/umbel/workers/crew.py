@@ -3,9 +3,10 @@
 import selectors
 from dataclasses import dataclass
 
+from umbel.errors import InputError, RunError
 from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
-from umbel.units import MB
+from umbel.units import MB, format_bytes
 from umbel.workers.nursery import Nursery
 from umbel.workers.recovery import has_leaked
 from umbel.workers.scheduler import Capacity
@@ -52,6 +53,29 @@ class Crew:
         """What the server leaves of the budget for all workers together."""
         return self.limits.ceiling_bytes - self._base_bytes
 
+    @property
+    def size(self) -> int:
+        """How many workers there are."""
+        return len(self.busy) + len(self.idle)
+
+    def describe_room(self) -> str:
+        """Say what memory there is, for a client that needs more."""
+        return (
+            f"the budget (--memory) is {format_bytes(self.limits.memory_bytes)}, of which "
+            f"{format_bytes(max(0, self.room_bytes))} is left for clients"
+        )
+
+    def require_room(self) -> None:
+        """Raise if the server leaves no memory for any worker."""
+        self.count()
+        if self.room_bytes <= 0:
+            budget = self.limits.memory_bytes
+            raise (RunError if self._hired else InputError)(
+                f"the memory budget is {format_bytes(budget)}, but the run needs "
+                f"{format_bytes(budget - self.room_bytes)} without any client, for the app's "
+                "imports and the replies that the server holds; raise --memory"
+            )
+
     def free(self) -> Capacity | None:
         """What is left for one more call, or None if no worker may take it.
 
@@ -74,7 +98,7 @@ class Crew:
         self.busy.append(worker)
         while self.idle and sum(other.resting_bytes for other in self.idle) > spare_bytes:
             self.dismiss(self.idle[0])
-        self.most_workers = max(self.most_workers, len(self.busy) + len(self.idle))
+        self.most_workers = max(self.most_workers, self.size)
         return worker
 
     def hear(self, worker: Worker, report: Report, message_type: str | None) -> None:
@@ -87,7 +111,7 @@ class Crew:
     def release(self, worker: Worker) -> None:
         """A worker has finished its call. It waits for the next, unless it leaks."""
         worker.attempt = None
-        share_bytes = self.room_bytes // (len(self.busy) + len(self.idle))
+        share_bytes = self.room_bytes // self.size
         if has_leaked(worker.grown_bytes, worker.resting_bytes - worker.grown_bytes, share_bytes):
             self.dismiss(worker)
         else:

@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from umbel.errors import RunError
+from umbel.workers.channel import ServerEnd, WorkerEnd
 from umbel.workers.processes import die_with, fork, start_python
 from umbel.workers.service import Setup, serve
 
@@ -27,7 +28,7 @@ class Newborn(NamedTuple):
     """A worker process. It dies, with all that it started, when `lifeline` is closed."""
 
     pid: int
-    connection: socket.socket
+    channel: ServerEnd
     lifeline: int
 
 
@@ -43,18 +44,19 @@ class Nursery:
 
     def new_worker(self) -> Newborn:
         """Start a worker. If the nursery was killed, start another first."""
-        ours, theirs = socket.socketpair()
+        channel, channel_fds = ServerEnd.open()
         their_lifeline, lifeline = os.pipe()
-        with theirs, open(their_lifeline, "rb"):  # noqa: PTH123
-            fds = [theirs.fileno(), their_lifeline]
-            if (pid := self._ask(_NEW_WORKER, fds)) is None:
-                self.close()
-                self._start(inherit=False)
-                pid = self._ask(_NEW_WORKER, fds)
+        fds = [their_lifeline, *channel_fds]
+        if (pid := self._ask(_NEW_WORKER, fds)) is None:
+            self.close()
+            self._start(inherit=False)
+            pid = self._ask(_NEW_WORKER, fds)
+        for fd in fds:
+            os.close(fd)
         if pid is None:
             raise RunError("cannot start a worker: the system is out of memory or of processes")
         self._children.add(pid)
-        return Newborn(pid, ours, lifeline)
+        return Newborn(pid, channel, lifeline)
 
     def reap(self, pid: int) -> int | None:
         """Wait until a dying worker is gone, and give its return code if that can be had."""
@@ -110,7 +112,7 @@ def _run(setup: Setup, control: socket.socket) -> None:
             importlib.import_module(module)
     gc.freeze()  # or each worker's first collection would copy every shared page
     while True:
-        request, fds, _, _ = socket.recv_fds(control, _NUMBER.size, 2)
+        request, fds, _, _ = socket.recv_fds(control, _NUMBER.size, 4)
         if not request:
             return
         (pid,) = _NUMBER.unpack(request)
@@ -125,11 +127,11 @@ def _run(setup: Setup, control: socket.socket) -> None:
         control.sendall(_NUMBER.pack(answer))
 
 
-def _become_worker(setup: Setup, control: socket.socket, connection: int, lifeline: int) -> None:
+def _become_worker(setup: Setup, control: socket.socket, lifeline: int, *channel: int) -> None:
     control.close()
     os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
     die_with(lifeline)
-    serve(setup, socket.socket(fileno=connection))
+    serve(setup, WorkerEnd(*channel))
 
 
 def _receive_number(connection: socket.socket) -> int:

@@ -10,6 +10,10 @@ from typing import NamedTuple
 from umbel.profiling.estimates import Estimates, Need
 from umbel.units import MB
 
+_BATCH_SECONDS = 0.05
+_LARGEST_BATCH = 64
+_SMALL_BYTES = 32 * MB  # differences below this do not matter to packing
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -20,6 +24,7 @@ class Job:
     message_type: str
     wave: int = 0
     """Jobs that were sent together share a wave. No job overtakes one of an earlier wave."""
+    limit_seconds: float = math.inf
     alone: bool = False
     """It gets the whole machine, because memory ran out when it last ran."""
     deaths: int = 0
@@ -35,6 +40,13 @@ class Capacity:
     def holds(self, need: Need) -> bool:
         """Whether a job with this need fits."""
         return need.cores <= self.cores + 1e-9 and need.memory_bytes <= self.memory_bytes
+
+
+class Batch(NamedTuple):
+    """Jobs for one worker to run in a row, and what to set aside while it does."""
+
+    jobs: list[Job]
+    need: Need
 
 
 class _Entry(NamedTuple):
@@ -54,12 +66,13 @@ class Scheduler:
     jobs wait.
     """
 
-    def __init__(self, estimates: Estimates) -> None:
+    def __init__(self, estimates: Estimates, cores: int) -> None:
+        self._cores = cores
         self._estimates = estimates
         self._lanes: dict[Hashable, list[_Entry]] = defaultdict(list)
         self._backlogs: dict[int, deque[Job]] = {}  # for each client that has a job in play
-        self._running: dict[int, Job] = {}
-        self._guessed: set[int] = set()
+        self._running: dict[int, bool] = {}  # whether each job's need is a guess
+        self._is_reserved = False
         self._guesses: Counter[str] = Counter()
 
     @property
@@ -75,24 +88,18 @@ class Scheduler:
             self._backlogs[job.client] = deque()
             self._enqueue(job)
 
-    def admit(self, free: Capacity) -> tuple[Job, Need] | None:
-        """Choose a job to start now. An idle machine takes even one that seems too large."""
-        if not self._lanes or any(job.alone for job in self._running.values()):
+    def admit(self, free: Capacity) -> Batch | None:
+        """Choose what to start now. An idle machine takes even a job that seems too large."""
+        if not self._lanes or self._is_reserved:
             return None
         heads = sorted((lane[0], key) for key, lane in self._lanes.items())
-        for entry, key in heads:
+        for entry, lane in heads:
             if entry.wave > heads[0][0].wave:
                 break
-            job = entry.job
-            need = self._estimates.need(job.client, job.message_type)
-            is_guess = not self._estimates.knows(job.client, job.message_type)
-            if self._running and (job.alone or not free.holds(need)):
-                continue
-            allowed = self._estimates.guesses_allowed(job.message_type)
-            if is_guess and self._guesses[job.message_type] >= allowed:
-                continue
-            self._start(key, job, is_guess)
-            return job, need
+            job, need = entry.job, self._need(entry.job)
+            fits = not self._running or (not job.alone and free.holds(need))
+            if fits and self._may_start(job):
+                return self._fill(Batch([self._start(lane)], need), lane, free)
         return None
 
     def finish(self, job: Job) -> None:
@@ -109,27 +116,57 @@ class Scheduler:
         self._enqueue(job)
 
     def _enqueue(self, job: Job) -> None:
-        need = self._estimates.need(job.client, job.message_type)
+        need = self._need(job)
         lane: Hashable
         if job.alone:
             lane = "alone"
         elif self._estimates.knows(job.client, job.message_type):
-            lane = (math.ceil(4 * need.cores), int(2 * math.log2(1 + need.memory_bytes / MB)))
+            lane = (
+                math.ceil(4 * need.cores),
+                int(2 * math.log2(1 + need.memory_bytes / _SMALL_BYTES)),
+            )
         else:
             lane = ("unknown", job.message_type)
         heapq.heappush(self._lanes[lane], _Entry(job.wave, -need.seconds, job.number, job))
 
-    def _start(self, lane: Hashable, job: Job, is_guess: bool) -> None:
-        heapq.heappop(self._lanes[lane])
+    def _fill(self, batch: Batch, lane: Hashable, free: Capacity) -> Batch:
+        """Add short jobs to a short one. Batches shrink as the queue does, to end together."""
+        jobs, need = batch
+        first = jobs[0]
+        if first.alone or need.cores < 1 or not need.seconds:
+            return batch
+        most = min(_LARGEST_BATCH, len(self._backlogs) // (2 * self._cores))
+        while len(jobs) < most and lane in self._lanes:
+            job = self._lanes[lane][0].job
+            own = self._need(job)
+            longer = need.then(own)
+            is_short = own.seconds > 0 and longer.seconds <= _BATCH_SECONDS
+            if not (is_short and job.wave == first.wave and free.holds(longer)):
+                break
+            if not self._may_start(job):
+                break
+            jobs.append(self._start(lane))
+            need = longer
+        return Batch(jobs, need)
+
+    def _need(self, job: Job) -> Need:
+        return self._estimates.need(job.client, job.message_type)
+
+    def _may_start(self, job: Job) -> bool:
+        allowed = self._estimates.guesses_allowed(job.message_type)
+        is_known = self._estimates.knows(job.client, job.message_type)
+        return is_known or self._guesses[job.message_type] < allowed
+
+    def _start(self, lane: Hashable) -> Job:
+        job = heapq.heappop(self._lanes[lane]).job
         if not self._lanes[lane]:
             del self._lanes[lane]
-        self._running[job.number] = job
-        if is_guess:
-            self._guessed.add(job.number)
-            self._guesses[job.message_type] += 1
+        is_guess = not self._estimates.knows(job.client, job.message_type)
+        self._running[job.number] = is_guess
+        self._guesses[job.message_type] += is_guess
+        self._is_reserved = job.alone
+        return job
 
     def _stop(self, job: Job) -> None:
-        del self._running[job.number]
-        if job.number in self._guessed:
-            self._guessed.remove(job.number)
-            self._guesses[job.message_type] -= 1
+        self._guesses[job.message_type] -= self._running.pop(job.number)
+        self._is_reserved = False

@@ -2,18 +2,23 @@
 
 import faulthandler
 import gc
-import socket
+import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.client import Answer, Call, Client, Fault, NodeState
 from umbel.flower.loading import configure_logging
 from umbel.flower.project import Project
-from umbel.profiling.monitor import Monitor, cpu_seconds
+from umbel.profiling.monitor import Monitor
 from umbel.profiling.profile import Profile
-from umbel.workers.channel import Channel, ClosedError
+from umbel.units import MB
+from umbel.workers.channel import ClosedError, WorkerEnd
 from umbel.workers.processes import flush_output, keep_from_children
+
+_LARGEST_SPOOLED_BYTES = 1 * MB
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,45 +44,78 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """A worker's word when it is ready, and after each call."""
 
+    at: float
     resting_bytes: int
     cpu_seconds: float
     outcome: Answer | Fault | None = None
     profile: Profile | None = None
 
 
-def serve(setup: Setup, connection: socket.socket) -> None:
+def serve(setup: Setup, channel: WorkerEnd) -> None:
     """Run calls until the server goes away."""
-    keep_from_children(connection.fileno())
+    keep_from_children(channel.fileno())
     faulthandler.enable(2)  # a segmentation fault then says where it was
     configure_logging(verbose=setup.verbose)
-    channel = Channel(connection)
+    install_fast_arrays()
     client = Client(setup.project, setup.clients, setup.seed)
     gc.freeze()
-    monitor = Monitor(enabled=setup.profiling)
-    blobs: tuple[bytes, ...] = ()
+    service = _Service(client, Monitor(enabled=setup.profiling), channel)
     with suppress(ClosedError):
-        channel.send(Report(monitor.resting_bytes, cpu_seconds()))
+        service.report_ready()
         while True:
-            call, node, same_blobs = channel.receive()
-            if same_blobs:
-                call = call._replace(content=call.content._replace(blobs=blobs))
-            blobs = call.content.blobs
-            monitor.start()
-            outcome = client.answer(call, node)
-            profile = monitor.stop()
-            del node
-            flush_output()
-            grown_bytes = monitor.rest(leaving_bytes=_own_bytes(outcome, blobs))
-            if profile and grown_bytes > 0:
-                profile = profile._replace(kept_ram_bytes=min(grown_bytes, profile.peak_ram_bytes))
-            channel.send(Report(monitor.resting_bytes, cpu_seconds(), outcome, profile))
-            del outcome
-            monitor.tidy()
+            service.run_batch()
 
 
-def _own_bytes(outcome: Answer | Fault, received: tuple[bytes, ...]) -> int:
-    """The size of the arrays that go out with a reply, and are freed once it is sent."""
-    if isinstance(outcome, Fault):
-        return 0
-    staying = set(map(id, received))
-    return sum({id(blob): len(blob) for blob in outcome.blobs if id(blob) not in staying}.values())
+class _Service:
+    def __init__(self, client: Client, monitor: Monitor, channel: WorkerEnd) -> None:
+        self._client = client
+        self._monitor = monitor
+        self._channel = channel
+        self._blobs: tuple[bytes, ...] = ()
+
+    def report_ready(self) -> None:
+        self._channel.send(self._report())
+
+    def run_batch(self) -> None:
+        orders: deque[Order] = deque(self._channel.receive())
+        goes_on = True
+        while goes_on:
+            goes_on = self._run_next(orders)
+            self._monitor.tidy()
+
+    def _run_next(self, orders: deque[Order]) -> bool:
+        self._monitor.start()
+        outcome = self._answer(orders.popleft())
+        reply_bytes = self._own_bytes(outcome)
+        resting_bytes = self._monitor.resting_bytes
+        profile = self._monitor.stop(leaving_bytes=reply_bytes)
+        flush_output()
+        report = self._report(outcome, profile)
+        # The server should hear at once of a worker that grows, and of a large reply.
+        is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
+        if orders and is_usual and self._channel.take_tickets(1):
+            self._channel.spool(report)
+            return True
+        self._channel.send(report)
+        return False
+
+    def _answer(self, order: Order) -> Answer | Fault:
+        call, node, same_blobs = order
+        if not same_blobs:
+            self._blobs = call.content.blobs
+        return self._client.answer(call.with_blobs(self._blobs), node)
+
+    def _own_bytes(self, outcome: Answer | Fault) -> int:
+        """The size of the arrays that go out with a reply, and are freed once it is sent."""
+        sizes = {id(b): len(b) for b in outcome.blobs} if isinstance(outcome, Answer) else {}
+        for blob in self._blobs:
+            sizes.pop(id(blob), None)
+        return sum(sizes.values())
+
+    def _report(
+        self, outcome: Answer | Fault | None = None, profile: Profile | None = None
+    ) -> Report:
+        monitor = self._monitor
+        return Report(
+            time.monotonic(), monitor.resting_bytes, monitor.cpu_seconds, outcome, profile
+        )

@@ -1,18 +1,23 @@
-"""The server's handle on one worker, and on the call that it runs."""
+"""The server's handle on one worker, and on the calls that it runs."""
 
 import math
-import operator
 import os
 import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from umbel.flower.client import Call, NodeState
 from umbel.profiling.profile import Profile
-from umbel.workers.channel import Channel
+from umbel.units import MB
+from umbel.workers.channel import ClosedError
 from umbel.workers.nursery import Newborn
 from umbel.workers.processes import kill_group
 from umbel.workers.scheduler import Job
 from umbel.workers.service import Order
+
+_HEAVIEST_BATCH_BYTES = 4 * MB
 
 
 @dataclass(slots=True)
@@ -23,20 +28,29 @@ class Attempt:
     cores: float
     reserved_bytes: int
     started: float = math.inf
-    deadline: float = math.inf
     looked_at: float = math.inf
     cpu_seconds: float = 0.0
     seen_bytes: int = 0
     helper_bytes: int = 0
 
-    def outside_profile(self) -> Profile:
+    @property
+    def deadline(self) -> float:
+        """When it is stopped."""
+        return self.started + self.job.limit_seconds
+
+    def begin(self, now: float) -> None:
+        """Start its clock."""
+        self.started = self.looked_at = now
+
+    def outside_profile(self) -> Profile | None:
         """What is known of a call whose worker did not live to report."""
-        wall_seconds = max(time.monotonic() - self.started, 1e-6)
-        load = self.cpu_seconds / max(self.looked_at - self.started, 1e-6)
+        if self.started == math.inf:
+            return None
+        watched_seconds = self.looked_at - self.started
         return Profile(
-            wall_seconds=round(wall_seconds, 6),
-            cpu_seconds=round(self.cpu_seconds, 6),
-            cpu_load=round(load, 3) if self.looked_at > self.started else self.cores,
+            wall_seconds=time.monotonic() - self.started,
+            cpu_seconds=self.cpu_seconds,
+            cpu_load=self.cpu_seconds / watched_seconds if watched_seconds else self.cores,
             peak_ram_bytes=self.seen_bytes,
         )
 
@@ -46,19 +60,20 @@ class Worker:
 
     def __init__(self, number: int, newborn: Newborn) -> None:
         self.number = number
-        self.pid = newborn.pid
-        self.channel = Channel(newborn.connection)
+        self.pid, self.channel, self._lifeline = newborn
         self.attempt: Attempt | None = None
+        self.following: deque[Job] = deque()
+        """The rest of its batch."""
+        self.sent_at = math.inf
         self.is_ready = False
         self.cpu_seconds = 0.0
         self.resting_bytes = 0
         """Its own memory between calls."""
         self.grown_bytes = 0
         """The part of that which it gained after its first call of each type."""
-        self.message_types: set[str] = set()
+        self._message_types: set[str] = set()
         self._reported_bytes = 0
-        self._lifeline = newborn.lifeline
-        self._blobs: tuple[bytes, ...] = ()
+        self._blobs: tuple[bytes, ...] | None = None
 
     @property
     def claimed_bytes(self) -> int:
@@ -67,21 +82,39 @@ class Worker:
             return self.resting_bytes + max(attempt.reserved_bytes, attempt.seen_bytes)
         return self.resting_bytes
 
-    def send(self, call: Call, node: NodeState | None) -> None:
-        """Hand it a call. Weights that it has from its last call are not sent again."""
-        blobs = call.content.blobs
-        same = len(blobs) == len(self._blobs) and all(map(operator.is_, blobs, self._blobs))
-        self._blobs = blobs
-        if same:
-            call = call._replace(content=call.content._replace(blobs=()))
-        self.channel.send(Order(call, node, same))
+    def send(self, first: Job, load: Callable[[Job], tuple[Call, NodeState | None]]) -> list[Job]:
+        """Hand it its batch, and return the jobs that would have made that too heavy."""
+        orders: list[Order] = []
+        size = 0
+        for job in (first, *self.following):
+            call, node = load(job)
+            blobs = call.content.blobs
+            # Weights that it has from the call before are not sent again.
+            same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
+            order = Order(call.with_blobs(()) if same else call, node, same)
+            if orders:
+                size += order.call.content.size + (node.state.size if node else 0)
+                if size > _HEAVIEST_BATCH_BYTES:
+                    break
+            orders.append(order)
+            self._blobs = blobs
+        with suppress(ClosedError):  # its death is handled when the selector reports it
+            self.channel.send_batch(orders)
+        return [self.following.pop() for _ in range(1 + len(self.following) - len(orders))]
+
+    def take_back(self) -> list[Job]:
+        """Withdraw the jobs of its batch that it has not begun."""
+        count = self.channel.take_tickets(len(self.following)) if self.following else 0
+        if count:
+            self._blobs = None  # it will not see the calls that brought the last ones
+        return [self.following.pop() for _ in range(count)]
 
     def note_size(self, reported_bytes: int, message_type: str | None) -> None:
         """Follow its growth. The first call of each type may load data, which is no leak."""
-        if message_type in self.message_types:
+        if message_type in self._message_types:
             self.grown_bytes += reported_bytes - self._reported_bytes
         elif message_type:
-            self.message_types.add(message_type)
+            self._message_types.add(message_type)
         self._reported_bytes = reported_bytes
 
     def kill(self) -> None:

@@ -1,0 +1,77 @@
+"""Faster conversions between Flower's `Array` and numpy, with the same results.
+
+Flower calls `np.save` and `np.load`, which write and parse a header as Python source every time
+and copy the data twice. A model has few distinct headers, so they are remembered here. For a small
+client that is a tenth of its call, and for the server most of FedAvg.
+"""
+
+import io
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Array
+from flwr.common.constant import SType
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+_MAGIC = npy.magic(1, 0)
+_PLAIN_KINDS = "biufc"
+_HEADERS = 4096
+
+stock_to_numpy = Array.numpy
+stock_from_numpy = Array.from_numpy_ndarray
+
+
+def install_fast_arrays() -> None:
+    """Put the two conversions in place of Flower's."""
+    Array.numpy = to_numpy  # type: ignore[method-assign,assignment]
+    Array.from_numpy_ndarray = staticmethod(from_numpy)  # type: ignore[method-assign]
+
+
+def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
+    """An `Array`, without the constructor, which spends its time telling overloads apart."""
+    array = Array.__new__(Array)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    return array
+
+
+def to_numpy(array: Array) -> NDArray[Any]:
+    """A new, writable numpy array. Whatever is unusual is left to Flower."""
+    data = array.data
+    if array.stype == SType.NUMPY and type(data) is bytes and data.startswith(_MAGIC):
+        start = len(_MAGIC) + 2 + int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 2], "little")
+        if layout := _read_header(data[:start]):
+            shape, dtype, size = layout
+            if len(data) - start == size:
+                return np.ndarray(shape, dtype, data, start).copy()
+    return stock_to_numpy(array)
+
+
+def from_numpy(ndarray: NDArray[Any]) -> Array:
+    """An `Array` with the very bytes that Flower would give it."""
+    is_plain = type(ndarray) is np.ndarray and ndarray.dtype.kind in _PLAIN_KINDS
+    if not (is_plain and ndarray.flags.c_contiguous and ndarray.size):
+        return stock_from_numpy(ndarray)
+    header, name = _write_header(ndarray.dtype, ndarray.shape)
+    return new_array(name, ndarray.shape, SType.NUMPY, b"".join((header, ndarray.data)))
+
+
+@lru_cache(_HEADERS)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int] | None:
+    try:
+        shape, is_fortran, dtype = npy.read_array_header_1_0(io.BytesIO(header[len(_MAGIC) :]))
+    except ValueError:
+        return None
+    if is_fortran or dtype.kind not in _PLAIN_KINDS:
+        return None
+    return shape, dtype, math.prod(shape) * dtype.itemsize
+
+
+@lru_cache(_HEADERS)
+def _write_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, str]:
+    buffer = io.BytesIO()
+    fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue(), str(dtype)

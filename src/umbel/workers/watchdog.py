@@ -1,0 +1,74 @@
+"""Keeps running calls within their time and within the memory budget."""
+
+import time
+from collections.abc import Iterator
+
+from umbel.flower.client import Fault
+from umbel.profiling.estimates import Estimates
+from umbel.units import format_bytes, format_seconds
+from umbel.workers.crew import Crew
+from umbel.workers.worker import Attempt, Worker
+
+LOOK_SECONDS = 0.1
+"""How often a running call is looked at."""
+
+_SHORTEST_PAUSE_SECONDS = 0.002
+_FILL_BYTES_PER_SECOND = 8e9  # how fast one core can fill new memory
+
+
+class Watchdog:
+    """Makes its rounds more often, the less memory is left."""
+
+    def __init__(self, crew: Crew, estimates: Estimates, *, profiling: bool) -> None:
+        self._crew = crew
+        self._estimates = estimates
+        self._profiling = profiling
+        self.due = 0.0
+
+    def patrol(self) -> Iterator[tuple[Worker, Fault]]:
+        """Name the workers that must be stopped, and see which of the other calls only wait."""
+        crew = self._crew
+        usage = crew.count()
+        headroom = crew.limits.ceiling_bytes - usage.total_bytes
+        while headroom < 0 and crew.idle:
+            headroom += usage.of(crew.idle[0].pid)
+            crew.dismiss(crew.idle[0])
+        running = [(worker, worker.attempt) for worker in crew.busy if worker.attempt]
+        if headroom < 0 and running:
+            # The one that is furthest above what was planned for it.
+            worker, attempt = max(running, key=lambda r: usage.of(r[0].pid) - r[1].reserved_bytes)
+            yield worker, self._too_big(worker, attempt, usage.of(worker.pid))
+            return
+        now = time.monotonic()
+        pause = headroom / (_FILL_BYTES_PER_SECOND * crew.limits.cores)
+        self.due = now + min(max(pause, _SHORTEST_PAUSE_SECONDS), LOOK_SECONDS)
+        for worker, attempt in running:
+            if now >= attempt.deadline:
+                job = attempt.job
+                limit = format_seconds(job.limit_seconds)
+                reason = f"client {job.client} was stopped at its timeout of {limit}"
+                yield worker, Fault("timeout", reason)
+                continue
+            self.due = min(self.due, attempt.deadline)
+            if self._profiling and now - attempt.looked_at >= 0.9 * LOOK_SECONDS:
+                self._look_at(worker, attempt, now)
+
+    def _look_at(self, worker: Worker, attempt: Attempt, now: float) -> None:
+        activity = self._crew.census.activity(worker.pid)
+        cpu_seconds = max(attempt.cpu_seconds, activity.cpu_seconds - worker.cpu_seconds)
+        load = (cpu_seconds - attempt.cpu_seconds) / (now - attempt.looked_at)
+        attempt.cores = self._estimates.cores_at(max(load, 1.0) if activity.runnable else load)
+        attempt.cpu_seconds, attempt.looked_at = cpu_seconds, now
+        self._estimates.glimpse(attempt.job.message_type, attempt.seen_bytes)
+
+    def _too_big(self, worker: Worker, attempt: Attempt, held_bytes: int) -> Fault:
+        client, held = attempt.job.client, format_bytes(held_bytes)
+        if not attempt.job.alone:
+            return Fault("memory", f"client {client} was stopped at {held} to keep the budget")
+        unfilled = self._crew.census.unfilled_bytes(worker.pid)
+        wanted = f"asked for {format_bytes(held_bytes + unfilled)} and " if unfilled else ""
+        return Fault(
+            "memory",
+            f"client {client} needs more memory than there is: even alone, it had {wanted}"
+            f"filled {held} when it was stopped; {self._crew.describe_room()}",
+        )
