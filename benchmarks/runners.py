@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -106,17 +107,27 @@ def measure(engine: Engine, workload: Workload, *, watch_memory: bool = False) -
 
 def floor(workload: Workload) -> Timing:
     """The CPU time of the app's own code over the cores, with the allocator that Umbel uses."""
+    cpu_seconds = _in_one_process("benchmarks.floor", workload, str(workload.clients))
+    rounds = [seconds / usable_cores() for seconds in cpu_seconds]
+    return Timing(sum(rounds), rounds)
+
+
+def overhead(workload: Workload) -> float:
+    """The CPU time of a profiled call over that of a bare one."""
+    return float(_in_one_process("benchmarks.overhead", workload))
+
+
+def _in_one_process(module: str, workload: Workload, *arguments: str) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         config = json.dumps(workload.run_config(Path(scratch)))
-        output = subprocess.run(
-            [sys.executable, "-m", "benchmarks.floor", str(APP), str(workload.clients), config],
+        finished = subprocess.run(
+            [sys.executable, "-m", module, str(APP), *arguments, config],
             env=app_environment(os.environ, threads=1),
             cwd=ROOT,
             capture_output=True,
             check=True,
-        ).stdout
-    rounds = [seconds / usable_cores() for seconds in json.loads(output)]
-    return Timing(sum(rounds), rounds)
+        )
+    return json.loads(finished.stdout)
 
 
 def _run(command: Sequence[str], scratch: Path, watch_memory: bool) -> int:

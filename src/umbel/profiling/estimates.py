@@ -90,7 +90,7 @@ class Estimates:
         crowd.passing_bytes = max(crowd.passing_bytes, seen.memory_bytes - profile.kept_ram_bytes)
 
     def glimpse(self, message_type: str, memory_bytes: int) -> None:
-        """Take in a look at a call that still runs, so that a slow first call holds up no one."""
+        """Take in a call that runs on but has stopped growing, so that it holds up no others."""
         crowd = self._crowds[message_type]
         crowd.glimpses += 1
         crowd.glimpsed_bytes = max(crowd.glimpsed_bytes, memory_bytes)

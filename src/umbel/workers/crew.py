@@ -136,8 +136,7 @@ class Crew:
         for worker in self.busy:
             if attempt := worker.attempt:
                 held = usage.of(worker.pid) - worker.resting_bytes
-                attempt.seen_bytes = max(attempt.seen_bytes, held)
-                attempt.helper_bytes = max(attempt.helper_bytes, usage.helpers[worker.pid])
+                attempt.see(held, usage.helpers[worker.pid])
         return usage
 
     def disband(self) -> None:

@@ -143,7 +143,7 @@ class Pool:
 
     def _start_batch(self) -> bool:
         free = self._crew.free() if self._scheduler.has_waiting else None
-        if not free or not (batch := self._scheduler.admit(free)):
+        if not free or not (batch := self._scheduler.admit(free, self._crew.room_bytes)):
             return False
         (first, *rest), need = batch
         if not free.holds(need):

@@ -12,6 +12,7 @@ from umbel.units import MB
 
 _BATCH_SECONDS = 0.05
 _LARGEST_BATCH = 64
+_BULKY_SHARE = 0.45  # half, less something for the workers themselves
 _SMALL_BYTES = 32 * MB  # differences below this do not matter to packing
 
 
@@ -88,17 +89,24 @@ class Scheduler:
             self._backlogs[job.client] = deque()
             self._enqueue(job)
 
-    def admit(self, free: Capacity) -> Batch | None:
-        """Choose what to start now. An idle machine takes even a job that seems too large."""
+    def admit(self, free: Capacity, whole_bytes: int) -> Batch | None:
+        """Choose what to start now. An idle machine takes even a job that seems too large.
+
+        `whole_bytes` is the memory of all workers together.
+        """
         if not self._lanes or self._is_reserved:
             return None
-        heads = sorted((lane[0], key) for key, lane in self._lanes.items())
-        for entry, lane in heads:
-            if entry.wave > heads[0][0].wave:
-                break
-            job, need = entry.job, self._need(entry.job)
-            fits = not self._running or (not job.alone and free.holds(need))
-            if fits and self._may_start(job):
+        wave = min(lane[0].wave for lane in self._lanes.values())
+        heads = [
+            (lane[0], self._need(lane[0].job), key)
+            for key, lane in self._lanes.items()
+            if lane[0].wave == wave
+        ]
+        # Bulky jobs cannot run beside each other, so in effect they are one very long job.
+        heads.sort(key=lambda head: (head[1].memory_bytes < _BULKY_SHARE * whole_bytes, head[0]))
+        for entry, need, lane in heads:
+            fits = not self._running or (not entry.job.alone and free.holds(need))
+            if fits and self._may_start(entry.job):
                 return self._fill(Batch([self._start(lane)], need), lane, free)
         return None
 

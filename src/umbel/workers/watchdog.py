@@ -12,6 +12,7 @@ from umbel.workers.worker import Attempt, Worker
 LOOK_SECONDS = 0.1
 """How often a running call is looked at."""
 
+_SETTLED_SECONDS = 0.3
 _SHORTEST_PAUSE_SECONDS = 0.002
 _FILL_BYTES_PER_SECOND = 8e9  # how fast one core can fill new memory
 
@@ -59,7 +60,8 @@ class Watchdog:
         load = (cpu_seconds - attempt.cpu_seconds) / (now - attempt.looked_at)
         attempt.cores = self._estimates.cores_at(max(load, 1.0) if activity.runnable else load)
         attempt.cpu_seconds, attempt.looked_at = cpu_seconds, now
-        self._estimates.glimpse(attempt.job.message_type, attempt.seen_bytes)
+        if now - attempt.grew_at >= _SETTLED_SECONDS:
+            self._estimates.glimpse(attempt.job.message_type, attempt.seen_bytes)
 
     def _too_big(self, worker: Worker, attempt: Attempt, held_bytes: int) -> Fault:
         client, held = attempt.job.client, format_bytes(held_bytes)

@@ -18,6 +18,7 @@ from umbel.workers.scheduler import Job
 from umbel.workers.service import Order
 
 _HEAVIEST_BATCH_BYTES = 4 * MB
+_NOTABLE_BYTES = 1 * MB
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Attempt:
     reserved_bytes: int
     started: float = math.inf
     looked_at: float = math.inf
+    grew_at: float = math.inf
     cpu_seconds: float = 0.0
     seen_bytes: int = 0
     helper_bytes: int = 0
@@ -40,7 +42,14 @@ class Attempt:
 
     def begin(self, now: float) -> None:
         """Start its clock."""
-        self.started = self.looked_at = now
+        self.started = self.looked_at = self.grew_at = now
+
+    def see(self, held_bytes: int, helper_bytes: int) -> None:
+        """Note what it holds now, and the part of that in processes that it started."""
+        if held_bytes > self.seen_bytes + _NOTABLE_BYTES:
+            self.grew_at = time.monotonic()
+        self.seen_bytes = max(self.seen_bytes, held_bytes)
+        self.helper_bytes = max(self.helper_bytes, helper_bytes)
 
     def outside_profile(self) -> Profile | None:
         """What is known of a call whose worker did not live to report."""

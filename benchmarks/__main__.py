@@ -1,0 +1,46 @@
+"""Run the benchmarks and print their tables. Use a machine that is doing nothing else."""
+
+import argparse
+import gzip
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.suites import SUITES
+from umbel.profiling.machine import usable_cores
+
+
+def prepare(source: Path, target: Path) -> None:
+    """Unpack Fashion-MNIST once, so that no engine is charged for it."""
+    for name, file, header, shape in (
+        ("images", "train-images-idx3-ubyte.gz", 16, (-1, 1, 28, 28)),
+        ("labels", "train-labels-idx1-ubyte.gz", 8, (-1,)),
+    ):
+        if not (source / file).is_file():
+            raise SystemExit(f"{source / file} is missing; apt-get install dataset-fashion-mnist")
+        values = np.frombuffer(gzip.decompress((source / file).read_bytes()), np.uint8, -1, header)
+        np.save(target / name, values.reshape(shape))
+
+
+def main() -> None:
+    """Run the suites that the command line names."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
+    print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
+    with tempfile.TemporaryDirectory() as data:
+        prepare(arguments.data, Path(data))
+        for name in arguments.suites or SUITES:
+            head, *rows = SUITES[name](Path(data), arguments.repeats)
+            lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
+            print("", *lines, sep="\n", flush=True)
+
+
+main()

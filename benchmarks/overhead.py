@@ -1,0 +1,65 @@
+"""What profiling adds to a call, measured more finely than whole runs can be compared.
+
+    python -m benchmarks.overhead APP RUN_CONFIG_AS_JSON
+
+Bare and profiled calls alternate in one process, so a change in the machine's speed hits both. A
+profiled call also pays for the watchdog's patrols. Prints the median ratio of their CPU times.
+"""
+
+import json
+import math
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from flwr.app import ArrayRecord, Message, RecordDict
+
+from umbel.flower.identity import act_as, client_context, node_of
+from umbel.flower.loading import load_client_app
+from umbel.flower.project import read_project
+from umbel.profiling.census import Census
+from umbel.profiling.machine import usable_memory_bytes
+from umbel.profiling.monitor import Monitor
+from umbel.workers.watchdog import LOOK_SECONDS
+
+_PAIRS = 100
+
+
+def main(app: str, run_config: str) -> None:
+    """Time the pairs."""
+    project = read_project(Path(app), json.loads(run_config))
+    client_app, context = load_client_app(project), client_context(project, 0, 1)
+    from workloads.task import initial_weights  # importable once the app is loaded
+
+    act_as(context.node_id)
+    arrays = ArrayRecord(initial_weights(str(project.run_config["workload"])))
+    message = Message(RecordDict({"arrays": arrays}), node_of(0), "train")
+    client_app(message, context)
+    monitor, census = Monitor(), Census(usable_memory_bytes())
+    census.enrol(os.getpid())
+
+    def timed(*, profiled: bool) -> float:
+        began = time.process_time()
+        if profiled:
+            monitor.start()
+        client_app(message, context)
+        if profiled:
+            monitor.stop()
+            monitor.tidy()
+            for _ in range(math.ceil((time.process_time() - began) / LOOK_SECONDS)):
+                census.usage()
+                census.activity(os.getpid())
+        return time.process_time() - began
+
+    ratios = []
+    for _ in range(_PAIRS):
+        # Each is timed after one of its own kind, since a call leaves the heap to the next.
+        profiled, bare = ([timed(profiled=kind) for _ in range(2)][1] for kind in (True, False))
+        ratios.append(profiled / bare)
+    print(statistics.median(ratios))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,136 @@
+"""The experiments. Each runs its engines in turn, several times, and yields a Markdown table."""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.runners import Timing, Workload, floor, flower, measure, overhead, umbel
+from umbel.profiling.machine import usable_cores
+from umbel.units import MB
+
+MIXED_BUDGET_BYTES = 2000 * MB
+
+Samples = dict[str, list[Timing]]
+Table = Iterator[list[str]]
+
+
+def speed(name: str, clients: int, per_round: int, data: Path, repeats: int) -> Table:
+    """Umbel, Flower with one and with two cores for a client, and the floor."""
+    workload = Workload(name, clients, per_round, data)
+    samples = _in_turn(
+        {
+            "Flower, num_cpus=1": partial(measure, flower(1), workload),
+            "Flower, num_cpus=2": partial(measure, flower(2), workload),
+            "Umbel": partial(measure, umbel(), workload),
+            "Floor": partial(floor, workload),
+        },
+        repeats,
+    )
+    whole = {label: _median(runs, "whole") for label, runs in samples.items()}
+    fastest = min(seconds for label, seconds in whole.items() if label.startswith("Flower"))
+    least = _median(samples["Floor"], "steady")
+    yield [f"`{name}`", "Whole run, s", "Speed-up", "Steady round, s", "Over the floor"]
+    for label, runs in samples.items():
+        ratio = [_spread(runs, "whole"), f"{fastest / whole[label]:.1f}x"]
+        yield [
+            label,
+            *(["", ""] if label == "Floor" else ratio),
+            _spread(runs, "steady"),
+            f"{_median(runs, 'steady') / least:.2f}x",
+        ]
+
+
+def mixed(data: Path, repeats: int) -> Table:
+    """Protea's second experiment. Only settings that keep the budget are timed."""
+    workload = Workload("mixed", 12, 12, data)
+    budget = ("--memory", str(MIXED_BUDGET_BYTES))
+    by_hand = (*budget, "--no-profiling", "--workers", "1", "--threads", str(usable_cores()))
+    engines = {
+        "Flower, num_cpus=1": flower(1),
+        "Flower, num_cpus=2": flower(2),
+        "Umbel, no budget": umbel(),
+        "Umbel, no profiling, one client on all cores": umbel(*by_hand),
+        "Umbel, no profiling, a client for each core": umbel(*budget, "--no-profiling"),
+        "Umbel": umbel(*budget),
+    }
+    peaks = {
+        label: measure(engine, replace(workload, rounds=2), watch_memory=True).peak_bytes
+        for label, engine in engines.items()
+    }
+    print(f"peak bytes: {peaks}", file=sys.stderr)
+    keepers = [label for label in engines if peaks[label] <= MIXED_BUDGET_BYTES]
+    rivals = [label for label in keepers if label.startswith("Flower")]
+    if not rivals:
+        raise SystemExit("no setting of Flower keeps the budget on this machine")
+    samples = _in_turn({k: partial(measure, engines[k], workload) for k in keepers}, repeats)
+    fastest = min(_median(samples[label], "steady") for label in rivals)
+    yield ["`mixed`", "Peak, MB", "Steady round, s", "Speed-up"]
+    for label, peak in peaks.items():
+        cells = ["breaks the budget", ""]
+        if runs := samples.get(label):
+            cells = [_spread(runs, "steady"), f"{fastest / _median(runs, 'steady'):.2f}x"]
+        yield [label, f"{peak / MB:,.0f}", *cells]
+
+
+def scale(data: Path, repeats: int) -> Table:
+    """Many clients and many rounds. `empty` clients do nothing, so only the engine's cost shows."""
+    samples = _in_turn(
+        {
+            "start": partial(measure, umbel(), Workload("tiny", 100_000, 1000, data, rounds=2)),
+            "many": partial(measure, umbel(), Workload("empty", 100_000, 1000, data, rounds=205)),
+            "few": partial(measure, umbel(), Workload("empty", 1000, 1000, data, rounds=15)),
+        },
+        repeats,
+    )
+
+    def around(label: str, number: int) -> str:
+        seconds = [s for run in samples[label] for s in run.rounds[number - 6 : number + 5]]
+        return f"{statistics.median(seconds):.3f}"
+
+    yield ["1,000 clients a round", "Seconds"]
+    yield ["`tiny`, 100,000 clients: from import to first call", _spread(samples["start"], "start")]
+    yield ["`empty`, 1,000 clients: round 10", around("few", 10)]
+    yield ["`empty`, 100,000 clients: round 10", around("many", 10)]
+    yield ["`empty`, 100,000 clients: round 200", around("many", 200)]
+
+
+def profiler(data: Path, repeats: int) -> Table:
+    """What measuring costs."""
+    ratios = [overhead(Workload("cnn", 100, 20, data)) for _ in range(repeats)]
+    yield ["Profiler", "Added CPU time"]
+    low, middle, high = min(ratios) - 1, statistics.median(ratios) - 1, max(ratios) - 1
+    yield ["`cnn`", f"{middle:.1%} ({low:.1%} to {high:.1%})"]
+
+
+SUITES: dict[str, Callable[[Path, int], Table]] = {
+    "tiny": partial(speed, "tiny", 3597, 500),
+    "cnn": partial(speed, "cnn", 100, 20),
+    "large": partial(speed, "large", 100, 20),
+    "mixed": mixed,
+    "scale": scale,
+    "profiler": profiler,
+}
+
+
+def _in_turn(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> Samples:
+    samples: Samples = {label: [] for label in runs}
+    for _ in range(repeats):
+        for label, run in runs.items():
+            samples[label].append(timing := run())
+            print(f"{label}: {timing.whole:.1f} s, {timing.steady:.2f} s a round", file=sys.stderr)
+    return samples
+
+
+def _median(runs: list[Timing], figure: str) -> float:
+    return float(statistics.median(getattr(run, figure) for run in runs))
+
+
+def _spread(runs: list[Timing], figure: str) -> str:
+    values = [getattr(run, figure) for run in runs]
+    digits = 1 if min(values) >= 5 else 2
+    return (
+        f"{_median(runs, figure):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    )
