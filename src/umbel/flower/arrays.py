@@ -33,7 +33,7 @@ def install_fast_arrays() -> None:
 def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
     """An `Array`, without the constructor, which spends its time telling overloads apart."""
     array = Array.__new__(Array)
-    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data, _is_dirty=True)
     return array
 
 

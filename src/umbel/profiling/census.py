@@ -70,7 +70,7 @@ class Census:
         self._root = psutil.Process()
         self._members = {self._root.pid: _Member(self._root, None)}
         self._common_bytes = 0
-        self._find_children()
+        self.find_children()
         self._measure_sharing()
         self._next_search = self._next_measure = 0.0
 
@@ -80,9 +80,21 @@ class Census:
             process = psutil.Process(pid)
             self._members[pid] = _Member(process, pid, held_bytes(process))
 
-    def strike(self, pid: int) -> None:
-        """Forget a worker that was stopped."""
-        self._members = {key: m for key, m in self._members.items() if m.worker != pid}
+    def strike(self, pid: int) -> list[psutil.Process]:
+        """Forget a worker that was stopped, and return the processes that it was seen to start."""
+        family = {key: m.process for key, m in self._members.items() if m.worker == pid}
+        for key in family:
+            del self._members[key]
+        return [process for key, process in family.items() if key != pid]
+
+    def find_children(self) -> None:
+        """Look for new processes in the tree."""
+        for process in self._root.children(recursive=True):  # parents come before their children
+            if process.pid not in self._members:
+                with suppress(psutil.Error, KeyError):
+                    member = _Member(process, self._members[process.ppid()].worker)
+                    member.shared_bytes = _shared_bytes(_rollup(process.pid))
+                    self._members[process.pid] = member
 
     def private_bytes(self, pid: int, held: int) -> int:
         """The part that is its own, of what a worker says that it holds."""
@@ -92,7 +104,7 @@ class Census:
     def usage(self) -> Usage:
         """Count now."""
         if (began := time.monotonic()) >= self._next_search:
-            self._find_children()
+            self.find_children()
             self._next_search = _after_pause(began, at_least=0.1)
         usage, upper_bound = self._count()
         is_tight = upper_bound > self._budget_bytes / 2
@@ -134,14 +146,6 @@ class Census:
             else:
                 (usage.workers if member.worker == pid else usage.helpers)[member.worker] += own
         return usage, upper_bound
-
-    def _find_children(self) -> None:
-        for process in self._root.children(recursive=True):  # parents come before their children
-            if process.pid not in self._members:
-                with suppress(psutil.Error, KeyError):
-                    member = _Member(process, self._members[process.ppid()].worker)
-                    member.shared_bytes = _shared_bytes(_rollup(process.pid))
-                    self._members[process.pid] = member
 
     def _measure_sharing(self) -> None:
         common = files = 0

@@ -48,11 +48,13 @@ class _Crowd:
     kept_bytes: float = 0.0
     passing_bytes: float = 0.0
     glimpsed_bytes: int = 0
+    glimpsed_load: float = 0.0
 
     def typical(self, threads: int) -> _History:
         if not self.calls:
             # The calls under way may not have reached their peak.
-            return _History(threads, 2 * self.glimpsed_bytes, 0.0)
+            load = self.glimpsed_load if self.glimpses else threads
+            return _History(load, 2 * self.glimpsed_bytes, 0.0)
         # The worst peak, since too little memory kills and too much only delays. What a call
         # keeps is averaged, or a data set that each worker loads once would be charged to all.
         return _History(self.load, self.passing_bytes + self.kept_bytes, self.seconds)
@@ -89,10 +91,11 @@ class Estimates:
         crowd.kept_bytes += weight * (profile.kept_ram_bytes - crowd.kept_bytes)
         crowd.passing_bytes = max(crowd.passing_bytes, seen.memory_bytes - profile.kept_ram_bytes)
 
-    def glimpse(self, message_type: str, memory_bytes: int) -> None:
+    def glimpse(self, message_type: str, load: float, memory_bytes: int) -> None:
         """Take in a call that runs on but has stopped growing, so that it holds up no others."""
         crowd = self._crowds[message_type]
         crowd.glimpses += 1
+        crowd.glimpsed_load += (load - crowd.glimpsed_load) / crowd.glimpses
         crowd.glimpsed_bytes = max(crowd.glimpsed_bytes, memory_bytes)
 
     def knows(self, client: int, message_type: str) -> bool:

@@ -144,8 +144,9 @@ class RunFolder:
         for name in (_MANIFEST, _LOG):
             (self.path / name).unlink(missing_ok=True)
         if self.path.parent.name == DEFAULT_PARENT.name:
-            with suppress(OSError):  # the app has put files of its own there
+            with suppress(OSError):  # there are other files, or other runs
                 self.path.rmdir()
+                self.path.parent.rmdir()
         return True
 
     def _append(self, name: str, data: bytes) -> None:
@@ -163,10 +164,9 @@ class RunFolder:
 
 def _new_directory(app: str) -> Path:
     stem = re.sub(r"[^\w-]+", "-", app)[:64] + time.strftime("-%Y%m%d-%H%M%S")
-    DEFAULT_PARENT.mkdir(exist_ok=True)
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     while True:
         path = DEFAULT_PARENT / next(names)
         with suppress(FileExistsError):
-            path.mkdir()
+            path.mkdir(parents=True)
             return path

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -43,7 +42,7 @@ from umbel.simulation.settings import Settings
 from umbel.simulation.supervisor import Closing
 from umbel.workers.forkability import obstacle_to_fork, open_descriptors
 from umbel.workers.nursery import Nursery
-from umbel.workers.processes import die_with, keep_from_children
+from umbel.workers.processes import die_with, finish_importing, keep_from_children
 from umbel.workers.service import Setup
 
 
@@ -61,11 +60,13 @@ def main(events_fd: int, lifeline: int) -> None:
         with lock:
             events.send(event)
 
-    with suppress(KeyboardInterrupt):
+    try:
         settings, folder = events.recv()
-        try:
-            emit(_simulate(settings, folder, emit))
-        except UmbelError as error:
+        emit(_simulate(settings, folder, emit))
+    except (UmbelError, KeyboardInterrupt) as error:
+        # Python would wait for threads that the app never came to stop, as Flower's workflows have.
+        vars(threading)["_shutdown"] = lambda: None
+        if isinstance(error, UmbelError):
             emit(error)
     gc.freeze()  # a last collection of all of PyTorch would take a third of a second
 
@@ -90,6 +91,7 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     with Federation(settings, folder, tracker, emit, _open_nursery(settings)) as federation:
         seed_everything(settings.seed, "server")
         server_app = load_server_app(project)
+        finish_importing()
         emit(
             Start(
                 app=project.name,
@@ -115,7 +117,6 @@ def _open_nursery(settings: Settings) -> Nursery:
     descriptors = open_descriptors()
     seed_everything(settings.seed, "import")
     load_client_app(settings.project)
-    gc.freeze()
     obstacle = obstacle_to_fork(descriptors)
     if obstacle and settings.verbose:
         print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)

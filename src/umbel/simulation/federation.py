@@ -23,7 +23,7 @@ from umbel.runs.folder import RunFolder
 from umbel.simulation.settings import Settings
 from umbel.units import format_count
 from umbel.workers.crew import Limits
-from umbel.workers.nursery import Nursery
+from umbel.workers.nursery import Nursery, most_possible_workers
 from umbel.workers.pool import Ending, Pool, Task
 
 _PROGRESS_SECONDS = 0.1
@@ -59,10 +59,7 @@ class Federation:
         self._places: set[str] = set()
         self._calls: Counter[str] = Counter()
         self._successes: Counter[str] = Counter()
-        workers = settings.workers or math.ceil(
-            settings.cores / min(LEAST_CORES, settings.client_cpus or 1)
-        )
-        limits = Limits(settings.cores, settings.memory_bytes, workers)
+        limits = Limits(settings.cores, settings.memory_bytes, _most_workers(settings))
         self._pool = Pool(nursery, limits, _estimates(settings), self, profiling=settings.profiling)
 
     def __enter__(self) -> Self:
@@ -189,6 +186,11 @@ def _fault_in(call: Call, outcome: Answer | Fault) -> Fault | None:
             "error", f"client {call.client} replied with error {error.code}: {error.reason}"
         )
     return None
+
+
+def _most_workers(settings: Settings) -> int:
+    lightest = min(LEAST_CORES, settings.client_cpus or 1)
+    return min(settings.workers or math.ceil(settings.cores / lightest), most_possible_workers())
 
 
 def _estimates(settings: Settings) -> Estimates:

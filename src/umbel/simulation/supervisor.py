@@ -16,7 +16,7 @@ from umbel.runs.folder import RunFolder
 from umbel.simulation.environment import app_environment
 from umbel.simulation.observer import Observer
 from umbel.simulation.settings import Settings
-from umbel.workers.processes import describe_exit, kill_group, start_python
+from umbel.workers.processes import describe_exit, kill_each, kill_group, start_python
 
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks
 _EXIT_GRACE_SECONDS = 60.0  # for its `atexit` handlers, such as an experiment tracker's upload
@@ -109,9 +109,7 @@ class _Engine:
             os.close(self._lifeline)
             kill_group(self._process.pid)
             self._process.wait()
-            for process in family:
-                with suppress(psutil.Error):
-                    process.kill()
+            kill_each(family)
             self._events.close()
             with suppress(RunError):
                 while self._relay_output():

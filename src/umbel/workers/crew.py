@@ -8,6 +8,7 @@ from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
 from umbel.units import MB, format_bytes
 from umbel.workers.nursery import Nursery
+from umbel.workers.processes import kill_each
 from umbel.workers.recovery import has_leaked
 from umbel.workers.scheduler import Capacity
 from umbel.workers.service import Report
@@ -123,7 +124,7 @@ class Crew:
         (self.busy if worker in self.busy else self.idle).remove(worker)
         self._selector.unregister(worker.channel)
         worker.kill()
-        self.census.strike(worker.pid)
+        kill_each(self.census.strike(worker.pid))  # those that left its process group
         return self._nursery.reap(worker.pid)
 
     def count(self) -> Usage:
@@ -141,6 +142,7 @@ class Crew:
 
     def disband(self) -> None:
         """End all workers and the nursery."""
+        self.census.find_children()
         for worker in [*self.busy, *self.idle]:
             self.dismiss(worker)
         self._nursery.close()

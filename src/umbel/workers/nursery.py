@@ -4,7 +4,6 @@ A fork shares the imported libraries and takes milliseconds, but is only safe fr
 has started no threads and no GPU. The server soon has both. The nursery never does.
 """
 
-import gc
 import importlib
 import os
 import pickle
@@ -17,10 +16,11 @@ from typing import NamedTuple
 
 from umbel.errors import RunError
 from umbel.workers.channel import ServerEnd, WorkerEnd
-from umbel.workers.processes import die_with, fork, start_python
+from umbel.workers.processes import die_with, fork, raise_descriptor_limit, start_python
 from umbel.workers.service import Setup, serve
 
 _NUMBER = struct.Struct("i")
+_DESCRIPTORS_FOR_A_WORKER = 5
 _NEW_WORKER = 0  # any other request is the pid of a worker to reap
 
 
@@ -100,6 +100,11 @@ class Nursery:
             return None
 
 
+def most_possible_workers() -> int:
+    """How many workers the limit on open files allows, with half of it left to the app."""
+    return max(1, raise_descriptor_limit() // 2 // _DESCRIPTORS_FOR_A_WORKER)
+
+
 def main(control_fd: int) -> None:
     """The start of a nursery in a fresh interpreter."""
     control = socket.socket(fileno=control_fd)
@@ -110,7 +115,6 @@ def _run(setup: Setup, control: socket.socket) -> None:
     for module in setup.preload:
         with suppress(Exception):  # it is only a head start; a client that needs it will tell
             importlib.import_module(module)
-    gc.freeze()  # or each worker's first collection would copy every shared page
     while True:
         request, fds, _, _ = socket.recv_fds(control, _NUMBER.size, 4)
         if not request:

@@ -1,18 +1,26 @@
 """Starting processes so that none of them outlives its owner."""
 
 import fcntl
+import gc
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
+_MOST_DESCRIPTORS = 65_536
+_USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
+
 # The child must find Umbel, and the app's dependencies, wherever this process found them.
 _BOOTSTRAP = """\
+import gc; gc.set_threshold(1_000_000)
 import importlib, json, sys
 module, sys.path[:], fds = json.loads(sys.argv.pop())
 importlib.import_module(module).main(*fds)
@@ -20,10 +28,23 @@ importlib.import_module(module).main(*fds)
 
 
 def start_python(module: str, fds: Sequence[int], **options: Any) -> subprocess.Popen[bytes]:
-    """Run `module.main(*fds)` in a fresh interpreter that inherits those descriptors."""
+    """Run `module.main(*fds)` in a fresh interpreter that inherits those descriptors.
+
+    Its garbage collector hardly runs until it calls `finish_importing`.
+    """
     path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100 - links stay links
     command = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([module, path, list(fds)])]
     return subprocess.Popen(command, pass_fds=fds, stdin=subprocess.DEVNULL, **options)
+
+
+def finish_importing() -> None:
+    """Let the garbage collector run as usual, on what is made from now on.
+
+    Imports make many objects that never die. Searching them is a third of the time that
+    PyTorch takes to load, and in a forked worker it would copy every shared page.
+    """
+    gc.freeze()
+    gc.set_threshold(_USUAL_GC_THRESHOLD)
 
 
 def die_with(lifeline: int) -> None:
@@ -83,6 +104,24 @@ def kill_group(leader: int) -> None:
     """Kill a process and all in its group."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def kill_each(processes: Iterable[psutil.Process]) -> None:
+    """Kill those that still run. psutil sees to it that a reused pid is spared."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def raise_descriptor_limit() -> int:
+    """Allow this process as many open files as it may ask for, and say how many that is."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return _MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft
 
 
 def describe_exit(code: int | None) -> str:

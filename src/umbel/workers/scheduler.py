@@ -13,6 +13,7 @@ from umbel.units import MB
 _BATCH_SECONDS = 0.05
 _LARGEST_BATCH = 64
 _BULKY_SHARE = 0.45  # half, less something for the workers themselves
+_SHARED_CORE = 0.4
 _SMALL_BYTES = 32 * MB  # differences below this do not matter to packing
 
 
@@ -40,7 +41,9 @@ class Capacity:
 
     def holds(self, need: Need) -> bool:
         """Whether a job with this need fits."""
-        return need.cores <= self.cores + 1e-9 and need.memory_bytes <= self.memory_bytes
+        # Or one client that only waits would keep a whole core from a client that computes.
+        slack = _SHARED_CORE if float(need.cores).is_integer() else 1e-9
+        return need.cores <= self.cores + slack and need.memory_bytes <= self.memory_bytes
 
 
 class Batch(NamedTuple):

@@ -1,7 +1,6 @@
 """What runs inside a worker: take a call, run and profile it, report."""
 
 import faulthandler
-import gc
 import time
 from collections import deque
 from contextlib import suppress
@@ -16,7 +15,7 @@ from umbel.profiling.monitor import Monitor
 from umbel.profiling.profile import Profile
 from umbel.units import MB
 from umbel.workers.channel import ClosedError, WorkerEnd
-from umbel.workers.processes import flush_output, keep_from_children
+from umbel.workers.processes import finish_importing, flush_output, keep_from_children
 
 _LARGEST_SPOOLED_BYTES = 1 * MB
 
@@ -58,7 +57,7 @@ def serve(setup: Setup, channel: WorkerEnd) -> None:
     configure_logging(verbose=setup.verbose)
     install_fast_arrays()
     client = Client(setup.project, setup.clients, setup.seed)
-    gc.freeze()
+    finish_importing()
     service = _Service(client, Monitor(enabled=setup.profiling), channel)
     with suppress(ClosedError):
         service.report_ready()

@@ -58,10 +58,11 @@ class Watchdog:
         activity = self._crew.census.activity(worker.pid)
         cpu_seconds = max(attempt.cpu_seconds, activity.cpu_seconds - worker.cpu_seconds)
         load = (cpu_seconds - attempt.cpu_seconds) / (now - attempt.looked_at)
-        attempt.cores = self._estimates.cores_at(max(load, 1.0) if activity.runnable else load)
+        load = max(load, 1.0) if activity.runnable else load
+        attempt.cores = self._estimates.cores_at(load)
         attempt.cpu_seconds, attempt.looked_at = cpu_seconds, now
         if now - attempt.grew_at >= _SETTLED_SECONDS:
-            self._estimates.glimpse(attempt.job.message_type, attempt.seen_bytes)
+            self._estimates.glimpse(attempt.job.message_type, load, attempt.seen_bytes)
 
     def _too_big(self, worker: Worker, attempt: Attempt, held_bytes: int) -> Fault:
         client, held = attempt.job.client, format_bytes(held_bytes)

@@ -30,7 +30,7 @@ def train(
     optimizer = torch.optim.SGD(network.parameters(), lr=learning_rate)
     losses = []
     for _ in range(epochs):
-        for rows in torch.randperm(len(labels)).split(batch_size):
+        for rows in torch.split(torch.randperm(len(labels)), batch_size):
             optimizer.zero_grad()
             loss = criterion(network(images[rows]), labels[rows])
             loss.backward()

@@ -38,7 +38,8 @@ def partition(client: int, clients: int, alpha: float) -> Examples:
     Each client draws from the training set by a Dirichlet mix of classes that is its own. So there
     can be any number of clients, and some of them share an example.
     """
-    images, labels = (array[TEST_EXAMPLES:] for array in _shuffled())
+    images, labels = _shuffled()
+    images, labels = images[TEST_EXAMPLES:], labels[TEST_EXAMPLES:]
     rng = np.random.default_rng(client)
     odds = rng.dirichlet(np.full(CLASSES, alpha))[labels] + 1e-9
     size = max(LEAST_EXAMPLES, len(labels) // clients)

@@ -1,0 +1,44 @@
+import itertools
+import os
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.apps import App
+
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def make_app(tmp_path, monkeypatch):
+    """Writes apps. Afterwards, their runs must have left no child and no temporary file."""
+    (temporary_files := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary_files))
+    numbers = itertools.count(1)
+    children = set(psutil.Process().children(recursive=True))
+    yield lambda **parts: App(tmp_path / f"app{next(numbers)}", **parts)
+    assert set(psutil.Process().children(recursive=True)) <= children
+    # PyTorch keeps a cache there under any engine.
+    assert [p for p in temporary_files.iterdir() if not p.name.startswith("torchinductor")] == []
+
+
+@pytest.fixture
+def pin_cores():
+    """Confines this process, and those that it starts, to a number of cores."""
+    allowed = os.sched_getaffinity(0)
+
+    def pin(count):
+        if len(allowed) < count:
+            pytest.skip(f"needs {count} cores")
+        os.sched_setaffinity(0, sorted(allowed)[:count])
+
+    yield pin
+    os.sched_setaffinity(0, allowed)

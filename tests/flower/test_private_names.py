@@ -1,0 +1,84 @@
+"""What Umbel relies on in Flower beyond its public API. A failure here names what has moved."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+import flwr
+import numpy as np
+import pytest
+from flwr.app import Array, Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+import umbel
+from umbel.flower.client import set_message_id
+from umbel.flower.grid import UmbelGrid
+from umbel.flower.identity import act_as
+from umbel.rounds.loop import run_rounds
+
+SOURCE = Path(umbel.__file__).parent
+PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
+IMPORTS = sorted(
+    (file.parent.name, node.module, alias.name)
+    for file in SOURCE.rglob("*.py")
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+    if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "flwr"
+    for alias in node.names
+)
+GATHER = "client_instructions max_workers timeout"
+REPLACED = {
+    "flwr.server.server:fit_clients": f"{GATHER} group_id",
+    "flwr.server.server:evaluate_clients": f"{GATHER} group_id",
+    "flwr.server.server:reconnect_clients": GATHER,
+    "flwr.server.compat.app:run_fl": "server config",
+    "flwr.server:SimpleClientManager.sample": "self num_clients min_num_clients criterion",
+    "flwr.server:SimpleClientManager.wait_for": "self num_clients timeout",
+    "flwr.server:History.add_loss_distributed": "self server_round loss",
+    "flwr.server:History.add_metrics_centralized": "self server_round metrics",
+    "flwr.serverapp.strategy.strategy_utils:sample_nodes": "grid min_available_nodes sample_size",
+}
+
+
+def test_private_names_are_imported_in_one_package_alone():
+    assert {package for package, module, _ in IMPORTS if module not in PUBLIC} == {"flower"}
+
+
+@pytest.mark.parametrize("name", sorted({f"{module}.{name}" for _, module, name in IMPORTS}))
+def test_imported_name_is_still_there(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize("name", REPLACED)
+def test_function_that_umbel_replaces_takes_the_same_arguments(name):
+    assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == REPLACED[name]
+
+
+def test_only_the_guarded_modules_hold_sample_nodes():
+    package = importlib.import_module("flwr.serverapp.strategy")
+    holders = {name for name, member in vars(package).items() if hasattr(member, "sample_nodes")}
+    assert holders == {"strategy_utils", "fedavg", "fedxgb_cyclic"}
+
+
+def test_round_loop_takes_the_arguments_of_strategy_start():
+    def arguments(function, skip):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][skip:]
+
+    assert arguments(run_rounds, 2) == arguments(Strategy.start, 1)
+
+
+def test_umbels_grid_has_all_that_flowers_asks_for():
+    assert Grid.__abstractmethods__ <= set(vars(UmbelGrid)), f"Flower {flwr.__version__}"
+
+
+def test_message_id_can_be_set_and_the_task_identity_names_the_sender():
+    act_as(41)
+    message = Message(RecordDict(), 5, "train")
+    set_message_id(message, "first")
+    assert (message.metadata.message_id, message.metadata.src_node_id) == ("first", 41)
+
+
+def test_array_has_no_fields_but_those_that_umbel_fills():
+    assert set(vars(Array(np.zeros(1)))) == {"dtype", "shape", "stype", "data", "_is_dirty"}

@@ -1,0 +1,76 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from umbel.profiling.monitor import Monitor
+from umbel.profiling.ram import KernelGauge, SamplingGauge, release_free_memory
+from umbel.units import MB
+
+
+def profile_of(work, gauge=None):
+    release_free_memory()
+    monitor = Monitor(gauge)
+    monitor.start()
+    work()
+    return monitor.stop()
+
+
+def spike(megabytes, seconds):
+    data = np.ones(megabytes * MB, np.uint8)
+    time.sleep(seconds)  # the length of the peak
+    del data
+
+
+def test_kernel_gauge_catches_a_peak_however_short():
+    profile = profile_of(lambda: spike(100, 0), KernelGauge())
+    assert profile.peak_ram_bytes == pytest.approx(100 * MB, rel=0.1)
+    assert profile.kept_ram_bytes == 0
+
+
+def test_sampling_gauge_catches_a_peak_of_20_ms():
+    # The sampler is a thread, which a busy machine may keep waiting for longer than that.
+    peaks = (profile_of(lambda: spike(100, 0.02), SamplingGauge()).peak_ram_bytes for _ in range(5))
+    assert any(peak == pytest.approx(100 * MB, rel=0.1) for peak in peaks)
+
+
+@pytest.mark.parametrize("gauge", [KernelGauge, SamplingGauge])
+def test_one_calls_peak_is_not_charged_to_the_next(gauge):
+    monitor = Monitor(gauge())
+    for megabytes in (200, 0):
+        monitor.start()
+        spike(megabytes, 0.02)
+        profile = monitor.stop()
+    assert profile.peak_ram_bytes < 10 * MB
+
+
+def test_memory_that_a_call_keeps_is_told_apart():
+    kept = []
+    profile = profile_of(lambda: kept.append(np.ones(60 * MB, np.uint8)) or spike(100, 0))
+    assert profile.peak_ram_bytes == pytest.approx(160 * MB, rel=0.1)
+    assert profile.kept_ram_bytes == pytest.approx(60 * MB, rel=0.1)
+
+
+def test_cpu_time_includes_the_processes_that_a_call_ran():
+    busy = "import time\nwhile time.process_time() < 0.2: pass"
+    profile = profile_of(lambda: subprocess.run([sys.executable, "-c", busy], check=True))
+    assert profile.cpu_seconds >= 0.19
+
+
+def test_waiting_for_a_core_is_not_taken_for_idleness(pin_cores):
+    def work():
+        end = time.process_time() + 0.2
+        while time.process_time() < end:
+            pass
+
+    pin_cores(1)
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        profile = profile_of(work)
+    finally:
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    assert profile.cpu_load > 0.5 > profile.cpu_seconds / profile.wall_seconds

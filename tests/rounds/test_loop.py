@@ -1,0 +1,63 @@
+"""Umbel's loop against Flower's own `Strategy.start`."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as strategies
+
+from umbel.flower.identity import act_as
+from umbel.rounds.loop import run_rounds
+from umbel.rounds.tracker import RoundTracker
+
+STRATEGIES = {
+    **dict.fromkeys(["FedAvg", "FedAdam", "FedYogi", "FedMedian", "FedProx", "Krum"], ()),
+    "FedAvgM": (("server_momentum", 0.9),),
+    "QFedAvg": (("client_learning_rate", 0.1),),
+}
+
+
+class NotingGrid:
+    def __init__(self):
+        self.sent = []
+
+    def get_node_ids(self):
+        return range(10, 18)
+
+    def send_and_receive(self, messages, *, timeout):
+        return [self._answer(message, timeout) for message in messages]
+
+    def _answer(self, message, timeout):
+        node, content = message.metadata.dst_node_id, message.content
+        self.sent.append((node, message.metadata.message_type, dict(content["config"]), timeout))
+        reply = RecordDict(
+            {"metrics": MetricRecord({"num-examples": node, "train_loss": 1 / node})}
+        )
+        if message.metadata.message_type == "train":
+            reply["arrays"] = ArrayRecord([content["arrays"]["0"].numpy() + node])
+        return Message(reply, reply_to=message)
+
+
+def outcome(start):
+    act_as(1)
+    random.seed(0)
+    grid = NotingGrid()
+    result = start(
+        grid,
+        ArrayRecord([np.ones(2)]),
+        2,
+        timeout=77,
+        train_config=ConfigRecord({"rate": 0.1}),
+        evaluate_fn=lambda _, arrays: MetricRecord({"w": arrays["0"].numpy().tolist()}),
+    )
+    return grid.sent, {**vars(result), "arrays": result.arrays["0"].data}
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_loop_sends_and_returns_what_flowers_does(name):
+    make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
+    ours = outcome(partial(run_rounds, RoundTracker(lambda _: None), make()))
+    assert ours == outcome(make().start)
+    assert len(ours[0]) == 2 * (6 + 8)

@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from umbel import InputError
+from umbel.units import format_bytes, format_seconds, parse_bytes
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("3GB", 3_000_000_000),
+        ("512 MiB", 512 * 2**20),
+        (" 1.5\N{NO-BREAK SPACE}gb ", 1_500_000_000),
+        ("2G", 2_000_000_000),
+        ("4.1GB", 4_100_000_000),
+        ("1e9", 1_000_000_000),
+        (4096, 4096),
+    ],
+)
+def test_sizes_are_read_as_people_type_them(text, count):
+    assert parse_bytes(text, "--memory") == count
+
+
+@pytest.mark.parametrize("text", ["", "GB", "0", "-1GB", "1,5GB", "3 Gbit", "inf", "1GB 2GB"])
+def test_bad_size_is_refused_by_its_flag(text):
+    with pytest.raises(InputError, match=f'--memory is "{text}"'):
+        parse_bytes(text, "--memory")
+
+
+@given(st.integers(1, 10**12 - 10**9))
+def test_written_size_reads_back_to_three_digits(count):
+    assert parse_bytes(format_bytes(count), "size") == pytest.approx(count, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0.0123, "12.3 ms"), (0.9999, "1 s"), (61, "61 s"), (125, "2 min 5 s"), (7300, "2 h 1 min")],
+)
+def test_duration_takes_the_unit_that_suits_it(seconds, text):
+    assert format_seconds(seconds) == text

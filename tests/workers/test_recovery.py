@@ -1,0 +1,45 @@
+import signal
+
+import pytest
+
+from umbel.units import MB
+from umbel.workers.recovery import has_leaked, second_chance
+from umbel.workers.scheduler import Job
+
+JOB = Job(0, 0, "train")
+
+
+def test_crash_gets_two_more_tries():
+    second = second_chance(JOB, "crashed", 1)
+    third = second_chance(second, "crashed", 1)
+    assert not third.alone
+    assert second_chance(third, "crashed", 1) is None
+
+
+def test_lack_of_memory_gets_one_try_alone():
+    again = second_chance(JOB, "memory")
+    assert again.alone
+    assert second_chance(again, "memory") is None
+
+
+def test_sigkill_is_taken_for_a_lack_of_memory():
+    assert second_chance(JOB, "crashed", -signal.SIGKILL).alone
+
+
+@pytest.mark.parametrize("cause", ["raised", "error", "timeout"])
+def test_apps_own_failures_are_final(cause):
+    assert second_chance(JOB, cause) is None
+
+
+@pytest.mark.parametrize(
+    ("grown", "warm", "share", "leaks"),
+    [
+        (200, 10, 9000, False),
+        (300, 10, 9000, True),
+        (300, 900, 9000, False),
+        (200, 10, 300, True),
+        (20, 10, 10, False),
+    ],
+)
+def test_leak_is_judged_against_the_warm_size_and_the_budget(grown, warm, share, leaks):
+    assert has_leaked(grown * MB, warm * MB, share * MB) is leaks
