@@ -12,6 +12,7 @@ from umbel.profiling.machine import usable_cores
 from umbel.units import MB
 
 MIXED_BUDGET_BYTES = 2000 * MB
+_HOPELESS = 1.5  # a setting of Flower that is this much slower than the other is not repeated
 
 Samples = dict[str, list[Timing]]
 Table = Iterator[list[str]]
@@ -20,26 +21,30 @@ Table = Iterator[list[str]]
 def speed(name: str, clients: int, per_round: int, data: Path, repeats: int) -> Table:
     """Umbel, Flower with one and with two cores for a client, and the floor."""
     workload = Workload(name, clients, per_round, data)
-    samples = _in_turn(
-        {
-            "Flower, num_cpus=1": partial(measure, flower(1), workload),
-            "Flower, num_cpus=2": partial(measure, flower(2), workload),
-            "Umbel": partial(measure, umbel(), workload),
-            "Floor": partial(floor, workload),
-        },
-        repeats,
-    )
-    whole = {label: _median(runs, "whole") for label, runs in samples.items()}
+    runs = {
+        "Flower, num_cpus=1": partial(measure, flower(1), workload),
+        "Flower, num_cpus=2": partial(measure, flower(2), workload),
+        "Umbel": partial(measure, umbel(), workload),
+        "Floor": partial(floor, workload),
+    }
+    samples = _in_turn(runs, 1)
+    trials = {label: samples[label][0].whole for label in runs if label.startswith("Flower")}
+    for label, seconds in trials.items():
+        if seconds > _HOPELESS * min(trials.values()):
+            del runs[label]
+    for label, timings in _in_turn(runs, repeats - 1).items():
+        samples[label] += timings
+    whole = {label: _median(timings, "whole") for label, timings in samples.items()}
     fastest = min(seconds for label, seconds in whole.items() if label.startswith("Flower"))
     least = _median(samples["Floor"], "steady")
     yield [f"`{name}`", "Whole run, s", "Speed-up", "Steady round, s", "Over the floor"]
-    for label, runs in samples.items():
-        ratio = [_spread(runs, "whole"), f"{fastest / whole[label]:.1f}x"]
+    for label, timings in samples.items():
+        ratio = [_spread(timings, "whole"), f"{fastest / whole[label]:.1f}x"]
         yield [
             label,
             *(["", ""] if label == "Floor" else ratio),
-            _spread(runs, "steady"),
-            f"{_median(runs, 'steady') / least:.2f}x",
+            _spread(timings, "steady"),
+            f"{_median(timings, 'steady') / least:.2f}x",
         ]
 
 
@@ -131,6 +136,8 @@ def _median(runs: list[Timing], figure: str) -> float:
 def _spread(runs: list[Timing], figure: str) -> str:
     values = [getattr(run, figure) for run in runs]
     digits = 1 if min(values) >= 5 else 2
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f} (one run)"
     return (
         f"{_median(runs, figure):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
     )

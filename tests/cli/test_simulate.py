@@ -25,9 +25,13 @@ def test_json_is_alone_on_standard_output(make_app):
 
 def test_rounds_go_to_standard_error_and_the_summary_to_standard_output(make_app):
     finished = run_umbel("simulate", make_app().path, "--clients", 3, "--out", "run")
-    start, *rounds = (line for line in finished.stderr.splitlines() if "WARNING" not in line)
+    start, heading, *rounds = (
+        line for line in finished.stderr.splitlines() if "WARNING" not in line
+    )
     assert start.startswith("Simulating trial with 3 clients")
-    assert [line.split()[:4] for line in rounds] == [["round", n, "3", "clients"] for n in "12"]
+    assert heading.split() == ["round", "clients", "time", "train", "client"]
+    assert [line.split()[:2] for line in rounds] == [["1", "3"], ["2", "3"]]
+    assert {len(line) for line in rounds} == {len(heading)}
     assert "Finished 2 rounds" in finished.stdout
     assert finished.stdout.splitlines()[-1].split() == ["Run", "folder", "run"]
 
@@ -89,7 +93,7 @@ def test_apps_text_stays_text_in_the_terminal(make_app):
     )
     finished = run_umbel("simulate", app.path, "--clients", 3)
     assert finished.returncode == 0
-    for text in (r"[/bold]\x1b[2J 1", r"ValueError: [red]\x1b[2J", r"error 9: [/]\x07"):
+    for text in (r"train [/bold]\x1b[2J", r"ValueError: [red]\x1b[2J", r"error 9: [/]\x07"):
         assert text in finished.stderr
     assert "\x1b" not in finished.stderr + finished.stdout
 
@@ -107,3 +111,4 @@ def test_help_imports_nothing_heavy():
     assert "typer" in imported
     assert not imported & {"flwr", "numpy", "torch", "psutil"}
     assert "Example:" in finished.stdout
+    assert "\\" not in finished.stdout

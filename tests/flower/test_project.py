@@ -31,10 +31,10 @@ def test_file_saved_on_windows_reads_the_same():
 
 
 def test_overrides_come_as_a_mapping_a_file_or_several_texts():
-    Path("more.toml").write_text("rounds = 7\n[model]\ndepth = 5\n")
+    Path("more.TOML").write_text("rounds = 7\n[model]\ndepth = 5\n")
     expected = read(overrides={"rounds": 7, "model": {"depth": 5}})
     assert expected.overrides == {"rounds": 7, "model.depth": 5}
-    for overrides in ("more.toml", Path("more.toml"), ["rounds=1", "rounds = 7 model.depth=5"]):
+    for overrides in ("more.TOML", Path("more.TOML"), ["rounds=1", "rounds = 7 model.depth=5"]):
         assert read(overrides=overrides) == expected
 
 

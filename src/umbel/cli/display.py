@@ -1,4 +1,4 @@
-"""A simulation in the terminal: live progress on standard error, and the closing summary."""
+"""A simulation's live progress, on standard error."""
 
 from collections import Counter
 from typing import Self
@@ -6,18 +6,16 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
-from rich.table import Table
 from rich.text import Text
 
-from umbel.cli.text import printable, short_path
-from umbel.runs.events import CallSummary, Failure, Metrics, Progress, Round, Start
+from umbel.cli.tables import RoundTable
+from umbel.cli.text import printable
+from umbel.runs.events import Failure, Progress, Round, Start
 from umbel.simulation.observer import Observer
-from umbel.simulation.result import NO_WEIGHTS, Simulation
-from umbel.units import format_bytes, format_count, format_seconds
+from umbel.units import format_bytes, format_count
 
 _MOST_TRACEBACKS = 5
 _MOST_FAILURES_A_ROUND = 5
-_MOST_METRICS = 4
 
 
 class Display(Observer):
@@ -39,6 +37,7 @@ class Display(Observer):
             disable=not self._console.is_interactive,
         )
         self._task = self._bar.add_task("loading the app", total=None, detail="")
+        self._table = RoundTable()
         self._tracebacks = 0
         self._failures: Counter[int] = Counter()
 
@@ -73,18 +72,8 @@ class Display(Observer):
 
     def round_ended(self, finished: Round) -> None:
         """Print the round's line."""
-        line = Text(f"round {finished.round:>3}  {format_count(len(finished.clients), 'client')}")
-        if finished.failed:
-            line.append(f", {finished.failed:,} failed", "red")
-        if finished.failed_evaluations:
-            line.append(
-                f", {format_count(finished.failed_evaluations, 'evaluation')} failed", "red"
-            )
-        line.append(f"  {format_seconds(finished.wall_seconds):>8}", "dim")
-        for source, metrics in finished.metrics.items():
-            if numbers := _numbers(metrics):
-                line.append(f"  {source}: ", "dim").append(numbers)
-        self._console.print(line)
+        for line in self._table.lines(finished):
+            self._console.print(line)
 
     def client_failed(self, failure: Failure) -> None:
         """Show each traceback once, and the first few failures that have none."""
@@ -114,53 +103,3 @@ class Display(Observer):
 
     def _say(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style))
-
-
-def print_summary(result: Simulation) -> None:
-    """Print what a finished run came to, on standard output."""
-    console = Console(soft_wrap=True)
-    failed = sum(finished.failed for finished in result.rounds)
-    headline = Text(
-        f"\nFinished {format_count(len(result.rounds), 'round')} in "
-        f"{format_seconds(result.wall_seconds)}, on {format_count(result.workers, 'worker')}",
-        "bold",
-    )
-    console.print(headline.append(f"; {format_count(failed, 'call')} failed" * bool(failed), "red"))
-    if result.calls:
-        console.print()
-        console.print(_profile_table(result.calls), soft_wrap=False)
-    latest = {name: values for r in result.rounds for name, values in r.metrics.items()}
-    rows = {f"Last {name}": _numbers(values) for name, values in latest.items()}
-    digest = result.weights_sha256
-    rows["Weights"] = f"weights.safetensors, SHA-256 {digest[:16]}" if digest else NO_WEIGHTS
-    rows["Run folder"] = short_path(result.folder)
-    console.print()
-    for label, value in rows.items():
-        if value:
-            console.print(Text.assemble((f"{label:<15}", "dim"), printable(value)))
-
-
-def _profile_table(calls: tuple[CallSummary, ...]) -> Table:
-    has_gpu = any(summary.peak_vram_bytes for summary in calls)
-    table = Table("Message", box=None, pad_edge=False, header_style="dim")
-    for heading in ("Calls", "Mean time", "CPU load", "Peak RAM", *["Peak VRAM"] * has_gpu):
-        table.add_column(heading, justify="right")
-    for summary in calls:
-        table.add_row(
-            Text(summary.message_type),
-            f"{summary.calls:,}",
-            format_seconds(summary.mean_seconds),
-            f"{summary.mean_cpu_load:.0%}",
-            format_bytes(summary.peak_ram_bytes),
-            *[format_bytes(summary.peak_vram_bytes or 0)] * has_gpu,
-        )
-    return table
-
-
-def _numbers(metrics: Metrics) -> str:
-    shown = [
-        f"{printable(name)} {value:{'#.4g' if isinstance(value, float) else ','}}"
-        for name, value in metrics.items()
-        if isinstance(value, int | float)
-    ]
-    return ", ".join(shown[:_MOST_METRICS])

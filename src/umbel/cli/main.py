@@ -1,11 +1,13 @@
 """The `umbel` command."""
 
 import functools
+import io
 import sys
 from collections.abc import Callable
-from typing import Annotated, NoReturn, ParamSpec
+from typing import Annotated, Any, NoReturn, ParamSpec
 
 import typer
+from typer.core import TyperCommand
 
 from umbel.cli.new import new_command
 from umbel.cli.simulate import simulate_command
@@ -20,6 +22,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        # Typer 0.20 escapes its brackets for Rich even when it prints plain text.
+        return super().get_help(ctx).replace("\\[", "[")
 
 
 def _with_exit_status(command: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
@@ -63,10 +71,12 @@ def _root(
     """
 
 
-app.command("new")(_with_exit_status(new_command))
-app.command("simulate")(_with_exit_status(simulate_command))
+app.command("new", cls=_Command)(_with_exit_status(new_command))
+app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
 
 
 def main() -> None:
     """Run the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     app(prog_name="umbel")

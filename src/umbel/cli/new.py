@@ -12,10 +12,12 @@ from umbel.scaffold.writer import new
 
 
 def new_command(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
     template: Annotated[str, typer.Option(metavar="NAME", help="numpy or pytorch.")] = "numpy",
 ) -> None:
     """Write a working Flower app to start from.
+
+    DIR is a new or an empty folder.
 
     \b
     Example:

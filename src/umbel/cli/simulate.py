@@ -11,7 +11,7 @@ from umbel.simulation.api import simulate
 
 
 def simulate_command(
-    app: Annotated[Path, Argument(help="The folder with the app's pyproject.toml.")],
+    app: Annotated[Path, Argument(hidden=True)],
     clients: Annotated[int, Option(metavar="N", help="How many clients there are.")],
     run_config: Annotated[
         list[str] | None,
@@ -45,18 +45,22 @@ def simulate_command(
     ] = False,
     out: Annotated[
         Path | None,
-        Option(metavar="RUN", help="A new folder for the run.  [default: under umbel-runs/]"),
+        Option(metavar="RUN", help="A new folder.  [default: under umbel-runs/]"),
     ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Flower's own log too.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Run a Flower app, unchanged, on simulated clients.
 
+    APP is the folder with the app's pyproject.toml.
+
     \b
     Example:
       umbel simulate my-app --clients 1000 --run-config 'rounds=5' --memory 3GB
     """
-    from umbel.cli.display import Display, print_summary  # rich is slow to import
+    # Rich is slow to import.
+    from umbel.cli.display import Display
+    from umbel.cli.tables import print_summary
 
     with Display() as display:
         result = simulate(

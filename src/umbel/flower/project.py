@@ -134,7 +134,7 @@ def _read_overrides(overrides: Overrides) -> RunConfig:
 
 
 def _names_a_file(text: str) -> bool:
-    return text.endswith(".toml") and ("=" not in text or Path(text).is_file())
+    return text.lower().endswith(".toml") and ("=" not in text or Path(text).is_file())
 
 
 def _parse_pairs(text: str) -> RunConfig:

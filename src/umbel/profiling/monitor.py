@@ -75,7 +75,8 @@ class Monitor:
 
     def _clocks(self) -> tuple[float, float, float]:
         """Wall time, CPU time with that of finished children, and time in the run queue."""
-        queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1]) if self._schedstat else 0
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu = time.process_time() + children.ru_utime + children.ru_stime
+        # After the CPU clock, since reading that is where the kernel often takes the core away.
+        queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1]) if self._schedstat else 0
         return time.perf_counter(), cpu, queued_ns / 1e9

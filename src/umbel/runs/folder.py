@@ -24,9 +24,9 @@ _WEIGHTS = "weights.safetensors"
 _PARTIAL_WEIGHTS = "weights.partial"
 
 
-def to_json(value: object) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Write strict JSON, in which NaN and infinity are null."""
-    return json.dumps(_finite(value), default=str)
+    return json.dumps(_finite(value), default=str, indent=indent)
 
 
 def _finite(value: object) -> object:
@@ -53,7 +53,7 @@ class RunFolder:
                 raise FileExistsError
             # Exclusive creation settles a race between two runs for one folder.
             with (path / _MANIFEST).open("x", encoding="utf-8") as file:
-                file.write(to_json({"format": FORMAT_VERSION, **manifest}) + "\n")
+                file.write(to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n")
         except FileExistsError:
             raise InputError(
                 f"{out or DEFAULT_PARENT} exists already, and a run overwrites nothing; "

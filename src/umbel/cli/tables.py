@@ -1,0 +1,99 @@
+"""A simulation's figures in the terminal: a line for each round, and the closing summary."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from umbel.cli.text import printable, short_path
+from umbel.runs.events import CallSummary, Metrics, Round
+from umbel.simulation.result import NO_WEIGHTS, Simulation
+from umbel.units import format_bytes, format_count, format_seconds
+
+_MOST_METRICS = 4  # from each source; the run folder has them all
+_MOST_COLUMNS = 10  # beyond this, the columns of metrics that no longer come are dropped
+
+
+class RoundTable:
+    """A table that is printed a row at a time. A new metric brings a new heading."""
+
+    def __init__(self) -> None:
+        self._widths: dict[str, int] = {}
+
+    def lines(self, finished: Round) -> Iterator[Text]:
+        """What to print for this round."""
+        cells = {
+            "round": str(finished.round),
+            "clients": f"{len(finished.clients):,}",
+            "time": format_seconds(finished.wall_seconds).rjust(8),
+        }
+        for source, metrics in finished.metrics.items():
+            cells |= {f"{source} {name}": text for name, text in _numbers(metrics).items()}
+        if new := {k: max(len(k), len(text)) for k, text in cells.items() if k not in self._widths}:
+            kept = {heading: width for heading, width in self._widths.items() if heading in cells}
+            self._widths = self._widths | new if len(self._widths) < _MOST_COLUMNS else kept | new
+            yield Text(self._row({heading: heading for heading in self._widths}), "dim")
+        line = Text(self._row(cells))
+        if finished.failed:
+            line.append(f"  {finished.failed:,} failed", "red")
+        if evaluations := finished.failed_evaluations:
+            line.append(f"  {format_count(evaluations, 'evaluation')} failed", "red")
+        yield line
+
+    def _row(self, cells: Mapping[str, str]) -> str:
+        return "  ".join(cells.get(k, "").rjust(n) for k, n in self._widths.items()).rstrip()
+
+
+def print_summary(result: Simulation) -> None:
+    """Print what a finished run came to, on standard output."""
+    console = Console(soft_wrap=True)
+    failed = sum(finished.failed for finished in result.rounds)
+    headline = Text(
+        f"\nFinished {format_count(len(result.rounds), 'round')} in "
+        f"{format_seconds(result.wall_seconds)}, on {format_count(result.workers, 'worker')}",
+        "bold",
+    )
+    console.print(headline.append(f"; {format_count(failed, 'call')} failed" * bool(failed), "red"))
+    if result.calls:
+        console.print()
+        console.print(_profile_table(result.calls), soft_wrap=False)
+    latest = {name: values for r in result.rounds for name, values in r.metrics.items()}
+    rows = {
+        f"Last {source}": ", ".join(f"{name} {text}" for name, text in _numbers(values).items())
+        for source, values in latest.items()
+    }
+    digest = result.weights_sha256
+    rows["Weights"] = f"weights.safetensors, SHA-256 {digest[:16]}" if digest else NO_WEIGHTS
+    rows["Run folder"] = short_path(result.folder)
+    console.print()
+    for label, value in rows.items():
+        if value:
+            console.print(Text.assemble((f"{label:<15}", "dim"), printable(value)))
+
+
+def _profile_table(calls: tuple[CallSummary, ...]) -> Table:
+    has_gpu = any(summary.peak_vram_bytes for summary in calls)
+    table = Table("Message", box=None, pad_edge=False, header_style="dim")
+    for heading in ("Calls", "Mean time", "CPU load", "Peak RAM", *["Peak VRAM"] * has_gpu):
+        table.add_column(heading, justify="right")
+    for summary in calls:
+        table.add_row(
+            Text(summary.message_type),
+            f"{summary.calls:,}",
+            format_seconds(summary.mean_seconds),
+            f"{summary.mean_cpu_load:.0%}",
+            format_bytes(summary.peak_ram_bytes),
+            *[format_bytes(summary.peak_vram_bytes or 0)] * has_gpu,
+        )
+    return table
+
+
+def _numbers(metrics: Metrics) -> dict[str, str]:
+    numbers = (
+        (printable(name), f"{value:{'#.4g' if isinstance(value, float) else ','}}")
+        for name, value in metrics.items()
+        if isinstance(value, int | float)
+    )
+    return dict(itertools.islice(numbers, _MOST_METRICS))
