@@ -24,7 +24,7 @@ from umbel.profiling.machine import usable_memory_bytes
 from umbel.profiling.monitor import Monitor
 from umbel.workers.watchdog import LOOK_SECONDS
 
-_PAIRS = 100
+_PAIRS = 40
 
 
 def main(app: str, run_config: str) -> None:

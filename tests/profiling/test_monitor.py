@@ -60,17 +60,36 @@ def test_cpu_time_includes_the_processes_that_a_call_ran():
 
 
 def test_waiting_for_a_core_is_not_taken_for_idleness(pin_cores):
-    def work():
-        end = time.process_time() + 0.2
+    work = """if True:
+        import time
+        from umbel.profiling.monitor import Monitor
+        monitor, end = Monitor(), time.process_time() + 0.2
+        monitor.start()
+        time.sleep(0.001)
         while time.process_time() < end:
             pass
-
+        profile = monitor.stop()
+        print(profile.cpu_load, profile.cpu_seconds / profile.wall_seconds)
+    """
     pin_cores(1)
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
     try:
-        profile = profile_of(work)
+        load, share = map(float, subprocess.check_output([sys.executable, "-c", work]).split())
     finally:
         for rival in rivals:
             rival.kill()
             rival.wait()
-    assert profile.cpu_load > 0.5 > profile.cpu_seconds / profile.wall_seconds
+    assert load > 0.5 > share
+
+
+def test_cpu_time_includes_a_child_that_lives_on():
+    busy = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    monitor = Monitor()
+    monitor.start()
+    with subprocess.Popen([sys.executable, "-c", busy], **pipes) as child:
+        child.stdout.readline()
+        assert monitor.stop().cpu_seconds >= 0.25
+        monitor.start()
+        child.communicate(b"\n")
+    assert monitor.stop().cpu_seconds < 0.25

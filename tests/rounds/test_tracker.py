@@ -40,7 +40,7 @@ def test_failed_training_and_failed_evaluation_are_counted_apart():
         for message_type, failing in (("train", {0}), ("evaluate", {0, 1})):
             tracker.sent([Sending(client, message_type, "") for client in range(3)])
             for client in range(3):
-                tracker.answered(client, message_type, usable=client not in failing)
+                tracker.answered(1, client, message_type, usable=client not in failing)
         tracker.measured("server", {"loss": np.float32(0.5), "blob": b"x"})
     (finished,) = rounds
     assert (finished.failed, finished.failed_evaluations) == (1, 2)
@@ -51,3 +51,13 @@ def test_two_messages_to_a_client_in_one_round_get_different_seed_keys():
     tracker = RoundTracker(lambda _: None)
     with tracker.round():
         assert tracker.sent([Sending(7, "train", "")] * 2) == (1, [(1, 1), (1, 2)])
+
+
+def test_late_failure_is_not_charged_to_the_next_round():
+    rounds = []
+    tracker = RoundTracker(rounds.append)
+    for group in "12":
+        tracker.sent([Sending(0, "train", group)])
+    tracker.answered(1, 0, "train", usable=False)
+    tracker.finish()
+    assert rounds[1].failed == 0

@@ -1,8 +1,10 @@
 """One seed gives the same bits, however the calls are spread over workers."""
 
+import random
+
 import pytest
 
-NOISE = "random.random() + np.random.rand(3) + np.float32(hash('text') % 7)"
+NOISE = "random.random() + np.random.rand(3) + np.random.default_rng().random() + hash('a') % 7"
 UNEVEN = "time.sleep(os.urandom(1)[0] / 20_000)"  # so that replies come in no fixed order
 SAMPLED = """
     strategy = FedAvg(0.5, 0.0)
@@ -103,3 +105,25 @@ def test_file_that_the_import_leaves_open_is_not_shared_between_workers(make_app
     )
     assert app.simulate(4, workers=2, client_cpus=0.1, client_memory="1MB").workers == 2
     assert set(app.notes("read")) == {"from"}
+
+
+def test_unseeded_generators_differ_from_each_other_also_across_forks(make_app):
+    app = make_app(
+        train="""
+        for _ in range(2):
+            note("draws", np.random.default_rng().random())
+        for _ in range(2):
+            if not (child := os.fork()):
+                note("draws", np.random.default_rng().random())
+                os._exit(0)
+            os.waitpid(child, 0)
+        """
+    )
+    app.simulate(2)
+    assert len(set(app.notes("draws"))) == 16
+
+
+def test_seed_that_the_app_sets_on_import_holds_for_its_server(make_app):
+    app = make_app(top="random.seed(42)", main="note('draw', random.random())")
+    app.simulate(1)
+    assert app.notes("draw") == [random.Random(42).random()]

@@ -85,3 +85,72 @@ def test_calls_that_nobody_waits_for_end_with_the_run(make_app):
     )
     app.simulate(1)
     assert not is_running(app.notes("pid")[0])
+
+
+IN_A_FOLDER = """
+    with __import__("tempfile").TemporaryDirectory():
+        note("stuck")
+        hang()
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_running_clients_get_to_remove_their_temporary_files(make_app, tmp_path, ending):
+    process, family = start_until_stuck(make_app(train=IN_A_FOLDER))
+    assert len(list((tmp_path / "temporary").iterdir())) == 2
+    process.send_signal(ending)
+    process.communicate()
+    wait_until(lambda: not any(map(is_running, family)))
+    assert list((tmp_path / "temporary").iterdir()) == []
+
+
+@pytest.mark.parametrize("when", ["top", "train"])
+def test_worker_flushes_its_files_and_runs_its_exit_handlers(make_app, when):
+    parts = {"top": "import atexit, tempfile; own = {}\n", "train": ""}
+    parts[when] += (
+        "own or own.update(file=(NOTES / 'rows').open('a'), folder=tempfile.TemporaryDirectory(), "
+        "handler=atexit.register(lambda: note('exits', os.getpid())))\n"
+    )
+    parts["train"] += "own['file'].write(f'{os.getpid()}\\n')"
+    app = make_app(**parts)
+    app.simulate(4)
+    assert len(app.notes("rows")) == 8
+    assert set(app.notes("rows")) <= set(app.notes("exits"))
+
+
+def test_worker_that_leaves_removes_nothing_that_the_import_made(make_app):
+    app = make_app(
+        top="import tempfile; shared = tempfile.TemporaryDirectory()",
+        train="""
+        own = tempfile.TemporaryDirectory()
+        if round == 1:
+            hang()
+        note("there", os.path.exists(shared.name))
+        """,
+    )
+    app.simulate(1, run_config={"timeout": 1})
+    assert app.notes("there") == [True]
+
+
+@pytest.mark.parametrize("then", ["pass", "hang()", "os._exit(1)"])
+def test_joblib_leaves_nothing_in_shared_memory(make_app, then):
+    before = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    app = make_app(
+        top="from joblib import Parallel, delayed",
+        train=f"""
+        Parallel(2)(delayed(abs)(n) for n in range(4))
+        if round == 2 and first_time("end"):
+            note("made", os.listdir("/dev/shm"))
+            {then}
+        """,
+        main="""
+        grid.send_and_receive(ask(grid))
+        messages = ask(grid, ttl=2)
+        messages[0].content["config"]["server-round"] = 2
+        grid.send_and_receive(messages)
+        """,
+    )
+    app.simulate(1)
+    made = set(app.notes("made")[0]) - before
+    assert made
+    assert not made & set(os.listdir("/dev/shm"))  # noqa: PTH208

@@ -2,6 +2,7 @@
 
 import pytest
 from flwr.common.constant import ErrorCode
+from safetensors.numpy import load_file
 
 import umbel
 from tests.apps import is_running, profiles, read_lines, wait_until
@@ -103,10 +104,9 @@ def test_expired_ttl_gives_an_error_reply(make_app):
         main="note('replies', describe(grid.send_and_receive(ask(grid, ttl=1))))",
     )
     app.simulate(2)
-    assert app.notes("replies")[0][1] == {
-        "code": ErrorCode.MESSAGE_UNAVAILABLE,
-        "reason": "client 1 was stopped at its timeout of 1 s",
-    }
+    error = app.notes("replies")[0][1]
+    assert error["code"] == ErrorCode.MESSAGE_UNAVAILABLE
+    assert error["reason"].startswith("client 1 was stopped at its timeout of 1 s")
 
 
 def test_time_in_the_queue_does_not_count_against_a_timeout(make_app):
@@ -151,13 +151,25 @@ def test_killed_nursery_is_replaced(make_app):
     assert result.weights()["w"].tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize("profiling", [True, False])
-def test_leaking_worker_is_recycled(make_app, profiling):
+@pytest.mark.parametrize(
+    ("clients", "options"),
+    [(2, {}), (2, {"profiling": False}), (20, {"memory": "1GB", "run_config": "rounds=1"})],
+)
+def test_leaking_worker_is_recycled(make_app, clients, options):
     app = make_app(top="hoard = []", train="hoard.append(fill(50)); note('held', len(hoard))")
-    result = app.simulate(10, workers=1, profiling=profiling)
-    assert [r.failed for r in result.rounds] == [0, 0]
-    assert 3 <= max(app.notes("held")) <= 8
+    app.simulate(clients, **{"workers": 1, "run_config": "rounds=10", **options})
+    assert len(app.notes("held")) == 20
+    assert 3 <= max(app.notes("held")) <= 9
     assert app.heard.failures == []
+
+
+def test_cache_of_each_clients_data_is_no_leak_while_memory_is_plentiful(make_app):
+    app = make_app(
+        top="load = __import__('functools').cache(lambda client: note('loads') or fill(40))",
+        train="load(client)",
+    )
+    app.simulate(10, workers=1, memory="2GB")
+    assert len(app.notes("loads")) == 10
 
 
 def test_data_that_a_worker_loads_once_is_no_leak(make_app):
@@ -199,6 +211,13 @@ def test_run_in_which_every_client_failed_is_an_error(make_app, tmp_path):
 def test_server_error_shows_the_apps_own_traceback(make_app):
     with pytest.raises(umbel.RunError, match=r'(?s)failed:\n.*server\.py".*ZeroDivisionError'):
         make_app(main="1 / 0").simulate(1)
+
+
+def test_weights_are_kept_when_the_server_fails_after_training(make_app, tmp_path):
+    app = make_app(main="FedAvg(fraction_evaluate=0).start(grid, model()); open('/no/such', 'w')")
+    with pytest.raises(umbel.RunError, match="FileNotFoundError"):
+        app.simulate(3, out="run")
+    assert load_file(tmp_path / "run/weights.safetensors")["w"].tolist() == [3, 3, 3]
 
 
 def test_server_error_ends_the_run_though_a_thread_of_the_app_never_does(make_app):

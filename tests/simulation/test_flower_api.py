@@ -111,6 +111,33 @@ def test_secagg_plus_sums_under_masks_and_survives_a_dropout(make_app, failing, 
     assert [(r.round, r.failed) for r in result.rounds] == [(1, len(failing)), (2, len(failing))]
 
 
+def test_secagg_plus_run_in_which_no_client_trains_is_an_error(make_app):
+    app = make_app(client=LEGACY_CLIENT % ("range(5)", "[secaggplus_mod]"), main=SECAGG)
+    with pytest.raises(umbel.RunError, match="every client failed"):
+        app.simulate(5)
+
+
+def test_legacy_client_without_fit_counts_as_failed(make_app):
+    client = LEGACY_CLIENT.replace("def fit", "def train") % ([], [])
+    app = make_app(client=client, server=LEGACY_SERVER)
+    with pytest.raises(umbel.RunError, match="every client failed"):
+        app.simulate(2)
+    assert "does not implement `fit`" in app.heard.failures[0].reason
+
+
+def test_weights_keep_their_order_even_if_the_app_empties_its_result(make_app):
+    app = make_app(
+        main="""
+        class Fixed(FedAvg):
+            def aggregate_train(self, number, replies):
+                return ArrayRecord([np.array(layer) for layer in range(12)]), None
+
+        Fixed(fraction_evaluate=0).start(grid, model()).arrays.to_numpy_ndarrays(keep_input=False)
+        """
+    )
+    assert list(app.simulate(2).weights().values()) == list(range(12))
+
+
 def test_mods_and_lifespans_wrap_each_call(make_app):
     app = make_app(
         client="""

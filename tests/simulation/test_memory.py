@@ -7,6 +7,8 @@ import pytest
 import umbel
 from tests.apps import most_at_once, profiles
 
+ASK = "grid.send_and_receive(ask(grid))"
+
 # The whole tree as the kernel counts it, from the server down. The caller is pytest here.
 TREE_BYTES = """
     def tree_bytes():
@@ -98,3 +100,35 @@ def test_budget_above_what_is_free_is_lowered(make_app):
     app = make_app()
     app.simulate(1, memory="900TB")
     assert "--memory is more than is free" in app.heard.output
+
+
+def test_shared_memory_of_a_client_counts(make_app):
+    app = make_app(
+        train="""
+        if client == 1:
+            block = __import__("mmap").mmap(-1, 900 * MB)
+            np.frombuffer(block, np.uint8)[:] = 1
+            hang()
+        """
+    )
+    app.simulate(3, memory="500MB", run_config={"rounds": 1})
+    assert app.final_failures() == [(1, 1, "memory")]
+
+
+def test_replies_that_fill_the_budget_end_the_run_and_cost_no_client_its_place(make_app):
+    app = make_app(train="weights = fill(20); data = fill(60); time.sleep(0.02)", main=ASK)
+    with pytest.raises(umbel.RunError, match=r"MB of replies; .*raise --memory"):
+        app.simulate(30, memory="500MB")
+    assert app.final_failures() == []
+
+
+def test_server_that_passes_the_budget_ends_the_run(make_app):
+    app = make_app(
+        main=f"""
+        {ASK}
+        data = fill(500)
+        wait_until(lambda: not psutil.Process().children())  # the pool has stopped
+        """
+    )
+    with pytest.raises(umbel.RunError, match=r"budget is 400 MB, but the run needs \d+ MB"):
+        app.simulate(2, memory="400MB")

@@ -32,14 +32,16 @@ def test_apps_own_failures_are_final(cause):
 
 
 @pytest.mark.parametrize(
-    ("grown", "warm", "share", "leaks"),
+    ("grown", "regrown", "warm", "share", "leaks"),
     [
-        (200, 10, 9000, False),
-        (300, 10, 9000, True),
-        (300, 900, 9000, False),
-        (200, 10, 300, True),
-        (20, 10, 10, False),
+        (200, 200, 10, 9000, False),
+        (300, 300, 10, 9000, True),
+        (300, 300, 900, 9000, False),
+        (2000, 0, 10, 9000, False),
+        (2500, 0, 10, 9000, True),
+        (200, 0, 10, 300, True),
+        (20, 20, 10, 10, False),
     ],
 )
-def test_leak_is_judged_against_the_warm_size_and_the_budget(grown, warm, share, leaks):
-    assert has_leaked(grown * MB, warm * MB, share * MB) is leaks
+def test_leak_is_judged_against_the_warm_size_and_the_budget(grown, regrown, warm, share, leaks):
+    assert has_leaked(grown * MB, regrown * MB, warm * MB, share * MB) is leaks

@@ -81,9 +81,16 @@ def install_legacy(score: Scorekeeper, keep: Callable[[ArrayRecord], None]) -> N
 def weights_in_state(context: Context) -> ArrayRecord | None:
     """The weights that a workflow or a custom loop has left in the server's state."""
     records = context.state.array_records
-    if MAIN_PARAMS_RECORD in records:
-        return records[MAIN_PARAMS_RECORD]
-    return next(iter(records.values())) if len(records) == 1 else None
+    names = (MAIN_PARAMS_RECORD, "arrays", "weights", "model")
+    return next((records[name] for name in names if name in records), None)
+
+
+def refusal_in(content: RecordDict) -> str | None:
+    """What a legacy client says if its status is not OK, as when it has no `fit`."""
+    status = content.get("fitres.status") or content.get("evaluateres.status")
+    if status and status.get("code", Code.OK.value) != Code.OK.value:
+        return str(status.get("message"))
+    return None
 
 
 def _gather(phase: _Phase, stock: _Gather) -> _Gather:
@@ -124,6 +131,8 @@ def _call_together(
                 raise ValueError(f"Message contains an Error (reason: {reply.error.reason}).")
             result = phase.decode(reply.content)
         except Exception as error:
+            if not reply.has_error():
+                log(WARNING, "A reply cannot be read: %r", error)
             failures.append(error)
             continue
         pair = (proxies[reply.metadata.src_node_id], result)

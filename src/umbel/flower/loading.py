@@ -33,7 +33,8 @@ def configure_logging(*, verbose: bool) -> None:
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     is_flowers = record.pathname.startswith(f"{_FLOWER_DIRECTORY}/")
-    return record.levelno >= logging.WARNING or not is_flowers
+    is_asked_for = record.module == "comms_mods"  # these mods do nothing but log
+    return record.levelno >= logging.WARNING or not is_flowers or is_asked_for
 
 
 def load_client_app(project: Project) -> ClientApp:
@@ -52,9 +53,14 @@ def modules_to_preload(project: Project) -> tuple[str, ...]:
         return ()
     # PyTorch imports its compiler when the first optimizer is made, which takes seconds.
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__"))
-    sources = (Path(f) for f in files if f and f.startswith(f"{project.directory}/"))
+    sources = (Path(f) for f in files if f and is_apps_own(f, project.directory))
     optimizes = any(b"optim" in path.read_bytes() for path in sources if path.is_file())
     return ("torch", "torch._dynamo") if optimizes else ("torch",)
+
+
+def is_apps_own(file: str, app_directory: Path) -> bool:
+    """Whether a source file is the app's, and not of a virtual environment in its folder."""
+    return file.startswith(f"{app_directory}/") and "/site-packages/" not in file
 
 
 def app_traceback(error: BaseException) -> str:
@@ -82,7 +88,10 @@ def _load(project: Project, reference: str, kind: type[_App]) -> _App:
         raise InputError(f'{where}, but the module {module} has no "{name}"') from None
     except ModuleNotFoundError as error:
         if f"{module}.".startswith(f"{error.name}."):
-            raise InputError(f"{where}, but there is no module {error.name}") from None
+            raise InputError(
+                f"{where}, but there is no module {error.name}; mend the name, or if the code is "
+                f'in a folder such as src/, run `pip install -e "{project.directory}"`'
+            ) from None
         raise InputError(
             f"{where}, which cannot be imported: {error}. Install what the app depends on, "
             f'as with `pip install "{project.directory}"`'

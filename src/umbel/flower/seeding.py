@@ -3,6 +3,7 @@
 import hashlib
 import importlib.abc
 import importlib.util
+import os
 import random
 import struct
 import sys
@@ -23,6 +24,7 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     python_seed, numpy_seed, torch_seed = struct.unpack("<QII", digest)
     random.seed(python_seed)
     np.random.seed(numpy_seed)
+    _ENTROPY.restart(digest)
     if (torch := sys.modules.get("torch")) is None:
         _LATE_TORCH.seed = torch_seed
         if _LATE_TORCH not in sys.meta_path:
@@ -36,6 +38,29 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
 @cache
 def _has_accelerator(torch: ModuleType) -> bool:
     return not hasattr(torch, "accelerator") or bool(torch.accelerator.is_available())
+
+
+class _Entropy:
+    """Stands in for the system's entropy, where numpy asks for it: in `default_rng()` and such."""
+
+    def __init__(self) -> None:
+        self._state = b""
+        # Each child of a fork, such as a data loader's worker, needs numbers of its own.
+        os.register_at_fork(
+            after_in_parent=lambda: self._advance(b"parent"),
+            after_in_child=lambda: self._advance(b"child"),
+        )
+
+    def restart(self, seed: bytes) -> None:
+        self._state = seed
+        vars(np.random.bit_generator)["randbits"] = self._bits
+
+    def _bits(self, count: int) -> int:
+        self._advance(b"draw")
+        return random.Random(self._state).getrandbits(count)
+
+    def _advance(self, step: bytes) -> None:
+        self._state = hashlib.blake2b(self._state + step).digest()
 
 
 class _LateTorch(importlib.abc.MetaPathFinder):
@@ -65,4 +90,5 @@ class _LateTorch(importlib.abc.MetaPathFinder):
         return spec
 
 
+_ENTROPY = _Entropy()
 _LATE_TORCH = _LateTorch()

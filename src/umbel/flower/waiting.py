@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 from umbel.errors import InputError
 from umbel.units import format_count
 
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 15.0
 _LEAST_ASKS = 5
 _LONG_WAIT_SECONDS = 60
 

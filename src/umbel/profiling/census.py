@@ -70,6 +70,7 @@ class Census:
         self._root = psutil.Process()
         self._members = {self._root.pid: _Member(self._root, None)}
         self._common_bytes = 0
+        self._is_stale = False
         self.find_children()
         self._measure_sharing()
         self._next_search = self._next_measure = 0.0
@@ -81,11 +82,10 @@ class Census:
             self._members[pid] = _Member(process, pid, held_bytes(process))
 
     def strike(self, pid: int) -> list[psutil.Process]:
-        """Forget a worker that was stopped, and return the processes that it was seen to start."""
-        family = {key: m.process for key, m in self._members.items() if m.worker == pid}
-        for key in family:
-            del self._members[key]
-        return [process for key, process in family.items() if key != pid]
+        """Forget a worker, and return its process with those that it was seen to start."""
+        family = [key for key, member in self._members.items() if member.worker == pid]
+        self._is_stale |= len(family) > 1  # what they shared was counted as common
+        return [self._members.pop(key).process for key in family]
 
     def find_children(self) -> None:
         """Look for new processes in the tree."""
@@ -93,7 +93,7 @@ class Census:
             if process.pid not in self._members:
                 with suppress(psutil.Error, KeyError):
                     member = _Member(process, self._members[process.ppid()].worker)
-                    member.shared_bytes = _shared_bytes(_rollup(process.pid))
+                    _measure(member)
                     self._members[process.pid] = member
 
     def private_bytes(self, pid: int, held: int) -> int:
@@ -108,7 +108,7 @@ class Census:
             self._next_search = _after_pause(began, at_least=0.1)
         usage, upper_bound = self._count()
         is_tight = upper_bound > self._budget_bytes / 2
-        if is_tight and (began := time.monotonic()) >= self._next_measure:
+        if ((began := time.monotonic()) >= self._next_measure and is_tight) or self._is_stale:
             self._measure_sharing()
             self._next_measure = _after_pause(began, at_least=0.5)
             usage, _ = self._count()
@@ -128,7 +128,7 @@ class Census:
         """The memory that a worker has allocated and not yet touched, where the system tells."""
         with suppress(psutil.Error, KeyError, AttributeError):
             process = self._members[pid].process
-            return int(process.memory_info().data) - held_bytes(process)
+            return max(0, int(process.memory_info().data) - held_bytes(process))
         return 0
 
     def _count(self) -> tuple[Usage, int]:
@@ -149,13 +149,23 @@ class Census:
 
     def _measure_sharing(self) -> None:
         common = files = 0
-        for pid, member in self._members.items():
-            if sizes := _rollup(pid):
-                member.shared_bytes = _shared_bytes(sizes)
-                own = sizes["Anonymous"] - member.shared_bytes
-                common += sizes["Pss"] - sizes["Pss_File"] - own
+        for member in self._members.values():
+            with suppress(psutil.Error):
+                sizes = _measure(member)
+                common += max(0, sizes["Pss"] - sizes["Pss_File"] - sizes["Private_Dirty"])
                 files += sizes["Pss_File"]
         self._common_bytes = common + min(files, _CODE_BYTES)
+        self._is_stale = False
+
+
+def _measure(member: _Member) -> Counter[str]:
+    """Note how much of what it holds is shared, and return its rollup."""
+    before = held_bytes(member.process)
+    if sizes := _rollup(member.process.pid):
+        # The lesser of two readings, or what it takes or frees meanwhile would pass for shared.
+        held = min(before, held_bytes(member.process))
+        member.shared_bytes = max(0, held - sizes["Private_Dirty"])
+    return sizes
 
 
 def _after_pause(began: float, *, at_least: float) -> float:
@@ -169,7 +179,3 @@ def _rollup(pid: int) -> Counter[str]:
         text = os.fsdecode(Path(f"/proc/{pid}/smaps_rollup").read_bytes())
         return Counter({name: int(kib) * 1024 for name, kib in _ROLLUP.findall(text)})
     return Counter()
-
-
-def _shared_bytes(sizes: Counter[str]) -> int:
-    return max(0, sizes["Anonymous"] - sizes["Private_Dirty"])

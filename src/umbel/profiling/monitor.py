@@ -4,6 +4,9 @@ import os
 import resource
 import time
 from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
 
 from umbel.profiling.gpu import GpuMonitor
 from umbel.profiling.profile import Profile
@@ -13,6 +16,14 @@ from umbel.units import MB
 # Freed heap that may stay with the process between calls. A call can reuse it unseen, so it counts
 # toward the next peak. Handing it back after every call would cost small clients dearly.
 _SLACK_BYTES = 8 * MB
+
+
+class _Clocks(NamedTuple):
+    wall: float
+    cpu: float
+    """With that of all children."""
+    queued: float
+    sleeps: int
 
 
 class Monitor:
@@ -32,7 +43,7 @@ class Monitor:
         self._is_untidy = False
         self.resting_bytes = self._gauge.read()[0]
         """What the process holds between calls."""
-        self.cpu_seconds = self._start[1]
+        self.cpu_seconds = self._start.cpu
         """Its CPU time up to the end of the last call."""
 
     def start(self) -> None:
@@ -48,15 +59,18 @@ class Monitor:
         if not self._enabled:
             self._rest(self._gauge.read()[0], leaving_bytes)
             return None
-        (wall, cpu, queued), before = self._clocks(), self._start
-        self.cpu_seconds = cpu
-        wall, cpu, queued = wall - before[0], cpu - before[1], queued - before[2]
+        now, before = self._clocks(), self._start
+        self.cpu_seconds = now.cpu
+        wall, cpu = now.wall - before.wall, max(0, now.cpu - before.cpu)
         gpu = self._gpu.stop(wall) if self._gpu else ()
         held_bytes, peak_bytes = self._gauge.read()
         peak_bytes = max(0, peak_bytes - self.resting_bytes)
         kept_bytes = min(max(0, self._rest(held_bytes, leaving_bytes)), peak_bytes)
         # On a busy machine, time in the run queue would make a hard worker look like a sleeper.
-        unhindered = max(wall - queued, min(cpu, wall), 1e-9)
+        # So would the time that a hypervisor takes, which is sure to be all if it never slept.
+        has_slept = now.sleeps > before.sleeps or not now.sleeps  # some sandboxes count none
+        unqueued = wall - (now.queued - before.queued) if has_slept else 0
+        unhindered = max(unqueued, min(cpu, wall), 1e-9)
         return Profile(wall, cpu, cpu / unhindered, peak_bytes, kept_bytes, *gpu)
 
     def tidy(self) -> None:
@@ -73,10 +87,30 @@ class Monitor:
             self.resting_bytes = self._gauge.read()[0] - leaving_bytes
         return self.resting_bytes - before
 
-    def _clocks(self) -> tuple[float, float, float]:
-        """Wall time, CPU time with that of finished children, and time in the run queue."""
-        children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cpu = time.process_time() + children.ru_utime + children.ru_stime
+    def _clocks(self) -> _Clocks:
+        cpu = _childrens_cpu_seconds() + time.process_time()
+        sleeps = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
         # After the CPU clock, since reading that is where the kernel often takes the core away.
         queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1]) if self._schedstat else 0
-        return time.perf_counter(), cpu, queued_ns / 1e9
+        return _Clocks(time.perf_counter(), cpu, queued_ns / 1e9, sleeps)
+
+
+def _childrens_cpu_seconds() -> float:
+    finished = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = finished.ru_utime + finished.ru_stime
+    if _may_have_children():  # such as joblib's pool, which lives on between calls
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                seconds += sum(child.cpu_times()[:4])
+    return seconds
+
+
+def _may_have_children() -> bool:
+    """A thousand times cheaper than listing them."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:  # macOS, before Python 3.13
+        pass
+    return True

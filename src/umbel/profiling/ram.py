@@ -4,10 +4,13 @@ import ctypes
 import os
 import re
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import psutil
 
+_HELD = re.compile(rb"\nRss(?:Anon|Shmem):\s*(\d+)")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -88,9 +91,11 @@ class SamplingGauge:
 
 
 def held_bytes(process: psutil.Process) -> int:
-    """A process's resident memory, without shared mappings where the system tells them apart."""
-    memory = process.memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
+    """A process's resident memory, without mapped files where the system tells them apart."""
+    with suppress(OSError):
+        if sizes := _HELD.findall(Path(f"/proc/{process.pid}/status").read_bytes()):
+            return 1024 * sum(map(int, sizes))
+    return int(process.memory_info().rss)
 
 
 def best_gauge() -> Gauge:

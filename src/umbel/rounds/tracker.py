@@ -58,6 +58,12 @@ class RoundTracker:
         self._number = 0
         self._expected: int | None = None
         self._loose_turns: Counter[tuple[int, str]] = Counter()
+        self._had_survivors: set[bool] = set()
+
+    @property
+    def trained_in_vain(self) -> bool:
+        """Whether there was training, and in each round of it every client failed."""
+        return self._had_survivors == {False}
 
     def expect(self, rounds: int) -> None:
         """Note that this many more rounds are to come."""
@@ -79,6 +85,8 @@ class RoundTracker:
         with self._lock:
             tally, self._tally = self._tally, None
             if tally:
+                if "train" in tally.asked:
+                    self._had_survivors.add(tally.failed["train"] < tally.asked["train"])
                 self._report(tally.summary())
 
     def sent(self, batch: Sequence[Sending]) -> tuple[int, list[tuple[int, int]]]:
@@ -103,13 +111,13 @@ class RoundTracker:
                     tally.sent += 1
             return (tally.number if tally else 0), keys
 
-    def answered(self, client: int, message_type: str, *, usable: bool) -> None:
-        """Account for the end of a call."""
+    def answered(self, number: int, client: int, message_type: str, *, usable: bool) -> None:
+        """Account for the end of a call, if its round is still open. A client's last one counts."""
         with self._lock:
-            if tally := self._tally:
+            if (tally := self._tally) and tally.number == number:
                 tally.answered += 1
-                if not usable:
-                    tally.failed[_category(message_type)].add(client)
+                failed = tally.failed[_category(message_type)]
+                (failed.discard if usable else failed.add)(client)
 
     def measured(self, source: str, metrics: object) -> None:
         """Add metrics to the present round. Flower lets an app return anything as such."""

@@ -84,6 +84,7 @@ def simulate(
         workers=None if workers is None else whole_number(workers, "--workers"),
         cores=cores,
         memory_bytes=memory_bytes,
+        memory_is_given=memory is not None,
         client_cpus=_client_cpus(client_cpus, cores),
         client_memory_bytes=_client_memory(client_memory, memory_bytes),
         profiling=profiling,

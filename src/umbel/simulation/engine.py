@@ -32,7 +32,7 @@ from umbel.flower.loading import (
 from umbel.flower.seam import install_seam
 from umbel.flower.seeding import seed_everything
 from umbel.flower.waiting import refuse_waits_for_more_than
-from umbel.flower.weights import to_safetensors
+from umbel.flower.weights import snapshot, to_safetensors
 from umbel.rounds.loop import run_rounds
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import Start
@@ -40,7 +40,7 @@ from umbel.runs.folder import RunFolder
 from umbel.simulation.federation import Federation
 from umbel.simulation.settings import Settings
 from umbel.simulation.supervisor import Closing
-from umbel.workers.forkability import obstacle_to_fork, open_descriptors
+from umbel.workers.forkability import obstacle_to_fork
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import die_with, finish_importing, keep_from_children
 from umbel.workers.service import Setup
@@ -76,7 +76,7 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     kept: list[ArrayRecord] = []
 
     def keep(arrays: ArrayRecord) -> None:
-        kept[:] = [arrays]
+        kept[:] = [snapshot(arrays)]  # the app may go on to empty the record
 
     # Before the app is imported, since it may take its own references to what these replace.
     install_seam(partial(run_rounds, tracker), keep)
@@ -89,7 +89,6 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     context = server_context(project)
     act_as(context.node_id)
     with Federation(settings, folder, tracker, emit, _open_nursery(settings)) as federation:
-        seed_everything(settings.seed, "server")
         server_app = load_server_app(project)
         finish_importing()
         emit(
@@ -106,6 +105,7 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
             raise
         except (Exception, SystemExit) as error:
             if not (isinstance(error, SystemExit) and not error.code):
+                _save(kept[0] if kept else None, folder)  # the training may well have ended
                 raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
         tracker.finish()
     federation.require_success()
@@ -114,19 +114,19 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
 
 
 def _open_nursery(settings: Settings) -> Nursery:
-    descriptors = open_descriptors()
+    # Not again before the server starts, or that would undo a seed that the app sets on import.
     seed_everything(settings.seed, "import")
-    load_client_app(settings.project)
-    obstacle = obstacle_to_fork(descriptors)
+    project = settings.project
+    obstacle = obstacle_to_fork(partial(load_client_app, project), project.directory)
     if obstacle and settings.verbose:
         print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
     setup = Setup(
-        project=settings.project,
+        project=project,
         clients=settings.clients,
         seed=settings.seed,
         profiling=settings.profiling,
         verbose=settings.verbose,
-        preload=modules_to_preload(settings.project),
+        preload=modules_to_preload(project),
     )
     return Nursery(setup, inherit=obstacle is None)
 

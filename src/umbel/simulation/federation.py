@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from flwr.app import Error, Message
+from flwr.app import Message
 
 from umbel.errors import RunError
-from umbel.flower.client import Answer, Call, Fault, reply_to
+from umbel.flower.client import Call, Fault, reply_to
 from umbel.flower.codec import pack
 from umbel.flower.grid import PendingReply
 from umbel.flower.identity import client_of
+from umbel.flower.legacy import refusal_in
 from umbel.profiling.estimates import LEAST_CORES, Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.tracker import RoundTracker, Sending
@@ -59,7 +60,9 @@ class Federation:
         self._places: set[str] = set()
         self._calls: Counter[str] = Counter()
         self._successes: Counter[str] = Counter()
-        limits = Limits(settings.cores, settings.memory_bytes, _most_workers(settings))
+        limits = Limits(
+            settings.cores, settings.memory_bytes, _most_workers(settings), settings.memory_is_given
+        )
         self._pool = Pool(nursery, limits, _estimates(settings), self, profiling=settings.profiling)
 
     def __enter__(self) -> Self:
@@ -91,6 +94,8 @@ class Federation:
                 f"every client failed: no reply to {calls}{' to train' if training else ''} "
                 "was usable"
             )
+        if self._tracker.trained_in_vain:  # as under SecAgg+, whose key exchange is training too
+            raise RunError("every client failed: none came to the end of a round's training")
 
     def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
         """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
@@ -121,7 +126,8 @@ class Federation:
         """Record a try, and unless another follows, deliver its reply."""
         call, outcome = ending.call, ending.outcome
         awaited = self._awaited[call.metadata.message_id]
-        fault = _fault_in(call, outcome)
+        reply = reply_to(call, outcome)
+        fault = outcome if isinstance(outcome, Fault) else _fault_in(call.client, reply)
         if ending.profile:
             self._profiles.add(
                 call.client,
@@ -138,13 +144,12 @@ class Federation:
             return
         self._calls[call.message_type] += 1
         self._successes[call.message_type] += not fault
-        self._tracker.answered(call.client, call.message_type, usable=not fault)
+        self._tracker.answered(awaited.round, call.client, call.message_type, usable=not fault)
         is_silent = fault and fault.cause == "timeout" and awaited.silent_on_timeout
-        reply = None if is_silent else reply_to(call, outcome)
         if self._report_progress() or len(self._awaited) == 1:
             self._profiles.flush()
         del self._awaited[call.metadata.message_id]
-        awaited.reply.set_result(reply)
+        awaited.reply.set_result(None if is_silent else reply)
 
     def aborted(self, error: BaseException) -> None:
         """Wake everyone who waits for a reply."""
@@ -178,13 +183,12 @@ class Federation:
         return True
 
 
-def _fault_in(call: Call, outcome: Answer | Fault) -> Fault | None:
-    if isinstance(outcome, Fault):
-        return outcome
-    if isinstance(error := outcome.body, Error):
-        return Fault(
-            "error", f"client {call.client} replied with error {error.code}: {error.reason}"
-        )
+def _fault_in(client: int, reply: Message) -> Fault | None:
+    if reply.has_error():
+        error = reply.error
+        return Fault("error", f"client {client} replied with error {error.code}: {error.reason}")
+    if (refusal := refusal_in(reply.content)) is not None:
+        return Fault("error", f"client {client} replied: {refusal}")
     return None
 
 

@@ -1,5 +1,6 @@
 """What a simulation returns."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,9 +33,10 @@ class Simulation:
     """The profiles in brief. Empty if profiling was off."""
 
     def weights(self) -> "dict[str, NDArray[Any]]":
-        """Load the final weights."""
-        from safetensors.numpy import load_file
+        """Load the final weights, in the order that the app had them in."""
+        from safetensors import safe_open
 
         if self.weights_sha256 is None:
             raise RunError(NO_WEIGHTS)
-        return load_file(RunFolder(self.folder).weights_path)
+        with safe_open(RunFolder(self.folder).weights_path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in json.loads(file.metadata()["order"])}

@@ -23,6 +23,7 @@ class Settings:
     workers: int | None
     cores: int
     memory_bytes: int
+    memory_is_given: bool
     client_cpus: float | None
     client_memory_bytes: int | None
     profiling: bool

@@ -109,13 +109,23 @@ class _Engine:
             os.close(self._lifeline)
             kill_group(self._process.pid)
             self._process.wait()
-            kill_each(family)
             self._events.close()
+            with suppress(RunError):
+                if self._verdict is None:
+                    self._await_silence()
+            kill_each(family)
             with suppress(RunError):
                 while self._relay_output():
                     pass
                 self._show(b"\n" if self._unfinished_line else b"")
             os.close(self._output)
+
+    def _await_silence(self) -> None:
+        """Let the nursery stop the workers of an engine that could not. They all hold this pipe."""
+        deadline = time.monotonic() + _INTERRUPT_GRACE_SECONDS
+        while self._output in self._sources and (seconds := deadline - time.monotonic()) > 0:
+            if wait([self._output], seconds):
+                self._relay_output()
 
     def _await_exit(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -14,6 +14,7 @@ import pickle
 import socket
 import struct
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -119,6 +120,20 @@ class ServerEnd(_End):
             data = os.pread(self._spool, length, self._position + _LENGTH.size)
             self._position += _LENGTH.size + length
             yield pickle.loads(data)
+
+    def hang_up(self) -> None:
+        """Tell the worker that nothing more will come."""
+        self.take_tickets(_BUFFER_BYTES)
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def await_end(self, deadline: float) -> None:
+        """Drop whatever the worker still sends, until it is gone or the deadline has come."""
+        with suppress(OSError):
+            while (seconds := deadline - time.monotonic()) > 0:
+                self._socket.settimeout(seconds)
+                if not self._socket.recv(_BUFFER_BYTES):
+                    return
 
     def close(self) -> None:
         """Close this end."""

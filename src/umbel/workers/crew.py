@@ -1,16 +1,17 @@
 """The workers that exist, and the account of the cores and memory that they take."""
 
 import selectors
+import time
 from dataclasses import dataclass
 
-from umbel.errors import InputError, RunError
+from umbel.errors import InputError, RunError, UmbelError
 from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
 from umbel.units import MB, format_bytes
 from umbel.workers.nursery import Nursery
-from umbel.workers.processes import kill_each
+from umbel.workers.processes import kill_each, kill_group, members_of_group
 from umbel.workers.recovery import has_leaked
-from umbel.workers.scheduler import Capacity
+from umbel.workers.scheduler import Capacity, Job
 from umbel.workers.service import Report
 from umbel.workers.worker import Worker
 
@@ -18,6 +19,8 @@ from umbel.workers.worker import Worker
 _FRONT_BYTES = 32 * MB
 # What a client can still allocate between two counts, and before a kill takes effect.
 _OVERSHOOT_BYTES = 64 * MB
+_GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
+_LAST_SECONDS = 30.0  # and for an idle one at the end of the run
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,8 @@ class Limits:
     cores: int
     memory_bytes: int
     workers: int
+    binds_server: bool
+    """Whether the user set the budget, so that the ServerApp may not pass it either."""
 
     @property
     def ceiling_bytes(self) -> int:
@@ -43,6 +48,8 @@ class Crew:
         self.busy: list[Worker] = []
         self.idle: list[Worker] = []
         self.most_workers = 0
+        self.reply_bytes = 0
+        """The replies that the server has been given since it last had none to wait for."""
         self._nursery = nursery
         self._selector = selector
         self._hired = 0
@@ -70,12 +77,19 @@ class Crew:
         """Raise if the server leaves no memory for any worker."""
         self.count()
         if self.room_bytes <= 0:
-            budget = self.limits.memory_bytes
-            raise (RunError if self._hired else InputError)(
-                f"the memory budget is {format_bytes(budget)}, but the run needs "
-                f"{format_bytes(budget - self.room_bytes)} without any client, for the app's "
-                "imports and the replies that the server holds; raise --memory"
-            )
+            raise self.no_room()
+
+    def no_room(self) -> UmbelError:
+        """The error of a run whose server takes too much of the budget."""
+        budget = self.limits.memory_bytes
+        replies = f", with {format_bytes(self.reply_bytes)} of replies" * (self.reply_bytes >= MB)
+        left = f"the {format_bytes(self.room_bytes)} left is too little for a client; "
+        return (RunError if self._hired else InputError)(
+            f"the memory budget is {format_bytes(budget)}, but the run needs "
+            f"{format_bytes(budget - self.room_bytes)} or more without any client, for the app's "
+            f"imports and what the server holds{replies}; "
+            f"{left * (self.room_bytes > 0)}raise --memory"
+        )
 
     def free(self) -> Capacity | None:
         """What is left for one more call, or None if no worker may take it.
@@ -102,29 +116,35 @@ class Crew:
         self.most_workers = max(self.most_workers, self.size)
         return worker
 
-    def hear(self, worker: Worker, report: Report, message_type: str | None) -> None:
+    def hear(self, worker: Worker, report: Report, job: Job | None) -> None:
         """Take in what a worker says of itself."""
         worker.cpu_seconds = report.cpu_seconds
         worker.resting_bytes = self.census.private_bytes(worker.pid, report.resting_bytes)
-        worker.note_size(report.resting_bytes, message_type)
+        worker.note_size(report.resting_bytes, job)
         self._newcomer_bytes = max(self._newcomer_bytes, worker.resting_bytes - worker.grown_bytes)
 
     def release(self, worker: Worker) -> None:
         """A worker has finished its call. It waits for the next, unless it leaks."""
         worker.attempt = None
         share_bytes = self.room_bytes // self.size
-        if has_leaked(worker.grown_bytes, worker.resting_bytes - worker.grown_bytes, share_bytes):
+        warm_bytes = worker.resting_bytes - worker.grown_bytes
+        if has_leaked(worker.grown_bytes, worker.regrown_bytes, warm_bytes, share_bytes):
             self.dismiss(worker)
         else:
             self.busy.remove(worker)
             self.idle.append(worker)
 
-    def dismiss(self, worker: Worker) -> int | None:
+    def dismiss(self, worker: Worker, grace_seconds: float = _GRACE_SECONDS) -> int | None:
         """End a worker and wait until its memory is free. Returns its return code, if known."""
         (self.busy if worker in self.busy else self.idle).remove(worker)
         self._selector.unregister(worker.channel)
-        worker.kill()
-        kill_each(self.census.strike(worker.pid))  # those that left its process group
+        if grace_seconds:
+            worker.ask_to_leave()
+            worker.channel.await_end(time.monotonic() + grace_seconds)
+        # Some of what it started may have left its group, and some may be new to the census.
+        kill_each({*self.census.strike(worker.pid), *members_of_group(worker.pid)})
+        kill_group(worker.pid)
+        worker.channel.close()
         return self._nursery.reap(worker.pid)
 
     def count(self) -> Usage:
@@ -143,8 +163,12 @@ class Crew:
     def disband(self) -> None:
         """End all workers and the nursery."""
         self.census.find_children()
-        for worker in [*self.busy, *self.idle]:
-            self.dismiss(worker)
+        workers, began = [*self.busy, *self.idle], time.monotonic()
+        for worker in workers:
+            worker.ask_to_leave()
+        for worker in workers:
+            worker.channel.await_end(began + (_GRACE_SECONDS if worker.attempt else _LAST_SECONDS))
+            self.dismiss(worker, grace_seconds=0)
         self._nursery.close()
 
     def _hire(self) -> Worker:

@@ -1,18 +1,40 @@
 """Whether a process that has imported an app may still be forked."""
 
-import fcntl
+import atexit
+import logging
 import os
-import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from umbel.flower.loading import is_apps_own
 
 # Arrow's allocator starts this thread on import, and restarts it after a fork by itself.
 _FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
 
 
-def open_descriptors() -> set[int]:
-    """The descriptors that this process has open."""
+def obstacle_to_fork(load: Callable[[], object], app_directory: Path) -> str | None:
+    """Load the app, and say what that did which a forked worker could not safely inherit."""
+    before, register = _open_descriptors(), atexit.register
+    callers: list[str] = []
+
+    def note_and_register(*args: Any, **kwargs: Any) -> Any:
+        callers.append(sys._getframe(1).f_code.co_filename)
+        return register(*args, **kwargs)
+
+    atexit.register = note_and_register
+    try:
+        load()
+    finally:
+        atexit.register = register
+    if any(is_apps_own(caller, app_directory) for caller in callers):
+        return "importing the app registers an exit handler"
+    return _obstacle(_open_descriptors() - before)
+
+
+def _open_descriptors() -> set[int]:
     found = set()
     for entry in Path("/dev/fd").iterdir():
         with suppress(OSError):  # the one through which the folder was listed
@@ -21,8 +43,7 @@ def open_descriptors() -> set[int]:
     return found
 
 
-def obstacle_to_fork(descriptors_before: set[int]) -> str | None:
-    """What the app's import did that a forked worker could not safely inherit, if anything."""
+def _obstacle(new_descriptors: set[int]) -> str | None:
     if sys.platform != "linux":
         return "this system's libraries are not safe across a fork"
     if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
@@ -33,8 +54,12 @@ def obstacle_to_fork(descriptors_before: set[int]) -> str | None:
             if int(task.name) != os.getpid() and name not in _FORK_AWARE_THREADS:
                 return "importing the app starts threads"
     # Workers would share one read position in a file, or one connection. A log does no harm.
-    for fd in open_descriptors() - descriptors_before:
-        is_log = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND and stat.S_ISREG(os.fstat(fd).st_mode)
-        if not is_log:
-            return f"importing the app leaves {Path(f'/proc/self/fd/{fd}').readlink()} open"
+    for fd in new_descriptors - _log_descriptors():
+        return f"importing the app leaves {Path(f'/proc/self/fd/{fd}').readlink()} open"
     return None
+
+
+def _log_descriptors() -> set[int]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    return {h.stream.fileno() for h in handlers if isinstance(h, logging.FileHandler) and h.stream}

@@ -2,6 +2,9 @@
 
 A fork shares the imported libraries and takes milliseconds, but is only safe from a process that
 has started no threads and no GPU. The server soon has both. The nursery never does.
+
+The workers die with the nursery, and it outlives a killed server just long enough to stop them in
+good order.
 """
 
 import importlib
@@ -14,22 +17,31 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import psutil
+
 from umbel.errors import RunError
 from umbel.workers.channel import ServerEnd, WorkerEnd
-from umbel.workers.processes import die_with, fork, raise_descriptor_limit, start_python
+from umbel.workers.processes import (
+    die_with,
+    finish_importing,
+    fork,
+    kill_each,
+    raise_descriptor_limit,
+    start_python,
+)
 from umbel.workers.service import Setup, serve
 
 _NUMBER = struct.Struct("i")
-_DESCRIPTORS_FOR_A_WORKER = 5
+_DESCRIPTORS_FOR_A_WORKER = 4
+_ORPHANS_SECONDS = 1.0
 _NEW_WORKER = 0  # any other request is the pid of a worker to reap
 
 
 class Newborn(NamedTuple):
-    """A worker process. It dies, with all that it started, when `lifeline` is closed."""
+    """A worker process."""
 
     pid: int
     channel: ServerEnd
-    lifeline: int
 
 
 class Nursery:
@@ -44,9 +56,7 @@ class Nursery:
 
     def new_worker(self) -> Newborn:
         """Start a worker. If the nursery was killed, start another first."""
-        channel, channel_fds = ServerEnd.open()
-        their_lifeline, lifeline = os.pipe()
-        fds = [their_lifeline, *channel_fds]
+        channel, fds = ServerEnd.open()
         if (pid := self._ask(_NEW_WORKER, fds)) is None:
             self.close()
             self._start(inherit=False)
@@ -56,7 +66,7 @@ class Nursery:
         if pid is None:
             raise RunError("cannot start a worker: the system is out of memory or of processes")
         self._children.add(pid)
-        return Newborn(pid, channel, lifeline)
+        return Newborn(pid, channel)
 
     def reap(self, pid: int) -> int | None:
         """Wait until a dying worker is gone, and give its return code if that can be had."""
@@ -112,30 +122,53 @@ def main(control_fd: int) -> None:
 
 
 def _run(setup: Setup, control: socket.socket) -> None:
+    raise_descriptor_limit()
     for module in setup.preload:
         with suppress(Exception):  # it is only a head start; a client that needs it will tell
             importlib.import_module(module)
-    while True:
-        request, fds, _, _ = socket.recv_fds(control, _NUMBER.size, 4)
-        if not request:
-            return
-        (pid,) = _NUMBER.unpack(request)
-        if pid == _NEW_WORKER:
-            answer = fork(partial(_become_worker, setup, control, *fds))
-            with suppress(OSError):  # both sides do this, so it holds whichever runs first
-                os.setpgid(answer, answer)
-            for fd in fds:
-                os.close(fd)
-        else:
-            answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        control.sendall(_NUMBER.pack(answer))
+    finish_importing()
+    os.setpgid(0, 0)  # until now it had no workers, and could die with the server's group
+    lifelines: dict[int, int] = {}
+    with suppress(OSError):
+        while (received := socket.recv_fds(control, _NUMBER.size, 3))[0]:
+            (pid,) = _NUMBER.unpack(received[0])
+            if pid == _NEW_WORKER:
+                answer = _fork_worker(setup, control, received[1], lifelines)
+            else:
+                answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                os.close(lifelines.pop(pid))
+            control.sendall(_NUMBER.pack(answer))
+    _stop_orphans()
 
 
-def _become_worker(setup: Setup, control: socket.socket, lifeline: int, *channel: int) -> None:
-    control.close()
-    os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
-    die_with(lifeline)
-    serve(setup, WorkerEnd(*channel))
+def _fork_worker(
+    setup: Setup, control: socket.socket, channel: list[int], lifelines: dict[int, int]
+) -> int:
+    theirs, ours = os.pipe()
+
+    def become_worker() -> None:
+        control.close()
+        for fd in (ours, *lifelines.values()):
+            os.close(fd)
+        os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
+        die_with(theirs)
+        serve(setup, WorkerEnd(*channel))
+
+    pid = fork(become_worker)
+    with suppress(OSError):  # both sides do this, so it holds whichever runs first
+        os.setpgid(pid, pid)
+    for fd in (theirs, *channel):
+        os.close(fd)
+    lifelines[pid] = ours
+    return pid
+
+
+def _stop_orphans() -> None:
+    workers, family = psutil.Process().children(), psutil.Process().children(recursive=True)
+    for worker in workers:
+        worker.send_signal(signal.SIGINT)
+    psutil.wait_procs(workers, _ORPHANS_SECONDS)
+    kill_each(family)
 
 
 def _receive_number(connection: socket.socket) -> int:

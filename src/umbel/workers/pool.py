@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from umbel.errors import RunError
 from umbel.flower.client import Answer, Call, Fault, NodeState
+from umbel.flower.codec import Packed
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.workers.channel import ClosedError
@@ -23,6 +24,8 @@ from umbel.workers.scheduler import Job, Scheduler
 from umbel.workers.service import Report
 from umbel.workers.watchdog import LOOK_SECONDS, Watchdog
 from umbel.workers.worker import Attempt, Worker
+
+_TIMEOUT_GRACE_SECONDS = 0.25  # for the client's `finally` blocks
 
 
 class Task(NamedTuple):
@@ -118,8 +121,7 @@ class Pool:
             self._crew.disband()
 
     def _step(self) -> None:
-        pause = max(0.0, self._watchdog.due - time.monotonic()) if self._crew.busy else None
-        for key, _ in self._selector.select(pause):
+        for key, _ in self._selector.select(max(0.0, self._watchdog.due - time.monotonic())):
             if key.data is None:
                 self._read_inbox()
             else:
@@ -135,6 +137,8 @@ class Pool:
             if (tasks := self._inbox.get()) is None:
                 self._closing = True
                 return
+            if not self._calls:
+                self._crew.reply_bytes = 0
             wave = next(self._numbers)
             for call, limit_seconds in tasks:
                 job = Job(next(self._numbers), call.client, call.message_type, wave, limit_seconds)
@@ -195,7 +199,9 @@ class Pool:
         attempt, outcome, profile = worker.attempt, report.outcome, report.profile
         assert attempt is not None
         assert outcome is not None
-        self._crew.hear(worker, report, attempt.job.message_type)
+        self._crew.hear(worker, report, attempt.job)
+        if profile:
+            attempt.started = report.at - profile.wall_seconds  # by its own clock, which is finer
         if profile and attempt.helper_bytes:
             profile = profile._replace(peak_ram_bytes=profile.peak_ram_bytes + attempt.helper_bytes)
         if isinstance(outcome, Fault) and outcome.cause == "memory":
@@ -214,7 +220,8 @@ class Pool:
     def _stop(self, worker: Worker, fault: Fault | None) -> None:
         """End a worker for this fault, or with none, bury one that has died."""
         attempt = worker.attempt
-        code = self._crew.dismiss(worker)
+        is_timeout = fault and fault.cause == "timeout"
+        code = self._crew.dismiss(worker, _TIMEOUT_GRACE_SECONDS if is_timeout else 0)
         self._requeue(worker.following)
         if attempt:
             fault = fault or Fault(
@@ -228,6 +235,14 @@ class Pool:
     def _requeue(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             self._scheduler.retry(job)
+
+    def _keep(self, client: int, answer: Answer) -> None:
+        if isinstance(answer.body, Packed):
+            self._crew.reply_bytes += answer.body.size
+        if answer.node:
+            self._nodes[client] = answer.node
+        else:
+            self._nodes.pop(client, None)
 
     def _end(
         self,
@@ -243,10 +258,8 @@ class Pool:
         again = None
         if isinstance(outcome, Fault):
             again = second_chance(job, outcome.cause, exit_code)
-        elif outcome.node:
-            self._nodes[job.client] = outcome.node
         else:
-            self._nodes.pop(job.client, None)
+            self._keep(job.client, outcome)
         if again:
             self._scheduler.retry(again)
         else:

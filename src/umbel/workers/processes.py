@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 _MOST_DESCRIPTORS = 65_536
+_TRACKER_SECONDS = 0.3
 _USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 # The child must find Umbel, and the app's dependencies, wherever this process found them.
@@ -106,11 +107,36 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def members_of_group(leader: int) -> list[psutil.Process]:
+    """The processes in a group, whose leader may be dead."""
+    members = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == leader:
+                members.append(psutil.Process(pid))
+    return members
+
+
 def kill_each(processes: Iterable[psutil.Process]) -> None:
-    """Kill those that still run. psutil sees to it that a reused pid is spared."""
+    """Kill those that still run. psutil sees to it that a reused pid is spared.
+
+    The resource trackers of multiprocessing and joblib go last: once the others are dead, they
+    remove what those have left in shared memory.
+    """
+    trackers = []
     for process in processes:
         with suppress(psutil.Error):
-            process.kill()
+            if ".resource_tracker import main" in " ".join(process.cmdline()):
+                trackers.append(process)
+                continue
+        _kill(process)
+    for process in psutil.wait_procs(trackers, _TRACKER_SECONDS)[1]:
+        _kill(process)
+
+
+def _kill(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        process.kill()
 
 
 def raise_descriptor_limit() -> int:

@@ -25,11 +25,13 @@ def second_chance(job: Job, cause: Cause, exit_code: int | None = None) -> Job |
     return None
 
 
-def has_leaked(grown_bytes: int, warm_bytes: int, share_bytes: int) -> bool:
+def has_leaked(grown_bytes: int, regrown_bytes: int, warm_bytes: int, share_bytes: int) -> bool:
     """Whether a worker has grown enough since it warmed up to be replaced.
 
-    A worker whose warm-up loaded much is dear to replace, so it may grow by as much again. But
-    none may fill more than half of its share of the memory with what it does not use.
+    `regrown_bytes` came with clients that it had served before. The rest of the growth may be a
+    cache of each client's data, which is worth keeping while memory is plentiful. A worker whose
+    warm-up loaded much is dear to replace, so it may grow by as much again. But none may fill more
+    than half of its share of the memory with what it does not use.
     """
-    allowance = min(max(_LEAK_BYTES, warm_bytes), share_bytes // 2)
-    return grown_bytes > max(allowance, _LEAST_LEAK_BYTES)
+    allowance = max(min(max(_LEAK_BYTES, warm_bytes), share_bytes // 2), _LEAST_LEAK_BYTES)
+    return regrown_bytes > allowance or grown_bytes > max(allowance, share_bytes // 4)

@@ -1,6 +1,7 @@
 """What runs inside a worker: take a call, run and profile it, report."""
 
 import faulthandler
+import signal
 import time
 from collections import deque
 from contextlib import suppress
@@ -15,7 +16,8 @@ from umbel.profiling.monitor import Monitor
 from umbel.profiling.profile import Profile
 from umbel.units import MB
 from umbel.workers.channel import ClosedError, WorkerEnd
-from umbel.workers.processes import finish_importing, flush_output, keep_from_children
+from umbel.workers.leaving import disown_inheritance, put_away
+from umbel.workers.processes import flush_output, keep_from_children
 
 _LARGEST_SPOOLED_BYTES = 1 * MB
 
@@ -51,18 +53,22 @@ class Report(NamedTuple):
 
 
 def serve(setup: Setup, channel: WorkerEnd) -> None:
-    """Run calls until the server goes away."""
+    """Run calls until the server closes the channel. SIGINT ends the one that runs."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     keep_from_children(channel.fileno())
     faulthandler.enable(2)  # a segmentation fault then says where it was
     configure_logging(verbose=setup.verbose)
     install_fast_arrays()
-    client = Client(setup.project, setup.clients, setup.seed)
-    finish_importing()
-    service = _Service(client, Monitor(enabled=setup.profiling), channel)
-    with suppress(ClosedError):
-        service.report_ready()
-        while True:
-            service.run_batch()
+    disown_inheritance()
+    try:
+        with suppress(ClosedError, KeyboardInterrupt):
+            client = Client(setup.project, setup.clients, setup.seed)
+            service = _Service(client, Monitor(enabled=setup.profiling), channel)
+            service.report_ready()
+            while True:
+                service.run_batch()
+    finally:
+        put_away()
 
 
 class _Service:

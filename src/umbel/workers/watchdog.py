@@ -40,15 +40,15 @@ class Watchdog:
             worker, attempt = max(running, key=lambda r: usage.of(r[0].pid) - r[1].reserved_bytes)
             yield worker, self._too_big(worker, attempt, usage.of(worker.pid))
             return
+        if crew.limits.binds_server and usage.base_bytes > crew.limits.memory_bytes:
+            raise crew.no_room()
         now = time.monotonic()
         pause = headroom / (_FILL_BYTES_PER_SECOND * crew.limits.cores)
-        self.due = now + min(max(pause, _SHORTEST_PAUSE_SECONDS), LOOK_SECONDS)
+        shortest = _SHORTEST_PAUSE_SECONDS if running else LOOK_SECONDS / 4
+        self.due = now + min(max(pause, shortest), LOOK_SECONDS)
         for worker, attempt in running:
             if now >= attempt.deadline:
-                job = attempt.job
-                limit = format_seconds(job.limit_seconds)
-                reason = f"client {job.client} was stopped at its timeout of {limit}"
-                yield worker, Fault("timeout", reason)
+                yield worker, _too_slow(worker, attempt)
                 continue
             self.due = min(self.due, attempt.deadline)
             if self._profiling and now - attempt.looked_at >= 0.9 * LOOK_SECONDS:
@@ -69,9 +69,23 @@ class Watchdog:
         if not attempt.job.alone:
             return Fault("memory", f"client {client} was stopped at {held} to keep the budget")
         unfilled = self._crew.census.unfilled_bytes(worker.pid)
+        # The replies depend on who ran first, so they must not decide who is left out.
+        room_bytes, reply_bytes = self._crew.room_bytes, self._crew.reply_bytes
+        if reply_bytes > room_bytes / 10 and held_bytes + unfilled < room_bytes + reply_bytes:
+            raise self._crew.no_room()
         wanted = f"asked for {format_bytes(held_bytes + unfilled)} and " if unfilled else ""
         return Fault(
             "memory",
             f"client {client} needs more memory than there is: even alone, it had {wanted}"
             f"filled {held} when it was stopped; {self._crew.describe_room()}",
         )
+
+
+def _too_slow(worker: Worker, attempt: Attempt) -> Fault:
+    job = attempt.job
+    reason = (
+        f"client {job.client} was stopped at its timeout of {format_seconds(job.limit_seconds)}"
+    )
+    if not worker.has_served(job.message_type):
+        reason += " (in its worker's first call, which must also have time to load any data)"
+    return Fault("timeout", reason)

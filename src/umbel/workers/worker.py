@@ -2,8 +2,9 @@
 
 import math
 import os
+import signal
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from umbel.profiling.profile import Profile
 from umbel.units import MB
 from umbel.workers.channel import ClosedError
 from umbel.workers.nursery import Newborn
-from umbel.workers.processes import kill_group
 from umbel.workers.scheduler import Job
 from umbel.workers.service import Order
 
@@ -69,7 +69,7 @@ class Worker:
 
     def __init__(self, number: int, newborn: Newborn) -> None:
         self.number = number
-        self.pid, self.channel, self._lifeline = newborn
+        self.pid, self.channel = newborn
         self.attempt: Attempt | None = None
         self.following: deque[Job] = deque()
         """The rest of its batch."""
@@ -80,7 +80,9 @@ class Worker:
         """Its own memory between calls."""
         self.grown_bytes = 0
         """The part of that which it gained after its first call of each type."""
-        self._message_types: set[str] = set()
+        self.regrown_bytes = 0
+        """The part of that which it gained in calls for clients that it had served before."""
+        self._served: dict[str, set[int]] = defaultdict(set)
         self._reported_bytes = 0
         self._blobs: tuple[bytes, ...] | None = None
 
@@ -118,16 +120,22 @@ class Worker:
             self._blobs = None  # it will not see the calls that brought the last ones
         return [self.following.pop() for _ in range(count)]
 
-    def note_size(self, reported_bytes: int, message_type: str | None) -> None:
+    def note_size(self, reported_bytes: int, job: Job | None) -> None:
         """Follow its growth. The first call of each type may load data, which is no leak."""
-        if message_type in self._message_types:
-            self.grown_bytes += reported_bytes - self._reported_bytes
-        elif message_type:
-            self._message_types.add(message_type)
-        self._reported_bytes = reported_bytes
+        growth, self._reported_bytes = reported_bytes - self._reported_bytes, reported_bytes
+        if job:
+            served = self._served[job.message_type]
+            self.grown_bytes += growth * bool(served)
+            self.regrown_bytes += growth * (job.client in served)
+            served.add(job.client)
 
-    def kill(self) -> None:
-        """Stop it, and all that it started."""
-        kill_group(self.pid)
-        self.channel.close()
-        os.close(self._lifeline)
+    def has_served(self, message_type: str) -> bool:
+        """Whether a call of this type has ended in it."""
+        return bool(self._served[message_type])
+
+    def ask_to_leave(self) -> None:
+        """Have it break off its call, clear up and exit."""
+        self.channel.hang_up()
+        if self.attempt:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGINT)
