@@ -138,7 +138,7 @@ def _run(command: Sequence[str], scratch: Path, watch_memory: bool) -> int:
         )
         while watch_memory and process.poll() is None:
             peak_bytes = max(peak_bytes, _tree_bytes(process))
-            time.sleep(0.01)
+            time.sleep(0.02)
         if process.wait():
             output.seek(0)
             raise SystemExit(f"{command} failed:\n{output.read()}")

@@ -56,7 +56,6 @@ def mixed(data: Path, repeats: int) -> Table:
     engines = {
         "Flower, num_cpus=1": flower(1),
         "Flower, num_cpus=2": flower(2),
-        "Umbel, no budget": umbel(),
         "Umbel, no profiling, one client on all cores": umbel(*by_hand),
         "Umbel, no profiling, a client for each core": umbel(*budget, "--no-profiling"),
         "Umbel": umbel(*budget),
@@ -65,6 +64,9 @@ def mixed(data: Path, repeats: int) -> Table:
         label: measure(engine, replace(workload, rounds=2), watch_memory=True).peak_bytes
         for label, engine in engines.items()
     }
+    together = umbel("--client-memory", "1MB")  # so that both start at once
+    two = measure(together, Workload("largest", 2, 2, data), watch_memory=True)
+    peaks = {"Two of the largest clients at once": two.peak_bytes, **peaks}
     print(f"peak bytes: {peaks}", file=sys.stderr)
     keepers = [label for label in engines if peaks[label] <= MIXED_BUDGET_BYTES]
     rivals = [label for label in keepers if label.startswith("Flower")]
@@ -74,7 +76,7 @@ def mixed(data: Path, repeats: int) -> Table:
     fastest = min(_median(samples[label], "steady") for label in rivals)
     yield ["`mixed`", "Peak, MB", "Steady round, s", "Speed-up"]
     for label, peak in peaks.items():
-        cells = ["breaks the budget", ""]
+        cells = ["breaks the budget" * (peak > MIXED_BUDGET_BYTES), ""]
         if runs := samples.get(label):
             cells = [_spread(runs, "steady"), f"{fastest / _median(runs, 'steady'):.2f}x"]
         yield [label, f"{peak / MB:,.0f}", *cells]

@@ -10,7 +10,7 @@ from torch import nn
 
 
 def build_model(workload: str) -> nn.Module:
-    """A fresh model for `tiny`, `cnn` or `mixed`."""
+    """A fresh model for `tiny`, `cnn`, `mixed` or `largest`."""
     if workload == "tiny":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
     width = 16 if workload == "cnn" else 32
@@ -44,6 +44,8 @@ def examples_and_batch(workload: str, client: int) -> tuple[int, int]:
         return 20 + client * 7919 % 181, 20
     if workload == "cnn":
         return 600, 20
+    if workload == "largest":
+        return 2048, 2048
     return 2048, (32, 1024, 2048)[client % 3]
 
 
