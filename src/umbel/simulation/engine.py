@@ -45,6 +45,8 @@ from umbel.workers.nursery import Nursery
 from umbel.workers.processes import die_with, finish_importing, keep_from_children
 from umbel.workers.service import Setup
 
+_FULL_COLLECTION_INTERVAL = 100  # ten times Python's
+
 
 def main(events_fd: int, lifeline: int) -> None:
     """Run the simulation that the supervisor asks for, and tell it how that went."""
@@ -91,6 +93,8 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     with Federation(settings, folder, tracker, emit, _open_nursery(settings)) as federation:
         server_app = load_server_app(project)
         finish_importing()
+        # A full collection walks every client's history, so late rounds would pay the most.
+        gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
         emit(
             Start(
                 app=project.name,
