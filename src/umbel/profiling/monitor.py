@@ -106,7 +106,7 @@ def _childrens_cpu_seconds() -> float:
 
 
 def _may_have_children() -> bool:
-    """A thousand times cheaper than listing them."""
+    """One system call, where listing them reads all of /proc."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

@@ -54,8 +54,8 @@ def _obstacle(new_descriptors: set[int]) -> str | None:
             if int(task.name) != os.getpid() and name not in _FORK_AWARE_THREADS:
                 return "importing the app starts threads"
     # Workers would share one read position in a file, or one connection. A log does no harm.
-    for fd in new_descriptors - _log_descriptors():
-        return f"importing the app leaves {Path(f'/proc/self/fd/{fd}').readlink()} open"
+    if shared := new_descriptors - _log_descriptors():
+        return f"importing the app leaves {Path(f'/proc/self/fd/{shared.pop()}').readlink()} open"
     return None
 
 
