@@ -66,6 +66,10 @@ _FEDAVG = """
 class Recorder(umbel.Observer):
     failures: list = field(default_factory=list)
     output: str = ""
+    notices: str = ""
+
+    def noticed(self, notice):
+        self.notices += f"{notice.text}\n"
 
     def client_failed(self, failure):
         self.failures.append(failure)
@@ -94,7 +98,7 @@ class App:
         for name, source in modules.items():
             (path / f"{name}.py").write_text("from kit import *\n" + textwrap.dedent(source))
 
-    def simulate(self, clients, **options):
+    def simulate(self, clients=None, **options):
         self.heard = Recorder()
         return umbel.simulate(self.path, clients, observer=self.heard, **options)
 
@@ -112,6 +116,15 @@ def _body(source):
 def read_lines(path):
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def fleet_file(text):
+    Path("fleet.toml").write_text(textwrap.dedent(text))
+    return "fleet.toml"
+
+
+def events(folder, name):
+    return [e for e in read_lines(Path(folder) / "events.jsonl") if e["event"] == name]
 
 
 def profiles(result):

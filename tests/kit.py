@@ -60,6 +60,12 @@ def hang():
     threading.Event().wait()
 
 
+def crash_once(name):
+    """End the server as a power cut would, the first time that it comes here."""
+    if not (NOTES / "unbroken").exists() and first_time(name):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def compute(seconds):
     """Use this much CPU time."""
     end = time.process_time() + seconds

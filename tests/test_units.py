@@ -3,7 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from umbel import InputError
-from umbel.units import format_bytes, format_seconds, parse_bytes
+from umbel.units import (
+    format_bytes,
+    format_seconds,
+    parse_bytes,
+    parse_rate,
+    parse_seconds,
+    parse_share,
+)
 
 
 @pytest.mark.parametrize(
@@ -39,3 +46,24 @@ def test_written_size_reads_back_to_three_digits(count):
 )
 def test_duration_takes_the_unit_that_suits_it(seconds, text):
     assert format_seconds(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [
+        *((parse_seconds, text, 0.2) for text in ("200ms", "0.2", 0.2, "2e5 us", " .2 S ")),
+        (parse_seconds, "1.5 h", 5400),
+        *((parse_rate, text, 8e6) for text in ("8Mbit/s", "8 Mbps", "8Mb/s", "1 MB/s", 8_000_000)),
+        (parse_rate, "1 KiB/s", 8192),
+        *((parse_share, text, 0.05) for text in ("5%", "5 %", 0.05)),
+    ],
+)
+def test_times_rates_and_shares_are_read_as_people_type_them(parse, text, value):
+    assert parse(text, "it") == value
+
+
+@pytest.mark.parametrize("parse", [parse_seconds, parse_rate, parse_share])
+@pytest.mark.parametrize("text", ["", "-1", "nan", "inf", "5 furlongs", "1,5", True])
+def test_anything_else_is_refused_by_name(parse, text):
+    with pytest.raises(InputError, match=r"^--flag is"):
+        parse(text, "--flag")

@@ -1,5 +1,8 @@
 """The errors that Umbel raises on purpose."""
 
+RESUMABLE = "resumable_run"
+"""The attribute, on whatever ended a run, that holds its folder if the run can be resumed."""
+
 
 class UmbelError(Exception):
     """An error whose message names the cause and says what to do."""

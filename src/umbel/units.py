@@ -1,29 +1,93 @@
 """Quantities as people type and read them."""
 
+import math
+import operator
 import re
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from typing import Any
 
 from umbel.errors import InputError
 
 MB = 10**6
 
-_SIZE = re.compile(
-    r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?",
-    re.IGNORECASE | re.ASCII,
+_QUANTITY = re.compile(
+    r"(?P<number>([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?) ?(?P<unit>[^0-9 ]*)"
 )
+_PREFIXES = {
+    "": 1,
+    **{letter: 1000**power for power, letter in enumerate("kmgt", start=1)},
+    **{f"{letter}i": 1024**power for power, letter in enumerate("kmgt", start=1)},
+}
+_BYTES = {prefix + b: factor for prefix, factor in _PREFIXES.items() for b in ("", "b")}
+_SECONDS: dict[str, int | Decimal] = {
+    **dict.fromkeys(["us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"], Decimal("1e-6")),
+    "ms": Decimal("1e-3"),
+    **dict.fromkeys(["", "s", "sec"], 1),
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+}
+_BITS_A_SECOND = {
+    prefix + unit: factor * bits
+    for prefix, factor in _PREFIXES.items()
+    for unit, bits in {"": 1, "bit": 1, "bit/s": 1, "bps": 1, "b/s": 1, "byte/s": 8}.items()
+}
 
 
-def parse_bytes(size: int | str, name: str) -> int:
+def _amount(text: object, units: Mapping[str, int | Decimal]) -> Decimal | None:
+    match = _QUANTITY.fullmatch(" ".join(str(text).split()))
+    factor = units.get(match["unit"].lower()) if match else None
+    return Decimal(match["number"]) * factor if match and factor else None
+
+
+def parse_bytes(size: object, name: str) -> int:
     """Read a size such as `3GB` or `512 MiB`. A bare number is bytes.
 
-    `name` is the flag or key that the size was given for, and goes into the error.
+    Here and below, `name` is the flag or key that the value was given for, and goes into the error.
     """
-    if match := _SIZE.fullmatch(" ".join(str(size).split())):
-        power = " kmgt".index((match["prefix"] or " ").lower())
-        unit = (1024 if match["binary"] else 1000) ** power
-        if count := int(Decimal(match["number"]) * unit):
-            return count
+    if count := int(_amount(size, _BYTES) or 0):
+        return count
     raise InputError(f'{name} is "{size}"; give a size above zero, such as "3GB" or "512 MiB"')
+
+
+def parse_seconds(time: object, name: str, *, allow_zero: bool = False) -> float:
+    """Read a time such as `200ms` or `1.5 h`. A bare number is seconds."""
+    seconds = _amount(time, _SECONDS)
+    if seconds or (allow_zero and seconds == 0):
+        return float(seconds)
+    least = "" if allow_zero else " above zero"
+    raise InputError(f'{name} is "{time}"; give a time{least}, such as "200ms" or "1.5s"')
+
+
+def parse_rate(rate: object, name: str) -> float:
+    """Read a rate such as `5Mbit/s` or `600 kB/s`, as bits a second, which a bare number is."""
+    if bits := _amount(re.sub(r"B(/s|ps)\s*$", "byte/s", str(rate)), _BITS_A_SECOND):
+        return float(bits)
+    raise InputError(f'{name} is "{rate}"; give a rate above zero, such as "5Mbit/s"')
+
+
+def parse_share(share: object, name: str) -> float:
+    """Read a share of a whole, such as `5%` or `0.05`."""
+    fraction = _amount(share, {"": 1, "%": Decimal("0.01")})
+    if fraction is not None and fraction <= 1:
+        return float(fraction)
+    raise InputError(f'{name} is "{share}"; give a share from 0 to 1, such as 0.05 or "5%"')
+
+
+def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+    """Check a count, which may be numpy's kind of integer too."""
+    if hasattr(value, "__index__") and not isinstance(value, bool) and least <= value <= most:
+        return operator.index(value)
+    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+    raise InputError(f"{name} is {value!r}; give a whole number {span}")
+
+
+def format_rate(bits_a_second: float) -> str:
+    """Write a link's rate to three digits."""
+    if bits_a_second == math.inf:
+        return "unlimited"
+    return format_bytes(bits_a_second).replace("B", "bit/s")
 
 
 def format_bytes(count: float) -> str:
@@ -48,3 +112,9 @@ def format_seconds(seconds: float) -> str:
 def format_count(count: int, noun: str) -> str:
     """Write `1 client` or `1,000 clients`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_some(items: Sequence[object], most: int = 5) -> str:
+    """Write the first few of a list, and how many more there are."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest

@@ -71,7 +71,7 @@ def test_run_in_which_every_client_failed_exits_1_with_the_traceback_once(make_a
         (["--clients", "3", "--memory", "much"], '--memory is "much"'),
         (["--clients", "3", "--run-config", "rounds=many"], "cannot read rounds=many"),
         (["--clients", "many"], "'--clients'"),
-        ([], "Missing option '--clients'"),
+        ([], "give --clients, or a --fleet"),
     ],
 )
 def test_bad_input_exits_2_without_a_traceback(make_app, arguments, message):

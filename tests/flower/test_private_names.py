@@ -17,7 +17,7 @@ import umbel
 from umbel.flower.client import set_message_id
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import act_as
-from umbel.rounds.loop import run_rounds
+from umbel.rounds.loop import RoundLoop
 
 SOURCE = Path(umbel.__file__).parent
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
@@ -66,7 +66,7 @@ def test_round_loop_takes_the_arguments_of_strategy_start():
     def arguments(function, skip):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][skip:]
 
-    assert arguments(run_rounds, 2) == arguments(Strategy.start, 1)
+    assert arguments(RoundLoop.start, 2) == arguments(Strategy.start, 1)
 
 
 def test_umbels_grid_has_all_that_flowers_asks_for():

@@ -9,7 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import strategy as strategies
 
 from umbel.flower.identity import act_as
-from umbel.rounds.loop import run_rounds
+from umbel.rounds.loop import RoundLoop
+from umbel.rounds.network import Network
+from umbel.rounds.rules import Rules
+from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
 
 STRATEGIES = {
@@ -58,6 +61,9 @@ def outcome(start):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_loop_sends_and_returns_what_flowers_does(name):
     make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
-    ours = outcome(partial(run_rounds, RoundTracker(lambda _: None), make()))
+    rules, network, tracker = Rules(), Network(8), RoundTracker(lambda _: None)
+    selector = Selector(rules, 0, network, tracker)
+    loop = RoundLoop(rules=rules, tracker=tracker, network=network, selector=selector)
+    ours = outcome(partial(loop.start, make()))
     assert ours == outcome(make().start)
     assert len(ours[0]) == 2 * (6 + 8)

@@ -6,8 +6,13 @@ from umbel import InputError, RunError
 from umbel.runs.folder import RunFolder, to_json
 
 
+def claim(out, app="app", **options):
+    with RunFolder.claim(out, app, **options) as (folder, _):
+        return folder
+
+
 def test_runs_that_start_together_get_folders_of_their_own(tmp_path):
-    paths = {RunFolder.create(None, "../my app", {}).path for _ in range(3)}
+    paths = {claim(None, "../my app").path for _ in range(3)}
     assert len(paths) == 3
     assert {path.parent for path in paths} == {tmp_path / "umbel-runs"}
 
@@ -17,7 +22,7 @@ def test_users_files_are_never_overwritten(out):
     Path("mine").mkdir()
     Path("mine/thesis.txt").write_text("draft")
     with pytest.raises(InputError, match="exists already"):
-        RunFolder.create(Path(out), "app", {})
+        claim(Path(out))
     assert [(p.name, p.read_text()) for p in Path("mine").iterdir()] == [("thesis.txt", "draft")]
 
 

@@ -115,11 +115,9 @@ def test_shared_memory_of_a_client_counts(make_app):
     assert app.final_failures() == [(1, 1, "memory")]
 
 
-def test_replies_that_fill_the_budget_end_the_run_and_cost_no_client_its_place(make_app):
+def test_replies_that_would_fill_the_budget_go_to_disk_and_cost_no_client_its_place(make_app):
     app = make_app(train="weights = fill(20); data = fill(60); time.sleep(0.02)", main=ASK)
-    with pytest.raises(umbel.RunError, match=r"MB of replies; .*raise --memory"):
-        app.simulate(30, memory="500MB")
-    assert app.final_failures() == []
+    assert len(app.simulate(30, memory="500MB").rounds[0].participants) == 30
 
 
 def test_server_that_passes_the_budget_ends_the_run(make_app):

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from umbel.cli.tables import RoundTable
 from umbel.cli.text import printable
-from umbel.runs.events import Failure, Progress, Round, Start
+from umbel.runs.events import Failure, Notice, Progress, Round, Start
 from umbel.simulation.observer import Observer
 from umbel.units import format_bytes, format_count
 
@@ -82,7 +82,7 @@ class Display(Observer):
             self._tracebacks += 1
             self._say(f"{where}client {failure.client} failed in {failure.message_type}:", "red")
             self._say(failure.traceback)
-        if failure.cause == "raised":
+        if failure.cause in ("raised", "dropout"):  # the round's line counts these
             return
         self._failures[failure.round] += 1
         if self._failures[failure.round] > _MOST_FAILURES_A_ROUND:
@@ -92,6 +92,11 @@ class Display(Observer):
             self._say(f"{where}{failure.reason}; it will be tried again", "yellow")
         else:
             self._say(f"{where}{failure.reason}", "red")
+
+    def noticed(self, notice: Notice) -> None:
+        """Show a notice."""
+        label, style = ("warning", "yellow") if notice.is_warning else ("note", "dim")
+        self._say(f"{label}: {notice.text}", style)
 
     def printed(self, text: str) -> None:
         """Pass on the app's own output, above the bar."""

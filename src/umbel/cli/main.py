@@ -2,17 +2,20 @@
 
 import functools
 import io
+import shlex
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, NoReturn, ParamSpec
 
 import typer
 from typer.core import TyperCommand
 
+from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
 from umbel.cli.simulate import simulate_command
-from umbel.cli.text import printable
-from umbel.errors import InputError, UmbelError
+from umbel.cli.text import printable, short_path
+from umbel.errors import RESUMABLE, InputError, UmbelError
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -44,8 +47,18 @@ def _with_exit_status(command: Callable[_Arguments, None]) -> Callable[_Argument
 
 
 def _exit(message: str, error: BaseException, status: int) -> NoReturn:
-    print(printable("\n".join([message, *getattr(error, "__notes__", [])])), file=sys.stderr)
+    lines = [message, *getattr(error, "__notes__", [])]
+    if folder := getattr(error, RESUMABLE, None):
+        lines.append(f"To resume it:\n  {_resume_command(sys.argv[1:], folder)}")
+    print(printable("\n".join(lines)), file=sys.stderr)
     raise typer.Exit(status)
+
+
+def _resume_command(arguments: list[str], folder: Path) -> str:
+    has_out = any(word.partition("=")[0] == "--out" for word in arguments)
+    out = [] if has_out else ["--out", short_path(folder)]
+    resume = [] if "--resume" in arguments else ["--resume"]
+    return shlex.join(["umbel", *arguments, *out, *resume])
 
 
 def _show_version(asked: bool) -> None:
@@ -73,6 +86,12 @@ def _root(
 
 app.command("new", cls=_Command)(_with_exit_status(new_command))
 app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
+
+fleet = typer.Typer(no_args_is_help=True, help="Look at simulated devices, and make fleet files.")
+fleet.command("show", cls=_Command)(_with_exit_status(show_command))
+fleet.command("import", cls=_Command)(_with_exit_status(import_command))
+fleet.command("presets", cls=_Command)(_with_exit_status(presets_command))
+app.add_typer(fleet, name="fleet")
 
 
 def main() -> None:

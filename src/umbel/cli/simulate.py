@@ -6,13 +6,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from umbel.cli.fleet import UnitOption
 from umbel.runs.folder import to_json
 from umbel.simulation.api import simulate
 
 
 def simulate_command(
     app: Annotated[Path, Argument(hidden=True)],
-    clients: Annotated[int, Option(metavar="N", help="How many clients there are.")],
+    clients: Annotated[
+        int | None, Option(metavar="N", help="How many clients there are.  [default: the fleet's]")
+    ] = None,
     run_config: Annotated[
         list[str] | None,
         Option(metavar="PAIRS", help="Changes to the app's run config, or a TOML file of them."),
@@ -47,6 +50,50 @@ def simulate_command(
         Path | None,
         Option(metavar="RUN", help="A new folder.  [default: under umbel-runs/]"),
     ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out from its last checkpoint.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Resume despite changed code, or state that was not saved.")
+    ] = False,
+    no_checkpoints: Annotated[
+        bool, Option("--no-checkpoints", help="Save only the final weights.")
+    ] = False,
+    no_screening: Annotated[
+        bool, Option("--no-screening", help="Let replies with NaN or odd shapes through.")
+    ] = False,
+    fleet: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Time the run on a fleet file, a latency matrix or a preset."),
+    ] = None,
+    unit: UnitOption = None,
+    example_time: Annotated[
+        str | None,
+        Option(metavar="TIME", help="An example's time at speed 1.  [default: as measured here]"),
+    ] = None,
+    select: Annotated[
+        str, Option(metavar="POLICY", help="Which clients train: random, latency or utility.")
+    ] = "random",
+    score: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="Your own factor in a client's utility.")
+    ] = None,
+    max_latency: Annotated[
+        str | None, Option(metavar="TIME", help="Leave out nodes with a longer round trip.")
+    ] = None,
+    deadline: Annotated[
+        str | None, Option(metavar="TIME|auto", help="Drop replies that take longer.")
+    ] = None,
+    over_select: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="Ask more clients, such as 30%, and drop the slowest."),
+    ] = None,
+    move_above: Annotated[
+        str | None,
+        Option(
+            metavar="TIME|never",
+            help="Move the aggregator above this mean latency.  [default: --max-latency, or 200ms]",
+        ),
+    ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Flower's own log too.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
@@ -57,6 +104,8 @@ def simulate_command(
     \b
     Example:
       umbel simulate my-app --clients 1000 --run-config 'rounds=5' --memory 3GB
+      umbel simulate my-app --fleet phones --select utility --deadline auto
+      umbel simulate my-app --clients 100 --out night --resume
     """
     # Rich is slow to import.
     from umbel.cli.display import Display
@@ -76,6 +125,19 @@ def simulate_command(
             profiling=not no_profiling,
             profiles=profiles,
             out=out,
+            resume=resume,
+            force=force,
+            checkpoints=not no_checkpoints,
+            screening=not no_screening,
+            fleet=fleet,
+            unit=unit,
+            example_time=example_time,
+            select=select,
+            score=score,
+            max_latency=max_latency,
+            deadline=deadline,
+            over_select=over_select,
+            move_above=move_above,
             verbose=verbose,
             observer=display,
         )

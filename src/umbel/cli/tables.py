@@ -29,6 +29,9 @@ class RoundTable:
             "clients": f"{len(finished.clients):,}",
             "time": format_seconds(finished.wall_seconds).rjust(8),
         }
+        if finished.simulated_seconds is not None:
+            cells["simulated"] = format_seconds(finished.simulated_seconds)
+            cells["moved"] = format_bytes(_moved_bytes(finished)).rjust(7)
         for source, metrics in finished.metrics.items():
             cells |= {f"{source} {name}": text for name, text in _numbers(metrics).items()}
         if new := {k: max(len(k), len(text)) for k, text in cells.items() if k not in self._widths}:
@@ -36,8 +39,10 @@ class RoundTable:
             self._widths = self._widths | new if len(self._widths) < _MOST_COLUMNS else kept | new
             yield Text(self._row({heading: heading for heading in self._widths}), "dim")
         line = Text(self._row(cells))
-        if finished.failed:
-            line.append(f"  {finished.failed:,} failed", "red")
+        if finished.late:
+            line.append(f"  {len(finished.late):,} late", "yellow")
+        if failed := finished.failed - len(finished.late):
+            line.append(f"  {failed:,} failed", "red")
         if evaluations := finished.failed_evaluations:
             line.append(f"  {format_count(evaluations, 'evaluation')} failed", "red")
         yield line
@@ -49,7 +54,7 @@ class RoundTable:
 def print_summary(result: Simulation) -> None:
     """Print what a finished run came to, on standard output."""
     console = Console(soft_wrap=True)
-    failed = sum(finished.failed for finished in result.rounds)
+    failed = sum(finished.failed - len(finished.late) for finished in result.rounds)
     headline = Text(
         f"\nFinished {format_count(len(result.rounds), 'round')} in "
         f"{format_seconds(result.wall_seconds)}, on {format_count(result.workers, 'worker')}",
@@ -64,6 +69,8 @@ def print_summary(result: Simulation) -> None:
         f"Last {source}": ", ".join(f"{name} {text}" for name, text in _numbers(values).items())
         for source, values in latest.items()
     }
+    if result.simulated_seconds is not None:
+        rows["On the fleet"] = _fleet_line(result, result.simulated_seconds)
     digest = result.weights_sha256
     rows["Weights"] = f"weights.safetensors, SHA-256 {digest[:16]}" if digest else NO_WEIGHTS
     rows["Run folder"] = short_path(result.folder)
@@ -71,6 +78,21 @@ def print_summary(result: Simulation) -> None:
     for label, value in rows.items():
         if value:
             console.print(Text.assemble((f"{label:<15}", "dim"), printable(value)))
+
+
+def _moved_bytes(finished: Round) -> int:
+    return finished.download_bytes + finished.upload_bytes
+
+
+def _fleet_line(result: Simulation, seconds: float) -> str:
+    trained = {client for finished in result.rounds for client in finished.participants}
+    late = sum(len(finished.late) for finished in result.rounds)
+    return (
+        f"{format_seconds(seconds)}, {format_bytes(sum(map(_moved_bytes, result.rounds)))} moved, "
+        f"{format_count(len(trained), 'client')} took part"
+        + f", {format_count(late, 'update')} came late"
+        * bool(late)
+    )
 
 
 def _profile_table(calls: tuple[CallSummary, ...]) -> Table:

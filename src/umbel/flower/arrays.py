@@ -8,10 +8,10 @@ client that is a tenth of its call, and for the server most of FedAvg.
 import io
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord, RecordDict
 from flwr.common.constant import SType
 from numpy.lib import format as npy
 from numpy.typing import NDArray
@@ -24,10 +24,23 @@ stock_to_numpy = Array.numpy
 stock_from_numpy = Array.from_numpy_ndarray
 
 
+class Facts(NamedTuple):
+    """What screening asks of an array."""
+
+    shape: tuple[int, ...] | None
+    """None if it is not in numpy's format."""
+    is_finite: bool
+
+
 def install_fast_arrays() -> None:
     """Put the two conversions in place of Flower's."""
     Array.numpy = to_numpy  # type: ignore[method-assign,assignment]
     Array.from_numpy_ndarray = staticmethod(from_numpy)  # type: ignore[method-assign]
+
+
+def arrays_in(content: RecordDict) -> dict[str, ArrayRecord]:
+    """Its `array_records`. Flower's view is slow, and is a cycle that keeps the arrays alive."""
+    return {name: record for name, record in content.items() if isinstance(record, ArrayRecord)}
 
 
 def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
@@ -39,14 +52,42 @@ def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Ar
 
 def to_numpy(array: Array) -> NDArray[Any]:
     """A new, writable numpy array. Whatever is unusual is left to Flower."""
+    view = _view(array.data) if array.stype == SType.NUMPY else None
+    return stock_to_numpy(array) if view is None else view.copy()
+
+
+def values_of(array: Array) -> NDArray[Any] | None:
+    """Its values, not to be written to, or None if they are not in numpy's format.
+
+    A legacy array carries no shape and any `stype`, so the bytes themselves are asked.
+    """
     data = array.data
-    if array.stype == SType.NUMPY and type(data) is bytes and data.startswith(_MAGIC):
+    if (view := _view(data)) is not None or bytes(
+        data[: len(npy.MAGIC_PREFIX)]
+    ) != npy.MAGIC_PREFIX:
+        return view
+    try:
+        values: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, EOFError):
+        return None
+    return values
+
+
+def facts_of(array: Array) -> Facts:
+    """Look at all of an array's values."""
+    if (values := values_of(array)) is None:
+        return Facts(None, True)
+    return Facts(values.shape, values.dtype.kind not in "fc" or bool(np.isfinite(values).all()))
+
+
+def _view(data: bytes) -> NDArray[Any] | None:
+    if type(data) is bytes and data.startswith(_MAGIC):
         start = len(_MAGIC) + 2 + int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 2], "little")
         if layout := _read_header(data[:start]):
             shape, dtype, size = layout
             if len(data) - start == size:
-                return np.ndarray(shape, dtype, data, start).copy()
-    return stock_to_numpy(array)
+                return np.ndarray(shape, dtype, data, start)
+    return None
 
 
 def from_numpy(ndarray: NDArray[Any]) -> Array:

@@ -18,6 +18,8 @@ _ERROR_CODES: dict[Cause, int] = {
     "crashed": ErrorCode.CLIENT_APP_CRASHED,
     "memory": ErrorCode.CLIENT_APP_CRASHED,
     "timeout": ErrorCode.MESSAGE_UNAVAILABLE,
+    "dropout": ErrorCode.NODE_UNAVAILABLE,
+    "screened": ErrorCode.UNKNOWN,
 }
 
 
@@ -119,6 +121,11 @@ def reply_to(call: Call, outcome: Answer | Fault) -> Message:
         reply = Message(error, reply_to=_message(call.metadata, error))
     set_message_id(reply, f"{call.metadata.message_id}-reply")
     return reply
+
+
+def in_place_of(reply: Message, fault: Fault) -> Message:
+    """The error reply that the strategy gets instead of a client's own."""
+    return _message(reply.metadata, Error(_ERROR_CODES[fault.cause], fault.reason))
 
 
 def set_message_id(message: Message, message_id: str) -> None:

@@ -4,13 +4,14 @@ Flower calls each client from a pool of cores + 4 threads, and reads the results
 caps the clients in flight, and sums their updates in another order each time.
 """
 
-from collections.abc import Callable, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from logging import WARNING
 from typing import Any, Protocol
 
-from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
-from flwr.common import Code, log
+from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.common import Code, FitRes, Parameters, log
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import History, Server, ServerConfig
 from flwr.server import server as server_module
@@ -18,8 +19,12 @@ from flwr.server.compat import app as compat_app
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 
+from umbel.flower.spill import is_spilled
+
 _Pairs = list[tuple[Any, Any]]
 _Gather = Callable[..., tuple[_Pairs, list[Any]]]
+Sieve = Callable[[list[Message], list[Message]], list[Message]]
+"""Takes messages to train and their replies, and turns the replies that are unfit into errors."""
 
 
 class Scorekeeper(Protocol):
@@ -39,10 +44,36 @@ class _Phase:
     decode: Callable[[RecordDict], Any]
 
 
+class _SpilledTensors(UserList[Any]):
+    """The `tensors` of a reply that is on disk. Each is read when it is asked for."""
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return item.data if isinstance(item, Array) else item
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self[index] for index in range(len(self)))
+
+    def pop(self, i: Any = -1) -> Any:
+        tensor = self[i]
+        del self[i]
+        return tensor
+
+
+def _fit_result(records: RecordDict) -> FitRes:
+    arrays = list(records.array_records["fitres.parameters"].values())
+    if not any(map(is_spilled, arrays)):
+        return compat.recorddict_to_fitres(records, keep_input=False)
+    records["fitres.parameters"] = ArrayRecord()
+    result = compat.recorddict_to_fitres(records, keep_input=False)
+    result.parameters = Parameters(_SpilledTensors(arrays), arrays[0].stype)  # type: ignore[arg-type]
+    return result
+
+
 _FIT = _Phase(
     MessageType.TRAIN,
     lambda ins: compat.fitins_to_recorddict(ins, keep_input=True),
-    lambda records: compat.recorddict_to_fitres(records, keep_input=False),
+    _fit_result,
 )
 _EVALUATE = _Phase(
     MessageType.EVALUATE,
@@ -51,12 +82,16 @@ _EVALUATE = _Phase(
 )
 
 
-def install_legacy(score: Scorekeeper, keep: Callable[[ArrayRecord], None]) -> None:
-    """Adapt the legacy server. `keep` is given its final weights."""
+def install_legacy(
+    score: Scorekeeper, keep: Callable[[ArrayRecord], None], sieve_for: Callable[[object], Sieve]
+) -> None:
+    """Adapt the legacy server. `keep` is given its final weights, and `sieve_for` its strategy."""
     run_fl = server_module.run_fl
+    sieves: list[Sieve] = [_let_through]
 
     def run_and_keep(server: Server, config: ServerConfig) -> History:
         score.expect(config.num_rounds)
+        sieves[0] = sieve_for(server.strategy)
         history = run_fl(server, config)
         if server.parameters.tensors:
             keep(compat.parameters_to_arrayrecord(server.parameters, keep_input=True))
@@ -64,8 +99,8 @@ def install_legacy(score: Scorekeeper, keep: Callable[[ArrayRecord], None]) -> N
 
     vars(compat_app)["run_fl"] = run_and_keep
     vars(server_module).update(
-        fit_clients=_gather(_FIT, server_module.fit_clients),
-        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients),
+        fit_clients=_gather(_FIT, server_module.fit_clients, lambda *sent: sieves[0](*sent)),
+        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients, _let_through),
         reconnect_clients=_reconnect_clients,
     )
     for method, source in {
@@ -93,12 +128,16 @@ def refusal_in(content: RecordDict) -> str | None:
     return None
 
 
-def _gather(phase: _Phase, stock: _Gather) -> _Gather:
+def _let_through(_messages: list[Message], replies: list[Message]) -> list[Message]:
+    return replies
+
+
+def _gather(phase: _Phase, stock: _Gather, sieve: Sieve) -> _Gather:
     def gather(
         client_instructions: _Pairs, max_workers: int | None, timeout: float | None, group_id: int
     ) -> tuple[_Pairs, list[Any]]:
         if client_instructions and all(type(p) is GridClientProxy for p, _ in client_instructions):
-            return _call_together(phase, client_instructions, timeout, group_id)
+            return _call_together(phase, sieve, client_instructions, timeout, group_id)
         # The app's own proxies may do anything, so they are called as Flower calls them.
         results, failures = stock(client_instructions, max_workers, timeout, group_id)
         return sorted(results, key=lambda result: result[0].cid), failures
@@ -107,7 +146,7 @@ def _gather(phase: _Phase, stock: _Gather) -> _Gather:
 
 
 def _call_together(
-    phase: _Phase, instructions: _Pairs, timeout: float | None, group_id: int
+    phase: _Phase, sieve: Sieve, instructions: _Pairs, timeout: float | None, group_id: int
 ) -> tuple[_Pairs, list[Any]]:
     group = str(group_id) if group_id else ""
     proxies = {proxy.node_id: proxy for proxy, _ in instructions}
@@ -125,7 +164,7 @@ def _call_together(
         )
     if failures and not messages:
         log(WARNING, "No client was called: %s", failures[0])  # Flower would never say why
-    for reply in instructions[0][0].grid.send_and_receive(messages):
+    for reply in sieve(messages, instructions[0][0].grid.send_and_receive(messages)):
         try:
             if reply.has_error():
                 raise ValueError(f"Message contains an Error (reason: {reply.error.reason}).")

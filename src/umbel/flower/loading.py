@@ -3,8 +3,9 @@
 import logging
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import flwr
 from flwr.clientapp import ClientApp
@@ -47,6 +48,15 @@ def load_server_app(project: Project) -> ServerApp:
     return _load(project, project.server_app, ServerApp)
 
 
+def load_function(project: Project, reference: str, flag: str) -> Callable[..., Any]:
+    """Import a function that a flag names."""
+    where = f'{flag} names "{reference}"'
+    function: Callable[..., Any] = _import(project, reference, where)
+    if not callable(function):
+        raise InputError(f"{where}, which is a {type(function).__name__} and not a function")
+    return function
+
+
 def modules_to_preload(project: Project) -> tuple[str, ...]:
     """Slow imports that every worker would otherwise repeat, given what the app has imported."""
     if "torch" not in sys.modules:
@@ -78,12 +88,18 @@ def app_traceback(error: BaseException) -> str:
 
 
 def _load(project: Project, reference: str, kind: type[_App]) -> _App:
-    module, _, name = reference.partition(":")
     where = f'{project.file} names "{reference}"'
+    if not isinstance(app := _import(project, reference, where), kind):
+        raise InputError(f"{where}, which is a {type(app).__name__} and not a {kind.__name__}")
+    return app
+
+
+def _import(project: Project, reference: str, where: str) -> Any:
+    module, _, name = reference.partition(":")
     if sys.path[0] != str(project.directory):
         sys.path.insert(0, str(project.directory))
     try:
-        app = load_app(reference, _NoSuchNameError, project.directory)
+        return load_app(reference, _NoSuchNameError, project.directory)
     except _NoSuchNameError:
         raise InputError(f'{where}, but the module {module} has no "{name}"') from None
     except ModuleNotFoundError as error:
@@ -98,6 +114,3 @@ def _load(project: Project, reference: str, kind: type[_App]) -> _App:
         ) from None
     except (Exception, SystemExit) as error:
         raise RunError(f"importing {module} failed:\n{app_traceback(error)}") from None
-    if not isinstance(app, kind):
-        raise InputError(f"{where}, which is a {type(app).__name__} and not a {kind.__name__}")
-    return app

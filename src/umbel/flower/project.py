@@ -3,15 +3,15 @@
 This does not import Flower, so that a slip is answered at once.
 """
 
-import difflib
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from umbel.errors import InputError
+from umbel.files import read_toml, suggest
 
 Value = bool | int | float | str
 RunConfig = dict[str, Value]
@@ -49,7 +49,7 @@ def read_project(app: Path, overrides: Overrides | None = None) -> Project:
         raise InputError(
             f"{app} {problem}; give the folder of a Flower app, or make one with `umbel new`"
         )
-    document = _read_toml(file)
+    document = read_toml(file)
     if not (settings := _table(document, "tool.flwr.app", file)):
         raise InputError(f"{file} has no [tool.flwr.app] section, so it is not a Flower app")
     components = _table(document, "tool.flwr.app.components", file)
@@ -57,10 +57,9 @@ def read_project(app: Path, overrides: Overrides | None = None) -> Project:
     changes = _read_overrides({} if overrides is None else overrides)
     for key in changes:
         if key not in defaults:
-            close = difflib.get_close_matches(key, defaults, n=1)
-            hint = f'did you mean "{close[0]}"?' if close else f"it has {sorted(defaults)}"
             raise InputError(
-                f'--run-config: "{key}" is not in [tool.flwr.app.config] of {file}; {hint}'
+                f'--run-config: "{key}" is not in [tool.flwr.app.config] of {file}; '
+                + suggest(key, sorted(defaults), "it has")
             )
     directory = file.parent.resolve()
     project = _table(document, "project", file)
@@ -76,15 +75,9 @@ def read_project(app: Path, overrides: Overrides | None = None) -> Project:
     )
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8, as TOML must be; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{file} is not valid TOML: {error}") from None
+def is_reference(value: object) -> TypeGuard[str]:
+    """Whether it names something in a module, as "my_app.server_app:app" does."""
+    return isinstance(value, str) and bool(_REFERENCE.fullmatch(value))
 
 
 def _table(document: dict[str, Any], name: str, file: Path) -> dict[str, Any]:
@@ -97,7 +90,7 @@ def _table(document: dict[str, Any], name: str, file: Path) -> dict[str, Any]:
 
 def _reference(components: dict[str, Any], key: str, file: Path) -> str:
     reference = components.get(key)
-    if isinstance(reference, str) and _REFERENCE.fullmatch(reference):
+    if is_reference(reference):
         return reference
     found = f'has no "{key}"' if reference is None else f"has {key} = {reference!r}"
     raise InputError(
@@ -127,7 +120,7 @@ def _read_overrides(overrides: Overrides) -> RunConfig:
     changes: RunConfig = {}
     for item in [overrides] if isinstance(overrides, str | Path) else overrides:
         if isinstance(item, Path) or _names_a_file(item):
-            changes |= _flatten(_read_toml(Path(item).expanduser()), str(item))
+            changes |= _flatten(read_toml(Path(item).expanduser()), str(item))
         else:
             changes |= _parse_pairs(item)
     return changes

@@ -7,10 +7,11 @@ import os
 import random
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,32 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
         torch.manual_seed(torch_seed)
 
 
+def random_state() -> dict[str, Any]:
+    """Where all the sources stand."""
+    version, words, gaussian = random.getstate()
+    state = {
+        "python": (version, np.array(words, np.uint32), gaussian),
+        "numpy": np.random.get_state(legacy=False),
+        "entropy": _ENTROPY.state,
+    }
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return state
+
+
+def restore_random_state(state: Mapping[str, Any]) -> None:
+    """Put all the sources back where `random_state` found them."""
+    if "torch" in state:
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(state["torch"])
+        torch.cuda.set_rng_state_all(state["cuda"])
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    np.random.set_state(state["numpy"])
+    _ENTROPY.restart(state["entropy"])
+
+
 @cache
 def _has_accelerator(torch: ModuleType) -> bool:
     return not hasattr(torch, "accelerator") or bool(torch.accelerator.is_available())
@@ -44,7 +71,7 @@ class _Entropy:
     """Stands in for the system's entropy, where numpy asks for it: in `default_rng()` and such."""
 
     def __init__(self) -> None:
-        self._state = b""
+        self.state = b""
         # Each child of a fork, such as a data loader's worker, needs numbers of its own.
         os.register_at_fork(
             after_in_parent=lambda: self._advance(b"parent"),
@@ -52,15 +79,15 @@ class _Entropy:
         )
 
     def restart(self, seed: bytes) -> None:
-        self._state = seed
+        self.state = seed
         vars(np.random.bit_generator)["randbits"] = self._bits
 
     def _bits(self, count: int) -> int:
         self._advance(b"draw")
-        return random.Random(self._state).getrandbits(count)
+        return random.Random(self.state).getrandbits(count)
 
     def _advance(self, step: bytes) -> None:
-        self._state = hashlib.blake2b(self._state + step).digest()
+        self.state = hashlib.blake2b(self.state + step).digest()
 
 
 class _LateTorch(importlib.abc.MetaPathFinder):

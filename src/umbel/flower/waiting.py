@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flwr.server import SimpleClientManager
@@ -11,6 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from umbel.errors import InputError
+from umbel.flower.sampling import Sample, Sampler, hook_sampling
 from umbel.units import format_count
 
 _PATIENCE_SECONDS = 15.0
@@ -18,23 +20,32 @@ _LEAST_ASKS = 5
 _LONG_WAIT_SECONDS = 60
 
 
-def refuse_waits_for_more_than(clients: int) -> None:
-    """Guard the places where Flower's own strategies wait, on both of its APIs."""
+def _require_nodes(wanted: int, clients: int) -> None:
+    """Raise if a strategy would wait for ever."""
+    if wanted > clients:
+        raise InputError(
+            f"the strategy needs {wanted:,} nodes, but --clients is {clients:,}; "
+            "raise --clients, or lower the strategy's minimum"
+        )
+
+
+def refuse_waits_for_more_than(clients: int, await_nodes: Callable[[int], object]) -> None:
+    """Guard the places where Flower's own strategies wait, on both of its APIs.
+
+    `await_nodes` returns once that many are online.
+    """
+    hook_sampling()
     sample_nodes = strategy_utils.sample_nodes
     sample, wait_for = SimpleClientManager.sample, SimpleClientManager.wait_for
+    require = partial(_require_nodes, clients=clients)
 
-    def require(wanted: int) -> None:
-        if wanted > clients:
-            raise InputError(
-                f"the strategy needs {wanted:,} nodes, but --clients is {clients:,}; "
-                "raise --clients, or lower the strategy's minimum"
-            )
+    def guarded(sampler: Sampler) -> Sampler:
+        def guarded_sample_nodes(grid: Grid, min_available_nodes: int, sample_size: int) -> Sample:
+            require(max(min_available_nodes, sample_size))
+            await_nodes(max(min_available_nodes, sample_size))
+            return sampler(grid, min_available_nodes, sample_size)
 
-    def guarded_sample_nodes(
-        grid: Grid, min_available_nodes: int, sample_size: int
-    ) -> tuple[list[int], list[int]]:
-        require(max(min_available_nodes, sample_size))
-        return sample_nodes(grid, min_available_nodes, sample_size)
+        return guarded_sample_nodes
 
     def guarded_sample(
         self: SimpleClientManager,
@@ -51,9 +62,9 @@ def refuse_waits_for_more_than(clients: int) -> None:
         return wait_for(self, num_clients, timeout)
 
     guards: list[tuple[object, str, Callable[..., object]]] = [
-        (strategy_utils, "sample_nodes", guarded_sample_nodes),
-        (fedavg, "sample_nodes", guarded_sample_nodes),
-        (fedxgb_cyclic, "sample_nodes", guarded_sample_nodes),
+        (strategy_utils, "sample_nodes", guarded(sample_nodes)),
+        (fedavg, "sample_nodes", guarded(sample_nodes)),
+        (fedxgb_cyclic, "sample_nodes", guarded(vars(fedxgb_cyclic)["sample_nodes"])),
         (SimpleClientManager, "sample", guarded_sample),
         (SimpleClientManager, "wait_for", guarded_wait_for),
     ]

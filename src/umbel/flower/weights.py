@@ -8,6 +8,7 @@ import safetensors.numpy
 from flwr.app import Array, ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
+from umbel.flower.arrays import values_of
 from umbel.flower.codec import pack, unpack
 
 
@@ -24,9 +25,7 @@ def to_safetensors(arrays: ArrayRecord) -> bytes:
 
 
 def _tensor(array: Array) -> NDArray[Any]:
-    # Legacy arrays carry no dtype and any `stype`, so the bytes themselves are asked.
-    if array.data.startswith(np.lib.format.MAGIC_PREFIX):
-        values = Array("", (), "numpy.ndarray", array.data).numpy()
-        if values.dtype.kind in "biuf" and values.dtype.itemsize <= 8:
-            return np.asarray(values, order="C")  # safetensors ignores strides
+    values = values_of(array)
+    if values is not None and values.dtype.kind in "biuf" and values.dtype.itemsize <= 8:
+        return np.asarray(values, order="C")  # safetensors ignores strides
     return np.frombuffer(array.data, np.uint8)  # strings, or a model in a format of its own

@@ -36,14 +36,18 @@ class ProfileLog:
         self._unwritten.append(
             {"client": client, "message_type": message_type, **context, **profile._asdict()}
         )
+        self.count(message_type, profile)
+        if len(self._unwritten) >= _BATCH:
+            self.flush()
+
+    def count(self, message_type: str, profile: Profile) -> None:
+        """Add a call to the totals alone."""
         totals = self._totals[message_type]
         totals.calls += 1
         totals.seconds += profile.wall_seconds
         totals.cpu_load += profile.cpu_load
         totals.ram_bytes = max(totals.ram_bytes, profile.peak_ram_bytes)
         totals.vram_bytes = max(totals.vram_bytes, profile.peak_vram_bytes or 0)
-        if len(self._unwritten) >= _BATCH:
-            self.flush()
 
     def flush(self) -> None:
         """Write out what is recorded."""

@@ -1,63 +1,151 @@
-"""The loop that stands in for `Strategy.start`."""
+"""The loop that stands in for `Strategy.start`: select, send, screen, aggregate, commit."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from umbel.flower.replies import size_of
+from umbel.flower.sampling import steering
+from umbel.flower.state import State
+from umbel.flower.strategies import central_privacy, privacy_of
+from umbel.rounds.exchange import Exchange
+from umbel.rounds.keeper import Keeper, Remembering, Training
+from umbel.rounds.network import Network
+from umbel.rounds.privacy import check_rules
+from umbel.rounds.rules import Rules
+from umbel.rounds.screening import Screen
+from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.checkpoints import Checkpoints, Position
+from umbel.workers.states import NodeStates
+
+Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-def run_rounds(
-    tracker: RoundTracker,
-    strategy: Strategy,
-    /,
-    grid: Grid,
-    initial_arrays: ArrayRecord,
-    num_rounds: int = 3,
-    timeout: float = 3600,
-    train_config: ConfigRecord | None = None,
-    evaluate_config: ConfigRecord | None = None,
-    evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-) -> Result:
-    """Call the strategy's four methods as Flower does, and return the same `Result`."""
-    result = Result()
-    arrays = initial_arrays
-    train_config = ConfigRecord() if train_config is None else train_config
-    evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
-    histories = {
-        "train": result.train_metrics_clientapp,
-        "evaluate": result.evaluate_metrics_clientapp,
-        "server": result.evaluate_metrics_serverapp,
-    }
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RoundLoop:
+    """The parts that last for a whole run, however often its app calls `start`."""
 
-    def record(source: str, number: int, metrics: MetricRecord | None) -> None:
+    rules: Rules
+    tracker: RoundTracker
+    network: Network
+    selector: Selector
+    checkpoints: Checkpoints | None = None
+    nodes: NodeStates = field(default_factory=NodeStates)
+    server_state: RecordDict = field(default_factory=RecordDict)
+    calls: "itertools.count[int]" = field(default_factory=partial(itertools.count, 1))
+
+    def start(
+        self,
+        strategy: Strategy,
+        /,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Evaluate | None = None,
+    ) -> Result:
+        """Call the strategy's four methods as Flower does, and return the same `Result`."""
+        tracker = self.tracker
+        check_rules(strategy, self.rules, tracker)
+        training = Training(
+            arrays=initial_arrays,
+            train_config=ConfigRecord() if train_config is None else train_config,
+            evaluate_config=ConfigRecord() if evaluate_config is None else evaluate_config,
+        )
+        screen = Screen(strategy)
+        exchange = Exchange(
+            grid=grid,
+            timeout=timeout,
+            network=self.network,
+            selector=self.selector,
+            tracker=tracker,
+            screen=screen if self.rules.screening else None,
+            adds_noise=central_privacy(strategy) is not None,
+            needs_worth=self.rules.select == "utility",
+        )
+        call = _Call(strategy, training, exchange, evaluate_fn)
+        roots = {
+            "strategy": strategy,
+            "evaluate_fn": evaluate_fn,
+            "context.state": self.server_state,
+        }
+        parts: dict[str, Remembering] = {
+            "selector": self.selector,
+            "network": self.network,
+            "screen": screen,
+        }
+        keeper = self.checkpoints and Keeper(
+            self.checkpoints, next(self.calls), training, roots, parts, self.nodes, tracker
+        )
+
+        strategy.summary()
+        tracker.expect(num_rounds)
+        done = (keeper and keeper.restore(num_rounds)) or Position(0, 0)
+        if not done.round:
+            call.evaluate_on_server(0)
+        for number in range(done.round + done.is_whole, num_rounds + 1):
+            with tracker.round(commit=partial(keeper.commit, number) if keeper else None):
+                if number > done.round:
+                    call.train(number)
+                    # Two noisy models from one round would give the noise away, so a model that
+                    # has been sent out is never trained again.
+                    if keeper and privacy_of(strategy):
+                        keeper.commit(number, None)
+                call.evaluate(number)
+                self.selector.warn_of_unused_data(is_last_round=number == num_rounds)
+        return training.result
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    strategy: Strategy
+    training: Training
+    exchange: Exchange
+    evaluate_fn: Evaluate | None
+
+    def train(self, number: int) -> None:
+        training, selector = self.training, self.exchange.selector
+        selector.place_aggregator(self._handover_bytes)
+        model_bytes = size_of(RecordDict({"arrays": training.arrays}))
+        with steering(partial(selector.sample, model_bytes)):
+            messages = list(
+                self.strategy.configure_train(
+                    number, training.arrays, training.train_config, self.exchange.grid
+                )
+            )
+        trained, metrics = self.strategy.aggregate_train(
+            number, self.exchange(messages, is_training=True)
+        )
+        if trained is not None:
+            training.arrays = training.result.arrays = trained
+        self._record("train", number, metrics)
+
+    def evaluate(self, number: int) -> None:
+        messages = self.strategy.configure_evaluate(
+            number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
+        )
+        replies = self.exchange(messages, is_training=False)
+        self._record("evaluate", number, self.strategy.aggregate_evaluate(number, replies))
+        self.evaluate_on_server(number)
+
+    def evaluate_on_server(self, number: int) -> None:
+        if self.evaluate_fn:
+            self._record("server", number, self.evaluate_fn(number, self.training.arrays))
+
+    def _record(self, source: str, number: int, metrics: MetricRecord | None) -> None:
         if metrics is not None:
-            histories[source][number] = metrics
+            self.training.histories[source][number] = metrics
             if number:
-                tracker.measured(source, metrics)
+                self.exchange.tracker.measured(source, metrics)
 
-    strategy.summary()
-    if evaluate_fn:
-        record("server", 0, evaluate_fn(0, arrays))
-    tracker.expect(num_rounds)
-    for number in range(1, num_rounds + 1):
-        with tracker.round():
-            # The replies get no name here, so they are freed before the next ones arrive.
-            messages = strategy.configure_train(number, arrays, train_config, grid)
-            trained, metrics = strategy.aggregate_train(
-                number, grid.send_and_receive(messages, timeout=timeout)
-            )
-            if trained is not None:
-                arrays = result.arrays = trained
-            record("train", number, metrics)
-
-            messages = strategy.configure_evaluate(number, arrays, evaluate_config, grid)
-            metrics = strategy.aggregate_evaluate(
-                number, grid.send_and_receive(messages, timeout=timeout)
-            )
-            record("evaluate", number, metrics)
-            if evaluate_fn:
-                record("server", number, evaluate_fn(number, arrays))
-    return result
+    def _handover_bytes(self) -> int:
+        document = State().save({"arrays": self.training.arrays, "state": vars(self.strategy)})
+        return sum(map(len, document.parts))

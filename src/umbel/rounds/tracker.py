@@ -3,44 +3,79 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from umbel.runs.events import Metrics, Progress, Round
+from flwr.app import Message
+
+from umbel.flower.client import Fault
+from umbel.flower.identity import client_of
+from umbel.flower.replies import size_of
+from umbel.rounds.network import Network
+from umbel.runs.events import Failure, Metrics, Notice, Progress, Replay, Round
+from umbel.units import format_count
+
+_SAVED = (
+    "began_at",
+    "asked",
+    "failed",
+    "late",
+    "metrics",
+    "turns",
+    "download_bytes",
+    "upload_bytes",
+)
 
 
 class Sending(NamedTuple):
-    """The parts of a message that tell which round it belongs to."""
+    """The parts of a message that tell which round it belongs to, and its size."""
 
     client: int
     message_type: str
     group: str
+    size_bytes: int = 0
 
 
 @dataclass(slots=True)
 class _Tally:
     number: int
+    began_at: float | None
+    """On the network's clock."""
     group: str = ""
     looped: bool = False
     began: float = field(default_factory=time.monotonic)
     asked: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     failed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    late: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     metrics: dict[str, Metrics] = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
     sent: int = 0
     answered: int = 0
+    download_bytes: int = 0
+    upload_bytes: int = 0
 
-    def summary(self) -> Round:
+    def summary(self, network: Network) -> Round:
         categories = ["train"] if "train" in self.asked else list(self.asked)
+        asked, failed, late = (
+            {client for name in categories for client in clients[name]}
+            for clients in (self.asked, self.failed, self.late)
+        )
+        now, aggregator = network.now, network.aggregator
         return Round(
             round=self.number,
-            clients=tuple(sorted({c for name in categories for c in self.asked[name]})),
-            failed=len({c for name in categories for c in self.failed[name]}),
+            clients=tuple(sorted(asked)),
+            failed=len(failed),
             failed_evaluations=len(self.failed["evaluate"]),
             wall_seconds=time.monotonic() - self.began,
             metrics=self.metrics,
+            simulated_seconds=None if now is None else round(now - (self.began_at or 0), 9),
+            participants=tuple(sorted(asked - failed)),
+            late=tuple(sorted(late)),
+            download_bytes=self.download_bytes,
+            upload_bytes=self.upload_bytes,
+            aggregator=None if aggregator is None else network.describe(aggregator)[0],
         )
 
 
@@ -51,43 +86,71 @@ class RoundTracker:
     and so does any send without one, unless it only evaluates or follows training with a query.
     """
 
-    def __init__(self, report: Callable[[Round], None]) -> None:
+    def __init__(self, report: Callable[[Any], None], network: Network | None = None) -> None:
+        self.number = 0
+        """The present round, or else the last."""
+        self.has_looped = False
         self._report = report
+        self._network = network or Network(0)
         self._lock = threading.RLock()
         self._tally: _Tally | None = None
-        self._number = 0
         self._expected: int | None = None
         self._loose_turns: Counter[tuple[int, str]] = Counter()
+        self._calls: Counter[str] = Counter()
+        self._usable: Counter[str] = Counter()
+        self._late_calls = 0
         self._had_survivors: set[bool] = set()
+        self._topics: set[Hashable] = set()
 
     @property
-    def trained_in_vain(self) -> bool:
-        """Whether there was training, and in each round of it every client failed."""
-        return self._had_survivors == {False}
+    def is_looping(self) -> bool:
+        """Whether a round of Umbel's loop is going on."""
+        return bool(self._tally and self._tally.looped)
+
+    def total_failure(self) -> str | None:
+        """Say so if nothing was trained, or, in a run without training, nothing answered at all."""
+        names = ["train"] if "train" in self._calls else list(self._calls)
+        if names and not any(self._usable[name] for name in names):
+            calls = format_count(sum(self._calls[name] for name in names), "call")
+            late = f"; {self._late_calls:,} came after the deadline" * bool(self._late_calls)
+            return f"no reply to {calls}{' to train' * (names == ['train'])} was usable{late}"
+        if self._had_survivors == {False}:  # as under SecAgg+, whose key exchange is training too
+            return "none came to the end of a round's training"
+        return None
 
     def expect(self, rounds: int) -> None:
         """Note that this many more rounds are to come."""
-        self._expected = self._number + rounds
+        self._expected = self.number + rounds
 
     @contextmanager
-    def round(self) -> Iterator[None]:
-        """One round of Umbel's loop."""
-        self._begin(looped=True)
+    def round(self, commit: Callable[[Round], None] | None = None) -> Iterator[None]:
+        """One round of Umbel's loop. It is reported only once `commit` has taken it."""
+        if not self.is_looping:  # else it was restored in its middle
+            self._begin(looped=True)
         try:
             yield
         except BaseException:
             self._tally = None
             raise
-        self.finish()
+        self.finish(commit)
 
-    def finish(self) -> None:
+    def finish(self, commit: Callable[[Round], None] | None = None) -> None:
         """End the present round, if there is one."""
         with self._lock:
             tally, self._tally = self._tally, None
             if tally:
                 if "train" in tally.asked:
                     self._had_survivors.add(tally.failed["train"] < tally.asked["train"])
-                self._report(tally.summary())
+                finished = tally.summary(self._network)
+                if commit:
+                    commit(finished)
+                self._report(finished)
+
+    def replay(self, rounds: Sequence[Round]) -> None:
+        """Report the rounds that a checkpoint has brought back."""
+        self.finish()
+        self.has_looped = True
+        self._report(Replay(tuple(rounds)))
 
     def sent(self, batch: Sequence[Sending]) -> tuple[int, list[tuple[int, int]]]:
         """Account for messages that are sent together.
@@ -103,21 +166,66 @@ class RoundTracker:
             stated = tally if tally and (tally.looped or tally.group) else None
             turns = stated.turns if stated else self._loose_turns
             keys = []
-            for client, message_type, _ in batch:
+            for client, message_type, _, size_bytes in batch:
                 turns[client, message_type] += 1
                 keys.append((stated.number if stated else 0, turns[client, message_type]))
                 if tally:
-                    tally.asked[_category(message_type)].add(client)
+                    tally.asked[category(message_type)].add(client)
                     tally.sent += 1
+                    tally.download_bytes += size_bytes
             return (tally.number if tally else 0), keys
 
-    def answered(self, number: int, client: int, message_type: str, *, usable: bool) -> None:
-        """Account for the end of a call, if its round is still open. A client's last one counts."""
+    def answered(
+        self, number: int, client: int, message_type: str, *, usable: bool, size_bytes: int = 0
+    ) -> None:
+        """Account for the end of a call. In a round, a client's last one counts."""
         with self._lock:
+            self._calls[category(message_type)] += 1
+            self._usable[category(message_type)] += usable
             if (tally := self._tally) and tally.number == number:
                 tally.answered += 1
-                failed = tally.failed[_category(message_type)]
+                tally.upload_bytes += size_bytes
+                failed = tally.failed[category(message_type)]
                 (failed.discard if usable else failed.add)(client)
+
+    def dropped(self, reply: Message, fault: Fault | None, *, has_arrived: bool) -> None:
+        """Take back a reply that the strategy will not get: for this fault, or else as late."""
+        client, message_type = client_of(reply.metadata.src_node_id), reply.metadata.message_type
+        name = category(message_type)
+        with self._lock:
+            if not (tally := self._tally) or client in tally.failed[name]:
+                return
+            self._usable[name] -= 1
+            tally.failed[name].add(client)
+            if not has_arrived and reply.has_content():
+                tally.upload_bytes -= size_of(reply.content)
+            if not fault:
+                tally.late[name].add(client)
+                self._late_calls += name == "train"
+                return
+        self.failed(tally.number, client, message_type, fault)
+
+    def failed(
+        self, number: int, client: int, message_type: str, fault: Fault, *, retried: bool = False
+    ) -> None:
+        """Report a call that went wrong. A traceback goes with the first from each place."""
+        is_new = not retried and bool(fault.place) and self._is_first(("place", fault.place))
+        self._report(
+            Failure(
+                round=number,
+                client=client,
+                message_type=message_type,
+                cause=fault.cause,
+                reason=fault.reason,
+                traceback=fault.traceback if is_new else None,
+                retried=retried,
+            )
+        )
+
+    def moved(self, size_bytes: int) -> None:
+        """Account for what the aggregator sent to its successor."""
+        if self._tally:
+            self._tally.download_bytes += size_bytes
 
     def measured(self, source: str, metrics: object) -> None:
         """Add metrics to the present round. Flower lets an app return anything as such."""
@@ -125,6 +233,11 @@ class RoundTracker:
             if self._tally and isinstance(metrics, Mapping) and metrics:
                 plain = {str(name): _plain(value) for name, value in metrics.items()}
                 self._tally.metrics.setdefault(source, {}).update(plain)
+
+    def notify(self, text: str, *, topic: Hashable = None, is_warning: bool = True) -> None:
+        """Tell the user something, once in a run for each topic, which by default is the text."""
+        if self._is_first(topic or text):
+            self._report(Notice(round=self.number, text=text, is_warning=is_warning))
 
     def progress(self, workers: int) -> Progress | None:
         """How far the present round is."""
@@ -138,15 +251,40 @@ class RoundTracker:
             workers=workers,
         )
 
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        tally = self._tally
+        return {
+            "number": self.number,
+            "calls": self._calls,
+            "usable": self._usable,
+            "had_survivors": self._had_survivors,
+            "open_round": tally and {k: getattr(tally, k) for k in _SAVED},
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self.number, self._had_survivors = state["number"], state["had_survivors"]
+        self._calls, self._usable = state["calls"], state["usable"]
+        if fields := state["open_round"]:
+            self._tally = _Tally(self.number, looped=True, **fields)
+
+    def _is_first(self, topic: Hashable) -> bool:
+        with self._lock:
+            is_first = topic not in self._topics
+            self._topics.add(topic)
+        return is_first
+
     def _begin(self, *, group: str = "", looped: bool = False) -> None:
         with self._lock:
             self.finish()
-            self._number += 1
-            self._tally = _Tally(self._number, group, looped)
+            self.number += 1
+            self.has_looped |= looped
+            self._tally = _Tally(self.number, self._network.now, group, looped)
 
     def _begins_round(self, batch: Sequence[Sending]) -> bool:
         tally, group = self._tally, batch[0].group
-        categories = {_category(sending.message_type) for sending in batch}
+        categories = {category(sending.message_type) for sending in batch}
         if (tally and tally.looped) or not categories & {"train", "evaluate", "query"}:
             return False  # the legacy API's requests for parameters and properties are no round
         if tally is None:
@@ -156,7 +294,8 @@ class RoundTracker:
         return "train" in categories or ("query" in categories and "train" not in tally.asked)
 
 
-def _category(message_type: str) -> str:
+def category(message_type: str) -> str:
+    """The "train" of "train.fast"."""
     return message_type.partition(".")[0]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Metrics = dict[str, object]
-Cause = Literal["raised", "error", "crashed", "memory", "timeout"]
+Cause = Literal["raised", "error", "crashed", "memory", "timeout", "screened", "dropout"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +44,38 @@ class Round:
     """What the strategy aggregated, under "train" and "evaluate", and what the server's own
     evaluation gave, under "server"."""
     simulated_seconds: float | None = None
+    """Its length on the fleet, or None without one."""
+    participants: tuple[int, ...] = ()
+    """Those of `clients` whose replies the strategy was given."""
+    late: tuple[int, ...] = ()
+    """Those of `clients` that a deadline or over-selection cut off."""
+    download_bytes: int = 0
+    """What the aggregator sent: to clients, and to its successor."""
+    upload_bytes: int = 0
+    """What it received."""
+    aggregator: str | None = None
+    """The node that had the role, or None if a server outside the fleet had it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """Rounds that a checkpoint has brought back, and that are not run again."""
+
+    rounds: tuple[Round, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OwnLoop:
+    """The app has begun to train outside Umbel's loop, where there are no checkpoints."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Notice:
+    """Something that the user should know. It does not stop the run."""
+
+    round: int
+    text: str
+    is_warning: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

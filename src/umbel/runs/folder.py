@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from umbel.errors import InputError, RunError
+from umbel.errors import InputError
+from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("umbel-runs")
@@ -21,7 +23,7 @@ _EVENTS = "events.jsonl"
 _PROFILES = "profiles.jsonl"
 _LOG = "app.log"
 _WEIGHTS = "weights.safetensors"
-_PARTIAL_WEIGHTS = "weights.partial"
+_LOCK_SECONDS = 2.0  # the processes of a run that was killed may need a moment to go
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -44,45 +46,45 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def create(cls, out: Path | None, app: str, manifest: Mapping[str, object]) -> Self:
-        """Claim `out`, or else a new folder named after the app and the time."""
+    @contextmanager
+    def claim(
+        cls, out: Path | None, app: str, *, resume: bool = False
+    ) -> Iterator[tuple[Self, int]]:
+        """Be the only writer of `out`, or else of a new folder named after the app and the time.
+
+        Gives the folder, and a descriptor that keeps the claim for as long as any process has it.
+        """
         try:
             path = out or _new_directory(app)
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
+            is_there = resume and (path / _MANIFEST).exists()
+            if not is_there and any(path.iterdir()):
                 raise FileExistsError
             # Exclusive creation settles a race between two runs for one folder.
-            with (path / _MANIFEST).open("x", encoding="utf-8") as file:
-                file.write(to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n")
+            flags = os.O_RDWR if is_there else os.O_RDWR | os.O_CREAT | os.O_EXCL
+            lock = os.open(path / _MANIFEST, flags, 0o666)
         except FileExistsError:
+            is_run = out and (out / _MANIFEST).exists()
             raise InputError(
                 f"{out or DEFAULT_PARENT} exists already, and a run overwrites nothing; "
                 "give --out a new or an empty folder"
+                + (", or add --resume to go on with the run in it" if is_run else "")
             ) from None
         except OSError as error:
             raise InputError(
                 f"cannot write to {out or DEFAULT_PARENT}: {error.strerror}; "
                 "give --out another folder"
             ) from None
-        return cls(path.absolute())
+        try:
+            _lock(lock, path)
+            yield cls(path.absolute()), lock
+        finally:
+            os.close(lock)
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """Open an earlier run."""
-        manifest = path / _MANIFEST
-        try:
-            version = json.loads(manifest.read_bytes())["format"]
-        except OSError as error:
-            raise InputError(
-                f"{path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
-            ) from None
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{manifest} is damaged: it gives no format version") from None
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{manifest} has format {version!r}, and this Umbel reads format "
-                f"{FORMAT_VERSION}; upgrade Umbel"
-            )
+        cls(path).manifest()
         return cls(path.absolute())
 
     @property
@@ -94,6 +96,53 @@ class RunFolder:
     def profiles_path(self) -> Path:
         """Where the profiles are, once there are any."""
         return self.path / _PROFILES
+
+    @property
+    def checkpoints_path(self) -> Path:
+        """The folder of the checkpoints, once there are any."""
+        return self.path / "checkpoints"
+
+    @property
+    def calibration_path(self) -> Path:
+        """Where this machine's time for an example is, once it has been measured."""
+        return self.path / "calibration.json"
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is claimed, but no run has been described in it."""
+        return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
+
+    def describe(self, manifest: Mapping[str, object]) -> None:
+        """Write the manifest. That is done in place, since the file also carries the lock."""
+        text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"
+        with writing(self.path / _MANIFEST), (self.path / _MANIFEST).open("r+b", 0) as file:
+            try:
+                rest = memoryview(text.encode())
+                while rest:
+                    rest = rest[file.write(rest) :]
+                os.fsync(file.fileno())
+            except BaseException:
+                file.truncate(0)
+                raise
+
+    def manifest(self) -> dict[str, Any]:
+        """What `describe` was given."""
+        file = self.path / _MANIFEST
+        try:
+            manifest: dict[str, Any] = json.loads(file.read_bytes())
+            version = manifest["format"]
+        except OSError as error:
+            raise InputError(
+                f"{self.path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file} is damaged: it gives no format version") from None
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{file} has format {version!r}, and this Umbel reads format "
+                f"{FORMAT_VERSION}; upgrade Umbel"
+            )
+        return manifest
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
         """Record that something happened."""
@@ -109,10 +158,11 @@ class RunFolder:
 
     def save_weights(self, safetensors: bytes) -> None:
         """Store the final weights, whole or not at all."""
-        partial = self.path / _PARTIAL_WEIGHTS
-        with self._writing(_WEIGHTS):
-            partial.write_bytes(safetensors)
-            partial.replace(self.weights_path)
+        write_whole(self.weights_path, [safetensors])
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """The events, as far as they are whole."""
+        return (record for _, record in _whole_lines(self.path / _EVENTS))
 
     def profiles(self) -> Iterator[tuple[int, Any]]:
         """Each record of the profiles with its line number."""
@@ -133,15 +183,30 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot read {self.profiles_path}: {error.strerror}") from None
 
+    def rewind(self, last_round: int) -> None:
+        """Cut off the events and profiles of what is about to be done again."""
+        for path in (self.path / _EVENTS, self.profiles_path):
+            kept_bytes = 0
+            for end, record in _whole_lines(path):
+                if record.get("event") == "end" or record.get("round", 0) > last_round:
+                    break
+                kept_bytes = end
+            with writing(path), suppress(FileNotFoundError):
+                os.truncate(path, kept_bytes)
+
     def tidy(self) -> None:
         """Remove what a write that was cut short has left."""
-        (self.path / _PARTIAL_WEIGHTS).unlink(missing_ok=True)
+        for path in (self.weights_path, self.calibration_path):
+            path.with_suffix(PARTIAL_SUFFIX).unlink(missing_ok=True)
+        for path in self.checkpoints_path.glob(f"*{PARTIAL_SUFFIX}"):
+            path.unlink()
 
     def discard_if_unused(self) -> bool:
         """Take back the folder of a run that was refused, and say so, unless it holds results."""
-        if (self.path / _EVENTS).exists() or self.profiles_path.exists():
+        has_results = any(event.get("event") in ("round", "failure") for event in self.events())
+        if has_results or self.profiles_path.exists() or self.checkpoints_path.exists():
             return False
-        for name in (_MANIFEST, _LOG):
+        for name in (_MANIFEST, _LOG, _EVENTS):
             (self.path / name).unlink(missing_ok=True)
         if self.path.parent.name == DEFAULT_PARENT.name:
             with suppress(OSError):  # there are other files, or other runs
@@ -151,15 +216,42 @@ class RunFolder:
 
     def _append(self, name: str, data: bytes) -> None:
         if data:
-            with self._writing(name), (self.path / name).open("ab") as file:
+            with writing(self.path / name), (self.path / name).open("ab") as file:
                 file.write(data)
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
+
+def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record with the offset of its end, up to the first that a crash has spoilt."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        end = 0
+        for line in file:
+            end += len(line)
+            if not line.strip():
+                continue
+            if not (line.endswith(b"\n") and isinstance(record := json.loads(line), dict)):
+                return
+            yield end, record
+
+
+def _lock(fd: int, path: Path) -> None:
+    import fcntl
+
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
         try:
-            yield
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"another process is running in {path}; let it finish, or stop it first"
+                ) from None
+            time.sleep(0.05)
         except OSError as error:
-            raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
+            if os.fstat(fd).st_size == 0:
+                return None  # this file system has no locks, but we made the file
+            raise InputError(
+                f"cannot lock {path}: {error.strerror}; copy it to a local disk, and resume there"
+            ) from None
 
 
 def _new_directory(app: str) -> Path:

@@ -4,23 +4,30 @@ import math
 import os
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from umbel.errors import InputError
 from umbel.flower.project import Overrides, read_project
+from umbel.rounds.rules import read_rules
+from umbel.runs.events import Notice
 from umbel.runs.folder import RunFolder
+from umbel.simulation.manifest import describe
 from umbel.simulation.observer import Observer
 from umbel.simulation.result import Simulation
-from umbel.simulation.settings import MOST_CLIENTS, Settings, whole_number
-from umbel.units import format_bytes, format_count, parse_bytes
+from umbel.simulation.resuming import Resumption, prepare_to_resume
+from umbel.simulation.settings import MOST_CLIENTS, Settings
+from umbel.units import format_bytes, format_count, parse_bytes, parse_seconds, whole_number
+
+if TYPE_CHECKING:
+    from umbel.fleet.fleet import Fleet
 
 _DEFAULT_SHARE_OF_MEMORY = 0.9
 
 
 def simulate(
     app: str | os.PathLike[str],
-    clients: int,
+    clients: int | None = None,
     *,
     run_config: Overrides | None = None,
     seed: int = 0,
@@ -32,6 +39,19 @@ def simulate(
     profiling: bool = True,
     profiles: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    force: bool = False,
+    checkpoints: bool = True,
+    screening: bool = True,
+    fleet: str | os.PathLike[str] | None = None,
+    unit: str | None = None,
+    example_time: float | str | None = None,
+    select: str = "random",
+    score: str | None = None,
+    max_latency: float | str | None = None,
+    deadline: float | str | None = None,
+    over_select: float | str | None = None,
+    move_above: float | str | None = None,
     verbose: bool = False,
     observer: Observer | None = None,
 ) -> Simulation:
@@ -41,7 +61,7 @@ def simulate(
 
     Args:
         app: The folder with the app's `pyproject.toml`.
-        clients: How many nodes there are. Node i has `partition-id` i.
+        clients: How many nodes there are. Node i has `partition-id` i. By default, the fleet's.
         run_config: Changes to the app's run config: a mapping, text such as `rounds=3 name="x"`,
             a TOML file, or a list of such texts.
         seed: The same seed gives the same weights.
@@ -54,6 +74,21 @@ def simulate(
         profiling: Whether to measure clients at all.
         profiles: An earlier run's folder, to start from what it measured.
         out: A new or empty folder for the run. By default, a new one under `umbel-runs/`.
+        resume: Go on with the run in `out` from its last checkpoint, or start it if there is none.
+        force: Resume although the app's code has changed, or some state could not be saved.
+        checkpoints: Whether to commit each round.
+        screening: Whether to drop replies that hold NaN or have the wrong shapes.
+        fleet: A fleet file, a latency matrix or a preset, on which the run is timed.
+        unit: "ms" or "s", for a latency matrix that does not say. By default it is inferred.
+        example_time: What an example takes on a device of speed 1, such as "2ms". By default,
+            what it takes on this machine.
+        select: Which clients train: "random", "latency" or "utility".
+        score: For "utility", a function of the app that scores a `Candidate`, as "module:name".
+        max_latency: Nodes whose round trip to the aggregator is longer do not train.
+        deadline: How long the aggregator waits for replies, or "auto".
+        over_select: The share of further clients to ask, such as "30%". The slowest are dropped.
+        move_above: The mean latency above which the aggregator's role moves, or "never". By
+            default `max_latency`, or else 200 ms.
         verbose: Whether to show Flower's own log.
         observer: Is told of progress, failures and the app's output.
 
@@ -68,6 +103,28 @@ def simulate(
     from umbel.profiling.machine import usable_cores, usable_memory_bytes
     from umbel.simulation.supervisor import supervise
 
+    rules = read_rules(
+        select=select,
+        score=score,
+        max_latency=max_latency,
+        deadline=deadline,
+        over_select=over_select,
+        move_above=move_above,
+        screening=screening,
+    )
+    timed = {
+        "--select latency": select if select == "latency" else None,
+        "--max-latency": max_latency,
+        "--deadline": deadline,
+        "--over-select": over_select,
+        "--move-above": move_above,
+        "--example-time": example_time,
+        "--unit": unit,
+    }
+    for flag, value in timed.items():
+        if fleet is None and value is not None:
+            raise InputError(f"{flag} needs simulated devices; add --fleet, as in --fleet phones")
+    clients, devices = _clients_and_fleet(clients, fleet, unit)
     observer = observer or Observer()
     cores, free_bytes = usable_cores(), usable_memory_bytes()
     memory_bytes = int(free_bytes * _DEFAULT_SHARE_OF_MEMORY)
@@ -78,7 +135,7 @@ def simulate(
             memory_bytes = free_bytes
     settings = Settings(
         project=read_project(Path(app).expanduser(), run_config),
-        clients=whole_number(clients, "--clients", most=MOST_CLIENTS),
+        clients=clients,
         seed=whole_number(seed, "--seed", least=0),
         threads=whole_number(threads, "--threads", most=1024),
         workers=None if workers is None else whole_number(workers, "--workers"),
@@ -90,13 +147,19 @@ def simulate(
         profiling=profiling,
         profiles=None if profiles is None else RunFolder.open(Path(profiles).expanduser()).path,
         verbose=verbose,
+        fleet=devices,
+        example_time=None
+        if example_time is None
+        else parse_seconds(example_time, "--example-time", allow_zero=True),
+        rules=rules,
+        checkpoints=checkpoints,
+        resume=resume,
     )
-    if profiles is not None and not profiling:
-        raise InputError("--profiles has no use with --no-profiling; leave out one of them")
-    folder = RunFolder.create(
-        None if out is None else Path(out).expanduser(), settings.project.name, _manifest(settings)
-    )
-    rounds, closing = supervise(settings, folder, observer)
+    _refuse_conflicts(settings, has_out=out is not None, force=force)
+    path = None if out is None else Path(out).expanduser()
+    with RunFolder.claim(path, settings.project.name, resume=resume) as (folder, claim):
+        resumption = _prepare(folder, settings, force=force)
+        rounds, closing = supervise(settings, folder, claim, observer, resumption)
     return Simulation(
         rounds=rounds,
         weights_sha256=closing.weights_sha256,
@@ -104,7 +167,58 @@ def simulate(
         folder=folder.path,
         workers=closing.workers,
         calls=closing.calls,
+        simulated_seconds=math.fsum(r.simulated_seconds or 0 for r in rounds) if devices else None,
     )
+
+
+def _clients_and_fleet(
+    clients: int | None, file: str | os.PathLike[str] | None, unit: str | None
+) -> "tuple[int, Fleet | None]":
+    if clients is not None:
+        clients = whole_number(clients, "--clients", most=MOST_CLIENTS)
+    if file is None:
+        if clients is None:
+            raise InputError("say how many clients there are: give --clients, or a --fleet")
+        return clients, None
+    from umbel.fleet.file import read_fleet
+
+    fleet = read_fleet(Path(file), unit)
+    return clients or fleet.size, fleet.scaled_to(clients or fleet.size)
+
+
+def _refuse_conflicts(settings: Settings, *, has_out: bool, force: bool) -> None:
+    calibrates = settings.fleet and settings.fleet.needs_calibration
+    conflicts = {
+        "--profiles has no use with --no-profiling; leave out one of them": (
+            settings.profiles and not settings.profiling
+        ),
+        "--resume needs --out, with the folder of the run": settings.resume and not has_out,
+        "--resume has no use with --no-checkpoints; leave out one of them": (
+            settings.resume and not settings.checkpoints
+        ),
+        "--force has no use without --resume; a run never overwrites another": (
+            force and not settings.resume
+        ),
+        "with --no-profiling, this machine's speed is not measured; give --example-time": (
+            calibrates and not settings.profiling and settings.example_time is None
+        ),
+        "--example-time has no use, since the fleet gives each device's compute time": (
+            not calibrates and settings.example_time is not None
+        ),
+    }
+    for message, applies in conflicts.items():
+        if applies:
+            raise InputError(message)
+
+
+def _prepare(folder: RunFolder, settings: Settings, *, force: bool) -> Resumption:
+    manifest = describe(settings)
+    if not folder.is_blank:
+        return prepare_to_resume(folder, manifest, force=force)
+    folder.describe(manifest)
+    notes = list(settings.fleet.remarks if settings.fleet else ())
+    notes += [f"{folder.path} holds no run to resume, so a new one starts"] * settings.resume
+    return Resumption(notices=tuple(Notice(round=0, text=t, is_warning=False) for t in notes))
 
 
 def _client_cpus(cpus: float | None, cores: int) -> float | None:
@@ -126,15 +240,3 @@ def _client_memory(size: int | str | None, budget_bytes: int) -> int | None:
             f"{format_bytes(budget_bytes)}; lower it, or raise --memory"
         )
     return count
-
-
-def _manifest(settings: Settings) -> dict[str, object]:
-    from importlib.metadata import version
-
-    fields = asdict(settings)
-    return {
-        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "versions": {name: version(name) for name in ("umbel", "flwr")},
-        "app": fields.pop("project"),
-        "settings": fields,
-    }

@@ -14,8 +14,11 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RunError, UmbelError
 from umbel.flower.arrays import install_fast_arrays
@@ -26,32 +29,44 @@ from umbel.flower.loading import (
     app_traceback,
     configure_logging,
     load_client_app,
+    load_function,
     load_server_app,
     modules_to_preload,
 )
 from umbel.flower.seam import install_seam
 from umbel.flower.seeding import seed_everything
+from umbel.flower.spill import install_spilled_arrays
+from umbel.flower.strategies import privacy_of, watch_for_local_privacy
 from umbel.flower.waiting import refuse_waits_for_more_than
 from umbel.flower.weights import snapshot, to_safetensors
-from umbel.rounds.loop import run_rounds
+from umbel.rounds.loop import RoundLoop
+from umbel.rounds.network import Network
+from umbel.rounds.screening import legacy_sieve
+from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
+from umbel.simulation.calibration import Calibration
+from umbel.simulation.clock import VirtualNetwork
 from umbel.simulation.federation import Federation
+from umbel.simulation.grid import FleetGrid
 from umbel.simulation.settings import Settings
 from umbel.simulation.supervisor import Closing
 from umbel.workers.forkability import obstacle_to_fork
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import die_with, finish_importing, keep_from_children
 from umbel.workers.service import Setup
+from umbel.workers.states import NodeStates
 
 _FULL_COLLECTION_INTERVAL = 100  # ten times Python's
 
 
-def main(events_fd: int, lifeline: int) -> None:
+def main(events_fd: int, lifeline: int, claim: int) -> None:
     """Run the simulation that the supervisor asks for, and tell it how that went."""
     die_with(lifeline)
     keep_from_children(events_fd)
+    keep_from_children(claim)  # no other run gets the folder until this process is gone
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -74,24 +89,24 @@ def main(events_fd: int, lifeline: int) -> None:
 
 
 def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], None]) -> Closing:
-    tracker = RoundTracker(emit)
+    project, rules = settings.project, settings.rules
+    context = server_context(project)
+    loop, calibration = _build_loop(settings, folder, emit, context)
+    tracker, network = loop.tracker, loop.network
     kept: list[ArrayRecord] = []
 
     def keep(arrays: ArrayRecord) -> None:
         kept[:] = [snapshot(arrays)]  # the app may go on to empty the record
 
-    # Before the app is imported, since it may take its own references to what these replace.
-    install_seam(partial(run_rounds, tracker), keep)
-    install_legacy(tracker, keep)
-    install_fast_arrays()
-    refuse_waits_for_more_than(settings.clients)
-    configure_logging(verbose=settings.verbose)
-
-    project = settings.project
-    context = server_context(project)
+    _adapt_flower(settings, loop, keep)
     act_as(context.node_id)
-    with Federation(settings, folder, tracker, emit, _open_nursery(settings)) as federation:
+    nursery = _open_nursery(settings)
+    with Federation(
+        settings, folder, tracker, emit, nursery, loop.nodes, calibration
+    ) as federation:
         server_app = load_server_app(project)
+        if rules.score:
+            loop.selector.score = load_function(project, rules.score, "--score")
         finish_importing()
         # A full collection walks every client's history, so late rounds would pay the most.
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
@@ -103,8 +118,12 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
                 memory_bytes=settings.memory_bytes,
             )
         )
+        if isinstance(network, VirtualNetwork):
+            grid: Grid = FleetGrid(project, federation, network, tracker)
+        else:
+            grid = UmbelGrid(describe_run(project), settings.clients, federation)
         try:
-            server_app(UmbelGrid(describe_run(project), settings.clients, federation), context)
+            server_app(grid, context)
         except UmbelError:
             raise
         except (Exception, SystemExit) as error:
@@ -112,9 +131,66 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
                 _save(kept[0] if kept else None, folder)  # the training may well have ended
                 raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
         tracker.finish()
-    federation.require_success()
+    if failure := tracker.total_failure():
+        raise RunError(f"every client failed: {failure}")
+    if rules.loop_flags and not tracker.has_looped:
+        flags = " and ".join(rules.loop_flags)
+        tracker.notify(f"the app never called Strategy.start, so {flags} changed nothing")
     weights = kept[0] if kept else weights_in_state(context)
     return Closing(_save(weights, folder), federation.most_workers, federation.summaries())
+
+
+def _build_loop(
+    settings: Settings, folder: RunFolder, emit: Callable[[object], None], context: Context
+) -> tuple[RoundLoop, Calibration]:
+    fleet, nodes = settings.fleet, NodeStates()
+    calibration = Calibration(
+        folder,
+        settings.example_time if fleet and fleet.needs_calibration else 0.0,
+        lambda text: tracker.notify(text, is_warning=False),
+    )
+    network = Network(settings.clients)
+    if fleet:
+        network = VirtualNetwork(fleet, settings.seed, calibration, nodes)
+    tracker = RoundTracker(emit, network)
+    loop = RoundLoop(
+        rules=settings.rules,
+        tracker=tracker,
+        network=network,
+        selector=Selector(settings.rules, settings.seed, network, tracker),
+        checkpoints=Checkpoints(folder.checkpoints_path) if settings.checkpoints else None,
+        nodes=nodes,
+        server_state=context.state,
+    )
+    return loop, calibration
+
+
+def _adapt_flower(settings: Settings, loop: RoundLoop, keep: Callable[[ArrayRecord], None]) -> None:
+    """Before the app is imported, since it may take its own references to what these replace."""
+    tracker = loop.tracker
+
+    def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
+        if privacy_of(strategy):
+            tracker.notify(
+                "in a simulation, the noise of differential privacy comes from --seed, "
+                "so the weights are only as private as the seed is secret",
+                is_warning=False,
+            )
+        return loop.start(strategy, *args, **kwargs)
+
+    def await_nodes(count: int) -> None:
+        if tracker.is_looping:
+            loop.network.await_nodes(count)
+
+    install_seam(start, keep)
+    install_legacy(
+        tracker, keep, partial(legacy_sieve, tracker=tracker, is_on=loop.rules.screening)
+    )
+    install_fast_arrays()
+    install_spilled_arrays()
+    watch_for_local_privacy()
+    refuse_waits_for_more_than(settings.clients, await_nodes)
+    configure_logging(verbose=settings.verbose)
 
 
 def _open_nursery(settings: Settings) -> Nursery:

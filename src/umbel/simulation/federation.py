@@ -4,29 +4,34 @@ import copy
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 
-from umbel.errors import RunError
+from umbel.errors import InputError
 from umbel.flower.client import Call, Fault, reply_to
 from umbel.flower.codec import pack
 from umbel.flower.grid import PendingReply
 from umbel.flower.identity import client_of
 from umbel.flower.legacy import refusal_in
+from umbel.flower.replies import size_of
+from umbel.flower.spill import Spill, real_disk
 from umbel.profiling.estimates import LEAST_CORES, Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
-from umbel.rounds.tracker import RoundTracker, Sending
-from umbel.runs.events import CallSummary, Failure
+from umbel.rounds.tracker import RoundTracker, Sending, category
+from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
+from umbel.simulation.calibration import Calibration
 from umbel.simulation.settings import Settings
-from umbel.units import format_count
+from umbel.units import MB
 from umbel.workers.crew import Limits
 from umbel.workers.nursery import Nursery, most_possible_workers
 from umbel.workers.pool import Ending, Pool, Task
+from umbel.workers.states import NodeStates
 
+_MOST_HELD_BYTES = 64 * MB
 _PROGRESS_SECONDS = 0.1
 
 
@@ -47,8 +52,12 @@ class Federation:
         tracker: RoundTracker,
         emit: Callable[[object], None],
         nursery: Nursery,
+        nodes: NodeStates,
+        calibration: Calibration,
     ) -> None:
-        self._seed = settings.seed
+        self._settings = settings
+        self._folder = folder
+        self._calibration = calibration
         self._tracker = tracker
         self._emit = emit
         self._profiles = ProfileLog(folder)
@@ -57,13 +66,16 @@ class Federation:
         self._lock = threading.Lock()
         self._awaited: dict[str, _Awaited] = {}
         self._stopped: BaseException | None = None
-        self._places: set[str] = set()
-        self._calls: Counter[str] = Counter()
-        self._successes: Counter[str] = Counter()
+        self._held_bytes = 0
+        self._has_own_loop = False
         limits = Limits(
             settings.cores, settings.memory_bytes, _most_workers(settings), settings.memory_is_given
         )
-        self._pool = Pool(nursery, limits, _estimates(settings), self, profiling=settings.profiling)
+        estimates = _estimates(settings)
+        for client, message_type, profile in read_profiles(folder):  # of a run that is resumed
+            self._profiles.count(message_type, profile)
+            estimates.learn(client, message_type, profile)
+        self._pool = Pool(nursery, limits, estimates, nodes, self, profiling=settings.profiling)
 
     def __enter__(self) -> Self:
         return self
@@ -84,32 +96,23 @@ class Federation:
         """The profiles in brief."""
         return self._profiles.summaries()
 
-    def require_success(self) -> None:
-        """Raise if nothing was trained, or, in a run without training, nothing answered at all."""
-        training = [name for name in self._calls if name.partition(".")[0] == "train"]
-        names = training or list(self._calls)
-        if names and not any(self._successes[name] for name in names):
-            calls = format_count(sum(self._calls[name] for name in names), "call")
-            raise RunError(
-                f"every client failed: no reply to {calls}{' to train' if training else ''} "
-                "was usable"
-            )
-        if self._tracker.trained_in_vain:  # as under SecAgg+, whose key exchange is training too
-            raise RunError("every client failed: none came to the end of a round's training")
-
     def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
         """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
         distinct = {id(message.content): message.content for message in messages}
         contents = {key: pack(content) for key, content in distinct.items()}
+        sizes = {key: size_of(content) for key, content in distinct.items()}
         sendings = [
-            Sending(client_of(m.dst_node_id), m.message_type, m.group_id)
-            for m in (message.metadata for message in messages)
+            Sending(client_of(m.dst_node_id), m.message_type, m.group_id, sizes[id(content)])
+            for m, content in ((message.metadata, message.content) for message in messages)
         ]
+        self._check_loop(sendings)
         number, turns = self._tracker.sent(sendings)
         tasks, awaited = [], {}
-        for message, (client, message_type, _), turn in zip(messages, sendings, turns, strict=True):
+        for message, (client, message_type, *_), turn in zip(
+            messages, sendings, turns, strict=True
+        ):
             metadata = copy.copy(message.metadata)
-            seed_key = (self._seed, client, message_type, *turn)
+            seed_key = (self._settings.seed, client, message_type, *turn)
             limit = metadata.ttl if timeout is None else min(timeout, metadata.ttl)
             call = Call(client, metadata, contents[id(message.content)], seed_key)
             tasks.append(Task(call, limit))
@@ -117,6 +120,9 @@ class Federation:
         with self._lock:
             if self._stopped:
                 raise self._stopped
+            if not self._awaited:
+                self._held_bytes = 0  # the app has been handed the earlier replies
+                self._pool.note_replies(0)
             self._awaited.update(awaited)
             self._pool.submit(tasks)
         self._report_progress()
@@ -139,12 +145,17 @@ class Federation:
                 started=round(ending.started - self._began, 6),
             )
         if fault:
-            self._report_failure(call, awaited.round, fault, retried=ending.retried)
+            self._tracker.failed(
+                awaited.round, call.client, call.message_type, fault, retried=ending.retried
+            )
         if ending.retried:
             return
-        self._calls[call.message_type] += 1
-        self._successes[call.message_type] += not fault
-        self._tracker.answered(awaited.round, call.client, call.message_type, usable=not fault)
+        if ending.profile:
+            self._calibration.observe(reply, ending.profile.cpu_seconds)
+        size_bytes = self._hold(reply.content) if reply.has_content() else 0
+        self._tracker.answered(
+            awaited.round, call.client, call.message_type, usable=not fault, size_bytes=size_bytes
+        )
         is_silent = fault and fault.cause == "timeout" and awaited.silent_on_timeout
         if self._report_progress() or len(self._awaited) == 1:
             self._profiles.flush()
@@ -158,21 +169,43 @@ class Federation:
             for awaited in self._awaited.values():
                 awaited.reply.set_exception(error)
 
-    def _report_failure(self, call: Call, number: int, fault: Fault, *, retried: bool) -> None:
-        is_new = bool(fault.place) and fault.place not in self._places and not retried
-        if is_new and fault.place:
-            self._places.add(fault.place)
-        self._emit(
-            Failure(
-                round=number,
-                client=call.client,
-                message_type=call.message_type,
-                cause=fault.cause,
-                reason=fault.reason,
-                traceback=fault.traceback if is_new else None,
-                retried=retried,
+    def _check_loop(self, sendings: Sequence[Sending]) -> None:
+        """Tell an app that trains without Umbel's loop what it cannot have."""
+        settings, tracker = self._settings, self._tracker
+        is_training = any(category(sending.message_type) == "train" for sending in sendings)
+        if self._has_own_loop or tracker.has_looped or not is_training:
+            return
+        self._has_own_loop = True
+        cause = "the app trains in a loop of its own or on the legacy API"
+        resumes = settings.resume and not self._folder.checkpoints_path.exists()
+        if flags := settings.rules.loop_flags + ["--resume"] * resumes:
+            raise InputError(
+                f"{cause}, but {' and '.join(flags)} needs its rounds to be run by "
+                "Strategy.start; leave that out, or use a strategy from flwr.serverapp.strategy"
             )
+        self._emit(OwnLoop())
+        if settings.fleet and any(k.dropout or k.availability < 1 for k in settings.fleet.kinds):
+            tracker.notify(f"{cause}, so no device goes offline or drops out")
+
+    def _hold(self, content: RecordDict) -> int:
+        """Keep a reply in memory while there are few, and else on disk. Returns its size."""
+        size_bytes = size_of(content)
+        most_bytes = min(_MOST_HELD_BYTES, self._settings.memory_bytes // 16)
+        if self._held_bytes + size_bytes > most_bytes and self._spill:
+            self._spill.take(content)
+        else:
+            self._held_bytes += size_bytes
+            self._pool.note_replies(self._held_bytes)
+        return size_bytes
+
+    @cached_property
+    def _spill(self) -> Spill | None:
+        if directory := real_disk(self._folder.path):
+            return Spill(directory)
+        self._tracker.notify(
+            "replies stay in memory, since the run folder is in memory too; put --out on a disk"
         )
+        return None
 
     def _report_progress(self) -> bool:
         if (now := time.monotonic()) < self._next_progress:

@@ -2,13 +2,13 @@
 
 import sys
 
-from umbel.runs.events import Failure, Progress, Round, Start
+from umbel.runs.events import Failure, Notice, Progress, Round, Start
 
 
 class Observer:
     """Is told what happens, on the thread that called `simulate`. Override what you want to hear.
 
-    As it stands, it passes the app's output and tracebacks on to standard error.
+    As it stands, it passes the app's output, tracebacks and notices on to standard error.
     """
 
     def started(self, start: Start) -> None:
@@ -24,8 +24,12 @@ class Observer:
         """A call went wrong."""
         if failure.traceback:
             self.printed(f"{failure.traceback}\n")
-        elif failure.cause != "raised" and not failure.retried:
+        elif failure.cause not in ("raised", "dropout") and not failure.retried:
             self.printed(f"round {failure.round}: {failure.reason}\n")
+
+    def noticed(self, notice: Notice) -> None:
+        """There is something to know that does not stop the run."""
+        self.printed(f"{'warning' if notice.is_warning else 'note'}: {notice.text}\n")
 
     def printed(self, text: str) -> None:
         """The app wrote these lines."""

@@ -31,6 +31,8 @@ class Simulation:
     """The most workers that there were at once."""
     calls: tuple[CallSummary, ...]
     """The profiles in brief. Empty if profiling was off."""
+    simulated_seconds: float | None = None
+    """The length of all rounds on the fleet, or None without one."""
 
     def weights(self) -> "dict[str, NDArray[Any]]":
         """Load the final weights, in the order that the app had them in."""

@@ -1,13 +1,14 @@
 """A simulation's settings, once they are checked."""
 
-import math
-import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from umbel.errors import InputError
 from umbel.flower.project import Project
+from umbel.rounds.rules import Rules
+
+if TYPE_CHECKING:
+    from umbel.fleet.fleet import Fleet
 
 MOST_CLIENTS = 100_000_000
 
@@ -29,11 +30,8 @@ class Settings:
     profiling: bool
     profiles: Path | None
     verbose: bool
-
-
-def whole_number(value: Any, flag: str, least: int = 1, most: float = math.inf) -> int:
-    """Check a count, which may be numpy's kind of integer too."""
-    if hasattr(value, "__index__") and not isinstance(value, bool) and least <= value <= most:
-        return operator.index(value)
-    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
-    raise InputError(f"{flag} is {value!r}; give a whole number {span}")
+    fleet: "Fleet | None"
+    example_time: float | None
+    rules: Rules
+    checkpoints: bool
+    resume: bool

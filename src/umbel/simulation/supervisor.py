@@ -5,16 +5,18 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
 
 import psutil
 
-from umbel.errors import InputError, RunError, UmbelError
-from umbel.runs.events import CallSummary, Failure, Progress, Round, Start
+from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
+from umbel.runs.events import CallSummary, Round
 from umbel.runs.folder import RunFolder
 from umbel.simulation.environment import app_environment
+from umbel.simulation.journal import Event, Journal
 from umbel.simulation.observer import Observer
+from umbel.simulation.resuming import Resumption, why_not_resumable
 from umbel.simulation.settings import Settings
 from umbel.workers.processes import describe_exit, kill_each, kill_group, start_python
 
@@ -33,30 +35,42 @@ class Closing:
 
 
 def supervise(
-    settings: Settings, folder: RunFolder, observer: Observer
+    settings: Settings, folder: RunFolder, claim: int, observer: Observer, resumption: Resumption
 ) -> tuple[tuple[Round, ...], Closing]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
-    engine = _Engine(settings, folder, observer)
+    journal = Journal(folder, observer, resumption.round)
     try:
+        for notice in resumption.notices:
+            journal.take(notice)
+        engine = _Engine(settings, folder, claim, observer, journal)
         try:
             closing = engine.follow()
         finally:
             engine.stop()
             folder.tidy()
+        folder.add_event("end", {"status": "done", "weights_sha256": closing.weights_sha256})
     except BaseException as error:
-        with suppress(RunError):  # a full disk must not hide the first error
-            if not (isinstance(error, InputError) and folder.discard_if_unused()):
+        if not (isinstance(error, InputError) and folder.discard_if_unused()):
+            error.add_note(f"What the run did so far is in {folder.path}")
+            if not isinstance(error, InputError) and not why_not_resumable(folder):
+                vars(error)[RESUMABLE] = folder.path
+            with suppress(RunError):  # a full disk must not hide the first error
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 folder.add_event("end", {"status": status, "error": str(error)})
-                error.add_note(f"What the run did so far is in {folder.path}")
         raise
-    folder.add_event("end", {"status": "done", "weights_sha256": closing.weights_sha256})
-    return tuple(engine.rounds), closing
+    return tuple(journal.rounds), closing
 
 
 class _Engine:
-    def __init__(self, settings: Settings, folder: RunFolder, observer: Observer) -> None:
-        self.rounds: list[Round] = []
+    def __init__(
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        claim: int,
+        observer: Observer,
+        journal: Journal,
+    ) -> None:
+        self._journal = journal
         self._folder = folder
         self._observer = observer
         self._unfinished_line = b""
@@ -68,7 +82,7 @@ class _Engine:
         # A session of its own: Ctrl-C then reaches only us, and we stop the rest in good order.
         self._process = start_python(
             "umbel.simulation.engine",
-            [their_events.fileno(), their_lifeline],
+            [their_events.fileno(), their_lifeline, claim],
             stdout=their_output,
             stderr=their_output,
             env=app_environment(os.environ, settings.threads),
@@ -150,21 +164,11 @@ class _Engine:
             else:
                 self._handle(event)
 
-    def _handle(self, event: Start | Progress | Round | Failure | Closing | UmbelError) -> None:
-        match event:
-            case Start():
-                self._observer.started(event)
-            case Progress():
-                self._observer.progressed(event)
-            case Round():
-                self.rounds.append(event)
-                self._folder.add_event("round", asdict(event))
-                self._observer.round_ended(event)
-            case Failure():
-                self._folder.add_event("failure", asdict(event))
-                self._observer.client_failed(event)
-            case _:
-                self._verdict = event
+    def _handle(self, event: Event | Closing | UmbelError) -> None:
+        if isinstance(event, Closing | UmbelError):
+            self._verdict = event
+        else:
+            self._journal.take(event)
 
     def _relay_output(self) -> bool:
         """Pass on what the app has printed, and say whether there was any."""

@@ -49,7 +49,7 @@ class Crew:
         self.idle: list[Worker] = []
         self.most_workers = 0
         self.reply_bytes = 0
-        """The replies that the server has been given since it last had none to wait for."""
+        """What the server holds in memory of the replies that it is gathering."""
         self._nursery = nursery
         self._selector = selector
         self._hired = 0

@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 
 from umbel.errors import RunError
 from umbel.flower.client import Answer, Call, Fault, NodeState
-from umbel.flower.codec import Packed
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.workers.channel import ClosedError
@@ -22,6 +21,7 @@ from umbel.workers.processes import describe_exit
 from umbel.workers.recovery import ATTEMPTS, second_chance
 from umbel.workers.scheduler import Job, Scheduler
 from umbel.workers.service import Report
+from umbel.workers.states import NodeStates
 from umbel.workers.watchdog import LOOK_SECONDS, Watchdog
 from umbel.workers.worker import Attempt, Worker
 
@@ -64,6 +64,7 @@ class Pool:
         nursery: Nursery,
         limits: Limits,
         estimates: Estimates,
+        nodes: NodeStates,
         listener: Listener,
         *,
         profiling: bool,
@@ -80,7 +81,7 @@ class Pool:
         self._bell_push.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._calls: dict[int, Call] = {}
-        self._nodes: dict[int, NodeState] = {}
+        self._nodes = nodes
         self._numbers = itertools.count()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="umbel-pool", daemon=True)
@@ -95,6 +96,10 @@ class Pool:
     def most_workers(self) -> int:
         """The most workers that there have been at once."""
         return self._crew.most_workers
+
+    def note_replies(self, held_bytes: int) -> None:
+        """Hear how much memory the replies take, which is no client's fault."""
+        self._crew.reply_bytes = held_bytes
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks that were sent together. Safe from any thread."""
@@ -137,8 +142,6 @@ class Pool:
             if (tasks := self._inbox.get()) is None:
                 self._closing = True
                 return
-            if not self._calls:
-                self._crew.reply_bytes = 0
             wave = next(self._numbers)
             for call, limit_seconds in tasks:
                 job = Job(next(self._numbers), call.client, call.message_type, wave, limit_seconds)
@@ -236,14 +239,6 @@ class Pool:
         for job in jobs:
             self._scheduler.retry(job)
 
-    def _keep(self, client: int, answer: Answer) -> None:
-        if isinstance(answer.body, Packed):
-            self._crew.reply_bytes += answer.body.size
-        if answer.node:
-            self._nodes[client] = answer.node
-        else:
-            self._nodes.pop(client, None)
-
     def _end(
         self,
         worker: Worker,
@@ -259,7 +254,7 @@ class Pool:
         if isinstance(outcome, Fault):
             again = second_chance(job, outcome.cause, exit_code)
         else:
-            self._keep(job.client, outcome)
+            self._nodes.put(job.client, outcome.node)
         if again:
             self._scheduler.retry(again)
         else:

@@ -1,0 +1,104 @@
+"""`umbel fleet`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from umbel.cli.text import printable
+from umbel.errors import InputError
+from umbel.files import suggest, write_new
+from umbel.fleet.api import describe_fleet, fleet_presets, import_pings
+from umbel.runs.folder import to_json
+
+UnitOption = Annotated[
+    str | None,
+    Option(metavar="ms|s", help="The unit of a latency matrix.  [default: inferred]"),
+]
+
+
+def show_command(
+    file: Annotated[Path, Argument(hidden=True)],
+    unit: UnitOption = None,
+    at: Annotated[str, Option(metavar="TIME", help="The simulated time to look at.")] = "0s",
+    as_json: Annotated[bool, Option("--json", help="Print it as one JSON object.")] = False,
+) -> None:
+    """Show a fleet's devices, its latencies and its best aggregator.
+
+    FILE is a fleet file, a latency matrix or the name of a preset.
+
+    \b
+    Example:
+      umbel fleet show four-pis
+    """
+    summary = describe_fleet(file, unit=unit, at=at)
+    for remark in summary.remarks:
+        print(printable(f"note: {remark}"), file=sys.stderr)
+    if as_json:
+        print(to_json(asdict(summary)))
+    else:
+        from umbel.cli.fleet_tables import print_fleet  # Rich is slow to import
+
+        print_fleet(summary)
+
+
+def import_command(
+    captures: Annotated[list[str], Argument(metavar="[NODE=]FILE...", hidden=True)],
+    name: Annotated[
+        list[str] | None,
+        Option(metavar="ADDRESS=NODE", help="The node behind an address. May be repeated."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.toml", help="A new file.  [default: standard output]")
+    ] = None,
+) -> None:
+    """Make a fleet file from saved output of ping.
+
+    Each FILE holds one or more runs of ping, and NODE is the node that ran them ("here" if left
+    out).
+
+    \b
+    Example:
+      umbel fleet import pi-1=pi-1.txt pi-2=pi-2.txt \\
+          --name 10.0.0.1=pi-1 --name 10.0.0.2=pi-2 --out fleet.toml
+    """
+    if out and out.suffix.lower() != ".toml":
+        raise InputError(f"--out is {out}; the name of a fleet file ends in .toml")
+    sources = [
+        ("here", item) if "=" not in item or Path(item).exists() else _pair(item, "NODE=FILE")
+        for item in captures
+    ]
+    text = import_pings(sources, names=dict(_pair(item, "ADDRESS=NODE") for item in name or ()))
+    if out:
+        write_new(out, text)
+        print(printable(f"Wrote {out}"))
+    else:
+        print(text, end="")
+
+
+def presets_command(name: Annotated[str | None, Argument(hidden=True)] = None) -> None:
+    """List the fleets that come with Umbel, or print the one called NAME.
+
+    \b
+    Example:
+      umbel fleet presets phones > fleet.toml
+    """
+    presets = fleet_presets()
+    if name is None:
+        for key, text in presets.items():
+            print(f"{key:<10}{text.splitlines()[0].removeprefix('# ')}")
+    elif name in presets:
+        print(presets[name], end="")
+    else:
+        raise InputError(
+            f'there is no preset "{name}"; {suggest(name, list(presets), "there are")}'
+        )
+
+
+def _pair(text: str, form: str) -> tuple[str, str]:
+    left, _, right = text.partition("=")
+    if not (left.strip() and right.strip()):
+        raise InputError(f'cannot read "{text}"; write {form}')
+    return left, right

@@ -1,0 +1,96 @@
+"""Kinds of device, and the single devices that are drawn from them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Kind:
+    """One `[[device]]` of a fleet file. docs/fleet.md explains the fields."""
+
+    name: str
+    count: int = 1
+    is_counted: bool = False
+    """Whether it stands for many, and so scales with `--clients`."""
+    example_seconds: float | None = None
+    speed: float = 1.0
+    compute_spread: float = 0.0
+    ram_bytes: int | None = None
+    flash_bytes: int | None = None
+    uplink_bps: float = math.inf
+    downlink_bps: float = math.inf
+    link_spread: float = 0.0
+    latency_steps: tuple[tuple[float, float], ...] = ((0.0, 0.0),)
+    """From each of these moments on, this round trip."""
+    latency_spread: float = 0.0
+    jitter_seconds: float = 0.0
+    loss: float = 0.0
+    availability: float = 1.0
+    dropout: float = 0.0
+    traits: Mapping[str, object] = field(default_factory=dict)
+
+    def latency_at(self, moment: float) -> float:
+        """The round trip of its own link."""
+        return max(step for step in self.latency_steps if step[0] <= moment)[1]
+
+    def summary(self, moment: float) -> dict[str, object]:
+        """Its figures for a reader, with None for a rate that has no limit."""
+        fields = asdict(self) | {"latency_seconds": self.latency_at(moment)}
+        del fields["is_counted"], fields["latency_steps"]
+        return {name: None if value == math.inf else value for name, value in fields.items()}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Devices:
+    """The figures of every node, indexed by partition id."""
+
+    kind: NDArray[np.intp]
+    example_seconds: Floats
+    """NaN where the fleet gives a `speed` instead."""
+    speed: Floats
+    uplink_bps: Floats
+    downlink_bps: Floats
+    latency_factor: Floats
+    jitter_seconds: Floats
+    loss: Floats
+    availability: Floats
+    dropout: Floats
+
+    @classmethod
+    def draw(cls, kinds: Sequence[Kind], seed: int) -> Self:
+        """Make each kind's devices. A spread is the sigma of a lognormal around the median."""
+        kind = np.repeat(np.arange(len(kinds)), [k.count for k in kinds])
+
+        def each(name: str) -> Floats:
+            return np.array([getattr(k, name) for k in kinds], float)[kind]
+
+        normal = np.random.default_rng(seed).standard_normal((len(kind), 3))
+        slowness = np.exp(each("compute_spread") * normal[:, 0])
+        bandwidth = np.exp(each("link_spread") * normal[:, 1])
+        return cls(
+            kind=kind,
+            example_seconds=each("example_seconds") * slowness,
+            speed=each("speed") / slowness,
+            uplink_bps=each("uplink_bps") * bandwidth,
+            downlink_bps=each("downlink_bps") * bandwidth,
+            latency_factor=np.exp(each("latency_spread") * normal[:, 2]),
+            jitter_seconds=each("jitter_seconds"),
+            loss=each("loss"),
+            availability=each("availability"),
+            dropout=each("dropout"),
+        )
+
+
+def apportion(counts: Sequence[int], total: int) -> list[int]:
+    """Scale counts to a new total. Those with the largest remainders are rounded up."""
+    shares = [divmod(count * total, sum(counts)) for count in counts]
+    by_remainder = sorted(range(len(counts)), key=lambda i: -shares[i][1])
+    raised = set(by_remainder[: total - sum(whole for whole, _ in shares)])
+    return [whole + (i in raised) for i, (whole, _) in enumerate(shares)]

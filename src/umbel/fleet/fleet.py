@@ -1,0 +1,149 @@
+"""A fleet: its nodes, and the links between them at any moment."""
+
+import bisect
+import hashlib
+import math
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.fleet.devices import Devices, Floats, Kind, apportion
+from umbel.fleet.links import Link, Links, Table, apply_changes, fill_gaps, mean_latencies
+from umbel.units import format_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    """The i-th node is `partition-id` i.
+
+    With `changes`, there is a latency table, and one of the nodes aggregates. Without, each node
+    has only its own link, to a server that is none of them.
+    """
+
+    source: str
+    kinds: tuple[Kind, ...]
+    size: int
+    table_names: tuple[str, ...] = ()
+    changes: tuple[Table | Link, ...] = ()
+    """In the order of their moments."""
+    first_aggregator: int | None = None
+    server_uplink_bps: float = math.inf
+    server_downlink_bps: float = math.inf
+    availability_seconds: float = 60.0
+    seed: int = 0
+    remarks: tuple[str, ...] = ()
+    """What its reader had to assume, for the user to hear."""
+
+    @cached_property
+    def devices(self) -> Devices:
+        """The figures of each node."""
+        return Devices.draw(self.kinds, self.seed)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The name of each node."""
+        return self.table_names[: self.size] or tuple(
+            f"{kind.name}-{number}" if kind.is_counted else kind.name
+            for kind in self.kinds
+            for number in range(kind.count)
+        )
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether some device's speed is given only against the machine that simulates it."""
+        return any(kind.example_seconds is None for kind in self.kinds)
+
+    def scaled_to(self, clients: int) -> "Fleet":
+        """The same fleet with this many nodes: counted kinds scale, and others are cut off."""
+        if self.changes and clients > len(self.table_names):
+            raise InputError(
+                f"--clients is {clients:,}, but the latency table of {self.source} has only "
+                f"{format_count(len(self.table_names), 'node')}; lower --clients, or leave it out"
+            )
+        counts = [kind.count for kind in self.kinds if kind.is_counted]
+        singles = len(self.kinds) - len(counts)
+        if not counts and clients > singles:
+            raise InputError(
+                f"--clients is {clients:,}, but {self.source} has only "
+                f"{format_count(singles, 'device')}; lower --clients, or give a device a count"
+            )
+        if (self.first_aggregator or 0) >= clients:
+            raise InputError(
+                f"--clients {clients:,} leaves out the aggregator of {self.source}; "
+                "raise --clients, or name one of the first nodes"
+            )
+        scaled = iter(apportion(counts, max(0, clients - singles)))
+        kinds = [replace(k, count=next(scaled)) if k.is_counted else k for k in self.kinds]
+        if clients < singles:
+            kinds = [kind for kind in kinds if kind.count][:clients]
+        return replace(self, kinds=tuple(kinds), size=clients)
+
+    def epoch_at(self, moment: float) -> int:
+        """A number that changes whenever a link does."""
+        return bisect.bisect_right(self._moments, moment)
+
+    def measured_links(self, moment: float) -> Links:
+        """The links between all pairs, each node's own link included, with the table's gaps."""
+        own = self._own_links(moment)
+        links = _in_series(self._table(moment), Links(*(f[:, None] for f in own)), own)
+        for matrix in links:
+            np.fill_diagonal(matrix, 0)
+        return links
+
+    def links_to(self, aggregator: int | None, moment: float) -> Links:
+        """Each node's link to the aggregator, or to the server. There are no gaps."""
+        if aggregator is None:
+            return self._own_links(moment)
+        rtt_seconds, jitter_seconds, loss = self.measured_links(moment)
+        return Links(
+            *(m[:, aggregator].copy() for m in (fill_gaps(rtt_seconds), jitter_seconds, loss))
+        )
+
+    def mean_latencies(self, moment: float) -> Floats:
+        """Each node's mean round trip to the others."""
+        if self.changes:
+            return mean_latencies(self.measured_links(moment))
+        own = self._own_links(moment).rtt_seconds
+        means: Floats = own + (own.sum() - own) / max(self.size - 1, 1)
+        return means
+
+    def description(self) -> dict[str, object]:
+        """All that a simulation depends on, in a form that can be kept and compared."""
+        digest = hashlib.sha256()
+        for change in self.changes:
+            for figures in change:
+                digest.update(np.nan_to_num(np.asarray(figures, "<f8"), nan=-1).tobytes())
+        return {
+            "device": {kind.name: asdict(kind) for kind in self.kinds},
+            "latency_sha256": digest.hexdigest() if self.changes else None,
+            "first_aggregator": self.first_aggregator,
+            "server_uplink_bps": self.server_uplink_bps,
+            "server_downlink_bps": self.server_downlink_bps,
+            "availability_seconds": self.availability_seconds,
+            "seed": self.seed,
+        }
+
+    @cached_property
+    def _moments(self) -> list[float]:
+        own = {at for kind in self.kinds for at, _ in kind.latency_steps}
+        return sorted(own | {change.at for change in self.changes})
+
+    def _table(self, moment: float) -> Links:
+        table = apply_changes([c for c in self.changes if c.at <= moment], self.size)
+        return table if self.changes else table._replace(rtt_seconds=np.zeros_like(table.loss))
+
+    def _own_links(self, moment: float) -> Links:
+        devices = self.devices
+        medians = np.array([kind.latency_at(moment) for kind in self.kinds])[devices.kind]
+        return Links(medians * devices.latency_factor, devices.jitter_seconds, devices.loss)
+
+
+def _in_series(*hops: Links) -> Links:
+    rtt_seconds, jitter_seconds, loss = hops[0]
+    for hop in hops[1:]:
+        rtt_seconds = rtt_seconds + hop.rtt_seconds
+        jitter_seconds = np.hypot(jitter_seconds, hop.jitter_seconds)
+        loss = 1 - (1 - loss) * (1 - hop.loss)
+    return Links(rtt_seconds, jitter_seconds, loss)

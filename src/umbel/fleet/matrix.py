@@ -1,0 +1,226 @@
+"""Reads a bare matrix of round trips, as people publish and save one."""
+
+import csv
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.files import read_text
+from umbel.fleet.devices import Floats
+from umbel.fleet.links import MOST_TABLE_NODES
+from umbel.units import format_count, format_seconds
+
+UNITS = {"ms": 1e-3, "s": 1.0}
+
+_SEPARATORS = "\t;|, "
+_GAPS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "-1", "-1.0", "?", "*", "x"}
+_GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null"}
+_NUMBER = re.compile(r"(?P<number>\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}(\s*m?s)?")
+_NAMES_MILLISECONDS = re.compile(r"(?<![a-z])(ms|msec|milliseconds)(?![a-z-])")
+_SAMPLE_ROWS = 20
+
+
+class Matrix(NamedTuple):
+    """Round trips in seconds, with NaN for those that were not measured."""
+
+    names: tuple[str, ...] | None
+    rtt_seconds: Floats
+    remarks: tuple[str, ...] = ()
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class _Layout(NamedTuple):
+    title: str
+    header: list[str] | None
+    labels: list[str] | None
+    rows: list[_Row]
+
+
+def read_matrix(file: Path, unit: str | None = None) -> Matrix:
+    """Read the file. `unit` is that of its bare numbers; without one it is inferred."""
+    lines = [
+        (number, line)
+        for number, line in enumerate(read_text(file).splitlines(), start=1)
+        if line.strip() and not re.match(r"\s*#(?!N/A)|sep=.$", line)
+    ]
+    if len(lines) > 2 * MOST_TABLE_NODES:
+        raise InputError(f"{file} has {len(lines):,} rows; the most is {MOST_TABLE_NODES:,} nodes")
+    errors = []
+    for separator in sorted(_SEPARATORS, key=lambda s: -_fit(_split(lines[-_SAMPLE_ROWS:], s))):
+        try:
+            return _to_matrix(_lay_out(_split(lines, separator)), file, unit)
+        except (ValueError, csv.Error) as error:
+            errors.append(error)
+    raise InputError(f"{file}: {errors[0]}")
+
+
+def _split(lines: list[tuple[int, str]], separator: str) -> list[_Row]:
+    rows = []
+    for number, line in lines:
+        if separator == " ":
+            line = re.sub(r"(?<=\d) (?=m?s\b)", "", " ".join(line.split()))
+        try:
+            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        except csv.Error:
+            cells = [line]
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append(_Row(number, cells))
+    return rows
+
+
+def _fit(rows: list[_Row]) -> float:
+    """How well a separator splits these rows into numbers."""
+    return sum(sum(map(_is_value, row[1:])) / (len(row) - 1) for _, row in rows if len(row) > 1)
+
+
+def _is_value(cell: str) -> bool:
+    return cell.lower() in _GAPS or _is_number(cell)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.lower()))
+
+
+def _holds_numbers(row: _Row) -> bool:
+    filled = [cell for cell in row.cells[1:] if cell]
+    has_number = any(map(_is_number, row.cells[1:])) or _is_value(row.cells[0] or "text")
+    return has_number and 2 * sum(map(_is_value, filled)) >= len(filled)
+
+
+def _counts_nodes(cells: list[str]) -> bool:
+    """Whether these are 0, 1, 2... or 1, 2, 3..., as programs label rows and columns."""
+    numbers = [str(number) for number in range(len(cells) + 1)]
+    return len(cells) > 1 and cells in (numbers[:-1], numbers[1:])
+
+
+def _lay_out(rows: list[_Row]) -> _Layout:
+    """Tell the titles, the header and the row labels from the numbers."""
+    body = [index for index, row in enumerate(rows) if _holds_numbers(row)]
+    if len(body) < 1 or len(rows) < 2:
+        raise ValueError("it holds no table of latencies; give a row and a column for each node")
+    first = body[0]
+    titles = [i for i in range(first) if sum(not _is_value(c) for c in rows[i].cells) > 1]
+    if titles and len(rows[titles[-1]].cells) >= len(rows[first].cells) - 1:
+        first = titles[-1] + 1  # the rows between may be of nodes that measured nothing
+    above, rows = rows[:first], rows[first:]
+    while len(rows[-1].cells) == 1 and not _is_value(rows[-1].cells[0]):
+        rows.pop()  # a note under the table
+    header = [cell for cell in above[-1].cells if cell] if above else None
+    top = [cell for cell in rows[0].cells if cell]
+    if _is_numbered_header(top, rows[1:]):
+        header, rows = top, rows[1:]
+    while not any(cells[0] for _, cells in rows) and min(len(r.cells) for r in rows) > len(rows):
+        rows = [_Row(line, cells[1:]) for line, cells in rows]
+    labels: list[str] | None = [cells[0] for _, cells in rows]
+    assert labels is not None
+    is_wide = all(len(cells) > len(rows) for _, cells in rows) and any(r.cells[-1] for r in rows)
+    is_listed = header is not None and header[-len(labels) :] == labels
+    is_text = 2 * sum(map(_is_value, labels)) < len(labels)
+    if is_text or (is_wide and (is_listed or _counts_nodes(labels))):
+        rows = [_Row(line, cells[1:]) for line, cells in rows]
+    else:
+        labels = None
+    return _Layout(" ".join(" ".join(row.cells) for row in above), header, labels, rows)
+
+
+def _is_numbered_header(top: list[str], rows: list[_Row]) -> bool:
+    names = top[-len(rows) :]
+    if len(names) != len(rows) or not rows:
+        return False
+    if len(top) > len(names):  # a word in the corner, above the same ids
+        return not _is_value(top[0]) and names == [cells[0] for _, cells in rows]
+    return _counts_nodes(names)
+
+
+def _to_matrix(layout: _Layout, file: Path, unit: str | None) -> Matrix:
+    size = len(layout.rows)
+    if size > MOST_TABLE_NODES:
+        raise ValueError(f"it has {size:,} rows; the most is {MOST_TABLE_NODES:,} nodes")
+    rows = _square(layout.rows)
+    values = {cell: _value(cell, line) for line, cells in rows for cell in cells}
+    _refuse_doubtful_commas(rows, set(values))
+    table = np.array([[values[cell] for cell in cells] for _, cells in rows])
+    numbers, own_units = table[..., 0], table[..., 1]
+    names, columns = _names(layout)
+    numbers, own_units = numbers[:, columns], own_units[:, columns]
+    numbers[(numbers == 0) | np.eye(size, dtype=bool)] = np.nan
+    if np.isnan(numbers).all():
+        raise ValueError("it has no measurement between two nodes")
+    bare = numbers[np.isnan(own_units) & ~np.isnan(numbers)]
+    remarks: tuple[str, ...] = ()
+    if unit is None and _NAMES_MILLISECONDS.search(f"{file.stem} {layout.title}".lower()):
+        unit = "ms"
+    if unit is None and bare.size:
+        median = float(np.median(bare))
+        unit, other = ("s", "ms") if median < 1 else ("ms", "s")
+        remarks = (
+            f"{file} names no unit, so its median of {median:g} is taken as "
+            f"{format_seconds(median * UNITS[unit])}; if that is wrong, give the unit {other}",
+        )
+    return Matrix(names, numbers * np.nan_to_num(own_units, nan=UNITS[unit or "s"]), remarks)
+
+
+def _square(rows: list[_Row]) -> list[_Row]:
+    size = len(rows)
+    if [len(cells) for _, cells in rows] == list(range(1, size + 1)):  # a lower triangle
+        return [_Row(line, cells + [""] * (size - len(cells))) for line, cells in rows]
+    for line, cells in rows:
+        if len(cells) < size or any(cells[size:]):
+            raise ValueError(
+                f"line {line} has {format_count(len(cells), 'value')}, but there are "
+                f"{format_count(size, 'row')}; give each node a row and a column, "
+                'and write "-" for a pair that was not measured'
+            )
+    return [_Row(line, cells[:size]) for line, cells in rows]
+
+
+def _value(cell: str, line: int) -> tuple[float, float]:
+    """A cell's number, and its own unit in seconds."""
+    if cell.lower() in _GAPS:
+        return math.nan, math.nan
+    match = _NUMBER.fullmatch(cell.lower())
+    if not match or (number := float(match["number"].replace(",", "."))) == math.inf:
+        raise ValueError(
+            f'line {line}: "{cell}" is not a latency; give a number from 0 up, '
+            'or "-" for a pair that was not measured'
+        )
+    return number, UNITS.get(match["unit"], math.nan)
+
+
+def _refuse_doubtful_commas(rows: list[_Row], distinct: set[str]) -> None:
+    """`1,234` is a decimal only if some other cell has a comma that can be nothing else."""
+    with_comma = {cell for cell in distinct if "," in cell}
+    if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
+        line, cell = next((line, c) for line, cells in rows for c in cells if c in with_comma)
+        raise ValueError(
+            f'line {line}: the comma in "{cell}" could mark thousands or decimals; '
+            "write decimals with a point, and thousands with nothing"
+        )
+
+
+def _names(layout: _Layout) -> tuple[tuple[str, ...] | None, list[int]]:
+    """The nodes' names, and the column of each."""
+    size, labels = len(layout.rows), layout.labels
+    fits = layout.header is not None and len(layout.header) in (size, size + bool(labels))
+    header = layout.header[-size:] if layout.header and fits else None
+    names = labels or header
+    for index, name in enumerate(names or ()):
+        if not name or (names and name in names[:index]):
+            problem = f'two nodes are named "{name}"' if name else "a node has no name"
+            raise ValueError(f"line {layout.rows[index].line}: {problem}")
+    columns = list(range(size))
+    if labels and header and set(labels) & set(header):
+        for row, label in zip(layout.rows, labels, strict=True):
+            if label not in header:
+                raise ValueError(f'line {row.line}: "{label}" has a row, but no column')
+        columns = [header.index(label) for label in labels]
+    return (tuple(names) if names else None), columns

@@ -1,0 +1,123 @@
+"""One phase of a round: send, screen, and stop waiting."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.flower.client import Fault, in_place_of
+from umbel.flower.identity import client_of
+from umbel.flower.replies import metrics_in, worth_of
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.privacy import missing_replies
+from umbel.rounds.screening import Screen
+from umbel.rounds.selector import Selector
+from umbel.rounds.tracker import RoundTracker
+from umbel.selection.history import Outcome
+from umbel.selection.stragglers import Cutoff, closing_time
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exchange:
+    """Carries the messages of one strategy."""
+
+    grid: Grid
+    timeout: float | None
+    network: Network
+    selector: Selector
+    tracker: RoundTracker
+    screen: Screen | None
+    adds_noise: bool
+    """Whether the strategy is a wrapper for differential privacy."""
+    needs_worth: bool
+
+    def __call__(self, sent: Iterable[Message], *, is_training: bool) -> list[Message]:
+        """The replies that the strategy is to aggregate. One that is dropped becomes an error.
+
+        One that is late is left out, as after Flower's timeout, and is never seen again.
+        """
+        messages = list(sent)
+        arrivals = self.network.exchange(self.grid, messages, self.timeout)
+        faults = self._faults(messages, arrivals, is_training)
+        is_usable = [a.reply.has_content() and i not in faults for i, a in enumerate(arrivals)]
+        phase = "train" if is_training else "evaluate"
+        cutoff = self.selector.cutoff(phase, len(messages), self.timeout or math.inf)
+        seconds = [arrival.seconds for arrival in arrivals]
+        closing = closing_time(seconds, is_usable, cutoff)
+        self.selector.note_times(phase, [min(s, closing) for s in compress(seconds, is_usable)])
+        late = _late(messages, arrivals, is_usable, closing, cutoff)
+        stopped = {a.client for i, a in enumerate(arrivals) if i in late or a.lost}
+        self.network.close(closing, stopped)
+
+        usable = [a for i, a in enumerate(arrivals) if is_usable[i] and i not in late]
+        replies, withheld = [], []
+        for index, (reply, _, lost) in enumerate(arrivals):
+            if index in late:
+                self.tracker.dropped(reply, None, has_arrived=False)
+                withheld.append(reply)
+            elif fault := faults.get(index):
+                self.tracker.dropped(reply, fault, has_arrived=not lost)
+                replies.append(in_place_of(reply, fault))
+            else:
+                replies.append(reply)
+        if is_training and self.adds_noise:
+            replies = self._keep_private(replies, withheld, int(min(cutoff.enough, len(messages))))
+        if is_training:
+            self._teach(messages, usable, {arrivals[index].client for index in late}, closing)
+        return replies
+
+    def _keep_private(
+        self, replies: list[Message], late: list[Message], wanted: int
+    ) -> list[Message]:
+        """A wrapper scales its noise for `wanted` replies, and discards a round with any error."""
+        usable = [reply for reply in replies if reply.has_content()]
+        if len(usable) >= wanted:
+            return usable
+        replies += [in_place_of(reply, Fault("timeout", "the reply came late")) for reply in late]
+        self.tracker.notify(
+            missing_replies(wanted - len(usable), is_discarded=len(replies) > len(usable)),
+            topic=("noise", self.tracker.number),
+        )
+        return replies
+
+    def _faults(
+        self, messages: Sequence[Message], arrivals: Sequence[Arrival], is_training: bool
+    ) -> dict[int, Fault]:
+        lost = {index: arrival.lost for index, arrival in enumerate(arrivals) if arrival.lost}
+        if not self.screen:
+            return lost
+        replies = [arrival.reply for arrival in arrivals]
+        return self.screen.faults(messages, replies, is_training=is_training) | lost
+
+    def _teach(
+        self, messages: Sequence[Message], usable: Sequence[Arrival], late: set[int], closing: float
+    ) -> None:
+        sent = {client_of(message.metadata.dst_node_id): message.content for message in messages}
+        outcomes = {client: Outcome(client, closing, False, client in late) for client in sent}
+        for arrival in (arrival for arrival in usable if arrival.client in sent):
+            client, content = arrival.client, arrival.reply.content
+            worth = worth_of(content, sent[client]) if self.needs_worth else None
+            outcomes[client] = Outcome(client, arrival.seconds, True, worth=worth)
+        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_worth}
+        self.selector.learn(list(outcomes.values()), metrics)
+
+
+def _late(
+    messages: Sequence[Message],
+    arrivals: Sequence[Arrival],
+    is_usable: Sequence[bool],
+    closing: float,
+    cutoff: Cutoff,
+) -> set[int]:
+    late = {index for index, arrival in enumerate(arrivals) if arrival.seconds > closing}
+    if cutoff.enough < len(arrivals):  # of those that come at the same moment, the first chosen
+        rank = {client_of(m.metadata.dst_node_id): place for place, m in enumerate(messages)}
+        order = sorted(
+            (index for index, good in enumerate(is_usable) if good),
+            key=lambda index: (arrivals[index].seconds, rank.get(arrivals[index].client, 0)),
+        )
+        late.update(order[int(cutoff.enough) :])
+    return late

@@ -1,0 +1,187 @@
+"""Commits the rounds of one call of `Strategy.start`, and brings them back."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.serverapp.strategy import Result
+
+from umbel.errors import InputError
+from umbel.flower.client import NodeState
+from umbel.flower.codec import pack, unpack
+from umbel.flower.seeding import random_state, restore_random_state
+from umbel.flower.state import RestoreError, State
+from umbel.rounds.tracker import RoundTracker
+from umbel.runs.blobs import Document
+from umbel.runs.checkpoints import Changes, Checkpoint, Checkpoints, Position
+from umbel.runs.events import Round
+from umbel.units import format_some
+from umbel.workers.states import NodeStates
+
+
+class Remembering(Protocol):
+    """A part of Umbel whose state goes into each checkpoint."""
+
+    def state(self) -> Mapping[str, object]:
+        """Plain values, and arrays."""
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Training:
+    """What one call of `start` carries from round to round."""
+
+    arrays: ArrayRecord
+    train_config: ConfigRecord
+    evaluate_config: ConfigRecord
+    result: Result = field(default_factory=Result)
+
+    @property
+    def histories(self) -> dict[str, dict[int, MetricRecord]]:
+        """The result's metrics, by their source and then by round."""
+        return {
+            "train": self.result.train_metrics_clientapp,
+            "evaluate": self.result.evaluate_metrics_clientapp,
+            "server": self.result.evaluate_metrics_serverapp,
+        }
+
+
+class Keeper:
+    """`roots` are the app's own objects, which are restored in place."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        call: int,
+        training: Training,
+        roots: Mapping[str, object],
+        parts: Mapping[str, Remembering],
+        nodes: NodeStates,
+        tracker: RoundTracker,
+    ) -> None:
+        self._checkpoints = checkpoints
+        self._call = call
+        self._training = training
+        self._parts = {**parts, "tracker": tracker}
+        self._nodes = nodes
+        self._tracker = tracker
+        self._roots = {
+            **roots,
+            "initial_arrays": training.arrays,
+            "train_config": training.train_config,
+            "evaluate_config": training.evaluate_config,
+        }
+        self._state = State(self._roots)
+        self._rounds: dict[int, Round] = {}
+        self._rounds_table = f"rounds-{call}"
+
+    def commit(self, number: int, finished: Round | None) -> None:
+        """Commit a round, or with no `finished`, its training alone."""
+        training = self._training
+        if finished:
+            self._rounds[number] = finished
+        state = self._state.save(
+            {
+                **self._roots,
+                "strategy_class": type(self._roots["strategy"]).__qualname__,
+                "arrays": training.arrays,
+                "is_trained": training.arrays is training.result.arrays,
+                "random": random_state(),
+                **{name: part.state() for name, part in self._parts.items()},
+            }
+        )
+        self._checkpoints.commit(
+            Position(self._call, number, is_whole=bool(finished)),
+            self._tracker.number - (not finished),
+            state,
+            {
+                "clients": Changes(self._nodes.take_changed(), self._encode_clients),
+                self._rounds_table: Changes(
+                    {number, 0} if number == 1 else {number}, self._encode_rounds
+                ),
+            },
+            lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
+        )
+        if unsaved := self._state.unsaved:
+            self._tracker.notify(
+                f"checkpoints cannot hold {format_some([f'{p} ({k})' for p, k in unsaved.items()])}"
+                ", so resuming this run will need --force",
+                topic=("unsaved", len(unsaved).bit_length()),
+            )
+
+    def restore(self, most_rounds: int) -> Position | None:
+        """Put everything back as the call's last checkpoint has it, if there is one."""
+        if not (checkpoint := self._checkpoints.load(self._call)):
+            return None
+        saved, given = checkpoint.state.tree["strategy_class"], type(self._roots["strategy"])
+        if saved != given.__qualname__ or checkpoint.position.round > most_rounds:
+            raise InputError(
+                f"the run had come to round {checkpoint.position.round} of {saved}, but the app "
+                f"now asks for {most_rounds} rounds of {given.__qualname__}; start a new run"
+            )
+        try:
+            self._restore(checkpoint)
+        except RestoreError as error:
+            raise InputError(f"the checkpoint does not fit the app: {error}") from None
+        return checkpoint.position
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        training = self._training
+        rows = {
+            table: {key: row for keys, layer in layers for key, row in self._decode(keys, layer)}
+            for table, layers in checkpoint.tables.items()
+        }
+        for number, row in sorted(rows[self._rounds_table].items()):
+            for source, metrics in row["metrics"].items():
+                training.histories[source][number] = metrics
+            if row["round"]:
+                self._rounds[number] = Round(**row["round"])
+        self._tracker.replay(list(self._rounds.values()))
+        self._nodes.replace(
+            {
+                client: NodeState(pack(row["state"]), row["node_config"])
+                for client, row in rows["clients"].items()
+                if row
+            }
+        )
+        state = self._state.restore(checkpoint.state)
+        training.arrays = state["arrays"]
+        if state["is_trained"]:
+            training.result.arrays = training.arrays
+        for name, part in self._parts.items():
+            part.restore(state[name])
+        restore_random_state(state["random"])
+
+    def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
+        return list(zip(keys, State().restore(layer).values(), strict=True))
+
+    def _encode(self, rows: Mapping[str, object]) -> Document:
+        plain = State()
+        document = plain.save(rows)
+        self._state.unsaved |= plain.unsaved
+        return document
+
+    def _encode_clients(self, clients: list[int]) -> Document:
+        nodes = {client: self._nodes.get(client) for client in clients}
+        return self._encode(
+            {
+                f"client {client}": node
+                and {"state": unpack(node.state), "node_config": node.node_config}
+                for client, node in nodes.items()
+            }
+        )
+
+    def _encode_rounds(self, numbers: list[int]) -> Document:
+        histories = self._training.histories.items()
+        return self._encode(
+            {
+                f"round {number}": {
+                    "round": asdict(self._rounds[number]) if number in self._rounds else None,
+                    "metrics": {source: h[number] for source, h in histories if number in h},
+                }
+                for number in numbers
+            }
+        )

@@ -1,0 +1,82 @@
+"""What the round loop knows of the way to its clients."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.flower.client import Fault
+from umbel.flower.identity import client_of
+from umbel.selection.history import Clients, Floats
+
+
+class Arrival(NamedTuple):
+    """A reply, and how long after the send it comes."""
+
+    reply: Message
+    seconds: float
+    lost: Fault | None = None
+    """Why the aggregator does not get the reply, but only learns that there is none."""
+
+    @property
+    def client(self) -> int:
+        """Its sender."""
+        return client_of(self.reply.metadata.src_node_id)
+
+
+class Network:
+    """As it stands, a network on which all are online and nothing takes time.
+
+    A subclass gives it a clock, and links that can be probed.
+    """
+
+    def __init__(self, clients: int) -> None:
+        self.clients = clients
+        self.now: float | None = None
+        self.aggregator: int | None = None
+        """The node that has the role, or None for a server that is not a node."""
+
+    def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
+        """A node's name and traits."""
+        return str(client), {}
+
+    def online(self) -> Clients:
+        """The nodes that can be reached now."""
+        return np.arange(self.clients)
+
+    def await_nodes(self, count: int) -> None:
+        """Return once this many are online."""
+
+    def probe(self, number: int) -> tuple[Clients, Floats]:
+        """The nodes that probed the aggregator for this round, and a row of round trips each."""
+        return np.arange(0), np.empty((0, 1))
+
+    def mean_latencies(self) -> Floats:
+        """Each node's mean round trip to the others."""
+        return np.zeros(self.clients)
+
+    def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
+        """How long each node's profile says that it would train and transfer, as one of `count`."""
+        return np.ones(self.clients)
+
+    def hand_over(self, node: int, size_bytes: int) -> None:
+        """Send the model and the strategy's state to a node, which then has the role."""
+        self.aggregator = node
+
+    def exchange(
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None
+    ) -> list[Arrival]:
+        """Send messages and gather what would come back. `close` must follow."""
+        return [Arrival(reply, 0.0) for reply in grid.send_and_receive(messages, timeout=timeout)]
+
+    def close(self, seconds: float, stopped: Collection[int]) -> None:
+        """End the exchange this long after its send. The `stopped` clients never finished."""
+
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""

@@ -1,0 +1,200 @@
+"""The shell around the selection policies: feeds them, and remembers what they need."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from umbel.errors import RunError
+from umbel.flower.identity import client_of, node_of
+from umbel.flower.loading import app_traceback
+from umbel.flower.sampling import Sample
+from umbel.rounds.network import Network
+from umbel.rounds.rules import AUTO, Rules
+from umbel.rounds.tracker import RoundTracker
+from umbel.selection.aggregator import Tenure, review_tenure
+from umbel.selection.clients import Ballot, choose_clients
+from umbel.selection.history import Clients, Floats, History, Outcome
+from umbel.selection.score import Candidate, Score
+from umbel.selection.stragglers import RECENT_ROUNDS, Cutoff, auto_deadline
+from umbel.units import format_count, format_seconds
+
+
+class Selector:
+    """Chooses the aggregator, the clients and the deadline of each round."""
+
+    def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:
+        self.score: Score | None = None
+        self._rules = rules
+        self._seed = seed
+        self._network = network
+        self._tracker = tracker
+        self._history = History.blank(network.clients) if rules.steering_flags else None
+        self._metrics: dict[int, Mapping[str, object]] = {}
+        self._recent_medians: dict[str, list[float]] = {"train": [], "evaluate": []}
+        self._slow_looks = 0
+        self._turns = 0
+        self._guesses: Floats | None = None
+        self._spare_clients = 0
+
+    def place_aggregator(self, handover_bytes: Callable[[], int]) -> None:
+        """Move the role, if it has been badly placed for long enough."""
+        network = self._network
+        if (present := network.aggregator) is None:
+            return
+        means = network.mean_latencies()
+        tenure = Tenure(present, self._slow_looks)
+        node, self._slow_looks = review_tenure(
+            tenure, means, network.online(), self._rules.move_above
+        )
+        if node != present:
+            size_bytes = handover_bytes()
+            network.hand_over(node, size_bytes)
+            self._tracker.moved(size_bytes)
+            self._history = self._history and self._history.after_move()
+            before, after = (
+                f"{network.describe(n)[0]} ({_latency(means[n])})" for n in (present, node)
+            )
+            self._tracker.notify(
+                f"the aggregator moves from {before} to {after}",
+                topic=("move", self._tracker.number),
+                is_warning=False,
+            )
+
+    def sample(self, model_bytes: int, grid: Grid, _least: int, count: int) -> Sample | None:
+        """Answer the strategy's `sample_nodes`, or leave that to Flower."""
+        if self._history is None:
+            return None
+        rules, number = self._rules, self._tracker.number
+        if self._guesses is None:
+            self._history = self._history.after_probes(*self._network.probe(number))
+        nodes = list(grid.get_node_ids())
+        available = np.array([client_of(node) for node in nodes], np.intp)
+        wanted = math.ceil(round(count * (1 + rules.over_select), 6))
+        self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
+        ballot = Ballot(
+            round=number,
+            seed=self._seed,
+            count=wanted,
+            available=available,
+            history=self._history,
+            guessed_busy_seconds=self._guesses,
+            aggregator=self._network.aggregator,
+            scores=self._scores(available, self._history.predicted_seconds(self._guesses)),
+        )
+        clients, excluded, readmitted = choose_clients(
+            rules.select, ballot, rules.max_latency or math.inf
+        )
+        clients = clients[: max(count, len(clients) - readmitted)]  # no spare ones from beyond it
+        self._spare_clients += len(clients) - count
+        if readmitted and len(nodes) - excluded < count + (rules.select == "latency"):
+            self._tracker.notify(
+                f"{excluded:,} of {format_count(len(nodes), 'node')} are over --max-latency, and "
+                f"the strategy wants {count:,}; the nearest of those make up the number",
+                topic="readmitted",
+            )
+        return [node_of(client) for client in clients], nodes
+
+    def cutoff(self, phase: str, asked: int, timeout: float) -> Cutoff:
+        """When to stop waiting for this many messages, of "train" or "evaluate"."""
+        deadline, medians = self._rules.deadline, self._recent_medians[phase]
+        spare = self._spare_clients if phase == "train" else 0
+        return Cutoff(
+            deadline=min(timeout, deadline) if isinstance(deadline, float) else timeout,
+            soft_deadline=auto_deadline(medians) if deadline == AUTO else math.inf,
+            enough=max(1, asked - spare) if spare else math.inf,
+        )
+
+    def note_times(self, phase: str, seconds: Sequence[float]) -> None:
+        """Take in how long the replies of a phase took, the late ones as far as is known."""
+        if seconds:
+            medians = [*self._recent_medians[phase], statistics.median(seconds)]
+            self._recent_medians[phase] = medians[-RECENT_ROUNDS:]
+
+    def learn(
+        self, outcomes: Sequence[Outcome], metrics: Mapping[int, Mapping[str, object]]
+    ) -> None:
+        """Take in a round's training, with the metrics of each usable reply."""
+        if self._history and self._guesses is not None:
+            self._history = self._history.after_round(self._tracker.number, outcomes, self._guesses)
+            self._turns += len(outcomes)
+        elif self._history and outcomes:
+            self._tracker.notify(
+                "the strategy picks its clients by itself, without Flower's sample_nodes, so "
+                f"{' and '.join(self._rules.steering_flags)} changed nothing"
+            )
+        if self.score:
+            self._metrics.update(metrics)
+        self._guesses, self._spare_clients = None, 0
+
+    def warn_of_unused_data(self, *, is_last_round: bool) -> None:
+        """Warn if latency has kept clients out, once all could have had a turn or the run ends."""
+        rules, clients = self._rules, self._network.clients
+        if not self._history or not (rules.select == "latency" or rules.max_latency):
+            return
+        unused = self._history.last_asked == 0
+        if rules.select != "latency":
+            unused &= self._history.rtt_seconds > (rules.max_latency or 0)
+        if (count := int(unused.sum())) and (is_last_round or self._turns >= clients):
+            cause = "--select latency" if rules.select == "latency" else "--max-latency"
+            self._tracker.notify(
+                f"{cause} has never picked {count:,} of the {clients:,} clients, so their data is "
+                "unused, which can cost accuracy"
+                + ("; --select utility leaves none out" if rules.select == "latency" else ""),
+                topic="unused",
+            )
+
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        return {
+            "history": self._history and asdict(self._history),
+            "metrics": self._metrics,
+            "recent_medians": self._recent_medians,
+            "slow_looks": self._slow_looks,
+            "turns": self._turns,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self._history = state["history"] and History(**state["history"])
+        self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
+        self._slow_looks, self._turns = state["slow_looks"], state["turns"]
+
+    def _scores(self, available: Clients, predicted_seconds: Floats) -> Floats | None:
+        if not self.score:
+            return None
+        scores = np.zeros(self._network.clients)
+        for client in available.tolist():
+            name, traits = self._network.describe(client)
+            candidate = Candidate(
+                client=client,
+                name=name,
+                round=self._tracker.number,
+                predicted_seconds=float(predicted_seconds[client]),
+                traits=dict(traits),
+                metrics=dict(self._metrics.get(client, {})),
+            )
+            scores[client] = _ask(self.score, candidate)
+        return scores
+
+
+def _ask(score: Score, candidate: Candidate) -> float:
+    try:
+        factor = score(candidate)
+    except Exception as error:
+        raise RunError(
+            f"--score failed for client {candidate.client}:\n{app_traceback(error)}"
+        ) from None
+    if not (isinstance(factor, int | float | np.number | np.bool_) and 0 <= factor < math.inf):
+        raise RunError(
+            f"--score gave {factor!r} for client {candidate.client}; return a number from 0 up"
+        )
+    return float(factor)
+
+
+def _latency(seconds: float) -> str:
+    return f"mean latency {format_seconds(seconds)}" if seconds < math.inf else "cut off"

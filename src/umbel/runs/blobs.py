@@ -1,0 +1,59 @@
+"""Documents in files that are named by their SHA-256."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from umbel.runs.disk import PARTIAL_SUFFIX, write_whole
+
+_SUFFIX = ".blob"
+
+
+class Document(NamedTuple):
+    """A tree of JSON, and the runs of bytes that it refers to by their index."""
+
+    tree: Any
+    parts: Sequence[bytes] = ()
+
+
+class Blobs:
+    """A blob is one line of JSON, with the tree and the parts' sizes, and then the parts."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def path(self, name: str) -> Path:
+        """Where a blob is."""
+        return self._directory / f"{name}{_SUFFIX}"
+
+    def put(self, document: Document) -> str:
+        """Store a document, and return its name."""
+        head = {"sizes": [len(part) for part in document.parts], "tree": document.tree}
+        parts = [json.dumps(head, separators=(",", ":")).encode() + b"\n", *document.parts]
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part)
+        write_whole(self.path(digest.hexdigest()), parts)
+        return digest.hexdigest()
+
+    def get(self, name: str) -> Document:
+        """Load a document that `is_intact` has passed."""
+        with self.path(name).open("rb") as file:
+            head = json.loads(file.readline())
+            return Document(head["tree"], [file.read(size) for size in head["sizes"]])
+
+    def is_intact(self, name: str) -> bool:
+        """Whether a blob is there, with the bytes that its name promises."""
+        try:
+            with self.path(name).open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() == name
+        except FileNotFoundError:
+            return False
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Delete the other blobs, and what a write that was cut short has left."""
+        for path in self._directory.iterdir():
+            if path.suffix == PARTIAL_SUFFIX or (path.suffix == _SUFFIX and path.stem not in names):
+                path.unlink()

@@ -1,0 +1,201 @@
+"""A run's checkpoints. docs/run-folder.md describes the format.
+
+A checkpoint is a small head that names blobs, and it exists from the moment that its head does.
+What grows with the run, such as the clients' states, is kept in tables of layers, so that a
+commit writes little more than what has changed.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from umbel.errors import InputError
+from umbel.runs.blobs import Blobs, Document
+from umbel.runs.disk import sync_names, write_whole, writing
+
+FORMAT_VERSION = 1
+
+_KEPT = 2  # of the present call; of each earlier one, only the last
+_NAME = re.compile(r"call-(\d+)-round-(\d+)(-trained)?\.json")
+
+
+class Position(NamedTuple):
+    """A point in the run. A call is one call of `Strategy.start`, and has its own rounds."""
+
+    call: int
+    round: int
+    is_whole: bool = True
+    """False between the round's training and its evaluation."""
+
+    @property
+    def file_name(self) -> str:
+        """The name of its head."""
+        return f"call-{self.call}-round-{self.round}{'' if self.is_whole else '-trained'}.json"
+
+
+class Changes(NamedTuple):
+    """The rows of a table that have changed, and how to write any of its rows."""
+
+    keys: set[int]
+    encode: Callable[[list[int]], Document]
+
+
+class Checkpoint(NamedTuple):
+    """What was committed. Each table's layers are its keys and their rows, the oldest first."""
+
+    position: Position
+    state: Document
+    tables: dict[str, list[tuple[list[int], Document]]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Head:
+    format: int = FORMAT_VERSION
+    run_round: int
+    state: str
+    tables: dict[str, list[str]]
+    unsaved: Sequence[str]
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.state, *(name for layers in self.tables.values() for name in layers)]
+
+    def write(self, path: Path) -> None:
+        fields = asdict(self)
+        write_whole(path, [json.dumps(fields | {"sha256": _digest(fields)}, indent=2).encode()])
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None if it is damaged."""
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields.pop("sha256") != _digest(fields):
+                return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return None
+        if fields["format"] != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {fields['format']!r}, and this Umbel reads format "
+                f"{FORMAT_VERSION}; upgrade Umbel"
+            )
+        return cls(**fields)
+
+
+def _digest(fields: object) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _heads_in(directory: Path) -> Iterator[tuple[Position, _Head | None]]:
+    matches = (_NAME.fullmatch(path.name) for path in directory.glob("*.json"))
+    for position in sorted(Position(int(m[1]), int(m[2]), not m[3]) for m in matches if m):
+        yield position, _Head.read(directory / position.file_name)
+
+
+class Recovery(NamedTuple):
+    """Where a run can go on from."""
+
+    round: int = 0
+    """The last round, of the whole run, that need not be repeated."""
+    unsaved: Sequence[str] = ()
+    damage: Sequence[str] = ()
+    """For each checkpoint that is passed over, the file that is damaged."""
+    obsolete: Sequence[Path] = ()
+    """The heads to delete before the run goes on."""
+
+
+def examine(directory: Path) -> Recovery:
+    """Check every checkpoint against its hashes. Nothing is changed."""
+    blobs = Blobs(directory)
+    is_intact = cache(blobs.is_intact)
+    last: _Head | None = None
+    unsaved: dict[str, None] = {}
+    damage: list[str] = []
+    obsolete: list[Path] = []
+    for _, heads in groupby(_heads_in(directory), key=lambda item: item[0].call):
+        is_cut_off = bool(damage)  # an earlier call is repeated, so this one must be too
+        for position, head in heads:
+            path = directory / position.file_name
+            broken = [blobs.path(n) for n in head.blobs if not is_intact(n)] if head else [path]
+            if is_cut_off or broken:
+                obsolete.append(path)
+                damage += [broken[0].name] if not is_cut_off else []
+            elif head:
+                last, damage = head, []
+                unsaved |= dict.fromkeys(head.unsaved)
+    return Recovery(last.run_round if last else 0, list(unsaved), damage, obsolete)
+
+
+class Checkpoints:
+    """Commits and loads. If the folder holds checkpoints, `examine` must have passed them."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._blobs = Blobs(directory)
+        self._heads = {position: head for position, head in _heads_in(directory) if head}
+        self._layers: dict[str, list[tuple[str, set[int]]]] = {}
+
+    def load(self, call: int) -> Checkpoint | None:
+        """The last checkpoint of a call. The next commit builds on it."""
+        if not (position := max((p for p in self._heads if p.call == call), default=None)):
+            return None
+        head = self._heads[position]
+        tables: dict[str, list[tuple[list[int], Document]]] = {name: [] for name in head.tables}
+        self._layers = {name: [] for name in head.tables}
+        for table, names in head.tables.items():
+            for name in names:
+                tree, parts = self._blobs.get(name)
+                tables[table].append((tree["keys"], Document(tree["rows"], parts)))
+                self._layers[table].append((name, set(tree["keys"])))
+        return Checkpoint(position, self._blobs.get(head.state), tables)
+
+    def commit(
+        self,
+        position: Position,
+        run_round: int,
+        state: Document,
+        tables: Mapping[str, Changes],
+        unsaved: Callable[[], Sequence[str]],
+    ) -> None:
+        """Store a checkpoint, and then delete those that are no longer needed.
+
+        `run_round` is the last whole round, counted over all calls. `unsaved` is asked, once the
+        tables are written, for the names of what had to be left out.
+        """
+        with writing(self._directory):
+            # It holds clients' states, and sums that have had no noise added yet.
+            self._directory.mkdir(mode=0o700, exist_ok=True)
+            self._layers = {name: self._stack(name, changes) for name, changes in tables.items()}
+            head = _Head(
+                run_round=run_round,
+                state=self._blobs.put(state),
+                tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
+                unsaved=unsaved(),
+            )
+            head.write(self._directory / position.file_name)
+            sync_names(self._directory)
+            self._heads[position] = head
+            self._prune(position.call)
+
+    def _stack(self, table: str, changes: Changes) -> list[tuple[str, set[int]]]:
+        """Add a layer. It swallows those not much larger than itself, so there are O(log n)."""
+        layers, keys = list(self._layers.get(table, [])), set(changes.keys)
+        if not keys:
+            return layers
+        while layers and len(layers[-1][1]) <= 2 * len(keys):
+            keys |= layers.pop()[1]
+        rows, parts = changes.encode(sorted(keys))
+        name = self._blobs.put(Document({"keys": sorted(keys), "rows": rows}, parts))
+        return [*layers, (name, keys)]
+
+    def _prune(self, present_call: int) -> None:
+        for call, positions in groupby(sorted(self._heads), key=lambda position: position.call):
+            for position in list(positions)[: -_KEPT if call >= present_call else -1]:
+                (self._directory / position.file_name).unlink()
+                del self._heads[position]
+        self._blobs.keep_only({name for head in self._heads.values() for name in head.blobs})

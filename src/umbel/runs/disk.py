@@ -1,0 +1,43 @@
+"""Writes that are whole or absent, whenever the process or the machine stops."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from umbel.errors import RunError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write, such as a full disk, into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, parts: Iterable[bytes]) -> None:
+    """Write a file under another name, and rename it once it is on the disk."""
+    partial = path.with_suffix(PARTIAL_SUFFIX)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def sync_names(directory: Path) -> None:
+    """Make the renames in a folder last."""
+    with suppress(OSError):  # some file systems cannot sync a folder
+        fd = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

@@ -1,0 +1,36 @@
+"""A client mod that reports what each call used."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+
+from flwr.app import ConfigRecord, Context, Message
+
+from umbel.profiling.monitor import Monitor
+
+PROFILE_KEY = "umbel-profile"
+
+
+def profile_mod(
+    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+) -> Message:
+    """Add the call's profile to its reply, as the record `umbel-profile`.
+
+    It is a `ConfigRecord`, since Flower's strategies allow a reply only one `MetricRecord`.
+    """
+    monitor = _monitor(os.getpid())
+    monitor.start()
+    try:
+        reply = call_next(message, context)
+    finally:
+        profile = monitor.stop()
+    if profile and reply.has_content():
+        figures = {name: value for name, value in profile._asdict().items() if value is not None}
+        reply.content[PROFILE_KEY] = ConfigRecord(figures)
+    return reply
+
+
+@cache
+def _monitor(_pid: int) -> Monitor:
+    """One for each process, since a forked child would read its parent's figures."""
+    return Monitor()

@@ -1,0 +1,139 @@
+"""A strategy wrapper that picks clients by how quickly they have answered."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any, cast
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from umbel.errors import InputError
+from umbel.flower.replies import worth_of
+from umbel.flower.sampling import Sample, flowers_sample, hook_sampling, steering
+from umbel.flower.strategies import privacy_of
+from umbel.rounds.privacy import refuse_leaking_selection
+from umbel.selection.clients import Ballot, choose_clients
+from umbel.selection.history import History, Outcome
+from umbel.stock.mod import PROFILE_KEY
+from umbel.stock.timing import TimingGrid
+from umbel.units import whole_number
+
+
+class SelectByResponseTime(Strategy):
+    """Wraps a strategy, which still says how many clients train, and still aggregates.
+
+    A node's time is learned only when it trains, so each is tried once before any is tried twice.
+
+    Args:
+        strategy: One that samples as `FedAvg` does. A privacy wrapper goes inside this one.
+        select: "utility" weighs time against what a client's data is worth, and starves no one.
+            "latency" always takes the quickest.
+        seed: For the draws of "utility".
+    """
+
+    def __init__(self, strategy: Strategy, *, select: str = "utility", seed: int = 0) -> None:
+        if select not in ("utility", "latency"):
+            raise InputError(f'select is {select!r}; give "utility" or "latency"')
+        refuse_leaking_selection(select, privacy_of(strategy), 'select="{}"')
+        self.strategy = strategy
+        self.response_seconds: dict[int, float] = {}
+        """How long each node's last training took, from the send to the reply."""
+        self.profiles: dict[int, dict[str, Any]] = {}
+        """What each node's last training used, if the ClientApp has `profile_mod`."""
+        self._select = select
+        self._seed = whole_number(seed, "seed", least=0)
+        self._places: dict[int, int] = {}
+        self._history = History.blank(0)
+        self._rounds = 0
+        self._sent: dict[int, RecordDict] = {}
+        self._grid: TimingGrid | None = None
+
+    def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
+        """Run the rounds, as `Strategy.start` does."""
+        hook_sampling(self.strategy)
+        self._grid = TimingGrid(grid)
+        return super().start(cast(Grid, self._grid), *args, **kwargs)
+
+    def summary(self) -> None:
+        """Log the settings."""
+        logging.getLogger("flwr").info("\t├──> Selection by response time: %s", self._select)
+        self.strategy.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """The wrapped strategy's messages, for the clients that are chosen here."""
+        if self._grid is None:
+            raise InputError("SelectByResponseTime must be the outermost strategy: call its start")
+        self._rounds += 1
+        with steering(self._sample):
+            messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
+        self._sent = {message.metadata.dst_node_id: message.content for message in messages}
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Learn from the replies, and have the wrapped strategy aggregate them."""
+        replies = list(replies)
+        self._learn({reply.metadata.src_node_id: reply for reply in replies})
+        return self.strategy.aggregate_train(server_round, replies)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Evaluation stays uniform."""
+        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """As the wrapped strategy has it."""
+        return self.strategy.aggregate_evaluate(server_round, replies)
+
+    def _sample(self, grid: Grid, least: int, count: int) -> Sample:
+        _, nodes = flowers_sample(grid, least, 0)  # it waits until there are enough
+        places = np.array([self._place(node) for node in sorted(nodes)], np.intp)
+        is_new = self._history.last_asked[places] == 0
+        newcomers = self._choose("random", places[is_new], count)
+        others = self._choose(self._select, places[~is_new], count - len(newcomers))
+        known = list(self._places)
+        return [known[place] for place in newcomers + others], nodes
+
+    def _choose(self, policy: str, places: Any, count: int) -> list[int]:
+        ballot = Ballot(
+            round=self._rounds,
+            seed=self._seed,
+            count=count,
+            available=places,
+            history=self._history,
+            guessed_busy_seconds=np.zeros(len(self._places)),
+        )
+        return choose_clients(policy, ballot).clients if count else []
+
+    def _place(self, node: int) -> int:
+        """Flower's node ids are random, and the policies want numbers from 0."""
+        if node not in self._places:
+            self._places[node] = len(self._places)
+            self._history = self._history.widened(len(self._places))
+        return self._places[node]
+
+    def _learn(self, replies: dict[int, Message]) -> None:
+        assert self._grid is not None
+        outcomes, probes = [], []
+        for node, sent in self._sent.items():
+            reply, seconds = replies.get(node), self._grid.seconds[node]
+            content = reply.content if reply and reply.has_content() else None
+            worth = worth_of(content, sent) if content and self._select == "utility" else None
+            outcomes.append(Outcome(self._place(node), 0.0, content is not None, worth=worth))
+            probes.append([np.nan if content is None else seconds])
+            self.response_seconds[node] = seconds
+            if content and PROFILE_KEY in content:
+                self.profiles[node] = dict(content[PROFILE_KEY])
+        # Link and computing cannot be told apart here, so the whole time counts as latency.
+        places = np.array([outcome.client for outcome in outcomes], np.intp)
+        history = self._history.after_probes(places, np.reshape(probes, (-1, 1)))
+        self._history = history.after_round(self._rounds, outcomes, np.zeros(len(self._places)))
+        self._sent = {}

@@ -1,0 +1,47 @@
+"""A Grid that notes how long each reply took."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+_LEAST_PAUSE_SECONDS = 0.05
+_MOST_PAUSE_SECONDS = 3.0  # Flower's own
+_PRECISION = 0.02
+
+
+class TimingGrid:
+    """Times replies on the server's clock, which a node's own may be far from.
+
+    Flower looks for replies every three seconds, so this waits for them by itself.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self.seconds: dict[int, float] = {}
+        """By node, for the last messages. Of one that gave no reply, the time that was waited."""
+        self._grid = grid
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Send messages, and wait for their replies until the timeout."""
+        batch, began = list(messages), time.monotonic()
+        awaited = set(self._grid.push_messages(batch)) if batch else set()
+        replies: list[Message] = []
+        self.seconds = {}
+        waited = 0.0
+        while awaited and waited < (math.inf if timeout is None else timeout):
+            time.sleep(min(max(_PRECISION * waited, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS))
+            arrived = list(self._grid.pull_messages(awaited))
+            waited = time.monotonic() - began
+            awaited -= {reply.metadata.reply_to_message_id for reply in arrived}
+            self.seconds |= {reply.metadata.src_node_id: waited for reply in arrived}
+            replies += arrived
+        self.seconds = {message.metadata.dst_node_id: waited for message in batch} | self.seconds
+        return replies
