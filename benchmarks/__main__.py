@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.selection import selection
 from benchmarks.suites import SUITES
 from umbel.profiling.machine import usable_cores
 
@@ -27,18 +28,27 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    known = [*SUITES, "selection"]
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; all by default")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--seattle", type=Path, help="SeattleData_1, which selection needs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
+    if "selection" in arguments.suites and not arguments.seattle:
+        parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
+    names = arguments.suites or (known if arguments.seattle else SUITES)
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:
-        prepare(arguments.data, Path(data))
-        for name in arguments.suites or SUITES:
-            head, *rows = SUITES[name](Path(data), arguments.repeats)
+        if set(names) & set(SUITES):
+            prepare(arguments.data, Path(data))
+        for name in names:
+            if name == "selection":
+                head, *rows = selection(arguments.seattle, Path(data))
+            else:
+                head, *rows = SUITES[name](Path(data), arguments.repeats)
             lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
             print("", *lines, sep="\n", flush=True)
 

@@ -104,6 +104,27 @@ def scale(data: Path, repeats: int) -> Table:
     yield ["`empty`, 100,000 clients: round 200", around("many", 200)]
 
 
+def memory(data: Path, repeats: int) -> Table:
+    """The peak of the whole process tree, as the clients of a round grow, and against Flower."""
+    large = Workload("large", 100, 20, data)
+    runs = {
+        "20 updates of 20 MB": (umbel(), Workload("medium", 200, 20, data)),
+        "200 updates of 20 MB": (umbel(), Workload("medium", 200, 200, data)),
+        "`large`, Flower, num_cpus=1": (flower(1), large),
+        "`large`, Flower, num_cpus=2": (flower(2), large),
+        "`large`, Umbel": (umbel(), large),
+    }
+    samples = _in_turn(
+        {label: partial(measure, *run, watch_memory=True) for label, run in runs.items()}, repeats
+    )
+    few, _, *flowers, _ = (_median(timings, "peak_bytes") for timings in samples.values())
+    yield ["Memory", "Peak, MB", "Ratio"]
+    for label, timings in samples.items():
+        peak, base = _median(timings, "peak_bytes"), min(flowers) if "large" in label else few
+        low, high = (pick(run.peak_bytes for run in timings) / MB for pick in (min, max))
+        yield [label, f"{peak / MB:,.0f} ({low:,.0f} to {high:,.0f})", f"{peak / base:.2f}x"]
+
+
 def profiler(data: Path, repeats: int) -> Table:
     """What measuring costs."""
     ratios = [overhead(Workload("cnn", 100, 20, data)) for _ in range(repeats)]
@@ -118,6 +139,7 @@ SUITES: dict[str, Callable[[Path, int], Table]] = {
     "large": partial(speed, "large", 100, 20),
     "mixed": mixed,
     "scale": scale,
+    "memory": memory,
     "profiler": profiler,
 }
 

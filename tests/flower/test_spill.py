@@ -6,34 +6,34 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array
 
-from umbel.flower.spill import Spill, install_spilled_arrays, is_spilled, real_disk
+from umbel.flower.spill import (
+    SpillFile,
+    append,
+    array_of,
+    install_spilled_arrays,
+    is_spilled,
+    real_disk,
+)
 
 
 @pytest.fixture
-def spilled(tmp_path):
+def file(tmp_path):
     install_spilled_arrays()
-    spill = Spill(tmp_path)
-
-    def spilled(fill):
-        content = RecordDict({"arrays": ArrayRecord([np.full(1000, float(fill))])})
-        spill.take(content)
-        assert is_spilled(content["arrays"]["0"])
-        return content["arrays"]["0"]
-
-    yield spilled
+    yield SpillFile(tmp_path)
     del Array.__getattr__, Array.__getstate__
 
 
-def spill_bytes(directory):
-    fds = Path("/proc/self/fd").iterdir()
-    (file,) = (fd for fd in fds if str(fd.resolve()).startswith(f"{directory}/"))
-    return file.stat().st_size
+def spilled(file, fill):
+    plain = Array(np.full(1000, float(fill)))
+    (extent,) = file.redeem(append(file.fd, [plain.data]))
+    return array_of(plain.dtype, plain.shape, plain.stype, extent)
 
 
-def test_spilled_array_behaves_as_one_in_memory(spilled):
-    array, plain = spilled(3), Array(np.full(1000, 3.0))
+def test_spilled_array_behaves_as_one_in_memory(file):
+    array, plain = spilled(file, 3), Array(np.full(1000, 3.0))
+    assert is_spilled(array)
     copies = copy.copy(array), copy.deepcopy(array), pickle.loads(pickle.dumps(array))
     assert all(other == plain for other in (array, *copies))
     assert array.numpy().sum() == 3000
@@ -42,13 +42,17 @@ def test_spilled_array_behaves_as_one_in_memory(spilled):
     assert (array.data, is_spilled(array)) == (b"new", False)
 
 
-def test_space_is_used_again_while_a_reply_that_is_kept_stays_whole(spilled, tmp_path):
-    kept = spilled(7)
+def test_space_is_given_back_while_a_reply_that_is_kept_stays_whole(file, tmp_path):
+    kept = spilled(file, 7)
     for fill in range(50):
-        assert spilled(fill).numpy()[0] == fill
-    assert kept.numpy()[0] == 7
-    assert spill_bytes(tmp_path) == 2 * len(kept.data)
+        assert spilled(file, fill).numpy()[0] == fill
+        file.rewind_if_unused()
+    assert set(kept.numpy()) == {7}
+    assert os.fstat(file.fd).st_blocks * 512 < 3 * len(kept.data)
     assert not list(tmp_path.iterdir())
+    del kept
+    file.rewind_if_unused()
+    assert os.fstat(file.fd).st_size == 0
 
 
 def test_tmpfs_is_never_spilled_to(tmp_path):

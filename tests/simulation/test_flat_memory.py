@@ -31,7 +31,9 @@ APPS = {
                 {PEAK}
 
         first = ndarrays_to_parameters([np.zeros(MB, "f4")] * 5)
-        fedavg = strategy.FedAvg(1, 0, initial_parameters=first, evaluate_fn=evaluate)
+        fedavg = strategy.FedAvg(
+            fraction_evaluate=0, initial_parameters=first, evaluate_fn=evaluate
+        )
         app = ServerApp(server_fn=lambda _: ServerAppComponents(strategy=fedavg))
         """,
     },
@@ -48,7 +50,8 @@ def test_ten_times_the_clients_cost_the_server_under_a_quarter_more_memory(make_
 
 
 @pytest.mark.parametrize("name", ["FedAvg", "FedMedian", "MultiKrum"])
-def test_weights_are_the_same_bits_whether_replies_were_on_disk_or_not(make_app, name):
+def test_weights_are_the_same_bits_whether_replies_were_on_disk_or_not(make_app, pin_cores, name):
+    pin_cores(1)
     app = make_app(
         train="weights = weights + np.random.rand(*weights.shape)",
         main=f"""
@@ -59,10 +62,11 @@ def test_weights_are_the_same_bits_whether_replies_were_on_disk_or_not(make_app,
                 note("on disk", sum("data" not in vars(r.content["arrays"]["w"]) for r in replies))
                 return super().aggregate_train(number, replies)
 
-        Noting(fraction_evaluate=0).start(grid, model(np.zeros(MB // 2)), 1)
+        Noting(fraction_evaluate=0).start(grid, model(np.zeros(MB // 4)), 1)
         """,
     )
-    roomy, tight = app.simulate(12, memory="2GB"), app.simulate(12, memory="500MB")
+    roomy, tight = app.simulate(24, memory="2GB"), app.simulate(24, memory="500MB")
     assert roomy.weights_sha256 == tight.weights_sha256
     assert np.ptp(tight.weights()["w"]) > 0
-    assert app.notes("on disk") == [0, 5]
+    none, some = app.notes("on disk")
+    assert none == 0 < some

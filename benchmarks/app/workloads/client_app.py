@@ -13,12 +13,12 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Train on this client's share, or only touch the weights in `large` and `empty`."""
+    """Train on this client's share, or only touch the weights in `large`, `medium` and `empty`."""
     began = time.time()
     workload = str(context.run_config["workload"])
     client = int(context.node_config["partition-id"])
     weights = message.content.array_records["arrays"].to_torch_state_dict()
-    if workload in ("large", "empty"):
+    if workload in ("large", "medium", "empty"):
         for tensor in weights.values():
             tensor[0] += client
         return _reply(message, weights, 1, began)

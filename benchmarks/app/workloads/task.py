@@ -29,10 +29,12 @@ def build_model(workload: str) -> nn.Module:
 
 
 def initial_weights(workload: str) -> dict[str, torch.Tensor]:
-    """The weights of round 0. Those of `large` are 44.8 MB in 60 tensors."""
+    """The weights of round 0. Those of `large` are 44.8 MB, and those of `medium` 20 MB."""
     torch.manual_seed(0)
     if workload == "large":
         return {f"layer{i}": torch.randn(186_667) for i in range(60)}
+    if workload == "medium":
+        return {f"layer{i}": torch.randn(250_000) for i in range(20)}
     if workload == "empty":
         return {"layer": torch.zeros(10)}
     return build_model(workload).state_dict()

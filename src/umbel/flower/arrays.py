@@ -56,15 +56,13 @@ def to_numpy(array: Array) -> NDArray[Any]:
     return stock_to_numpy(array) if view is None else view.copy()
 
 
-def values_of(array: Array) -> NDArray[Any] | None:
-    """Its values, not to be written to, or None if they are not in numpy's format.
+def values_of(data: bytes) -> NDArray[Any] | None:
+    """An array's values, not to be written to, or None if they are not in numpy's format.
 
     A legacy array carries no shape and any `stype`, so the bytes themselves are asked.
     """
-    data = array.data
-    if (view := _view(data)) is not None or bytes(
-        data[: len(npy.MAGIC_PREFIX)]
-    ) != npy.MAGIC_PREFIX:
+    view = _view(data)
+    if view is not None or bytes(data[: len(npy.MAGIC_PREFIX)]) != npy.MAGIC_PREFIX:
         return view
     try:
         values: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
@@ -73,9 +71,9 @@ def values_of(array: Array) -> NDArray[Any] | None:
     return values
 
 
-def facts_of(array: Array) -> Facts:
+def facts_of(data: bytes) -> Facts:
     """Look at all of an array's values."""
-    if (values := values_of(array)) is None:
+    if (values := values_of(data)) is None:
         return Facts(None, True)
     return Facts(values.shape, values.dtype.kind not in "fc" or bool(np.isfinite(values).all()))
 

@@ -1,6 +1,7 @@
 """One call of a ClientApp, and the reply that the server gets for it."""
 
 import traceback
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flwr.app import Context, Error, Message, Metadata, UserConfig
@@ -11,6 +12,7 @@ from umbel.flower.identity import act_as, client_context
 from umbel.flower.loading import app_traceback, load_client_app
 from umbel.flower.project import Project
 from umbel.flower.seeding import seed_everything
+from umbel.flower.spill import Extent
 from umbel.runs.events import Cause
 
 _ERROR_CODES: dict[Cause, int] = {
@@ -54,6 +56,8 @@ class Answer(NamedTuple):
     metadata: Metadata
     body: Packed | Error
     node: NodeState | None
+    spilled: tuple[bytes | Extent, ...] = ()
+    """The body's blobs, if they went by way of the disk."""
 
     @property
     def blobs(self) -> tuple[bytes, ...]:
@@ -115,7 +119,7 @@ class Client:
 def reply_to(call: Call, outcome: Answer | Fault) -> Message:
     """The message that the server gets: the client's own, or an error reply that names it."""
     if isinstance(outcome, Answer):
-        reply = _message(outcome.metadata, outcome.body)
+        reply = _message(outcome.metadata, outcome.body, outcome.spilled)
     else:
         error = Error(_ERROR_CODES[outcome.cause], outcome.reason)
         reply = Message(error, reply_to=_message(call.metadata, error))
@@ -133,10 +137,13 @@ def set_message_id(message: Message, message_id: str) -> None:
     vars(message.metadata)["_message_id"] = message_id
 
 
-def _message(metadata: Metadata, body: Packed | Error) -> Message:
+def _message(
+    metadata: Metadata, body: Packed | Error, spilled: Sequence[bytes | Extent] = ()
+) -> Message:
     if isinstance(body, Error):
         return Message(error=body, metadata=metadata)  # type: ignore[call-overload,no-any-return]
-    return Message(content=unpack(body), metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    content = unpack(body, spilled)
+    return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
 
 
 def _fault(client: int, error: BaseException) -> Fault:

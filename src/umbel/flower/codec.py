@@ -6,11 +6,12 @@ containers around them, which their receiver is free to change.
 """
 
 import pickle
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from umbel.flower.arrays import new_array
+from umbel.flower.spill import Extent, array_of
 
 
 class Packed(NamedTuple):
@@ -40,15 +41,15 @@ def pack(records: RecordDict) -> Packed:
     return Packed(pickle.dumps(layout, pickle.HIGHEST_PROTOCOL), tuple(blobs))
 
 
-def unpack(packed: Packed) -> RecordDict:
-    """Build the records again."""
+def unpack(packed: Packed, spilled: Sequence[bytes | Extent] = ()) -> RecordDict:
+    """Build the records again, around their own blobs or those that were `spilled`."""
     records = RecordDict()
-    blobs = iter(packed.blobs)
+    blobs = iter(spilled or packed.blobs)
     for name, kind, items in pickle.loads(packed.layout):
         if kind == "arrays":
             records[name] = arrays = ArrayRecord()
             for key, dtype, shape, stype in items:
-                arrays[key] = new_array(dtype, shape, stype, next(blobs))
+                arrays[key] = array_of(dtype, shape, stype, next(blobs))
         else:
             records[name] = MetricRecord(items) if kind == "metrics" else ConfigRecord(items)
     return records

@@ -2,45 +2,130 @@
 
 The strategy's own code then aggregates them, to the same bits as from memory, while only one is
 held at a time. They stay plain `Array`s, so nothing that an app does with them can tell.
+
+Whoever makes a reply appends it to a file and passes on a receipt, so the bytes cross no socket.
 """
 
+import ctypes
 import os
 import tempfile
-from collections import defaultdict, deque
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import psutil
-from flwr.app import Array, RecordDict
+from flwr.app import Array
 
-from umbel.flower.arrays import Facts, arrays_in, facts_of
-from umbel.runs.disk import writing
+from umbel.flower.arrays import Facts, facts_of, new_array
+
+LEAST_BYTES = 1024
+"""Below this, the note of where an array went is about as large as the array."""
 
 _EXTENT = "_umbel_extent"
-_LEAST_BYTES = 1024  # below this, the note of where an array went is about as large as the array
-_IN_MEMORY = ("tmpfs", "ramfs")
+_BLOCK_BYTES = 4096
 _LARGEST_READ_BYTES = 1 << 30
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_IN_MEMORY = ("tmpfs", "ramfs")
+
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
-class _Extent:
-    """Where an array's bytes are. The place is given back when no array refers to it any more."""
+class _Stored(NamedTuple):
+    offset: int
+    size: int
+    facts: Facts
 
-    __slots__ = ("facts", "file", "freed", "offset", "size")
 
-    def __init__(
-        self, file: BinaryIO, offset: int, size: int, facts: Facts, freed: deque[tuple[int, int]]
-    ) -> None:
-        self.file, self.offset, self.size, self.facts, self.freed = file, offset, size, facts, freed
+class Receipt(NamedTuple):
+    """Where the arrays of one reply are. Small ones are in the receipt itself."""
+
+    start: int
+    end: int
+    blobs: tuple[bytes | _Stored, ...]
+
+
+def append(fd: int, blobs: Sequence[bytes]) -> Receipt:
+    """Write arrays to the end of a spill file. Their facts are taken while they are at hand."""
+    start = offset = _whole_blocks(os.fstat(fd).st_size)
+    stored: list[bytes | _Stored] = []
+    for blob in blobs:
+        if len(blob) < LEAST_BYTES:
+            stored.append(blob)
+            continue
+        stored.append(_Stored(offset, len(blob), facts_of(blob)))
+        rest = memoryview(blob)
+        while rest:
+            written = os.pwrite(fd, rest, offset)
+            offset, rest = offset + written, rest[written:]
+    return Receipt(start, _whole_blocks(offset), tuple(stored))
+
+
+def _whole_blocks(size: int) -> int:
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+class SpillFile:
+    """A file without a name, which the system removes however the run ends."""
+
+    def __init__(self, directory: Path) -> None:
+        with tempfile.TemporaryFile(dir=directory) as file:
+            self.fd = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.leases: set[int] = set()
+
+    def redeem(self, receipt: Receipt) -> tuple["bytes | Extent", ...]:
+        """The arrays of a reply. Their space is given back when the last of them is dropped."""
+        lease = _Lease(self, receipt.start, receipt.end)
+        return tuple(Extent(lease, b) if isinstance(b, _Stored) else b for b in receipt.blobs)
+
+    def rewind_if_unused(self) -> None:
+        """Begin at the start again. The writer must be idle, and all its receipts redeemed."""
+        if not self.leases and os.fstat(self.fd).st_size:
+            os.ftruncate(self.fd, 0)
+
+
+class _Lease:
+    def __init__(self, file: SpillFile, start: int, end: int) -> None:
+        self.file = file
+        self._span = ctypes.c_int64(start), ctypes.c_int64(end - start)
+        self._owner = os.getpid()
+        file.leases.add(id(self))
 
     def __del__(self) -> None:
-        self.freed.append((self.size, self.offset))
+        if _fallocate and self._owner == os.getpid():  # not in a child that the app has forked
+            _fallocate(self.file.fd, _PUNCH_HOLE, *self._span)
+        self.file.leases.discard(id(self))  # only now may another thread use the space again
+
+
+class Extent:
+    """The bytes of one array, on disk."""
+
+    __slots__ = ("_lease", "_offset", "_size", "facts")
+
+    def __init__(self, lease: _Lease, stored: _Stored) -> None:
+        self._lease = lease
+        self._offset, self._size, self.facts = stored
+
+    def __len__(self) -> int:
+        return self._size
 
     def read(self) -> bytes:
-        fd, end = self.file.fileno(), self.offset + self.size
-        starts = range(self.offset, end, _LARGEST_READ_BYTES)
+        """Fetch them."""
+        fd, end = self._lease.file.fd, self._offset + self._size
+        starts = range(self._offset, end, _LARGEST_READ_BYTES)
         return b"".join([os.pread(fd, min(_LARGEST_READ_BYTES, end - at), at) for at in starts])
+
+
+def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | Extent) -> Array:
+    """An `Array` whose bytes may be on disk."""
+    if isinstance(data, bytes):
+        return new_array(dtype, shape, stype, data)
+    array = new_array(dtype, shape, stype, b"")
+    del vars(array)["data"]
+    vars(array)[_EXTENT] = data
+    return array
 
 
 def install_spilled_arrays() -> None:
@@ -55,15 +140,11 @@ def install_spilled_arrays() -> None:
         state = {name: value for name, value in vars(array).items() if name != _EXTENT}
         return state | {"data": array.data}
 
-    methods: dict[str, Callable[..., object]] = {
-        "__getattr__": missing,
-        "__getstate__": whole_state,
-    }
-    for name, method in methods.items():
-        setattr(Array, name, method)
+    Array.__getattr__ = missing  # type: ignore[attr-defined]
+    Array.__getstate__ = whole_state  # type: ignore[method-assign,assignment]
 
 
-def _extent(array: Array) -> _Extent | None:
+def _extent(array: Array) -> Extent | None:
     return None if "data" in vars(array) else vars(array).get(_EXTENT)
 
 
@@ -74,69 +155,21 @@ def is_spilled(array: Array) -> bool:
 
 def bytes_of(array: Array) -> int:
     """The length of its data, without reading that."""
-    return extent.size if (extent := _extent(array)) else len(array.data)
+    return len(_extent(array) or array.data)
 
 
 def examine(array: Array) -> Facts:
     """Its facts, without reading it again."""
-    return extent.facts if (extent := _extent(array)) else facts_of(array)
-
-
-class Spill:
-    """One file without a name, which the system removes however the run ends. For one thread."""
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._file: BinaryIO | None = None
-        self._end = 0
-        self._used_bytes = 0
-        self._freed: deque[tuple[int, int]] = deque()  # any thread may add to it
-        self._vacant: dict[int, list[int]] = defaultdict(list)
-
-    def take(self, content: RecordDict) -> None:
-        """Move the bytes of a reply's arrays to the disk."""
-        for record in arrays_in(content).values():
-            for array in record.values():
-                if len(array.data) >= _LEAST_BYTES:
-                    with writing(self._directory / "(the round's replies)"):
-                        vars(array)[_EXTENT] = self._write(array)
-                    del vars(array)["data"]
-
-    def _write(self, array: Array) -> _Extent:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
-        size = len(array.data)
-        offset = self._allot(self._file, size)
-        written = 0
-        while written < size:
-            rest = memoryview(array.data)[written:]
-            written += os.pwrite(self._file.fileno(), rest, offset + written)
-        return _Extent(self._file, offset, size, facts_of(array), self._freed)
-
-    def _allot(self, file: BinaryIO, size: int) -> int:
-        while self._freed:
-            freed_size, offset = self._freed.popleft()
-            self._vacant[freed_size].append(offset)
-            self._used_bytes -= freed_size
-        if not self._used_bytes and self._end:
-            file.truncate(0)  # this also spares the system from writing the last round out
-            self._vacant.clear()
-            self._end = 0
-        self._used_bytes += size
-        if self._vacant.get(size):
-            return self._vacant[size].pop()
-        self._end += size
-        return self._end - size
+    return extent.facts if (extent := _extent(array)) else facts_of(array.data)
 
 
 def real_disk(preferred: Path) -> Path | None:
     """A folder to spill to. A file in a tmpfs is memory by another name."""
     mounts = {Path(p.mountpoint): p.fstype for p in psutil.disk_partitions(all=True)}
-    for directory in (preferred, Path(tempfile.gettempdir()), Path("/var/tmp")):
+    for directory in (preferred, Path(os.environ.get("TMPDIR", "/tmp")), Path("/var/tmp")):
         with suppress(StopIteration):
             resolved = directory.resolve()
-            kind = next(mounts[p] for p in (resolved, *resolved.parents) if p in mounts)
-            if kind in _IN_MEMORY:
+            if next(mounts[p] for p in (resolved, *resolved.parents) if p in mounts) in _IN_MEMORY:
                 continue
         if os.access(directory, os.W_OK):
             return directory

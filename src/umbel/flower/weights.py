@@ -25,7 +25,7 @@ def to_safetensors(arrays: ArrayRecord) -> bytes:
 
 
 def _tensor(array: Array) -> NDArray[Any]:
-    values = values_of(array)
+    values = values_of(array.data)
     if values is not None and values.dtype.kind in "biuf" and values.dtype.itemsize <= 8:
         return np.asarray(values, order="C")  # safetensors ignores strides
     return np.frombuffer(array.data, np.uint8)  # strings, or a model in a format of its own

@@ -169,7 +169,7 @@ def _value_problem(facts: _Examined, reply: RecordDict, model: RecordDict) -> st
 
 def _is_as_finite(returned: Array, sent: Array) -> bool:
     """A model may hold infinities of its own, as in an attention mask."""
-    after, before = values_of(returned), values_of(sent)
+    after, before = values_of(returned.data), values_of(sent.data)
     if after is None or before is None or after.shape != before.shape:
         return False
     is_new = ~np.isfinite(after) & (after != before) & ~(np.isnan(after) & (before != before))

@@ -5,10 +5,9 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import NamedTuple, Self
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 
 from umbel.errors import InputError
 from umbel.flower.client import Call, Fault, reply_to
@@ -17,7 +16,7 @@ from umbel.flower.grid import PendingReply
 from umbel.flower.identity import client_of
 from umbel.flower.legacy import refusal_in
 from umbel.flower.replies import size_of
-from umbel.flower.spill import Spill, real_disk
+from umbel.flower.spill import real_disk
 from umbel.profiling.estimates import LEAST_CORES, Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.tracker import RoundTracker, Sending, category
@@ -25,13 +24,11 @@ from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.simulation.calibration import Calibration
 from umbel.simulation.settings import Settings
-from umbel.units import MB
 from umbel.workers.crew import Limits
 from umbel.workers.nursery import Nursery, most_possible_workers
 from umbel.workers.pool import Ending, Pool, Task
 from umbel.workers.states import NodeStates
 
-_MOST_HELD_BYTES = 64 * MB
 _PROGRESS_SECONDS = 0.1
 
 
@@ -66,10 +63,16 @@ class Federation:
         self._lock = threading.Lock()
         self._awaited: dict[str, _Awaited] = {}
         self._stopped: BaseException | None = None
-        self._held_bytes = 0
         self._has_own_loop = False
+        disk = real_disk(folder.path)
+        self._can_spill = disk is not None
         limits = Limits(
-            settings.cores, settings.memory_bytes, _most_workers(settings), settings.memory_is_given
+            cores=settings.cores,
+            memory_bytes=settings.memory_bytes,
+            workers=_most_workers(settings),
+            binds_server=settings.memory_is_given,
+            spill_directory=disk or folder.path,
+            can_spill=self._can_spill,
         )
         estimates = _estimates(settings)
         for client, message_type, profile in read_profiles(folder):  # of a run that is resumed
@@ -120,9 +123,6 @@ class Federation:
         with self._lock:
             if self._stopped:
                 raise self._stopped
-            if not self._awaited:
-                self._held_bytes = 0  # the app has been handed the earlier replies
-                self._pool.note_replies(0)
             self._awaited.update(awaited)
             self._pool.submit(tasks)
         self._report_progress()
@@ -152,7 +152,11 @@ class Federation:
             return
         if ending.profile:
             self._calibration.observe(reply, ending.profile.cpu_seconds)
-        size_bytes = self._hold(reply.content) if reply.has_content() else 0
+        if not self._can_spill and self._pool.is_full_of_replies:
+            self._tracker.notify(
+                "the run folder is in memory, so replies stay there; put it on a disk"
+            )
+        size_bytes = size_of(reply.content) if reply.has_content() else 0
         self._tracker.answered(
             awaited.round, call.client, call.message_type, usable=not fault, size_bytes=size_bytes
         )
@@ -186,26 +190,6 @@ class Federation:
         self._emit(OwnLoop())
         if settings.fleet and any(k.dropout or k.availability < 1 for k in settings.fleet.kinds):
             tracker.notify(f"{cause}, so no device goes offline or drops out")
-
-    def _hold(self, content: RecordDict) -> int:
-        """Keep a reply in memory while there are few, and else on disk. Returns its size."""
-        size_bytes = size_of(content)
-        most_bytes = min(_MOST_HELD_BYTES, self._settings.memory_bytes // 16)
-        if self._held_bytes + size_bytes > most_bytes and self._spill:
-            self._spill.take(content)
-        else:
-            self._held_bytes += size_bytes
-            self._pool.note_replies(self._held_bytes)
-        return size_bytes
-
-    @cached_property
-    def _spill(self) -> Spill | None:
-        if directory := real_disk(self._folder.path):
-            return Spill(directory)
-        self._tracker.notify(
-            "replies stay in memory, since the run folder is in memory too; put --out on a disk"
-        )
-        return None
 
     def _report_progress(self) -> bool:
         if (now := time.monotonic()) < self._next_progress:

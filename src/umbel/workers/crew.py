@@ -1,12 +1,16 @@
 """The workers that exist, and the account of the cores and memory that they take."""
 
+import math
 import selectors
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from umbel.errors import InputError, RunError, UmbelError
+from umbel.flower.spill import LEAST_BYTES, SpillFile
 from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
+from umbel.runs.disk import writing
 from umbel.units import MB, format_bytes
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import kill_each, kill_group, members_of_group
@@ -19,6 +23,8 @@ from umbel.workers.worker import Worker
 _FRONT_BYTES = 32 * MB
 # What a client can still allocate between two counts, and before a kill takes effect.
 _OVERSHOOT_BYTES = 64 * MB
+_MOST_HELD_BYTES = 64 * MB
+_LARGE_REPLY_BYTES = 4 * MB  # from here on, a file is as quick as the socket
 _GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
 _LAST_SECONDS = 30.0  # and for an idle one at the end of the run
 
@@ -32,6 +38,9 @@ class Limits:
     workers: int
     binds_server: bool
     """Whether the user set the budget, so that the ServerApp may not pass it either."""
+    spill_directory: Path
+    can_spill: bool
+    """False if that folder is itself in memory."""
 
     @property
     def ceiling_bytes(self) -> int:
@@ -49,7 +58,7 @@ class Crew:
         self.idle: list[Worker] = []
         self.most_workers = 0
         self.reply_bytes = 0
-        """What the server holds in memory of the replies that it is gathering."""
+        """What the server holds in memory of the replies since it last had none to wait for."""
         self._nursery = nursery
         self._selector = selector
         self._hired = 0
@@ -65,6 +74,18 @@ class Crew:
     def size(self) -> int:
         """How many workers there are."""
         return len(self.busy) + len(self.idle)
+
+    @property
+    def is_full_of_replies(self) -> bool:
+        """Whether the server holds as many replies in memory as it should."""
+        return self.reply_bytes > min(_MOST_HELD_BYTES, self.limits.memory_bytes // 16)
+
+    @property
+    def spill_from_bytes(self) -> float:
+        """The size from which a reply should now go to disk."""
+        if not self.limits.can_spill:
+            return math.inf
+        return LEAST_BYTES if self.is_full_of_replies else _LARGE_REPLY_BYTES
 
     def describe_room(self) -> str:
         """Say what memory there is, for a client that needs more."""
@@ -173,7 +194,9 @@ class Crew:
 
     def _hire(self) -> Worker:
         self._hired += 1
-        worker = Worker(self._hired, self._nursery.new_worker())
+        with writing(self.limits.spill_directory):
+            spill = SpillFile(self.limits.spill_directory)
+        worker = Worker(self._hired, self._nursery.new_worker(spill))
         self.census.enrol(worker.pid)
         self._selector.register(worker.channel, selectors.EVENT_READ, worker)
         return worker

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from umbel.errors import RunError
+from umbel.flower.spill import SpillFile
 from umbel.workers.channel import ServerEnd, WorkerEnd
 from umbel.workers.processes import (
     die_with,
@@ -32,7 +33,7 @@ from umbel.workers.processes import (
 from umbel.workers.service import Setup, serve
 
 _NUMBER = struct.Struct("i")
-_DESCRIPTORS_FOR_A_WORKER = 4
+_DESCRIPTORS_FOR_A_WORKER = 5
 _ORPHANS_SECONDS = 1.0
 _NEW_WORKER = 0  # any other request is the pid of a worker to reap
 
@@ -42,6 +43,7 @@ class Newborn(NamedTuple):
 
     pid: int
     channel: ServerEnd
+    spill: SpillFile
 
 
 class Nursery:
@@ -54,9 +56,10 @@ class Nursery:
         self._setup = setup
         self._start(inherit=inherit)
 
-    def new_worker(self) -> Newborn:
+    def new_worker(self, spill: SpillFile) -> Newborn:
         """Start a worker. If the nursery was killed, start another first."""
         channel, fds = ServerEnd.open()
+        fds.append(os.dup(spill.fd))
         if (pid := self._ask(_NEW_WORKER, fds)) is None:
             self.close()
             self._start(inherit=False)
@@ -66,7 +69,7 @@ class Nursery:
         if pid is None:
             raise RunError("cannot start a worker: the system is out of memory or of processes")
         self._children.add(pid)
-        return Newborn(pid, channel)
+        return Newborn(pid, channel, spill)
 
     def reap(self, pid: int) -> int | None:
         """Wait until a dying worker is gone, and give its return code if that can be had."""
@@ -130,7 +133,7 @@ def _run(setup: Setup, control: socket.socket) -> None:
     os.setpgid(0, 0)  # until now it had no workers, and could die with the server's group
     lifelines: dict[int, int] = {}
     with suppress(OSError):
-        while (received := socket.recv_fds(control, _NUMBER.size, 3))[0]:
+        while (received := socket.recv_fds(control, _NUMBER.size, 4))[0]:
             (pid,) = _NUMBER.unpack(received[0])
             if pid == _NEW_WORKER:
                 answer = _fork_worker(setup, control, received[1], lifelines)
@@ -142,7 +145,7 @@ def _run(setup: Setup, control: socket.socket) -> None:
 
 
 def _fork_worker(
-    setup: Setup, control: socket.socket, channel: list[int], lifelines: dict[int, int]
+    setup: Setup, control: socket.socket, fds: list[int], lifelines: dict[int, int]
 ) -> int:
     theirs, ours = os.pipe()
 
@@ -152,12 +155,13 @@ def _fork_worker(
             os.close(fd)
         os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
         die_with(theirs)
-        serve(setup, WorkerEnd(*channel))
+        *ends, spill = fds
+        serve(setup, WorkerEnd(*ends), spill)
 
     pid = fork(become_worker)
     with suppress(OSError):  # both sides do this, so it holds whichever runs first
         os.setpgid(pid, pid)
-    for fd in (theirs, *channel):
+    for fd in (theirs, *fds):
         os.close(fd)
     lifelines[pid] = ours
     return pid

@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 
 from umbel.errors import RunError
 from umbel.flower.client import Answer, Call, Fault, NodeState
+from umbel.flower.codec import Packed
+from umbel.flower.spill import Receipt
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.workers.channel import ClosedError
@@ -97,9 +99,10 @@ class Pool:
         """The most workers that there have been at once."""
         return self._crew.most_workers
 
-    def note_replies(self, held_bytes: int) -> None:
-        """Hear how much memory the replies take, which is no client's fault."""
-        self._crew.reply_bytes = held_bytes
+    @property
+    def is_full_of_replies(self) -> bool:
+        """Whether the server holds as many replies in memory as it should."""
+        return self._crew.is_full_of_replies
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks that were sent together. Safe from any thread."""
@@ -142,6 +145,8 @@ class Pool:
             if (tasks := self._inbox.get()) is None:
                 self._closing = True
                 return
+            if not self._calls:
+                self._crew.reply_bytes = 0
             wave = next(self._numbers)
             for call, limit_seconds in tasks:
                 job = Job(next(self._numbers), call.client, call.message_type, wave, limit_seconds)
@@ -164,7 +169,7 @@ class Pool:
         return True
 
     def _send(self, worker: Worker, attempt: Attempt) -> None:
-        self._requeue(worker.send(attempt.job, self._load))
+        self._requeue(worker.send(attempt.job, self._load, self._crew.spill_from_bytes))
         worker.sent_at = time.monotonic()
         attempt.begin(worker.sent_at)
         self._watchdog.due = min(self._watchdog.due, attempt.deadline)
@@ -207,10 +212,20 @@ class Pool:
             attempt.started = report.at - profile.wall_seconds  # by its own clock, which is finer
         if profile and attempt.helper_bytes:
             profile = profile._replace(peak_ram_bytes=profile.peak_ram_bytes + attempt.helper_bytes)
-        if isinstance(outcome, Fault) and outcome.cause == "memory":
+        if isinstance(outcome, Answer):
+            outcome = self._take_in(worker, outcome, report.receipt)
+        elif outcome.cause == "memory":
             outcome = outcome._replace(reason=f"{outcome.reason}; {self._crew.describe_room()}")
         self._end(worker, attempt, outcome, profile)
         return attempt
+
+    def _take_in(self, worker: Worker, answer: Answer, receipt: Receipt | OSError | None) -> Answer:
+        if isinstance(receipt, OSError):
+            directory = self._crew.limits.spill_directory
+            raise RunError(f"cannot keep a round's replies in {directory}: {receipt.strerror}")
+        if isinstance(answer.body, Packed):
+            self._crew.reply_bytes += answer.body.size
+        return answer._replace(spilled=worker.spill.redeem(receipt)) if receipt else answer
 
     def _patrol(self) -> None:
         for worker in self._crew.busy:

@@ -69,7 +69,7 @@ class Worker:
 
     def __init__(self, number: int, newborn: Newborn) -> None:
         self.number = number
-        self.pid, self.channel = newborn
+        self.pid, self.channel, self.spill = newborn
         self.attempt: Attempt | None = None
         self.following: deque[Job] = deque()
         """The rest of its batch."""
@@ -93,8 +93,14 @@ class Worker:
             return self.resting_bytes + max(attempt.reserved_bytes, attempt.seen_bytes)
         return self.resting_bytes
 
-    def send(self, first: Job, load: Callable[[Job], tuple[Call, NodeState | None]]) -> list[Job]:
+    def send(
+        self,
+        first: Job,
+        load: Callable[[Job], tuple[Call, NodeState | None]],
+        spill_from_bytes: float,
+    ) -> list[Job]:
         """Hand it its batch, and return the jobs that would have made that too heavy."""
+        self.spill.rewind_if_unused()
         orders: list[Order] = []
         size = 0
         for job in (first, *self.following):
@@ -102,7 +108,7 @@ class Worker:
             blobs = call.content.blobs
             # Weights that it has from the call before are not sent again.
             same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
-            order = Order(call.with_blobs(()) if same else call, node, same)
+            order = Order(call.with_blobs(()) if same else call, node, same, spill_from_bytes)
             if orders:
                 size += order.call.content.size + (node.state.size if node else 0)
                 if size > _HEAVIEST_BATCH_BYTES:
