@@ -107,6 +107,7 @@ def test_dead_node_is_no_aggregator_and_raises_nobodys_mean():
         link = [{{from = "a", to = "b", latency = "8ms"}}, {{from = "a", to = "c", loss = 1}}]""")
     assert found.mean_latency_ms == (8, 8, None)
     assert found.latency_ms[0] == (0, 8, None)
+    assert read_fleet(Path("fleet.toml")).links_to(1, 0).loss.tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -158,3 +159,14 @@ def test_wrong_fleet_is_refused_by_name(text, message):
 def test_misspelt_preset_gets_the_nearest():
     with pytest.raises(umbel.InputError, match='did you mean "phones"'):
         read_fleet(Path("phone"))
+
+
+def test_nodes_of_a_table_keep_their_devices_when_the_run_takes_fewer():
+    fleet = read("""
+        device = [{name = "pi", count = 2, compute = 1}, {name = "hub", compute = 9}]
+        latency = [{ms = [[0, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, 1], [1, 1, 1, 0]]}]
+    """)
+    assert fleet.scaled_to(2).names == ("pi-0", "pi-1")
+    assert fleet.scaled_to(2).devices.example_seconds.tolist() == [1, 1]
+    with pytest.raises(umbel.InputError, match="has only 3 devices"):
+        fleet.scaled_to(4)

@@ -24,6 +24,9 @@ NAMED = {
     "columns in another order": ",c,Zürich,b\nZürich,200,0,10.5\nb,,12,0\nc,0,210,35\n",
     "units in cells": ",Zürich,b,c\nZürich,0,10.5 ms,0.2s\nb,12ms,0,?\nc,210,35,0\n",
     "quoted": '"","Zürich","b","c"\n"Zürich","0","10,5","200"\n"b","12","0",""\n"c","210","35","0"',
+    "other case": ",C,ZÜRICH,B\nZürich,200,0,10.5\nb,,12,0\nc,0,210,35\n",
+    "sums": ",Zürich,b,c,Mean\n,ms,ms,ms,ms\nZürich,0,10.5,200,9\n"
+    "b,12,0,,9\nc,210,35,0,9\nTotal,1,2,3,4",
     "empty first column": ",,Zürich,b,c\n,Zürich,0,10.5,200\n,b,12,0,\n,c,210,35,0\n",
 }
 BARE = {
@@ -58,6 +61,7 @@ def test_names_survive_the_encodings_of_windows(encoding):
     [
         (",0,1,2\n0,0,10.5,200\n1,12,0,\n2,210,35,0\n", ("0", "1", "2")),
         ("0,1,2\n0,10.5,200\n12,0,\n210,35,0\n", ("0", "1", "2")),
+        (",7,9,4\n7,0,10.5,200\n9,12,0,\n4,210,35,0\n", ("7", "9", "4")),
         ("id,7,9,4\n7,0,10.5,200\n9,12,0,\n4,210,35,0\n", ("7", "9", "4")),
     ],
 )
@@ -80,6 +84,7 @@ def test_lower_triangle_leaves_the_rest_unmeasured():
         ("0 20\n20 0", "a.txt", 0.02, True),
         ("0 0.2\n0.2 0", "lan_ms.txt", 0.0002, False),
         ("Latency (ms)\n0,0.2\n0.2,0", "a.txt", 0.0002, False),
+        ("# RTT in seconds\n0 2\n2 0", "a.txt", 2, False),
         ("0 0.2\n0.2 0", "items.txt", 0.2, True),
     ],
 )
@@ -100,6 +105,8 @@ def test_unit_is_taken_from_the_file_and_a_guess_is_said(text, name, seconds, is
         ("0,fast,20\n10,0,30\n20,30,0", 'line 1: "fast" is not a latency'),
         ("0,10\n-5,0", 'line 2: "-5" is not a latency'),
         ("0,1e999\n5,0", '"1e999" is not a latency'),
+        ("12\n210 35\n40 50 60", "as far from themselves as from each other"),
+        ("from,to,ms\na,b,5\na,c,6\nb,c,7", "a list of pairs"),
         ("0,0\n0,0", "no measurement"),
         ("0;1,200\n900;0", 'line 1: the comma in "1,200" could mark thousands'),
         (",a,b\na,0,5\na,5,0", 'line 3: two nodes are named "a"'),

@@ -54,10 +54,14 @@ def read(text, encoding="utf-8"):
         (LINUX + SUMMARY, Ping("pi-2.lan", "192.0.2.2", 12.004, 1.633, 0.25)),
         (LINUX, Ping("pi-2.lan", "192.0.2.2", 12, pytest.approx(1.633, abs=1e-3), 0.25)),
         (LINUX.split("\n")[0] + SUMMARY, Ping("pi-2.lan", "192.0.2.2", 12.004, 1.633, 0.25)),
+        (
+            LINUX.replace("PING pi-2.lan (192.0.2.2)", "PING pi(pi.lan (fd00::2))") + SUMMARY,
+            Ping("pi", "fd00::2", 12.004, 1.633, 0.25),
+        ),
         (LOST, Ping("192.0.2.9", "192.0.2.9", None, 0, 1)),
         (BUSYBOX, Ping("192.0.2.3", "192.0.2.3", 3, 1, 0)),
     ],
-    ids=["linux", "cut off", "quiet", "all lost", "busybox"],
+    ids=["linux", "cut off", "quiet", "IPv6", "all lost", "busybox"],
 )
 def test_each_kind_of_output_gives_time_jitter_and_loss(text, expected):
     assert read(text) == [expected]

@@ -1,3 +1,4 @@
+import copy
 import datetime
 import enum
 import json
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
+from umbel.flower.identity import act_as
 from umbel.flower.state import RestoreError, State
 from umbel.runs.blobs import Document
 
@@ -169,6 +171,62 @@ def test_what_cannot_be_saved_is_named_by_its_path_and_the_rest_is_kept():
     assert type(new.lock) is type(old.lock)
 
 
-def test_checkpoint_imports_nothing():
-    with pytest.raises(RestoreError, match="antigravity:fly is not imported"):
-        State().restore(Document({"value": {"code": "antigravity:fly"}}))
+def test_checkpoint_imports_no_library():
+    with pytest.raises(RestoreError, match="wave:open cannot be found"):
+        State().restore(Document({"value": {"code": "wave:open"}}))
+
+
+def test_set_iterates_as_its_copy_does_whatever_it_has_held():
+    def change(strategy):
+        strategy.unseen = set(range(10**9, 10**9 + 500))
+        strategy.unseen -= set(random.Random(0).sample(sorted(strategy.unseen), 490))
+
+    old, new, _ = carried_over(FedAvg, change)
+    assert list(new.unseen) == list(old.unseen)
+
+
+def test_module_keeps_its_plain_attributes_its_aliases_and_its_copies():
+    def change(strategy):
+        strategy.net.steps = 3
+        strategy.weights = dict(strategy.net.named_parameters())
+        strategy.best = copy.deepcopy(strategy.net)
+
+    def make():
+        return SimpleNamespace(
+            net=torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        )
+
+    old, new, unsaved = carried_over(make, change)
+    assert (new.net.steps, unsaved) == (3, {})
+    assert new.weights["0.weight"] is new.net[0].weight is not new.best[0].weight
+    assert new.best(torch.eye(2)).equal(old.net(torch.eye(2)))
+
+
+def test_kept_replies_come_back():
+    act_as(1)
+    sent = Message(RecordDict(), 7, "train")
+    content = RecordDict({"arrays": ArrayRecord([np.ones(2)])})
+    (good, bad), _ = with_value([Message(body, reply_to=sent) for body in (content, Error(3, "x"))])
+    assert (good.content, good.metadata.src_node_id, bad.error.reason) == (content, 7, "x")
+
+
+def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone():
+    def make(setting):
+        history, best, settings = [], 0, {"value": setting}
+        test_set, loader = np.zeros(10**6), threading.Lock()
+
+        def evaluate(score):
+            nonlocal best
+            history.append(score)
+            best = max(best, score)
+            return history, best, settings["value"], test_set.size, loader.locked()
+
+        return evaluate, State(nearby={"evaluate_fn": evaluate})
+
+    evaluate, state = make("first")
+    evaluate(5)
+    document = state.save({})
+    evaluate, resumed = make("second")
+    resumed.restore(document)
+    assert evaluate(2) == ([5, 2], 5, "second", 10**6, False)
+    assert (document.parts, state.unsaved) == ([], {})

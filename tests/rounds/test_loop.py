@@ -12,8 +12,8 @@ from umbel.flower.identity import act_as
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
 from umbel.rounds.rules import Rules
-from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
+from umbel.workers.states import NodeStates
 
 STRATEGIES = {
     **dict.fromkeys(["FedAvg", "FedAdam", "FedYogi", "FedMedian", "FedProx", "Krum"], ()),
@@ -61,9 +61,8 @@ def outcome(start):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_loop_sends_and_returns_what_flowers_does(name):
     make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
-    rules, network, tracker = Rules(), Network(8), RoundTracker(lambda _: None)
-    selector = Selector(rules, 0, network, tracker)
-    loop = RoundLoop(rules=rules, tracker=tracker, network=network, selector=selector)
+    tracker = RoundTracker(lambda _: None)
+    loop = RoundLoop(Rules(), 0, Network(8), tracker, None, NodeStates(), RecordDict())
     ours = outcome(partial(loop.start, make()))
     assert ours == outcome(make().start)
     assert len(ours[0]) == 2 * (6 + 8)

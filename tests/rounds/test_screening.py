@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp.strategy import (
     DifferentialPrivacyServerSideFixedClipping,
     FedAvg,
@@ -9,6 +10,7 @@ from flwr.serverapp.strategy import (
 )
 
 from umbel.flower.identity import act_as, node_of
+from umbel.flower.strategies import central_privacy
 from umbel.rounds.screening import Screen
 
 MODEL = {"w": np.zeros((2, 3)), "steps": np.array(0)}
@@ -22,6 +24,13 @@ class Logging(FedAvg):
 class OfItsOwn(FedAvg):
     def aggregate_train(self, server_round, replies):
         return None, None
+
+
+class Padding(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        for reply in replies:
+            reply.content = content(MODEL)
+        return super().aggregate_train(server_round, replies)
 
 
 def content(arrays, metrics=None):
@@ -54,6 +63,7 @@ PRIVATE = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 2)
         (MODEL | {"w": np.zeros(3)}, 'sent "w" with the shape (3,) in place of (2, 3)'),
         ({"w": MODEL["w"]}, 'left out the array "steps"'),
         (MODEL | {"v": np.ones(1)}, 'sent an array "v" that the model does not have'),
+        (MODEL | {"steps": np.array("a")}, 'sent "steps" that is not numbers in place of ()'),
         (None, "sent no arrays"),
         (content(MODEL, {"num-examples": float("nan")}), 'gave "num-examples" as nan'),
         (content(MODEL, {"num-examples": -1}), 'gave "num-examples" as -1'),
@@ -68,10 +78,11 @@ def test_model_that_was_sent_decides_even_against_a_majority():
     assert len(reasons(Screen(FedAvg()), wrong, wrong, wrong, MODEL)) == 3
 
 
-def test_lone_wrong_reply_cannot_replace_a_model_that_clients_have_mirrored():
-    screen = Screen(FedAvg())
+@pytest.mark.parametrize(("strategy", "count"), [(FedAvg(), 5), (Logging(), 1)])
+def test_wrong_replies_alone_cannot_replace_a_model_that_clients_have_mirrored(strategy, count):
+    screen = Screen(strategy)
     assert reasons(screen, MODEL) == []
-    assert len(reasons(screen, {"w": np.zeros(1)})) == 1
+    assert len(reasons(screen, *[{"w": np.zeros(1)}] * count)) == count
 
 
 def test_replies_that_agree_may_differ_from_a_placeholder():
@@ -84,7 +95,7 @@ def test_types_and_the_order_of_keys_do_not_count():
     assert reasons(Screen(FedAvg()), {"steps": np.array(4.0), "w": np.ones((2, 3), "f4")}) == []
 
 
-@pytest.mark.parametrize("strategy", [OfItsOwn(), FedXgbBagging()])
+@pytest.mark.parametrize("strategy", [OfItsOwn(), Padding(), FedXgbBagging()])
 def test_strategy_that_does_not_average_may_get_any_shapes_but_no_nan(strategy):
     replies = MODEL, MODEL, {"w": np.zeros(1)}, {"w": np.array([np.nan])}
     assert reasons(Screen(strategy), *replies) == ['client 3 sent NaN or infinity in "w"']
@@ -112,3 +123,14 @@ def test_one_reply_with_other_metrics_does_not_end_the_run():
     assert reasons(Screen(FedAvg()), content(MODEL, {}), MODEL) == [
         'client 0 left out the metric "num-examples"'
     ]
+
+
+def test_legacy_count_of_examples_is_screened_too():
+    reply = content(MODEL, {"num_examples": -29})
+    assert reasons(Screen(LegacyFedAvg()), reply) == ['client 0 gave "num_examples" as -29']
+
+
+def test_privacy_is_seen_through_a_wrapper_of_the_apps_own():
+    wrapper = Logging()
+    wrapper.inner, wrapper.itself = PRIVATE, wrapper
+    assert central_privacy(wrapper) is PRIVATE

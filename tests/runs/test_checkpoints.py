@@ -73,7 +73,7 @@ def test_damaged_checkpoint_is_passed_over_and_named(run, part, damage):
     names = json.loads(head.read_text())
     blob = {"state": names["state"], "table": names["tables"]["rows"][-1]}.get(part)
     damage(victim := run.directory / f"{blob}.blob" if blob else head)
-    assert examine(run.directory) == (2, [], [victim.name], [head])
+    assert examine(run.directory) == (2, [], [victim.name], [head], False)
 
 
 def test_damage_in_an_earlier_call_gives_up_the_later_ones(run):

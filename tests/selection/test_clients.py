@@ -75,7 +75,7 @@ def test_node_over_the_threshold_is_excluded_until_it_recovers(policy):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_threshold_never_leaves_a_round_short_and_a_silent_node_comes_last(policy):
-    assert choose(policy, probed(LOST, 400, 300, 10), 3, 0.2) == ([3, 2, 1], 3, 2)
+    assert choose(policy, probed(LOST, 400, 300, 10), 3, 0.2) == ([3, 2, 1], 3, 2, 0)
 
 
 @given(

@@ -75,7 +75,7 @@ def test_auto_deadline_comes_from_the_rounds_before(make_app):
 
 
 def test_deadline_that_nobody_meets_fails_the_run_and_says_why(make_app):
-    with pytest.raises(umbel.RunError, match=r"every client failed.*8 came after the deadline"):
+    with pytest.raises(umbel.RunError, match=r"every client failed.*8 came after --deadline"):
         make_app().simulate(fleet=fleet_file(FOUR), deadline="0.5s")
 
 
@@ -164,3 +164,17 @@ def test_loop_of_the_apps_own_is_told_what_it_cannot_have(make_app, options):
     with pytest.raises(umbel.InputError, match=f"loop of its own.* --{next(iter(options))}"):
         app.simulate(fleet=fleet_file(FOUR), **options)
     assert not app.notes("trained")
+
+
+def test_timeout_of_the_apps_own_loop_holds_in_simulated_time(make_app):
+    app = make_app(main='note("replies", len(grid.send_and_receive(ask(grid), timeout=10)))')
+    (finished,) = app.simulate(fleet=fleet_file(FOUR)).rounds
+    assert (finished.simulated_seconds, finished.late, app.notes("replies")) == (10, (3,), [3])
+
+
+def test_examples_are_counted_by_the_key_that_the_strategy_weighs_by(make_app):
+    app = make_app(
+        train='metrics = MetricRecord({"n": 7})',
+        main='FedAvg(1, 0, weighted_by_key="n").start(grid, model(), 1)',
+    )
+    assert seconds(app.simulate(3, fleet=fleet_file(FOUR))) == [21]

@@ -22,6 +22,7 @@ APPS = {
         app = ClientApp(client_fn=lambda _: Client().to_client())
         """,
         "server": f"""
+        import pickle
         from flwr.common import ndarrays_to_parameters
         from flwr.server import ServerAppComponents, ServerConfig, strategy
 
@@ -31,7 +32,15 @@ APPS = {
                 {PEAK}
 
         first = ndarrays_to_parameters([np.zeros(MB, "f4")] * 5)
-        fedavg = strategy.FedAvg(
+
+        class Looking(strategy.FedAvg):
+            def aggregate_fit(self, number, results, failures):
+                tensors = results[-1][1].parameters.tensors
+                assert isinstance(tensors, list) and tensors == list(tensors) == [] + tensors
+                assert pickle.loads(pickle.dumps(tensors))[1:] == tensors[1:]
+                return super().aggregate_fit(number, results, failures)
+
+        fedavg = Looking(
             fraction_evaluate=0, initial_parameters=first, evaluate_fn=evaluate
         )
         app = ServerApp(server_fn=lambda _: ServerAppComponents(strategy=fedavg))

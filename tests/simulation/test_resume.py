@@ -14,7 +14,7 @@ import pytest
 from flwr.serverapp import strategy as strategies
 
 import umbel
-from tests.apps import command, events, fleet_file, run_umbel, wait_until
+from tests.apps import Recorder, command, events, fleet_file, run_umbel, wait_until
 
 STATEFUL_CLIENT = """
     memory = context.state.setdefault("memory", model())
@@ -190,8 +190,51 @@ def test_resumed_run_repeats_no_committed_round_and_may_use_other_workers(statef
     assert outcome(stateful, result) == expected
     assert stateful.heard.notices == "resuming after round 2\n"
     assert result.calls[0].calls == 5 * 3
-    again = stateful.simulate(6, out="moved", resume=True, **FIVE_ROUNDS)
-    assert (outcome(stateful, again), again.workers) == (expected, 0)
+
+
+def test_complete_run_is_recalled_and_its_app_is_not_run_again(stateful):
+    first = stateful.simulate(6, out="run")
+    before = contents("run")
+    again = stateful.simulate(6, out="run", resume=True)
+    assert replace(again, wall_seconds=0, workers=0) == replace(first, wall_seconds=0, workers=0)
+    assert (contents("run"), len(stateful.notes("results"))) == (before, 1)
+    Path("run/weights.safetensors").unlink()
+    mended = stateful.simulate(6, out="run", resume=True)
+    assert (mended.weights_sha256, mended.workers) == (first.weights_sha256, 0)
+
+
+def test_variables_of_the_module_and_the_class_and_late_imports_are_restored(make_app):
+    app = make_app(
+        server="""
+        BEST = 0
+
+        class Remembering(FedAvg):
+            past = []
+
+            def aggregate_train(self, number, replies):
+                from stats import Stat
+
+                self.past.append(Stat(number))
+                return super().aggregate_train(number, replies)
+
+        def evaluate(number, arrays):
+            global BEST
+            BEST += number
+            if number == 3:
+                crash_once("once")
+
+        app = ServerApp()
+
+        @app.main()
+        def main(grid, context):
+            Remembering(fraction_evaluate=0).start(grid, model(), 4, evaluate_fn=evaluate)
+            note("afterwards", [BEST, [stat.number for stat in Remembering.past]])
+        """
+    )
+    (app.path / "stats.py").write_text("class Stat:\n def __init__(self, n): self.number = n")
+    crash(app, 2)
+    app.simulate(2, out="run", resume=True)
+    assert app.notes("afterwards") == [[10, [1, 2, 3, 4]]]
 
 
 def test_apps_own_messages_between_two_starts_see_the_same_clients(make_app):
@@ -340,3 +383,17 @@ def test_folder_of_the_first_release_gives_its_profiles_and_is_not_started_over(
     assert len(app.simulate(2, profiles="old").rounds) == 2
     with pytest.raises(umbel.InputError, match="an Umbel that kept no checkpoints"):
         app.simulate(2, out="old", resume=True)
+
+
+def test_stored_checkpoint_of_format_1_is_resumed():
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1", "stored")
+    options = {"fleet": "stored/fleet.toml", "select": "utility", "deadline": "auto"}
+    notices = Recorder()
+    result = umbel.simulate(
+        "stored/app", out="stored/run", resume=True, observer=notices, **options
+    )
+    assert "resuming after round 2" in notices.notices
+    assert len(result.rounds) == 4
+    assert result.weights()["w"] == pytest.approx(
+        json.loads(Path("stored/weights.json").read_text())
+    )

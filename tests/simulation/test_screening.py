@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import umbel
-from tests.apps import fleet_file
+from tests.apps import fleet_file, profiles
 
 POISON = """
     if client == 1:
@@ -124,10 +124,7 @@ def test_round_with_a_dropped_reply_is_not_released_with_too_little_noise(make_a
         fleet=fleet_file(SLOW_ONE if options else SLOW_ONE.replace("99", "0")), **options
     )
     np.testing.assert_allclose(result.weights()["w"], 2.5, atol=1e-3)  # round 2 alone
-    assert (
-        "1 of the replies is missing or dropped, so differential privacy discards"
-        in app.heard.notices
-    )
+    assert "privacy discards the round, since only 3 of the 4 replies" in app.heard.notices
     assert ("amplification" in app.heard.notices) == bool(options)
 
 
@@ -169,6 +166,7 @@ def test_noisy_model_is_committed_before_it_is_evaluated_and_is_never_made_twice
     assert before == after
     assert app.notes("trained") == [1] * 4 + [2] * 4 + [3] * 4
     assert [finished.participants for finished in result.rounds] == [(0, 1, 2, 3)] * 3
+    assert [call["round"] for call in profiles(result)] == app.notes("trained")
     assert (result.folder / "checkpoints").stat().st_mode & 0o77 == 0
 
 
@@ -183,3 +181,13 @@ def test_biased_selection_under_qfedavg_is_warned_of(make_app):
     )
     app.simulate(fleet="four-pis", select="latency")
     assert "QFedAvg is meant to be fair" in app.heard.notices
+
+
+def test_nodes_that_are_offline_do_not_leave_the_noise_too_small(make_app):
+    main = private().replace("FedAvg(1e-9, 0, min_train_nodes=4)", "FedAvg(1, 0)")
+    app = make_app(train="weights += 1", main=main)
+    fleet = """device = [
+        {name = "on", count = 3, compute = 1}, {name = "off", compute = 1, availability = 0}
+    ]"""
+    assert app.simulate(fleet=fleet_file(fleet)).weights_sha256 is None
+    assert "discards the round, since only 3 of the 4" in app.heard.notices

@@ -177,3 +177,52 @@ def test_wrong_rule_is_refused_before_anything_is_written(make_app, options, mes
     with pytest.raises(umbel.InputError, match=message):
         make_app().simulate(4, **options)
     assert not Path("umbel-runs").exists()
+
+
+@pytest.mark.parametrize("evaluates", [0, 1])
+def test_aggregator_that_is_cut_off_loses_the_role_and_the_dead_node_trains_no_more(
+    make_app, evaluates
+):
+    app = make_app(
+        main=f"FedAvg(1, {evaluates}).start(grid, model(), 4)",
+    )
+    fleet = """
+        device = [{name = "a", compute = 1}, {name = "b", compute = 1}, {name = "c", compute = 1}]
+        latency = [{ms = [[0, 10, 10], [10, 0, 10], [10, 10, 0]]}]
+        link = [
+            {at = 1.5, from = "a", to = "b", loss = 1}, {at = 1.5, from = "a", to = "c", loss = 1}
+        ]
+    """
+    result = app.simulate(fleet=fleet_file(fleet))
+    assert story(result)[-1] == ("b", (1, 2))
+    assert result.simulated_seconds < 20
+    assert "moves from a (cut off) to b" in app.heard.notices
+
+
+@pytest.mark.parametrize("rule", [{"deadline": "auto"}, {"over_select": "50%"}, {"deadline": 5}])
+def test_utility_waits_for_the_slow_in_the_end_or_else_the_user_is_warned(make_app, rule):
+    fleet = """device = [
+        {name = "quick", count = 10, compute = 1}, {name = "slow", count = 2, compute = 50}
+    ]"""
+    app = make_app()
+    result = app.simulate(
+        fleet=fleet_file(fleet), select="utility", run_config="fraction=0.34 rounds=20", **rule
+    )
+    is_fixed = rule == {"deadline": 5}
+    used = {client for finished in result.rounds for client in finished.participants}
+    assert len(used) == (10 if is_fixed else 12)
+    assert ("2 of the 12 clients came late whenever" in app.heard.notices) == is_fixed
+
+
+def test_over_selection_drops_nothing_from_a_strategy_that_sends_to_fewer(make_app):
+    app = make_app(
+        main="""
+        class Halving(FedAvg):
+            def configure_train(self, *arguments):
+                return super().configure_train(*arguments)[:3]
+
+        Halving(0.5, 0).start(grid, model(), 1)
+        """
+    )
+    fleet = fleet_file('device = [{name = "pi", count = 12, compute = 1, compute_spread = 1}]')
+    assert len(app.simulate(fleet=fleet, over_select=0.5).rounds[0].participants) == 3

@@ -95,3 +95,16 @@ def test_wrapper_does_not_select_by_loss_under_differential_privacy():
     with pytest.raises(umbel.InputError, match=r'would leak.*select="latency"'):
         SelectByResponseTime(private)
     assert SelectByResponseTime(private, select="latency").strategy is private
+
+
+def test_node_whose_first_call_failed_is_tried_again(make_app):
+    app = make_app(
+        train='assert not (client == 0 and first_time("fails"))',
+        main="""
+        from umbel.stock import SelectByResponseTime
+
+        strategy = SelectByResponseTime(FedAvg(0.1, 0, min_train_nodes=1), select="latency")
+        strategy.start(grid, model(), num_rounds=8)
+        """,
+    )
+    assert any(finished.participants == (0,) for finished in app.simulate(3).rounds)

@@ -44,7 +44,9 @@ class RoundTable:
         if failed := finished.failed - len(finished.late):
             line.append(f"  {failed:,} failed", "red")
         if evaluations := finished.failed_evaluations:
-            line.append(f"  {format_count(evaluations, 'evaluation')} failed", "red")
+            # On a fleet, most are merely late or lost.
+            fate = ("failed", "red") if finished.simulated_seconds is None else ("missing", "dim")
+            line.append(f"  {format_count(evaluations, 'evaluation')} {fate[0]}", fate[1])
         yield line
 
     def _row(self, cells: Mapping[str, str]) -> str:

@@ -130,7 +130,7 @@ def read_fleet(source: Path, unit: str | None = None) -> Fleet:
 
 
 def _from_toml(document: dict[str, Any], file: Path, source: str, unit: str | None) -> Fleet:
-    if (version := document.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := whole_number(document.get("format", 1), "format")) != FORMAT_VERSION:
         raise InputError(
             f"it has format {version!r}, and this Umbel reads format {FORMAT_VERSION}; "
             "upgrade Umbel"
@@ -170,6 +170,11 @@ def _kinds(devices: Sequence[dict[str, Any]]) -> tuple[Kind, ...]:
     for name, count in Counter(kind.name for kind in kinds).items():
         if count > 1:
             raise InputError(f'{count} devices are named "{name}"; rename them, or use count')
+    counted = {kind.name for kind in kinds if kind.is_counted}
+    for kind in kinds:
+        stem, _, number_in_name = kind.name.rpartition("-")
+        if not kind.is_counted and stem in counted and number_in_name.isdigit():
+            raise InputError(f'"{kind.name}" is also the name of one of the "{stem}"; rename it')
     return tuple(kinds)
 
 
@@ -207,7 +212,7 @@ def _inline_matrix(rows: object, name: str) -> Matrix:
 def _with_tables(fleet: Fleet, tables: dict[float, Matrix]) -> Fleet:
     """Name the nodes, and put each table in their order."""
     if not tables:
-        return replace(fleet, table_names=fleet.names)
+        return replace(fleet, table_size=fleet.size)
     first = tables[min(tables)]
     size = len(first.rtt_seconds)
     if not fleet.kinds:
@@ -218,13 +223,17 @@ def _with_tables(fleet: Fleet, tables: dict[float, Matrix]) -> Fleet:
             f"{format_count(size, 'node')}; give the table a row and a column for each device"
         )
     names = [*fleet.names, *(f"node-{number}" for number in range(fleet.size, size))]
-    if first.names and set(fleet.names) <= set(first.names):
+    is_matched = bool(first.names) and set(fleet.names) <= set(first.names or ())
+    is_counted = all(kind.is_counted for kind in fleet.kinds)
+    if first.names and is_matched:
         names = list(dict.fromkeys([*fleet.names, *first.names]))
-    elif first.names and all(kind.is_counted for kind in fleet.kinds):
+    elif first.names and is_counted:
         names = list(first.names)
     return replace(
         fleet,
-        table_names=tuple(names),
+        table_size=size,
+        table_names=tuple(names) if first.names else (),
+        has_fixed_nodes=is_matched or not is_counted,
         changes=tuple(Table(at, _in_order(tables[at], names)) for at in sorted(tables)),
         first_aggregator=0,
         remarks=first.remarks,
@@ -244,22 +253,27 @@ def _in_order(matrix: Matrix, names: list[str]) -> Floats:
 
 
 def _with_links(fleet: Fleet, entries: list[dict[str, Any]], aggregator: str | None) -> Fleet:
-    links = []
+    links: dict[tuple[float, int, int], Link] = {}
     for number, entry in enumerate(entries, start=1):
         where = f"[[link]] {number}"
         fields = read_keys(entry, _LINK_KEYS, where)
-        source, target = (_node(fields[end], fleet.table_names, "it") for end in ("from", "to"))
+        source, target = (_node(fields[end], fleet.names, "it") for end in ("from", "to"))
         if source == target:
             raise InputError(f'{where} goes from "{fields["to"]}" to itself; name two nodes')
         if "latency" not in fields and fields.get("loss") != 1:
             raise InputError(f'{where} has no latency; give one, or loss = "100%" if it is down')
         figures = fields.get("latency", math.nan), fields.get("jitter", 0), fields.get("loss", 0)
-        links.append(Link(fields.get("at", 0.0), source, target, *figures))
-    changes = sorted([*fleet.changes, *links], key=lambda change: change.at)
+        link = Link(fields.get("at", 0.0), source, target, *figures)
+        if links.setdefault(link[:3], link) is not link:
+            raise InputError(
+                f'{where} repeats an earlier one; leave it out, or give it a later "at"'
+            )
+    changes = sorted([*fleet.changes, *links.values()], key=lambda change: change.at)
     if changes[0].at > 0:
         raise InputError('all its latencies begin later; leave out "at" for those at the start')
     first = 0 if aggregator is None else _node(aggregator, fleet.names, "it")
-    return replace(fleet, changes=tuple(changes), first_aggregator=first)
+    is_fixed = fleet.has_fixed_nodes or bool(links) or aggregator is not None
+    return replace(fleet, changes=tuple(changes), first_aggregator=first, has_fixed_nodes=is_fixed)
 
 
 def _node(name: str, names: Sequence[str], owner: str) -> int:

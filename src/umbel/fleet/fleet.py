@@ -10,7 +10,15 @@ import numpy as np
 
 from umbel.errors import InputError
 from umbel.fleet.devices import Devices, Floats, Kind, apportion
-from umbel.fleet.links import Link, Links, Table, apply_changes, fill_gaps, mean_latencies
+from umbel.fleet.links import (
+    Link,
+    Links,
+    Table,
+    apply_changes,
+    dead_nodes,
+    fill_gaps,
+    mean_latencies,
+)
 from umbel.units import format_count
 
 
@@ -25,7 +33,11 @@ class Fleet:
     source: str
     kinds: tuple[Kind, ...]
     size: int
+    table_size: int = 0
     table_names: tuple[str, ...] = ()
+    """Where the latency table, and not the devices, gives the names."""
+    has_fixed_nodes: bool = False
+    """Whether latencies or the aggregator are tied to certain devices, which then cannot scale."""
     changes: tuple[Table | Link, ...] = ()
     """In the order of their moments."""
     first_aggregator: int | None = None
@@ -57,27 +69,30 @@ class Fleet:
 
     def scaled_to(self, clients: int) -> "Fleet":
         """The same fleet with this many nodes: counted kinds scale, and others are cut off."""
-        if self.changes and clients > len(self.table_names):
+        if self.changes and clients > self.table_size:
             raise InputError(
                 f"--clients is {clients:,}, but the latency table of {self.source} has only "
-                f"{format_count(len(self.table_names), 'node')}; lower --clients, or leave it out"
+                f"{format_count(self.table_size, 'node')}; lower --clients, or leave it out"
             )
         counts = [kind.count for kind in self.kinds if kind.is_counted]
         singles = len(self.kinds) - len(counts)
-        if not counts and clients > singles:
+        is_fixed = self.has_fixed_nodes or not counts
+        if is_fixed and clients > self.size:
             raise InputError(
                 f"--clients is {clients:,}, but {self.source} has only "
-                f"{format_count(singles, 'device')}; lower --clients, or give a device a count"
+                f"{format_count(self.size, 'device')}; lower --clients, or add devices"
             )
         if (self.first_aggregator or 0) >= clients:
             raise InputError(
                 f"--clients {clients:,} leaves out the aggregator of {self.source}; "
                 "raise --clients, or name one of the first nodes"
             )
-        scaled = iter(apportion(counts, max(0, clients - singles)))
-        kinds = [replace(k, count=next(scaled)) if k.is_counted else k for k in self.kinds]
-        if clients < singles:
-            kinds = [kind for kind in kinds if kind.count][:clients]
+        scaled = iter(counts if is_fixed else apportion(counts, max(0, clients - singles)))
+        kinds, room = [], clients
+        for kind in self.kinds:
+            count = min(next(scaled) if kind.is_counted else 1, room)
+            kinds += [replace(kind, count=count)] * bool(count)
+            room -= count
         return replace(self, kinds=tuple(kinds), size=clients)
 
     def epoch_at(self, moment: float) -> int:
@@ -96,10 +111,11 @@ class Fleet:
         """Each node's link to the aggregator, or to the server. There are no gaps."""
         if aggregator is None:
             return self._own_links(moment)
-        rtt_seconds, jitter_seconds, loss = self.measured_links(moment)
-        return Links(
-            *(m[:, aggregator].copy() for m in (fill_gaps(rtt_seconds), jitter_seconds, loss))
-        )
+        links = self.measured_links(moment)
+        rtt_seconds = fill_gaps(links.rtt_seconds)[:, aggregator].copy()
+        loss = np.where(dead_nodes(links), 1, links.loss[:, aggregator])
+        loss[aggregator] = 0
+        return Links(rtt_seconds, links.jitter_seconds[:, aggregator].copy(), loss)
 
     def mean_latencies(self, moment: float) -> Floats:
         """Each node's mean round trip to the others."""

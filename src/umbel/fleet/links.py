@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from umbel.fleet.devices import Floats
 
@@ -70,6 +71,13 @@ def fill_gaps(rtt_seconds: Floats) -> Floats:
     return np.where(np.isnan(known), np.maximum.outer(worst, worst), known)
 
 
+def dead_nodes(links: Links) -> NDArray[np.bool_]:
+    """Those that some node has tried to reach, and that none has reached."""
+    is_cut = links.loss == 1
+    is_silent = is_cut | np.isnan(links.rtt_seconds) | np.eye(len(is_cut), dtype=bool)
+    return np.asarray(is_cut.any(axis=0) & is_silent.all(axis=0))
+
+
 def mean_latencies(links: Links) -> Floats:
     """Each node's mean round trip to the others, with the repeats that loss causes.
 
@@ -82,7 +90,7 @@ def mean_latencies(links: Links) -> Floats:
     rtt = np.where(is_thorough[:, None], links.rtt_seconds, fill_gaps(links.rtt_seconds))
     is_cut = links.loss == 1
     cost = np.where(is_cut, UNREACHABLE_SECONDS, rtt / np.where(is_cut, 1, 1 - links.loss))
-    is_dead = is_cut.any(axis=0) & (is_cut | np.isnan(links.rtt_seconds) | ~others).all(axis=0)
+    is_dead = dead_nodes(links)
     counted = others & ~is_dead & ~np.isnan(cost)  # a dead node would raise every mean alike
     means: Floats = np.where(counted, cost, 0).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
     return np.where(is_dead, np.inf, means)

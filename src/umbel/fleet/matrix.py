@@ -18,10 +18,16 @@ UNITS = {"ms": 1e-3, "s": 1.0}
 
 _SEPARATORS = "\t;|, "
 _GAPS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "-1", "-1.0", "?", "*", "x"}
-_GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null"}
+_GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null", "inf", "timeout"}
 _NUMBER = re.compile(r"(?P<number>\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}(\s*m?s)?")
-_NAMES_MILLISECONDS = re.compile(r"(?<![a-z])(ms|msec|milliseconds)(?![a-z-])")
+_UNIT_WORDS = {
+    "ms": re.compile(r"(?<![a-z])(ms|msec|milliseconds)(?![a-z-])"),
+    "s": re.compile(r"(?<![a-z])(sec|secs|seconds)(?![a-z-])|[(\[]s[)\]]"),
+}
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z]+(/0)?[!?])|sep=.$")  # but not a spreadsheet's error
+_PAIR_HEADINGS = (["from", "to"], ["src", "dst"], ["source", "target"], ["source", "destination"])
+_SUMS = {"mean", "average", "avg", "median", "total", "sum"}
 _SAMPLE_ROWS = 20
 
 
@@ -47,17 +53,15 @@ class _Layout(NamedTuple):
 
 def read_matrix(file: Path, unit: str | None = None) -> Matrix:
     """Read the file. `unit` is that of its bare numbers; without one it is inferred."""
-    lines = [
-        (number, line)
-        for number, line in enumerate(read_text(file).splitlines(), start=1)
-        if line.strip() and not re.match(r"\s*#(?!N/A)|sep=.$", line)
-    ]
+    filled = [(n, line) for n, line in enumerate(read_text(file).splitlines(), 1) if line.strip()]
+    lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
+    hints = " ".join([file.stem, *(line for _, line in filled if _COMMENT.match(line))])
     if len(lines) > 2 * MOST_TABLE_NODES:
         raise InputError(f"{file} has {len(lines):,} rows; the most is {MOST_TABLE_NODES:,} nodes")
     errors = []
     for separator in sorted(_SEPARATORS, key=lambda s: -_fit(_split(lines[-_SAMPLE_ROWS:], s))):
         try:
-            return _to_matrix(_lay_out(_split(lines, separator)), file, unit)
+            return _to_matrix(_lay_out(_split(lines, separator)), file, unit, hints)
         except (ValueError, csv.Error) as error:
             errors.append(error)
     raise InputError(f"{file}: {errors[0]}")
@@ -104,8 +108,12 @@ def _counts_nodes(cells: list[str]) -> bool:
 
 def _lay_out(rows: list[_Row]) -> _Layout:
     """Tell the titles, the header and the row labels from the numbers."""
+    units = [row for row in rows if _is_row_of_units(row)]
+    rows = [row for row in rows if row not in units and not _is_row_of_sums(row, rows[0])]
     body = [index for index, row in enumerate(rows) if _holds_numbers(row)]
-    if len(body) < 1 or len(rows) < 2:
+    if rows and [cell.lower() for cell in rows[0].cells[:2]] in _PAIR_HEADINGS:
+        raise ValueError("it is a list of pairs; give a square table, or [[link]]s in a fleet file")
+    if not body or len(rows) < 2:
         raise ValueError("it holds no table of latencies; give a row and a column for each node")
     first = body[0]
     titles = [i for i in range(first) if sum(not _is_value(c) for c in rows[i].cells) > 1]
@@ -115,9 +123,8 @@ def _lay_out(rows: list[_Row]) -> _Layout:
     while len(rows[-1].cells) == 1 and not _is_value(rows[-1].cells[0]):
         rows.pop()  # a note under the table
     header = [cell for cell in above[-1].cells if cell] if above else None
-    top = [cell for cell in rows[0].cells if cell]
-    if _is_numbered_header(top, rows[1:]):
-        header, rows = top, rows[1:]
+    if _is_numbered_header(rows[0].cells, rows[1:]):
+        header, rows = [cell for cell in rows[0].cells if cell], rows[1:]
     while not any(cells[0] for _, cells in rows) and min(len(r.cells) for r in rows) > len(rows):
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     labels: list[str] | None = [cells[0] for _, cells in rows]
@@ -129,19 +136,35 @@ def _lay_out(rows: list[_Row]) -> _Layout:
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     else:
         labels = None
-    return _Layout(" ".join(" ".join(row.cells) for row in above), header, labels, rows)
+    if header and header[-1].lower() in _SUMS:
+        header, rows = header[:-1], [_Row(line, cells[: len(rows)]) for line, cells in rows]
+    names = labels or (header if header and len(header) == len(rows) else ())
+    words = (cell for row in above + units for cell in row.cells if cell not in names)
+    return _Layout(" ".join(words), header, labels, rows)
 
 
-def _is_numbered_header(top: list[str], rows: list[_Row]) -> bool:
+def _is_row_of_units(row: _Row) -> bool:
+    cells = [cell.strip("()[]") for cell in row.cells[1:] if cell]
+    return len(cells) > 1 and len(set(cells)) == 1 and cells[0] in UNITS
+
+
+def _is_row_of_sums(row: _Row, first: _Row) -> bool:
+    return row is not first and row.cells[0].lower() in _SUMS
+
+
+def _is_numbered_header(cells: list[str], rows: list[_Row]) -> bool:
+    top = [cell for cell in cells if cell]
     names = top[-len(rows) :]
     if len(names) != len(rows) or not rows:
         return False
-    if len(top) > len(names):  # a word in the corner, above the same ids
-        return not _is_value(top[0]) and names == [cells[0] for _, cells in rows]
-    return _counts_nodes(names)
+    are_ids = names == [row.cells[0] for row in rows]
+    if len(top) > len(names):
+        return are_ids and not _is_value(top[0])
+    # A symmetric table with a blank diagonal also begins with its first column.
+    return _counts_nodes(names) or (are_ids and not cells[0] and any(rows[0].cells[1:2]))
 
 
-def _to_matrix(layout: _Layout, file: Path, unit: str | None) -> Matrix:
+def _to_matrix(layout: _Layout, file: Path, unit: str | None, hints: str) -> Matrix:
     size = len(layout.rows)
     if size > MOST_TABLE_NODES:
         raise ValueError(f"it has {size:,} rows; the most is {MOST_TABLE_NODES:,} nodes")
@@ -152,13 +175,14 @@ def _to_matrix(layout: _Layout, file: Path, unit: str | None) -> Matrix:
     numbers, own_units = table[..., 0], table[..., 1]
     names, columns = _names(layout)
     numbers, own_units = numbers[:, columns], own_units[:, columns]
+    _refuse_large_diagonal(numbers, rows[0].line)
     numbers[(numbers == 0) | np.eye(size, dtype=bool)] = np.nan
     if np.isnan(numbers).all():
         raise ValueError("it has no measurement between two nodes")
     bare = numbers[np.isnan(own_units) & ~np.isnan(numbers)]
     remarks: tuple[str, ...] = ()
-    if unit is None and _NAMES_MILLISECONDS.search(f"{file.stem} {layout.title}".lower()):
-        unit = "ms"
+    text = f"{hints} {layout.title}".lower()
+    unit = unit or next((name for name, words in _UNIT_WORDS.items() if words.search(text)), None)
     if unit is None and bare.size:
         median = float(np.median(bare))
         unit, other = ("s", "ms") if median < 1 else ("ms", "s")
@@ -167,6 +191,17 @@ def _to_matrix(layout: _Layout, file: Path, unit: str | None) -> Matrix:
             f"{format_seconds(median * UNITS[unit])}; if that is wrong, give the unit {other}",
         )
     return Matrix(names, numbers * np.nan_to_num(own_units, nan=UNITS[unit or "s"]), remarks)
+
+
+def _refuse_large_diagonal(numbers: Floats, line: int) -> None:
+    """That is the sign of a list of pairs, a bare triangle, or columns that are other nodes."""
+    own = np.nan_to_num(numbers.diagonal())
+    others = numbers[~np.eye(len(numbers), dtype=bool) & (numbers > 0)]
+    if others.size and np.median(own) > np.median(others) / 4:
+        raise ValueError(
+            f"from line {line} on, nodes are as far from themselves as from each other; give the "
+            "columns the same nodes as the rows, with 0 or a blank on the diagonal"
+        )
 
 
 def _square(rows: list[_Row]) -> list[_Row]:
@@ -218,9 +253,11 @@ def _names(layout: _Layout) -> tuple[tuple[str, ...] | None, list[int]]:
             problem = f'two nodes are named "{name}"' if name else "a node has no name"
             raise ValueError(f"line {layout.rows[index].line}: {problem}")
     columns = list(range(size))
-    if labels and header and set(labels) & set(header):
+    known = {name.casefold(): column for column, name in enumerate(header or ())}
+    if labels and any(label.casefold() in known for label in labels):
         for row, label in zip(layout.rows, labels, strict=True):
-            if label not in header:
+            if label.casefold() not in known:
                 raise ValueError(f'line {row.line}: "{label}" has a row, but no column')
-        columns = [header.index(label) for label in labels]
+        exact = {name: column for column, name in enumerate(header or ())}
+        columns = [exact.get(label, known[label.casefold()]) for label in labels]
     return (tuple(names) if names else None), columns

@@ -10,7 +10,7 @@ from umbel.files import read_text
 
 _HEADING = re.compile(
     r"^\s*(?:PING6?(?:\(.*-->)?|Pinging) +(?P<target>[^\s(]+)"
-    r"(?: ?[(\[](?P<address>[\w.:%]+)[)\]])?",
+    r"(?:(?:\([^\s()]+ | )?[(\[](?P<address>[\w.:%]+)[)\]])?",
     re.MULTILINE,
 )
 _TIME = re.compile(r"\btime(?P<sign>[=<])(?P<ms>\d+(?:[.,]\d+)?) ?ms(?!.*DUP!)")

@@ -28,7 +28,7 @@ class Facts(NamedTuple):
     """What screening asks of an array."""
 
     shape: tuple[int, ...] | None
-    """None if it is not in numpy's format."""
+    """None if it is not numbers in numpy's format."""
     is_finite: bool
 
 
@@ -73,7 +73,7 @@ def values_of(data: bytes) -> NDArray[Any] | None:
 
 def facts_of(data: bytes) -> Facts:
     """Look at all of an array's values."""
-    if (values := values_of(data)) is None:
+    if (values := values_of(data)) is None or values.dtype.kind not in _PLAIN_KINDS:
         return Facts(None, True)
     return Facts(values.shape, values.dtype.kind not in "fc" or bool(np.isfinite(values).all()))
 

@@ -8,8 +8,7 @@ import argparse
 import dataclasses
 import datetime
 import enum
-import importlib
-import inspect
+import importlib.util
 import random
 import sys
 import sysconfig
@@ -22,12 +21,26 @@ from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.serverapp.strategy import Strategy
 
 from umbel.flower.arrays import from_numpy, new_array
 
 Parts = list[Any]
+
+_METADATA = (
+    *("run_id", "message_id", "src_node_id", "dst_node_id", "reply_to_message_id"),
+    *("group_id", "created_at", "ttl", "message_type"),
+)
 
 
 class Form(NamedTuple):
@@ -47,16 +60,50 @@ def name_of(code: Any) -> str:
 
 
 def find(name: str) -> Any:
-    """A class or a function, or None. A checkpoint never causes an import."""
+    """A class or a function, or None. Only the app's modules and PyTorch are imported for it."""
     module, _, path = name.partition(":")
-    with suppress(AttributeError, KeyError):
+    with suppress(AttributeError, KeyError, ImportError, ValueError):
+        package = module.partition(".")[0]
+        if module not in sys.modules and (package == "torch" or is_own_module(package)):
+            importlib.import_module(module)
         return reduce(getattr, path.split("."), sys.modules[module])
     return None
+
+
+@cache
+def is_own_module(name: str | None) -> bool:
+    """Whether a module is the user's own source, and not a library's or Umbel's."""
+    try:
+        spec = importlib.util.find_spec(name) if name else None
+    except (ImportError, ValueError):
+        return False
+    file = (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
+    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+    is_source = file.startswith("/") and not file.endswith(".so")
+    return is_source and "-packages/" not in file and not file.startswith(libraries)
 
 
 def _refill(container: Any, *items: Any) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _split_set(items: set[Any]) -> Parts:
+    """A set's order depends on all that it has ever held. Filled anew, it is like its copy."""
+    parts = list(items)
+    _refill(items, *parts)
+    return parts
+
+
+def _split_message(message: Message) -> Parts:
+    metadata = {name: getattr(message.metadata, name) for name in _METADATA}
+    error = message.error if message.has_error() else None
+    return [metadata, (error.code, error.reason) if error else message.content]
+
+
+def _make_message(metadata: dict[str, Any], body: Any) -> Message:
+    parts = {"error": Error(*body)} if isinstance(body, tuple) else {"content": body}
+    return Message(**parts, metadata=Metadata(**metadata))  # type: ignore[call-overload,no-any-return]
 
 
 def _flatten(mapping: Any) -> Parts:
@@ -160,7 +207,7 @@ _BY_TYPE: dict[type, Form] = {
     tuple: Form("tuple", list, lambda *items: items),
     frozenset: Form("frozenset", list, lambda *items: frozenset(items)),
     list: Form("list", list, list, _refill, 0),
-    set: Form("set", list, set, _refill, 0),
+    set: Form("set", _split_set, set, _refill, 0),
     bytearray: Form("bytearray", lambda b: [bytes(b)], bytearray, lambda b, d: _refill(b, *d)),
     deque: Form(
         "deque",
@@ -186,6 +233,7 @@ _BY_TYPE: dict[type, Form] = {
     datetime.timedelta: Form(
         "timedelta", lambda d: [d.days, d.seconds, d.microseconds], datetime.timedelta
     ),
+    Message: Form("Message", _split_message, _make_message),
     RecordDict: _mapping("RecordDict", RecordDict),
     ArrayRecord: _mapping("ArrayRecord", ArrayRecord),
     MetricRecord: _mapping("MetricRecord", MetricRecord),
@@ -255,9 +303,18 @@ def form_of(kind: type, *, is_original: bool) -> Form | None:
         return _MEMBER
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _NAMED_TUPLE
+    if is_plain_module(kind):
+        return OBJECT
     if is_original and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return STATE_DICT
     return OBJECT if all(map(_is_only_attributes, kind.__mro__)) else None
+
+
+def is_plain_module(kind: type) -> bool:
+    """Whether it is a PyTorch module whose `state_dict` is only a part of its attributes."""
+    saver = getattr(kind, "state_dict", None)
+    is_compiled = kind.__module__.startswith(("torch.jit", "torch.ao", "torch._"))
+    return name_of(saver) == "torch.nn.modules.module:Module.state_dict" and not is_compiled
 
 
 def _is_only_attributes(kind: type) -> bool:
@@ -266,10 +323,5 @@ def _is_only_attributes(kind: type) -> bool:
         return True
     if kind.__module__ in ("abc", "typing", "collections.abc"):
         return True
-    if dataclasses.is_dataclass(kind) or issubclass(kind, Strategy):
-        return True
-    with suppress(TypeError, OSError):  # it is built in
-        file = inspect.getfile(kind)
-        is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-        return file.endswith(".py") and not is_installed
-    return False
+    is_known = dataclasses.is_dataclass(kind) or issubclass(kind, Strategy)
+    return is_known or is_own_module(kind.__module__)

@@ -4,7 +4,6 @@ Flower calls each client from a pool of cores + 4 threads, and reads the results
 caps the clients in flight, and sums their updates in another order each time.
 """
 
-from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from logging import WARNING
@@ -44,19 +43,42 @@ class _Phase:
     decode: Callable[[RecordDict], Any]
 
 
-class _SpilledTensors(UserList[Any]):
+class _SpilledTensors(list[Any]):
     """The `tensors` of a reply that is on disk. Each is read when it is asked for."""
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
+        if isinstance(index, slice):
+            return _SpilledTensors(item)
         return item.data if isinstance(item, Array) else item
 
     def __iter__(self) -> Iterator[bytes]:
         return (self[index] for index in range(len(self)))
 
-    def pop(self, i: Any = -1) -> Any:
-        tensor = self[i]
-        del self[i]
+    def __reversed__(self) -> Iterator[bytes]:
+        return (self[index] for index in reversed(range(len(self))))
+
+    def __eq__(self, other: object) -> bool:
+        return [*self] == other
+
+    def __ne__(self, other: object) -> bool:
+        return [*self] != other
+
+    def __add__(self, other: list[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return [*other, *self]
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        return list, ([*self],)
+
+    def copy(self) -> Any:
+        return self[:]
+
+    def pop(self, index: Any = -1) -> Any:
+        tensor = self[index]
+        del self[index]
         return tensor
 
 
@@ -66,7 +88,7 @@ def _fit_result(records: RecordDict) -> FitRes:
         return compat.recorddict_to_fitres(records, keep_input=False)
     records["fitres.parameters"] = ArrayRecord()
     result = compat.recorddict_to_fitres(records, keep_input=False)
-    result.parameters = Parameters(_SpilledTensors(arrays), arrays[0].stype)  # type: ignore[arg-type]
+    result.parameters = Parameters(_SpilledTensors(arrays), arrays[0].stype)
     return result
 
 

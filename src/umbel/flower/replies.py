@@ -36,8 +36,8 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
     return {key: value for record in records for key, value in record.items()}
 
 
-def examples_in(content: RecordDict, key: str = _EXAMPLE_KEYS[0]) -> float | None:
-    """How many examples a client says that it used."""
+def examples_in(content: RecordDict, key: str) -> float | None:
+    """How many examples a client says that it used, under a usual name or else `key`."""
     count = _first_number(metrics_in(content), (*_EXAMPLE_KEYS, key))
     return count if count is not None and count >= 0 else None
 

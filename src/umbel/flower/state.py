@@ -6,21 +6,37 @@ noted by their paths. A saved original is restored into its twin in the new proc
 was made later is built afresh.
 """
 
+import enum
 import functools
 import logging
 import math
 import re
 import types
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from flwr.app import Array
 from flwr.serverapp import Grid
 
-from umbel.flower.forms import FORMS, OBJECT, STATE_DICT, Form, Parts, find, form_of, name_of
+from umbel.flower.forms import (
+    FORMS,
+    OBJECT,
+    STATE_DICT,
+    Form,
+    Parts,
+    find,
+    form_of,
+    is_plain_module,
+    name_of,
+)
+from umbel.flower.variables import Variable, variables_of
 from umbel.runs.blobs import Document
 
 _DEEPEST = 64
+_MOST_WATCHED_ITEMS = 1000
+_VARIABLES = "variables"
 _PLAIN = {type(None), bool, int, str}
 _STATELESS = (
     type,
@@ -41,41 +57,97 @@ class RestoreError(Exception):
     """Saved state does not fit the objects of this process."""
 
 
-class State:
-    """Saves and restores values that may refer to the objects under `roots`."""
+class _Care(enum.IntEnum):
+    """How an original is treated. One that is not saved stays as the resumed app has made it."""
 
-    def __init__(self, roots: Mapping[str, object] | None = None) -> None:
+    FULL = 0
+    """It is saved, or named as unsaved."""
+    QUIET = 1
+    """It is not named. This is for the insides of a PyTorch module, such as its hooks."""
+    LIGHT = 2
+    """Nor is it saved if it looks like a data set or a model, which code only reads or loads."""
+
+
+class State:
+    """Saves and restores values that may refer to the objects under `roots`.
+
+    What is `nearby`, and the variables that the code of both uses, are watched too, but lightly:
+    these hold test sets and loaders as often as they hold histories and best scores.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, object] | None = None, nearby: Mapping[str, object] | None = None
+    ) -> None:
         self.unsaved: dict[str, str] = {}
         """The path and the type of each value that has had to be left out."""
-        survey = _Saver({}, is_survey=True)
-        for name, root in (roots or {}).items():
-            survey.save(root, name, 0)
-        self._paths = survey.paths
+        self._paths: dict[int, tuple[str, object]] = {}
+        self._constants: set[int] = set()
+        survey = _Saver(self._paths, self._constants, is_survey=True)
+        survey.save_all(roots or {}, _Care.FULL)
+        survey.save_all(nearby or {}, _Care.LIGHT)
+        self._variables = variables_of([value for _, value in self._paths.values()])
+        for name, value in (nearby or {}).items():
+            self._variables[name] = Variable(lambda value=value: value, lambda _: None)  # type: ignore[misc]
+        survey.save_all(self._values(), _Care.LIGHT)
         self._originals = dict(self._paths.values())
+        self._at_first = {name: self._look_at(name, v) for name, v in self._values().items()}
 
     def save(self, values: Mapping[str, object]) -> Document:
         """Take a snapshot. The names begin the paths of what cannot be saved."""
-        saver = _Saver(self._paths, is_survey=False)
-        tree = {name: saver.save(value, name, 0) for name, value in values.items()}
+        # A variable that has not changed is left alone, so it may differ in a resumed process.
+        changed = {
+            name: value
+            for name, value in self._values().items()
+            if self._look_at(name, value) != self._at_first.get(name)
+        }
+        saver = _Saver(self._paths, self._constants, is_survey=False)
+        tree = saver.save_all(values, _Care.FULL)
+        if changed:
+            tree[_VARIABLES] = saver.save_all(changed, _Care.LIGHT)
         self.unsaved |= saver.unsaved
         return Document(tree, saver.parts)
 
     def restore(self, document: Document) -> dict[str, Any]:
-        """Put the originals back as they were saved, and return the values."""
-        restorer = _Restorer(self._originals, document.parts)
-        return {name: restorer.restore(node) for name, node in document.tree.items()}
+        """Put the originals and the variables back as they were saved, and return the values."""
+        restorer, tree = _Restorer(self._originals, document.parts), dict(document.tree)
+        variables = tree.pop(_VARIABLES, {})
+        values = {name: restorer.restore(node) for name, node in tree.items()}
+        for name, node in variables.items():
+            value = restorer.restore(node)
+            if name in self._variables:
+                self._variables[name].set(value)
+        return values
+
+    def _values(self) -> dict[str, object]:
+        values = {}
+        for name, variable in self._variables.items():
+            with suppress(KeyError, ValueError):
+                values[name] = variable.get()
+        return values
+
+    def _look_at(self, name: str, value: object) -> Document:
+        saver = _Saver(self._paths, self._constants, is_survey=False)
+        return Document(saver.save(value, name, 0, _Care.LIGHT), saver.parts)
 
 
 class _Saver:
-    def __init__(self, paths: dict[int, tuple[str, object]], *, is_survey: bool) -> None:
-        self.paths = paths
+    """In a survey, it fills `paths` with the originals, and `constants` with those not to save."""
+
+    def __init__(
+        self, paths: dict[int, tuple[str, object]], constants: set[int], *, is_survey: bool
+    ) -> None:
         self.parts: list[bytes] = []
         self.unsaved: dict[str, str] = {}
+        self._paths = paths
+        self._constants = constants
         self._is_survey = is_survey
         # By id. Each value is held, or its id could pass to another.
         self._seen: dict[int, tuple[object, dict[str, int]]] = {}
 
-    def save(self, value: Any, path: str, depth: int) -> Any:
+    def save_all(self, values: Mapping[str, object], care: _Care) -> dict[str, Any]:
+        return {name: self.save(value, name, 0, care) for name, value in values.items()}
+
+    def save(self, value: Any, path: str, depth: int, care: _Care) -> Any:
         kind: type = type(value)
         if kind in _PLAIN or (kind is float and math.isfinite(value)):
             return value
@@ -84,47 +156,64 @@ class _Saver:
         if kind is bytes:
             self.parts.append(value)
             return self._remember(value, {"bytes": len(self.parts) - 1})
-        if self._is_survey:
-            self.paths.setdefault(id(value), (path, value))
-        origin = {"origin": self.paths[id(value)][0]} if id(value) in self.paths else {}
+        if self._is_survey and id(value) not in self._paths:
+            self._paths[id(value)] = (path, value)
+            if care is _Care.LIGHT and _looks_constant(value):
+                self._constants.add(id(value))
+        origin = {"origin": self._paths[id(value)][0]} if id(value) in self._paths else {}
+        if care is _Care.LIGHT and id(value) in self._constants:
+            return origin
         if isinstance(value, _STATELESS) or name_of(kind) in _STATELESS_NAMES:
             if find(name_of(value)) is value:
                 return {"code": name_of(value)}
-            return origin or self._leave_out(value, path, origin)
-        if depth > _DEEPEST or not (form := form_of(kind, is_original=bool(origin))):
-            return self._leave_out(value, path, origin)
-        return self._take_apart(value, form, path, depth, origin)
+            return origin or self._leave_out(value, path, origin, care)
+        return self._take_apart(value, path, depth, origin, care)
 
-    def _take_apart(self, value: Any, form: Form, path: str, depth: int, origin: Any) -> Any:
+    def _take_apart(self, value: Any, path: str, depth: int, origin: Any, care: _Care) -> Any:
+        kind: type = type(value)
+        form = form_of(kind, is_original=bool(origin))
+        is_lost = form is OBJECT and not (origin or self._can_name(kind))
+        if not form or is_lost or depth > _DEEPEST:
+            return self._leave_out(value, path, origin, care)
         if self._is_survey and (form is STATE_DICT or form.fixed is None) and form.fill:
             return None  # arrays and the like hold no originals, and are costly to take apart
         try:
             parts = form.split(value)
         except Exception:  # such as an array of objects, or a sparse tensor
-            return self._leave_out(value, path, origin)
-        if form is OBJECT and not origin and not self._can_name(type(value)):
-            return self._leave_out(value, path, origin)
+            return self._leave_out(value, path, origin, care)
         node: dict[str, Any] = {"form": form.name}
         if form.fill:
             node |= {"id": self._remember(value, {"same": len(self._seen)})["same"], **origin}
+        if form is OBJECT and is_plain_module(kind):
+            care = max(care, _Care.QUIET)
         node["parts"] = [
             part
             if type(part) in _PLAIN
-            else self.save(part, path + _step(form, parts, i), depth + 1)
+            else self.save(part, path + _step(form, parts, i), depth + 1, care)
             for i, part in enumerate(parts)
         ]
         return node
 
     def _can_name(self, kind: type) -> bool:
-        return id(kind) in self.paths or find(name_of(kind)) is kind
+        return id(kind) in self._paths or find(name_of(kind)) is kind
 
     def _remember(self, value: object, reference: dict[str, int]) -> dict[str, int]:
         self._seen[id(value)] = (value, reference)
         return reference
 
-    def _leave_out(self, value: object, path: str, origin: Any) -> Any:
-        self.unsaved[path] = type(value).__name__
-        return origin or None
+    def _leave_out(self, value: object, path: str, origin: Any, care: _Care) -> Any:
+        if care is _Care.FULL or not origin:
+            self.unsaved[path] = type(value).__name__
+        return {"unsaved": origin.get("origin")}
+
+
+def _looks_constant(value: Any) -> bool:
+    kind: type = type(value)
+    if kind is Array or hasattr(kind, "state_dict"):
+        return True
+    if hasattr(kind, "shape") and form_of(kind, is_original=True):
+        return bool(math.prod(value.shape) > _MOST_WATCHED_ITEMS)
+    return isinstance(value, list | tuple | dict | set) and len(value) > _MOST_WATCHED_ITEMS
 
 
 def _step(form: Form, parts: Parts, index: int) -> str:
@@ -154,12 +243,14 @@ class _Restorer:
                 return self._restored[number]
             case {"code": name}:
                 if (code := find(name)) is None:
-                    raise RestoreError(f"{name} is not imported, or no longer exists")
+                    raise RestoreError(f"{name} cannot be found")
                 return code
             case {"origin": path}:
                 if path not in self._originals:
                     raise RestoreError(f"{path} no longer exists")
                 return self._originals[path]
+            case {"unsaved": path}:
+                return self._originals.get(path)
         return node
 
     def _put_together(self, form: Form, nodes: list[Any], node: dict[str, Any]) -> Any:

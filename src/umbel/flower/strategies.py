@@ -1,8 +1,10 @@
 """What can be told about a strategy by looking at it, on either of Flower's APIs."""
 
+import ast
 import enum
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +16,10 @@ from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdap
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
 _WRAPPERS = (DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase)
-_FLOWERS_AVERAGES = {"aggregate_arrayrecords", "aggregate_inplace", "aggregate"}
-_MOST_WRAPPERS = 16
+_METHODS = ("aggregate_train", "aggregate_fit")
+_AVERAGES = {*_METHODS, "aggregate_arrayrecords", "aggregate_inplace", "aggregate"}
+_BUILDERS = {"Array", "ArrayRecord", "Message", "FitRes", "ndarrays_to_parameters"}
+_REPLACES = re.compile(r"\.(content|parameters)\b")
 
 _local_mods: set[str] = set()
 
@@ -27,14 +31,18 @@ class Averaging(enum.Enum):
     FLOWERS_AFTER_OWN = enum.auto()
     """The app's code calls Flower's, and may have changed the replies first."""
     OWN = enum.auto()
+    """The app's code averages, or builds new replies before Flower's does."""
 
 
 def layers(strategy: Any) -> Iterator[Any]:
-    """A strategy, and those that it wraps."""
-    for _ in range(_MOST_WRAPPERS):
-        yield strategy
-        if (strategy := getattr(strategy, "strategy", None)) is None:
-            return
+    """A strategy, and those that it wraps, under whatever name."""
+    found = [strategy]
+    for layer in found:
+        yield layer
+        for inner in list(getattr(layer, "__dict__", {}).values()):
+            is_strategy = any(hasattr(type(inner), method) for method in _METHODS)
+            if is_strategy and not any(inner is other for other in found):
+                found.append(inner)
 
 
 def averaging_of(strategy: object) -> Averaging:
@@ -47,17 +55,34 @@ def averaging_of(strategy: object) -> Averaging:
                 if "Xgb" in kind.__name__:  # trees grow
                     return Averaging.OWN
                 break
-            code = getattr(inspect.unwrap(vars(kind)[method]), "__code__", None)
-            if not code or not {method, *_FLOWERS_AVERAGES} & set(code.co_names):
+            if not _hands_replies_on(vars(kind)[method]):
                 return Averaging.OWN
             averaging = Averaging.FLOWERS_AFTER_OWN
     return averaging
 
 
+def _hands_replies_on(method: Any) -> bool:
+    """Whether it calls Flower's averaging, and has not built or replaced any arrays by then."""
+    try:
+        tree = ast.parse(f"if True:\n{inspect.getsource(method)}")
+    except (OSError, TypeError, SyntaxError):
+        return False
+    steps: list[tuple[int, bool]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            name = ast.unparse(node.func).rpartition(".")[2]
+            if name in _AVERAGES | _BUILDERS:
+                steps.append((node.lineno, name in _AVERAGES))
+        elif isinstance(node, ast.Assign) and _REPLACES.search(ast.unparse(node.targets[0])):
+            steps.append((node.lineno, False))
+    return min(steps, default=(0, False))[1]
+
+
 def weight_key(strategy: object) -> str:
     """The metric by which replies are weighed."""
     keys = (getattr(layer, "weighted_by_key", None) for layer in layers(strategy))
-    return next((key for key in keys if isinstance(key, str)), "num-examples")
+    usual = "num-examples" if hasattr(strategy, "aggregate_train") else "num_examples"
+    return next((key for key in keys if isinstance(key, str)), usual)
 
 
 def fairness_key(strategy: object) -> str | None:

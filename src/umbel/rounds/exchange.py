@@ -30,8 +30,8 @@ class Exchange:
     selector: Selector
     tracker: RoundTracker
     screen: Screen | None
-    adds_noise: bool
-    """Whether the strategy is a wrapper for differential privacy."""
+    noisy_replies: int | None
+    """The number of replies for which a wrapper for differential privacy scales its noise."""
     needs_worth: bool
 
     def __call__(self, sent: Iterable[Message], *, is_training: bool) -> list[Message]:
@@ -40,6 +40,7 @@ class Exchange:
         One that is late is left out, as after Flower's timeout, and is never seen again.
         """
         messages = list(sent)
+        some_are_offline = self.noisy_replies and len(self.network.online()) < self.network.clients
         arrivals = self.network.exchange(self.grid, messages, self.timeout)
         faults = self._faults(messages, arrivals, is_training)
         is_usable = [a.reply.has_content() and i not in faults for i, a in enumerate(arrivals)]
@@ -63,8 +64,10 @@ class Exchange:
                 replies.append(in_place_of(reply, fault))
             else:
                 replies.append(reply)
-        if is_training and self.adds_noise:
-            replies = self._keep_private(replies, withheld, int(min(cutoff.enough, len(messages))))
+        if is_training and messages and self.noisy_replies:
+            # An app that asks too few of all its nodes is as Flower would run it.
+            wanted = self.noisy_replies if some_are_offline else min(cutoff.enough, len(messages))
+            replies = self._keep_private(replies, withheld, int(wanted))
         if is_training:
             self._teach(messages, usable, {arrivals[index].client for index in late}, closing)
         return replies
@@ -77,10 +80,11 @@ class Exchange:
         if len(usable) >= wanted:
             return usable
         replies += [in_place_of(reply, Fault("timeout", "the reply came late")) for reply in late]
-        self.tracker.notify(
-            missing_replies(wanted - len(usable), is_discarded=len(replies) > len(usable)),
-            topic=("noise", self.tracker.number),
-        )
+        if replies and len(replies) == len(usable) and self.network.now is not None:
+            replies[0] = in_place_of(replies[0], Fault("dropout", "too few nodes are online"))
+        is_discarded = not all(reply.has_content() for reply in replies)
+        text = missing_replies(len(usable), wanted, is_discarded=is_discarded)
+        self.tracker.notify(text, topic=("noise", self.tracker.number))
         return replies
 
     def _faults(

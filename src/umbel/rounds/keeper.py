@@ -50,7 +50,7 @@ class Training:
 
 
 class Keeper:
-    """`roots` are the app's own objects, which are restored in place."""
+    """`roots` and `nearby` are the app's own objects, as `State` takes them."""
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class Keeper:
         call: int,
         training: Training,
         roots: Mapping[str, object],
+        nearby: Mapping[str, object],
         parts: Mapping[str, Remembering],
         nodes: NodeStates,
         tracker: RoundTracker,
@@ -70,11 +71,10 @@ class Keeper:
         self._tracker = tracker
         self._roots = {
             **roots,
-            "initial_arrays": training.arrays,
             "train_config": training.train_config,
             "evaluate_config": training.evaluate_config,
         }
-        self._state = State(self._roots)
+        self._state = State(self._roots, {**nearby, "initial_arrays": training.arrays})
         self._rounds: dict[int, Round] = {}
         self._rounds_table = f"rounds-{call}"
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -16,6 +16,7 @@ from umbel.flower.strategies import central_privacy, privacy_of
 from umbel.rounds.exchange import Exchange
 from umbel.rounds.keeper import Keeper, Remembering, Training
 from umbel.rounds.network import Network
+from umbel.rounds.placement import Placement
 from umbel.rounds.privacy import check_rules
 from umbel.rounds.rules import Rules
 from umbel.rounds.screening import Screen
@@ -27,18 +28,28 @@ from umbel.workers.states import NodeStates
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class RoundLoop:
-    """The parts that last for a whole run, however often its app calls `start`."""
+    """Holds the parts that last for a whole run, however often its app calls `start`."""
 
-    rules: Rules
-    tracker: RoundTracker
-    network: Network
-    selector: Selector
-    checkpoints: Checkpoints | None = None
-    nodes: NodeStates = field(default_factory=NodeStates)
-    server_state: RecordDict = field(default_factory=RecordDict)
-    calls: "itertools.count[int]" = field(default_factory=partial(itertools.count, 1))
+    def __init__(
+        self,
+        rules: Rules,
+        seed: int,
+        network: Network,
+        tracker: RoundTracker,
+        checkpoints: Checkpoints | None,
+        nodes: NodeStates,
+        server_state: RecordDict,
+    ) -> None:
+        self.rules = rules
+        self.network = network
+        self.tracker = tracker
+        self.nodes = nodes
+        self.selector = Selector(rules, seed, network, tracker)
+        self.placement = Placement(rules.move_above, network, tracker, self.selector.forget_links)
+        self._checkpoints = checkpoints
+        self._server_state = server_state
+        self._calls = itertools.count(1)
 
     def start(
         self,
@@ -68,22 +79,31 @@ class RoundLoop:
             selector=self.selector,
             tracker=tracker,
             screen=screen if self.rules.screening else None,
-            adds_noise=central_privacy(strategy) is not None,
+            noisy_replies=getattr(central_privacy(strategy), "num_sampled_clients", None),
             needs_worth=self.rules.select == "utility",
         )
         call = _Call(strategy, training, exchange, evaluate_fn)
+        self.placement.handover_bytes = call.handover_bytes
         roots = {
             "strategy": strategy,
-            "evaluate_fn": evaluate_fn,
-            "context.state": self.server_state,
+            "context.state": self._server_state,
         }
+        nearby = {"evaluate_fn": evaluate_fn, "grid": grid}
         parts: dict[str, Remembering] = {
             "selector": self.selector,
+            "placement": self.placement,
             "network": self.network,
             "screen": screen,
         }
-        keeper = self.checkpoints and Keeper(
-            self.checkpoints, next(self.calls), training, roots, parts, self.nodes, tracker
+        keeper = self._checkpoints and Keeper(
+            self._checkpoints,
+            next(self._calls),
+            training,
+            roots,
+            nearby,
+            parts,
+            self.nodes,
+            tracker,
         )
 
         strategy.summary()
@@ -94,6 +114,7 @@ class RoundLoop:
         for number in range(done.round + done.is_whole, num_rounds + 1):
             with tracker.round(commit=partial(keeper.commit, number) if keeper else None):
                 if number > done.round:
+                    self.placement.review()
                     call.train(number)
                     # Two noisy models from one round would give the noise away, so a model that
                     # has been sent out is never trained again.
@@ -113,7 +134,6 @@ class _Call:
 
     def train(self, number: int) -> None:
         training, selector = self.training, self.exchange.selector
-        selector.place_aggregator(self._handover_bytes)
         model_bytes = size_of(RecordDict({"arrays": training.arrays}))
         with steering(partial(selector.sample, model_bytes)):
             messages = list(
@@ -146,6 +166,6 @@ class _Call:
             if number:
                 self.exchange.tracker.measured(source, metrics)
 
-    def _handover_bytes(self) -> int:
+    def handover_bytes(self) -> int:
         document = State().save({"arrays": self.training.arrays, "state": vars(self.strategy)})
         return sum(map(len, document.parts))

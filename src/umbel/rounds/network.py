@@ -46,8 +46,12 @@ class Network:
         """The nodes that can be reached now."""
         return np.arange(self.clients)
 
-    def await_nodes(self, count: int) -> None:
-        """Return once this many are online."""
+    def awake(self) -> Clients:
+        """The nodes that are running, whether or not the aggregator reaches them."""
+        return self.online()
+
+    def pause(self) -> None:
+        """Let enough time pass for other nodes to come online."""
 
     def probe(self, number: int) -> tuple[Clients, Floats]:
         """The nodes that probed the aggregator for this round, and a row of round trips each."""

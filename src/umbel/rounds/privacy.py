@@ -38,9 +38,9 @@ def refuse_leaking_selection(select: str, privacy: str | None, spelling: str) ->
         )
 
 
-def missing_replies(count: int, *, is_discarded: bool) -> str:
+def missing_replies(usable: int, wanted: int, *, is_discarded: bool) -> str:
     """The warning for a round that lacks replies, under a wrapper that adds noise."""
-    lack = f"{count:,} of the replies {'is' if count == 1 else 'are'} missing or dropped"
+    lack = f"only {usable:,} of the {wanted:,} replies that it needs are usable"
     if is_discarded:
-        return f"{lack}, so differential privacy discards the round"
-    return f"{lack}, which leaves the noise of differential privacy too small for the rest"
+        return f"differential privacy discards the round, since {lack}"
+    return f"the noise of differential privacy is too small, since {lack}"

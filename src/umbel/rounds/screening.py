@@ -20,7 +20,7 @@ from umbel.rounds.tracker import RoundTracker
 _Shapes = frozenset[tuple[str, tuple[int, ...] | None]]
 _Examined = dict[str, dict[str, Facts]]
 
-_QUORUM = 3  # so many clients that change a model's shape in the same way mean to
+_QUORUM = 3  # so many clients that change a model's shape alike, for the app's own code, mean to
 
 
 class Screen:
@@ -78,7 +78,8 @@ class Screen:
         metrics = metrics_in(reply)
         for key in (self._weight_key, self._fairness_key if is_training else None):
             value = metrics.get(key or "")
-            if isinstance(value, int | float) and not 0 <= value < math.inf:
+            is_unfit = isinstance(value, list) and self._averaging is Averaging.FLOWERS
+            if is_unfit or (isinstance(value, int | float) and not 0 <= value < math.inf):
                 return f'gave "{key}" as {value}'
         return None
 
@@ -98,7 +99,8 @@ class Screen:
             return {}
         usual, agreeing = Counter(odd.values()).most_common(1)[0]
         is_flowers = self._averaging is Averaging.FLOWERS
-        if mirrored >= (1 if is_flowers else len(odd)) or (self._mirrors and agreeing < _QUORUM):
+        is_slip = self._mirrors and (is_flowers or agreeing < _QUORUM)
+        if is_slip or mirrored >= (1 if is_flowers else len(odd)):
             return {index: _difference(shapes, sent[index]) for index, shapes in odd.items()}
         if is_flowers:
             return {i: _difference(shapes, usual) for i, shapes in odd.items() if shapes != usual}
@@ -187,5 +189,6 @@ def _difference(found: Sequence[_Shapes], expected: Sequence[_Shapes]) -> str:
         return f'sent an array "{extra[0]}" that the model does not have'
     for key in sorted(have):
         if have[key] != want[key]:
-            return f'sent "{key}" with the shape {have[key]} in place of {want[key]}'
+            sent = "that is not numbers" if have[key] is None else f"with the shape {have[key]}"
+            return f'sent "{key}" {sent} in place of {want[key]}'
     return "sent other records of arrays than the others"

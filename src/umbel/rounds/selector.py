@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,16 +16,15 @@ from umbel.flower.sampling import Sample
 from umbel.rounds.network import Network
 from umbel.rounds.rules import AUTO, Rules
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.aggregator import Tenure, review_tenure
 from umbel.selection.clients import Ballot, choose_clients
 from umbel.selection.history import Clients, Floats, History, Outcome
 from umbel.selection.score import Candidate, Score
 from umbel.selection.stragglers import RECENT_ROUNDS, Cutoff, auto_deadline
-from umbel.units import format_count, format_seconds
+from umbel.units import format_count
 
 
 class Selector:
-    """Chooses the aggregator, the clients and the deadline of each round."""
+    """Chooses the clients and the deadline of each round."""
 
     def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:
         self.score: Score | None = None
@@ -36,34 +35,16 @@ class Selector:
         self._history = History.blank(network.clients) if rules.steering_flags else None
         self._metrics: dict[int, Mapping[str, object]] = {}
         self._recent_medians: dict[str, list[float]] = {"train": [], "evaluate": []}
-        self._slow_looks = 0
         self._turns = 0
         self._guesses: Floats | None = None
-        self._spare_clients = 0
+        self._wanted = self._spare = 0
+        self._is_catching_up = False
+        self._was_used = np.zeros(network.clients if rules.loop_flags else 0, bool)
+        self._was_late = self._was_used.copy()
 
-    def place_aggregator(self, handover_bytes: Callable[[], int]) -> None:
-        """Move the role, if it has been badly placed for long enough."""
-        network = self._network
-        if (present := network.aggregator) is None:
-            return
-        means = network.mean_latencies()
-        tenure = Tenure(present, self._slow_looks)
-        node, self._slow_looks = review_tenure(
-            tenure, means, network.online(), self._rules.move_above
-        )
-        if node != present:
-            size_bytes = handover_bytes()
-            network.hand_over(node, size_bytes)
-            self._tracker.moved(size_bytes)
-            self._history = self._history and self._history.after_move()
-            before, after = (
-                f"{network.describe(n)[0]} ({_latency(means[n])})" for n in (present, node)
-            )
-            self._tracker.notify(
-                f"the aggregator moves from {before} to {after}",
-                topic=("move", self._tracker.number),
-                is_warning=False,
-            )
+    def forget_links(self) -> None:
+        """Hear that the aggregator has moved."""
+        self._history = self._history and self._history.after_move()
 
     def sample(self, model_bytes: int, grid: Grid, _least: int, count: int) -> Sample | None:
         """Answer the strategy's `sample_nodes`, or leave that to Flower."""
@@ -79,39 +60,43 @@ class Selector:
         ballot = Ballot(
             round=number,
             seed=self._seed,
-            count=wanted,
+            count=count,
+            spare=wanted - count,
             available=available,
             history=self._history,
             guessed_busy_seconds=self._guesses,
             aggregator=self._network.aggregator,
             scores=self._scores(available, self._history.predicted_seconds(self._guesses)),
         )
-        clients, excluded, readmitted = choose_clients(
+        clients, excluded, readmitted, overdue = choose_clients(
             rules.select, ballot, rules.max_latency or math.inf
         )
-        clients = clients[: max(count, len(clients) - readmitted)]  # no spare ones from beyond it
-        self._spare_clients += len(clients) - count
+        # Clients that have waited too long must not be cut off, or they would starve after all.
+        self._is_catching_up |= overdue > 0
+        welcome = clients[count : 0 if overdue else len(clients) - readmitted]
+        spare = [c for c in welcome if ballot.scores is None or ballot.scores[c]]
+        self._wanted, self._spare = self._wanted + count, self._spare + len(spare)
         if readmitted and len(nodes) - excluded < count + (rules.select == "latency"):
             self._tracker.notify(
                 f"{excluded:,} of {format_count(len(nodes), 'node')} are over --max-latency, and "
                 f"the strategy wants {count:,}; the nearest of those make up the number",
                 topic="readmitted",
             )
-        return [node_of(client) for client in clients], nodes
+        return [node_of(client) for client in clients[:count] + spare], nodes
 
     def cutoff(self, phase: str, asked: int, timeout: float) -> Cutoff:
         """When to stop waiting for this many messages, of "train" or "evaluate"."""
         deadline, medians = self._rules.deadline, self._recent_medians[phase]
-        spare = self._spare_clients if phase == "train" else 0
+        is_auto = deadline == AUTO and not self._is_catching_up
         return Cutoff(
             deadline=min(timeout, deadline) if isinstance(deadline, float) else timeout,
-            soft_deadline=auto_deadline(medians) if deadline == AUTO else math.inf,
-            enough=max(1, asked - spare) if spare else math.inf,
+            soft_deadline=auto_deadline(medians) if is_auto else math.inf,
+            enough=max(self._wanted, asked - self._spare) if self._spare else math.inf,
         )
 
     def note_times(self, phase: str, seconds: Sequence[float]) -> None:
         """Take in how long the replies of a phase took, the late ones as far as is known."""
-        if seconds:
+        if seconds and not self._is_catching_up:
             medians = [*self._recent_medians[phase], statistics.median(seconds)]
             self._recent_medians[phase] = medians[-RECENT_ROUNDS:]
 
@@ -120,7 +105,9 @@ class Selector:
     ) -> None:
         """Take in a round's training, with the metrics of each usable reply."""
         if self._history and self._guesses is not None:
-            self._history = self._history.after_round(self._tracker.number, outcomes, self._guesses)
+            self._history = self._history.after_round(
+                self._tracker.number, outcomes, self._guesses, is_last_chance=self._is_catching_up
+            )
             self._turns += len(outcomes)
         elif self._history and outcomes:
             self._tracker.notify(
@@ -129,14 +116,22 @@ class Selector:
             )
         if self.score:
             self._metrics.update(metrics)
-        self._guesses, self._spare_clients = None, 0
+        if self._rules.loop_flags:
+            self._was_used[[o.client for o in outcomes if o.is_usable]] = True
+            self._was_late[[o.client for o in outcomes if o.is_late]] = True
+        self._guesses, self._wanted, self._spare, self._is_catching_up = None, 0, 0, False
 
     def warn_of_unused_data(self, *, is_last_round: bool) -> None:
-        """Warn if latency has kept clients out, once all could have had a turn or the run ends."""
+        """Warn of clients that are kept out, once all could have had a turn or the run ends."""
         rules, clients = self._rules, self._network.clients
+        if is_last_round and (count := int((self._was_late & ~self._was_used).sum())):
+            self._tracker.notify(
+                f"{count:,} of the {clients:,} clients came late whenever they were asked, so "
+                "their data is unused"
+            )
         if not self._history or not (rules.select == "latency" or rules.max_latency):
             return
-        unused = self._history.last_asked == 0
+        unused = (self._history.last_asked == 0) & ~self._was_late
         if rules.select != "latency":
             unused &= self._history.rtt_seconds > (rules.max_latency or 0)
         if (count := int(unused.sum())) and (is_last_round or self._turns >= clients):
@@ -154,7 +149,8 @@ class Selector:
             "history": self._history and asdict(self._history),
             "metrics": self._metrics,
             "recent_medians": self._recent_medians,
-            "slow_looks": self._slow_looks,
+            "was_used": self._was_used,
+            "was_late": self._was_late,
             "turns": self._turns,
         }
 
@@ -162,7 +158,8 @@ class Selector:
         """Go on from what `state` gave."""
         self._history = state["history"] and History(**state["history"])
         self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
-        self._slow_looks, self._turns = state["slow_looks"], state["turns"]
+        self._was_used, self._was_late = state["was_used"], state["was_late"]
+        self._turns = state["turns"]
 
     def _scores(self, available: Clients, predicted_seconds: Floats) -> Floats | None:
         if not self.score:
@@ -194,7 +191,3 @@ def _ask(score: Score, candidate: Candidate) -> float:
             f"--score gave {factor!r} for client {candidate.client}; return a number from 0 up"
         )
     return float(factor)
-
-
-def _latency(seconds: float) -> str:
-    return f"mean latency {format_seconds(seconds)}" if seconds < math.inf else "cut off"

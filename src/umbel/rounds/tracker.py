@@ -112,7 +112,10 @@ class RoundTracker:
         names = ["train"] if "train" in self._calls else list(self._calls)
         if names and not any(self._usable[name] for name in names):
             calls = format_count(sum(self._calls[name] for name in names), "call")
-            late = f"; {self._late_calls:,} came after the deadline" * bool(self._late_calls)
+            late = (
+                f"; {self._late_calls:,} came after --deadline or the timeout of Strategy.start"
+                * bool(self._late_calls)
+            )
             return f"no reply to {calls}{' to train' * (names == ['train'])} was usable{late}"
         if self._had_survivors == {False}:  # as under SecAgg+, whose key exchange is training too
             return "none came to the end of a round's training"
@@ -204,6 +207,10 @@ class RoundTracker:
                 self._late_calls += name == "train"
                 return
         self.failed(tally.number, client, message_type, fault)
+        if fault.cause == "screened":
+            self.notify(
+                "if the app means to send such replies, give --no-screening", is_warning=False
+            )
 
     def failed(
         self, number: int, client: int, message_type: str, fault: Fault, *, retried: bool = False

@@ -107,13 +107,15 @@ class Recovery(NamedTuple):
     """For each checkpoint that is passed over, the file that is damaged."""
     obsolete: Sequence[Path] = ()
     """The heads to delete before the run goes on."""
+    is_trained: bool = False
+    """Whether the training of the next round is committed too."""
 
 
 def examine(directory: Path) -> Recovery:
     """Check every checkpoint against its hashes. Nothing is changed."""
     blobs = Blobs(directory)
     is_intact = cache(blobs.is_intact)
-    last: _Head | None = None
+    last_round, is_trained = 0, False
     unsaved: dict[str, None] = {}
     damage: list[str] = []
     obsolete: list[Path] = []
@@ -126,9 +128,9 @@ def examine(directory: Path) -> Recovery:
                 obsolete.append(path)
                 damage += [broken[0].name] if not is_cut_off else []
             elif head:
-                last, damage = head, []
+                last_round, is_trained, damage = head.run_round, not position.is_whole, []
                 unsaved |= dict.fromkeys(head.unsaved)
-    return Recovery(last.run_round if last else 0, list(unsaved), damage, obsolete)
+    return Recovery(last_round, list(unsaved), damage, obsolete, is_trained)
 
 
 class Checkpoints:

@@ -1,5 +1,6 @@
 """The folder that keeps one run. docs/run-folder.md describes the format."""
 
+import hashlib
 import itertools
 import json
 import math
@@ -160,6 +161,12 @@ class RunFolder:
         """Store the final weights, whole or not at all."""
         write_whole(self.weights_path, [safetensors])
 
+    def weights_sha256(self) -> str | None:
+        """The hash of the final weights, if there are any."""
+        with suppress(OSError), self.weights_path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return None
+
     def events(self) -> Iterator[dict[str, Any]]:
         """The events, as far as they are whole."""
         return (record for _, record in _whole_lines(self.path / _EVENTS))
@@ -183,12 +190,19 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot read {self.profiles_path}: {error.strerror}") from None
 
-    def rewind(self, last_round: int) -> None:
-        """Cut off the events and profiles of what is about to be done again."""
+    def rewind(self, last_round: int, *, is_trained: bool) -> None:
+        """Cut off the events and profiles of what is about to be done again.
+
+        If the next round `is_trained` already, the records of that training stay.
+        """
         for path in (self.path / _EVENTS, self.profiles_path):
             kept_bytes = 0
             for end, record in _whole_lines(path):
-                if record.get("event") == "end" or record.get("round", 0) > last_round:
+                kind = record.get("message_type") or record.get("event", "")
+                is_training = kind == "notice" or kind.startswith("train")
+                if kind == "end" or record.get("round", 0) > last_round + (
+                    is_trained and is_training
+                ):
                     break
                 kept_bytes = end
             with writing(path), suppress(FileNotFoundError):

@@ -26,7 +26,8 @@ def review_tenure(
     present = mean_seconds[tenure.node]
     if present <= threshold_seconds:
         return Tenure(tenure.node)
-    if tenure.slow_looks + 1 >= PATIENCE and len(candidates):
+    is_cut_off = present == np.inf
+    if (is_cut_off or tenure.slow_looks + 1 >= PATIENCE) and len(candidates):
         best = int(candidates[np.argmin(mean_seconds[candidates])])
         if mean_seconds[best] < (1 - LEAST_GAIN) * present:
             return Tenure(best)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from umbel.selection.history import Clients, Floats, History
 
@@ -24,6 +25,8 @@ class Ballot:
     round: int
     seed: int
     count: int
+    spare: int = 0
+    """How many more to name after those, for over-selection."""
     available: Clients
     history: History
     guessed_busy_seconds: Floats
@@ -40,6 +43,8 @@ class Choice(NamedTuple):
     """How many of the available ones were over the threshold."""
     readmitted: int
     """How many of those had to be taken all the same."""
+    overdue: int = 0
+    """How many were taken because they had waited too long."""
 
 
 def choose_clients(policy: str, ballot: Ballot, max_latency_seconds: float = math.inf) -> Choice:
@@ -51,12 +56,16 @@ def choose_clients(policy: str, ballot: Ballot, max_latency_seconds: float = mat
     rtt_seconds = np.where(np.isnan(history.rtt_seconds), np.inf, history.rtt_seconds)
     is_within = rtt_seconds[available] <= max_latency_seconds
     within, beyond = available[is_within], available[~is_within]
-    spare = _by_latency(beyond, ballot)
+    reserve = _by_latency(beyond, ballot)
     if policy == "latency":  # as in the paper, the aggregator trains only if nobody else can
         is_aggregator = within == ballot.aggregator
-        within, spare = within[~is_aggregator], np.concatenate([spare, within[is_aggregator]])
-    chosen = np.concatenate([_POLICIES[policy](within, ballot), spare])[: ballot.count]
-    return Choice(chosen.tolist(), len(beyond), int(np.isin(chosen, beyond).sum()))
+        within, reserve = within[~is_aggregator], np.concatenate([reserve, within[is_aggregator]])
+    chosen = np.concatenate([_POLICIES[policy](within, ballot), reserve])[
+        : ballot.count + ballot.spare
+    ]
+    overdue = _is_overdue(within, ballot).sum() if policy == "utility" else 0
+    readmitted = np.isin(chosen, beyond).sum()
+    return Choice(chosen.tolist(), len(beyond), int(readmitted), min(int(overdue), ballot.count))
 
 
 def _at_random(clients: Clients, ballot: Ballot) -> Clients:
@@ -80,12 +89,13 @@ def _by_utility(clients: Clients, ballot: Ballot) -> Clients:
     history = ballot.history
     scores = np.ones(len(clients)) if ballot.scores is None else ballot.scores[clients]
     seconds = np.maximum(history.predicted_seconds(ballot.guessed_busy_seconds)[clients], 1e-9)
-    waited_cycles = (ballot.round - history.last_asked[clients]) * ballot.count / len(clients)
-    is_overdue = (waited_cycles > PATIENCE_CYCLES) & (scores > 0)
+    waited_cycles = _waited_cycles(clients, ballot)
     overdue = np.lexsort((-seconds, -waited_cycles))
-    overdue = overdue[is_overdue[overdue]][: ballot.count]
+    overdue = overdue[_is_overdue(clients, ballot)[overdue]][: ballot.count]
 
-    pace_rank = min(max(ballot.count, int(_PACE_QUANTILE * len(clients))), len(clients)) - 1
+    pace_rank = (
+        min(max(ballot.count + ballot.spare, int(_PACE_QUANTILE * len(clients))), len(clients)) - 1
+    )
     pace = max(np.partition(seconds, pace_rank)[pace_rank], seconds[overdue].max(initial=0))
     with np.errstate(divide="ignore", invalid="ignore"):
         slowdown = np.fmax(1, seconds / pace)
@@ -98,6 +108,16 @@ def _by_utility(clients: Clients, ballot: Ballot) -> Clients:
     keys = log_weight + _noise(ballot)[clients]
     keys[overdue] = np.inf
     return clients[np.argsort(-keys)]
+
+
+def _waited_cycles(clients: Clients, ballot: Ballot) -> Floats:
+    rounds = ballot.round - ballot.history.last_asked[clients]
+    return rounds * ballot.count / max(len(clients), 1)
+
+
+def _is_overdue(clients: Clients, ballot: Ballot) -> NDArray[np.bool_]:
+    is_wanted = True if ballot.scores is None else ballot.scores[clients] > 0
+    return (_waited_cycles(clients, ballot) > PATIENCE_CYCLES) & is_wanted
 
 
 def _relative_worth(worth: Floats) -> Floats:

@@ -41,7 +41,7 @@ class History:
     worth: Floats
     reliability: Floats
     last_asked: NDArray[np.int64]
-    """The round, or 0 for never."""
+    """The round of its last turn, or 0 for never."""
 
     @classmethod
     def blank(cls, clients: int) -> Self:
@@ -93,9 +93,17 @@ class History:
         return replace(self, rtt_seconds=unknown, jitter_seconds=unknown, loss=unknown)
 
     def after_round(
-        self, number: int, outcomes: Iterable[Outcome], guessed_busy_seconds: Floats
+        self,
+        number: int,
+        outcomes: Iterable[Outcome],
+        guessed_busy_seconds: Floats,
+        *,
+        is_last_chance: bool = False,
     ) -> Self:
-        """Take in how the training of a round went."""
+        """Take in how the training of a round went.
+
+        A client that was cut off has not had its turn, unless the round waited as long as any can.
+        """
         table = np.array(list(outcomes), float).reshape(-1, len(Outcome._fields))
         clients, (seconds, is_usable, is_late, worth) = table[:, 0].astype(np.intp), table.T[1:]
         busy = np.maximum(0, seconds - np.nan_to_num(self.rtt_seconds[clients]))
@@ -104,7 +112,7 @@ class History:
         busy = np.where(is_usable, busy, np.where(is_late, if_late, np.nan))
         showed = np.where(is_late, np.nan, is_usable)
         last_asked = self.last_asked.copy()
-        last_asked[clients] = number
+        last_asked[clients[(is_late == 0) | is_last_chance]] = number
         return replace(
             self,
             busy_seconds=_smooth(self.busy_seconds, clients, busy, _TIME_GAIN),

@@ -15,7 +15,7 @@ from umbel.runs.folder import RunFolder
 from umbel.simulation.manifest import describe
 from umbel.simulation.observer import Observer
 from umbel.simulation.result import Simulation
-from umbel.simulation.resuming import Resumption, prepare_to_resume
+from umbel.simulation.resuming import Resumption, prepare_to_resume, recall
 from umbel.simulation.settings import MOST_CLIENTS, Settings
 from umbel.units import format_bytes, format_count, parse_bytes, parse_seconds, whole_number
 
@@ -125,6 +125,8 @@ def simulate(
         if fleet is None and value is not None:
             raise InputError(f"{flag} needs simulated devices; add --fleet, as in --fleet phones")
     clients, devices = _clients_and_fleet(clients, fleet, unit)
+    if devices and not devices.changes and move_above not in (None, "never"):
+        raise InputError(f"--move-above has no use, since a server outside {fleet} aggregates")
     observer = observer or Observer()
     cores, free_bytes = usable_cores(), usable_memory_bytes()
     memory_bytes = int(free_bytes * _DEFAULT_SHARE_OF_MEMORY)
@@ -159,7 +161,11 @@ def simulate(
     path = None if out is None else Path(out).expanduser()
     with RunFolder.claim(path, settings.project.name, resume=resume) as (folder, claim):
         resumption = _prepare(folder, settings, force=force)
-        rounds, closing = supervise(settings, folder, claim, observer, resumption)
+        if resumption.is_done:
+            observer.noticed(*resumption.notices)
+            rounds, closing = recall(folder)
+        else:
+            rounds, closing = supervise(settings, folder, claim, observer, resumption)
     return Simulation(
         rounds=rounds,
         weights_sha256=closing.weights_sha256,

@@ -18,29 +18,31 @@ _WORK = {"train": 1.0, "evaluate": 1 / 3}  # a backward pass costs about two for
 _GUESSED_SECONDS = 1e-3
 
 
-def work_in(reply: Message) -> float:
-    """What a call computed, in examples trained. One that gives no count is taken as one."""
-    share = _WORK.get(category(reply.metadata.message_type))
-    if not share or not reply.has_content():
-        return 0.0
-    examples = examples_in(reply.content)
-    return share * (1.0 if examples is None else examples)
-
-
 class Calibration:
     """The median CPU time for an example, over the first calls that have to be timed."""
 
     def __init__(
         self, folder: RunFolder, given_seconds: float | None, announce: Callable[[str], None]
     ) -> None:
+        self.examples_key = "num-examples"
+        """The metric by which the strategy weighs replies."""
         self._path = folder.calibration_path
         self._announce = announce
         self._samples: list[float] = []
         self._kept = self._read() if given_seconds is None else given_seconds
 
+    def work_in(self, reply: Message) -> float:
+        """What a call computed, in examples trained."""
+        share = _WORK.get(category(reply.metadata.message_type))
+        if not share or not reply.has_content():
+            return 0.0
+        if (examples := examples_in(reply.content, self.examples_key)) is None:
+            self._announce(f'a reply without "{self.examples_key}" is timed as one example')
+        return share * (1.0 if examples is None else examples)
+
     def observe(self, reply: Message, cpu_seconds: float) -> None:
         """Take in a call, unless the figure is settled."""
-        if self._kept is None and (work := work_in(reply)):
+        if self._kept is None and (work := self.work_in(reply)):
             self._samples.append(cpu_seconds / work)
 
     def guess(self, *, has_begun: bool) -> float:

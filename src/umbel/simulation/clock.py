@@ -10,7 +10,6 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.errors import RunError
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.client import Fault, NodeState
@@ -18,12 +17,11 @@ from umbel.flower.identity import client_of
 from umbel.flower.replies import size_of
 from umbel.rounds.network import Arrival, Network
 from umbel.selection.history import Clients, Floats
-from umbel.simulation.calibration import Calibration, work_in
+from umbel.simulation.calibration import Calibration
 from umbel.workers.states import NodeStates
 
 _PROBES = 4
 _GUESSED_EXAMPLES = 100.0  # until the first reply tells
-_MOST_PERIODS = 1000
 _ONLINE, _PROBE = 1, 2  # streams of random numbers
 
 
@@ -64,17 +62,13 @@ class VirtualNetwork(Network):
         """The nodes that are awake, and whose link to the aggregator is up."""
         return np.flatnonzero(self._is_online())
 
-    def await_nodes(self, count: int) -> None:
-        """Move the clock on until this many are online."""
-        period, most = self._fleet.availability_seconds, 0
-        for _ in range(_MOST_PERIODS):
-            if (most := max(most, int(self._is_online().sum()))) >= count:
-                return
-            self.now = (self._period() + 1) * period
-        raise RunError(
-            f"the strategy waits for {count:,} nodes, but no more than {most:,} of "
-            f"{self._fleet.source} are online at once; lower its minimum"
-        )
+    def awake(self) -> Clients:
+        """The nodes that are running, whether or not the aggregator reaches them."""
+        return np.flatnonzero(self._awake_in(self._period()))
+
+    def pause(self) -> None:
+        """Move the clock on to the next period of availability."""
+        self.now = (self._period() + 1) * self._fleet.availability_seconds
 
     def probe(self, number: int) -> tuple[Clients, Floats]:
         """Probes go on beside the training, so they take none of its time."""
@@ -101,9 +95,11 @@ class VirtualNetwork(Network):
 
     def hand_over(self, node: int, size_bytes: int) -> None:
         """Send the model and the strategy's state to a node, which then has the role."""
-        self.now += float(
-            self._links().rtt_seconds[node] + self._link_seconds(node, size_bytes, 0, 1)
-        )
+        links = self._links()
+        if links.loss[node] == 1:  # it goes on from its own copy, once it has noticed
+            self.now += UNREACHABLE_SECONDS
+        else:
+            self.now += float(links.rtt_seconds[node] + self._link_seconds(node, size_bytes, 0, 1))
         self.aggregator = node
 
     def exchange(
@@ -132,7 +128,7 @@ class VirtualNetwork(Network):
             lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
             arrivals.append(Arrival(reply, seconds, lost))
         if messages and messages[0].metadata.message_type.startswith("train"):
-            counts = [work for reply in replies if (work := work_in(reply))]
+            counts = [work for reply in replies if (work := self._calibration.work_in(reply))]
             self._usual_examples = sum(counts) / len(counts) if counts else self._usual_examples
         return arrivals
 
@@ -160,7 +156,7 @@ class VirtualNetwork(Network):
             rtt *= tries * _wobble(chance.gauss(), rtt, jitter)
         reply_bytes = size_of(reply.content) if reply.has_content() else 0
         seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
-        if work := work_in(reply):
+        if work := self._calibration.work_in(reply):
             seconds += work * self._example_seconds(client, self._calibration.seconds())
         return float(seconds)
 

@@ -36,13 +36,12 @@ from umbel.flower.loading import (
 from umbel.flower.seam import install_seam
 from umbel.flower.seeding import seed_everything
 from umbel.flower.spill import install_spilled_arrays
-from umbel.flower.strategies import privacy_of, watch_for_local_privacy
+from umbel.flower.strategies import privacy_of, watch_for_local_privacy, weight_key
 from umbel.flower.waiting import refuse_waits_for_more_than
 from umbel.flower.weights import snapshot, to_safetensors
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
 from umbel.rounds.screening import legacy_sieve
-from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
@@ -51,8 +50,8 @@ from umbel.simulation.calibration import Calibration
 from umbel.simulation.clock import VirtualNetwork
 from umbel.simulation.federation import Federation
 from umbel.simulation.grid import FleetGrid
+from umbel.simulation.result import Closing
 from umbel.simulation.settings import Settings
-from umbel.simulation.supervisor import Closing
 from umbel.workers.forkability import obstacle_to_fork
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import die_with, finish_importing, keep_from_children
@@ -98,7 +97,7 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     def keep(arrays: ArrayRecord) -> None:
         kept[:] = [snapshot(arrays)]  # the app may go on to empty the record
 
-    _adapt_flower(settings, loop, keep)
+    _adapt_flower(settings, loop, calibration, keep)
     act_as(context.node_id)
     nursery = _open_nursery(settings)
     with Federation(
@@ -153,19 +152,19 @@ def _build_loop(
     if fleet:
         network = VirtualNetwork(fleet, settings.seed, calibration, nodes)
     tracker = RoundTracker(emit, network)
+    checkpoints = Checkpoints(folder.checkpoints_path) if settings.checkpoints else None
     loop = RoundLoop(
-        rules=settings.rules,
-        tracker=tracker,
-        network=network,
-        selector=Selector(settings.rules, settings.seed, network, tracker),
-        checkpoints=Checkpoints(folder.checkpoints_path) if settings.checkpoints else None,
-        nodes=nodes,
-        server_state=context.state,
+        settings.rules, settings.seed, network, tracker, checkpoints, nodes, context.state
     )
     return loop, calibration
 
 
-def _adapt_flower(settings: Settings, loop: RoundLoop, keep: Callable[[ArrayRecord], None]) -> None:
+def _adapt_flower(
+    settings: Settings,
+    loop: RoundLoop,
+    calibration: Calibration,
+    keep: Callable[[ArrayRecord], None],
+) -> None:
     """Before the app is imported, since it may take its own references to what these replace."""
     tracker = loop.tracker
 
@@ -176,11 +175,12 @@ def _adapt_flower(settings: Settings, loop: RoundLoop, keep: Callable[[ArrayReco
                 "so the weights are only as private as the seed is secret",
                 is_warning=False,
             )
+        calibration.examples_key = weight_key(strategy)
         return loop.start(strategy, *args, **kwargs)
 
     def await_nodes(count: int) -> None:
         if tracker.is_looping:
-            loop.network.await_nodes(count)
+            loop.placement.await_nodes(count)
 
     install_seam(start, keep)
     install_legacy(

@@ -57,7 +57,7 @@ class FleetGrid(UmbelGrid):
         """Make the calls and wait."""
         batch, at = list(messages), self._network.now
         replies = super().send_and_receive(batch, timeout=timeout)
-        return self._arrive(replies, self._depart(batch, at))
+        return self._arrive(replies, self._depart(batch, at), timeout)
 
     def _depart(self, messages: list[Message], at: float) -> dict[str, _Departure]:
         if self._network.is_exchanging:
@@ -68,11 +68,21 @@ class FleetGrid(UmbelGrid):
             for m in (message.metadata for message in messages)
         }
 
-    def _arrive(self, replies: list[Message], departures: dict[str, _Departure]) -> list[Message]:
-        network = self._network
+    def _arrive(
+        self,
+        replies: list[Message],
+        departures: dict[str, _Departure],
+        timeout: float | None = None,
+    ) -> list[Message]:
+        network, in_time = self._network, []
         for reply in replies:
             if departure := departures.pop(reply.metadata.reply_to_message_id, None):
                 send, at, size_bytes, recipients = departure
-                arrival = at + network.call_seconds(send, reply, size_bytes, recipients)
-                network.now = max(network.now, arrival)
-        return replies
+                seconds = network.call_seconds(send, reply, size_bytes, recipients)
+                waited = seconds if timeout is None else min(seconds, timeout)
+                network.now = max(network.now, at + waited)
+                if waited < seconds:
+                    self._tracker.dropped(reply, None, has_arrived=False)
+                    continue
+            in_time.append(reply)
+        return in_time

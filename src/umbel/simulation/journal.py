@@ -1,5 +1,6 @@
 """Records a run's events in its folder, and passes them on to the observer."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
@@ -17,7 +18,7 @@ class Journal:
         self._folder = folder
         self._observer = observer
         self._resumed_round = resumed_round
-        self._written = {e.get("round") for e in folder.events() if e.get("event") == "round"}
+        self._written = {_key(event.get("event"), event) for event in folder.events()}
 
     def take(self, event: Event) -> None:
         """Handle one event."""
@@ -38,11 +39,18 @@ class Journal:
                 self._observer.client_failed(event)
             case Notice():
                 self._observer.noticed(event)
-                self._folder.add_event("notice", asdict(event))
+                self._write_once("notice", asdict(event))
             case OwnLoop():
-                self._folder.add_event("own_loop", {})
+                self._write_once("own_loop", {})
 
     def _add(self, finished: Round) -> None:
         self.rounds.append(finished)
-        if finished.round not in self._written:  # a run may be killed between commit and event
-            self._folder.add_event("round", asdict(finished))
+        self._write_once("round", asdict(finished))  # a run may be killed after a commit
+
+    def _write_once(self, name: str, fields: Mapping[str, object]) -> None:
+        if _key(name, fields) not in self._written:
+            self._folder.add_event(name, fields)
+
+
+def _key(name: object, fields: Mapping[str, object]) -> tuple[object, ...]:
+    return name, fields.get("round"), fields.get("text")

@@ -18,6 +18,15 @@ NO_WEIGHTS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Closing:
+    """The engine's last word after a good run. After a bad one, it is the error."""
+
+    weights_sha256: str | None
+    workers: int
+    calls: tuple[CallSummary, ...]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Simulation:
     """A finished run."""

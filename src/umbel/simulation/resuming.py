@@ -1,14 +1,17 @@
 """Makes a run folder ready to go on, or says why it cannot."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from umbel.errors import InputError
+from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.runs.checkpoints import Recovery, examine
 from umbel.runs.disk import writing
-from umbel.runs.events import Notice
+from umbel.runs.events import Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.simulation.manifest import changed_settings, changed_sources
+from umbel.simulation.result import Closing
 from umbel.units import format_some
 
 
@@ -17,6 +20,9 @@ class Resumption(NamedTuple):
 
     round: int = 0
     notices: tuple[Notice, ...] = ()
+    is_done: bool = False
+    """Whether the run is complete. Its app is then not run again, since that could only redo,
+    or undo, what the app did at its end."""
 
 
 def why_not_resumable(folder: RunFolder) -> str | None:
@@ -50,6 +56,11 @@ def prepare_to_resume(folder: RunFolder, manifest: Mapping[str, Any], *, force: 
         recovery = examine(folder.checkpoints_path)
     except OSError as error:
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
+    if not (force or sources or recovery.damage) and _is_done(folder):
+        text = "the run is complete already; with --force, its app would run once more"
+        return Resumption(
+            recovery.round, (Notice(round=recovery.round, text=text, is_warning=False),), True
+        )
     doubts = [f"the app's {format_some(sources)} has changed"] if sources else []
     if recovery.unsaved:
         doubts.append(f"its checkpoints could not hold {format_some(recovery.unsaved)}")
@@ -61,8 +72,29 @@ def prepare_to_resume(folder: RunFolder, manifest: Mapping[str, Any], *, force: 
     with writing(folder.checkpoints_path):
         for head in recovery.obsolete:
             head.unlink()
-    folder.rewind(recovery.round)
+    folder.rewind(recovery.round, is_trained=recovery.is_trained)
     return Resumption(recovery.round, _notices(recovery, doubts))
+
+
+def _is_done(folder: RunFolder) -> bool:
+    ends = [event for event in folder.events() if event.get("event") == "end"]
+    if not ends or ends[-1].get("status") != "done":
+        return False
+    return ends[-1].get("weights_sha256") == folder.weights_sha256()
+
+
+def recall(folder: RunFolder) -> tuple[tuple[Round, ...], Closing]:
+    """What a complete run came to, from its records."""
+    names = {field.name for field in fields(Round)}
+    records = [event for event in folder.events() if event.get("event") == "round"]
+    rounds = tuple(
+        Round(**{k: tuple(v) if isinstance(v, list) else v for k, v in r.items() if k in names})  # type: ignore[arg-type]
+        for r in records
+    )
+    profiles = ProfileLog(folder)
+    for _, message_type, profile in read_profiles(folder):
+        profiles.count(message_type, profile)
+    return rounds, Closing(folder.weights_sha256(), 0, profiles.summaries())
 
 
 def _notices(recovery: Recovery, doubts: list[str]) -> tuple[Notice, ...]:

@@ -5,17 +5,17 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
 
 import psutil
 
 from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
-from umbel.runs.events import CallSummary, Round
+from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.simulation.environment import app_environment
 from umbel.simulation.journal import Event, Journal
 from umbel.simulation.observer import Observer
+from umbel.simulation.result import Closing
 from umbel.simulation.resuming import Resumption, why_not_resumable
 from umbel.simulation.settings import Settings
 from umbel.workers.processes import describe_exit, kill_each, kill_group, start_python
@@ -23,15 +23,6 @@ from umbel.workers.processes import describe_exit, kill_each, kill_group, start_
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks
 _EXIT_GRACE_SECONDS = 60.0  # for its `atexit` handlers, such as an experiment tracker's upload
 _LONGEST_LINE_BYTES = 1 << 16
-
-
-@dataclass(frozen=True, slots=True)
-class Closing:
-    """The engine's last word after a good run. After a bad one, it is the error."""
-
-    weights_sha256: str | None
-    workers: int
-    calls: tuple[CallSummary, ...]
 
 
 def supervise(

@@ -20,6 +20,8 @@ from umbel.stock.mod import PROFILE_KEY
 from umbel.stock.timing import TimingGrid
 from umbel.units import whole_number
 
+_LOG = logging.getLogger("flwr")
+
 
 class SelectByResponseTime(Strategy):
     """Wraps a strategy, which still says how many clients train, and still aggregates.
@@ -36,6 +38,10 @@ class SelectByResponseTime(Strategy):
     def __init__(self, strategy: Strategy, *, select: str = "utility", seed: int = 0) -> None:
         if select not in ("utility", "latency"):
             raise InputError(f'select is {select!r}; give "utility" or "latency"')
+        if type(strategy).start is not Strategy.start:
+            raise InputError(
+                f"{type(strategy).__name__} has a start of its own, which a wrapper would not run"
+            )
         refuse_leaking_selection(select, privacy_of(strategy), 'select="{}"')
         self.strategy = strategy
         self.response_seconds: dict[int, float] = {}
@@ -47,6 +53,7 @@ class SelectByResponseTime(Strategy):
         self._places: dict[int, int] = {}
         self._history = History.blank(0)
         self._rounds = 0
+        self._has_sampled = False
         self._sent: dict[int, RecordDict] = {}
         self._grid: TimingGrid | None = None
 
@@ -58,7 +65,7 @@ class SelectByResponseTime(Strategy):
 
     def summary(self) -> None:
         """Log the settings."""
-        logging.getLogger("flwr").info("\t├──> Selection by response time: %s", self._select)
+        _LOG.info("\t├──> Selection by response time: %s", self._select)
         self.strategy.summary()
 
     def configure_train(
@@ -68,8 +75,11 @@ class SelectByResponseTime(Strategy):
         if self._grid is None:
             raise InputError("SelectByResponseTime must be the outermost strategy: call its start")
         self._rounds += 1
+        self._has_sampled = False
         with steering(self._sample):
             messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
+        if messages and not self._has_sampled:
+            _LOG.warning("The strategy did not call sample_nodes, so response times chose nothing.")
         self._sent = {message.metadata.dst_node_id: message.content for message in messages}
         return messages
 
@@ -96,7 +106,11 @@ class SelectByResponseTime(Strategy):
     def _sample(self, grid: Grid, least: int, count: int) -> Sample:
         _, nodes = flowers_sample(grid, least, 0)  # it waits until there are enough
         places = np.array([self._place(node) for node in sorted(nodes)], np.intp)
-        is_new = self._history.last_asked[places] == 0
+        self._has_sampled = True
+        # A node that has never answered is tried again whenever all others could have had a turn.
+        last_asked = self._history.last_asked[places]
+        is_due = (last_asked == 0) | ((self._rounds - last_asked) * count > len(places))
+        is_new = is_due & np.isnan(self._history.rtt_seconds[places])
         newcomers = self._choose("random", places[is_new], count)
         others = self._choose(self._select, places[~is_new], count - len(newcomers))
         known = list(self._places)

@@ -45,3 +45,6 @@ class TimingGrid:
             replies += arrived
         self.seconds = {message.metadata.dst_node_id: waited for message in batch} | self.seconds
         return replies
+
+
+Grid.register(TimingGrid)

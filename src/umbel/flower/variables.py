@@ -1,0 +1,68 @@
+"""The variables that an app's code keeps beside its objects: in closures, modules and classes."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from umbel.flower.forms import is_own_module, name_of
+
+
+class Variable(NamedTuple):
+    """`get` raises `KeyError` or `ValueError` while it has no value."""
+
+    get: Callable[[], object]
+    set: Callable[[object], None]
+
+
+def variables_of(objects: Iterable[object]) -> dict[str, Variable]:
+    """Those that these functions and classes use themselves. Calls are not followed."""
+    found: dict[str, Variable] = {}
+    for item in objects:
+        owned = dict(_variables(item))
+        # Closures from one factory share their names, but not their cells.
+        is_twin = isinstance(item, types.FunctionType | functools.partial) and owned.keys() & found
+        suffix = f" {len(found)}" if is_twin else ""
+        found |= {name + suffix: variable for name, variable in owned.items()}
+    return found
+
+
+def _variables(item: object) -> Iterator[tuple[str, Variable]]:
+    if isinstance(item, functools.partial):
+        yield from _variables(item.func)
+        arguments = {"": item.args, **item.keywords}
+        yield f"the arguments of {name_of(item.func)}", Variable(lambda: arguments, lambda _: None)
+    elif isinstance(item, types.FunctionType) and is_own_module(item.__module__):
+        yield from _of_function(item)
+    elif isinstance(item, type):
+        for kind in (kind for kind in item.__mro__ if is_own_module(kind.__module__)):
+            for name, member in vars(kind).items():
+                if isinstance(member, types.FunctionType):
+                    yield from _variables(member)
+                elif not (name.startswith(("__", "_abc")) or hasattr(type(member), "__get__")):
+                    yield f"{name_of(kind)}.{name}", _attribute(kind, name)
+
+
+def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Variable]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        get = functools.partial(getattr, cell, "cell_contents")
+        yield (
+            f"{name_of(function)}.{name}",
+            Variable(get, functools.partial(setattr, cell, "cell_contents")),
+        )
+    if (module := sys.modules.get(function.__module__)) and vars(module) is function.__globals__:
+        for name in filter(vars(module).__contains__, _names_in(code)):
+            yield f"{module.__name__}:{name}", _attribute(module, name)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _attribute(owner: Any, name: str) -> Variable:
+    return Variable(lambda: vars(owner)[name], functools.partial(setattr, owner, name))

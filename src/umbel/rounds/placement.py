@@ -1,0 +1,84 @@
+"""The shell around the aggregator policy: moves the role, and waits for nodes."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from umbel.errors import RunError
+from umbel.rounds.network import Network
+from umbel.rounds.tracker import RoundTracker
+from umbel.selection.aggregator import Tenure, review_tenure
+from umbel.units import format_seconds
+
+_MOST_PAUSES = 1000
+
+
+class Placement:
+    """Keeps the aggregator where it reaches the others well. `on_move` hears when it has moved."""
+
+    def __init__(
+        self,
+        threshold_seconds: float,
+        network: Network,
+        tracker: RoundTracker,
+        on_move: Callable[[], None],
+    ) -> None:
+        self.handover_bytes: Callable[[], int] = int
+        """Gives the size of what a successor needs."""
+        self._threshold_seconds = threshold_seconds
+        self._network = network
+        self._tracker = tracker
+        self._on_move = on_move
+        self._slow_looks = 0
+
+    def review(self) -> bool:
+        """Look at the latencies once, and say whether the role has moved."""
+        network, tracker = self._network, self._tracker
+        if (present := network.aggregator) is None:
+            return False
+        means, tenure = network.mean_latencies(), Tenure(present, self._slow_looks)
+        node, self._slow_looks = review_tenure(
+            tenure, means, network.awake(), self._threshold_seconds
+        )
+        if node == present:
+            return False
+        size_bytes = self.handover_bytes() if node in network.online() else 0
+        network.hand_over(node, size_bytes)
+        tracker.moved(size_bytes)
+        self._on_move()
+        before, after = (
+            f"{network.describe(n)[0]} ({_latency(means[n])})" for n in (present, node)
+        )
+        text = f"the aggregator moves from {before} to {after}"
+        tracker.notify(text, topic=(text, tracker.number), is_warning=False)
+        return True
+
+    def await_nodes(self, count: int) -> None:
+        """Return once this many nodes are online. It may be the aggregator that is out of reach."""
+        network, most = self._network, 0
+        for _ in range(_MOST_PAUSES):
+            if (most := max(most, len(network.online()))) >= count:
+                return
+            if not self.review():
+                network.pause()
+                self._tracker.notify(
+                    f"fewer than the {count:,} nodes that the strategy needs are online, "
+                    "so rounds wait for more",
+                    is_warning=False,
+                )
+        raise RunError(
+            f"the strategy waits for {count:,} nodes, but no more than {most:,} are ever online "
+            "at once; lower its minimum, or mend the fleet"
+        )
+
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        return {"slow_looks": self._slow_looks}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self._slow_looks = state["slow_looks"]
+
+
+def _latency(seconds: float) -> str:
+    return f"mean latency {format_seconds(seconds)}" if seconds < math.inf else "cut off"
