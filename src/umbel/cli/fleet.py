@@ -78,8 +78,8 @@ def import_command(
         print(text, end="")
 
 
-def presets_command(name: Annotated[str | None, Argument(hidden=True)] = None) -> None:
-    """List the fleets that come with Umbel, or print the one called NAME.
+def presets_command(name: Annotated[str | None, Argument(metavar="[NAME]", hidden=True)] = None) -> None:
+    """List the fleets that come with Umbel, or print one.
 
     \b
     Example:
