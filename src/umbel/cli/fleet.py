@@ -78,7 +78,9 @@ def import_command(
         print(text, end="")
 
 
-def presets_command(name: Annotated[str | None, Argument(metavar="[NAME]", hidden=True)] = None) -> None:
+def presets_command(
+    name: Annotated[str | None, Argument(metavar="[NAME]", hidden=True)] = None,
+) -> None:
     """List the fleets that come with Umbel, or print one.
 
     \b

@@ -19,6 +19,8 @@ from umbel.units import MB
 _CODE_BYTES = 256 * MB
 _DUTY = 0.005  # the share of one core that each of the two slow surveys may take
 _ROLLUP = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)
+# A worker that waits for the disk is no reason to start another, which would wait for it too.
+_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 class Activity(NamedTuple):
@@ -115,13 +117,13 @@ class Census:
         return usage
 
     def activity(self, pid: int) -> Activity:
-        """The CPU time so far of a worker's family, and whether any of it wants a core."""
+        """The CPU time so far of a worker's family, and whether any of it is at work."""
         seconds, runnable = 0.0, False
         for member in self._members.values():
             if member.worker == pid:
                 with suppress(psutil.Error), member.process.oneshot():
                     seconds += sum(member.process.cpu_times()[:4])
-                    runnable |= member.process.status() == psutil.STATUS_RUNNING
+                    runnable |= member.process.status() in _AT_WORK
         return Activity(seconds, runnable)
 
     def unfilled_bytes(self, pid: int) -> int:

@@ -1,5 +1,6 @@
 """Profiles the calls of the process that it runs in, whatever framework they use."""
 
+import gc
 import os
 import resource
 import time
@@ -76,6 +77,7 @@ class Monitor:
     def tidy(self) -> None:
         """Give back what has been freed since `stop`."""
         if self._is_untidy:
+            gc.collect(1)  # each of Flower's views of a message is a cycle that keeps it alive
             release_free_memory()
 
     def _rest(self, held_bytes: int, leaving_bytes: int) -> int:
