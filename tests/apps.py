@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -139,6 +140,12 @@ def most_at_once(calls):
 
 def command(*arguments):
     return [sys.executable, "-m", "umbel", *map(str, arguments)]
+
+
+def heed_signals():
+    """For a child. A shell's `&` and `nohup` ignore these signals, and that is inherited."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def run_umbel(*arguments, **options):

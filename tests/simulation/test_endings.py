@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.apps import command, is_running, read_lines, wait_until
+from tests.apps import command, heed_signals, is_running, read_lines, wait_until
 
 STUCK = """
     if round == 2:
@@ -26,7 +26,7 @@ def start_until_stuck(app, stuck=2):
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_signals,
     )
     wait_until(lambda: len(app.notes("stuck")) == stuck)
     return process, [child.pid for child in psutil.Process(process.pid).children(recursive=True)]

@@ -14,7 +14,7 @@ import pytest
 from flwr.serverapp import strategy as strategies
 
 import umbel
-from tests.apps import Recorder, command, events, fleet_file, run_umbel, wait_until
+from tests.apps import Recorder, command, events, fleet_file, heed_signals, run_umbel, wait_until
 
 STATEFUL_CLIENT = """
     memory = context.state.setdefault("memory", model())
@@ -290,7 +290,7 @@ def test_full_disk_ends_the_run_with_the_command_that_resumes_it(stateful):
 def test_interrupt_prints_a_command_that_finishes_the_run(make_app):
     app = make_app(train='if round == 2 and first_time("hangs"): hang()')
     simulate = command("simulate", app.path, "--clients", 2, "--run-config", "rounds=3 timeout=99")
-    process = subprocess.Popen(simulate, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(simulate, stderr=subprocess.PIPE, text=True, preexec_fn=heed_signals)
     wait_until((app.path / "notes" / "hangs").exists)
     process.send_signal(signal.SIGINT)
     program, *arguments = shlex.split(process.communicate()[1].splitlines()[-1])
