@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.isolation import loopback_only, quiet_environment
 from umbel.profiling.machine import usable_cores
-from umbel.simulation.environment import app_environment
+from umbel.workers.environment import app_environment
 
 ROOT = Path(__file__).parents[1]
 APP = ROOT / "benchmarks" / "app"

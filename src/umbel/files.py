@@ -15,7 +15,7 @@ def read_text(file: Path) -> str:
     from charset_normalizer import from_bytes
 
     encodings = ["utf_8", "utf_16", "cp1252"]
-    text = from_bytes(_read(file), cp_isolation=encodings, threshold=1, steps=1).best()
+    text = from_bytes(read_bytes(file), cp_isolation=encodings, threshold=1, steps=1).best()
     if text is None or "\0" in str(text):
         raise InputError(f"{file} is not text; save it as CSV or plain text, in UTF-8")
     return str(text)
@@ -25,7 +25,7 @@ def read_toml(file: Path) -> dict[str, Any]:
     """Read a TOML file."""
     try:
         return tomllib.loads(
-            _read(file).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+            read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         )
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8, as TOML must be; save it as UTF-8") from None
@@ -39,7 +39,8 @@ def suggest(word: str, known: Sequence[str], lead: str) -> str:
     return f'did you mean "{close[0]}"?' if close else f"{lead} {format_some(known, 20) or 'none'}"
 
 
-def _read(file: Path) -> bytes:
+def read_bytes(file: Path) -> bytes:
+    """Read any file."""
     try:
         return file.read_bytes()
     except OSError as error:

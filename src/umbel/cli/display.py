@@ -11,7 +11,7 @@ from rich.text import Text
 from umbel.cli.tables import RoundTable
 from umbel.cli.text import printable
 from umbel.runs.events import Failure, Notice, Progress, Round, Start
-from umbel.simulation.observer import Observer
+from umbel.runs.observer import Observer
 from umbel.units import format_bytes, format_count
 
 _MOST_TRACEBACKS = 5

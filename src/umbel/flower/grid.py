@@ -90,9 +90,12 @@ class UmbelGrid(Grid):
             set_message_id(message, message_id)
         return dict(zip(ids, self._courier.send(batch, timeout), strict=True)) if batch else {}
 
+    def _has_client(self, client: int) -> bool:
+        return 0 <= client < len(self._node_ids)
+
     def _check(self, message: Message) -> None:
         metadata = message.metadata
-        if not 0 <= client_of(metadata.dst_node_id) < len(self._node_ids):
+        if not self._has_client(client_of(metadata.dst_node_id)):
             raise ValueError(
                 f"there is no node {metadata.dst_node_id}; take ids from grid.get_node_ids()"
             )

@@ -54,7 +54,7 @@ def read_project(app: Path, overrides: Overrides | None = None) -> Project:
         raise InputError(f"{file} has no [tool.flwr.app] section, so it is not a Flower app")
     components = _table(document, "tool.flwr.app.components", file)
     defaults = _flatten(_table(document, "tool.flwr.app.config", file), str(file))
-    changes = _read_overrides({} if overrides is None else overrides)
+    changes = read_config({} if overrides is None else overrides, "--run-config")
     for key in changes:
         if key not in defaults:
             raise InputError(
@@ -114,15 +114,16 @@ def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunC
     return flat
 
 
-def _read_overrides(overrides: Overrides) -> RunConfig:
+def read_config(overrides: Overrides, flag: str) -> RunConfig:
+    """Read what was given for `--run-config` or `--node-config`."""
     if isinstance(overrides, Mapping):
-        return _flatten(overrides, "--run-config")
+        return _flatten(overrides, flag)
     changes: RunConfig = {}
     for item in [overrides] if isinstance(overrides, str | Path) else overrides:
         if isinstance(item, Path) or _names_a_file(item):
             changes |= _flatten(read_toml(Path(item).expanduser()), str(item))
         else:
-            changes |= _parse_pairs(item)
+            changes |= _parse_pairs(item, flag)
     return changes
 
 
@@ -130,7 +131,7 @@ def _names_a_file(text: str) -> bool:
     return text.lower().endswith(".toml") and ("=" not in text or Path(text).is_file())
 
 
-def _parse_pairs(text: str) -> RunConfig:
+def _parse_pairs(text: str, flag: str) -> RunConfig:
     """Read `a=1 b="x"`. Unlike Flower, refuse words that belong to no pair."""
     changes: RunConfig = {}
     rest = text
@@ -138,14 +139,14 @@ def _parse_pairs(text: str) -> RunConfig:
         pair = _PAIR.match(rest)
         if not pair:
             raise InputError(
-                f"--run-config: cannot read {rest.strip()!r}; "
+                f"{flag}: cannot read {rest.strip()!r}; "
                 "write pairs with spaces between them, such as 'rounds=3 name=\"x\"'"
             )
         try:
-            changes |= _flatten(tomllib.loads(f"{pair['key']} = {pair['value']}"), "--run-config")
+            changes |= _flatten(tomllib.loads(f"{pair['key']} = {pair['value']}"), flag)
         except tomllib.TOMLDecodeError:
             raise InputError(
-                f"--run-config: cannot read {pair[0].strip()}; a value is a number, true, false, "
+                f"{flag}: cannot read {pair[0].strip()}; a value is a number, true, false, "
                 "or text in quotes, as in 'rounds=3 rate=0.1 name=\"x\"'"
             ) from None
         rest = rest[pair.end() :]

@@ -1,10 +1,11 @@
 """What can be read from a message, on either of Flower's APIs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import MetricRecord, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 
 from umbel.flower.arrays import arrays_in
 from umbel.flower.spill import bytes_of
@@ -20,6 +21,13 @@ def size_of(content: RecordDict) -> int:
     for name, record in content.items():
         size += len(name) + sum(len(key) + _value_bytes(value) for key, value in record.items())
     return size
+
+
+def sizes_of(messages: Sequence[Message]) -> list[int]:
+    """The size of each message. A content that they share is measured once."""
+    distinct = {id(message.content): message.content for message in messages}
+    sizes = {key: size_of(content) for key, content in distinct.items()}
+    return [sizes[id(message.content)] for message in messages]
 
 
 def _value_bytes(value: Any) -> int:

@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.util
 import os
 import random
+import secrets
 import struct
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,9 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
 
     If PyTorch is not imported yet, it is seeded when it is.
     """
+    if _ENTROPY.is_secret:
+        use_system_entropy()
+        return
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
     python_seed, numpy_seed, torch_seed = struct.unpack("<QII", digest)
     random.seed(python_seed)
@@ -36,8 +40,31 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
         torch.manual_seed(torch_seed)
 
 
+def use_system_entropy() -> None:
+    """From now on, ignore every key, and neither save nor restore the sources.
+
+    Noise that can be drawn again, from a known seed or from a checkpoint, protects nobody.
+    """
+    _ENTROPY.is_secret = True
+    vars(np.random.bit_generator)["randbits"] = secrets.randbits
+    random.seed()
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+    _LATE_TORCH.seed = secrets.randbits(64)
+    if _LATE_TORCH not in sys.meta_path:
+        sys.meta_path.insert(0, _LATE_TORCH)
+
+
+def uses_system_entropy() -> bool:
+    """Whether `use_system_entropy` has been called."""
+    return _ENTROPY.is_secret
+
+
 def random_state() -> dict[str, Any]:
     """Where all the sources stand."""
+    if _ENTROPY.is_secret:
+        return {}
     version, words, gaussian = random.getstate()
     state = {
         "python": (version, np.array(words, np.uint32), gaussian),
@@ -52,6 +79,9 @@ def random_state() -> dict[str, Any]:
 
 def restore_random_state(state: Mapping[str, Any]) -> None:
     """Put all the sources back where `random_state` found them."""
+    if _ENTROPY.is_secret or not state:
+        use_system_entropy()
+        return
     if "torch" in state:
         torch = importlib.import_module("torch")
         torch.set_rng_state(state["torch"])
@@ -72,6 +102,7 @@ class _Entropy:
 
     def __init__(self) -> None:
         self.state = b""
+        self.is_secret = False
         # Each child of a fork, such as a data loader's worker, needs numbers of its own.
         os.register_at_fork(
             after_in_parent=lambda: self._advance(b"parent"),

@@ -118,6 +118,16 @@ class State:
                 self._variables[name].set(value)
         return values
 
+    @staticmethod
+    def pick(document: Document, name: str) -> Any:
+        """One plain value of a snapshot. The rest may need an app that is not here."""
+        shared, nodes = {}, list(document.tree.values())
+        for node in nodes:
+            if isinstance(node, dict):
+                nodes += node.get("parts", ())
+                shared[node.get("id")] = node
+        return _Restorer({}, document.parts, shared).restore(document.tree[name])
+
     def _values(self) -> dict[str, object]:
         values = {}
         for name, variable in self._variables.items():
@@ -228,7 +238,15 @@ def _step(form: Form, parts: Parts, index: int) -> str:
 
 
 class _Restorer:
-    def __init__(self, originals: Mapping[str, object], parts: Sequence[bytes]) -> None:
+    """`skipped` has the nodes, by their ids, that may be referred to without being restored."""
+
+    def __init__(
+        self,
+        originals: Mapping[str, object],
+        parts: Sequence[bytes],
+        skipped: Mapping[Any, Any] | None = None,
+    ) -> None:
+        self._skipped = skipped or {}
         self._originals = originals
         self._parts = parts
         self._restored: dict[int, object] = {}
@@ -240,7 +258,8 @@ class _Restorer:
             case {"bytes": index}:
                 return self._parts[index]
             case {"same": number}:
-                return self._restored[number]
+                is_new = number not in self._restored
+                return self.restore(self._skipped[number]) if is_new else self._restored[number]
             case {"code": name}:
                 if (code := find(name)) is None:
                     raise RestoreError(f"{name} cannot be found")

@@ -6,16 +6,18 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from flwr.client.mod import LocalDpMod as LegacyLocalDpMod
 from flwr.clientapp.mod import LocalDpMod
+from flwr.server import strategy as legacy_strategies
 from flwr.serverapp.strategy import QFedAvg
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
 _WRAPPERS = (DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase)
+_LEGACY_WRAPPERS = ("DifferentialPrivacy", "DPFedAvg")
 _METHODS = ("aggregate_train", "aggregate_fit")
 _AVERAGES = {*_METHODS, "aggregate_arrayrecords", "aggregate_inplace", "aggregate"}
 _BUILDERS = {"Array", "ArrayRecord", "Message", "FitRes", "ndarrays_to_parameters"}
@@ -85,6 +87,14 @@ def weight_key(strategy: object) -> str:
     return next((key for key in keys if isinstance(key, str)), usual)
 
 
+def least_nodes(strategy: object, phase: str) -> int:
+    """How many nodes Flower's strategies wait for before they "train" or "evaluate"."""
+    names = ("min_available_nodes", f"min_{phase}_nodes")
+    active = (s for s in layers(strategy) if getattr(s, f"fraction_{phase}", None))
+    counts = (getattr(layer, name, None) for layer in active for name in names)
+    return max((count for count in counts if isinstance(count, int)), default=0)
+
+
 def fairness_key(strategy: object) -> str | None:
     """The metric by which QFedAvg weighs replies, if it is in use."""
     return next((s.train_loss_key for s in layers(strategy) if isinstance(s, QFedAvg)), None)
@@ -92,14 +102,24 @@ def fairness_key(strategy: object) -> str | None:
 
 def watch_for_local_privacy() -> None:
     """Note it when the app makes a local DP mod, which it may then hide in any closure."""
-    for mod in (LocalDpMod, LegacyLocalDpMod):
+    _before_each((LocalDpMod, LegacyLocalDpMod), lambda: _local_mods.add("LocalDpMod"))
 
-        @functools.wraps(mod.__init__)
-        def note(self: Any, *args: Any, _init: Any = mod.__init__, **kwargs: Any) -> None:
-            _local_mods.add("LocalDpMod")
+
+def watch_for_noise(hear: Callable[[], object]) -> None:
+    """Call `hear` whenever the app makes one of Flower's parts for differential privacy."""
+    legacy = [v for name, v in vars(legacy_strategies).items() if name.startswith(_LEGACY_WRAPPERS)]
+    _before_each((LocalDpMod, LegacyLocalDpMod, *_WRAPPERS, *legacy), hear)
+
+
+def _before_each(kinds: Iterable[Any], hear: Callable[[], object]) -> None:
+    for kind in kinds:
+
+        @functools.wraps(kind.__init__)
+        def note(self: Any, *args: Any, _init: Any = kind.__init__, **kwargs: Any) -> None:
+            hear()
             _init(self, *args, **kwargs)
 
-        mod.__init__ = note  # type: ignore[method-assign]
+        kind.__init__ = note
 
 
 def central_privacy(strategy: object) -> Any | None:

@@ -41,11 +41,14 @@ class Exchange:
         """
         messages = list(sent)
         some_are_offline = self.noisy_replies and len(self.network.online()) < self.network.clients
-        arrivals = self.network.exchange(self.grid, messages, self.timeout)
-        faults = self._faults(messages, arrivals, is_training)
-        is_usable = [a.reply.has_content() and i not in faults for i, a in enumerate(arrivals)]
         phase = "train" if is_training else "evaluate"
         cutoff = self.selector.cutoff(phase, len(messages), self.timeout or math.inf)
+        arrivals = self.network.exchange(self.grid, messages, self.timeout, cutoff)
+        faults = self._faults(messages, arrivals, is_training)
+        is_usable = [
+            a.is_cut_off or (a.reply.has_content() and i not in faults)
+            for i, a in enumerate(arrivals)
+        ]
         seconds = [arrival.seconds for arrival in arrivals]
         closing = closing_time(seconds, is_usable, cutoff)
         self.selector.note_times(phase, [min(s, closing) for s in compress(seconds, is_usable)])
@@ -55,7 +58,7 @@ class Exchange:
 
         usable = [a for i, a in enumerate(arrivals) if is_usable[i] and i not in late]
         replies, withheld = [], []
-        for index, (reply, _, lost) in enumerate(arrivals):
+        for index, (reply, _, lost, _) in enumerate(arrivals):
             if index in late:
                 self.tracker.dropped(reply, None, has_arrived=False)
                 withheld.append(reply)
@@ -80,7 +83,7 @@ class Exchange:
         if len(usable) >= wanted:
             return usable
         replies += [in_place_of(reply, Fault("timeout", "the reply came late")) for reply in late]
-        if replies and len(replies) == len(usable) and self.network.now is not None:
+        if replies and len(replies) == len(usable) and self.network.has_absences:
             replies[0] = in_place_of(replies[0], Fault("dropout", "too few nodes are online"))
         is_discarded = not all(reply.has_content() for reply in replies)
         text = missing_replies(len(usable), wanted, is_discarded=is_discarded)
@@ -116,7 +119,7 @@ def _late(
     closing: float,
     cutoff: Cutoff,
 ) -> set[int]:
-    late = {index for index, arrival in enumerate(arrivals) if arrival.seconds > closing}
+    late = {index for index, a in enumerate(arrivals) if a.seconds > closing or a.is_cut_off}
     if cutoff.enough < len(arrivals):  # of those that come at the same moment, the first chosen
         rank = {client_of(m.metadata.dst_node_id): place for place, m in enumerate(messages)}
         order = sorted(

@@ -104,11 +104,12 @@ class Keeper:
                 ),
             },
             lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
+            finished,
         )
         if unsaved := self._state.unsaved:
             self._tracker.notify(
                 f"checkpoints cannot hold {format_some([f'{p} ({k})' for p, k in unsaved.items()])}"
-                ", so resuming this run will need --force",
+                f", so {self._checkpoints.shelf.if_unsaved}",
                 topic=("unsaved", len(unsaved).bit_length()),
             )
 

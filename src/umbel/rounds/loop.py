@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from umbel.flower.replies import size_of
 from umbel.flower.sampling import steering
 from umbel.flower.state import State
-from umbel.flower.strategies import central_privacy, privacy_of
+from umbel.flower.strategies import central_privacy, least_nodes, privacy_of
 from umbel.rounds.exchange import Exchange
 from umbel.rounds.keeper import Keeper, Remembering, Training
 from umbel.rounds.network import Network
@@ -135,6 +135,7 @@ class _Call:
     def train(self, number: int) -> None:
         training, selector = self.training, self.exchange.selector
         model_bytes = size_of(RecordDict({"arrays": training.arrays}))
+        self.exchange.network.begin_phase(least_nodes(self.strategy, "train"))
         with steering(partial(selector.sample, model_bytes)):
             messages = list(
                 self.strategy.configure_train(
@@ -149,6 +150,7 @@ class _Call:
         self._record("train", number, metrics)
 
     def evaluate(self, number: int) -> None:
+        self.exchange.network.begin_phase(least_nodes(self.strategy, "evaluate"))
         messages = self.strategy.configure_evaluate(
             number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
         )

@@ -9,7 +9,8 @@ from flwr.serverapp import Grid
 
 from umbel.flower.client import Fault
 from umbel.flower.identity import client_of
-from umbel.selection.history import Clients, Floats
+from umbel.selection.history import Clients, Floats, History
+from umbel.selection.stragglers import Cutoff
 
 
 class Arrival(NamedTuple):
@@ -19,6 +20,8 @@ class Arrival(NamedTuple):
     seconds: float
     lost: Fault | None = None
     """Why the aggregator does not get the reply, but only learns that there is none."""
+    is_cut_off: bool = False
+    """The wait ended after `seconds` with this call still running, and `reply` is an error."""
 
     @property
     def client(self) -> int:
@@ -31,6 +34,9 @@ class Network:
 
     A subclass gives it a clock, and links that can be probed.
     """
+
+    has_absences = False
+    """Whether nodes may be offline."""
 
     def __init__(self, clients: int) -> None:
         self.clients = clients
@@ -53,9 +59,12 @@ class Network:
     def pause(self) -> None:
         """Let enough time pass for other nodes to come online."""
 
-    def probe(self, number: int) -> tuple[Clients, Floats]:
-        """The nodes that probed the aggregator for this round, and a row of round trips each."""
-        return np.arange(0), np.empty((0, 1))
+    def begin_phase(self, least_nodes: int) -> None:
+        """Hear that a strategy, which needs this many nodes, is about to choose among them."""
+
+    def probed(self, history: History, number: int) -> History:
+        """The history, with what the probes of the aggregator gave for this round."""
+        return history
 
     def mean_latencies(self) -> Floats:
         """Each node's mean round trip to the others."""
@@ -65,14 +74,14 @@ class Network:
         """How long each node's profile says that it would train and transfer, as one of `count`."""
         return np.ones(self.clients)
 
-    def hand_over(self, node: int, size_bytes: int) -> None:
-        """Send the model and the strategy's state to a node, which then has the role."""
+    def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
+        """Send the model and the strategy's state to a node. It has the role if that works."""
         self.aggregator = node
 
     def exchange(
-        self, grid: Grid, messages: Sequence[Message], timeout: float | None
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
-        """Send messages and gather what would come back. `close` must follow."""
+        """Send messages and gather replies, at least until `cutoff`. `close` must follow."""
         return [Arrival(reply, 0.0) for reply in grid.send_and_receive(messages, timeout=timeout)]
 
     def close(self, seconds: float, stopped: Collection[int]) -> None:

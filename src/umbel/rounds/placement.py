@@ -42,14 +42,16 @@ class Placement:
         )
         if node == present:
             return False
-        size_bytes = self.handover_bytes() if node in network.online() else 0
-        network.hand_over(node, size_bytes)
-        tracker.moved(size_bytes)
-        self._on_move()
         before, after = (
             f"{network.describe(n)[0]} ({_latency(means[n])})" for n in (present, node)
         )
         text = f"the aggregator moves from {before} to {after}"
+        size_bytes = self.handover_bytes() if node in network.online() else 0
+        network.hand_over(node, size_bytes, text)
+        if network.aggregator != node:
+            return False
+        tracker.moved(size_bytes)
+        self._on_move()
         tracker.notify(text, topic=(text, tracker.number), is_warning=False)
         return True
 

@@ -1,6 +1,7 @@
 """How the user wants rounds to be run, wherever they run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from umbel.errors import InputError
@@ -10,6 +11,7 @@ from umbel.units import parse_seconds, parse_share
 
 POLICIES = ("random", "latency", "utility")
 AUTO = "auto"
+OWN_LOOP = "the app trains in a loop of its own or on the legacy API"
 
 _PAPERS_THRESHOLD_SECONDS = 0.2
 
@@ -40,6 +42,15 @@ class Rules:
     def loop_flags(self) -> list[str]:
         """The flags in use that need Umbel's round loop."""
         return self.steering_flags + ["--deadline"] * bool(self.deadline)
+
+
+def refuse_without_loop(flags: Sequence[str]) -> None:
+    """Raise if an app that trains by itself was given any of these flags."""
+    if flags:
+        raise InputError(
+            f"{OWN_LOOP}, but {' and '.join(flags)} needs its rounds to be run by "
+            "Strategy.start; leave that out, or use a strategy from flwr.serverapp.strategy"
+        )
 
 
 def read_rules(

@@ -140,6 +140,16 @@ def legacy_sieve(strategy: object, tracker: RoundTracker, *, is_on: bool) -> Sie
     return sieve
 
 
+def fault_in(client: int, reply: Message) -> Fault | None:
+    """The failure that a reply itself reports, on either of Flower's APIs."""
+    if reply.has_error():
+        error = reply.error
+        return Fault("error", f"client {client} replied with error {error.code}: {error.reason}")
+    if (refusal := refusal_in(reply.content)) is not None:
+        return Fault("error", f"client {client} replied: {refusal}")
+    return None
+
+
 def _examine(content: RecordDict) -> _Examined:
     return {
         name: {key: examine(array) for key, array in record.items()}

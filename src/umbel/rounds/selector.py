@@ -28,6 +28,9 @@ class Selector:
 
     def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:
         self.score: Score | None = None
+        self.yields_to_flower = False
+        """Whether Flower draws a sample of all nodes, as it would with no policy. The draw moves
+        the global random source, on which a strategy's results may rest."""
         self._rules = rules
         self._seed = seed
         self._network = network
@@ -48,15 +51,18 @@ class Selector:
 
     def sample(self, model_bytes: int, grid: Grid, _least: int, count: int) -> Sample | None:
         """Answer the strategy's `sample_nodes`, or leave that to Flower."""
+        self._make_room()
         if self._history is None:
             return None
         rules, number = self._rules, self._tracker.number
         if self._guesses is None:
-            self._history = self._history.after_probes(*self._network.probe(number))
+            self._history = self._network.probed(self._history, number)
         nodes = list(grid.get_node_ids())
         available = np.array([client_of(node) for node in nodes], np.intp)
         wanted = math.ceil(round(count * (1 + rules.over_select), 6))
         self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
+        if self.yields_to_flower and count >= len(nodes):
+            return None
         ballot = Ballot(
             round=number,
             seed=self._seed,
@@ -104,6 +110,7 @@ class Selector:
         self, outcomes: Sequence[Outcome], metrics: Mapping[int, Mapping[str, object]]
     ) -> None:
         """Take in a round's training, with the metrics of each usable reply."""
+        self._make_room()
         if self._history and self._guesses is not None:
             self._history = self._history.after_round(
                 self._tracker.number, outcomes, self._guesses, is_last_chance=self._is_catching_up
@@ -160,6 +167,13 @@ class Selector:
         self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
         self._was_used, self._was_late = state["was_used"], state["was_late"]
         self._turns = state["turns"]
+
+    def _make_room(self) -> None:
+        """For the nodes that have joined a cluster."""
+        if self._rules.loop_flags and (more := self._network.clients - len(self._was_used)):
+            self._history = self._history and self._history.widened(self._network.clients)
+            self._was_used = np.pad(self._was_used, (0, more))
+            self._was_late = np.pad(self._was_late, (0, more))
 
     def _scores(self, available: Clients, predicted_seconds: Floats) -> Floats | None:
         if not self.score:

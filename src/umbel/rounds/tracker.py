@@ -12,7 +12,7 @@ from flwr.app import Message
 
 from umbel.flower.client import Fault
 from umbel.flower.identity import client_of
-from umbel.flower.replies import size_of
+from umbel.flower.replies import size_of, sizes_of
 from umbel.rounds.network import Network
 from umbel.runs.events import Failure, Metrics, Notice, Progress, Replay, Round
 from umbel.units import format_count
@@ -36,6 +36,14 @@ class Sending(NamedTuple):
     message_type: str
     group: str
     size_bytes: int = 0
+
+
+def sendings_of(messages: Sequence[Message]) -> list[Sending]:
+    """What the tracker must know of these messages."""
+    return [
+        Sending(client_of(m.metadata.dst_node_id), m.metadata.message_type, m.metadata.group_id, n)
+        for m, n in zip(messages, sizes_of(messages), strict=True)
+    ]
 
 
 @dataclass(slots=True)
@@ -106,6 +114,10 @@ class RoundTracker:
     def is_looping(self) -> bool:
         """Whether a round of Umbel's loop is going on."""
         return bool(self._tally and self._tally.looped)
+
+    def is_own_training(self, batch: Sequence[Sending]) -> bool:
+        """Whether these messages train in an app that has not used Umbel's loop."""
+        return not self.has_looped and any(category(s.message_type) == "train" for s in batch)
 
     def total_failure(self) -> str | None:
         """Say so if nothing was trained, or, in a run without training, nothing answered at all."""

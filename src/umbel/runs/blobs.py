@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole
 
@@ -17,9 +17,20 @@ class Document(NamedTuple):
     tree: Any
     parts: Sequence[bytes] = ()
 
+    def serialise(self) -> list[bytes]:
+        """One line of JSON, with the tree and the parts' sizes, and then the parts."""
+        head = {"sizes": [len(part) for part in self.parts], "tree": self.tree}
+        return [json.dumps(head, separators=(",", ":")).encode() + b"\n", *self.parts]
+
+    @classmethod
+    def read(cls, file: BinaryIO, most_json_bytes: int = -1) -> Self:
+        """Read what `serialise` gave."""
+        head = json.loads(file.readline(most_json_bytes))
+        return cls(head["tree"], [file.read(size) for size in head["sizes"]])
+
 
 class Blobs:
-    """A blob is one line of JSON, with the tree and the parts' sizes, and then the parts."""
+    """A folder of them."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -30,8 +41,10 @@ class Blobs:
 
     def put(self, document: Document) -> str:
         """Store a document, and return its name."""
-        head = {"sizes": [len(part) for part in document.parts], "tree": document.tree}
-        parts = [json.dumps(head, separators=(",", ":")).encode() + b"\n", *document.parts]
+        return self.put_bytes(document.serialise())
+
+    def put_bytes(self, parts: Sequence[bytes]) -> str:
+        """Store any bytes, and return their name."""
         digest = hashlib.sha256()
         for part in parts:
             digest.update(part)
@@ -41,8 +54,7 @@ class Blobs:
     def get(self, name: str) -> Document:
         """Load a document that `is_intact` has passed."""
         with self.path(name).open("rb") as file:
-            head = json.loads(file.readline())
-            return Document(head["tree"], [file.read(size) for size in head["sizes"]])
+            return Document.read(file)
 
     def is_intact(self, name: str) -> bool:
         """Whether a blob is there, with the bytes that its name promises."""

@@ -13,11 +13,12 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 from umbel.errors import InputError
 from umbel.runs.blobs import Blobs, Document
 from umbel.runs.disk import sync_names, write_whole, writing
+from umbel.runs.events import Round
 
 FORMAT_VERSION = 1
 
@@ -55,7 +56,9 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class _Head:
+class Head:
+    """Names the blobs of one checkpoint."""
+
     format: int = FORMAT_VERSION
     run_round: int
     state: str
@@ -64,9 +67,11 @@ class _Head:
 
     @property
     def blobs(self) -> list[str]:
+        """All that it names."""
         return [self.state, *(name for layers in self.tables.values() for name in layers)]
 
     def write(self, path: Path) -> None:
+        """Store it, with a hash of its own."""
         fields = asdict(self)
         write_whole(path, [json.dumps(fields | {"sha256": _digest(fields)}, indent=2).encode()])
 
@@ -91,10 +96,10 @@ def _digest(fields: object) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _heads_in(directory: Path) -> Iterator[tuple[Position, _Head | None]]:
+def _heads_in(directory: Path) -> Iterator[tuple[Position, Head | None]]:
     matches = (_NAME.fullmatch(path.name) for path in directory.glob("*.json"))
     for position in sorted(Position(int(m[1]), int(m[2]), not m[3]) for m in matches if m):
-        yield position, _Head.read(directory / position.file_name)
+        yield position, Head.read(directory / position.file_name)
 
 
 class Recovery(NamedTuple):
@@ -133,20 +138,51 @@ def examine(directory: Path) -> Recovery:
     return Recovery(last_round, list(unsaved), damage, obsolete, is_trained)
 
 
-class Checkpoints:
-    """Commits and loads. If the folder holds checkpoints, `examine` must have passed them."""
+class Shelf(Protocol):
+    """Where the heads are kept."""
+
+    heads: dict[Position, Head]
+    if_unsaved: str
+    """What it means for the user that some state is left out."""
+
+    def add(self, position: Position, head: Head, finished: Round | None) -> None:
+        """Make a checkpoint count. Its blobs are written."""
+
+
+class _FolderShelf:
+    """Keeps the heads beside the blobs, and deletes what is no longer needed."""
+
+    if_unsaved = "resuming this run will need --force"
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self.heads = {position: head for position, head in _heads_in(directory) if head}
+
+    def add(self, position: Position, head: Head, finished: Round | None) -> None:
+        head.write(self._directory / position.file_name)
+        sync_names(self._directory)
+        self.heads[position] = head
+        for call, positions in groupby(sorted(self.heads), key=lambda position: position.call):
+            for old in list(positions)[: -_KEPT if call >= position.call else -1]:
+                (self._directory / old.file_name).unlink()
+                del self.heads[old]
+        Blobs(self._directory).keep_only({n for kept in self.heads.values() for n in kept.blobs})
+
+
+class Checkpoints:
+    """Commits and loads. The blobs of the heads on the shelf must be known to be intact."""
+
+    def __init__(self, directory: Path, shelf: Shelf | None = None) -> None:
+        self.shelf = shelf or _FolderShelf(directory)
+        self._directory = directory
         self._blobs = Blobs(directory)
-        self._heads = {position: head for position, head in _heads_in(directory) if head}
         self._layers: dict[str, list[tuple[str, set[int]]]] = {}
 
     def load(self, call: int) -> Checkpoint | None:
         """The last checkpoint of a call. The next commit builds on it."""
-        if not (position := max((p for p in self._heads if p.call == call), default=None)):
+        if not (position := max((p for p in self.shelf.heads if p.call == call), default=None)):
             return None
-        head = self._heads[position]
+        head = self.shelf.heads[position]
         tables: dict[str, list[tuple[list[int], Document]]] = {name: [] for name in head.tables}
         self._layers = {name: [] for name in head.tables}
         for table, names in head.tables.items():
@@ -163,8 +199,9 @@ class Checkpoints:
         state: Document,
         tables: Mapping[str, Changes],
         unsaved: Callable[[], Sequence[str]],
+        finished: Round | None = None,
     ) -> None:
-        """Store a checkpoint, and then delete those that are no longer needed.
+        """Store a checkpoint.
 
         `run_round` is the last whole round, counted over all calls. `unsaved` is asked, once the
         tables are written, for the names of what had to be left out.
@@ -173,16 +210,13 @@ class Checkpoints:
             # It holds clients' states, and sums that have had no noise added yet.
             self._directory.mkdir(mode=0o700, exist_ok=True)
             self._layers = {name: self._stack(name, changes) for name, changes in tables.items()}
-            head = _Head(
+            head = Head(
                 run_round=run_round,
                 state=self._blobs.put(state),
                 tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
                 unsaved=unsaved(),
             )
-            head.write(self._directory / position.file_name)
-            sync_names(self._directory)
-            self._heads[position] = head
-            self._prune(position.call)
+            self.shelf.add(position, head, finished)
 
     def _stack(self, table: str, changes: Changes) -> list[tuple[str, set[int]]]:
         """Add a layer. It swallows those not much larger than itself, so there are O(log n)."""
@@ -194,10 +228,3 @@ class Checkpoints:
         rows, parts = changes.encode(sorted(keys))
         name = self._blobs.put(Document({"keys": sorted(keys), "rows": rows}, parts))
         return [*layers, (name, keys)]
-
-    def _prune(self, present_call: int) -> None:
-        for call, positions in groupby(sorted(self._heads), key=lambda position: position.call):
-            for position in list(positions)[: -_KEPT if call >= present_call else -1]:
-                (self._directory / position.file_name).unlink()
-                del self._heads[position]
-        self._blobs.keep_only({name for head in self._heads.values() for name in head.blobs})

@@ -87,6 +87,10 @@ class History:
             loss=_smooth(self.loss, clients, np.isnan(probes).mean(1), _LOSS_GAIN),
         )
 
+    def with_links(self, rtt_seconds: Floats, jitter_seconds: Floats, loss: Floats) -> Self:
+        """Take over every client's link from a prober that has smoothed its figures itself."""
+        return replace(self, rtt_seconds=rtt_seconds, jitter_seconds=jitter_seconds, loss=loss)
+
     def after_move(self) -> Self:
         """Forget the links, which all led to the aggregator before."""
         unknown = np.full(len(self.loss), np.nan)

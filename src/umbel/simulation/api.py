@@ -12,8 +12,8 @@ from umbel.flower.project import Overrides, read_project
 from umbel.rounds.rules import read_rules
 from umbel.runs.events import Notice
 from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
 from umbel.simulation.manifest import describe
-from umbel.simulation.observer import Observer
 from umbel.simulation.result import Simulation
 from umbel.simulation.resuming import Resumption, prepare_to_resume, recall
 from umbel.simulation.settings import MOST_CLIENTS, Settings

@@ -14,9 +14,10 @@ from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.client import Fault, NodeState
 from umbel.flower.identity import client_of
-from umbel.flower.replies import size_of
+from umbel.flower.replies import size_of, sizes_of
 from umbel.rounds.network import Arrival, Network
-from umbel.selection.history import Clients, Floats
+from umbel.selection.history import Clients, Floats, History
+from umbel.selection.stragglers import Cutoff
 from umbel.simulation.calibration import Calibration
 from umbel.workers.states import NodeStates
 
@@ -35,6 +36,8 @@ class VirtualNetwork(Network):
 
     Nothing here depends on the host: chance comes from the seed, the exchange and the node.
     """
+
+    has_absences = True
 
     def __init__(
         self, fleet: Fleet, seed: int, calibration: Calibration, nodes: NodeStates
@@ -70,14 +73,14 @@ class VirtualNetwork(Network):
         """Move the clock on to the next period of availability."""
         self.now = (self._period() + 1) * self._fleet.availability_seconds
 
-    def probe(self, number: int) -> tuple[Clients, Floats]:
+    def probed(self, history: History, number: int) -> History:
         """Probes go on beside the training, so they take none of its time."""
         rtt, jitter, loss = (figure[:, None] for figure in self._links())
         rng, shape = np.random.default_rng([self._seed, number, _PROBE]), (self.clients, _PROBES)
         probes = rtt * _wobble(rng.standard_normal(shape), rtt, jitter)
         probes[rng.random(shape) < loss] = np.nan
         online = self.online()
-        return online, probes[online]
+        return history.after_probes(online, probes[online])
 
     def mean_latencies(self) -> Floats:
         """Each node's mean round trip to the others."""
@@ -93,7 +96,7 @@ class VirtualNetwork(Network):
             seconds: Floats = computing + self._link_seconds(nodes, model_bytes, model_bytes, count)
         return seconds
 
-    def hand_over(self, node: int, size_bytes: int) -> None:
+    def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """Send the model and the strategy's state to a node, which then has the role."""
         links = self._links()
         if links.loss[node] == 1:  # it goes on from its own copy, once it has noticed
@@ -103,7 +106,7 @@ class VirtualNetwork(Network):
         self.aggregator = node
 
     def exchange(
-        self, grid: Grid, messages: Sequence[Message], timeout: float | None
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
         """Run every call at once, and work out when each reply would come."""
         sizes = sizes_by_client(messages)
@@ -214,10 +217,9 @@ class VirtualNetwork(Network):
 
 
 def sizes_by_client(messages: Sequence[Message]) -> dict[int, int]:
-    """The size of the message for each client. A content that they share is measured once."""
-    distinct = {id(message.content): message.content for message in messages}
-    sizes = {key: size_of(content) for key, content in distinct.items()}
-    return {client_of(m.metadata.dst_node_id): sizes[id(m.content)] for m in messages}
+    """The size of the message for each client."""
+    clients = (client_of(message.metadata.dst_node_id) for message in messages)
+    return dict(zip(clients, sizes_of(messages), strict=True))
 
 
 def _wobble(normal: Any, rtt: Any, jitter: Any) -> Any:

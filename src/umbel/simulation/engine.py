@@ -12,36 +12,30 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from flwr.app import ArrayRecord, Context
+from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RunError, UmbelError
-from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.grid import UmbelGrid
-from umbel.flower.identity import act_as, describe_run, server_context
-from umbel.flower.legacy import install_legacy, weights_in_state
+from umbel.flower.identity import describe_run
 from umbel.flower.loading import (
-    app_traceback,
-    configure_logging,
     load_client_app,
     load_function,
     load_server_app,
     modules_to_preload,
 )
-from umbel.flower.seam import install_seam
 from umbel.flower.seeding import seed_everything
-from umbel.flower.spill import install_spilled_arrays
-from umbel.flower.strategies import privacy_of, watch_for_local_privacy, weight_key
-from umbel.flower.waiting import refuse_waits_for_more_than
-from umbel.flower.weights import snapshot, to_safetensors
+from umbel.flower.strategies import privacy_of, weight_key
+from umbel.flower.weights import to_safetensors
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
-from umbel.rounds.screening import legacy_sieve
+from umbel.rounds.stage import Stage
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
@@ -89,16 +83,8 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
 
 def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], None]) -> Closing:
     project, rules = settings.project, settings.rules
-    context = server_context(project)
-    loop, calibration = _build_loop(settings, folder, emit, context)
+    stage, loop, calibration = _prepare(settings, folder, emit)
     tracker, network = loop.tracker, loop.network
-    kept: list[ArrayRecord] = []
-
-    def keep(arrays: ArrayRecord) -> None:
-        kept[:] = [snapshot(arrays)]  # the app may go on to empty the record
-
-    _adapt_flower(settings, loop, calibration, keep)
-    act_as(context.node_id)
     nursery = _open_nursery(settings)
     with Federation(
         settings, folder, tracker, emit, nursery, loop.nodes, calibration
@@ -122,26 +108,17 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
         else:
             grid = UmbelGrid(describe_run(project), settings.clients, federation)
         try:
-            server_app(grid, context)
-        except UmbelError:
+            stage.play(server_app, grid)
+        except RunError:
+            with suppress(RunError):  # a full disk must not hide the first error
+                _save(stage.trained, folder)  # the training may well have ended
             raise
-        except (Exception, SystemExit) as error:
-            if not (isinstance(error, SystemExit) and not error.code):
-                _save(kept[0] if kept else None, folder)  # the training may well have ended
-                raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
-        tracker.finish()
-    if failure := tracker.total_failure():
-        raise RunError(f"every client failed: {failure}")
-    if rules.loop_flags and not tracker.has_looped:
-        flags = " and ".join(rules.loop_flags)
-        tracker.notify(f"the app never called Strategy.start, so {flags} changed nothing")
-    weights = kept[0] if kept else weights_in_state(context)
-    return Closing(_save(weights, folder), federation.most_workers, federation.summaries())
+    return Closing(_save(stage.result(), folder), federation.most_workers, federation.summaries())
 
 
-def _build_loop(
-    settings: Settings, folder: RunFolder, emit: Callable[[object], None], context: Context
-) -> tuple[RoundLoop, Calibration]:
+def _prepare(
+    settings: Settings, folder: RunFolder, emit: Callable[[object], None]
+) -> tuple[Stage, RoundLoop, Calibration]:
     fleet, nodes = settings.fleet, NodeStates()
     calibration = Calibration(
         folder,
@@ -152,21 +129,11 @@ def _build_loop(
     if fleet:
         network = VirtualNetwork(fleet, settings.seed, calibration, nodes)
     tracker = RoundTracker(emit, network)
+    stage = Stage(settings.project, settings.rules, tracker)
     checkpoints = Checkpoints(folder.checkpoints_path) if settings.checkpoints else None
     loop = RoundLoop(
-        settings.rules, settings.seed, network, tracker, checkpoints, nodes, context.state
+        settings.rules, settings.seed, network, tracker, checkpoints, nodes, stage.context.state
     )
-    return loop, calibration
-
-
-def _adapt_flower(
-    settings: Settings,
-    loop: RoundLoop,
-    calibration: Calibration,
-    keep: Callable[[ArrayRecord], None],
-) -> None:
-    """Before the app is imported, since it may take its own references to what these replace."""
-    tracker = loop.tracker
 
     def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
         if privacy_of(strategy):
@@ -182,15 +149,8 @@ def _adapt_flower(
         if tracker.is_looping:
             loop.placement.await_nodes(count)
 
-    install_seam(start, keep)
-    install_legacy(
-        tracker, keep, partial(legacy_sieve, tracker=tracker, is_on=loop.rules.screening)
-    )
-    install_fast_arrays()
-    install_spilled_arrays()
-    watch_for_local_privacy()
-    refuse_waits_for_more_than(settings.clients, await_nodes)
-    configure_logging(verbose=settings.verbose)
+    stage.adapt_flower(start, settings.clients, await_nodes, verbose=settings.verbose)
+    return stage, loop, calibration
 
 
 def _open_nursery(settings: Settings) -> Nursery:

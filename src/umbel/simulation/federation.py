@@ -9,17 +9,16 @@ from typing import NamedTuple, Self
 
 from flwr.app import Message
 
-from umbel.errors import InputError
 from umbel.flower.client import Call, Fault, reply_to
 from umbel.flower.codec import pack
 from umbel.flower.grid import PendingReply
-from umbel.flower.identity import client_of
-from umbel.flower.legacy import refusal_in
 from umbel.flower.replies import size_of
 from umbel.flower.spill import real_disk
 from umbel.profiling.estimates import LEAST_CORES, Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
-from umbel.rounds.tracker import RoundTracker, Sending, category
+from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
+from umbel.rounds.screening import fault_in
+from umbel.rounds.tracker import RoundTracker, Sending, sendings_of
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.simulation.calibration import Calibration
@@ -103,11 +102,7 @@ class Federation:
         """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
         distinct = {id(message.content): message.content for message in messages}
         contents = {key: pack(content) for key, content in distinct.items()}
-        sizes = {key: size_of(content) for key, content in distinct.items()}
-        sendings = [
-            Sending(client_of(m.dst_node_id), m.message_type, m.group_id, sizes[id(content)])
-            for m, content in ((message.metadata, message.content) for message in messages)
-        ]
+        sendings = sendings_of(messages)
         self._check_loop(sendings)
         number, turns = self._tracker.sent(sendings)
         tasks, awaited = [], {}
@@ -133,7 +128,7 @@ class Federation:
         call, outcome = ending.call, ending.outcome
         awaited = self._awaited[call.metadata.message_id]
         reply = reply_to(call, outcome)
-        fault = outcome if isinstance(outcome, Fault) else _fault_in(call.client, reply)
+        fault = outcome if isinstance(outcome, Fault) else fault_in(call.client, reply)
         if ending.profile:
             self._profiles.add(
                 call.client,
@@ -176,20 +171,14 @@ class Federation:
     def _check_loop(self, sendings: Sequence[Sending]) -> None:
         """Tell an app that trains without Umbel's loop what it cannot have."""
         settings, tracker = self._settings, self._tracker
-        is_training = any(category(sending.message_type) == "train" for sending in sendings)
-        if self._has_own_loop or tracker.has_looped or not is_training:
+        if self._has_own_loop or not tracker.is_own_training(sendings):
             return
         self._has_own_loop = True
-        cause = "the app trains in a loop of its own or on the legacy API"
         resumes = settings.resume and not self._folder.checkpoints_path.exists()
-        if flags := settings.rules.loop_flags + ["--resume"] * resumes:
-            raise InputError(
-                f"{cause}, but {' and '.join(flags)} needs its rounds to be run by "
-                "Strategy.start; leave that out, or use a strategy from flwr.serverapp.strategy"
-            )
+        refuse_without_loop(settings.rules.loop_flags + ["--resume"] * resumes)
         self._emit(OwnLoop())
         if settings.fleet and any(k.dropout or k.availability < 1 for k in settings.fleet.kinds):
-            tracker.notify(f"{cause}, so no device goes offline or drops out")
+            tracker.notify(f"{OWN_LOOP}, so no device goes offline or drops out")
 
     def _report_progress(self) -> bool:
         if (now := time.monotonic()) < self._next_progress:
@@ -198,15 +187,6 @@ class Federation:
         if progress := self._tracker.progress(self._pool.workers):
             self._emit(progress)
         return True
-
-
-def _fault_in(client: int, reply: Message) -> Fault | None:
-    if reply.has_error():
-        error = reply.error
-        return Fault("error", f"client {client} replied with error {error.code}: {error.reason}")
-    if (refusal := refusal_in(reply.content)) is not None:
-        return Fault("error", f"client {client} replied: {refusal}")
-    return None
 
 
 def _most_workers(settings: Settings) -> int:

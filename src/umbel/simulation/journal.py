@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
 from umbel.runs.folder import RunFolder
-from umbel.simulation.observer import Observer
+from umbel.runs.observer import Observer
 
 Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
 

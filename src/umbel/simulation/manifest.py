@@ -1,19 +1,15 @@
 """What a run records of its app and its settings, and whether a resumed one is the same run."""
 
-import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
+from umbel.flower.sources import source_hashes
 from umbel.runs.folder import to_json
 from umbel.simulation.settings import Settings
 
-_DEEPEST_WITHOUT_CODE = 2  # as in src/company/, but not down a data set's folders
 _DECISIVE = ("clients", "seed", "threads", "example_time")
 _ABSENT = object()
 
@@ -28,7 +24,7 @@ def describe(settings: Settings) -> dict[str, Any]:
     manifest = {
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "versions": {name: version(name) for name in ("umbel", "flwr")},
-        "app": fields.pop("project") | {"sources": dict(_sources(settings.project.directory))},
+        "app": fields.pop("project") | {"sources": dict(source_hashes(settings.project.directory))},
         "settings": fields,
         "fleet": settings.fleet and settings.fleet.description(),
     }
@@ -78,17 +74,3 @@ def _show(value: object) -> str:
     if value is None or value is _ABSENT:
         return "not given"
     return "given" if isinstance(value, dict) else json.dumps(value, ensure_ascii=False)
-
-
-def _sources(app: Path) -> Iterator[tuple[str, str]]:
-    """The hash of each Python file that the app could import from its folder."""
-    for directory, folders, files in os.walk(app):
-        here = Path(directory)
-        modules = sorted(name for name in files if name.endswith(".py"))
-        is_foreign = here != app and ("pyvenv.cfg" in files or "conda-meta" in folders)
-        is_barren = not modules and len(here.relative_to(app).parts) > _DEEPEST_WITHOUT_CODE
-        folders[:] = [] if is_foreign or is_barren else sorted(filter(str.isidentifier, folders))
-        for path in (here / name for name in modules if not is_foreign):
-            with suppress(OSError):  # such as an editor's lock, which is a link to nowhere
-                source = path.read_bytes().replace(b"\r\n", b"\n")
-                yield str(path.relative_to(app)), hashlib.sha256(source).hexdigest()

@@ -12,12 +12,12 @@ import psutil
 from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
 from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
-from umbel.simulation.environment import app_environment
+from umbel.runs.observer import Observer
 from umbel.simulation.journal import Event, Journal
-from umbel.simulation.observer import Observer
 from umbel.simulation.result import Closing
 from umbel.simulation.resuming import Resumption, why_not_resumable
 from umbel.simulation.settings import Settings
+from umbel.workers.environment import app_environment
 from umbel.workers.processes import describe_exit, kill_each, kill_group, start_python
 
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks

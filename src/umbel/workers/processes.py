@@ -55,16 +55,21 @@ def die_with(lifeline: int) -> None:
     killing, so it reaches a process that is stuck in native code.
     """
     os.set_inheritable(lifeline, False)
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    else:
+    if not hasattr(fcntl, "F_SETSIG"):
         signal.signal(signal.SIGIO, lambda *_: kill_group(os.getpgrp()))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    tie(lifeline, os.getpgrp())
     poller = select.poll()
     poller.register(lifeline)
     if poller.poll(0):  # it closed before we were listening
         kill_group(os.getpgrp())
+
+
+def tie(lifeline: int, group: int) -> None:
+    """Have a group that holds this end of a pipe signalled when the far end closes."""
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def keep_from_children(fd: int) -> None:

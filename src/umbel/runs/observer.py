@@ -1,4 +1,4 @@
-"""How a caller follows a simulation."""
+"""How a caller follows a run."""
 
 import sys
 
@@ -6,7 +6,7 @@ from umbel.runs.events import Failure, Notice, Progress, Round, Start
 
 
 class Observer:
-    """Is told what happens, on the thread that called `simulate`. Override what you want to hear.
+    """Is told what happens, on the thread that began the run. Override what you want to hear.
 
     As it stands, it passes the app's output, tracebacks and notices on to standard error.
     """
