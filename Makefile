@@ -11,6 +11,7 @@ demo: $(VENV)/.base
 
 test: lint
 	@scripts/require ip iproute2 --linux-only
+	@scripts/require etcd etcd-server
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev
@@ -21,6 +22,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	@scripts/require ip iproute2 --linux-only
+	@scripts/require etcd etcd-server
 	@scripts/require /usr/share/datasets/fashion-mnist dataset-fashion-mnist
 	$(BIN)/python -m benchmarks $(ARGS)
 

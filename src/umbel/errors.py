@@ -14,3 +14,7 @@ class InputError(UmbelError):
 
 class RunError(UmbelError):
     """The run failed. The command exits with status 1."""
+
+
+class DiskError(RunError):
+    """A file could not be written."""

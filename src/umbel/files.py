@@ -47,12 +47,12 @@ def read_bytes(file: Path) -> bytes:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
 
 
-def write_new(file: Path, text: str) -> None:
+def write_new(file: Path, text: str, flag: str = "--out") -> None:
     """Write a file that does not exist yet."""
     try:
         with file.expanduser().open("x", encoding="utf-8", errors="backslashreplace") as stream:
             stream.write(text)
     except FileExistsError:
-        raise InputError(f"{file} exists already; give --out a new name") from None
+        raise InputError(f"{file} exists already; give {flag} a new name") from None
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from None

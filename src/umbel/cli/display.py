@@ -21,6 +21,8 @@ _MOST_FAILURES_A_ROUND = 5
 class Display(Observer):
     """One line for each round, above a bar that shows only on a terminal."""
 
+    more_failures = "further failures are in the run's events.jsonl"
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
         self._bar = Bar(
@@ -51,7 +53,7 @@ class Display(Observer):
 
     def started(self, start: Start) -> None:
         """Say what runs, and on what."""
-        self._say(
+        self.say(
             f"Simulating {start.app} with {format_count(start.clients, 'client')} on "
             f"{format_count(start.cores, 'core')} and {format_bytes(start.memory_bytes)}",
             "bold",
@@ -80,23 +82,23 @@ class Display(Observer):
         where = f"round {failure.round}: " if failure.round else ""
         if failure.traceback and self._tracebacks < _MOST_TRACEBACKS:
             self._tracebacks += 1
-            self._say(f"{where}client {failure.client} failed in {failure.message_type}:", "red")
-            self._say(failure.traceback)
+            self.say(f"{where}client {failure.client} failed in {failure.message_type}:", "red")
+            self.say(failure.traceback)
         if failure.cause in ("raised", "dropout"):  # the round's line counts these
             return
         self._failures[failure.round] += 1
         if self._failures[failure.round] > _MOST_FAILURES_A_ROUND:
             if self._failures[failure.round] == _MOST_FAILURES_A_ROUND + 1:
-                self._say(f"{where}further failures are in the run's events.jsonl", "dim")
+                self.say(f"{where}{self.more_failures}", "dim")
         elif failure.retried:
-            self._say(f"{where}{failure.reason}; it will be tried again", "yellow")
+            self.say(f"{where}{failure.reason}; it will be tried again", "yellow")
         else:
-            self._say(f"{where}{failure.reason}", "red")
+            self.say(f"{where}{failure.reason}", "red")
 
     def noticed(self, notice: Notice) -> None:
         """Show a notice."""
         label, style = ("warning", "yellow") if notice.is_warning else ("note", "dim")
-        self._say(f"{label}: {notice.text}", style)
+        self.say(f"{label}: {notice.text}", style)
 
     def printed(self, text: str) -> None:
         """Pass on the app's own output, above the bar."""
@@ -106,5 +108,6 @@ class Display(Observer):
         else:
             self._console.print(Text.from_ansi(text.replace("\r\n", "\n").removesuffix("\n")))
 
-    def _say(self, text: str, style: str = "") -> None:
+    def say(self, text: str, style: str = "") -> None:
+        """Print a line."""
         self._console.print(Text(printable(text), style))

@@ -1,6 +1,6 @@
 """A fleet in the terminal."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -11,7 +11,9 @@ from umbel.cli.text import printable
 from umbel.fleet.api import FleetSummary
 from umbel.units import format_bytes, format_count, format_rate, format_seconds
 
-_WIDEST = 400
+_Row = Sequence[float | None]
+
+WIDEST = 400
 _MOST_COLUMNS = 8
 _MOST_ROWS = 10
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
@@ -32,7 +34,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
 
 def print_fleet(fleet: FleetSummary) -> None:
     """Print its devices, and if one of them aggregates, its latencies."""
-    console = Console(highlight=False, width=_WIDEST)  # a folded table is worse than a long line
+    console = Console(highlight=False, width=WIDEST)  # a folded table is worse than a long line
     first = fleet.first_aggregator
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
     _say(console, f"{format_count(len(fleet.nodes), 'node')}; {role}", "bold")
@@ -41,11 +43,8 @@ def print_fleet(fleet: FleetSummary) -> None:
         console.print(table)
     if fleet.first_aggregator is None or fleet.latency_ms is None:
         return
-    is_small = len(fleet.nodes) <= _MOST_COLUMNS
     console.print()
-    console.print(
-        _matrix(fleet, fleet.latency_ms) if is_small else _ranking(fleet, fleet.latency_ms)
-    )
+    console.print(latency_table(fleet.nodes, fleet.latency_ms, fleet.mean_latency_ms))
     console.print()
     if gaps := sum(row.count(None) for row in fleet.latency_ms):
         _say(console, f"{format_count(gaps, 'link')} not measured, or down")
@@ -56,44 +55,48 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
     shown = [key for key, (*_, dull) in _FIGURES.items() if any(d[key] != dull for d in devices)]
     if not shown:
         return None
-    table = _table("Device", "Count", *(_FIGURES[key][0] for key in shown))
+    table = new_table("Device", "Count", *(_FIGURES[key][0] for key in shown))
     for device in devices:
         figures = ("" if device[k] is None else _FIGURES[k][1](device[k]) for k in shown)
-        _add(table, device["name"], f"{device['count']:,}", *figures)
+        add_row(table, device["name"], f"{device['count']:,}", *figures)
     return table
 
 
-def _matrix(fleet: FleetSummary, rows: tuple[tuple[float | None, ...], ...]) -> Table:
-    table = _table("Round trip, ms", *fleet.nodes, "Mean")
-    for index, (name, row) in enumerate(zip(fleet.nodes, rows, strict=True)):
+def latency_table(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
+    """All round trips, if they fit."""
+    if len(nodes) > _MOST_COLUMNS:
+        return _ranking(nodes, rows, means)
+    table = new_table("Round trip, ms", *nodes, "Mean")
+    for index, (name, row) in enumerate(zip(nodes, rows, strict=True)):
         cells = ("" if column == index else _ms(value) for column, value in enumerate(row))
-        _add(table, name, *cells, _ms(fleet.mean_latency_ms[index]))
+        add_row(table, name, *cells, _ms(means[index]))
     return table
 
 
-def _ranking(fleet: FleetSummary, rows: tuple[tuple[float | None, ...], ...]) -> Table:
+def _ranking(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
     """The best and the worst placed nodes, for a table that is too wide to print."""
-    means = fleet.mean_latency_ms
     order = sorted(range(len(means)), key=lambda node: (means[node] is None, means[node]))
-    table = _table("Round trip, ms", "Mean", "Nearest", "Farthest")
+    table = new_table("Round trip, ms", "Mean", "Nearest", "Farthest")
     for place, node in enumerate(order):
         if min(place, len(order) - 1 - place) < _MOST_ROWS // 2:
             known = [ms for other, ms in enumerate(rows[node]) if other != node and ms is not None]
             figures = (means[node], min(known, default=None), max(known, default=None))
-            _add(table, fleet.nodes[node], *map(_ms, figures))
+            add_row(table, nodes[node], *map(_ms, figures))
         elif place == _MOST_ROWS // 2:
             table.add_row(f"({len(order) - _MOST_ROWS:,} more)", style="dim")
     return table
 
 
-def _table(first: str, *rest: str) -> Table:
+def new_table(first: str, *rest: str) -> Table:
+    """A table with a name in its first column, and figures in the rest."""
     table = Table(first, box=None, pad_edge=False, header_style="dim")
     for heading in rest:
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     return table
 
 
-def _add(table: Table, *cells: str) -> None:
+def add_row(table: Table, *cells: str) -> None:
+    """Add a row of plain text."""
     table.add_row(*(Text(printable(cell)) for cell in cells))
 
 

@@ -11,8 +11,10 @@ from typing import Annotated, Any, NoReturn, ParamSpec
 import typer
 from typer.core import TyperCommand
 
+from umbel.cli import cluster as cluster_commands
 from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
+from umbel.cli.node import node_command
 from umbel.cli.simulate import simulate_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, InputError, UmbelError
@@ -75,7 +77,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Simulate unchanged Flower apps on thousands of profiled clients.
+    """Run unchanged Flower apps on thousands of simulated clients, or on real devices.
 
     \b
     Example:
@@ -92,6 +94,12 @@ fleet.command("show", cls=_Command)(_with_exit_status(show_command))
 fleet.command("import", cls=_Command)(_with_exit_status(import_command))
 fleet.command("presets", cls=_Command)(_with_exit_status(presets_command))
 app.add_typer(fleet, name="fleet")
+
+app.command("node", cls=_Command)(_with_exit_status(node_command))
+cluster = typer.Typer(no_args_is_help=True, help="Set up real devices, and look at their training.")
+for _name, _command in cluster_commands.COMMANDS.items():
+    cluster.command(_name, cls=_Command)(_with_exit_status(_command))
+app.add_typer(cluster, name="cluster")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from umbel.cli import options
 from umbel.cli.fleet import UnitOption
 from umbel.runs.folder import to_json
 from umbel.simulation.api import simulate
@@ -16,11 +17,8 @@ def simulate_command(
     clients: Annotated[
         int | None, Option(metavar="N", help="How many clients there are.  [default: the fleet's]")
     ] = None,
-    run_config: Annotated[
-        list[str] | None,
-        Option(metavar="PAIRS", help="Changes to the app's run config, or a TOML file of them."),
-    ] = None,
-    seed: Annotated[int, Option(metavar="S", help="The same seed gives the same weights.")] = 0,
+    run_config: options.RunConfig = None,
+    seed: options.Seed = 0,
     workers: Annotated[
         int | None,
         Option(metavar="N", help="The most clients at once.  [default: as many as fit]"),
@@ -29,9 +27,7 @@ def simulate_command(
         str | None,
         Option(metavar="SIZE", help="The budget of all processes.  [default: 90% of what is free]"),
     ] = None,
-    threads: Annotated[
-        int, Option(metavar="N", help="Threads for each client. It changes the rounding.")
-    ] = 1,
+    threads: options.Threads = 1,
     client_cpus: Annotated[
         float | None,
         Option(metavar="CORES", help="Cores to set aside for a client.  [default: as measured]"),
@@ -59,9 +55,7 @@ def simulate_command(
     no_checkpoints: Annotated[
         bool, Option("--no-checkpoints", help="Save only the final weights.")
     ] = False,
-    no_screening: Annotated[
-        bool, Option("--no-screening", help="Let replies with NaN or odd shapes through.")
-    ] = False,
+    no_screening: options.NoScreening = False,
     fleet: Annotated[
         Path | None,
         Option(metavar="FILE", help="Time the run on a fleet file, a latency matrix or a preset."),
@@ -74,28 +68,13 @@ def simulate_command(
     select: Annotated[
         str, Option(metavar="POLICY", help="Which clients train: random, latency or utility.")
     ] = "random",
-    score: Annotated[
-        str | None, Option(metavar="MODULE:NAME", help="Your own factor in a client's utility.")
-    ] = None,
-    max_latency: Annotated[
-        str | None, Option(metavar="TIME", help="Leave out nodes with a longer round trip.")
-    ] = None,
-    deadline: Annotated[
-        str | None, Option(metavar="TIME|auto", help="Drop replies that take longer.")
-    ] = None,
-    over_select: Annotated[
-        str | None,
-        Option(metavar="SHARE", help="Ask more clients, such as 30%, and drop the slowest."),
-    ] = None,
-    move_above: Annotated[
-        str | None,
-        Option(
-            metavar="TIME|never",
-            help="Move the aggregator above this mean latency.  [default: --max-latency, or 200ms]",
-        ),
-    ] = None,
-    verbose: Annotated[bool, Option("--verbose", help="Show Flower's own log too.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    score: options.Score = None,
+    max_latency: options.MaxLatency = None,
+    deadline: options.Deadline = None,
+    over_select: options.OverSelect = None,
+    move_above: options.MoveAbove = None,
+    verbose: options.Verbose = False,
+    as_json: options.Json = False,
 ) -> None:
     """Run a Flower app, unchanged, on simulated clients.
 

@@ -29,11 +29,13 @@ class RoundTable:
             "clients": f"{len(finished.clients):,}",
             "time": format_seconds(finished.wall_seconds).rjust(8),
         }
+        if finished.aggregator and finished.simulated_seconds is None:
+            cells["aggregator"] = printable(finished.aggregator)
         if finished.simulated_seconds is not None:
             cells["simulated"] = format_seconds(finished.simulated_seconds)
             cells["moved"] = format_bytes(_moved_bytes(finished)).rjust(7)
         for source, metrics in finished.metrics.items():
-            cells |= {f"{source} {name}": text for name, text in _numbers(metrics).items()}
+            cells |= {f"{source} {name}": text for name, text in numbers_in(metrics).items()}
         if new := {k: max(len(k), len(text)) for k, text in cells.items() if k not in self._widths}:
             kept = {heading: width for heading, width in self._widths.items() if heading in cells}
             self._widths = self._widths | new if len(self._widths) < _MOST_COLUMNS else kept | new
@@ -68,7 +70,7 @@ def print_summary(result: Simulation) -> None:
         console.print(_profile_table(result.calls), soft_wrap=False)
     latest = {name: values for r in result.rounds for name, values in r.metrics.items()}
     rows = {
-        f"Last {source}": ", ".join(f"{name} {text}" for name, text in _numbers(values).items())
+        f"Last {source}": ", ".join(f"{name} {text}" for name, text in numbers_in(values).items())
         for source, values in latest.items()
     }
     if result.simulated_seconds is not None:
@@ -114,7 +116,8 @@ def _profile_table(calls: tuple[CallSummary, ...]) -> Table:
     return table
 
 
-def _numbers(metrics: Metrics) -> dict[str, str]:
+def numbers_in(metrics: Metrics) -> dict[str, str]:
+    """The first few metrics that are numbers, as text."""
     numbers = (
         (printable(name), f"{value:{'#.4g' if isinstance(value, float) else ','}}")
         for name, value in metrics.items()

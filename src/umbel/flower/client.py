@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flwr.app import Context, Error, Message, Metadata, UserConfig
+from flwr.app import Context, Error, Message, Metadata, RecordDict, UserConfig
 from flwr.common.constant import ErrorCode
 
 from umbel.flower.codec import Packed, pack, unpack
@@ -118,12 +118,19 @@ class Client:
 
 def reply_to(call: Call, outcome: Answer | Fault) -> Message:
     """The message that the server gets: the client's own, or an error reply that names it."""
-    if isinstance(outcome, Answer):
-        reply = _message(outcome.metadata, outcome.body, outcome.spilled)
-    else:
-        error = Error(_ERROR_CODES[outcome.cause], outcome.reason)
-        reply = Message(error, reply_to=_message(call.metadata, error))
+    if isinstance(outcome, Fault):
+        return reply_with(call.metadata, outcome)
+    reply = _message(outcome.metadata, outcome.body, outcome.spilled)
     set_message_id(reply, f"{call.metadata.message_id}-reply")
+    return reply
+
+
+def reply_with(asked: Metadata, body: RecordDict | Error | Fault) -> Message:
+    """The reply to a message, from the node that it was sent to."""
+    if isinstance(body, Fault):
+        body = Error(_ERROR_CODES[body.cause], body.reason)
+    reply = Message(body, reply_to=_message(asked, Error(ErrorCode.UNKNOWN)))
+    set_message_id(reply, f"{asked.message_id}-reply")
     return reply
 
 

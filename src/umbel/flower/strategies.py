@@ -127,7 +127,7 @@ def central_privacy(strategy: object) -> Any | None:
     return next((layer for layer in layers(strategy) if isinstance(layer, _WRAPPERS)), None)
 
 
-def privacy_of(strategy: object) -> str | None:
+def privacy_of(strategy: object = None) -> str | None:
     """The name of what gives the app differential privacy, if that can be seen."""
     if wrapper := central_privacy(strategy):
         return type(wrapper).__name__

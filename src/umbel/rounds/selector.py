@@ -116,7 +116,7 @@ class Selector:
                 self._tracker.number, outcomes, self._guesses, is_last_chance=self._is_catching_up
             )
             self._turns += len(outcomes)
-        elif self._history and outcomes:
+        elif self._history and outcomes and not self.yields_to_flower:
             self._tracker.notify(
                 "the strategy picks its clients by itself, without Flower's sample_nodes, so "
                 f"{' and '.join(self._rules.steering_flags)} changed nothing"

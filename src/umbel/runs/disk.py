@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from umbel.errors import RunError
+from umbel.errors import DiskError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -16,7 +16,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
+        raise DiskError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_whole(path: Path, parts: Iterable[bytes]) -> None:

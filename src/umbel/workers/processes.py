@@ -56,12 +56,12 @@ def die_with(lifeline: int) -> None:
     """
     os.set_inheritable(lifeline, False)
     if not hasattr(fcntl, "F_SETSIG"):
-        signal.signal(signal.SIGIO, lambda *_: kill_group(os.getpgrp()))
+        signal.signal(signal.SIGIO, lambda *_: kill_own_group())
     tie(lifeline, os.getpgrp())
     poller = select.poll()
     poller.register(lifeline)
     if poller.poll(0):  # it closed before we were listening
-        kill_group(os.getpgrp())
+        kill_own_group()
 
 
 def tie(lifeline: int, group: int) -> None:
@@ -110,6 +110,11 @@ def kill_group(leader: int) -> None:
     """Kill a process and all in its group."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def kill_own_group() -> None:
+    """Kill this process and all in its group."""
+    kill_group(os.getpgrp())
 
 
 def members_of_group(leader: int) -> list[psutil.Process]:

@@ -1,0 +1,207 @@
+"""`umbel cluster`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from umbel.cli import options
+from umbel.cli.text import printable
+from umbel.cluster import api
+from umbel.cluster.results import RosterChange
+from umbel.errors import InputError, RunError
+from umbel.files import write_new
+from umbel.runs.folder import to_json
+from umbel.units import format_some
+
+_Directory = Annotated[Path, Argument(metavar="DIR", hidden=True)]
+_Folder = Annotated[Path, Argument(metavar="DIR/NAME", hidden=True)]
+_Run = Annotated[str | None, Option(metavar="NAME", help="An earlier run.  [default: the last]")]
+
+
+def init_command(
+    directory: _Directory,
+    node: Annotated[
+        list[str],
+        Option(metavar="NAME[=HOST:PORT]", help="A node. One without an address only dials out."),
+    ],
+    ledger: Annotated[
+        str, Option(metavar="etcd|sqlite", help="With sqlite, the voters are on one machine.")
+    ] = "etcd",
+    voters: Annotated[
+        int | None,
+        Option(metavar="N", help="How many of the first nodes vote.  [default: 1, 3 or 5]"),
+    ] = None,
+    lease: Annotated[
+        str, Option(metavar="TIME", help="How long a silent aggregator keeps its role.")
+    ] = "3s",
+    etcd: Annotated[
+        list[str] | None, Option(metavar="URL", help="An etcd that you run. May be repeated.")
+    ] = None,
+    etcd_ca: Annotated[Path | None, Option(metavar="FILE", help="That etcd's authority.")] = None,
+    etcd_cert: Annotated[Path | None, Option(metavar="FILE", help="A client certificate.")] = None,
+    etcd_key: Annotated[Path | None, Option(metavar="FILE", help="Its key.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a folder for each node, with its certificates.
+
+    Node i has partition-id i. A voter also takes the two ports after its own, for etcd.
+
+    \b
+    Example:
+      umbel cluster init lab --node pi-1=10.0.0.1:7100 --node pi-2=10.0.0.2:7100 \\
+          --node pi-3=10.0.0.3:7100 --node laptop
+    """
+    from umbel.cli.cluster_tables import print_new_cluster  # Rich is slow to import
+
+    nodes = api.init_cluster(
+        directory,
+        map(_name_and_address, node),
+        ledger=ledger,
+        voters=voters,
+        lease=lease,
+        etcd=etcd,
+        etcd_ca=etcd_ca,
+        etcd_cert=etcd_cert,
+        etcd_key=etcd_key,
+    )
+    if as_json:
+        print(to_json({"nodes": list(map(asdict, nodes))}))
+    else:
+        print_new_cluster(directory, nodes, has_own_etcd=ledger == "etcd" and not etcd)
+
+
+def add_command(
+    directory: _Directory,
+    node: Annotated[str, Option(metavar="NAME[=HOST:PORT]", help="The new node.")],
+    voter: Annotated[bool, Option("--voter", help="Let it vote and aggregate.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Add a node, also while training runs.
+
+    \b
+    Example:
+      umbel cluster add lab --node phone
+      umbel cluster add lab --node pi-4=10.0.0.4:7100 --voter
+    """
+    change = api.add_node(directory, *_name_and_address(node), voter=voter)
+    text = f"Wrote {change.node.folder}, for partition {change.node.partition}."
+    _print(change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json)
+
+
+def revoke_command(
+    directory: _Directory,
+    name: Annotated[str, Argument(hidden=True)],
+    as_json: options.Json = False,
+) -> None:
+    """Shut the node NAME out for good.
+
+    \b
+    Example:
+      umbel cluster revoke lab phone
+    """
+    change = api.revoke_node(directory, name)
+    if not change.told:
+        raise RunError(
+            f"{name} is revoked in {directory}, but no voter has heard of that, since none "
+            f"answers ({format_some(change.unreached)}); run this again once one is up"
+        )
+    _print(change, f"Revoked {name}, and told {format_some(change.told, 7)}.", as_json=as_json)
+
+
+def status_command(
+    folder: _Folder,
+    watch: Annotated[
+        bool, Option("--watch", help="Keep it up to date until the run ends.")
+    ] = False,
+    export: Annotated[
+        Path | None,
+        Option(metavar="FILE.toml", help="Write what was measured as a new fleet file."),
+    ] = None,
+    run: _Run = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the roles, the round, the latencies and the profiles.
+
+    \b
+    Example:
+      umbel cluster status lab/pi-1 --watch
+      umbel cluster status lab/pi-1 --export fleet.toml
+    """
+    if watch and (as_json or export):
+        raise InputError("--watch has no use with --json or --export; leave out one of them")
+    if export and export.suffix.lower() != ".toml":
+        raise InputError(f"--export is {export}; the name of a fleet file ends in .toml")
+    from umbel.cli.cluster_tables import print_status, watch_status
+
+    if watch:
+        watch_status(lambda: api.cluster_status(folder, run=run))
+        return
+    status = api.cluster_status(folder, run=run)
+    if export:
+        write_new(export, status.fleet_file(), "--export")
+        print(printable(f"Wrote {export}"), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(to_json(asdict(status)))
+    elif not export:
+        print_status(status)
+
+
+def pull_command(
+    folder: _Folder,
+    out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write or replace.")],
+    run: _Run = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch the weights of the last committed round.
+
+    \b
+    Example:
+      umbel cluster pull lab/pi-1 --out model.safetensors
+    """
+    weights = api.pull_weights(folder, out, run=run)
+    digest = (weights.weights_sha256 or "")[:16]
+    text = printable(f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}")
+    print(to_json(asdict(weights)) if as_json else text)
+
+
+def demo_command(
+    ledger: Annotated[
+        str | None, Option(metavar="etcd|sqlite", help="[default: etcd, if it is installed]")
+    ] = None,
+) -> None:
+    """Watch four nodes move their aggregator, and outlive its death.
+
+    They are real processes on this machine, with delayed links. It takes under a minute.
+
+    \b
+    Example:
+      umbel cluster demo
+    """
+    from umbel.cli.cluster_tables import print_story
+
+    api.cluster_demo(ledger=ledger, show=print_story)
+
+
+def _name_and_address(text: str) -> tuple[str, str | None]:
+    name, equals, address = text.partition("=")
+    if ":" in name:
+        raise InputError(f'--node is "{text}"; write NAME=HOST:PORT, or NAME alone')
+    return name.strip(), address if equals else None
+
+
+def _print(change: RosterChange, text: str, *, as_json: bool) -> None:
+    print(to_json(asdict(change)) if as_json else printable(text))
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init_command,
+    "add": add_command,
+    "revoke": revoke_command,
+    "status": status_command,
+    "pull": pull_command,
+    "demo": demo_command,
+}

@@ -1,0 +1,135 @@
+"""A cluster in the terminal."""
+
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from umbel.cli.fleet_tables import WIDEST, add_row, latency_table, new_table
+from umbel.cli.tables import numbers_in
+from umbel.cli.text import printable
+from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus
+from umbel.units import format_bytes, format_rate, format_seconds
+
+_WATCH_SECONDS = 1.0
+_STATES = {
+    "new": "No node has run yet, and no voter answers",
+    "training": "Training",
+    "waiting": "Waiting",
+    "stopped": "No voter answers. As this node last saw it",
+    "done": "Complete",
+    "failed": "Failed",
+}
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "cores": ("Cores", str),
+    "ram_bytes": ("RAM", format_bytes),
+    "calls": ("Trained", "{:,}x".format),
+    "train_seconds": ("A call", format_seconds),
+    "cpu_load": ("CPU load", "{:.0%}".format),
+    "peak_ram_bytes": ("Peak RAM", format_bytes),
+    "uplink_bps": ("Uplink", format_rate),
+    "downlink_bps": ("Downlink", format_rate),
+}
+
+
+def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_etcd: bool) -> None:
+    """Say what was written, and what to do with it."""
+    table = new_table("Folder", "Partition", "Role", "Listens on")
+    for node in nodes:
+        listens = node.address or "nothing"
+        if node.is_voter and has_own_etcd:
+            listens += f" and :{int(listens.rpartition(':')[2]) + 2}"
+        add_row(
+            table,
+            str(node.folder),
+            str(node.partition),
+            "voter" if node.is_voter else "client",
+            listens,
+        )
+    lines = [
+        "\nCopy each folder and the app to its device, and run there:",
+        f"  umbel node {shlex.quote(str(nodes[0].folder))} --app APP",
+        f"Keep {directory / '_authority'} to yourself: it adds and revokes nodes.",
+    ]
+    if sum(node.is_voter for node in nodes) < 3:
+        lines.append("note: training only outlives the loss of a voter if there are three or more")
+    _console().print(table, *map(_line, lines), sep="\n")
+
+
+def print_status(status: ClusterStatus) -> None:
+    """Print it once."""
+    _console().print(Group(*_parts(status)))
+
+
+def watch_status(look: Callable[[], ClusterStatus]) -> None:
+    """Redraw it on a terminal. Anywhere else, print it anew for each round or change of role."""
+    console, shown = Console(highlight=False) if Console().is_interactive else _console(), None
+    with Live(console=console, auto_refresh=False, vertical_overflow="ellipsis") as live:
+        while True:
+            status = look()
+            if console.is_interactive:
+                live.update(Group(*_parts(status)), refresh=True)
+            elif shown != (shown := (status.state, status.round, status.epoch, status.waiting)):
+                console.print(Group(*_parts(status), ""))
+            if status.state in ("done", "failed"):
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
+def print_story(item: str | ClusterStatus) -> None:
+    """Print a line of the demo, or a status in it."""
+    if isinstance(item, str):
+        _console().print(_line(item, "" if "  round " in item else "bold"))
+    else:
+        _console().print(Group("", *_parts(item), ""))
+
+
+def _parts(status: ClusterStatus) -> Iterator[RenderableType]:
+    headline = _STATES[status.state]
+    if status.run:
+        headline += f': run "{status.run}", round {status.round:,}'
+    if status.aggregator:
+        headline += f", aggregator {status.aggregator} (epoch {status.epoch})"
+    yield _line(headline, "bold")
+    for source, metrics in status.metrics.items():
+        if figures := ", ".join(f"{name} {text}" for name, text in numbers_in(metrics).items()):
+            yield _line(f"{source}: {figures}")
+    if status.weights_sha256:
+        yield _line(f"weights: SHA-256 {status.weights_sha256[:16]}")
+    if status.error:
+        yield _line(status.error, "red")
+    for why in dict.fromkeys(node.waiting for node in status.nodes if node.waiting):
+        names = [node.name for node in status.nodes if node.waiting == why]
+        yield _line(f"{', '.join(names)} {'waits' if len(names) == 1 else 'wait'} {why}", "yellow")
+    yield ""
+    yield _node_table(status.nodes)
+    if any(node.mean_latency_ms is not None for node in status.nodes):
+        yield ""
+        means = [node.mean_latency_ms for node in status.nodes]
+        yield latency_table([node.name for node in status.nodes], status.latency_ms, means)
+
+
+def _node_table(nodes: Sequence[NodeStatus]) -> Table:
+    shown = [key for key in _FIGURES if any(getattr(node, key) for node in nodes)]
+    table = new_table("Node", "Role", "Online", *(_FIGURES[key][0] for key in shown))
+    for node in nodes:
+        values = {key: getattr(node, key) for key in shown}
+        figures = (
+            "" if value is None else _FIGURES[key][1](value) for key, value in values.items()
+        )
+        add_row(table, node.name, node.role, "yes" if node.is_online else "no", *figures)
+    return table
+
+
+def _console() -> Console:
+    return Console(highlight=False, width=WIDEST)
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

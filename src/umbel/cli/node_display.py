@@ -1,0 +1,31 @@
+"""What a node prints, on standard error. It is plain lines, since it mostly goes to a journal."""
+
+from umbel.cli.display import Display
+from umbel.runs.events import Failure, Notice, Start
+from umbel.units import format_count
+
+
+class NodeDisplay(Display):
+    """A line for each round that the node hears of, and for each change in the cluster."""
+
+    more_failures = "further failures are in events.jsonl, in the aggregator's folder"
+
+    def started(self, start: Start) -> None:
+        """Say what runs."""
+        self.say(
+            f"Running {start.app} in a cluster of {format_count(start.clients, 'node')}", "bold"
+        )
+
+    def noticed(self, notice: Notice) -> None:
+        """Show a notice."""
+        if notice.is_warning:
+            super().noticed(notice)
+        else:
+            self.say(notice.text, "cyan")
+
+    def client_failed(self, failure: Failure) -> None:
+        """Show a failure. That a real device has gone is news, unlike a simulated one."""
+        if failure.cause == "dropout":
+            self.say(f"round {failure.round}: {failure.reason}", "yellow")
+        else:
+            super().client_failed(failure)

@@ -1,0 +1,37 @@
+"""The flags that more than one command has."""
+
+from typing import Annotated
+
+from typer import Option
+
+RunConfig = Annotated[
+    list[str] | None,
+    Option(metavar="PAIRS", help="Changes to the app's run config, or a TOML file of them."),
+]
+Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same weights.")]
+Threads = Annotated[
+    int, Option(metavar="N", help="Threads for each client. It changes the rounding.")
+]
+NoScreening = Annotated[
+    bool, Option("--no-screening", help="Let replies with NaN or odd shapes through.")
+]
+Score = Annotated[
+    str | None, Option(metavar="MODULE:NAME", help="Your own factor in a client's utility.")
+]
+MaxLatency = Annotated[
+    str | None, Option(metavar="TIME", help="Leave out nodes with a longer round trip.")
+]
+Deadline = Annotated[str | None, Option(metavar="TIME|auto", help="Drop replies that take longer.")]
+OverSelect = Annotated[
+    str | None,
+    Option(metavar="SHARE", help="Ask more clients, such as 30%, and drop the slowest."),
+]
+MoveAbove = Annotated[
+    str | None,
+    Option(
+        metavar="TIME|never",
+        help="Move the aggregator above this mean latency.  [default: --max-latency, or 200ms]",
+    ),
+]
+Verbose = Annotated[bool, Option("--verbose", help="Show Flower's own log too.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

@@ -1,0 +1,188 @@
+"""The public functions of a cluster. They import late, so that `umbel --help` is quick."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from umbel.cluster.results import ClusterNode, ClusterStatus, RosterChange, Weights
+from umbel.errors import InputError
+from umbel.flower.project import Overrides, read_config, read_project
+from umbel.rounds.rules import read_rules
+from umbel.runs.observer import Observer
+from umbel.units import parse_seconds, whole_number
+
+_Path = str | os.PathLike[str]
+
+
+def init_cluster(
+    directory: _Path,
+    nodes: Mapping[str, str | None] | Iterable[tuple[str, str | None]],
+    *,
+    ledger: str = "etcd",
+    voters: int | None = None,
+    lease: float | str = "3s",
+    etcd: str | Sequence[str] | None = None,
+    etcd_ca: _Path | None = None,
+    etcd_cert: _Path | None = None,
+    etcd_key: _Path | None = None,
+) -> tuple[ClusterNode, ...]:
+    """Write a folder for each node, with certificates from a new private authority.
+
+    Args:
+        directory: A new or empty folder. It keeps the authority's key, which no node gets.
+        nodes: Each node's name and its "HOST:PORT", or None for a client that only dials out.
+            Node i has `partition-id` i.
+        ledger: "etcd", or "sqlite" if all voters are on one machine.
+        voters: How many of the first nodes with an address vote. By default 1, 3 or 5.
+        lease: How long a silent aggregator keeps its role.
+        etcd: The URLs of an etcd that you run, in place of a member on each voter.
+        etcd_ca: That etcd's authority, in PEM.
+        etcd_cert: A client certificate for it, which every voter gets.
+        etcd_key: The key of that certificate.
+
+    Raises:
+        InputError: A setting is wrong.
+    """
+    from umbel.cluster.administering import found, read_external
+
+    files = [None if file is None else _path(file) for file in (etcd_ca, etcd_cert, etcd_key)]
+    return found(_path(directory), nodes, ledger, voters, lease, read_external(etcd, files))
+
+
+def add_node(
+    directory: _Path, name: str, address: str | None = None, *, voter: bool = False
+) -> RosterChange:
+    """Write the folder of one more node into the `directory` of `init_cluster`, at any time."""
+    from umbel.cluster.administering import add
+
+    return add(_path(directory), name, address, is_voter=voter)
+
+
+def revoke_node(directory: _Path, name: str) -> RosterChange:
+    """Shut a node out for good. If no voter could be told, call this again later."""
+    from umbel.cluster.administering import revoke
+
+    return revoke(_path(directory), name)
+
+
+def run_node(
+    folder: _Path,
+    app: _Path,
+    *,
+    run_config: Overrides | None = None,
+    node_config: Overrides | None = None,
+    run: str = "default",
+    retry: bool = False,
+    seed: int | None = 0,
+    threads: int = 1,
+    screening: bool = True,
+    select: str | None = None,
+    score: str | None = None,
+    max_latency: float | str | None = None,
+    deadline: float | str | None = None,
+    over_select: float | str | None = None,
+    move_above: float | str | None = None,
+    aggregator_trains: bool = True,
+    wait_for_all: float | str = "30s",
+    linger: float | str = "20s",
+    verbose: bool = False,
+    observer: Observer | None = None,
+) -> Weights:
+    """Be one node of a cluster until the run is complete, and return its final weights.
+
+    The app runs in processes of its own, which print to standard error. The arguments that are not
+    listed here are those of `simulate`.
+
+    Args:
+        folder: This node's, from `init_cluster`.
+        app: This node's copy of the folder with the app's `pyproject.toml`.
+        node_config: What this node's ClientApp finds in `context.node_config`.
+        run: The name of the run. A new name trains anew.
+        retry: Go on from the last round although the run has failed, or its code has changed.
+        seed: None takes all randomness from the system, as noise for privacy must be.
+        select: By default "utility", or "random" under differential privacy or QFedAvg.
+        aggregator_trains: Whether the aggregator's own client is called too.
+        wait_for_all: How long the first round waits for nodes that have not connected.
+        linger: How long a voter stays after the end, for nodes that have not heard of it.
+        observer: Is told of rounds, notices and failures.
+
+    Raises:
+        InputError: A file or a setting is wrong, or differs from the other nodes'.
+        RunError: The ServerApp failed, on whichever node, or this node was revoked.
+    """
+    if sys.platform == "win32":
+        raise InputError("umbel node needs Linux or macOS; on Windows, run it in WSL 2")
+    from umbel.cluster.membership.addresses import read_name
+    from umbel.cluster.membership.folder import NodeFolder
+    from umbel.cluster.running import run_until_stopped
+    from umbel.cluster.settings import Settings
+
+    select = "utility" if select is None and score else select
+    settings = Settings(
+        project=read_project(_path(app), run_config),
+        node_config=read_config({} if node_config is None else node_config, "--node-config"),
+        run=read_name(run, "--run"),
+        seed=None if seed is None else whole_number(seed, "--seed", least=0),
+        threads=whole_number(threads, "--threads", most=1024),
+        rules=read_rules(
+            select="random" if select is None else select,
+            score=score,
+            max_latency=max_latency,
+            deadline=deadline,
+            over_select=over_select,
+            move_above=move_above,
+            screening=screening,
+        ),
+        is_select_given=select is not None,
+        aggregator_trains=aggregator_trains,
+        wait_for_all_seconds=parse_seconds(wait_for_all, "--wait-for-all", allow_zero=True),
+        linger_seconds=parse_seconds(linger, "--linger", allow_zero=True),
+        retry=retry,
+        verbose=verbose,
+    )
+    return run_until_stopped(NodeFolder(_path(folder)), settings, observer or Observer())
+
+
+def cluster_status(folder: _Path, *, run: str | None = None) -> ClusterStatus:
+    """Ask the voters how the cluster is. If none answers, tell what this node's folder last saw.
+
+    `run` names an earlier run in place of the present one.
+    """
+    from umbel.cluster.membership.folder import NodeFolder
+    from umbel.cluster.tasks import run_to_end
+    from umbel.cluster.visiting import status
+
+    return run_to_end(status(NodeFolder(_path(folder)), run))
+
+
+def pull_weights(folder: _Path, out: _Path, *, run: str | None = None) -> Weights:
+    """Write the weights of the last committed round to `out`, as safetensors.
+
+    They come from a voter, or if none answers, from this node's folder. `out` is replaced.
+    """
+    from umbel.cluster.membership.folder import NodeFolder
+    from umbel.cluster.tasks import run_to_end
+    from umbel.cluster.visiting import pull
+
+    target = _path(out)
+    if target.is_dir() or not target.parent.is_dir():
+        raise InputError(f"--out is {target}; give a file in a folder that exists")
+    return run_to_end(pull(NodeFolder(_path(folder)), run, target))
+
+
+def cluster_demo(
+    *, ledger: str | None = None, show: Callable[[str | ClusterStatus], object] = print
+) -> ClusterStatus:
+    """Play the four-node story of Dautov and Husom on this machine, and then kill the aggregator.
+
+    `show` is given each line of the story, and now and then the status. `ledger` is "etcd" if that
+    is installed, and else "sqlite".
+    """
+    from umbel.cluster.demo.story import play
+
+    return play(ledger, show)
+
+
+def _path(path: _Path) -> Path:
+    return Path(path).expanduser()

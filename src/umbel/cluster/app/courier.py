@@ -1,0 +1,254 @@
+"""The cluster's nodes as the Grid sees them: messages go to the node, and replies come back."""
+
+import copy
+import itertools
+import math
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flwr.app import Error, Message, Metadata, RecordDict
+
+from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup
+from umbel.cluster.app.worker import write_message
+from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order
+from umbel.errors import DiskError
+from umbel.flower import spill, wire
+from umbel.flower.client import Fault, reply_with
+from umbel.flower.grid import PendingReply
+from umbel.flower.replies import size_of
+from umbel.flower.seeding import uses_system_entropy
+from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
+from umbel.rounds.screening import fault_in
+from umbel.rounds.tracker import RoundTracker, sendings_of
+from umbel.runs.blobs import Document
+from umbel.runs.disk import writing
+from umbel.selection.stragglers import Cutoff, closing_time
+from umbel.units import MB, format_seconds
+
+_MOST_HELD_BYTES = 100 * MB  # the replies to one send go to the disk beyond this
+
+
+@dataclass(slots=True)
+class StateNames:
+    """Which version of its state each client goes on from."""
+
+    committed: Mapping[int, Mapping[int, str]]
+    present: dict[int, str] = field(default_factory=dict)
+    before: dict[int, str] = field(default_factory=dict)
+    """At the start of the present exchange."""
+
+    def needed_by(self, client: int) -> tuple[str, ...]:
+        """The versions that a client may yet be told to go back to."""
+        tables = (*self.committed.values(), self.before)
+        return tuple(sorted({table[client] for table in tables if client in table}))
+
+    def set(self, client: int, name: str | None) -> None:
+        """None is the empty state."""
+        if name:
+            self.present[client] = name
+        else:
+            self.present.pop(client, None)
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Errand:
+    """One message, from its send until its reply."""
+
+    id: int
+    client: int
+    round: int
+    metadata: Metadata
+    seed_key: tuple[int | str, ...] | None
+    content: Path
+    size_bytes: int
+    batch: "Batch"
+    reply: PendingReply | None = field(default_factory=PendingReply)
+    seconds: float = math.inf
+    is_usable: bool = True
+    is_cut_off: bool = False
+    last_online: float = field(default_factory=time.monotonic)
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Messages that were sent together."""
+
+    timeout: float
+    cutoff: Cutoff
+    errands: list[Errand] = field(default_factory=list)
+    sent_at: float = field(default_factory=time.monotonic)
+
+
+class Courier:
+    """Each client has one open call, since a call begins with the state that the last one left."""
+
+    def __init__(
+        self, setup: Setup, begin: Begin, tracker: RoundTracker, tell: Callable[[object], None]
+    ) -> None:
+        self.scene = begin.scene
+        self.states = StateNames(begin.checkpoint.states)
+        self.changed = threading.Condition()
+        self.least_nodes = 0
+        """How many the strategy needs. With fewer online, nothing is won by giving one up."""
+        self.watched = threading.local()
+        """Where the round loop's thread leaves a `cutoff` for a send, and finds its `errands`."""
+        self._setup = setup
+        self._begin = begin
+        self._tracker = tracker
+        self._tell = tell
+        self._ids = itertools.count(1)
+        self._queues: dict[int, deque[Errand]] = defaultdict(deque)
+        self._readers: Counter[Path] = Counter()
+        self._spill = spill.SpillFile(setup.home.spool)
+
+    def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
+        """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
+        settings, sendings = self._setup.settings, sendings_of(messages)
+        if self._tracker.is_own_training(sendings):
+            refuse_without_loop(settings.rules.loop_flags)
+            self._tracker.notify(f"{OWN_LOOP}, so it starts over if the aggregator is lost")
+        files = {}
+        for key, content in {id(m.content): m.content for m in messages}.items():
+            path = self._setup.home.spool / f"engine-{self._begin.epoch}-{next(self._ids)}"
+            files[key] = path, write_message(path, wire.encode(content))
+        number, turns = self._tracker.sent(sendings)
+        cutoff = getattr(self.watched, "cutoff", None)
+        batch = Batch(math.inf if timeout is None else timeout, cutoff or Cutoff())
+        for message, (client, message_type, *_), turn in zip(
+            messages, sendings, turns, strict=True
+        ):
+            seed_key = (settings.seed or 0, client, message_type, *turn)
+            errand = Errand(
+                id=next(self._ids),
+                client=client,
+                round=number,
+                metadata=copy.copy(message.metadata),
+                seed_key=None if uses_system_entropy() else seed_key,
+                content=files[id(message.content)][0],
+                size_bytes=files[id(message.content)][1],
+                batch=batch,
+            )
+            batch.errands.append(errand)
+        if cutoff:
+            self.watched.errands += batch.errands
+        replies = [errand.reply for errand in batch.errands if errand.reply]
+        with self.changed:
+            self._readers.update(errand.content for errand in batch.errands)
+            for errand in batch.errands:
+                self._queues[errand.client].append(errand)
+                if len(self._queues[errand.client]) == 1:
+                    self._dispatch(errand)
+        return replies
+
+    def see(self, scene: Scene) -> None:
+        """Take in how the cluster is now."""
+        with self.changed:
+            self.scene = scene
+            self.changed.notify_all()
+
+    def deliver(self, replied: Replied) -> None:
+        """Take in a reply, unless its call has been given up."""
+        client, outcome, path = replied
+        with self.changed:
+            if (queue := self._queues.get(client)) and (errand := queue[0]).id == outcome.id:
+                trouble = outcome.trouble
+                body = Fault(**dict(trouble)) if trouble else self._read(errand, path)
+                if not isinstance(body, Fault):
+                    self.states.set(client, outcome.state)
+                self._settle(errand, body)
+        path.unlink(missing_ok=True)
+
+    def give_up_on_the_late(self) -> None:
+        """End the calls whose time is up, and those whose node has been away for too long."""
+        with self.changed:
+            now, scene = time.monotonic(), self.scene
+            errands = [errand for queue in self._queues.values() for errand in queue]
+            closings = {batch: _closing(batch) for batch in {errand.batch for errand in errands}}
+            for errand in errands:
+                client, batch, waited = errand.client, errand.batch, now - errand.batch.sent_at
+                if client in scene.online or len(scene.online) < self.least_nodes:
+                    errand.last_online = now
+                is_gone = now - errand.last_online > self._begin.grace_seconds
+                if is_gone or client not in scene.members:
+                    self._settle(errand, Fault("dropout", f"client {client} is offline"))
+                elif waited >= (limit := min(closings[batch], errand.metadata.ttl, batch.timeout)):
+                    errand.is_cut_off = limit == closings[batch]
+                    reason = f"client {client} gave no reply in {format_seconds(limit)}"
+                    self._settle(errand, Fault("timeout", reason))
+
+    def _dispatch(self, errand: Errand) -> None:
+        metadata = errand.metadata
+        order = Order(
+            epoch=self._begin.epoch,
+            id=errand.id,
+            size_bytes=errand.size_bytes,
+            message_id=metadata.message_id,
+            message_type=metadata.message_type,
+            group_id=metadata.group_id,
+            ttl=metadata.ttl if math.isfinite(metadata.ttl) else None,
+            partitions=len(self.scene.names),
+            seed_key=errand.seed_key,
+            state=self.states.present.get(errand.client),
+            kept_states=self.states.needed_by(errand.client),
+        )
+        self._tell(Dispatch(errand.client, order, errand.content))
+
+    def _read(self, errand: Errand, path: Path) -> RecordDict | Error | Fault:
+        def place(blobs: Sequence[bytes]) -> Sequence[bytes | spill.Extent]:
+            if sum(map(len, blobs)) * len(errand.batch.errands) <= _MOST_HELD_BYTES:
+                return blobs
+            self._spill.rewind_if_unused()
+            with writing(path.parent):
+                return self._spill.redeem(spill.append(self._spill.fd, blobs))
+
+        with path.open("rb") as file:
+            try:
+                return wire.decode(Document.read(file, MOST_FRAME_BYTES), place)
+            except DiskError:
+                raise
+            except Exception:
+                return Fault("error", f"client {errand.client} sent a reply that is malformed")
+
+    def _settle(self, errand: Errand, body: RecordDict | Error | Fault) -> None:
+        client, metadata, batch = errand.client, errand.metadata, errand.batch
+        errand.seconds = time.monotonic() - batch.sent_at
+        queue = self._queues[client]
+        was_open = queue[0] is errand
+        queue.remove(errand)
+        if was_open and queue:
+            self._dispatch(queue[0])
+        elif was_open:
+            self._tell(Dispatch(client, None))
+        self._readers[errand.content] -= 1
+        if not self._readers[errand.content]:
+            del self._readers[errand.content]
+            errand.content.unlink()
+
+        reply = reply_with(metadata, body)
+        fault = body if isinstance(body, Fault) else fault_in(client, reply)
+        errand.is_usable = not fault or errand.is_cut_off  # the round loop then takes it back
+        if fault and not errand.is_cut_off:
+            self._tracker.failed(errand.round, client, metadata.message_type, fault)
+        size_bytes = size_of(body) if isinstance(body, RecordDict) else 0
+        self._tracker.answered(
+            errand.round,
+            client,
+            metadata.message_type,
+            usable=errand.is_usable,
+            size_bytes=size_bytes,
+        )
+        # As in Flower, a sender's timeout gives no reply, and an expired TTL gives an error.
+        is_silent = isinstance(body, Fault) and errand.seconds >= batch.timeout
+        pending, errand.reply = errand.reply, None  # the batch must not keep the arrays alive
+        if pending:
+            pending.set_result(None if is_silent and not errand.is_cut_off else reply)
+
+
+def _closing(batch: Batch) -> float:
+    """When the wait ends if no other reply comes."""
+    errands = batch.errands
+    return closing_time([e.seconds for e in errands], [e.is_usable for e in errands], batch.cutoff)

@@ -1,0 +1,149 @@
+"""The process in which the ServerApp runs, for one term. The node kills it when that ends."""
+
+import queue
+import secrets
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from flwr.serverapp.strategy import Result, Strategy
+
+from umbel.cluster.app.courier import Courier
+from umbel.cluster.app.network import NodeGrid, RealNetwork
+from umbel.cluster.app.notes import (
+    Begin,
+    Finished,
+    GoOn,
+    Line,
+    Ready,
+    Replied,
+    Scene,
+    Setup,
+    Unfit,
+)
+from umbel.cluster.app.shelf import LedgerShelf
+from umbel.errors import DiskError, UmbelError
+from umbel.flower.loading import load_function, load_server_app
+from umbel.flower.seeding import use_system_entropy, uses_system_entropy
+from umbel.flower.strategies import fairness_key, privacy_of
+from umbel.flower.weights import to_safetensors
+from umbel.rounds.loop import RoundLoop
+from umbel.rounds.stage import Stage
+from umbel.rounds.tracker import RoundTracker
+from umbel.runs.blobs import Blobs
+from umbel.runs.checkpoints import Checkpoints
+from umbel.runs.events import Failure, Notice, Round
+from umbel.selection.score import Score
+from umbel.workers.leaving import put_away
+from umbel.workers.processes import flush_output, kill_own_group
+from umbel.workers.states import NodeStates
+
+_TICK_SECONDS = 0.05
+
+
+class Engine:
+    """It is made before the app is imported, and runs in a fork of that process."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        settings = setup.settings
+        self._answers: queue.SimpleQueue[GoOn] = queue.SimpleQueue()
+        self._asking = threading.Lock()
+        self._network = RealNetwork(setup.partition, self._tell, self._ask)
+        self._tracker = RoundTracker(self._report, self._network)
+        self._stage = Stage(settings.project, settings.rules, self._tracker)
+        self._loop: RoundLoop | None = None
+        self._score: Score | None = None
+        # Nodes may yet be added, so no strategy asks for more than there can be.
+        self._stage.adapt_flower(
+            self._start, sys.maxsize, self._network.await_nodes, verbose=settings.verbose
+        )
+
+    def run(self, prepare: Callable[[], None] | None, line: Line) -> None:
+        """Import the ServerApp, stand by until this node has the role, and then run it."""
+        settings, self._line = self._setup.settings, line
+        if prepare:
+            prepare()
+        server_app = load_server_app(settings.project)
+        if settings.rules.score:
+            self._score = load_function(settings.project, settings.rules.score, "--score")
+        line.send(Ready())
+        begin: Begin = line.receive()
+        courier = Courier(self._setup, begin, self._tracker, line.send)
+        self._shelf = LedgerShelf(begin.checkpoint, courier.states, self._ask)
+        self._network.connect(courier)
+        threading.Thread(target=self._listen, args=[courier], daemon=True).start()
+        word: object
+        try:
+            self._stage.play(server_app, NodeGrid(settings.project, self._network, self._tracker))
+            weights, blobs = self._stage.result(), Blobs(self._setup.home.blobs)
+            word = Finished(blobs.put_bytes([to_safetensors(weights)]) if weights else None)
+            put_away()
+        except UmbelError as error:
+            word = Unfit(str(error)) if isinstance(error, DiskError) else error
+        flush_output()
+        line.send(word)
+
+    def _start(self, strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
+        if privacy_of(strategy):
+            use_system_entropy()
+        self._loop = self._loop or self._new_loop(strategy)
+        return self._loop.start(strategy, *args, **kwargs)
+
+    def _new_loop(self, strategy: Strategy) -> RoundLoop:
+        settings = self._setup.settings
+        rules, is_secret = settings.rules, uses_system_entropy()
+        if not (settings.is_select_given or privacy_of(strategy) or fairness_key(strategy)):
+            rules = replace(rules, select="utility")
+        loop = RoundLoop(
+            rules,
+            secrets.randbits(63) if is_secret else settings.seed or 0,
+            self._network,
+            self._tracker,
+            Checkpoints(self._setup.home.blobs, self._shelf),
+            NodeStates(),
+            self._stage.context.state,
+        )
+        loop.selector.score = self._score
+        loop.selector.yields_to_flower = not settings.is_select_given
+        self._network.while_waiting = loop.placement.review
+        return loop
+
+    def _listen(self, courier: Courier) -> None:
+        try:
+            next_tick = 0.0
+            while True:
+                if select.select([self._line.socket], [], [], _TICK_SECONDS)[0]:
+                    match note := self._line.receive():
+                        case Replied():
+                            courier.deliver(note)
+                        case Scene():
+                            courier.see(note)
+                        case GoOn():
+                            self._answers.put(note)
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + _TICK_SECONDS / 2
+                    courier.give_up_on_the_late()
+        except (EOFError, ConnectionError):
+            pass
+        except Exception as error:  # the app's thread would wait for ever
+            self._tell(Unfit(str(error) if isinstance(error, UmbelError) else repr(error)))
+        kill_own_group()
+
+    def _report(self, event: object) -> None:
+        if isinstance(event, Round):
+            self._shelf.note(event)
+        elif isinstance(event, Notice | Failure):
+            self._tell(event)
+
+    def _tell(self, note: object) -> None:
+        self._line.send(note)
+
+    def _ask(self, note: object) -> None:
+        with self._asking:
+            self._tell(note)
+            self._answers.get()

@@ -1,0 +1,91 @@
+"""Imports the ClientApp once, and forks the worker and the engine from that.
+
+So they share its memory, and a new one is there in milliseconds: a node that takes the role has
+no PyTorch to import first. The steps are the simulator's, so that the random sources end up alike.
+"""
+
+import faulthandler
+import io
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from umbel.cluster.app import worker
+from umbel.cluster.app.engine import Engine
+from umbel.cluster.app.notes import Line, Ready, Setup
+from umbel.errors import UmbelError
+from umbel.flower.loading import load_client_app
+from umbel.flower.seeding import (
+    random_state,
+    restore_random_state,
+    seed_everything,
+    use_system_entropy,
+)
+from umbel.flower.strategies import watch_for_noise
+from umbel.workers.forkability import obstacle_to_fork
+from umbel.workers.leaving import disown_inheritance
+from umbel.workers.processes import die_with, finish_importing, fork, keep_from_children
+
+_NICENESS = 5  # on a busy device, heartbeats must still go out
+
+
+def main(control_fd: int, lifeline: int) -> None:
+    """Serve the node: "worker" and "engine" ask for a process, and a pid for how that one ended."""
+    die_with(lifeline)
+    os.nice(_NICENESS)
+    faulthandler.enable(2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    control = Line(control_fd)
+    keep_from_children(control_fd)
+    setup, preloads = control.receive()
+    engine = Engine(setup)
+    watch_for_noise(use_system_entropy)
+    if setup.settings.seed is None:
+        use_system_entropy()
+    load = partial(_load, setup)
+    try:
+        obstacle = preloads and obstacle_to_fork(load, setup.settings.project.directory)
+    except UmbelError as error:
+        control.send(error)
+        return
+    finish_importing()
+    control.send(Ready(may_fork=not obstacle))
+    prepare: Callable[[], None] | None = None if preloads else load
+    with suppress(EOFError, OSError):
+        while True:
+            if isinstance(request := control.receive(), int):
+                control.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
+                continue
+            fds = socket.recv_fds(control.socket, 1, 2)[1]
+            body = (
+                partial(engine.run, prepare) if request == "engine" else partial(worker.run, setup)
+            )
+            control.send(fork(partial(_live, body, *fds)))
+            for fd in fds:
+                os.close(fd)
+            # A fork moves the random sources, and the simulator's engine has made just one.
+            prepare = prepare or partial(restore_random_state, random_state())
+
+
+def _load(setup: Setup) -> None:
+    seed_everything(setup.settings.seed or 0, "import")
+    load_client_app(setup.settings.project)
+
+
+def _live(body: Callable[[Line], None], line_fd: int, lifeline: int) -> None:
+    os.setpgid(0, 0)
+    die_with(lifeline)
+    keep_from_children(line_fd)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    disown_inheritance()
+    line = Line(line_fd)
+    with suppress(EOFError, ConnectionError):
+        try:
+            body(line)
+        except UmbelError as error:
+            line.send(error)

@@ -1,0 +1,164 @@
+"""The cluster as the round loop's network."""
+
+import math
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.cluster.app.courier import Courier
+from umbel.cluster.app.notes import Move, Scene, Waiting
+from umbel.flower.grid import UmbelGrid
+from umbel.flower.identity import describe_run, node_of
+from umbel.flower.project import Project
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.tracker import RoundTracker
+from umbel.selection.history import Clients, Floats, History
+from umbel.selection.stragglers import Cutoff
+from umbel.units import format_some
+
+
+class RealNetwork(Network):
+    """It takes the cluster as it is when a phase begins, so a strategy counts what it samples."""
+
+    has_absences = True
+
+    def __init__(
+        self, me: int, tell: Callable[[object], None], ask: Callable[[object], None]
+    ) -> None:
+        super().__init__(0)
+        self.aggregator = me
+        self.while_waiting: Callable[[], object] = int
+        """Is called now and then while too few nodes are online."""
+        self._tell = tell
+        self._ask = ask
+        self._counted: frozenset[int] = frozenset()
+
+    def connect(self, courier: Courier) -> None:
+        """Begin the term."""
+        self.courier = courier
+        self.clients = len(courier.scene.names)
+
+    def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
+        """A node's name."""
+        return self.courier.scene.names[client], {}
+
+    def online(self) -> Clients:
+        """The nodes that are online, or were when this phase began."""
+        online = self._counted | self.courier.scene.online
+        return np.array(sorted(client for client in online if client < self.clients), np.intp)
+
+    def awake(self) -> Clients:
+        """The voters that could take the role."""
+        return np.array(sorted(self.courier.scene.successors), np.intp)
+
+    def begin_phase(self, least_nodes: int) -> None:
+        """Wait first, or a strategy that takes all nodes would count too few, and leave one out."""
+        self.courier.least_nodes, self._counted = least_nodes, frozenset()
+        self.await_nodes(max(least_nodes, 1))
+
+    def await_nodes(self, count: int) -> None:
+        """Return once this many nodes are online."""
+        courier, told = self.courier, None
+        while len(self._counted | (scene := courier.scene).online) < count:
+            if (text := _lack(scene, count)) != told:
+                self._tell(Waiting(told := text))
+            with courier.changed:
+                courier.changed.wait_for(lambda: courier.scene is not scene)
+            if courier.scene.online == scene.online:
+                self.while_waiting()
+        if told:
+            self._tell(Waiting(None))
+        self._counted |= scene.online
+        self.clients = len(scene.names)
+
+    def probed(self, history: History, number: int) -> History:
+        """What each client has measured to the aggregator: the aggregator's column of the table."""
+        figures = [
+            (link.rtt_seconds, link.jitter_seconds, link.loss)
+            if link and link.loss < 1
+            else (math.nan,) * 3
+            for link in self.courier.scene.links[: self.clients]
+        ]
+        return history.with_links(*np.array(figures).T)
+
+    def mean_latencies(self) -> Floats:
+        """Each node's mean round trip to the others."""
+        return np.array(self.courier.scene.mean_seconds)
+
+    def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
+        """From the nodes' profiles. One that has not trained yet is taken to be usual."""
+        seconds = self.courier.scene.train_seconds[: self.clients]
+        usual = statistics.median([known for known in seconds if known] or [1.0])
+        return np.array([known or usual for known in seconds])
+
+    def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
+        """This returns only if the other node does not take the role."""
+        self._ask(Move(node, reason))
+
+    def exchange(
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    ) -> list[Arrival]:
+        """Send messages, and gather the replies that come before `cutoff`."""
+        watched, states = self.courier.watched, self.courier.states
+        states.before = dict(states.present)
+        watched.cutoff, watched.errands = cutoff, []
+        try:
+            replies = grid.send_and_receive(messages, timeout=timeout)
+        finally:
+            watched.cutoff = None
+        errands = {errand.metadata.message_id: errand for errand in watched.errands}
+        return [
+            Arrival(reply, errand.seconds, is_cut_off=errand.is_cut_off)
+            if (errand := errands.get(reply.metadata.reply_to_message_id))
+            else Arrival(reply, 0.0)  # the app's own Grid has made it up
+            for reply in replies
+        ]
+
+    def close(self, seconds: float, stopped: Collection[int]) -> None:
+        """A client whose reply is not used goes on from the state that it had."""
+        states = self.courier.states
+        for client in stopped:
+            states.set(client, states.before.get(client))
+        states.before = {}
+
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        return {"states": dict(self.courier.states.present), "clients": self.clients}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self.courier.states.present = state["states"]
+        with self.courier.changed:  # a newer roster is on its way
+            self.courier.changed.wait_for(lambda: len(self.courier.scene.names) >= state["clients"])
+        self.clients = len(self.courier.scene.names)
+
+
+class NodeGrid(UmbelGrid):
+    """Lists the nodes that are online, as Flower does."""
+
+    def __init__(self, project: Project, network: RealNetwork, tracker: RoundTracker) -> None:
+        super().__init__(describe_run(project), 0, network.courier)
+        self._network = network
+        self._tracker = tracker
+
+    def get_node_ids(self) -> list[int]:
+        """In the order of their partitions."""
+        network = self._network
+        online = (
+            network.online().tolist() if self._tracker.is_looping else network.courier.scene.online
+        )
+        return [node_of(client) for client in sorted(online)]
+
+    def _has_client(self, client: int) -> bool:
+        return 0 <= client < len(self._network.courier.scene.names)
+
+
+def _lack(scene: Scene, count: int) -> str:
+    text = f"for nodes: the strategy needs {count}, and has {len(scene.online)}"
+    if away := [scene.names[client] for client in sorted(scene.members - scene.online)]:
+        text += f" (not {format_some(away)})"
+    return text + "; add more with `umbel cluster add`" * (count > len(scene.members))

@@ -1,0 +1,57 @@
+"""A client's `Context.state`, which never leaves its node.
+
+Each version has a name, and the aggregator's checkpoints hold only those. A call says which version
+it begins with. So a round that is repeated, or a reply that came too late, leaves no trace.
+"""
+
+import secrets
+from collections.abc import Collection
+from pathlib import Path
+
+from flwr.app import RecordDict, UserConfig
+
+from umbel.flower import wire
+from umbel.flower.client import NodeState
+from umbel.flower.codec import Packed, pack, unpack
+from umbel.runs.blobs import Blobs
+from umbel.runs.disk import sync_names
+
+
+class LostStateError(Exception):
+    """A version is not on the disk as it was written."""
+
+
+class OwnStates:
+    """A version's `node_config` has only what the app has changed in that. None names the empty."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._blobs = Blobs(directory)
+        self._empty = NodeState(pack(RecordDict()), {})
+        self._last: tuple[str | None, NodeState] = None, self._empty
+
+    def get(self, name: str | None) -> NodeState:
+        """Load a version."""
+        if name is None:
+            self._last = None, self._empty
+        elif name != self._last[0]:
+            if not self._blobs.is_intact(name):
+                raise LostStateError
+            document = self._blobs.get(name)
+            state = wire.decode(document)
+            assert isinstance(state, RecordDict)
+            self._last = name, NodeState(pack(state), document.tree["node_config"])
+        return self._last[1]
+
+    def put(self, state: Packed, node_config: UserConfig) -> str | None:
+        """Sync the version that follows the one loaded last, and give its name."""
+        if (node := NodeState(state, node_config)) != self._last[1]:
+            # The salt keeps the aggregator from guessing a small state by its name.
+            tree = {"node_config": node_config, "salt": secrets.token_hex(16)}
+            self._last = self._blobs.put(wire.encode(unpack(state))._replace(tree=tree)), node
+            sync_names(self._directory)
+        return self._last[0]
+
+    def keep_only(self, names: Collection[str | None]) -> None:
+        """Delete the other versions."""
+        self._blobs.keep_only({name for name in names if name})

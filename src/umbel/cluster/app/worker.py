@@ -1,0 +1,127 @@
+"""The process in which a node's ClientApp runs, one call at a time."""
+
+import math
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from flwr.app import RecordDict
+
+from umbel.cluster.app.notes import Line, Ready, Setup, Work, Worked
+from umbel.cluster.app.states import LostStateError, OwnStates
+from umbel.cluster.transport.protocol import MOST_TEXT, Order, Outcome, Trouble
+from umbel.errors import RunError
+from umbel.flower import wire
+from umbel.flower.client import Answer, Call, Client, Fault, NodeState
+from umbel.flower.codec import Packed, pack, unpack
+from umbel.flower.identity import client_context
+from umbel.flower.replies import examples_in
+from umbel.flower.seeding import use_system_entropy
+from umbel.flower.strategies import privacy_of
+from umbel.profiling.monitor import Monitor
+from umbel.runs.blobs import Document
+from umbel.runs.disk import writing
+from umbel.runs.events import Notice
+from umbel.workers.leaving import put_away
+from umbel.workers.processes import flush_output
+
+
+def run(setup: Setup, line: Line) -> None:
+    """Do the work that comes, until None does. SIGINT breaks off a call, and keeps its caches."""
+    worker = _Worker(setup, line)
+    line.send(Ready())
+    while work := line.receive():
+        line.send(worker.do(work))
+        worker.monitor.tidy()
+    put_away()
+
+
+def write_message(path: Path, document: Document) -> int:
+    """Write a file that is only on its way, and give its size."""
+    with writing(path), path.open("wb") as file:
+        file.writelines(document.serialise())
+        return file.tell()
+
+
+class _Worker:
+    def __init__(self, setup: Setup, line: Line) -> None:
+        self._setup = setup
+        self._line = line
+        self._client = Client(setup.settings.project, 0, setup.settings.seed or 0)
+        self._states = OwnStates(setup.home.states)
+        self.monitor = Monitor()
+
+    def do(self, work: Work) -> Worked:
+        order = work.order
+        try:
+            return self._do(work)
+        except (Exception, KeyboardInterrupt) as error:
+            cause = error if isinstance(error, RunError) else repr(error)
+            return _failed(order, Fault("error", f"client {self._setup.partition}: {cause}"))
+
+    def _do(self, work: Work) -> Worked:
+        order, setup = work.order, self._setup
+        if order.seed_key is None or privacy_of():
+            use_system_entropy()
+        context = client_context(setup.settings.project, setup.partition, order.partitions)
+        config = {**context.node_config, **setup.settings.node_config}
+        state, changes = self._state_for(order)
+        call = _read_call(work, setup.partition)
+        self.monitor.start()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            answer = self._client.answer(call, NodeState(state, config | changes))
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        profile = self.monitor.stop()
+        flush_output()
+        if not isinstance(answer, Answer):
+            return _failed(order, answer)
+        body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
+        size_bytes = write_message(work.reply, wire.encode(body))
+        node = answer.node or NodeState(pack(RecordDict()), config)
+        changes = {
+            key: value for key, value in node.node_config.items() if config.get(key) != value
+        }
+        name = self._states.put(node.state, changes)
+        self._states.keep_only({name, order.state, *order.kept_states})
+        outcome = Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=name)
+        return Worked(
+            outcome, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
+        )
+
+    def _state_for(self, order: Order) -> NodeState:
+        try:
+            return self._states.get(order.state)
+        except LostStateError:
+            text = "this node's Context.state is missing or damaged on its disk, and starts empty"
+            self._line.send(Notice(round=0, text=text))
+            return self._states.get(None)
+
+
+def _read_call(work: Work, client: int) -> Call:
+    order = work.order
+    with work.content.open("rb") as file:
+        content = wire.decode(Document.read(file))
+    with suppress(OSError):
+        work.content.unlink()
+    if not isinstance(content, RecordDict):
+        raise RunError("the message has no content")
+    ttl = math.inf if order.ttl is None else order.ttl
+    ids = order.message_id, order.message_type, order.group_id
+    return Call(
+        client, wire.received_metadata(client, *ids, ttl), pack(content), order.seed_key or ()
+    )
+
+
+def _failed(order: Order, fault: Fault) -> Worked:
+    def fit(text: str | None) -> str | None:
+        return text and text.encode(errors="backslashreplace").decode()[-MOST_TEXT:]
+
+    trouble = Trouble(
+        cause=fault.cause,
+        reason=fit(fault.reason[: MOST_TEXT // 8]) or "",
+        traceback=fit(fault.traceback),
+        place=fit(fault.place),
+    )
+    return Worked(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))

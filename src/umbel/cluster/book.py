@@ -1,0 +1,133 @@
+"""A run's records in the ledger. Every write of the aggregator's is fenced by its role."""
+
+import asyncio
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from umbel.cluster.ledger.base import Ledger, Put, Snapshot, UnavailableError
+from umbel.cluster.manifest import Manifest
+from umbel.cluster.record import Record
+from umbel.cluster.records import Commit, Ending, Table, Term
+
+_R = TypeVar("_R", bound=Record)
+
+_RETRY_SECONDS = 0.2
+
+
+class FencedError(Exception):
+    """The role has passed on."""
+
+
+class Claim(NamedTuple):
+    """The role, as its holder has it."""
+
+    term: Term
+    lease: int
+    revision: int
+    lost: str | None
+    """The aggregator before, unless it has handed the role over."""
+
+
+class Page:
+    """One run's records at one revision."""
+
+    def __init__(self, snapshot: Snapshot, run: str) -> None:
+        self._snapshot = snapshot
+        self._prefix = f"runs/{run}/"
+        self.term = self._record("term", Term)
+        self.manifest = self._record("manifest", Manifest)
+        self.commit = self._record("commit", Commit)
+        self.ending = self._record("ending", Ending)
+        self.table = self._record("table", Table)
+        self.is_led = bool(self.revision_of("role"))
+        """Whether the lease of the last term still runs."""
+        self.crashes = int(self._value("crashes") or 0)
+        """How often the ServerApp's process has died since the last commit."""
+
+    def revision_of(self, key: str) -> int:
+        """When a record was last written, or 0."""
+        return self._snapshot.revision_of(self._prefix + key)
+
+    def has_joined(self, serial: int) -> bool:
+        """Whether a voter that was added has ever reached the ledger."""
+        return f"voters/{serial}" in self._snapshot.entries
+
+    def _value(self, key: str) -> bytes | None:
+        entry = self._snapshot.entries.get(self._prefix + key)
+        return entry and entry.value
+
+    def _record(self, key: str, kind: type[_R]) -> _R | None:
+        return _parse(kind, value) if (value := self._value(key)) else None
+
+
+@lru_cache(16)  # most revisions change one record
+def _parse(kind: Any, value: bytes) -> Any:
+    return kind.model_validate_json(value)
+
+
+class Book:
+    """Reads and writes the records of one run."""
+
+    def __init__(self, ledger: Ledger, run: str) -> None:
+        self.ledger = ledger
+        self._run = run
+
+    async def read(self) -> Page:
+        """The records as they are now."""
+        return Page(await self.ledger.read(), self._run)
+
+    async def follow(self, see: Callable[[Page], None], miss: Callable[[str], None]) -> None:
+        """Pass on each page for ever, and the cause whenever the ledger is out of reach."""
+        while True:
+            try:
+                async for snapshot in self.ledger.watch():
+                    see(Page(snapshot, self._run))
+            except UnavailableError as error:
+                miss(str(error))
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def join(self, serial: int) -> None:
+        """From now on, count this voter toward the majority that must hold a round."""
+        await self.ledger.write({}, Put(f"voters/{serial}", b"joined"))
+
+    async def claim(
+        self, page: Page, term: Term, manifest: Manifest, seconds: float
+    ) -> Claim | None:
+        """Take the role, unless anything that decides who may has changed since `page`."""
+        lease = await self.ledger.grant(seconds)
+        unchanged = {self._key(k): page.revision_of(k) for k in ("role", "term", "ending")}
+        revision = await self.ledger.write(
+            unchanged,
+            Put(self._key("role"), term.node.encode(), lease),
+            Put(self._key("term"), term.encode()),
+            Put(self._key("manifest"), manifest.encode()),
+            *(Put(self._key(key), None) for key in ("ending", "crashes") if page.ending),
+        )
+        lost = page.term.node if page.term and not page.is_led else None
+        return Claim(term, lease, revision, lost) if revision else None
+
+    async def commit(self, claim: Claim, commit: Commit, after: int) -> int:
+        """Commit a checkpoint after that of revision `after`, and return its own revision.
+
+        That condition keeps a try that was given up for lost from landing after a later commit.
+        """
+        puts = Put(self._key("commit"), commit.encode()), Put(self._key("crashes"), None)
+        unchanged = self._fence(claim) | {self._key("commit"): after}
+        if revision := await self.ledger.write(unchanged, *puts):
+            return revision
+        page = await self.read()
+        if page.commit and (page.commit.epoch, page.commit.number) == (commit.epoch, commit.number):
+            return page.revision_of("commit")
+        raise FencedError
+
+    async def record(self, claim: Claim, key: str, value: bytes) -> None:
+        """Write the "table", the "ending" or the "crashes"."""
+        if not await self.ledger.write(self._fence(claim), Put(self._key(key), value)):
+            raise FencedError
+
+    def _fence(self, claim: Claim) -> dict[str, int]:
+        return {self._key("role"): claim.revision}
+
+    def _key(self, name: str) -> str:
+        return f"runs/{self._run}/{name}"

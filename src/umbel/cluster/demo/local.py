@@ -1,0 +1,141 @@
+"""Real nodes on this machine, each a process of its own."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from umbel.cluster.api import init_cluster
+from umbel.cluster.demo.proxy import Proxy
+from umbel.cluster.membership.folder import SETTINGS
+from umbel.errors import RunError
+from umbel.runs.folder import RunFolder
+from umbel.workers.processes import kill_group, tie
+
+_PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
+
+
+def free_ports() -> Iterator[int]:
+    """Ports of loopback that are free, each with the five after it."""
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError):
+            with ExitStack() as stack:
+                for offset in range(_PORTS.step):
+                    stack.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))
+            yield port
+    raise RunError("no port of this machine is free")
+
+
+class LocalCluster:
+    """Starts and kills the nodes whose folders are in `directory`. None outlives this process."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.proxy: Proxy | None = None
+        self._lifelines: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.processes):
+            self.kill(name)
+        if self.proxy:
+            self.proxy.close()
+
+    def init_behind_proxy(
+        self, names: Sequence[str], dialling: Sequence[str] = (), **options: Any
+    ) -> Proxy:
+        """Write the folders of nodes whose every link, etcd's too, goes through a proxy."""
+        ports = dict(zip(names, free_ports(), strict=False))
+        addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+        init_cluster(self.directory, addresses | dict.fromkeys(dialling), **options)
+        for name, port in ports.items():
+            with (self.directory / name / SETTINGS).open("a") as settings:
+                settings.write(f'listen = "127.0.0.1:{port + 3}"\n')
+        routes = {port + n: (name, port + n + 3) for name, port in ports.items() for n in (0, 2)}
+        self.proxy = Proxy(routes, self._owner_of)
+        return self.proxy
+
+    def start(self, name: str, *arguments: object, prefix: Sequence[str] = ()) -> None:
+        """Run `umbel node`. `prefix` is a command that execs the rest."""
+        self.kill(name)
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "umbel",
+            "node",
+            self.directory / name,
+            *arguments,
+        ]
+        theirs, self._lifelines[name] = os.pipe()
+        with self.log_path(name).open("ab") as log, open(theirs, "rb"):  # noqa: PTH123
+            self.processes[name] = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs],
+                process_group=0,
+            )
+            tie(theirs, self.processes[name].pid)
+
+    def kill(self, name: str) -> None:
+        """As `kill -9` does. This returns once the node's etcd and its app are gone too."""
+        if process := self.processes.pop(name, None):
+            family = _family(process)
+            if process.poll() is None:
+                kill_group(process.pid)
+            process.wait()
+            os.close(self._lifelines.pop(name))
+            while any(map(_is_running, family)):
+                time.sleep(0.01)
+
+    def family(self, name: str) -> list[psutil.Process]:
+        """A node's process, and all that it has started."""
+        return _family(self.processes[name]) if name in self.processes else []
+
+    def log_path(self, name: str) -> Path:
+        """The file with all that a node has printed."""
+        return self.directory / f"{name}.log"
+
+    def events(self, name: str, kind: str, run: str = "default") -> list[dict[str, Any]]:
+        """What a node has recorded of one kind."""
+        events = RunFolder(self.directory / name / "runs" / run).events()
+        return [event for event in events if event["event"] == kind]
+
+    def _owner_of(self, port: int) -> str | None:
+        for name in list(self.processes):
+            for process in self.family(name):
+                with suppress(psutil.Error):
+                    if any(
+                        c.raddr and c.laddr.port == port for c in process.net_connections("tcp")
+                    ):
+                        return name
+        return None
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    return False
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        if process.poll() is None:
+            root = psutil.Process(process.pid)
+            return [root, *root.children(recursive=True)]
+    return []

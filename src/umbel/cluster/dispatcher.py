@@ -1,0 +1,143 @@
+"""The aggregator's side of the calls. Clients dial in, so that they need no open port."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+from umbel.cluster.app.notes import Dispatch, Replied
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.transport.protocol import Outcome, Receipt, Subscription, Trouble
+from umbel.cluster.transport.server import RefusedError
+from umbel.cluster.transport.transfers import BrokenTransferError
+from umbel.units import format_bytes
+
+NOT_AGGREGATOR = "it is not the aggregator of that epoch"
+
+
+class Dispatcher:
+    """Holds each client's open call until it is answered, however often the client reconnects."""
+
+    def __init__(self, outlook: Outlook, prober: Prober, epoch: int) -> None:
+        self.on_reply: Callable[[Replied], None] = lambda replied: None
+        self._outlook = outlook
+        self._prober = prober
+        self._epoch = epoch
+        self._calls: dict[int, Dispatch] = {}
+        self._streams: dict[Member, asyncio.Event] = {}
+        self._uploads: dict[Member, object] = {}
+        self._is_closed = False
+
+    def online(self) -> list[Member]:
+        """The clients that listen for calls, and whose heartbeat goes on. They may be slow."""
+        me, members = self._outlook.me, self._outlook.roster.members
+        listening = (member for member in members if member in self._streams)
+        return [m for m in listening if m == me or self._prober.last_probe_from(m.name)]
+
+    def dispatch(self, call: Dispatch) -> None:
+        """Open a client's call, or close it."""
+        self._calls[call.client] = call
+        for member, wake in self._streams.items():
+            if member.partition == call.client:
+                wake.set()
+
+    def close(self) -> None:
+        """End the term. The clients hear of that at once."""
+        self._is_closed = True
+        for wake in self._streams.values():
+            wake.set()
+
+    async def orders(self, client: Member, asked: Subscription) -> AsyncGenerator[bytes, None]:
+        """Send a client each of its calls."""
+        outlook = self._outlook
+        if asked.app_digest != outlook.manifest.app_digest:
+            raise RefusedError("it runs another app")
+        if asked.epoch != self._epoch:
+            raise RefusedError(NOT_AGGREGATOR)
+        if earlier := self._streams.get(client):
+            earlier.set()
+        self._streams[client] = wake = asyncio.Event()
+        outlook.changes.notify()
+        sent = asked.has
+        try:
+            while self._streams.get(client) is wake and self._serves(client):
+                wake.clear()
+                call = self._calls.get(client.partition)
+                if call and call.order and call.order.id != sent:
+                    sent = call.order.id
+                    async with aclosing(self._frames(client, call)) as frames:
+                        async for frame in frames:
+                            yield frame
+                else:
+                    await wake.wait()
+        finally:
+            if self._streams.get(client) is wake:
+                del self._streams[client]
+                outlook.changes.notify()
+
+    async def reply(
+        self, client: Member, outcome: Outcome, chunks: AsyncIterator[bytes]
+    ) -> Receipt:
+        """Take a reply. Only the client that was called can give it, and only once."""
+        outlook = self._outlook
+        self._uploads[client] = upload = object()
+
+        def require_wanted() -> None:
+            call = self._calls.get(client.partition)
+            is_open = (
+                call
+                and call.order
+                and (call.order.epoch, call.order.id) == (outcome.epoch, outcome.id)
+            )
+            if not (is_open and self._serves(client) and self._uploads[client] is upload):
+                raise RefusedError("no such call is open")
+
+        async def wanted_chunks() -> AsyncIterator[bytes]:
+            async for chunk in chunks:
+                require_wanted()
+                self._prober.heard_from(client.name)
+                yield chunk
+
+        require_wanted()
+        if outcome.size_bytes > (limit := outlook.folder.settings.message_limit_bytes):
+            reason = too_large(client, "reply", outcome.size_bytes, limit, outlook.me)
+            outcome = Outcome(epoch=outcome.epoch, id=outcome.id, trouble=reason)
+        path = outlook.home.new_spool_file()
+        try:
+            received = await outlook.transfers.receive(
+                wanted_chunks(), outcome.size_bytes, path, is_kept=False
+            )
+        except BrokenTransferError as error:
+            raise RefusedError(str(error)) from None
+        self.on_reply(Replied(client.partition, outcome, path))
+        return Receipt(seconds=received.seconds)
+
+    def _serves(self, client: Member) -> bool:
+        return not self._is_closed and client in self._outlook.roster.members
+
+    async def _frames(self, client: Member, call: Dispatch) -> AsyncGenerator[bytes, None]:
+        if not (call.order and call.content):
+            return
+        try:
+            file = call.content.open("rb")
+        except FileNotFoundError:  # it has just been given up
+            return
+        with file:
+            yield call.order.encode()
+            async with aclosing(self._outlook.transfers.chunks(file)) as chunks:
+                async for chunk in chunks:
+                    if self._calls.get(client.partition) is not call or not self._serves(client):
+                        yield b""  # the rest is not coming
+                        return
+                    yield chunk
+                    self._prober.heard_from(client.name)
+
+
+def too_large(client: Member, what: str, size_bytes: int, limit: int, receiver: Member) -> Trouble:
+    """The trouble with a message that is over its receiver's limit."""
+    reason = (
+        f"client {client.partition}'s {what} has {format_bytes(size_bytes)}, and message_limit in "
+        f"the node.toml of {receiver.name} is {format_bytes(limit)}"
+    )
+    return Trouble(cause="error", reason=reason)

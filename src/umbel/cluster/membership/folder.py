@@ -1,0 +1,156 @@
+"""A node's folder. docs/cluster-files.md describes the format."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from umbel.cluster.membership.addresses import Address, read_address
+from umbel.cluster.membership.certificates import Credentials, serial_of
+from umbel.cluster.membership.roster import Member, Roster, SignedRoster
+from umbel.errors import InputError
+from umbel.files import read_bytes, read_toml
+from umbel.fleet.values import Key, read_keys, text
+from umbel.runs.disk import sync_names, write_whole, writing
+from umbel.units import format_some, parse_bytes
+
+FORMAT_VERSION = 1
+SETTINGS = "node.toml"
+ROSTER = "roster.json"
+NODE_FILES = ("ca.crt", "node.crt", "node.key")
+LEDGER_FILES = ("ledger-ca.crt", "ledger.crt", "ledger.key")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeSettings:
+    """What `node.toml` says. Each node may have its own."""
+
+    format: int = FORMAT_VERSION
+    listen: Address | None = None
+    message_limit_bytes: int = 4 * 10**9
+    etcd_program: str = "etcd"
+    etcd_endpoints: tuple[str, ...] = ()
+    sqlite_file: str = ""
+
+
+def read_endpoints(value: Any, name: str) -> tuple[str, ...]:
+    """Check the addresses of an etcd that the user runs."""
+    endpoints = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        for url in text(item, name).split(","):
+            scheme, _, rest = url.strip().rstrip("/").rpartition("://")
+            address = read_address(rest, name)
+            if scheme != "https" and not (scheme == "http" and address.is_loopback):
+                raise InputError(
+                    f'{name} is "{url}"; give https://HOST:PORT, since plain http is only allowed '
+                    "on loopback"
+                )
+            endpoints.append(f"{scheme}://{address}")
+    return tuple(endpoints)
+
+
+_KEYS = {
+    "format": Key("format", lambda value, _: value, required=True),
+    "listen": Key("listen", read_address),
+    "message_limit": Key("message_limit_bytes", parse_bytes),
+    "etcd_program": Key("etcd_program", text),
+    "etcd_endpoints": Key("etcd_endpoints", read_endpoints),
+    "sqlite_file": Key("sqlite_file", text),
+}
+
+
+class NodeFolder:
+    """A node's settings, its credentials, and the newest roster that it has seen."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.settings = _read_settings(path)
+        self.credentials = Credentials(*(read_bytes(path / name) for name in NODE_FILES))
+        try:
+            self._serial = serial_of(self.credentials)
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{', '.join(NODE_FILES)} in {path} are damaged, or do not belong together; copy "
+                "them again from where `umbel cluster init` wrote them"
+            ) from None
+        self.signed_roster, self.roster = read_roster(path / ROSTER, self.credentials.authority)
+        everyone = (*self.roster.members, *self.roster.revoked)
+        if not (me := next((m for m in everyone if m.serial == self._serial), None)):
+            raise InputError(f"{path / ROSTER} does not list this node; copy the folder again")
+        self.me: Member = me
+
+    @property
+    def is_revoked(self) -> bool:
+        """Whether this node has been shut out."""
+        return self.me not in self.roster.members
+
+    @property
+    def listen(self) -> Address | None:
+        """Where this node listens, if it does."""
+        if not self.me.address:
+            return None
+        return (self.settings.listen or self.me.address).to_listen_on()
+
+    def adopt(self, signed: SignedRoster) -> bool:
+        """Keep a roster if it is newer. Raises `ValueError` if it is not the authority's."""
+        roster = signed.open(self.credentials.authority)
+        if roster.version <= self.roster.version:
+            return False
+        write_whole(self.path / ROSTER, [signed.encode()])
+        self.signed_roster, self.roster = signed, roster
+        return True
+
+    def hide_keys(self) -> list[str]:
+        """Make the keys private again, as a copy may not have, and name those that were not."""
+        exposed = [key for key in self.path.glob("*.key") if key.stat().st_mode & 0o077]
+        for key in exposed:
+            with suppress(OSError):
+                key.chmod(0o600)
+            if key.stat().st_mode & 0o077:
+                raise InputError(f"other users can read {key}; make it yours, with mode 600")
+        return [key.name for key in exposed]
+
+
+def read_roster(file: Path, authority: bytes) -> tuple[SignedRoster, Roster]:
+    """Read a stored roster, and check its signature."""
+    try:
+        signed = SignedRoster.model_validate_json(read_bytes(file).removeprefix(b"\xef\xbb\xbf"))
+        return signed, signed.open(authority)
+    except ValidationError:
+        raise InputError(f"{file} is damaged; copy it from any other node's folder") from None
+    except ValueError as error:
+        raise InputError(f"cannot use {file}: {error}") from None
+
+
+def write_private(directory: Path, files: Mapping[str, bytes]) -> None:
+    """Make a new folder of files that only their owner can read."""
+    with writing(directory):
+        directory.mkdir(mode=0o700)
+        for name, data in files.items():
+            with open(directory / name, "xb", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        sync_names(directory)
+
+
+def _read_settings(path: Path) -> NodeSettings:
+    file = path / SETTINGS
+    if not file.is_file():
+        nodes = sorted(str(found.parent) for found in path.glob(f"*/{SETTINGS}"))
+        raise InputError(
+            f"{path} is not a node's folder; give one of {format_some(nodes)}"
+            if nodes
+            else f"{path} has no {SETTINGS}; give a folder that `umbel cluster init` wrote"
+        )
+    table = read_toml(file)
+    if table.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(
+            f"{file} has format {table['format']!r}, and this Umbel reads format "
+            f"{FORMAT_VERSION}; upgrade Umbel"
+        )
+    return NodeSettings(**read_keys(table, _KEYS, str(file)))

@@ -1,0 +1,126 @@
+"""Which rosters make sense. Nothing here touches a file."""
+
+import itertools
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+
+from umbel.cluster.membership.addresses import Address, read_address, read_name
+from umbel.cluster.membership.roster import Member, Roster, majority_of
+from umbel.cluster.record import MOST_NODES
+from umbel.errors import InputError
+from umbel.files import suggest
+from umbel.units import format_count, whole_number
+
+Nodes = Mapping[str, str | None] | Iterable[tuple[str, str | None]]
+
+_USUAL_VOTERS = (1, 3, 5)
+_MOST_VOTERS = 7
+
+
+def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
+    """The first of the nodes with an address vote: by default 1, 3 or 5 of them."""
+    pairs = [_read(*pair) for pair in (nodes.items() if isinstance(nodes, Mapping) else nodes)]
+    reachable = [name for name, address in pairs if address]
+    if not reachable:
+        raise InputError("no node has an address; give at least one --node NAME=HOST:PORT")
+    if voters is None:
+        voters = max(count for count in _USUAL_VOTERS if count <= len(reachable))
+    elif whole_number(voters, "--voters", most=_MOST_VOTERS) > len(reachable):
+        raise InputError(
+            f"--voters is {voters}, but an address is given for only "
+            f"{format_count(len(reachable), 'node')}; a voter needs one"
+        )
+    chosen = reachable[:voters]
+    return tuple(
+        _member(name, partition, address, is_voter=name in chosen, is_founder=name in chosen)
+        for partition, (name, address) in enumerate(pairs)
+    )
+
+
+def with_member(roster: Roster, name: str, address: str | None, *, is_voter: bool) -> Roster:
+    """The roster with one more node at its end. A revoked name gets its partition back."""
+    name, place = _read(name, address)
+    if is_voter and not place:
+        raise InputError(f"a voter needs an address; write --node {name}=HOST:PORT")
+    partition = roster.names.index(name) if name in roster.names else len(roster.names)
+    member = _member(name, partition, place, is_voter=is_voter, is_founder=False)
+    return _next(roster, (*roster.members, member), roster.revoked)
+
+
+def without_member(roster: Roster, name: str) -> Roster:
+    """The roster in which a node is revoked."""
+    if not (member := roster.named(name)):
+        names = [member.name for member in roster.members]
+        raise InputError(f'the cluster has no node "{name}"; {suggest(name, names, "it has")}')
+    voters = len(roster.voters)
+    if member.is_voter and voters - 1 < majority_of(voters):
+        raise InputError(
+            f"without {name}, the other voters would not be a majority; first add one with "
+            "`umbel cluster add --voter`, and start it"
+        )
+    others = tuple(other for other in roster.members if other != member)
+    return _next(roster, others, (*roster.revoked, member))
+
+
+def check(roster: Roster) -> Roster:
+    """Refuse a roster whose nodes could not all run, or could not reach each other."""
+    if len(roster.names) > MOST_NODES or len(roster.voters) > _MOST_VOTERS:
+        raise InputError(f"a cluster has at most {MOST_NODES} nodes, and {_MOST_VOTERS} voters")
+    for one, other in itertools.combinations(roster.members, 2):
+        if one.name.lower() == other.name.lower():
+            raise InputError(f'there is a node "{one.name}" already; give each a name of its own')
+        if shared := _ports(one, roster) & _ports(other, roster):
+            hint = "; a voter also takes the two ports after its own" * (
+                one.address != other.address
+            )
+            raise InputError(f"{one.name} and {other.name} would both use {min(shared)}{hint}")
+    _check_reach(roster.voters, is_one_machine=roster.ledger == "sqlite")
+    return roster
+
+
+def _check_reach(voters: Sequence[Member], *, is_one_machine: bool) -> None:
+    places = {
+        "loopback" if voter.address.is_loopback else voter.address.host: voter.name
+        for voter in voters
+        if voter.address
+    }
+    if len(places) > 1 and "loopback" in places:
+        raise InputError(
+            f"{places['loopback']} has a loopback address, which the other voters cannot reach; "
+            "give the address by which they know its machine"
+        )
+    if len(places) > 1 and is_one_machine:
+        raise InputError("with --ledger sqlite, the voters must be on one machine; use etcd")
+
+
+def _ports(member: Member, roster: Roster) -> set[Address]:
+    if not (address := member.address):
+        return set()
+    address = Address(str(address.ip or address.host), address.port)
+    return {address.plus(n) for n in range(3 if member.is_voter and roster.ledger == "etcd" else 1)}
+
+
+def _read(name: str, text: str | None) -> tuple[str, Address | None]:
+    read_name(name, "a node's name")
+    address = None if text is None else read_address(text, f"the address of {name}")
+    if address and address.ip and address.ip.is_unspecified:
+        raise InputError(f"the address of {name} is {address}; give one that the others can dial")
+    return name, address
+
+
+def _member(
+    name: str, partition: int, address: Address | None, *, is_voter: bool, is_founder: bool
+) -> Member:
+    return Member(
+        name=name,
+        partition=partition,
+        serial=1 + secrets.randbits(52),  # exact in any reader of JSON
+        address=address,
+        is_voter=is_voter,
+        is_founder=is_founder,
+    )
+
+
+def _next(roster: Roster, members: tuple[Member, ...], revoked: tuple[Member, ...]) -> Roster:
+    changes = {"version": roster.version + 1, "members": members, "revoked": revoked}
+    return check(roster.model_copy(update=changes))

@@ -1,0 +1,242 @@
+"""A node from its start to its exit."""
+
+import asyncio
+import fcntl
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+import psutil
+
+from umbel.cluster.app.notes import Setup
+from umbel.cluster.app.processes import Host
+from umbel.cluster.ledger.etcd import EtcdLedger
+from umbel.cluster.ledger.member import require_free
+from umbel.cluster.ledger.opening import open_ledger
+from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.records import Ending, Profile, View
+from umbel.cluster.settings import Settings
+from umbel.cluster.steward import Steward
+from umbel.cluster.tasks import TICK_SECONDS, race
+from umbel.cluster.trainer import Trainer
+from umbel.cluster.transport import protocol
+from umbel.cluster.transport.peer import PeerError
+from umbel.cluster.transport.protocol import Nothing
+from umbel.cluster.transport.server import REVOKED, Server
+from umbel.cluster.voter import Voter
+from umbel.cluster.weights import fetch_weights, send_weights
+from umbel.errors import InputError, RunError
+from umbel.profiling.machine import usable_cores
+from umbel.runs.disk import writing
+from umbel.runs.events import Start
+from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
+from umbel.units import format_some
+
+_QUIET_SECONDS = 2.0  # a shorter wait is not worth a line
+
+
+async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Outlook:
+    """Take part in a run until it has ended, and this node has its weights."""
+    if folder.is_revoked:
+        raise RunError(REVOKED)
+    with _only_node_in(folder):
+        outlook = Outlook(folder, settings, observer)
+        if exposed := folder.hide_keys():
+            outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
+        outlook.home.prepare()
+        node = _Node(outlook)
+        if not node.is_done():
+            try:
+                await node.run()
+            finally:
+                outlook.home.clear_spool()
+    return outlook
+
+
+class _Node:
+    def __init__(self, outlook: Outlook) -> None:
+        self._outlook = outlook
+        self._prober = Prober(outlook)
+        self._voter: Voter | None = None
+        self._trainer: Trainer | None = None
+        self._fetch_problem: str | None = None
+
+    def is_done(self) -> bool:
+        """Whether an earlier process has left nothing to do."""
+        outlook, view = self._outlook, self._outlook.view
+        needed = (
+            {m.name for m in outlook.roster.members} if outlook.me.is_voter else {outlook.me.name}
+        )
+        return bool(view.ending and needed <= set(view.informed) and self._has_weights(view.ending))
+
+    async def run(self) -> None:
+        outlook = self._outlook
+        memory_bytes = psutil.virtual_memory().total
+        outlook.profile = Profile(cores=usable_cores(), ram_bytes=memory_bytes)
+        async with AsyncExitStack() as stack:
+            jobs = await self._set_up(stack)
+            outlook.observer.started(
+                Start(
+                    app=outlook.settings.project.name,
+                    clients=len(outlook.roster.members),
+                    cores=usable_cores(),
+                    memory_bytes=memory_bytes,
+                )
+            )
+            await race(
+                self._take_part(), self._prober.run(), self._explain(), *(job() for job in jobs)
+            )
+
+    async def _set_up(self, stack: AsyncExitStack) -> list[Callable[[], Awaitable[None]]]:
+        """All that can be wrong with this node shows before any other node relies on it."""
+        outlook, prober, folder = self._outlook, self._prober, self._outlook.folder
+        if listen := folder.listen:
+            require_free(listen, "this node")
+        ledger, member = open_ledger(folder) if outlook.me.is_voter else (None, None)
+        if ledger:
+            stack.push_async_callback(ledger.close)
+        host, engine = Host(Setup(outlook.settings, outlook.home, outlook.me.partition)), None
+        stack.callback(host.close)
+        if not outlook.view.ending:
+            self._trainer = Trainer(outlook, prober, host, await host.spawn("worker"))
+            stack.push_async_callback(self._trainer.close, politely=False)
+            engine = await host.spawn("engine") if ledger else None
+        stack.push_async_callback(outlook.hang_up)
+
+        server = Server(folder)
+        jobs: list[Callable[[], Awaitable[None]]] = []
+        server.answer(protocol.PROBE, prober.answer)
+        server.answer(protocol.ROSTER, prober.swap_rosters)
+        server.answer(protocol.VIEW, self._view)
+        server.send(protocol.WEIGHTS, self._weights)
+        if ledger:
+            self._voter = Voter(outlook, prober, ledger, host, engine)
+            self._voter.serve(server)
+            jobs.append(self._voter.follow)
+        if member and isinstance(ledger, EtcdLedger):
+            steward = Steward(outlook, prober, member, ledger)
+            steward.serve(server)
+            jobs.append(steward.run)
+        if listen:
+            await stack.enter_async_context(server.listening(listen))
+        return jobs
+
+    async def _view(self, _sender: Member, _request: Nothing) -> View:
+        return self._outlook.view
+
+    def _weights(self, _sender: Member, _request: Nothing) -> AsyncGenerator[bytes, None]:
+        return send_weights(self._outlook.home, self._outlook.view, self._outlook.transfers)
+
+    async def _take_part(self) -> None:
+        outlook = self._outlook
+        if not (ending := outlook.view.ending):
+            roles = [
+                role
+                for role in (self._trainer and self._trainer.run, self._voter and self._voter.stand)
+                if role
+            ]
+            ending = await race(
+                outlook.changes.until(lambda: outlook.view.ending), *(role() for role in roles)
+            )
+        await self._get_weights(ending)
+        if not self._voter:
+            await self._prober.copy_table()
+        outlook.hear_informed(outlook.me.name, ending.epoch)
+        await self._prober.probe_voters()
+        if self._trainer:
+            await self._trainer.close(politely=True)
+        if self._voter:
+            await self._linger()
+            await self._prober.probe_voters()
+
+    def _has_weights(self, ending: Ending) -> bool:
+        return (
+            not ending.weights
+            or RunFolder(self._outlook.home.path).weights_sha256() == ending.weights
+        )
+
+    async def _get_weights(self, ending: Ending) -> None:
+        outlook, target = self._outlook, self._outlook.home.weights
+        while ending.weights and not await asyncio.to_thread(self._has_weights, ending):
+            self._fetch_problem = "for a voter that has the final weights"
+            if voter := self._voter:
+                store = voter.replicas.store
+                if await store.hold({ending.weights: ending.weights_bytes}, self._prober.allies()):
+                    with writing(target):
+                        await asyncio.to_thread(store.copy, ending.weights, target)
+                    continue
+            for ally in self._prober.allies():
+                with suppress(PeerError):
+                    await fetch_weights(
+                        outlook.peer(ally), outlook.transfers, target, ending.weights
+                    )
+                    break
+            else:
+                await outlook.changes.next()
+        self._fetch_problem = None
+
+    def _uninformed(self) -> list[str]:
+        outlook = self._outlook
+        return [m.name for m in outlook.roster.members if m.name not in outlook.view.informed]
+
+    async def _linger(self) -> None:
+        """Stay for the nodes that have yet to hear of the end, and for as long as one downloads."""
+        outlook = self._outlook
+        while True:
+            began = time.monotonic()
+            if await outlook.changes.within(
+                outlook.settings.linger_seconds, lambda: not self._uninformed()
+            ):
+                return
+            if not outlook.transfers.was_busy_since(began):
+                outlook.tell(
+                    f"{format_some(self._uninformed())} never heard that the run has ended"
+                )
+                return
+            await asyncio.sleep(TICK_SECONDS)
+
+    def _why_waiting(self) -> str | None:
+        outlook, prober, view = self._outlook, self._prober, self._outlook.view
+        if view.ending:
+            absent = self._uninformed() if self._voter else []
+            return self._fetch_problem or (
+                f"to tell {format_some(absent)} of the end" if absent else None
+            )
+        if self._voter and ((why := self._voter.why_waiting()) or view.is_aggregator):
+            return why
+        if (
+            not (allies := [prober.echoes[voter.name] for voter in prober.allies()])
+            and not self._voter
+        ):
+            problems = (prober.problems.get(v.name, v.name) for v in outlook.roster.voters)
+            return f"for a voter ({'; '.join(problems)})"
+        if aggregators := [echo for echo in allies if echo.is_aggregator]:
+            return aggregators[0].waiting
+        if view.term and view.term.node in prober.problems:
+            return f"for an aggregator ({prober.problems[view.term.node]})"
+        return "for an aggregator"
+
+    async def _explain(self) -> None:
+        """Keep saying why nothing happens, when nothing does."""
+        outlook, told, since = self._outlook, None, time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if (why := self._why_waiting()) != outlook.view.waiting:
+                outlook.update(waiting=why)
+                since = time.monotonic()
+            if why != told and time.monotonic() - since >= _QUIET_SECONDS and (told := why):
+                outlook.tell(f"waiting {why}")
+
+
+@contextmanager
+def _only_node_in(folder: NodeFolder) -> Iterator[None]:
+    with (folder.path / "node.crt").open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"a node is running in {folder.path} already; stop it first") from None
+        yield

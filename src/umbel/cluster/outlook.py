@@ -1,0 +1,156 @@
+"""What a running node knows, and the one place where news comes in."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from umbel.cluster.home import Home
+from umbel.cluster.manifest import Manifest
+from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.membership.roster import Member, Roster, SignedRoster
+from umbel.cluster.records import Ending, Profile, Term, View
+from umbel.cluster.settings import Settings
+from umbel.cluster.tasks import Changes
+from umbel.cluster.transport.peer import Peer
+from umbel.cluster.transport.transfers import Transfers
+from umbel.errors import InputError
+from umbel.runs.events import Notice, Round
+from umbel.runs.observer import Observer
+
+_LASTING = {"term", "ending", "informed"}
+_PASSING = {"is_aggregator": False, "waiting": None}
+
+
+class Outlook:
+    """Shared by all of a node's tasks, which run on one thread."""
+
+    def __init__(self, folder: NodeFolder, settings: Settings, observer: Observer) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.observer = observer
+        self.home = Home(folder.path, settings.run)
+        self.manifest = Manifest.of(settings)
+        self.changes = Changes()
+        self.transfers = Transfers()
+        self.profile = Profile()
+        self.view = View(manifest=self.manifest)
+        self._peers: dict[int, Peer] = {}
+        self._ended_epochs: dict[str, int] = {}
+        self._retried_epoch: int | None = None
+        if stored := self.home.read_view():
+            self._take_up(stored)
+
+    @property
+    def me(self) -> Member:
+        """This node."""
+        return self.folder.me
+
+    @property
+    def roster(self) -> Roster:
+        """The newest that has come."""
+        return self.folder.roster
+
+    @property
+    def epoch(self) -> int:
+        """The highest that has been heard of. Nothing from a lower one is heeded."""
+        return self.view.term.epoch if self.view.term else 0
+
+    def peer(self, member: Member) -> Peer:
+        """The connections to a node."""
+        if member.serial not in self._peers:
+            listen = self.folder.listen if member == self.me else None
+            at = listen and listen.from_this_machine()
+            self._peers[member.serial] = Peer(member, self.folder.credentials, at)
+        return self._peers[member.serial]
+
+    async def hang_up(self) -> None:
+        """Close all connections."""
+        for peer in list(self._peers.values()):
+            await peer.hang_up()
+
+    def update(self, **fields: Any) -> None:
+        """Change the view, and keep it on disk."""
+        changed = {name for name, value in fields.items() if getattr(self.view, name) != value}
+        if changed:
+            self.view = self.view.model_copy(update=fields)
+            if changed - _PASSING.keys():
+                stored = self.view.model_copy(update=_PASSING)
+                self.home.write_view(stored, must_last=bool(changed & _LASTING))
+            self.changes.notify()
+
+    def hear_term(self, term: Term | None) -> None:
+        """Take in who has the role."""
+        if term and term.epoch > self.epoch:
+            self.update(term=term)
+            self.log("term", term.model_dump())
+            self.tell(f"{term.reason} (epoch {term.epoch})")
+
+    def hear_round(self, number: int, finished: Mapping[str, Any] | None, **more: object) -> None:
+        """Take in a round that is committed."""
+        if number > self.view.round and finished:
+            self.update(round=number, finished=finished)
+            self.log("round", {**finished, **more})
+            lists = {name: tuple(v) for name, v in finished.items() if isinstance(v, list)}
+            self.observer.round_ended(Round(**{**finished, **lists}))
+
+    def hear_ending(self, ending: Ending | None) -> None:
+        """Take in that this very run has ended. With --retry, an earlier failure is no news."""
+        if not ending or self.view.ending or ending.epoch < self.epoch:
+            return
+        if ending.error and self.settings.retry:
+            self._retried_epoch = self._retried_epoch or ending.epoch
+            if ending.epoch <= self._retried_epoch:
+                return
+        self.update(ending=ending, round=ending.round, informed=())
+        self.log("end", ending.model_dump())
+        for name, epoch in self._ended_epochs.items():
+            self.hear_informed(name, epoch)
+
+    def hear_informed(self, name: str, epoch: int) -> None:
+        """Take in that a node has the ending of this epoch. It may have had it before this one."""
+        self._ended_epochs[name] = epoch
+        if self.view.ending and self.view.ending.epoch == epoch:
+            self.update(informed=tuple(sorted({*self.view.informed, name})))
+
+    def took_part(self, epoch: int) -> None:
+        """Note that this node has been in a term, whose failure is therefore news."""
+        self._retried_epoch = self._retried_epoch or epoch - 1 or -1
+
+    def adopt(self, signed: SignedRoster) -> None:
+        """Take in a roster. Raises `ValueError` if it is not the authority's."""
+        before = set(self.roster.members)
+        if self.folder.adopt(signed):
+            after = set(self.roster.members)
+            for members, fate in ((before - after, "revoked"), (after - before, "added")):
+                for member in sorted(members, key=lambda member: member.partition):
+                    self.tell(f"{member.name} has been {fate}")
+            self.changes.notify()
+
+    def tell(self, text: str, *, is_warning: bool = False) -> None:
+        """Tell the user something."""
+        self.observer.noticed(Notice(round=self.view.round, text=text, is_warning=is_warning))
+
+    def log(self, name: str, fields: Mapping[str, object]) -> None:
+        """Record an event, with the time at which this node heard of it."""
+        self.home.add_event(name, {**fields, "at": round(time.time(), 3)})
+
+    def ended_otherwise(self, theirs: Manifest) -> InputError:
+        """The error for a run of this name that is complete, and was not this one."""
+        there = "in that run"
+        changes = self.manifest.differences(theirs, there, with_rules=self.me.is_voter)
+        return InputError(
+            f'the run "{self.manifest.run}" is complete, but {changes}; to train again, give '
+            "every node --run with a new name"
+        )
+
+    def _take_up(self, stored: View) -> None:
+        ending = stored.ending
+        is_same = stored.manifest.app_digest == self.manifest.app_digest and (
+            stored.manifest.digest == self.manifest.digest or not self.me.is_voter
+        )
+        if ending and not ending.error and not is_same:
+            raise self.ended_otherwise(stored.manifest)
+        if ending and ending.error and (self.settings.retry or not is_same):
+            self._retried_epoch = ending.epoch
+            stored = stored.model_copy(update={"ending": None, "informed": ()})
+        self.view = stored.model_copy(update={"manifest": self.manifest})

@@ -1,0 +1,248 @@
+"""Probes the other nodes all the time (the paper's Section II-B), and answers their probes.
+
+A probe is an echo over the nodes' own connection. ICMP needs rights, and is often filtered.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import NamedTuple
+
+from umbel.cluster.latency import Gauge
+from umbel.cluster.membership.roster import Member, SignedRoster
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.records import CUT, Link
+from umbel.cluster.tasks import race
+from umbel.cluster.transport.peer import PeerError
+from umbel.cluster.transport.protocol import PROBE, ROSTER, VIEW, Echo, Nothing, Probe, Report
+from umbel.cluster.transport.server import NOT_LISTED, REVOKED, RefusedError
+from umbel.errors import InputError, RunError
+
+_INTERVAL_SECONDS = 1.0
+_FIRST_INTERVAL_SECONDS = 0.1  # until there is a figure
+_RETRY_SECONDS = 0.5
+MOST_NODES_FOR_ALL_PAIRS = 8
+_TABLE_SECONDS = 30.0
+
+
+class _Visit(NamedTuple):
+    at: float
+    probe: Probe
+
+
+class Prober:
+    """Knows who is in reach, and how near."""
+
+    def __init__(self, outlook: Outlook) -> None:
+        self.echoes: dict[str, Echo] = {}
+        """The last of each node that is in reach."""
+        self.problems: dict[str, str] = {}
+        """What is wrong with each that is not, or that runs something else."""
+        self._outlook = outlook
+        self._gauges: dict[str, Gauge] = defaultdict(Gauge)
+        self._visits: dict[str, _Visit] = {}
+        self._table_at = 0.0
+
+    async def run(self) -> None:
+        """Probe for ever."""
+        outlook = self._outlook
+        while True:
+            roster = outlook.roster
+            if outlook.folder.is_revoked:
+                raise RunError(REVOKED)
+            for name in self.echoes.keys() - {member.name for member in roster.members}:
+                del self.echoes[name]
+            is_amended = outlook.changes.until(lambda old=roster: outlook.roster is not old)  # type: ignore[misc]
+            await race(is_amended, *map(self._keep_probing, self._targets()))
+
+    async def probe_voters(self) -> None:
+        """Send each voter one probe now."""
+        voters = [member for member in self._targets() if member.is_voter]
+        await asyncio.gather(*map(self.probe, voters))
+
+    def agrees(self, echo: Echo) -> bool:
+        """Whether a node runs what this one does."""
+        outlook, manifest = self._outlook, self._outlook.manifest
+        if outlook.me.is_voter:
+            return echo.digest == manifest.digest
+        return echo.app_digest == manifest.app_digest
+
+    def allies(self) -> list[Member]:
+        """The other voters that are in reach, and that run what this node does."""
+        echoes, voters = self.echoes, self._outlook.roster.voters
+        return [v for v in voters if v.name in echoes and self.agrees(echoes[v.name])]
+
+    def last_probe_from(self, name: str) -> Probe | None:
+        """None if that node has been silent."""
+        visit = self._visits.get(name)
+        if visit and time.monotonic() - visit.at < self._outlook.roster.silence_seconds:
+            return visit.probe
+        return None
+
+    def heard_from(self, name: str) -> None:
+        """A node has shown that it is alive, as by a transfer that may hold up its probes."""
+        if visit := self._visits.get(name):
+            self._visits[name] = visit._replace(at=time.monotonic())
+
+    def report(self) -> Report:
+        """This node's row of the table, and its profile."""
+        outlook = self._outlook
+        links: dict[str, Link | None] = {}
+        for member in outlook.roster.members if outlook.me.is_voter else ():
+            probe = self.last_probe_from(member.name)
+            links[member.name] = probe.link if probe else CUT
+        links |= {member.name: self._gauges[member.name].link for member in self._targets()}
+        row = {name: link for name, link in links.items() if link and name != outlook.me.name}
+        return Report(links=row, profile=outlook.profile)
+
+    async def answer(self, sender: Member, probe: Probe) -> Echo:
+        """Answer a probe at once."""
+        outlook, now = self._outlook, time.monotonic()
+        before = self.last_probe_from(sender.name)
+        self._visits[sender.name] = _Visit(now, probe)
+        if probe.ended_epoch and probe.app_digest == outlook.manifest.app_digest:
+            outlook.hear_informed(sender.name, probe.ended_epoch)
+        if not before or bool(before.link) != bool(probe.link):
+            outlook.changes.notify()
+        view, manifest = outlook.view, outlook.manifest
+        return Echo(
+            run=manifest.run,
+            app_digest=manifest.app_digest,
+            digest=manifest.digest,
+            roster_version=outlook.roster.version,
+            is_aggregator=view.is_aggregator,
+            is_busy=outlook.transfers.was_busy_since(now - _FIRST_INTERVAL_SECONDS),
+            term=view.term,
+            ending=view.ending,
+            round=view.round,
+            finished=view.finished if probe.round < view.round else None,
+            waiting=view.waiting,
+        )
+
+    async def swap_rosters(self, _sender: Member, theirs: SignedRoster) -> SignedRoster:
+        """Keep the newer of two rosters, and answer with it."""
+        try:
+            self._outlook.adopt(theirs)
+        except ValueError as error:
+            raise RefusedError(f"cannot use the roster: {error}") from None
+        return self._outlook.folder.signed_roster
+
+    async def copy_table(self) -> None:
+        """For a node without the ledger, so that its folder can show the table later."""
+        self._table_at = time.monotonic()
+        for voter in self.allies():
+            with suppress(PeerError):
+                view = await self._outlook.peer(voter).ask(VIEW, Nothing(), self._patience())
+                self._outlook.update(table=view.table)
+                return
+
+    def _targets(self) -> list[Member]:
+        roster, me = self._outlook.roster, self._outlook.me
+        is_small = len(roster.members) <= MOST_NODES_FOR_ALL_PAIRS
+        return [m for m in roster.members if m.address and m != me and (m.is_voter or is_small)]
+
+    def _patience(self) -> float:
+        return self._outlook.roster.lease_seconds
+
+    async def _keep_probing(self, member: Member) -> None:
+        while True:
+            began = time.monotonic()
+            await self.probe(member)
+            link = self._gauges[member.name].link
+            is_new = member.name in self.echoes and not link
+            seconds = _RETRY_SECONDS if link == CUT else _INTERVAL_SECONDS
+            seconds = _FIRST_INTERVAL_SECONDS if is_new else seconds
+            await asyncio.sleep(began + seconds - time.monotonic())
+
+    async def probe(self, member: Member) -> None:
+        """Send one probe, and take in its news."""
+        if member == self._outlook.me:
+            return
+        outlook, name = self._outlook, member.name
+        peer, gauge, view = outlook.peer(member), self._gauges[name], outlook.view
+        probe = Probe(
+            app_digest=outlook.manifest.app_digest,
+            round=view.round,
+            ended_epoch=view.ending.epoch
+            if view.ending and outlook.me.name in view.informed
+            else None,
+            link=gauge.link,
+            report=self.report() if member.is_voter else None,
+        )
+        before, began = self.echoes.get(name), time.monotonic()
+        try:
+            # The first probe also connects, which takes several round trips.
+            echo = await peer.ask(PROBE, probe, self._patience() * (1 if before else 2))
+        except PeerError as error:
+            await self._missed(member, error, outlook.transfers.was_busy_since(began))
+            return
+        is_clean = before and not (echo.is_busy or outlook.transfers.was_busy_since(began))
+        gauge.answered(time.monotonic() - began if is_clean else None)
+        self.echoes[name] = echo
+        if echo != before:
+            outlook.changes.notify()
+        with suppress(PeerError):
+            await self._take_news(member, echo, is_new=not before or before.digest != echo.digest)
+
+    async def _missed(self, member: Member, error: PeerError, was_busy: bool) -> None:
+        outlook, name = self._outlook, member.name
+        peer = outlook.peer(member)
+        if str(error) == REVOKED and member.is_voter:
+            raise RunError(REVOKED)
+        if str(error) == NOT_LISTED:
+            with suppress(PeerError):
+                await self._send_roster(member)
+        is_silent = time.monotonic() - peer.heard_at > outlook.roster.silence_seconds
+        if error.code == "DEADLINE_EXCEEDED" and not is_silent:
+            if not (was_busy or ((echo := self.echoes.get(name)) and echo.is_busy)):
+                self._gauges[name].lost()
+            return
+        self._gauges[name].cut()
+        self.problems[name] = f"{name} at {member.address}: {error}"
+        if self.echoes.pop(name, None):
+            outlook.changes.notify()
+        if is_silent:
+            await peer.hang_up()
+
+    async def _send_roster(self, member: Member) -> None:
+        outlook = self._outlook
+        with suppress(ValueError):
+            signed = outlook.folder.signed_roster
+            outlook.adopt(await outlook.peer(member).ask(ROSTER, signed, self._patience()))
+
+    async def _take_news(self, member: Member, echo: Echo, *, is_new: bool) -> None:
+        outlook = self._outlook
+        if echo.roster_version != outlook.roster.version:
+            await self._send_roster(member)
+        if not member.is_voter:
+            return
+        if not self.agrees(echo):
+            await self._disagree(member, echo, is_new=is_new)
+            return
+        self.problems.pop(member.name, None)
+        outlook.hear_term(echo.term)
+        if echo.ending or not outlook.me.is_voter:  # a voter has each round from the ledger
+            outlook.hear_round(echo.round, echo.finished)
+        outlook.hear_ending(echo.ending)
+        if not outlook.me.is_voter and time.monotonic() - self._table_at > _TABLE_SECONDS:
+            await self.copy_table()
+
+    async def _disagree(self, voter: Member, echo: Echo, *, is_new: bool) -> None:
+        """A node gives up only if a majority of the voters has settled on something else."""
+        outlook = self._outlook
+        is_complete = echo.ending and not echo.ending.error and echo.run == outlook.manifest.run
+        if outlook.view.ending or not (is_new or echo.is_aggregator or is_complete):
+            return
+        theirs = (await outlook.peer(voter).ask(VIEW, Nothing(), self._patience())).manifest
+        if is_complete:
+            raise outlook.ended_otherwise(theirs)
+        changes = outlook.manifest.differences(
+            theirs, f"on {voter.name}", with_rules=outlook.me.is_voter
+        )
+        self.problems[voter.name] = changes
+        if echo.is_aggregator and not outlook.view.is_aggregator:
+            raise InputError(
+                f"this node does not run what the cluster does: {changes}; give every node the "
+                "same app and settings"
+            )

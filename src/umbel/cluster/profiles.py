@@ -1,0 +1,34 @@
+"""How a node's profile follows what it measures."""
+
+from umbel.cluster.records import Profile
+from umbel.profiling import profile as calls
+from umbel.units import MB
+
+_GAIN = 0.3  # the weight of a new call against all earlier ones
+_LEAST_TIMED_BYTES = 2 * MB  # a shorter transfer measures latency and buffers, not the rate
+
+
+def after_training(profile: Profile, call: calls.Profile, examples: float | None) -> Profile:
+    """Take in a call. The first is forgotten once there is a second, since it loads the data."""
+
+    def blend(old: float | None, new: float) -> float:
+        return new if old is None or profile.calls < 2 else old + _GAIN * (new - old)
+
+    changes = {
+        "calls": profile.calls + 1,
+        "train_seconds": blend(profile.train_seconds, call.wall_seconds),
+        "cpu_load": blend(profile.cpu_load, call.cpu_load),
+        "peak_ram_bytes": max(profile.peak_ram_bytes or 0, call.peak_ram_bytes),
+    }
+    if examples and examples >= 1:
+        changes["example_seconds"] = blend(profile.example_seconds, call.wall_seconds / examples)
+    return profile.model_copy(update=changes)
+
+
+def after_transfer(profile: Profile, field: str, size_bytes: int, seconds: float) -> Profile:
+    """Keep the best rate, since a transfer often shares the aggregator's link with others."""
+    if size_bytes < _LEAST_TIMED_BYTES or not seconds:
+        return profile
+    return profile.model_copy(
+        update={field: max(getattr(profile, field) or 0, 8 * size_bytes / seconds)}
+    )

@@ -1,0 +1,22 @@
+"""The base of all that a cluster stores or sends."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MOST_NODES = 500
+
+Name = Annotated[str, Field(max_length=64)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+
+
+class Record(BaseModel):
+    """Frozen, and checked whenever it is read. A field from a later release is ignored."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def encode(self) -> bytes:
+        """As JSON."""
+        return self.model_dump_json().encode()

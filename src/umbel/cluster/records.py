@@ -1,0 +1,114 @@
+"""What a cluster agrees on, and what a node knows of that."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from umbel.cluster.manifest import Manifest
+from umbel.cluster.record import MOST_NODES, Amount, Count, Name, Record, Sha256
+
+VIEW_FORMAT_VERSION = 1
+
+
+class Term(Record):
+    """One node's time as the aggregator. Each has a higher epoch than all before it."""
+
+    epoch: Count
+    node: Name
+    reason: str
+
+
+class Model(Record):
+    """The blob in which a round's weights are."""
+
+    round: Count
+    blob: Sha256
+
+
+class Checkpoint(Record):
+    """All that the next aggregator needs, by name."""
+
+    round: Count = 0
+    """The last that is whole."""
+    finished: dict[str, Any] | None = None
+    """The fields of that `Round`."""
+    heads: tuple[tuple[tuple[int, int, bool], dict[str, Any]], ...] = ()
+    """The position and the head of the last checkpoint of each call of `Strategy.start`."""
+    blobs: dict[Sha256, Count] = Field(default_factory=dict)
+    """The size of each blob that those name."""
+    model: Model | None = None
+    states: dict[int, dict[int, Sha256]] = Field(default_factory=dict)
+    """For each call, the name of each client's state. The state itself stays on the client."""
+
+
+class Commit(Record):
+    """A checkpoint that counts."""
+
+    number: Count
+    epoch: Count
+    holders: tuple[Name, ...]
+    checkpoint: Checkpoint
+
+
+class Ending(Record):
+    """How a run has ended: with an error, or else with weights if the app left any."""
+
+    epoch: Count
+    node: Name
+    round: Count
+    error: str | None = None
+    is_bad_input: bool = False
+    weights: Sha256 | None = None
+    weights_bytes: Count = 0
+
+
+class Link(Record):
+    """What one node has measured to another."""
+
+    rtt_seconds: Amount = 0
+    jitter_seconds: Amount = 0
+    loss: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+CUT = Link(loss=1)
+Row = Annotated[dict[Name, Link], Field(max_length=MOST_NODES)]
+
+
+class Profile(Record):
+    """A node's machine, and what its training has used. None is not measured yet."""
+
+    cores: Count | None = None
+    ram_bytes: Count | None = None
+    calls: Count = 0
+    train_seconds: Amount | None = None
+    example_seconds: Amount | None = None
+    cpu_load: Amount | None = None
+    peak_ram_bytes: Count | None = None
+    uplink_bps: Amount | None = None
+    downlink_bps: Amount | None = None
+
+
+class Table(Record):
+    """The one latency table. The aggregator writes it, from what each node reports."""
+
+    links: dict[Name, Row] = Field(default_factory=dict)
+    profiles: dict[Name, Profile] = Field(default_factory=dict)
+    online: tuple[Name, ...] = ()
+
+
+class View(Record):
+    """What one node knows of its run. It is also the file `status.json`."""
+
+    format: int = VIEW_FORMAT_VERSION
+    manifest: Manifest
+    term: Term | None = None
+    round: Count = 0
+    finished: dict[str, Any] | None = None
+    model: Model | None = None
+    """The newest that this node holds."""
+    ending: Ending | None = None
+    table: Table = Table()
+    is_aggregator: bool = False
+    waiting: str | None = None
+    informed: tuple[Name, ...] = ()
+    """The nodes that are known to have the ending, and the weights with it."""

@@ -1,0 +1,112 @@
+"""Keeps each round on a majority of the voters (the paper's Section II-C)."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from umbel.cluster.book import Page
+from umbel.cluster.membership.roster import Member, majority_of
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.records import Checkpoint, Commit
+from umbel.cluster.store import Store
+from umbel.cluster.tasks import TICK_SECONDS, stop
+from umbel.cluster.transport.peer import PeerError
+from umbel.cluster.transport.protocol import HOLD, Holding, Nothing
+from umbel.cluster.transport.server import RefusedError
+from umbel.units import format_count
+
+_RETRY_SECONDS = 0.2
+
+
+class Replicas:
+    """`page` gives the ledger's newest, if it has ever been read."""
+
+    def __init__(self, outlook: Outlook, prober: Prober, page: Callable[[], Page | None]) -> None:
+        self.store = Store(outlook)
+        self.waiting: str | None = None
+        self._outlook = outlook
+        self._prober = prober
+        self._page = page
+
+    def counted_voters(self) -> list[Member]:
+        """One that was added counts only once it has run, or it would cost a majority."""
+        page = self._page()
+        voters = self._outlook.roster.voters
+        return [v for v in voters if v.is_founder or (page and page.has_joined(v.serial))]
+
+    async def keep_up(self) -> None:
+        """Fetch each commit for ever, and again whatever is found damaged."""
+        outlook = self._outlook
+        while True:
+            commit = page.commit if (page := self._page()) else None
+            if commit and await self.fetch(commit.checkpoint) and not outlook.view.is_aggregator:
+                self.settle(commit)
+            if not (page := self._page()) or page.commit is commit:
+                await outlook.changes.next(2 * TICK_SECONDS)
+
+    async def fetch(self, checkpoint: Checkpoint) -> bool:
+        """Get a checkpoint from any voter. The aggregator's link is busy, so it is asked last."""
+        allies = self._prober.allies()
+        allies.sort(key=lambda voter: self._prober.echoes[voter.name].is_aggregator)
+        return await self.store.hold(checkpoint.blobs, allies)
+
+    def settle(self, commit: Commit) -> None:
+        """Note that this node holds a commit."""
+        self._outlook.update(model=commit.checkpoint.model)
+        self.store.prune(commit)
+
+    async def recover(self, checkpoint: Checkpoint) -> None:
+        """Return once this node has a copy whose every byte it has just checked."""
+        self.store.distrust()
+        self.waiting = f"for an intact copy of round {checkpoint.round} from another voter"
+        try:
+            while not await self.fetch(checkpoint):
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self.waiting = None
+
+    async def spread(
+        self, names: Iterable[str], number: int
+    ) -> tuple[dict[str, int], tuple[str, ...]]:
+        """Have a majority sync blobs that this node has written. Give their sizes and holders."""
+        outlook = self._outlook
+        holding = Holding(number=number, blobs=self.store.trust(names))
+        self.store.pin(holding.blobs, number)
+        holders = {outlook.me}
+        asked: dict[Member, asyncio.Task[Member]] = {}
+        try:
+            while True:
+                voters = self.counted_voters()
+                if len(holders.intersection(voters)) >= (needed := majority_of(len(voters))):
+                    return holding.blobs, tuple(sorted(holder.name for holder in holders))
+                for voter in set(voters) - holders - asked.keys():
+                    asked[voter] = asyncio.create_task(self._ask(voter, holding))
+                done, _ = await asyncio.wait(
+                    [task for voter, task in asked.items() if voter not in holders],
+                    timeout=outlook.roster.silence_seconds,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                holders |= {task.result() for task in done}
+                self.waiting = f"for {format_count(needed, 'voter')} to hold the round"
+        finally:
+            self.waiting = None
+            await stop(*asked.values())
+
+    async def hold(self, aggregator: Member, holding: Holding) -> Nothing:
+        """Answer `spread`."""
+        if not (echo := self._prober.echoes.get(aggregator.name)) or not self._prober.agrees(echo):
+            raise RefusedError("it is not known to run the same app")
+        self.store.pin(holding.blobs, holding.number)
+        if not await self.store.hold(
+            holding.blobs, dict.fromkeys([aggregator, *self._prober.allies()])
+        ):
+            raise RefusedError("it could not fetch the blobs")
+        return Nothing()
+
+    async def _ask(self, voter: Member, holding: Holding) -> Member:
+        while True:
+            with suppress(PeerError):
+                await self._outlook.peer(voter).ask(HOLD, holding, None)
+                return voter
+            await asyncio.sleep(_RETRY_SECONDS)

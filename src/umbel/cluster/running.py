@@ -1,0 +1,45 @@
+"""Runs a node from blocking code, and turns the run's ending into a result or an error."""
+
+import asyncio
+import signal
+import threading
+
+from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.node import live
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.results import Weights
+from umbel.cluster.settings import Settings
+from umbel.cluster.tasks import run_to_end
+from umbel.errors import InputError, RunError
+from umbel.runs.observer import Observer
+from umbel.workers.processes import raise_descriptor_limit
+
+
+def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer) -> Weights:
+    """SIGTERM, as systemd sends it, is an interrupt: the role is given up at once."""
+
+    async def heed_sigterm() -> Outlook:
+        is_ours = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        if is_ours and threading.current_thread() is threading.main_thread():
+            task = asyncio.current_task()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # type: ignore[union-attr]
+        return await live(folder, settings, observer)
+
+    raise_descriptor_limit()
+    try:
+        outlook = run_to_end(heed_sigterm())
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        interrupt = KeyboardInterrupt()
+        interrupt.add_note("To join the run again, give the same command.")
+        raise interrupt from None
+    ending = outlook.view.ending
+    assert ending, "a node only returns once its run has ended"
+    if ending.error:
+        error = (InputError if ending.is_bad_input else RunError)(
+            f"on {ending.node}, {ending.error}"
+        )
+        start = f"go on after round {ending.round}" if ending.round else "try again"
+        error.add_note(f"To {start}, mend the cause, and start every node with --retry.")
+        raise error
+    path = outlook.home.weights if ending.weights else None
+    return Weights(round=ending.round, path=path, weights_sha256=ending.weights)

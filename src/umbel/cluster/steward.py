@@ -1,0 +1,70 @@
+"""Runs a voter's member of etcd, and keeps etcd's membership in line with the roster."""
+
+import asyncio
+from contextlib import suppress
+
+from umbel.cluster.ledger.base import UnavailableError
+from umbel.cluster.ledger.etcd import EtcdLedger
+from umbel.cluster.ledger.member import EtcdMember, Peers, admit, reconcile
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.tasks import race
+from umbel.cluster.transport.peer import PeerError
+from umbel.cluster.transport.protocol import ADMIT, Admission, Nothing
+from umbel.cluster.transport.server import RefusedError, Server
+
+_RETRY_SECONDS = 1.0
+
+
+class Steward:
+    """Every voter has one. What they do to the membership is the same, and may be done twice."""
+
+    def __init__(
+        self, outlook: Outlook, prober: Prober, member: EtcdMember, ledger: EtcdLedger
+    ) -> None:
+        self._outlook = outlook
+        self._prober = prober
+        self._member = member
+        self._ledger = ledger
+
+    def serve(self, server: Server) -> None:
+        """Answer the voters that are new."""
+        server.answer(ADMIT, self._admit)
+
+    async def run(self) -> None:
+        """For ever."""
+
+        def warn(text: str) -> None:
+            self._outlook.tell(text, is_warning=True)
+
+        await race(self._member.run(self._seek_admission, warn), self._follow_roster())
+
+    async def _follow_roster(self) -> None:
+        outlook = self._outlook
+        listed = settled = 1  # the founders' roster
+        while True:
+            roster = outlook.roster
+            if roster.version != listed:
+                self._member.shut_out_the_revoked()
+                listed = roster.version
+            with suppress(UnavailableError):
+                if roster.version == settled or await reconcile(self._ledger, roster):
+                    settled = roster.version
+                    await outlook.changes.until(lambda old=roster: outlook.roster is not old)  # type: ignore[misc]
+                    continue
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _seek_admission(self) -> Peers:
+        while True:
+            for voter in self._prober.allies():
+                with suppress(PeerError):
+                    seconds = self._outlook.roster.silence_seconds
+                    return (await self._outlook.peer(voter).ask(ADMIT, Nothing(), seconds)).peers
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _admit(self, newcomer: Member, _request: Nothing) -> Admission:
+        try:
+            return Admission(peers=await admit(self._ledger, newcomer, self._outlook.roster))
+        except UnavailableError as error:
+            raise RefusedError(str(error)) from None

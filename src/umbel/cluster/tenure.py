@@ -1,0 +1,255 @@
+"""One term as the aggregator: keep the lease, run the ServerApp, and commit what it gives."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from umbel.cluster.app.notes import Begin, Dispatch, Finished, GoOn, Move, Unfit, Waiting
+from umbel.cluster.app.processes import Child, DiedError
+from umbel.cluster.book import Claim, FencedError, Page
+from umbel.cluster.dispatcher import Dispatcher
+from umbel.cluster.ledger.base import UnavailableError
+from umbel.cluster.records import Checkpoint, Commit, Ending, Table
+from umbel.cluster.survey import Survey
+from umbel.cluster.tasks import TICK_SECONDS, race
+from umbel.cluster.transport.peer import PeerError
+from umbel.cluster.transport.protocol import MOST_TEXT, OFFER, Offer
+from umbel.errors import InputError, UmbelError
+from umbel.runs.events import Failure, Notice
+from umbel.units import format_seconds, format_some
+
+if TYPE_CHECKING:
+    from umbel.cluster.voter import Voter
+
+_T = TypeVar("_T")
+
+_RENEWALS_A_LEASE = 4
+_GRACE_LEASES = 3  # for a client that drops its connection to come back to its call
+_MOST_CRASHES = 3
+_TABLE_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
+
+
+class Tenure:
+    """Safety rests on the ledger's fence alone. Timers only decide when to stop trying."""
+
+    def __init__(self, voter: "Voter", claim: Claim, engine: Child) -> None:
+        self._outlook, self._prober = voter.outlook, voter.prober
+        self._book, self._replicas = voter.book, voter.replicas
+        self._claim = claim
+        self._engine = engine
+        self.dispatcher = Dispatcher(self._outlook, self._prober, claim.term.epoch)
+        self.dispatcher.on_reply = engine.send
+        self.waiting: str | None = None
+        self._survey = Survey(self._outlook, self._prober, self.dispatcher)
+        self._has_begun = False
+
+    async def run(self) -> None:
+        """Return when the role has passed on, or the run has ended."""
+        outlook, epoch = self._outlook, self._claim.term.epoch
+        is_replaced = outlook.changes.until(lambda: outlook.epoch > epoch)
+        with suppress(FencedError):
+            await race(is_replaced, self._keep_lease(), self._lead())
+
+    async def _keep_lease(self) -> None:
+        roster, renewed_at = self._outlook.roster, time.monotonic()
+        while time.monotonic() - renewed_at < roster.silence_seconds:
+            await asyncio.sleep(
+                renewed_at + roster.lease_seconds / _RENEWALS_A_LEASE - time.monotonic()
+            )
+            asked_at = time.monotonic()
+            try:
+                if not await self._book.ledger.renew(self._claim.lease):
+                    return
+                renewed_at = asked_at
+            except UnavailableError:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _lead(self) -> None:
+        page = await _insist(self._book.read)
+        self._last, self._revision = page.commit, page.revision_of("commit")
+        self._crashes = page.crashes
+        await race(self._keep_table(), self._keep_scene(), self._host(page))
+
+    async def _host(self, page: Page) -> None:
+        outlook, checkpoint = self._outlook, page.commit.checkpoint if page.commit else Checkpoint()
+        await self._replicas.recover(checkpoint)
+        await self._gather(page)
+        grace_seconds = _GRACE_LEASES * outlook.roster.lease_seconds
+        scene = self._survey.scene(self._survey.table())
+        self._engine.send(Begin(self._claim.term.epoch, checkpoint, scene, grace_seconds))
+        self._has_begun = True
+        outlook.log("begin", {"epoch": self._claim.term.epoch, "round": checkpoint.round + 1})
+        try:
+            while await self._handle(await self._engine.receive()):
+                pass
+        except DiedError as error:
+            await self._crashed(str(error))
+
+    async def _gather(self, page: Page) -> None:
+        """Give the clients time to find this aggregator, or a round is left to the quick."""
+        outlook = self._outlook
+        is_first = not page.commit and not page.crashes
+        seconds = (
+            outlook.settings.wait_for_all_seconds if is_first else outlook.roster.silence_seconds
+        )
+        names = set(outlook.roster.names if is_first else (page.table or Table()).online)
+        names -= {self._claim.lost, outlook.me.name}
+        names |= {outlook.me.name} if outlook.settings.aggregator_trains else set()
+
+        def missing() -> list[str]:
+            table, me = self._survey.table(), outlook.me.name
+            known = {
+                n for n in table.online if n == me or me in table.links.get(n, ()) or not is_first
+            }
+            absent = [m.name for m in outlook.roster.members if m.name in names - known]
+            self.waiting = f"for {format_some(absent)} to connect, up to {format_seconds(seconds)}"
+            return absent
+
+        if not await outlook.changes.within(seconds, lambda: not missing()):
+            outlook.tell(f"training goes on without {format_some(missing())}, who may join later")
+        self.waiting = None
+
+    async def _handle(self, note: object) -> bool:
+        """Act on a note of the engine's, and say whether the term goes on."""
+        outlook = self._outlook
+        match note:
+            case Dispatch():
+                self.dispatcher.dispatch(note)
+            case Checkpoint():
+                await self._commit(note)
+                self._engine.send(GoOn())
+            case Move():
+                await self._offer(note)
+                self._engine.send(GoOn())
+            case Waiting():
+                self.waiting = note.text
+            case Notice():
+                outlook.observer.noticed(note)
+                outlook.log("notice", asdict(note))
+            case Failure():
+                outlook.observer.client_failed(note)
+                outlook.log("failure", asdict(note))
+            case Unfit():
+                await self._crashed(note.text)
+            case Finished():
+                await self._finish(note.weights)
+            case UmbelError():
+                await self._end(
+                    error=_abridged(str(note)), is_bad_input=isinstance(note, InputError)
+                )
+        return not isinstance(note, Unfit | Finished | UmbelError)
+
+    @property
+    def _next_number(self) -> int:
+        return self._last.number + 1 if self._last else 1
+
+    async def _commit(self, checkpoint: Checkpoint) -> None:
+        """First the blobs reach a majority's disks, and then one fenced write makes them count."""
+        began, number = time.monotonic(), self._next_number
+        blobs, holders = await self._replicas.spread(checkpoint.blobs, number)
+        commit = Commit(
+            number=number,
+            epoch=self._claim.term.epoch,
+            holders=holders,
+            checkpoint=checkpoint.model_copy(update={"blobs": blobs}),
+        )
+        self._revision = await _insist(
+            partial(self._book.commit, self._claim, commit, self._revision)
+        )
+        self._last, self._crashes = commit, 0
+        fields = {"number": number, "epoch": commit.epoch, "round": checkpoint.round}
+        self._outlook.log("commit", fields | {"seconds": round(time.monotonic() - began, 6)})
+        self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
+        self._replicas.settle(commit)
+
+    async def _offer(self, move: Move) -> None:
+        outlook = self._outlook
+        if successor := outlook.roster.named(outlook.roster.names[move.node]):
+            self.waiting = f"for {successor.name} to fetch the last round, and to take the role"
+            with suppress(PeerError):
+                offer = Offer(epoch=self._claim.term.epoch, reason=move.reason)
+                outlook.hear_term(await outlook.peer(successor).ask(OFFER, offer, None))
+                raise FencedError
+            self.waiting = None
+
+    async def _finish(self, weights: str | None) -> None:
+        if not weights:
+            await self._end()
+            return
+        blobs, _ = await self._replicas.spread([weights], self._next_number)
+        await self._end(weights=weights, weights_bytes=blobs[weights])
+
+    async def _crashed(self, text: str) -> None:
+        """Another voter gets a try, but the role does not go round for ever."""
+        self._outlook.tell(f"this node gives up the role: {text}", is_warning=True)
+        if (crashes := self._crashes + 1) < _MOST_CRASHES:
+            await self._record("crashes", str(crashes).encode())
+        else:
+            error = (
+                f"{crashes} aggregators in a row have failed in the same round; the last: {text}"
+            )
+            await self._end(error=_abridged(error))
+
+    async def _end(self, **fields: object) -> None:
+        ending = Ending.model_validate(
+            {
+                "epoch": self._claim.term.epoch,
+                "node": self._outlook.me.name,
+                "round": self._last.checkpoint.round if self._last else 0,
+                **fields,
+            }
+        )
+        await self._publish(self._survey.table())
+        await self._record("ending", ending.encode())
+        self._outlook.hear_ending(ending)
+
+    async def _keep_scene(self) -> None:
+        outlook, shown, shown_at = self._outlook, None, 0.0
+        while True:
+            present = (self.dispatcher.online(), outlook.roster.version)
+            if self._has_begun and (present != shown or time.monotonic() - shown_at > TICK_SECONDS):
+                shown, shown_at = present, time.monotonic()
+                self._engine.send(self._survey.scene(self._survey.table()))
+            await outlook.changes.next(2 * TICK_SECONDS)
+
+    async def _keep_table(self) -> None:
+        """It is written when its outline changes, and else now and then, to spare an SD card."""
+        written, written_at = None, time.monotonic()
+        while True:
+            await asyncio.sleep(2 * TICK_SECONDS)
+            table = self._survey.table()
+            cuts = {
+                (a, b, link.loss == 1) for a, row in table.links.items() for b, link in row.items()
+            }
+            if (table.online, cuts) != written or time.monotonic() - written_at > _TABLE_SECONDS:
+                written, written_at = (table.online, cuts), time.monotonic()
+                await self._publish(table)
+
+    async def _publish(self, table: Table) -> None:
+        await self._record("table", table.encode())
+        self._outlook.update(table=table)
+
+    async def _record(self, key: str, value: bytes) -> None:
+        await _insist(partial(self._book.record, self._claim, key, value))
+
+
+async def _insist(step: Callable[[], Awaitable[_T]]) -> _T:
+    """Try until the ledger answers. If that takes too long, the lease ends the term."""
+    while True:
+        with suppress(UnavailableError):
+            return await step()
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _abridged(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    return (
+        text
+        if len(text) <= MOST_TEXT
+        else f"{text[: MOST_TEXT // 2]}\n...\n{text[-MOST_TEXT // 2 :]}"
+    )

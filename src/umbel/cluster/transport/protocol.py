@@ -1,0 +1,178 @@
+"""Every call that a node answers, and who may make it.
+
+A request never says who sends it. That is taken from the certificate of its connection.
+"""
+
+import enum
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from pydantic import Field
+
+from umbel.cluster.membership.roster import SignedRoster
+from umbel.cluster.record import Amount, Count, Name, Record, Sha256
+from umbel.cluster.records import Ending, Link, Profile, Row, Term, View
+from umbel.runs.events import Cause
+
+SERVICE = "umbel.v1.Node"
+CHUNK_BYTES = 1 << 19
+MOST_FRAME_BYTES = 1 << 21
+MOST_TEXT = 8000
+
+Text = Annotated[str, Field(max_length=MOST_TEXT)]
+Request = TypeVar("Request", bound=Record)
+Response = TypeVar("Response", bound=Record)
+
+
+class Access(enum.IntEnum):
+    """Who may make a call, among those with a certificate of this cluster that is not revoked."""
+
+    ANYONE = 0
+    MEMBER = 1
+    VOTER = 2
+
+
+class Method(NamedTuple, Generic[Request, Response]):
+    """A call. In a download its responses, and in an upload its request, are followed by bytes."""
+
+    name: str
+    request: type[Request]
+    response: type[Response]
+    access: Access
+
+
+class Nothing(Record):
+    """For a call that has nothing to say."""
+
+
+class Report(Record):
+    """What a node tells the aggregator of itself."""
+
+    links: Row
+    profile: Profile
+
+
+class Probe(Record):
+    """Measures a round trip, and tells that its sender is alive."""
+
+    app_digest: Name
+    round: Count
+    ended_epoch: Count | None
+    """That of the run's ending, once the sender has that and its weights."""
+    link: Link | None
+    """The sender's to the receiver, who cannot dial every node."""
+    report: Report | None
+
+
+class Echo(Record):
+    """The answer to a probe, which carries the news."""
+
+    run: Name
+    app_digest: Name
+    digest: Name
+    roster_version: Count
+    is_aggregator: bool
+    is_busy: bool
+    """Whether a large transfer may have held the probe up."""
+    term: Term | None
+    ending: Ending | None
+    round: Count
+    finished: dict[str, Any] | None
+    waiting: str | None
+
+
+class Subscription(Record):
+    """A client asks the aggregator for its calls."""
+
+    app_digest: Name
+    epoch: Count
+    has: Count | None
+    """The call of this epoch that it is still working on."""
+
+
+class Order(Record):
+    """A call of the ClientApp. The message's content follows it."""
+
+    epoch: Count
+    id: Count
+    size_bytes: Count
+    message_id: str
+    message_type: str
+    group_id: str
+    ttl: float | None
+    partitions: Count
+    seed_key: tuple[int | str, ...] | None
+    state: Sha256 | None
+    """The client's state with which the call begins."""
+    kept_states: tuple[Sha256, ...]
+    """Those that a round may yet be repeated from."""
+
+
+class Trouble(Record):
+    """Why a call gave no reply."""
+
+    cause: Cause
+    reason: Text
+    traceback: Text | None = None
+    place: Text | None = None
+
+
+class Outcome(Record):
+    """What came of an order. Unless there was trouble, the reply follows it."""
+
+    epoch: Count
+    id: Count
+    size_bytes: Count = 0
+    state: Sha256 | None = None
+    trouble: Trouble | None = None
+
+
+class BlobName(Record):
+    """Asks for a blob."""
+
+    name: Sha256
+
+
+class File(Record):
+    """Its bytes follow."""
+
+    size_bytes: Count
+    round: Count = 0
+    sha256: Sha256 | None = None
+
+
+class Holding(Record):
+    """Asks a voter to fetch the blobs of a commit from the sender, and to sync them."""
+
+    number: Count
+    blobs: dict[Sha256, Count]
+
+
+class Offer(Record):
+    """The aggregator asks a voter to take the role from it."""
+
+    epoch: Count
+    reason: Text
+
+
+class Admission(Record):
+    """The members of etcd."""
+
+    peers: dict[str, str]
+
+
+class Receipt(Record):
+    """How long the bytes of an upload took to come in."""
+
+    seconds: Amount
+
+
+PROBE = Method("Probe", Probe, Echo, Access.MEMBER)
+VIEW = Method("View", Nothing, View, Access.MEMBER)
+ROSTER = Method("Roster", SignedRoster, SignedRoster, Access.ANYONE)
+ORDERS = Method("Orders", Subscription, Order, Access.MEMBER)
+REPLY = Method("Reply", Outcome, Receipt, Access.MEMBER)
+WEIGHTS = Method("Weights", Nothing, File, Access.MEMBER)
+BLOB = Method("Blob", BlobName, File, Access.VOTER)
+HOLD = Method("Hold", Holding, Nothing, Access.VOTER)
+OFFER = Method("Offer", Offer, Term, Access.VOTER)
+ADMIT = Method("Admit", Nothing, Admission, Access.VOTER)

@@ -1,0 +1,226 @@
+"""A node as a voter: follows the ledger, holds the rounds, and takes the role when it is due."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+
+from umbel.cluster.app.processes import Child, Host
+from umbel.cluster.book import Book, Claim, Page
+from umbel.cluster.dispatcher import NOT_AGGREGATOR, Dispatcher
+from umbel.cluster.latency import means_of
+from umbel.cluster.ledger.base import Ledger, UnavailableError
+from umbel.cluster.membership.roster import Member, majority_of
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.records import Term
+from umbel.cluster.replicas import Replicas
+from umbel.cluster.succession import head_start_of_others
+from umbel.cluster.tasks import race
+from umbel.cluster.tenure import Tenure
+from umbel.cluster.transport import protocol
+from umbel.cluster.transport.protocol import Offer, Outcome, Receipt, Subscription
+from umbel.cluster.transport.server import RefusedError, Server
+from umbel.errors import InputError
+from umbel.units import format_some
+
+_RELEASE_SECONDS = 0.5
+
+
+class Voter:
+    """`engine` stands by with the ServerApp imported."""
+
+    def __init__(
+        self, outlook: Outlook, prober: Prober, ledger: Ledger, host: Host, engine: Child | None
+    ) -> None:
+        self.outlook = outlook
+        self.prober = prober
+        self.book = Book(ledger, outlook.settings.run)
+        self.replicas = Replicas(outlook, prober, lambda: self._page)
+        self._host = host
+        self._engine = engine
+        self._page: Page | None = None
+        self._trouble: str | None = "it has not answered yet"
+        self._tenure: Tenure | None = None
+        self._accepted: Claim | None = None
+
+    def serve(self, server: Server) -> None:
+        """Answer the calls that only voters do."""
+        server.send(protocol.ORDERS, self._orders)
+        server.receive(protocol.REPLY, self._reply)
+        server.send(protocol.BLOB, self.replicas.store.serve)
+        server.answer(protocol.HOLD, self.replicas.hold)
+        server.answer(protocol.OFFER, self._accept)
+
+    async def follow(self) -> None:
+        """Keep up with the ledger and with the checkpoints, for ever."""
+        try:
+            await race(
+                self.book.follow(self._see, self._miss), self.replicas.keep_up(), self._join()
+            )
+        finally:
+            await self.replicas.store.close()
+
+    async def stand(self) -> None:
+        """Take the role whenever that falls to this node, for ever."""
+        try:
+            while True:
+                if not (self._engine and self._engine.is_alive):
+                    self._engine = await self._host.spawn("engine")
+                await self._hold(await self._win(), self._engine)
+        finally:
+            if self._engine:
+                await self._engine.kill()
+
+    def why_waiting(self) -> str | None:
+        """What keeps this voter from a majority, or from its next round."""
+        if lack := self._lack_of_voters():
+            return lack
+        if self._trouble:
+            return f"for the ledger ({self._trouble})"
+        return self.replicas.waiting or (self._tenure.waiting if self._tenure else None)
+
+    def _lack_of_voters(self) -> str | None:
+        voters, able = self.replicas.counted_voters(), self._able()
+        if len(able) >= (needed := majority_of(len(voters))):
+            return None
+        problems = [self.prober.problems.get(v.name, v.name) for v in voters if v not in able]
+        return (
+            f"for a majority: {needed} of the {len(voters)} voters are needed, and this node has "
+            f"only {len(able)} ({'; '.join(problems)})"
+        )
+
+    def _able(self) -> list[Member]:
+        in_reach = [self.outlook.me, *self.prober.allies()]
+        return [voter for voter in self.replicas.counted_voters() if voter in in_reach]
+
+    def _see(self, page: Page) -> None:
+        outlook, self._page, self._trouble = self.outlook, page, None
+        if page.manifest and page.manifest.digest != outlook.manifest.digest:
+            self._check_other_manifest(page)
+        else:
+            outlook.hear_term(page.term)
+            if commit := page.commit:
+                outlook.hear_round(
+                    commit.checkpoint.round, commit.checkpoint.finished, epoch=commit.epoch
+                )
+            outlook.update(table=page.table or outlook.view.table)
+            outlook.hear_ending(page.ending)
+        outlook.changes.notify()
+
+    def _check_other_manifest(self, page: Page) -> None:
+        """Until something is committed, a majority may still settle on other code or settings."""
+        outlook, theirs = self.outlook, page.manifest
+        if not theirs or outlook.view.ending:
+            return
+        if page.ending and not page.ending.error:
+            raise outlook.ended_otherwise(theirs)
+        if not page.commit:
+            return
+        there = "in the rounds so far"
+        if changes := outlook.manifest.other_settings(theirs, there):
+            raise InputError(
+                f"this node does not run what the cluster does: {format_some(changes)}; give the "
+                "same settings, or give every node --run with a new name to train again"
+            )
+        if not outlook.settings.retry:
+            raise InputError(
+                "this node does not run what the cluster does: "
+                f"{format_some(outlook.manifest.other_code(theirs, there))}; give it the same app, "
+                "or to go on with the new code, start every node with it and with --retry"
+            )
+
+    def _miss(self, trouble: str) -> None:
+        self._trouble = trouble
+
+    async def _join(self) -> None:
+        me = self.outlook.me
+        while not (self._page and me in self.replicas.counted_voters()):
+            await self.outlook.changes.next()
+            with suppress(UnavailableError):
+                if self._page and not me.is_founder:
+                    await self.book.join(me.serial)
+        await asyncio.Event().wait()
+
+    async def _win(self) -> Claim:
+        outlook, vacant_since = self.outlook, None
+        while not (claim := self._accepted):
+            page, able = self._page, self._able()
+            is_vacant = page and not (page.is_led or self._trouble or self._lack_of_voters())
+            if not (page and is_vacant and outlook.me in able):
+                vacant_since = None
+                await outlook.changes.next(None if page and page.is_led else 0.1)
+                continue
+            vacant_since = vacant_since or time.monotonic()
+            names, former = [voter.name for voter in able], page.term.node if page.term else None
+            means = means_of(page.table.links, outlook.roster.names) if page.table else {}
+            delay = head_start_of_others(outlook.me.name, names, means, former)
+            if time.monotonic() - vacant_since >= delay:
+                me = outlook.me.name
+                reason = (
+                    f"{me} takes over from {former}"
+                    if former and former != me
+                    else f"{me} aggregates"
+                )
+                self._accepted = await self._claim(page, reason)
+            if not self._accepted:
+                await outlook.changes.next(0.1)
+        self._accepted = None
+        return claim
+
+    async def _claim(self, page: Page, reason: str) -> Claim | None:
+        outlook = self.outlook
+        epoch = max(outlook.epoch, page.term.epoch if page.term else 0) + 1
+        term = Term(epoch=epoch, node=outlook.me.name, reason=reason)
+        with suppress(UnavailableError):  # if it lands all the same, its lease runs out
+            return await self.book.claim(page, term, outlook.manifest, outlook.roster.lease_seconds)
+        return None
+
+    async def _hold(self, claim: Claim, engine: Child) -> None:
+        outlook = self.outlook
+        self._tenure = tenure = Tenure(self, claim, engine)
+        outlook.update(is_aggregator=True)
+        outlook.hear_term(claim.term)
+        outlook.took_part(claim.term.epoch)
+        try:
+            await tenure.run()
+        finally:
+            self._tenure = None
+            outlook.update(is_aggregator=False)
+            tenure.dispatcher.close()
+            await engine.kill()
+            for path in outlook.home.spool.glob("engine-*"):
+                path.unlink()
+            with suppress(UnavailableError, TimeoutError):
+                await asyncio.wait_for(self.book.ledger.release(claim.lease), _RELEASE_SECONDS)
+
+    async def _accept(self, aggregator: Member, offer: Offer) -> Term:
+        """Take the role from its holder, who waits between two rounds."""
+        with suppress(UnavailableError):
+            page = await self.book.read()
+            is_holder = page.term and (page.term.node, page.term.epoch) == (
+                aggregator.name,
+                offer.epoch,
+            )
+            is_same = page.manifest and page.manifest.digest == self.outlook.manifest.digest
+            is_ready = self._engine and self._engine.is_alive and not self._tenure
+            if is_holder and is_same and is_ready and not page.ending:
+                has_round = not page.commit or await self.replicas.fetch(page.commit.checkpoint)
+                if has_round and (claim := await self._claim(page, offer.reason)):
+                    self._accepted = claim
+                    self.outlook.changes.notify()
+                    return claim.term
+        raise RefusedError("it cannot take the role now")
+
+    def _dispatcher(self) -> Dispatcher:
+        if not self._tenure:
+            raise RefusedError(NOT_AGGREGATOR)
+        return self._tenure.dispatcher
+
+    def _orders(self, client: Member, asked: Subscription) -> AsyncGenerator[bytes, None]:
+        return self._dispatcher().orders(client, asked)
+
+    async def _reply(
+        self, client: Member, outcome: Outcome, chunks: AsyncIterator[bytes]
+    ) -> Receipt:
+        return await self._dispatcher().reply(client, outcome, chunks)

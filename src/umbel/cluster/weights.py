@@ -1,0 +1,106 @@
+"""Gives out a run's weights: the final ones, or else those of the last round that a node holds."""
+
+import asyncio
+import hashlib
+import os
+import subprocess
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from umbel.cluster.home import Home
+from umbel.cluster.records import Model, View
+from umbel.cluster.transport.peer import Peer, PeerError
+from umbel.cluster.transport.protocol import CHUNK_BYTES, WEIGHTS, File, Nothing
+from umbel.cluster.transport.transfers import BrokenTransferError, Transfers
+from umbel.errors import RunError
+from umbel.runs.blobs import Blobs
+from umbel.runs.disk import PARTIAL_SUFFIX, writing
+from umbel.workers.environment import app_environment
+from umbel.workers.processes import start_python
+
+
+def open_weights(home: Home, view: View) -> tuple[File, BinaryIO]:
+    """The newest weights in a node's folder, as safetensors. This takes a while."""
+    if (ending := view.ending) and not ending.error:
+        if not ending.weights:
+            raise RunError("the ServerApp left no weights")
+        for path in (home.weights, Blobs(home.blobs).path(ending.weights)):
+            if file := _intact(path, ending.weights):
+                return File(
+                    size_bytes=ending.weights_bytes, round=ending.round, sha256=ending.weights
+                ), file
+        raise RunError("it has no intact copy of the final weights")
+    if not view.model:
+        raise RunError("it holds no checkpoint" if view.round else "no round is committed yet")
+    file = _export(home, view.model)
+    size_bytes = os.fstat(file.fileno()).st_size
+    return File(size_bytes=size_bytes, round=view.model.round, sha256=_hash(file)), file
+
+
+async def send_weights(home: Home, view: View, transfers: Transfers) -> AsyncGenerator[bytes, None]:
+    """Serve them."""
+    head, file = await asyncio.to_thread(open_weights, home, view)
+    with file:
+        yield head.encode()
+        async with aclosing(transfers.chunks(file)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+async def fetch_weights(
+    peer: Peer, transfers: Transfers, target: Path, sha256: str | None = None
+) -> File:
+    """Store a node's weights, whole or not at all. With `sha256`, only those very ones."""
+    partial = target.with_name(f"{target.name}{PARTIAL_SUFFIX}")
+    async with peer.download(WEIGHTS, Nothing()) as download:
+        head = await download.next()
+        if sha256 and head.sha256 != sha256:
+            raise PeerError("it does not have the final weights yet")
+        try:
+            received = await transfers.receive(download, head.size_bytes, partial, is_kept=True)
+        except BrokenTransferError as error:
+            raise PeerError(str(error)) from None
+    if received.sha256 != head.sha256:
+        partial.unlink()
+        raise PeerError("the weights were damaged on their way")
+    with writing(target):
+        partial.replace(target)
+    return head
+
+
+def _hash(file: BinaryIO) -> str:
+    file.seek(0)
+    digest = hashlib.sha256()
+    while chunk := file.read(CHUNK_BYTES):
+        digest.update(chunk)
+    file.seek(0)
+    return digest.hexdigest()
+
+
+def _intact(path: Path, sha256: str) -> BinaryIO | None:
+    with suppress(OSError):
+        if _hash(file := path.open("rb", 0)) == sha256:
+            return file
+        file.close()
+    return None
+
+
+def _export(home: Home, model: Model) -> BinaryIO:
+    if not (checkpoint := _intact(Blobs(home.blobs).path(model.blob), model.blob)):
+        raise RunError(f"its checkpoint of round {model.round} is missing or damaged")
+    with checkpoint, writing(home.path):
+        weights = tempfile.TemporaryFile(dir=home.path)  # noqa: SIM115
+        process = start_python(
+            "umbel.cluster.app.export",
+            [checkpoint.fileno(), weights.fileno()],
+            stderr=subprocess.PIPE,
+            env=app_environment(os.environ, 1),
+        )
+        complaint = process.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+    if process.returncode:
+        weights.close()
+        raise RunError(f"cannot take the weights out of the checkpoint: {complaint}")
+    return weights
