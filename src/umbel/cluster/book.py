@@ -25,8 +25,8 @@ class Claim(NamedTuple):
     term: Term
     lease: int
     revision: int
-    lost: str | None
-    """The aggregator before, unless it has handed the role over."""
+    page: "Page"
+    """The records as the term has found them."""
 
 
 class Page:
@@ -94,9 +94,11 @@ class Book:
     async def claim(
         self, page: Page, term: Term, manifest: Manifest, seconds: float
     ) -> Claim | None:
-        """Take the role, unless anything that decides who may has changed since `page`."""
+        """Take the role, unless the run has gone on since `page`."""
         lease = await self.ledger.grant(seconds)
-        unchanged = {self._key(k): page.revision_of(k) for k in ("role", "term", "ending")}
+        unchanged = {
+            self._key(k): page.revision_of(k) for k in ("role", "term", "commit", "ending")
+        }
         revision = await self.ledger.write(
             unchanged,
             Put(self._key("role"), term.node.encode(), lease),
@@ -104,8 +106,7 @@ class Book:
             Put(self._key("manifest"), manifest.encode()),
             *(Put(self._key(key), None) for key in ("ending", "crashes") if page.ending),
         )
-        lost = page.term.node if page.term and not page.is_led else None
-        return Claim(term, lease, revision, lost) if revision else None
+        return Claim(term, lease, revision, page) if revision else None
 
     async def commit(self, claim: Claim, commit: Commit, after: int) -> int:
         """Commit a checkpoint after that of revision `after`, and return its own revision.

@@ -81,17 +81,13 @@ class Dispatcher:
     ) -> Receipt:
         """Take a reply. Only the client that was called can give it, and only once."""
         outlook = self._outlook
+        self.require_open(client, outcome)
         self._uploads[client] = upload = object()
 
         def require_wanted() -> None:
-            call = self._calls.get(client.partition)
-            is_open = (
-                call
-                and call.order
-                and (call.order.epoch, call.order.id) == (outcome.epoch, outcome.id)
-            )
-            if not (is_open and self._serves(client) and self._uploads[client] is upload):
-                raise RefusedError("no such call is open")
+            self.require_open(client, outcome)
+            if self._uploads[client] is not upload:
+                raise RefusedError("a later upload has taken its place")
 
         async def wanted_chunks() -> AsyncIterator[bytes]:
             async for chunk in chunks:
@@ -99,7 +95,8 @@ class Dispatcher:
                 self._prober.heard_from(client.name)
                 yield chunk
 
-        require_wanted()
+        if outcome.profile:
+            self._prober.take_profile(client.name, outcome.profile)
         if outcome.size_bytes > (limit := outlook.folder.settings.message_limit_bytes):
             reason = too_large(client, "reply", outcome.size_bytes, limit, outlook.me)
             outcome = Outcome(epoch=outcome.epoch, id=outcome.id, trouble=reason)
@@ -112,6 +109,13 @@ class Dispatcher:
             raise RefusedError(str(error)) from None
         self.on_reply(Replied(client.partition, outcome, path))
         return Receipt(seconds=received.seconds)
+
+    def require_open(self, client: Member, outcome: Outcome) -> None:
+        """Refuse an outcome that is not of this client's open call."""
+        call = self._calls.get(client.partition)
+        order = call.order if call and self._serves(client) else None
+        if not order or (order.epoch, order.id) != (outcome.epoch, outcome.id):
+            raise RefusedError("no such call is open")
 
     def _serves(self, client: Member) -> bool:
         return not self._is_closed and client in self._outlook.roster.members

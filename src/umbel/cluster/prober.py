@@ -12,7 +12,7 @@ from typing import NamedTuple
 from umbel.cluster.latency import Gauge
 from umbel.cluster.membership.roster import Member, SignedRoster
 from umbel.cluster.outlook import Outlook
-from umbel.cluster.records import CUT, Link
+from umbel.cluster.records import CUT, Link, Profile
 from umbel.cluster.tasks import race
 from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import PROBE, ROSTER, VIEW, Echo, Nothing, Probe, Report
@@ -84,6 +84,12 @@ class Prober:
         """A node has shown that it is alive, as by a transfer that may hold up its probes."""
         if visit := self._visits.get(name):
             self._visits[name] = visit._replace(at=time.monotonic())
+
+    def take_profile(self, name: str, profile: Profile) -> None:
+        """A reply has brought a newer profile than the node's last probe."""
+        if (visit := self._visits.get(name)) and (report := visit.probe.report):
+            newer = {"report": report.model_copy(update={"profile": profile})}
+            self._visits[name] = visit._replace(probe=visit.probe.model_copy(update=newer))
 
     def report(self) -> Report:
         """This node's row of the table, and its profile."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from umbel.cluster.book import Page
 from umbel.cluster.membership.roster import Member, majority_of
@@ -14,9 +13,14 @@ from umbel.cluster.tasks import TICK_SECONDS, stop
 from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import HOLD, Holding, Nothing
 from umbel.cluster.transport.server import RefusedError
+from umbel.errors import DiskError
+from umbel.runs.disk import writing
 from umbel.units import format_count
 
+_SMALL_BYTES = 100_000
+_MOST_ENCLOSED = 4
 _RETRY_SECONDS = 0.2
+_NOT_FETCHED = "it could not fetch the blobs"
 
 
 class Replicas:
@@ -28,6 +32,7 @@ class Replicas:
         self._outlook = outlook
         self._prober = prober
         self._page = page
+        self._spread: set[str] = set()
 
     def counted_voters(self) -> list[Member]:
         """One that was added counts only once it has run, or it would cost a majority."""
@@ -71,7 +76,11 @@ class Replicas:
     ) -> tuple[dict[str, int], tuple[str, ...]]:
         """Have a majority sync blobs that this node has written. Give their sizes and holders."""
         outlook = self._outlook
-        holding = Holding(number=number, blobs=self.store.trust(names))
+        blobs = self.store.trust(names)
+        small = [name for name in blobs.keys() - self._spread if blobs[name] <= _SMALL_BYTES]
+        with writing(outlook.home.blobs):
+            enclosed = tuple(self.store.path(name).read_bytes() for name in small[:_MOST_ENCLOSED])
+        holding, self._spread = Holding(number=number, blobs=blobs, enclosed=enclosed), set(blobs)
         self.store.pin(holding.blobs, number)
         holders = {outlook.me}
         asked: dict[Member, asyncio.Task[Member]] = {}
@@ -98,15 +107,21 @@ class Replicas:
         if not (echo := self._prober.echoes.get(aggregator.name)) or not self._prober.agrees(echo):
             raise RefusedError("it is not known to run the same app")
         self.store.pin(holding.blobs, holding.number)
+        await self.store.take(holding.enclosed)
         if not await self.store.hold(
             holding.blobs, dict.fromkeys([aggregator, *self._prober.allies()])
         ):
-            raise RefusedError("it could not fetch the blobs")
+            raise RefusedError(_NOT_FETCHED)
         return Nothing()
 
     async def _ask(self, voter: Member, holding: Holding) -> Member:
         while True:
-            with suppress(PeerError):
+            try:
                 await self._outlook.peer(voter).ask(HOLD, holding, None)
                 return voter
+            except PeerError as error:
+                if str(error) == _NOT_FETCHED:
+                    self.store.distrust()
+                    if not await self.store.hold(holding.blobs, self._prober.allies()):
+                        raise DiskError("the round that it has just written is damaged") from None
             await asyncio.sleep(_RETRY_SECONDS)

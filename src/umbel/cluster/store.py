@@ -1,8 +1,9 @@
 """A voter's copies of the checkpoints. A blob is named by its SHA-256, which every use checks."""
 
 import asyncio
+import hashlib
 import os
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
@@ -59,6 +60,21 @@ class Store:
             if not await asyncio.shield(self._fetching):
                 return False
         return True
+
+    async def take(self, blobs: Sequence[bytes]) -> None:
+        """Sync blobs that have come unasked."""
+
+        def sync(files: Iterable[Path]) -> list[str]:
+            names = [hashlib.sha256(blob).hexdigest() for blob in blobs]
+            for name, blob, file in zip(names, blobs, files, strict=True):
+                write_whole(file, [blob])
+                with writing(file):
+                    file.replace(self.path(name))
+            sync_names(self._outlook.home.blobs)
+            return names
+
+        names = await asyncio.to_thread(sync, [self._outlook.home.new_spool_file() for _ in blobs])
+        self._checked |= {name: self._stamp(name) for name in names if self.path(name).exists()}
 
     def prune(self, commit: Commit) -> None:
         """Delete what neither this commit, nor the one before, nor one to come needs.

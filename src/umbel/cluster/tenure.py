@@ -18,7 +18,7 @@ from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import MOST_TEXT, OFFER, Offer
-from umbel.errors import InputError, UmbelError
+from umbel.errors import DiskError, InputError, UmbelError
 from umbel.runs.events import Failure, Notice
 from umbel.units import format_seconds, format_some
 
@@ -47,13 +47,16 @@ class Tenure:
         self.waiting: str | None = None
         self._survey = Survey(self._outlook, self._prober, self.dispatcher)
         self._has_begun = False
+        self._last, self._revision = claim.page.commit, claim.page.revision_of("commit")
+        self._crashes = 0 if claim.page.ending else claim.page.crashes
 
     async def run(self) -> None:
         """Return when the role has passed on, or the run has ended."""
         outlook, epoch = self._outlook, self._claim.term.epoch
         is_replaced = outlook.changes.until(lambda: outlook.epoch > epoch)
         with suppress(FencedError):
-            await race(is_replaced, self._keep_lease(), self._lead())
+            keepers = self._keep_lease(), self._keep_table(), self._keep_scene()
+            await race(is_replaced, self._host(self._claim.page), *keepers)
 
     async def _keep_lease(self) -> None:
         roster, renewed_at = self._outlook.roster, time.monotonic()
@@ -69,12 +72,6 @@ class Tenure:
             except UnavailableError:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _lead(self) -> None:
-        page = await _insist(self._book.read)
-        self._last, self._revision = page.commit, page.revision_of("commit")
-        self._crashes = page.crashes
-        await race(self._keep_table(), self._keep_scene(), self._host(page))
-
     async def _host(self, page: Page) -> None:
         outlook, checkpoint = self._outlook, page.commit.checkpoint if page.commit else Checkpoint()
         await self._replicas.recover(checkpoint)
@@ -87,18 +84,18 @@ class Tenure:
         try:
             while await self._handle(await self._engine.receive()):
                 pass
-        except DiedError as error:
+        except (DiedError, DiskError) as error:
             await self._crashed(str(error))
 
     async def _gather(self, page: Page) -> None:
         """Give the clients time to find this aggregator, or a round is left to the quick."""
         outlook = self._outlook
-        is_first = not page.commit and not page.crashes
+        is_first = not page.commit and not self._crashes
         seconds = (
             outlook.settings.wait_for_all_seconds if is_first else outlook.roster.silence_seconds
         )
         names = set(outlook.roster.names if is_first else (page.table or Table()).online)
-        names -= {self._claim.lost, outlook.me.name}
+        names -= {outlook.me.name, page.term.node if page.term and not page.is_led else None}
         names |= {outlook.me.name} if outlook.settings.aggregator_trains else set()
 
         def missing() -> list[str]:
@@ -172,7 +169,9 @@ class Tenure:
         if successor := outlook.roster.named(outlook.roster.names[move.node]):
             self.waiting = f"for {successor.name} to fetch the last round, and to take the role"
             with suppress(PeerError):
-                offer = Offer(epoch=self._claim.term.epoch, reason=move.reason)
+                offer = Offer(
+                    epoch=self._claim.term.epoch, commits=self._next_number - 1, reason=move.reason
+                )
                 outlook.hear_term(await outlook.peer(successor).ask(OFFER, offer, None))
                 raise FencedError
             self.waiting = None

@@ -14,7 +14,15 @@ from umbel.cluster.prober import Prober
 from umbel.cluster.records import Term
 from umbel.cluster.tasks import race, stop
 from umbel.cluster.transport.peer import Download, Peer, PeerError
-from umbel.cluster.transport.protocol import ORDERS, REPLY, Order, Outcome, Subscription, Trouble
+from umbel.cluster.transport.protocol import (
+    ORDERS,
+    REPLY,
+    WANTED,
+    Order,
+    Outcome,
+    Subscription,
+    Trouble,
+)
 from umbel.cluster.transport.transfers import BrokenTransferError
 from umbel.errors import UmbelError
 from umbel.runs.events import Failure, Notice
@@ -35,6 +43,7 @@ class Trainer:
         self._worker = worker
         self._job: asyncio.Task[None] | None = None
         self._order: Order | None = None
+        self._broken: asyncio.Future[None] = asyncio.Future()
         self._places: set[str] = set()
 
     async def run(self) -> None:
@@ -44,7 +53,7 @@ class Trainer:
             while True:
                 term = await outlook.changes.until(lambda: outlook.view.term)
                 is_over = outlook.changes.until(lambda old=term: outlook.view.term is not old)  # type: ignore[misc]
-                await race(is_over, self._serve(term))
+                await race(is_over, self._serve(term), asyncio.shield(self._broken))
         finally:
             await stop(self._job)
 
@@ -84,6 +93,11 @@ class Trainer:
                     work = await self._receive(order, download)
                     await stop(self._job)
                     self._order, self._job = order, asyncio.create_task(self._do(peer, order, work))
+                    self._job.add_done_callback(self._check)
+
+    def _check(self, job: "asyncio.Task[None]") -> None:
+        if not (job.cancelled() or self._broken.done()) and (error := job.exception()):
+            self._broken.set_exception(error)
 
     async def _receive(self, order: Order, download: Download[Order]) -> Work | Trouble:
         outlook, size_bytes = self._outlook, order.size_bytes
@@ -164,13 +178,18 @@ class Trainer:
 
     async def _reply(self, peer: Peer, outcome: Outcome, path: Path | None) -> None:
         outlook = self._outlook
+        outcome = outcome.model_copy(update={"profile": outlook.profile})
+        is_repeated = False
         while outcome.epoch == outlook.epoch:
             try:
+                if is_repeated:
+                    await peer.ask(WANTED, outcome, outlook.roster.silence_seconds)
                 with (path or Path(os.devnull)).open("rb") as file:
                     receipt = await peer.upload(REPLY, outcome, outlook.transfers.chunks(file))
             except PeerError as error:
                 if error.is_refusal:
                     return
+                is_repeated = True
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if not outlook.view.is_aggregator:

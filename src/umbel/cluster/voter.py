@@ -15,15 +15,17 @@ from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
 from umbel.cluster.records import Term
 from umbel.cluster.replicas import Replicas
-from umbel.cluster.succession import head_start_of_others
+from umbel.cluster.succession import place_in_line
 from umbel.cluster.tasks import race
 from umbel.cluster.tenure import Tenure
 from umbel.cluster.transport import protocol
-from umbel.cluster.transport.protocol import Offer, Outcome, Receipt, Subscription
+from umbel.cluster.transport.protocol import Nothing, Offer, Outcome, Receipt, Subscription
 from umbel.cluster.transport.server import RefusedError, Server
 from umbel.errors import InputError
 from umbel.units import format_some
 
+_TURN_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
 _RELEASE_SECONDS = 0.5
 
 
@@ -48,6 +50,7 @@ class Voter:
         """Answer the calls that only voters do."""
         server.send(protocol.ORDERS, self._orders)
         server.receive(protocol.REPLY, self._reply)
+        server.answer(protocol.WANTED, self._wanted)
         server.send(protocol.BLOB, self.replicas.store.serve)
         server.answer(protocol.HOLD, self.replicas.hold)
         server.answer(protocol.OFFER, self._accept)
@@ -145,28 +148,30 @@ class Voter:
     async def _win(self) -> Claim:
         outlook, vacant_since = self.outlook, None
         while not (claim := self._accepted):
-            page, able = self._page, self._able()
-            is_vacant = page and not (page.is_led or self._trouble or self._lack_of_voters())
-            if not (page and is_vacant and outlook.me in able):
+            page = self._page
+            is_able = outlook.me in self._able() and not (self._trouble or self._lack_of_voters())
+            if not (page and is_able) or page.is_led:
                 vacant_since = None
-                await outlook.changes.next(None if page and page.is_led else 0.1)
+                await outlook.changes.next()
                 continue
             vacant_since = vacant_since or time.monotonic()
-            names, former = [voter.name for voter in able], page.term.node if page.term else None
-            means = means_of(page.table.links, outlook.roster.names) if page.table else {}
-            delay = head_start_of_others(outlook.me.name, names, means, former)
-            if time.monotonic() - vacant_since >= delay:
-                me = outlook.me.name
-                reason = (
-                    f"{me} takes over from {former}"
-                    if former and former != me
-                    else f"{me} aggregates"
-                )
+            if time.monotonic() - vacant_since >= self._seconds_left_to_others(page):
+                me, former = outlook.me.name, page.term.node if page.term else outlook.me.name
+                reason = f"{me} aggregates" if former == me else f"{me} takes over from {former}"
                 self._accepted = await self._claim(page, reason)
             if not self._accepted:
-                await outlook.changes.next(0.1)
+                await outlook.changes.next(_RETRY_SECONDS)
         self._accepted = None
         return claim
+
+    def _seconds_left_to_others(self, page: Page) -> float:
+        outlook, roster = self.outlook, self.outlook.roster
+        if not page.term:  # the first voter begins, even if it is a little slow to start
+            place = place_in_line(outlook.me.name, [v.name for v in roster.voters], {}, None)
+            return place * min(roster.silence_seconds, outlook.settings.wait_for_all_seconds)
+        means = means_of(page.table.links, roster.names) if page.table else {}
+        able = [voter.name for voter in self._able()]
+        return _TURN_SECONDS * place_in_line(outlook.me.name, able, means, page.term.node)
 
     async def _claim(self, page: Page, reason: str) -> Claim | None:
         outlook = self.outlook
@@ -196,20 +201,24 @@ class Voter:
 
     async def _accept(self, aggregator: Member, offer: Offer) -> Term:
         """Take the role from its holder, who waits between two rounds."""
-        with suppress(UnavailableError):
-            page = await self.book.read()
-            is_holder = page.term and (page.term.node, page.term.epoch) == (
-                aggregator.name,
-                offer.epoch,
-            )
-            is_same = page.manifest and page.manifest.digest == self.outlook.manifest.digest
-            is_ready = self._engine and self._engine.is_alive and not self._tenure
-            if is_holder and is_same and is_ready and not page.ending:
-                has_round = not page.commit or await self.replicas.fetch(page.commit.checkpoint)
-                if has_round and (claim := await self._claim(page, offer.reason)):
-                    self._accepted = claim
-                    self.outlook.changes.notify()
-                    return claim.term
+        outlook = self.outlook
+
+        def offered_page() -> Page | None:
+            page = self._page
+            if not (page and page.term and page.manifest) or page.ending:
+                return None
+            is_holder = (page.term.node, page.term.epoch) == (aggregator.name, offer.epoch)
+            is_current = (page.commit.number if page.commit else 0) == offer.commits
+            is_same = page.manifest.digest == outlook.manifest.digest
+            return page if is_holder and is_current and is_same else None
+
+        await outlook.changes.within(outlook.roster.lease_seconds, offered_page)
+        if (page := offered_page()) and self._engine and self._engine.is_alive:
+            has_round = not page.commit or await self.replicas.fetch(page.commit.checkpoint)
+            if has_round and (claim := await self._claim(page, offer.reason)):
+                self._accepted = claim
+                outlook.changes.notify()
+                return claim.term
         raise RefusedError("it cannot take the role now")
 
     def _dispatcher(self) -> Dispatcher:
@@ -219,6 +228,10 @@ class Voter:
 
     def _orders(self, client: Member, asked: Subscription) -> AsyncGenerator[bytes, None]:
         return self._dispatcher().orders(client, asked)
+
+    async def _wanted(self, client: Member, outcome: Outcome) -> Nothing:
+        self._dispatcher().require_open(client, outcome)
+        return Nothing()
 
     async def _reply(
         self, client: Member, outcome: Outcome, chunks: AsyncIterator[bytes]

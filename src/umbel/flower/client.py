@@ -22,6 +22,7 @@ _ERROR_CODES: dict[Cause, int] = {
     "timeout": ErrorCode.MESSAGE_UNAVAILABLE,
     "dropout": ErrorCode.NODE_UNAVAILABLE,
     "screened": ErrorCode.UNKNOWN,
+    "error": ErrorCode.UNKNOWN,
 }
 
 

@@ -80,9 +80,9 @@ class Peer:
     async def ask(
         self, method: Method[Request, Response], request: Request, timeout: float | None
     ) -> Response:
-        """Make a call with one response."""
+        """Make a call with one response. One with no timeout counts as a transfer."""
         with _translated():
-            call = self._channel(is_bulk=False).unary_unary(_path(method))
+            call = self._channel(is_bulk=timeout is None).unary_unary(_path(method))
             data = await call(request.encode(), timeout=timeout)
             self.heard_at = time.monotonic()
             return method.response.model_validate_json(data)

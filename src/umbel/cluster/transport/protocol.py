@@ -6,7 +6,7 @@ A request never says who sends it. That is taken from the certificate of its con
 import enum
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from umbel.cluster.membership.roster import SignedRoster
 from umbel.cluster.record import Amount, Count, Name, Record, Sha256
@@ -124,6 +124,7 @@ class Outcome(Record):
     size_bytes: Count = 0
     state: Sha256 | None = None
     trouble: Trouble | None = None
+    profile: Profile | None = None
 
 
 class BlobName(Record):
@@ -143,14 +144,19 @@ class File(Record):
 class Holding(Record):
     """Asks a voter to fetch the blobs of a commit from the sender, and to sync them."""
 
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     number: Count
     blobs: dict[Sha256, Count]
+    enclosed: tuple[bytes, ...] = ()
+    """Those that are new and small, which saves a round trip for each."""
 
 
 class Offer(Record):
     """The aggregator asks a voter to take the role from it."""
 
     epoch: Count
+    commits: Count
     reason: Text
 
 
@@ -171,6 +177,8 @@ VIEW = Method("View", Nothing, View, Access.MEMBER)
 ROSTER = Method("Roster", SignedRoster, SignedRoster, Access.ANYONE)
 ORDERS = Method("Orders", Subscription, Order, Access.MEMBER)
 REPLY = Method("Reply", Outcome, Receipt, Access.MEMBER)
+WANTED = Method("Wanted", Outcome, Nothing, Access.MEMBER)
+"""Asked before a reply is sent again, since gRPC may hide the refusal of an upload under way."""
 WEIGHTS = Method("Weights", Nothing, File, Access.MEMBER)
 BLOB = Method("Blob", BlobName, File, Access.VOTER)
 HOLD = Method("Hold", Holding, Nothing, Access.VOTER)

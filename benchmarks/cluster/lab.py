@@ -1,0 +1,147 @@
+"""A cluster of real processes, and the faults that can be done to it."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import umbel
+from benchmarks.cluster.namespaces import Namespaces, can_make_namespaces
+from umbel.cluster.demo.local import LocalCluster, free_ports
+from umbel.cluster.demo.proxy import Delay
+
+_PORT = 7100
+
+
+class Lab(LocalCluster):
+    """Each node is started with `arguments`. Only the links of a `shaped` one can be changed.
+
+    Those run between network namespaces where this process may make them, and else through a proxy.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        arguments: Sequence[object],
+        listening: Sequence[str] = ("a", "b", "c"),
+        dialling: Sequence[str] = (),
+        *,
+        shaped: bool = False,
+        by_proxy: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(directory)
+        self.arguments = list(arguments)
+        self.names = [*listening, *dialling]
+        self.links: dict[tuple[str, str], Delay] = {}
+        self.namespaces: Namespaces | None = None
+        if shaped and (by_proxy or not can_make_namespaces()):
+            self.links = self.init_behind_proxy(listening, dialling, **options).links
+            return
+        if shaped:
+            self.namespaces = Namespaces(self.names)
+            self.links = self.namespaces.links
+            addresses = [f"{self.namespaces.hosts[name]}:{_PORT}" for name in listening]
+        else:
+            addresses = [f"127.0.0.1:{p}" for p in itertools.islice(free_ports(), len(listening))]
+        nodes = dict(zip(listening, addresses, strict=True)) | dict.fromkeys(dialling)
+        umbel.init_cluster(directory, nodes, **options)
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.namespaces:
+            self.namespaces.close()
+
+    def up(self, *names: str, flags: Sequence[object] = ()) -> None:
+        """Start some nodes, or all."""
+        for name in names or self.names:
+            self.start(name, *self.arguments, *flags, prefix=self._prefix(name))
+
+    def shape(self, delay: Delay, *names: str) -> None:
+        """Set the links of some nodes, or of all, in both directions."""
+        for pair in itertools.permutations(self.names, 2):
+            if not names or set(names) & set(pair):
+                self.links[pair[0], pair[1]] = delay
+
+    def signal(self, name: str, number: int) -> None:
+        """Send a signal to a node and to all that it has started, as to freeze its machine."""
+        for process in self.family(name):
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+    def status(self, name: str) -> Any:
+        """What `umbel cluster status --json` prints on that node's machine."""
+        command = [sys.executable, "-m", "umbel", "cluster", "status", str(self.directory / name)]
+        return json.loads(subprocess.check_output([*self._prefix(name), *command, "--json"]))
+
+    def printed(self, name: str) -> str:
+        """All that a node has printed."""
+        return self.log_path(name).read_text(errors="replace")
+
+    def everywhere(self, kind: str) -> list[dict[str, Any]]:
+        """The events of one kind on all nodes, in the order of time."""
+        events = (event | {"on": name} for name in self.names for event in self.events(name, kind))
+        return sorted(events, key=lambda event: event["at"])
+
+    def terms(self) -> list[dict[str, Any]]:
+        """Each term once."""
+        by_epoch = {event["epoch"]: event for event in reversed(self.everywhere("term"))}
+        return [by_epoch[epoch] for epoch in sorted(by_epoch)]
+
+    @property
+    def aggregator(self) -> str:
+        """The node of the last term."""
+        return str(self.terms()[-1]["node"])
+
+    @property
+    def round(self) -> int:
+        """The last that any node knows to be committed."""
+        return max((event["round"] for event in self.everywhere("round")), default=0)
+
+    def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
+        """If it never comes true, the error has what each node printed last."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                names = (name for name in self.names if self.log_path(name).exists())
+                logs = "".join(f"\n== {name}\n{self.printed(name)[-2500:]}" for name in names)
+                raise TimeoutError(f"the condition never came true{logs}")
+            time.sleep(0.05)
+
+    def exits(self, *names: str, seconds: float = 90) -> dict[str, int]:
+        """Wait for some nodes, or for all that were started, and give their exit statuses."""
+        processes = {name: self.processes[name] for name in names or self.processes}
+        self.wait_until(lambda: all(p.poll() is not None for p in processes.values()), seconds)
+        return {name: process.returncode for name, process in processes.items()}
+
+    def flaws(self) -> list[str]:
+        """Check all that the nodes have recorded against each other."""
+        flaws = []
+        for kind, key, value in (
+            ("term", "epoch", "node"),
+            ("round", "round", "wall_seconds"),  # no two tries at a round take the same time
+            ("commit", "number", "epoch"),
+        ):
+            seen: dict[int, object] = {}
+            for event in self.everywhere(kind):
+                if seen.setdefault(event[key], event[value]) != event[value]:
+                    flaws.append(f"there are two of {key} {event[key]}")
+        holders = {term["epoch"]: term["node"] for term in self.terms()}
+        commits = sorted(self.everywhere("commit"), key=lambda commit: commit["number"])
+        for commit in commits:
+            if commit["on"] != holders[commit["epoch"]]:
+                flaws.append(f"{commit['on']} has committed in another's term")
+        for earlier, later in itertools.pairwise(commits):
+            if later["epoch"] < earlier["epoch"] or later["round"] < earlier["round"]:
+                flaws.append(f"commit {later['number']} goes back behind the one before it")
+        return flaws
+
+    def _prefix(self, name: str) -> list[str]:
+        return self.namespaces.prefix(name) if self.namespaces else []

@@ -1,0 +1,104 @@
+"""A network namespace for each node, and a router between them that delays and drops packets.
+
+The router reads each namespace's TUN device, so it works on kernels that lack netem. TCP sees real
+loss, and no packet can leave the machine.
+"""
+
+import heapq
+import itertools
+import os
+import random
+import selectors
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+from umbel.cluster.demo.proxy import Delay
+
+_IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+# It makes the device, hands that over, and keeps the namespace until its socket closes.
+_KEEPER = """
+import fcntl, os, socket, struct, subprocess, sys
+ip, host, fd = sys.argv[1:]
+tun = os.open("/dev/net/tun", os.O_RDWR)
+fcntl.ioctl(tun, 0x400454CA, struct.pack("16sH", b"wan", 0x1001))  # TUNSETIFF, bare IP packets
+for step in ("link set lo up", f"address add {host}/24 dev wan", "link set wan up"):
+    subprocess.run([ip, *step.split()], check=True)
+owner = socket.socket(fileno=int(fd))
+socket.send_fds(owner, [b"."], [tun])
+owner.recv(1)
+"""
+
+
+@cache
+def can_make_namespaces() -> bool:
+    """That takes Linux, and root."""
+    if not (_IP and shutil.which("unshare") and shutil.which("nsenter")):
+        return False
+    trial = ["unshare", "-n", _IP, "tuntap", "add", "wan", "mode", "tun"]
+    return subprocess.run(trial, capture_output=True, check=False).returncode == 0
+
+
+class Namespaces:
+    """`links` may be changed at any time. Each holds for the packets in one direction."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.links: dict[tuple[str, str], Delay] = {}
+        self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
+        self._keepers = {name: self._make(host) for name, host in self.hosts.items()}
+        self._is_open = True
+        self._router = threading.Thread(target=self._route, daemon=True)
+        self._router.start()
+
+    def prefix(self, name: str) -> list[str]:
+        """Puts a command in a node's namespace."""
+        return ["nsenter", f"--net=/proc/{self._keepers[name][0].pid}/ns/net"]
+
+    def close(self) -> None:
+        """Remove the namespaces."""
+        self._is_open = False
+        self._router.join()
+        for process, owner, tun in self._keepers.values():
+            os.close(tun)
+            owner.close()
+            process.wait()
+
+    def _make(self, host: str) -> tuple[subprocess.Popen[bytes], socket.socket, int]:
+        owner, theirs = socket.socketpair()
+        with theirs:
+            script = [sys.executable, "-c", _KEEPER, str(_IP), host, str(theirs.fileno())]
+            process = subprocess.Popen(["unshare", "-n", *script], pass_fds=[theirs.fileno()])
+        (tun,) = socket.recv_fds(owner, 1, 1)[1]
+        os.set_inheritable(tun, False)
+        return process, owner, tun
+
+    def _route(self) -> None:
+        chance, order = random.Random(0), itertools.count()
+        names = {socket.inet_aton(host): name for name, host in self.hosts.items()}
+        in_flight: list[tuple[float, int, str, bytes]] = []
+        last_due: dict[tuple[str, str], float] = {}
+        with selectors.DefaultSelector() as selector:
+            for name, (*_, tun) in self._keepers.items():
+                selector.register(tun, selectors.EVENT_READ, name)
+            while self._is_open:
+                for key, _ in selector.select(
+                    in_flight[0][0] - time.monotonic() if in_flight else 0.1
+                ):
+                    packet = os.read(key.fd, 1 << 16)
+                    pair = key.data, names.get(packet[16:20], "")
+                    link = self.links.get(pair, Delay())
+                    if pair[1] and chance.random() >= link.loss:
+                        # A queue jitters, but keeps its order.
+                        due = max(time.monotonic() + link.one_way(chance), last_due.get(pair, 0))
+                        last_due[pair] = due
+                        heapq.heappush(in_flight, (due, next(order), pair[1], packet))
+                while in_flight and in_flight[0][0] <= time.monotonic():
+                    *_, target, packet = heapq.heappop(in_flight)
+                    with suppress(OSError):
+                        os.write(self._keepers[target][2], packet)

@@ -1,0 +1,38 @@
+import itertools
+import os
+import re
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.labs import TrialLab
+
+_OWN_TRACEBACK = re.compile(r'File ".*(umbel/cluster/(?!app/)|asyncio|grpc)|Exception ignored')
+
+
+@pytest.fixture(scope="session")
+def etcd():
+    if not shutil.which("etcd"):
+        lack = pytest.fail if os.environ.get("CI") else pytest.skip
+        lack("needs etcd, which `make test` installs")
+
+
+@pytest.fixture
+def make_lab(make_app, tmp_path, request):
+    """Makes clusters. Afterwards, what their nodes have recorded must be one history."""
+    numbers, labs = itertools.count(1), []
+
+    def make(app, *names, ledger="etcd", **options):
+        if ledger == "etcd":
+            request.getfixturevalue("etcd")
+        directory = tmp_path / f"cluster {next(numbers)}"
+        labs.append(stack.enter_context(TrialLab(directory, app, *names, ledger=ledger, **options)))
+        return labs[-1]
+
+    with ExitStack() as stack:
+        yield make
+    for lab in labs:
+        assert lab.flaws() == []
+        for log in lab.directory.glob("*.log"):
+            assert not _OWN_TRACEBACK.search(log.read_text()), log.read_text()

@@ -1,0 +1,62 @@
+"""The role moves when it should, and only then."""
+
+import re
+
+import umbel
+from tests.apps import run_umbel
+from tests.cluster.labs import telltale
+from umbel.cluster.demo.proxy import Delay
+
+
+def test_demo_plays_the_papers_story(etcd):
+    done = run_umbel("cluster", "demo")
+    assert done.returncode == 0, done.stderr
+    story = re.findall(
+        r"N1 aggregates|moves from N1|kill -9|takes over|the same weights", done.stdout
+    )
+    assert story == ["N1 aggregates", "moves from N1", "kill -9", "takes over", "the same weights"]
+    rounds = re.findall(r"round +(\d+)  (N\d) asks (N\d) and (N\d)", done.stdout)
+    assert [int(number) for number, *_ in rounds] == list(range(1, 25))
+    after_move = next(nodes for _, *nodes in rounds if nodes[0] != "N1")
+    assert "N1" not in after_move
+
+
+def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, make_lab):
+    app = telltale(make_app, needs=3, train='note("trained", [round, client])')
+    lab = make_lab(app, rounds=50, ledger="etcd", shaped=True, flags=["--move-above", "30ms"])
+    lab.shape(Delay(0.06), "a")
+    lab.up()
+    lab.wait_until(lambda: len(lab.terms()) == 2)
+    fleet = lab.status("b")
+    digest = lab.finish()
+    assert "the aggregator moves from a" in lab.terms()[1]["reason"]
+    assert len(lab.terms()) == 2
+    assert sorted(app.notes("trained")) == [
+        [n, client] for n in range(1, 51) for client in range(3)
+    ]
+    assert digest == lab.simulated()
+    assert fleet["latency_ms"][1][0] >= 60 > fleet["latency_ms"][1][2]
+
+
+def test_long_lossy_links_cause_no_election_or_move(make_app, make_lab):
+    lab = make_lab(telltale(make_app, needs=3), rounds=9, shaped=True, lease="3s")
+    lab.shape(Delay(0.25, 0.03, 0.01))
+    lab.up()
+    assert lab.finish() == lab.simulated()
+    assert len(lab.terms()) == 1
+    status = umbel.cluster_status(lab.directory / "a")
+    assert all(node.mean_latency_ms > 200 for node in status.nodes)  # so each look found it slow
+
+
+def test_model_of_200_mb_causes_no_election_or_move(make_app, make_lab):
+    main = """
+        strategy = FedAvg(1.0, 0.0, min_available_nodes=3)
+        strategy.start(grid, model(np.zeros(50 * MB, np.float32)), config["rounds"])
+    """
+    lab = make_lab(make_app(main=main), rounds=2, lease="3s")
+    lab.up()
+    lab.finish()
+    assert len(lab.terms()) == 1
+    assert lab.clients_by_round() == {1: [0, 1, 2], 2: [0, 1, 2]}
+    assert (lab.directory / "c/runs/default/weights.safetensors").stat().st_size > 200e6
+    assert "downlink" in umbel.cluster_status(lab.directory / "c").fleet_file()
