@@ -3,14 +3,27 @@
 import argparse
 import gzip
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.cluster import costs
+from benchmarks.cluster.chaos import chaos
 from benchmarks.selection import selection
-from benchmarks.suites import SUITES
+from benchmarks.suites import SUITES, Table
 from umbel.profiling.machine import usable_cores
+
+CLUSTER: dict[str, Callable[[Path], Table]] = {
+    "chaos": chaos,
+    "failover": costs.failover,
+    "moves": costs.moves,
+    "replication": costs.replication,
+    "idle": costs.idle,
+    "fifty": costs.fifty,
+    "far": costs.far,
+}
 
 
 def prepare(source: Path, target: Path) -> None:
@@ -28,7 +41,7 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*SUITES, "selection"]
+    known = [*SUITES, *CLUSTER, "selection"]
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; all by default")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -38,15 +51,17 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
-    names = arguments.suites or (known if arguments.seattle else SUITES)
+    names = arguments.suites or (known if arguments.seattle else known[:-1])
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:
-        if set(names) & set(SUITES):
+        if set(names) - {"selection"}:
             prepare(arguments.data, Path(data))
         for name in names:
             if name == "selection":
                 head, *rows = selection(arguments.seattle, Path(data))
+            elif name in CLUSTER:
+                head, *rows = CLUSTER[name](Path(data))
             else:
                 head, *rows = SUITES[name](Path(data), arguments.repeats)
             lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]

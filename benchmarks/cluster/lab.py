@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,14 @@ from benchmarks.cluster.namespaces import Namespaces, can_make_namespaces
 from umbel.cluster.demo.local import LocalCluster, free_ports
 from umbel.cluster.demo.proxy import Delay
 
+WITNESS = Path(__file__).with_name("app")
+
 _PORT = 7100
+
+
+def run_config(config: Mapping[str, object]) -> list[str]:
+    """The flag for these values."""
+    return ["--run-config", " ".join(f"{key}={json.dumps(value)}" for key, value in config.items())]
 
 
 class Lab(LocalCluster):

@@ -1,0 +1,117 @@
+"""Random faults at random moments, and then a check of the whole history."""
+
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+import umbel
+from benchmarks.cluster.lab import WITNESS, Lab, run_config
+from benchmarks.suites import Table
+from umbel.cluster.demo.proxy import Delay
+from umbel.runs.folder import RunFolder
+
+_ROUNDS_A_FAULT = 10
+_LONGEST_FAULT_SECONDS = 7.0  # on both sides of the lease, and of the time to count as offline
+_OVERLAPPING = 0.25  # the share of faults that come before the cluster is over the last
+
+
+@contextmanager
+def _kill(lab: Lab, name: str) -> Iterator[None]:
+    lab.kill(name)
+    yield
+    lab.up(name)
+
+
+@contextmanager
+def _kill_all(lab: Lab, late: str) -> Iterator[None]:
+    for name in lab.names:
+        lab.kill(name)
+    lab.up(*(name for name in lab.names if name != late))
+    yield
+    lab.up(late)
+
+
+@contextmanager
+def _freeze(lab: Lab, name: str) -> Iterator[None]:
+    lab.signal(name, signal.SIGSTOP)
+    yield
+    lab.signal(name, signal.SIGCONT)
+
+
+@contextmanager
+def _cut_off(lab: Lab, name: str) -> Iterator[None]:
+    lab.shape(Delay(loss=1), name)
+    yield
+    lab.shape(Delay())
+
+
+@contextmanager
+def _kill_etcd(lab: Lab, name: str) -> Iterator[None]:
+    for process in lab.family(name):
+        with suppress(psutil.Error):
+            if process.name() == "etcd":
+                process.kill()
+    yield
+
+
+@contextmanager
+def _damage(lab: Lab, name: str) -> Iterator[None]:
+    with _kill(lab, name):
+        for blob in (lab.directory / name).glob("runs/*/checkpoints/*.blob"):
+            os.truncate(blob, blob.stat().st_size // 2)
+        yield
+
+
+_FAULTS: dict[str, tuple[Callable[[Lab, str], AbstractContextManager[None]], int]] = {
+    "`kill -9` a node": (_kill, 8),
+    "Freeze a node": (_freeze, 4),
+    "Cut a node off": (_cut_off, 4),
+    "Kill a voter's etcd": (_kill_etcd, 1),
+    "Kill a voter, and damage its checkpoints": (_damage, 2),
+    "Kill all, and start one late": (_kill_all, 1),
+}
+
+
+def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
+    """Three voters and two clients. Two faults in three hit the aggregator."""
+    chance, gate, rounds = random.Random(seed), scratch / "gate", _ROUNDS_A_FAULT * faults + 1
+    gate.touch()
+    config = {"rounds": rounds, "gate": str(gate)}
+    done: Counter[str] = Counter()
+    arguments = ["--app", WITNESS, *run_config(config)]
+    with Lab(scratch / "chaos", arguments, "abc", "de", shaped=True) as lab:
+        lab.up()
+        lab.wait_until(lambda: lab.events("a", "begin"))
+        for number in range(1, faults + 1):
+            (kind,) = chance.choices(list(_FAULTS), [weight for _, weight in _FAULTS.values()])
+            others = "abc" if "voter" in kind else lab.names
+            name = lab.aggregator if chance.random() < 2 / 3 else chance.choice(others)
+            os.truncate(gate, allowed := number * _ROUNDS_A_FAULT)
+            time.sleep(chance.uniform(0, 0.5))
+            print(f"fault {number}, after round {lab.round}: {kind} ({name})", file=sys.stderr)
+            with _FAULTS[kind][0](lab, name):
+                time.sleep(chance.uniform(0, _LONGEST_FAULT_SECONDS))
+            done[kind] += 1
+            # Two voters with damaged copies at once would be beyond what replication promises.
+            if chance.random() > _OVERLAPPING or "damage" in kind or number == faults:
+                lab.wait_until(lambda goal=allowed: lab.round >= goal)  # type: ignore[misc]
+        os.truncate(gate, rounds)
+        statuses = lab.exits()
+    expected = umbel.simulate(WITNESS, 5, run_config=config, out=scratch / "simulated")
+    weights = [RunFolder(lab.directory / n / "runs/default").weights_sha256() for n in lab.names]
+    recorded = {event["round"] for event in lab.everywhere("round")}
+    yield ["Chaos", ""]
+    yield from ([kind, str(done[kind])] for kind in _FAULTS)
+    yield ["Terms", str(len(lab.terms()))]
+    yield ["Rounds that some node saw committed", f"{len(recorded):,} of {rounds:,}"]
+    yield ["Rounds or epochs with two versions, commits out of order", str(len(lab.flaws()))]
+    yield ["Nodes that exit with 0", f"{list(statuses.values()).count(0)} of 5"]
+    yield ["Nodes with the simulator's weights", f"{weights.count(expected.weights_sha256)} of 5"]

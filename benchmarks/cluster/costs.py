@@ -1,0 +1,177 @@
+"""What a cluster costs: the time of a failover, a move and a commit, an idle node, and many."""
+
+import itertools
+import random
+import re
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import umbel
+from benchmarks.cluster.lab import WITNESS, Lab, run_config
+from benchmarks.runners import APP, Workload
+from benchmarks.suites import Table
+from umbel.cluster.demo.proxy import Delay
+from umbel.units import MB
+
+_ENDLESS = 10**6
+_IDLE_SECONDS = 60
+
+
+def failover(data: Path, kills: int = 21) -> Table:
+    """From `kill -9` of the aggregator to the start of the next round, with a PyTorch app."""
+    chance, seconds = random.Random(0), []
+    with Lab(data / "failover", _pytorch("cnn", 2, _ENDLESS, data), "abc", "d") as lab:
+        lab.up()
+        for _ in range(kills):
+            lab.wait_until(lambda: _all_train(lab))
+            time.sleep(chance.uniform(1, 3))
+            term, killed_at = lab.terms()[-1], time.time()
+            lab.kill(term["node"])
+            seconds.append(_next_terms_start(lab, term["epoch"]) - killed_at)
+            lab.up(term["node"])
+    yield ["Failover", "Seconds"]
+    yield [f"From the kill to the next round's start, {kills} kills", _spread(seconds, ".2f")]
+
+
+def moves(data: Path, count: int = 7) -> Table:
+    """From the last commit of an aggregator that has become slow to its successor's first round."""
+    yield ["A planned move", "Seconds"]
+    for rtt_ms, threshold in ((20, "15ms"), (250, "200ms")):
+        seconds = []
+        arguments = [*_pytorch("tiny", 2, _ENDLESS, data), "--move-above", threshold]
+        with Lab(data / f"moves-{rtt_ms}", arguments, "abc", "d", shaped=True) as lab:
+            lab.up()
+            lab.wait_until(lambda: lab.round)
+            for _ in range(count):
+                term = lab.terms()[-1]
+                lab.shape(Delay())
+                lab.shape(Delay(rtt_ms / 1000), term["node"])
+                began = _next_terms_start(lab, term["epoch"])
+                if "moves" not in lab.terms()[-1]["reason"]:
+                    raise RuntimeError(f"this was no planned move: {lab.terms()[-1]}")
+                commits = [c for c in lab.everywhere("commit") if c["epoch"] == term["epoch"]]
+                seconds.append(began - commits[-1]["at"])
+        yield [f"From {rtt_ms} ms away, {count} moves", _spread(seconds, ".2f")]
+
+
+def replication(data: Path) -> Table:
+    """All that lies between two rounds: writing the checkpoint, replicating it, and the commit."""
+    yield ["Replication of `cnn`", "Round, ms", "Of that, replication, ms", "Share"]
+    for nodes, rounds in ((20, 12), (3, 40)):
+        clients = [f"client-{number}" for number in range(nodes - 3)]
+        arguments = [*_pytorch("cnn", nodes, rounds, data), "--wait-for-all", "10min"]
+        with Lab(data / f"replication-{nodes}", arguments, "abc", clients) as lab:
+            lab.up()
+            _require_success(lab)
+        pairs = list(itertools.pairwise(lab.events("a", "round")))[1:]
+        whole = [1000 * (later["at"] - earlier["at"]) for earlier, later in pairs]
+        gaps = [
+            ms - 1000 * later["wall_seconds"] for ms, (_, later) in zip(whole, pairs, strict=True)
+        ]
+        share = f"{sum(gaps) / sum(whole):.1%}"
+        yield [f"{nodes} nodes", _spread(whole, ",.0f"), _spread(gaps, ".0f"), share]
+
+
+def idle(scratch: Path) -> Table:
+    """Three voters and a client, which wait for one more node."""
+    yield ["An idle node", "Node and etcd, MB", "With the app, MB", "CPU, of a core"]
+    apps = {"numpy": WITNESS, "scikit-learn": umbel.new(scratch / "numpy")}
+    apps["PyTorch"] = umbel.new(scratch / "torch", "pytorch")
+    for label, app in apps.items():
+        arguments = ["--app", app, "--wait-for-all", "1h"]
+        with Lab(scratch / f"idle-{label}", arguments, "abc", "de") as lab:
+            lab.up(*"abcd")
+            lab.wait_until(lambda: all("waiting for e" in lab.printed(name) for name in "abcd"))
+            before = {name: _cpu_seconds(lab.family(name)) for name in "abd"}
+            time.sleep(_IDLE_SECONDS)
+            for name, role in zip("abd", ("aggregator", "voter", "client"), strict=True):
+                node, *rest = family = lab.family(name)
+                load = (_cpu_seconds(family) - before[name]) / _IDLE_SECONDS
+                own = _held_bytes([node, *(p for p in rest if p.name() == "etcd")])
+                sizes = (f"{size / MB:.0f}" for size in (own, _held_bytes(family)))
+                yield [f"{label}, {role}", *sizes, f"{load:.1%}"]
+
+
+def fifty(scratch: Path, rounds: int = 30) -> Table:
+    """Five voters and 45 clients, all of which train and evaluate in every round."""
+    config = {"rounds": rounds, "nodes": 50}
+    arguments = ["--app", WITNESS, *run_config(config), "--wait-for-all", "10min"]
+    with Lab(scratch / "fifty", arguments, "abcde", [f"n{n}" for n in range(45)]) as lab:
+        began = time.time()
+        lab.up()
+        _require_success(lab)
+    ends = [event["at"] for event in lab.events(lab.aggregator, "round")]
+    simulated = umbel.simulate(WITNESS, 50, run_config=config, out=scratch / "fifty-simulated")
+    is_same = lab.everywhere("end")[0]["weights"] == simulated.weights_sha256
+    yield ["50 nodes", ""]
+    yield ["From their start to the first commit, s", f"{ends[0] - began:.0f}"]
+    yield ["A round, s", _spread([b - a for a, b in itertools.pairwise(ends)], ".2f")]
+    yield ["Terms", str(len(lab.terms()))]
+    yield ["The simulator's weights", "yes" if is_same else "no"]
+
+
+def far(scratch: Path, rounds: int = 200) -> Table:
+    """Round trips of 250 ms, with a jitter of 30 ms, and 1% of the packets lost."""
+    arguments = ["--app", WITNESS, *run_config({"rounds": rounds, "nodes": 4})]
+    with Lab(scratch / "far", arguments, "abc", "d", shaped=True) as lab:
+        lab.shape(Delay(0.25, 0.03, 0.01))
+        lab.up()
+        _require_success(lab)
+    ends = [event["at"] for event in lab.events(lab.aggregator, "round")]
+    yield ["250 ms, jitter and 1% loss", ""]
+    yield ["A round, s", _spread([b - a for a, b in itertools.pairwise(ends)], ".2f")]
+    yield [f"Terms in {rounds} rounds", str(len(lab.terms()))]
+
+
+def _pytorch(workload: str, per_round: int, rounds: int, data: Path) -> list[object]:
+    config = Workload(workload, per_round, per_round, data, rounds).run_config(data)
+    return ["--app", APP, *run_config(config)]
+
+
+def _all_train(lab: Lab) -> bool:
+    status = umbel.cluster_status(lab.directory / "d")
+    return (
+        status.state == "training" and status.round > 0 and all(n.is_online for n in status.nodes)
+    )
+
+
+def _next_terms_start(lab: Lab, epoch: int) -> float:
+    """The start of the first round that a later term commits. Writing its checkpoint counts too."""
+
+    def commits() -> list[dict[str, Any]]:
+        return [commit for commit in lab.everywhere("commit") if commit["epoch"] > epoch]
+
+    lab.wait_until(commits)
+    commit = commits()[0]
+    lab.wait_until(lambda: lab.round >= commit["round"])
+    finished = next(e for e in lab.everywhere("round") if e["round"] == commit["round"])
+    return float(commit["at"] - commit["seconds"] - finished["wall_seconds"])
+
+
+def _require_success(lab: Lab) -> None:
+    if failed := [name for name, status in lab.exits(seconds=1800).items() if status]:
+        raise RuntimeError(lab.printed(failed[0]))
+
+
+def _cpu_seconds(family: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in family)
+
+
+def _held_bytes(family: Sequence[psutil.Process]) -> int:
+    """As on a machine of its own: a library counts in full, but once."""
+    own_bytes, files = 0, dict[str, int]()
+    for process in family:
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        own_bytes += 1024 * int(re.findall(r"Pss_Anon: +(\d+)", rollup)[0])
+        for mapping in process.memory_maps():
+            files[mapping.path] = max(files.get(mapping.path, 0), mapping.rss - mapping.anonymous)
+    return own_bytes + sum(files.values())
+
+
+def _spread(values: Sequence[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
