@@ -191,3 +191,39 @@ def test_node_runs_from_python_and_returns_the_weights(make_app, tmp_path):
     weights = umbel.run_node(node.folder, app.path, observer=app.heard)
     assert "a aggregates" in app.heard.notices
     assert (weights.round, weights.weights_sha256) == (2, app.simulate(1).weights_sha256)
+
+
+@pytest.mark.parametrize("way", ["opacus", "--no-seed"])
+def test_worker_that_is_replaced_draws_no_noise_again(make_app, pair, way):
+    train = """
+        if context.run_config["fraction"] < 1:
+            import opacus
+        note("noise", np.random.rand() if "opacus" in sys.modules else NOISE.random())
+        if round == 2: os.kill(os.getpid(), signal.SIGKILL)
+    """
+    app = make_app(top="NOISE = np.random.default_rng()", train=train)
+    (app.path / "opacus.py").touch()
+    lab = pair(app, flags=["--run-config", "fraction=0.99"] if way == "opacus" else [way])
+    for run in ("one", "two"):
+        lab.up(flags=["--run", run])
+        assert lab.exits() == {"a": 0, "b": 0}
+    assert len(set(app.notes("noise"))) == len(app.notes("noise")) >= 6
+
+
+def test_own_loop_goes_on_to_a_new_round_with_calls_still_open(make_app, pair):
+    main = """
+        ids = [i for n in range(1, 30) for i in grid.push_messages(ask(grid, group_id=str(n)))]
+        replies = []
+        wait_until(lambda: replies.extend(grid.pull_messages(ids)) or len(replies) == len(ids))
+        note("clients", sorted({reply["client"] for reply in describe(replies)}))
+    """
+    lab = pair(make_app(main=main))
+    lab.up()
+    assert lab.exits() == {"a": 0, "b": 0}
+    assert lab.app.notes("clients") == [[0, 1]]
+
+
+def test_failure_at_the_first_step_is_news_to_nodes_that_retry(make_app, pair):
+    lab = pair(make_app(main="raise ValueError('at once')"), flags=["--retry"])
+    lab.up()
+    assert lab.exits() == {"a": 1, "b": 1}

@@ -2,13 +2,18 @@
 
 import random
 import signal
+import socket
+import threading
+from contextlib import suppress
 
 import pytest
 
 import umbel
 from tests.apps import is_running
 from tests.cluster.labs import telltale
+from umbel.cluster.demo.local import free_ports
 from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.membership.folder import NodeFolder
 
 DOWN = Delay(loss=1)
 
@@ -49,10 +54,8 @@ def test_all_nodes_are_killed_and_one_comes_back_late(make_app, make_lab):
 
     lab.up(*others)
     lab.run_to(6)
+    lab.wait_until(lambda: late not in lab.view(lab.aggregator).table.online)
     lab.up(late)
-    lab.wait_until(
-        lambda: all(n.is_online for n in umbel.cluster_status(lab.directory / late).nodes)
-    )
     lab.wait_until(lambda: late in lab.view(lab.aggregator).table.online)
     lab.finish()
     assert [n for n in lab.app.notes("aggregated") if n != 4] == [1, 2, 3, 5, 6, 7, 8, 9]
@@ -203,3 +206,64 @@ def test_stopped_aggregator_gives_up_its_role_at_once_and_leaves_no_process(make
     lab.wait_until(lambda: not any(is_running(process.pid) for process in family))
     lab.run_to(3)
     assert "give the same command" in lab.printed("a")
+
+
+def test_aggregator_that_cannot_store_a_reply_gives_the_role_to_another(make_app, make_lab):
+    app = make_app(
+        main="FedAvg(1.0, 0.0, min_available_nodes=2).start(grid, model(), 1)",
+        train="weights = np.zeros(3 * MB)",
+    )
+    lab = make_lab(app, ledger="sqlite", flags=["--no-aggregator-training", "--linger", 0])
+    lab.start("a", *lab.arguments, prefix=["prlimit", "--fsize=10000000"])  # as a full disk
+    lab.up("b", "c")
+    lab.wait_until(lambda: len(lab.terms()) > 1)
+    assert "this node gives up the role: cannot write" in lab.printed("a")
+
+
+def test_client_whose_connection_was_forgotten_by_a_router_dials_again(make_app, make_lab):
+    lab = make_lab(telltale(make_app, needs=2), "a", "b", ledger="sqlite")
+    # A router that forgets drops its far side, and resets the near one when that next sends.
+    with Router(NodeFolder(lab.directory / "a")) as router:
+        lab.allow(1)
+        lab.up()
+        lab.run_to(1)
+        router.forget()
+        assert lab.finish() == lab.simulated()
+
+
+class Router:
+    def __init__(self, folder):
+        self._target = ("127.0.0.1", next(free_ports()))
+        with (folder.path / "node.toml").open("a") as settings:
+            settings.write(f'listen = "127.0.0.1:{self._target[1]}"\n')
+        self._listener = socket.create_server(folder.me.address)
+        self._far_sides = []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def forget(self):
+        for far in list(self._far_sides):
+            with suppress(OSError):
+                far.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                threading.Thread(target=self._connect, args=[near], daemon=True).start()
+
+    def _connect(self, near):
+        with suppress(OSError), near, socket.create_connection(self._target) as far:
+            self._far_sides.append(far)
+            threading.Thread(target=self._copy, args=[far, near], daemon=True).start()
+            self._copy(near, far)
+
+    def _copy(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)

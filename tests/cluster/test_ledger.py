@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, closing, suppress
 
 import pytest
 
 import umbel
 from umbel.cluster.book import Book, FencedError
 from umbel.cluster.demo.local import free_ports
+from umbel.cluster.demo.proxy import Delay, Proxy
 from umbel.cluster.ledger.base import Put, UnavailableError
 from umbel.cluster.ledger.opening import open_ledger
 from umbel.cluster.manifest import Manifest
@@ -190,6 +191,33 @@ async def test_commit_may_be_tried_twice_but_never_lands_after_a_later_one(one, 
         await book.commit(held, commit(1, 1), 0)
     assert await claim(Book(other, "run"), "b", 2, before) is None  # it would miss two rounds
     assert (await book.read()).commit.number == 2
+
+
+def test_watch_turns_from_an_endpoint_that_has_gone_silent(running_etcd, tmp_path):
+    options, port = as_external(running_etcd), next(free_ports())
+    proxy = Proxy({port: ("etcd", running_etcd.listen.port + 1)}, lambda _: "voter")
+    options["etcd"] = [f"https://127.0.0.1:{port}", options["etcd"]]
+    (node,) = umbel.init_cluster(tmp_path / "c", {"a": "127.0.0.1:1"}, lease=2, **options)
+
+    @contract
+    async def scenario(one, other):
+        pages = asyncio.Queue()
+
+        async def cut_and_claim():
+            await pages.get()
+            await claim(Book(other, "run"), "a", 1)
+            await pages.get()
+            proxy.links["voter", "etcd"] = Delay(loss=1)
+            with pytest.raises(UnavailableError):
+                await other.read()
+            await claim(Book(other, "run"), "b", 2)
+            while (await pages.get()).term.node != "b":
+                pass
+
+        await race(cut_and_claim(), Book(one, "run").follow(pages.put_nowait, print))
+
+    with closing(proxy):
+        scenario(NodeFolder(node.folder))
 
 
 def test_cluster_trains_on_an_etcd_that_the_user_runs(running_etcd, make_app, make_lab):

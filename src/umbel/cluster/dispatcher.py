@@ -11,6 +11,7 @@ from umbel.cluster.prober import Prober
 from umbel.cluster.transport.protocol import Outcome, Receipt, Subscription, Trouble
 from umbel.cluster.transport.server import RefusedError
 from umbel.cluster.transport.transfers import BrokenTransferError
+from umbel.errors import DiskError
 from umbel.units import format_bytes
 
 NOT_AGGREGATOR = "it is not the aggregator of that epoch"
@@ -21,6 +22,7 @@ class Dispatcher:
 
     def __init__(self, outlook: Outlook, prober: Prober, epoch: int) -> None:
         self.on_reply: Callable[[Replied], None] = lambda replied: None
+        self.disk_error: DiskError | None = None
         self._outlook = outlook
         self._prober = prober
         self._epoch = epoch
@@ -100,13 +102,24 @@ class Dispatcher:
         if outcome.size_bytes > (limit := outlook.folder.settings.message_limit_bytes):
             reason = too_large(client, "reply", outcome.size_bytes, limit, outlook.me)
             outcome = Outcome(epoch=outcome.epoch, id=outcome.id, trouble=reason)
-        path = outlook.home.new_spool_file()
+        path = outlook.home.new_spool_file("term")
         try:
             received = await outlook.transfers.receive(
                 wanted_chunks(), outcome.size_bytes, path, is_kept=False
             )
         except BrokenTransferError as error:
             raise RefusedError(str(error)) from None
+        except DiskError as error:
+            self.disk_error = error
+            outlook.changes.notify()
+            raise
+        # At once, or a client that reconnects now would run the call again, and replace its state.
+        if (
+            (call := self._calls.get(client.partition))
+            and call.order
+            and call.order.id == outcome.id
+        ):
+            del self._calls[client.partition]
         self.on_reply(Replied(client.partition, outcome, path))
         return Receipt(seconds=received.seconds)
 

@@ -43,9 +43,9 @@ class Home:
         """Remove the messages."""
         shutil.rmtree(self.spool, ignore_errors=True)
 
-    def new_spool_file(self) -> Path:
+    def new_spool_file(self, owner: str = "node") -> Path:
         """A name for something that is on its way."""
-        return self.spool / f"node-{next(self._numbers)}"
+        return self.spool / f"{owner}-{next(self._numbers)}"
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
         """Record that something happened."""

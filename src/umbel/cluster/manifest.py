@@ -9,6 +9,7 @@ from typing import Self
 
 from umbel.cluster.record import Record
 from umbel.cluster.settings import Settings
+from umbel.flower.project import Project
 from umbel.flower.sources import source_hashes
 from umbel.units import format_some
 
@@ -45,7 +46,7 @@ class Manifest(Record):
         }
         return cls(
             run=settings.run,
-            sources={name: h[:_HASH_DIGITS] for name, h in source_hashes(project.directory)},
+            sources=hashes_of(project),
             shared=_in_words(shared),
             rules=_in_words({f"--{key.replace('_', '-')}": v for key, v in rules.items()}),
         )
@@ -86,6 +87,11 @@ class Manifest(Record):
         """All that differs, in words."""
         settings = self.other_settings(other, there, with_rules=with_rules)
         return format_some(settings + self.other_code(other, there))
+
+
+def hashes_of(project: Project) -> dict[str, str]:
+    """Those of the app's Python files, as they are now."""
+    return {name: digest[:_HASH_DIGITS] for name, digest in source_hashes(project.directory)}
 
 
 def _in_words(values: Mapping[str, object]) -> dict[str, str]:

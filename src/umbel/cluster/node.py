@@ -27,7 +27,7 @@ from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import Nothing
 from umbel.cluster.transport.server import REVOKED, Server
 from umbel.cluster.voter import Voter
-from umbel.cluster.weights import fetch_weights, send_weights
+from umbel.cluster.weights import WeightsDesk, fetch_weights
 from umbel.errors import InputError, RunError
 from umbel.profiling.machine import usable_cores
 from umbel.runs.disk import writing
@@ -61,6 +61,7 @@ class _Node:
     def __init__(self, outlook: Outlook) -> None:
         self._outlook = outlook
         self._prober = Prober(outlook)
+        self._desk = WeightsDesk(outlook.home, outlook.transfers)
         self._voter: Voter | None = None
         self._trainer: Trainer | None = None
         self._fetch_problem: str | None = None
@@ -99,7 +100,8 @@ class _Node:
         ledger, member = open_ledger(folder) if outlook.me.is_voter else (None, None)
         if ledger:
             stack.push_async_callback(ledger.close)
-        host, engine = Host(Setup(outlook.settings, outlook.home, outlook.me.partition)), None
+        setup = Setup(outlook.settings, outlook.home, outlook.me.partition)
+        host, engine = Host(setup, outlook.manifest.sources), None
         stack.callback(host.close)
         if not outlook.view.ending:
             self._trainer = Trainer(outlook, prober, host, await host.spawn("worker"))
@@ -129,7 +131,7 @@ class _Node:
         return self._outlook.view
 
     def _weights(self, _sender: Member, _request: Nothing) -> AsyncGenerator[bytes, None]:
-        return send_weights(self._outlook.home, self._outlook.view, self._outlook.transfers)
+        return self._desk.send(self._outlook.view)
 
     async def _take_part(self) -> None:
         outlook = self._outlook

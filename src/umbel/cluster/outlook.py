@@ -1,7 +1,7 @@
 """What a running node knows, and the one place where news comes in."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from umbel.cluster.home import Home
@@ -63,10 +63,11 @@ class Outlook:
             self._peers[member.serial] = Peer(member, self.folder.credentials, at)
         return self._peers[member.serial]
 
-    async def hang_up(self) -> None:
-        """Close all connections."""
+    async def hang_up(self, members: Collection[Member] | None = None) -> None:
+        """Close the connections to some nodes, or to all."""
         for peer in list(self._peers.values()):
-            await peer.hang_up()
+            if members is None or peer.member in members:
+                await peer.hang_up()
 
     def update(self, **fields: Any) -> None:
         """Change the view, and keep it on disk."""
@@ -98,7 +99,7 @@ class Outlook:
         if not ending or self.view.ending or ending.epoch < self.epoch:
             return
         if ending.error and self.settings.retry:
-            self._retried_epoch = self._retried_epoch or ending.epoch
+            self._retried_epoch = self._retried_epoch or (-1 if ending.is_retried else ending.epoch)
             if ending.epoch <= self._retried_epoch:
                 return
         self.update(ending=ending, round=ending.round, informed=())

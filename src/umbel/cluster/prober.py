@@ -53,6 +53,7 @@ class Prober:
                 raise RunError(REVOKED)
             for name in self.echoes.keys() - {member.name for member in roster.members}:
                 del self.echoes[name]
+            await outlook.hang_up(roster.revoked)
             is_amended = outlook.changes.until(lambda old=roster: outlook.roster is not old)  # type: ignore[misc]
             await race(is_amended, *map(self._keep_probing, self._targets()))
 

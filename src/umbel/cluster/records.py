@@ -58,6 +58,8 @@ class Ending(Record):
     round: Count
     error: str | None = None
     is_bad_input: bool = False
+    is_retried: bool = False
+    """Whether its aggregator had --retry, so that it cannot be what that flag has meant."""
     weights: Sha256 | None = None
     weights_bytes: Count = 0
 

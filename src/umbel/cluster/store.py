@@ -50,7 +50,8 @@ class Store:
 
     async def hold(self, blobs: Mapping[str, int], sources: Collection[Member]) -> bool:
         """Fetch those that are missing or damaged, and say whether all are on this disk now."""
-        for name, size_bytes in blobs.items():
+        # The small ones first: by the time that a model has come, its sources may have pruned them.
+        for name, size_bytes in sorted(blobs.items(), key=lambda blob: blob[1]):
             if self._checked.get(name) == self._stamp(name):
                 continue
             while self._fetching and not self._fetching.done():

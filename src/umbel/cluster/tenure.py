@@ -18,7 +18,7 @@ from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import MOST_TEXT, OFFER, Offer
-from umbel.errors import DiskError, InputError, UmbelError
+from umbel.errors import DiskError, InputError, RunError, UmbelError
 from umbel.runs.events import Failure, Notice
 from umbel.units import format_seconds, format_some
 
@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 _RENEWALS_A_LEASE = 4
 _GRACE_LEASES = 3  # for a client that drops its connection to come back to its call
 _MOST_CRASHES = 3
+_MOST_COMMIT_BYTES = 1 << 20  # etcd takes requests of 1.5 MiB
 _TABLE_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 
@@ -45,6 +46,7 @@ class Tenure:
         self.dispatcher = Dispatcher(self._outlook, self._prober, claim.term.epoch)
         self.dispatcher.on_reply = engine.send
         self.waiting: str | None = None
+        self.ledger_trouble: str | None = None
         self._survey = Survey(self._outlook, self._prober, self.dispatcher)
         self._has_begun = False
         self._last, self._revision = claim.page.commit, claim.page.revision_of("commit")
@@ -82,10 +84,17 @@ class Tenure:
         self._has_begun = True
         outlook.log("begin", {"epoch": self._claim.term.epoch, "round": checkpoint.round + 1})
         try:
-            while await self._handle(await self._engine.receive()):
-                pass
+            is_full = outlook.changes.until(lambda: self.dispatcher.disk_error)
+            if full := await race(self._heed_engine(), is_full):
+                raise full
         except (DiedError, DiskError) as error:
             await self._crashed(str(error))
+        except RunError as error:
+            await self._end(error=str(error))
+
+    async def _heed_engine(self) -> None:
+        while await self._handle(await self._engine.receive()):
+            pass
 
     async def _gather(self, page: Page) -> None:
         """Give the clients time to find this aggregator, or a round is left to the quick."""
@@ -155,7 +164,12 @@ class Tenure:
             holders=holders,
             checkpoint=checkpoint.model_copy(update={"blobs": blobs}),
         )
-        self._revision = await _insist(
+        if len(commit.encode()) > _MOST_COMMIT_BYTES:
+            raise RunError(
+                f"the app has called Strategy.start {len(checkpoint.heads):,} times, and the ledger "
+                "cannot hold a checkpoint of each; give one call more rounds"
+            )
+        self._revision = await self._insist(
             partial(self._book.commit, self._claim, commit, self._revision)
         )
         self._last, self._crashes = commit, 0
@@ -200,6 +214,7 @@ class Tenure:
                 "epoch": self._claim.term.epoch,
                 "node": self._outlook.me.name,
                 "round": self._last.checkpoint.round if self._last else 0,
+                "is_retried": self._outlook.settings.retry,
                 **fields,
             }
         )
@@ -234,15 +249,19 @@ class Tenure:
         self._outlook.update(table=table)
 
     async def _record(self, key: str, value: bytes) -> None:
-        await _insist(partial(self._book.record, self._claim, key, value))
+        await self._insist(partial(self._book.record, self._claim, key, value))
 
-
-async def _insist(step: Callable[[], Awaitable[_T]]) -> _T:
-    """Try until the ledger answers. If that takes too long, the lease ends the term."""
-    while True:
-        with suppress(UnavailableError):
-            return await step()
-        await asyncio.sleep(_RETRY_SECONDS)
+    async def _insist(self, step: Callable[[], Awaitable[_T]]) -> _T:
+        """Try until the ledger answers. If it is out of reach, the lease ends the term."""
+        try:
+            while True:
+                try:
+                    return await step()
+                except UnavailableError as error:
+                    self.ledger_trouble = str(error)
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self.ledger_trouble = None
 
 
 def _abridged(text: str) -> str:

@@ -166,7 +166,7 @@ class Trainer:
             is_new = trouble.place not in self._places
             self._places.add(trouble.place or "")
             failure = Failure(
-                round=outlook.view.round + 1,
+                round=order.round,
                 client=outlook.me.partition,
                 message_type=order.message_type,
                 cause=trouble.cause,

@@ -79,8 +79,8 @@ class Voter:
         """What keeps this voter from a majority, or from its next round."""
         if lack := self._lack_of_voters():
             return lack
-        if self._trouble:
-            return f"for the ledger ({self._trouble})"
+        if trouble := self._trouble or (self._tenure and self._tenure.ledger_trouble):
+            return f"for the ledger ({trouble})"
         return self.replicas.waiting or (self._tenure.waiting if self._tenure else None)
 
     def _lack_of_voters(self) -> str | None:
@@ -194,8 +194,8 @@ class Voter:
             outlook.update(is_aggregator=False)
             tenure.dispatcher.close()
             await engine.kill()
-            for path in outlook.home.spool.glob("engine-*"):
-                path.unlink()
+            for path in outlook.home.spool.glob("term-*"):
+                path.unlink(missing_ok=True)
             with suppress(UnavailableError, TimeoutError):
                 await asyncio.wait_for(self.book.ledger.release(claim.lease), _RELEASE_SECONDS)
 

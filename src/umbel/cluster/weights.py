@@ -40,12 +40,25 @@ def open_weights(home: Home, view: View) -> tuple[File, BinaryIO]:
     return File(size_bytes=size_bytes, round=view.model.round, sha256=_hash(file)), file
 
 
-async def send_weights(home: Home, view: View, transfers: Transfers) -> AsyncGenerator[bytes, None]:
-    """Serve them."""
-    head, file = await asyncio.to_thread(open_weights, home, view)
-    with file:
+class WeightsDesk:
+    """Serves them. They are made ready once for all who ask, so that no client can tie it up."""
+
+    def __init__(self, home: Home, transfers: Transfers) -> None:
+        self._home = home
+        self._transfers = transfers
+        self._ready: asyncio.Task[tuple[File, BinaryIO]] | None = None
+        self._source: object = None
+
+    async def send(self, view: View) -> AsyncGenerator[bytes, None]:
+        """The weights that a view names."""
+        while self._ready and not self._ready.done():
+            await asyncio.wait([self._ready])
+        if not self._ready or self._ready.exception() or self._source != (view.ending, view.model):
+            self._source = view.ending, view.model
+            self._ready = asyncio.create_task(asyncio.to_thread(open_weights, self._home, view))
+        head, file = await asyncio.shield(self._ready)  # it closes when its last sender ends
         yield head.encode()
-        async with aclosing(transfers.chunks(file)) as chunks:
+        async with aclosing(self._transfers.chunks(file)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -7,6 +7,8 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from importlib.abc import MetaPathFinder
+from importlib.machinery import PathFinder
 from typing import Any
 
 from flwr.client.mod import LocalDpMod as LegacyLocalDpMod
@@ -106,9 +108,19 @@ def watch_for_local_privacy() -> None:
 
 
 def watch_for_noise(hear: Callable[[], object]) -> None:
-    """Call `hear` whenever the app makes one of Flower's parts for differential privacy."""
+    """Call `hear` whenever the app makes one of Flower's parts for privacy, or imports Opacus."""
+    sys.meta_path.insert(0, _OpacusWatch(hear))
     legacy = [v for name, v in vars(legacy_strategies).items() if name.startswith(_LEGACY_WRAPPERS)]
     _before_each((LocalDpMod, LegacyLocalDpMod, *_WRAPPERS, *legacy), hear)
+
+
+class _OpacusWatch(MetaPathFinder):
+    def __init__(self, hear: Callable[[], object]) -> None:
+        self._hear = hear
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name == "opacus" and PathFinder.find_spec(name):
+            self._hear()
 
 
 def _before_each(kinds: Iterable[Any], hear: Callable[[], object]) -> None:
@@ -127,7 +139,7 @@ def central_privacy(strategy: object) -> Any | None:
     return next((layer for layer in layers(strategy) if isinstance(layer, _WRAPPERS)), None)
 
 
-def privacy_of(strategy: object = None) -> str | None:
+def privacy_of(strategy: object) -> str | None:
     """The name of what gives the app differential privacy, if that can be seen."""
     if wrapper := central_privacy(strategy):
         return type(wrapper).__name__

@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.flower.replies import size_of
 from umbel.flower.sampling import steering
+from umbel.flower.seeding import uses_system_entropy
 from umbel.flower.state import State
 from umbel.flower.strategies import central_privacy, least_nodes, privacy_of
 from umbel.rounds.exchange import Exchange
@@ -118,7 +119,7 @@ class RoundLoop:
                     call.train(number)
                     # Two noisy models from one round would give the noise away, so a model that
                     # has been sent out is never trained again.
-                    if keeper and privacy_of(strategy):
+                    if keeper and (privacy_of(strategy) or uses_system_entropy()):
                         keeper.commit(number, None)
                 call.evaluate(number)
                 self.selector.warn_of_unused_data(is_last_round=number == num_rounds)

@@ -105,6 +105,11 @@ class Courier:
         self._readers: Counter[Path] = Counter()
         self._spill = spill.SpillFile(setup.home.spool)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any call is open."""
+        return bool(self._readers)
+
     def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
         """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
         settings, sendings = self._setup.settings, sendings_of(messages)
@@ -113,7 +118,7 @@ class Courier:
             self._tracker.notify(f"{OWN_LOOP}, so it starts over if the aggregator is lost")
         files = {}
         for key, content in {id(m.content): m.content for m in messages}.items():
-            path = self._setup.home.spool / f"engine-{self._begin.epoch}-{next(self._ids)}"
+            path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
             files[key] = path, write_message(path, wire.encode(content))
         number, turns = self._tracker.sent(sendings)
         cutoff = getattr(self.watched, "cutoff", None)
@@ -185,6 +190,7 @@ class Courier:
         order = Order(
             epoch=self._begin.epoch,
             id=errand.id,
+            round=errand.round,
             size_bytes=errand.size_bytes,
             message_id=metadata.message_id,
             message_type=metadata.message_type,

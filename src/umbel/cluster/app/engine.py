@@ -2,12 +2,13 @@
 
 import queue
 import secrets
-import select
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flwr.serverapp.strategy import Result, Strategy
@@ -28,8 +29,8 @@ from umbel.cluster.app.notes import (
 from umbel.cluster.app.shelf import LedgerShelf
 from umbel.errors import DiskError, UmbelError
 from umbel.flower.loading import load_function, load_server_app
-from umbel.flower.seeding import use_system_entropy, uses_system_entropy
-from umbel.flower.strategies import fairness_key, privacy_of
+from umbel.flower.seeding import uses_system_entropy
+from umbel.flower.strategies import fairness_key
 from umbel.flower.weights import to_safetensors
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.stage import Stage
@@ -52,6 +53,7 @@ class Engine:
         self._setup = setup
         settings = setup.settings
         self._answers: queue.SimpleQueue[GoOn] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[Replied | Scene | None] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self._network = RealNetwork(setup.partition, self._tell, self._ask)
         self._tracker = RoundTracker(self._report, self._network)
@@ -73,10 +75,11 @@ class Engine:
             self._score = load_function(settings.project, settings.rules.score, "--score")
         line.send(Ready())
         begin: Begin = line.receive()
-        courier = Courier(self._setup, begin, self._tracker, line.send)
+        courier = Courier(self._setup, begin, self._tracker, self._dispatch)
         self._shelf = LedgerShelf(begin.checkpoint, courier.states, self._ask)
         self._network.connect(courier)
-        threading.Thread(target=self._listen, args=[courier], daemon=True).start()
+        for job in (self._listen, partial(self._deliver, courier)):
+            threading.Thread(target=job, daemon=True).start()
         word: object
         try:
             self._stage.play(server_app, NodeGrid(settings.project, self._network, self._tracker))
@@ -89,15 +92,13 @@ class Engine:
         line.send(word)
 
     def _start(self, strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
-        if privacy_of(strategy):
-            use_system_entropy()
         self._loop = self._loop or self._new_loop(strategy)
         return self._loop.start(strategy, *args, **kwargs)
 
     def _new_loop(self, strategy: Strategy) -> RoundLoop:
         settings = self._setup.settings
         rules, is_secret = settings.rules, uses_system_entropy()
-        if not (settings.is_select_given or privacy_of(strategy) or fairness_key(strategy)):
+        if not (settings.is_select_given or is_secret or fairness_key(strategy)):
             rules = replace(rules, select="utility")
         loop = RoundLoop(
             rules,
@@ -113,32 +114,39 @@ class Engine:
         self._network.while_waiting = loop.placement.review
         return loop
 
-    def _listen(self, courier: Courier) -> None:
+    def _listen(self) -> None:
+        """It takes no lock, since the thread that waits for a `GoOn` may hold any."""
+        with suppress(EOFError, ConnectionError):
+            while True:
+                note = self._line.receive()
+                (self._answers if isinstance(note, GoOn) else self._news).put(note)
+        kill_own_group()
+
+    def _deliver(self, courier: Courier) -> None:
         try:
             next_tick = 0.0
             while True:
-                if select.select([self._line.socket], [], [], _TICK_SECONDS)[0]:
-                    match note := self._line.receive():
-                        case Replied():
-                            courier.deliver(note)
-                        case Scene():
-                            courier.see(note)
-                        case GoOn():
-                            self._answers.put(note)
+                with suppress(queue.Empty):
+                    note = self._news.get(timeout=_TICK_SECONDS if courier.is_busy else None)
+                    if isinstance(note, Replied):
+                        courier.deliver(note)
+                    elif note:
+                        courier.see(note)
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS / 2
                     courier.give_up_on_the_late()
-        except (EOFError, ConnectionError):
-            pass
         except Exception as error:  # the app's thread would wait for ever
             self._tell(Unfit(str(error) if isinstance(error, UmbelError) else repr(error)))
-        kill_own_group()
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
             self._shelf.note(event)
         elif isinstance(event, Notice | Failure):
             self._tell(event)
+
+    def _dispatch(self, note: object) -> None:
+        self._tell(note)
+        self._news.put(None)  # there is a time to keep now
 
     def _tell(self, note: object) -> None:
         self._line.send(note)

@@ -24,6 +24,7 @@ from umbel.flower.seeding import (
     restore_random_state,
     seed_everything,
     use_system_entropy,
+    uses_system_entropy,
 )
 from umbel.flower.strategies import watch_for_noise
 from umbel.workers.forkability import obstacle_to_fork
@@ -42,10 +43,10 @@ def main(control_fd: int, lifeline: int) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     control = Line(control_fd)
     keep_from_children(control_fd)
-    setup, preloads = control.receive()
+    setup, (preloads, is_secret) = control.receive()
     engine = Engine(setup)
     watch_for_noise(use_system_entropy)
-    if setup.settings.seed is None:
+    if is_secret:
         use_system_entropy()
     load = partial(_load, setup)
     try:
@@ -54,7 +55,9 @@ def main(control_fd: int, lifeline: int) -> None:
         control.send(error)
         return
     finish_importing()
-    control.send(Ready(may_fork=not obstacle))
+    # Each fork would repeat the draws of a generator that the import has made.
+    is_secret = uses_system_entropy()
+    control.send(Ready(may_fork=not (obstacle or is_secret), is_secret=is_secret))
     prepare: Callable[[], None] | None = None if preloads else load
     with suppress(EOFError, OSError):
         while True:

@@ -28,6 +28,9 @@ class Ready(NamedTuple):
     """The app is imported. If it cannot be, its error is sent in place of this."""
 
     may_fork: bool = True
+    """If not, each process imports the app for itself."""
+    is_secret: bool = False
+    """Whether nothing may be seeded."""
 
 
 class Work(NamedTuple):

@@ -6,11 +6,14 @@ import pickle
 import signal
 import socket
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
 from umbel.cluster.app.notes import LENGTH, Line, Ready, Setup, frame
+from umbel.cluster.manifest import hashes_of
 from umbel.errors import RunError, UmbelError
+from umbel.units import format_some
 from umbel.workers.environment import app_environment
 from umbel.workers.processes import describe_exit, kill_group, start_python
 
@@ -24,14 +27,24 @@ class DiedError(RunError):
 class Host:
     """The process from which the others are forked. It is replaced if it dies."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, sources: Mapping[str, str]) -> None:
         self._setup = setup
-        self._preloads = True
+        self._sources = sources
+        self._way = (
+            Ready(may_fork=False, is_secret=True) if setup.settings.seed is None else Ready()
+        )
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = asyncio.Lock()
 
     async def spawn(self, role: Role) -> "Child":
         """Start a process, and wait until it has imported its part of the app."""
+        present = hashes_of(self._setup.settings.project)
+        if changed := [
+            name for name, digest in self._sources.items() if present.get(name) != digest
+        ]:
+            raise RunError(
+                f"{format_some(changed)} has changed while this node ran; start it again"
+            )
         ours, theirs = socket.socketpair()
         their_lifeline, lifeline = os.pipe()
         child = Child(self, lifeline, *await asyncio.open_unix_connection(sock=ours))
@@ -92,12 +105,12 @@ class Host:
                 env=app_environment(os.environ, self._setup.settings.threads),
                 process_group=0,
             )
-        self._line.send((self._setup, self._preloads))
+        self._line.send((self._setup, self._way))
         word: Ready | UmbelError = await asyncio.to_thread(self._line.receive)
         if isinstance(word, UmbelError):
             raise word
-        if not word.may_fork:
-            self._preloads = False  # each process then imports the app for itself
+        if self._way.may_fork and not word.may_fork:
+            self._way = word
             await self._start()
 
 

@@ -17,7 +17,6 @@ from umbel.flower.codec import Packed, pack, unpack
 from umbel.flower.identity import client_context
 from umbel.flower.replies import examples_in
 from umbel.flower.seeding import use_system_entropy
-from umbel.flower.strategies import privacy_of
 from umbel.profiling.monitor import Monitor
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
@@ -61,7 +60,7 @@ class _Worker:
 
     def _do(self, work: Work) -> Worked:
         order, setup = work.order, self._setup
-        if order.seed_key is None or privacy_of():
+        if order.seed_key is None:
             use_system_entropy()
         context = client_context(setup.settings.project, setup.partition, order.partitions)
         config = {**context.node_config, **setup.settings.node_config}

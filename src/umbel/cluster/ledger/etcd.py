@@ -4,8 +4,8 @@ import json
 import math
 import ssl
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +13,7 @@ import httpx
 
 from umbel.cluster.ledger.base import Entry, Put, Snapshot, UnavailableError
 
+_QUIET_TIMEOUTS = 5
 _NOT_FOUND = 5  # gRPC's code, which etcd gives for a lease that has ended
 # Without this, a member that is cut off lets a watch hang for ever, and a write for 7 s.
 _NEEDS_LEADER = {"Grpc-Metadata-Hasleader": "true"}
@@ -58,19 +59,13 @@ class EtcdLedger:
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """The present snapshot, and then that of each later revision."""
-        yield (snapshot := await self.read())
-        request = {"create_request": self._range | {"start_revision": snapshot.revision + 1}}
-        patient = httpx.Timeout(self._timeout_seconds, read=None)
-        with self._dialling("watch") as url:
-            async with self._http.stream("POST", url, json=request, timeout=patient) as response:
-                async for line in response.aiter_lines():
-                    message = json.loads(line or '{"result": {}}')
-                    if (result := message.get("result")) is None or result.get("canceled"):
-                        raise UnavailableError(_complaint(result or message))
-                    events = result.get("events", ())
-                    for revision, batch in groupby(events, lambda e: int(e["kv"]["mod_revision"])):
-                        yield (snapshot := Snapshot(revision, self._after(snapshot, batch)))
-            raise UnavailableError("etcd has hung up")
+        while True:
+            yield (snapshot := await self.read())
+            # After a silence it reads again, since a host that has lost its power closes nothing.
+            with self._dialling("watch") as url, suppress(httpx.ReadTimeout):
+                async with aclosing(self._changes(url, snapshot.revision)) as changes:
+                    async for revision, events in changes:
+                        yield (snapshot := Snapshot(revision, self._after(snapshot, events)))
 
     async def grant(self, seconds: float) -> int:
         """A new lease."""
@@ -110,6 +105,20 @@ class EtcdLedger:
                 self._endpoints.append(self._endpoints.pop(0))
             cause = "its answer is not JSON" if isinstance(error, json.JSONDecodeError) else error
             raise UnavailableError(f"{endpoint}: {str(cause) or 'no answer'}") from None
+
+    async def _changes(self, url: str, after: int) -> AsyncGenerator[tuple[int, Any], None]:
+        request = {"create_request": self._range | {"start_revision": after + 1}}
+        patient = httpx.Timeout(self._timeout_seconds, read=_QUIET_TIMEOUTS * self._timeout_seconds)
+        async with self._http.stream("POST", url, json=request, timeout=patient) as response:
+            async for line in response.aiter_lines():
+                message = json.loads(line or '{"result": {}}')
+                if (result := message.get("result")) is None or result.get("canceled"):
+                    raise UnavailableError(_complaint(result or message))
+                for change in groupby(
+                    result.get("events", ()), lambda e: int(e["kv"]["mod_revision"])
+                ):
+                    yield change
+        raise UnavailableError("etcd has hung up")
 
     def _after(self, snapshot: Snapshot, events: Iterator[Any]) -> dict[str, Entry]:
         entries = dict(snapshot.entries)

@@ -73,7 +73,10 @@ class EtcdMember:
             name: value
             for name, value in os.environ.items()
             if not (name.startswith("ETCD_") or name.lower().endswith("_proxy"))
-        } | {"ETCD_UNSUPPORTED_ARCH": _GO_ARCH.get(platform.machine(), "")}
+        } | {
+            "ETCD_UNSUPPORTED_ARCH": _GO_ARCH.get(platform.machine(), ""),
+            "GOMAXPROCS": "1",  # idle threads of Go's spin, and the cores are for training
+        }
         self._program, self._version = self._find()
         for address in (client_address(listen), listen.plus(2)):
             require_free(address, "etcd, which takes the two ports after the node's own,")

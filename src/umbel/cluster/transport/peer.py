@@ -22,6 +22,10 @@ _OPTIONS = {
     "grpc.service_config_disable_resolution": 1,
     "grpc.initial_reconnect_backoff_ms": 200,
     "grpc.max_reconnect_backoff_ms": 500,
+    # A client that waits for calls sends nothing, and would not notice that a NAT has forgotten it.
+    "grpc.keepalive_time_ms": 5000,
+    "grpc.keepalive_timeout_ms": 60_000,
+    "grpc.http2.max_pings_without_data": 0,
 }
 _REFUSALS = {"PERMISSION_DENIED", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "UNIMPLEMENTED"}
 

@@ -94,6 +94,7 @@ class Order(Record):
 
     epoch: Count
     id: Count
+    round: Count
     size_bytes: Count
     message_id: str
     message_type: str

@@ -33,6 +33,8 @@ _OPTIONS = {
     "grpc.keepalive_time_ms": 120_000,  # only to clear up after peers that have vanished
     "grpc.keepalive_timeout_ms": 600_000,
     "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.http2.max_ping_strikes": 0,
 }
 
 
