@@ -105,6 +105,10 @@ class TrialLab(Lab):
     def view(self, name):
         return Home(self.directory / name, "default").read_view() or View.model_construct()
 
+    def holds(self, name, round_):
+        view = self.view(name)
+        return view.model and view.model.round == view.round == round_
+
     def damage(self, name):
         """Flip a bit of a node's last checkpoint, as rot does: its size and times stay."""
         path = Home(self.directory / name, "default").blobs / f"{self.view(name).model.blob}.blob"

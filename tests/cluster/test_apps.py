@@ -75,7 +75,7 @@ def test_weights_are_pulled_by_a_client_in_the_middle_of_a_run(make_app, pair):
     lab = pair(app, rounds=3)
     lab.allow(2)
     lab.up()
-    lab.run_to(2)
+    lab.wait_until(lambda: lab.holds("a", 2))
     pulled = umbel.pull_weights(lab.directory / "b", "second.safetensors")
     lab.finish()
     assert pulled.round == 2
@@ -227,3 +227,15 @@ def test_failure_at_the_first_step_is_news_to_nodes_that_retry(make_app, pair):
     lab = pair(make_app(main="raise ValueError('at once')"), flags=["--retry"])
     lab.up()
     assert lab.exits() == {"a": 1, "b": 1}
+
+
+def test_run_in_which_every_client_failed_says_which_and_how_to_go_on(make_app, pair):
+    lab = pair(make_app(train='context.node_config["data"]'))
+    lab.up()
+    assert lab.exits() == {"a": 1, "b": 1}
+    assert "round 1: b: client 1 raised KeyError: 'data'" in lab.printed("b")
+    assert "start every node with a new --run" in lab.printed("b")
+    lab.up("a", flags=["--run", "again", "--node-config", 'data="here"'])
+    lab.up("b", flags=["--run", "again"])
+    assert lab.exits() == {"a": 0, "b": 0}
+    assert "never had a usable update from b" in lab.printed("a")

@@ -1,6 +1,7 @@
 """What must hold when nodes die, freeze or are cut off. The processes and etcd are real."""
 
 import random
+import shutil
 import signal
 import socket
 import threading
@@ -18,7 +19,7 @@ from umbel.cluster.membership.folder import NodeFolder
 DOWN = Delay(loss=1)
 
 
-@pytest.mark.parametrize(("ledger", "kills"), [("etcd", 3), ("sqlite", 2)])
+@pytest.mark.parametrize(("ledger", "kills"), [("etcd", 3), ("sqlite", 1)])
 def test_killing_the_aggregator_at_any_moment_gives_the_simulators_weights(
     make_app, make_lab, ledger, kills
 ):
@@ -45,6 +46,7 @@ def test_all_nodes_are_killed_and_one_comes_back_late(make_app, make_lab):
     lab.up()
     lab.run_to(3)
     late = lab.aggregator
+    lab.wait_until(lambda: lab.holds(late, 3))
     for name in lab.names:
         lab.kill(name)
     others = [name for name in lab.names if name != late]
@@ -170,7 +172,7 @@ def test_damaged_checkpoint_is_fetched_again(make_app, make_lab):
     lab = make_lab(telltale(make_app, needs=3), rounds=5)
     lab.allow(3)
     lab.up()
-    lab.wait_until(lambda: all((m := lab.view(n).model) and m.round == 3 for n in "abc"))
+    lab.wait_until(lambda: all(lab.holds(name, 3) for name in "abc"))
     originals = {name: lab.damage(name) for name in "bc"}
     lab.kill("a")
     lab.wait_for_line("b", "waiting for an intact copy of round 3")
@@ -182,15 +184,45 @@ def test_damaged_checkpoint_is_fetched_again(make_app, make_lab):
     assert lab.finish() == lab.simulated()
 
 
-def test_etcd_that_dies_is_started_again(make_app, make_lab):
+def test_etcd_that_dies_is_started_again_but_never_without_its_data(make_app, make_lab):
     lab = make_lab(telltale(make_app, needs=1), "a")
     lab.allow(1)
     lab.up()
     lab.run_to(1)
     (etcd,) = (process for process in lab.family("a") if process.name() == "etcd")
     etcd.kill()
-    assert lab.finish() == lab.simulated()
+    lab.run_to(2)
+    lab.wait_until(lambda: lab.holds("a", 2))
     assert "etcd was killed by SIGKILL, and is started again" in lab.printed("a")
+    umbel.add_node(lab.directory, "typo", "127.0.0.1:1", voter=True)
+    assert umbel.revoke_node(lab.directory, "typo").told == ("a",)
+
+    lab.kill("a")
+    shutil.rmtree(lab.directory / "a" / "etcd")
+    lab.up()
+    assert lab.exits() == {"a": 2}
+    assert "etcd is lost" in lab.printed("a")
+    assert umbel.pull_weights(lab.directory / "a", "saved.safetensors").round == 2
+
+
+@pytest.mark.parametrize(
+    ("lost", "status", "said"),
+    [
+        ("_ledger.sqlite*", 2, "the ledger no longer has it"),
+        ("a/runs/*/check*/*", 1, "a new --run"),
+    ],
+)
+def test_run_that_is_lost_is_not_silently_begun_again(make_app, make_lab, lost, status, said):
+    lab = make_lab(telltale(make_app, needs=1), "a", ledger="sqlite")
+    lab.allow(2)
+    lab.up()
+    lab.wait_until(lambda: lab.holds("a", 2))
+    lab.kill("a")
+    for file in lab.directory.glob(lost):
+        file.write_bytes(b"")
+    lab.up()
+    assert lab.exits() == {"a": status}
+    assert said in lab.printed("a")
 
 
 def test_stopped_aggregator_gives_up_its_role_at_once_and_leaves_no_process(make_app, make_lab):

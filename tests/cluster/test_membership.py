@@ -97,6 +97,9 @@ def test_revoked_node_keeps_its_partition_and_may_come_back_with_new_keys():
     assert NodeFolder(Path("c/phone")).me.serial != old.serial
     with pytest.raises(umbel.InputError, match="would not be a majority"):
         umbel.revoke_node("c", "n0")
+    umbel.add_node("c", "v", "127.0.0.1:1", voter=True)  # which has not run, so it does not count
+    with pytest.raises(umbel.InputError, match="would not be a majority"):
+        umbel.revoke_node("c", "n0")
     with pytest.raises(umbel.InputError, match='did you mean "watch"'):
         umbel.revoke_node("c", "wach")
 

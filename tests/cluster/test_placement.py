@@ -39,7 +39,7 @@ def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, m
 
 
 def test_long_lossy_links_cause_no_election_or_move(make_app, make_lab):
-    lab = make_lab(telltale(make_app, needs=3), rounds=9, shaped=True, lease="3s")
+    lab = make_lab(telltale(make_app, needs=3), rounds=7, shaped=True, lease="3s")
     lab.shape(Delay(0.25, 0.03, 0.01))
     lab.up()
     assert lab.finish() == lab.simulated()

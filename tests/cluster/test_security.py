@@ -189,6 +189,8 @@ def test_nodes_are_added_and_revoked_while_training_runs(make_app, make_lab):
         lab.kill(name)
     b = NodeFolder(lab.directory / "b")
     assert "revoked" in str(refusal(b.me, old.credentials, protocol.VIEW, Nothing()))
+    with pytest.raises(umbel.RunError, match="phone has been revoked"):
+        umbel.cluster_status(lab.directory / "phone")
     lab.wait_until(lambda: not speaks_to(b.me.address.port + 2, old.path, LEDGER_FILES))
     lab.run_to(8)
     assert lab.clients_by_round()[8] == [1, 2, 3]

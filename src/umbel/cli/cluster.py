@@ -88,6 +88,10 @@ def add_command(
       umbel cluster add lab --node pi-4=10.0.0.4:7100 --voter
     """
     change = api.add_node(directory, *_name_and_address(node), voter=voter)
+    if voter and len(change.told + change.unreached) == 1:
+        print(
+            "warning: with two voters, training stops if either does; add a third", file=sys.stderr
+        )
     text = f"Wrote {change.node.folder}, for partition {change.node.partition}."
     _print(change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json)
 

@@ -19,10 +19,10 @@ from umbel.units import format_bytes, format_rate, format_seconds
 
 _WATCH_SECONDS = 1.0
 _STATES = {
-    "new": "No node has run yet, and no voter answers",
+    "new": "Not begun",
     "training": "Training",
     "waiting": "Waiting",
-    "stopped": "No voter answers. As this node last saw it",
+    "stopped": "Stopped",
     "done": "Complete",
     "failed": "Failed",
 }
@@ -74,7 +74,7 @@ def watch_status(look: Callable[[], ClusterStatus]) -> None:
         while True:
             status = look()
             if console.is_interactive:
-                live.update(Group(*_parts(status)), refresh=True)
+                live.update(Group(*map(_uncrushed, _parts(status))), refresh=True)
             elif shown != (shown := (status.state, status.round, status.epoch, status.waiting)):
                 console.print(Group(*_parts(status), ""))
             if status.state in ("done", "failed"):
@@ -97,6 +97,8 @@ def _parts(status: ClusterStatus) -> Iterator[RenderableType]:
     if status.aggregator:
         headline += f", aggregator {status.aggregator} (epoch {status.epoch})"
     yield _line(headline, "bold")
+    if not status.is_live:
+        yield _line("No voter answers, so this is what the node's folder last saw.", "dim")
     for source, metrics in status.metrics.items():
         if figures := ", ".join(f"{name} {text}" for name, text in numbers_in(metrics).items()):
             yield _line(f"{source}: {figures}")
@@ -125,6 +127,15 @@ def _node_table(nodes: Sequence[NodeStatus]) -> Table:
         )
         add_row(table, node.name, node.role, "yes" if node.is_online else "no", *figures)
     return table
+
+
+def _uncrushed(part: RenderableType) -> RenderableType:
+    """A narrow pane cuts a table off at its right edge, rather than fold every word of it."""
+    if not isinstance(part, Table):
+        return part
+    with (console := _console()).capture() as capture:
+        console.print(part)
+    return Text.from_ansi(capture.get().rstrip("\n"), no_wrap=True, overflow="ellipsis")
 
 
 def _console() -> Console:

@@ -11,6 +11,7 @@ from umbel.cli.text import printable, short_path
 from umbel.cluster.api import run_node
 from umbel.errors import InputError
 from umbel.runs.folder import to_json
+from umbel.simulation.result import NO_WEIGHTS
 from umbel.units import format_count
 
 
@@ -103,3 +104,5 @@ def node_command(
         print(
             printable(f"Weights: {short_path(weights.path)}, SHA-256 {weights.weights_sha256[:16]}")
         )
+    else:
+        print(f"note: {NO_WEIGHTS}")

@@ -27,5 +27,8 @@ class NodeDisplay(Display):
         """Show a failure. That a real device has gone is news, unlike a simulated one."""
         if failure.cause == "dropout":
             self.say(f"round {failure.round}: {failure.reason}", "yellow")
+        elif failure.traceback:
+            self.say(f"round {failure.round}: {failure.reason}", "red")
+            self.say(failure.traceback)
         else:
             super().client_failed(failure)

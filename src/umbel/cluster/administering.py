@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from umbel.cluster.membership import rules
@@ -14,7 +15,7 @@ from umbel.cluster.membership.roster import Member, Roster
 from umbel.cluster.results import ClusterNode, RosterChange
 from umbel.cluster.tasks import run_to_end
 from umbel.cluster.transport.peer import Peer, PeerError
-from umbel.cluster.transport.protocol import ROSTER
+from umbel.cluster.transport.protocol import ROSTER, VOTERS, Method, Nothing, Request, Response
 from umbel.errors import InputError
 from umbel.files import read_bytes, suggest
 from umbel.units import parse_seconds
@@ -83,33 +84,44 @@ def revoke(directory: Path, name: str) -> RosterChange:
     """Shut a node out. For one that is revoked already, the voters are only told again."""
     with Office.open(directory) as office:
         if office.roster.named(name) or name not in office.roster.names:
-            office.revoke(name)
+            office.revoke(name, _counted_voters(office, name))
         return _announce(office, [m for m in office.roster.revoked if m.name == name][-1])
 
 
-def _announce(office: Office, member: Member) -> RosterChange:
-    credentials = office.messenger()
+def _counted_voters(office: Office, doubtful: str) -> set[int]:
+    """Those that are known to have run. If the ledger cannot say, `doubtful` may have too."""
+    answers = _ask_all(office, office.roster.voters, VOTERS, Nothing()).values()
+    counted = {serial for answer in answers for serial in answer.counted}
+    doubtful = "" if any(answer.is_certain for answer in answers) else doubtful
+    return counted | {v.serial for v in office.roster.voters if v.is_founder or v.name == doubtful}
 
-    async def tell(voter: Member) -> bool:
+
+def _ask_all(
+    office: Office, voters: Sequence[Member], method: Method[Request, Response], request: Request
+) -> dict[str, Response]:
+    credentials, answers = office.messenger(), {}
+
+    async def ask(voter: Member) -> None:
         peer = Peer(voter, credentials)
-        try:
-            await peer.ask(ROSTER, office.signed_roster, office.roster.silence_seconds)
-        except PeerError:
-            return False
-        finally:
-            await peer.hang_up()
-        return True
+        with suppress(PeerError):
+            answers[voter.name] = await peer.ask(method, request, office.roster.silence_seconds)
+        await peer.hang_up()
 
-    async def tell_all() -> list[bool]:
-        return await asyncio.gather(*map(tell, voters))
+    async def ask_all() -> None:
+        await asyncio.gather(*map(ask, voters))
 
+    run_to_end(ask_all())
+    return answers
+
+
+def _announce(office: Office, member: Member) -> RosterChange:
     voters = [voter for voter in office.roster.voters if voter != member]
-    is_told = dict(zip((voter.name for voter in voters), run_to_end(tell_all()), strict=True))
+    told = _ask_all(office, voters, ROSTER, office.signed_roster)
     office.update_folders()
     return RosterChange(
         node=_describe(member, office.path),
-        told=tuple(name for name in is_told if is_told[name]),
-        unreached=tuple(name for name in is_told if not is_told[name]),
+        told=tuple(voter.name for voter in voters if voter.name in told),
+        unreached=tuple(voter.name for voter in voters if voter.name not in told),
     )
 
 

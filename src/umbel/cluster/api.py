@@ -166,8 +166,8 @@ def pull_weights(folder: _Path, out: _Path, *, run: str | None = None) -> Weight
     from umbel.cluster.visiting import pull
 
     target = _path(out)
-    if target.is_dir() or not target.parent.is_dir():
-        raise InputError(f"--out is {target}; give a file in a folder that exists")
+    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        raise InputError(f"--out is {target}; give a file in a folder that you can write to")
     return run_to_end(pull(NodeFolder(_path(folder)), run, target))
 
 

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+import math
 from functools import cached_property
 from typing import Self
 
@@ -11,6 +10,7 @@ from umbel.cluster.record import Record
 from umbel.cluster.settings import Settings
 from umbel.flower.project import Project
 from umbel.flower.sources import source_hashes
+from umbel.rounds.rules import Rules
 from umbel.units import format_some
 
 FORMAT_VERSION = 1
@@ -38,17 +38,13 @@ class Manifest(Record):
             "the ServerApp": project.server_app,
             "the ClientApp": project.client_app,
             **{f"the run config's {key}": value for key, value in project.run_config.items()},
-            "--seed": settings.seed,
-        }
-        rules = asdict(settings.rules) | {
-            "select": settings.rules.select if settings.is_select_given else None,
-            "aggregator_trains": settings.aggregator_trains,
+            "--seed": "off" if settings.seed is None else settings.seed,
         }
         return cls(
             run=settings.run,
             sources=hashes_of(project),
-            shared=_in_words(shared),
-            rules=_in_words({f"--{key.replace('_', '-')}": v for key, v in rules.items()}),
+            shared={name: json.dumps(v) for name, v in shared.items()},
+            rules=_rules_as_typed(settings),
         )
 
     @cached_property
@@ -94,8 +90,24 @@ def hashes_of(project: Project) -> dict[str, str]:
     return {name: digest[:_HASH_DIGITS] for name, digest in source_hashes(project.directory)}
 
 
-def _in_words(values: Mapping[str, object]) -> dict[str, str]:
-    return {name: json.dumps(value) for name, value in values.items() if value is not None}
+def _rules_as_typed(settings: Settings) -> dict[str, str]:
+    def time(seconds: float | str | None) -> str | None:
+        return f"{seconds * 1000:g}ms" if isinstance(seconds, float) else seconds
+
+    rules = settings.rules
+    is_implied = rules.move_above == (rules.max_latency or Rules().move_above)
+    flags = {
+        "--select": settings.is_select_given and rules.select,
+        "--score": rules.score,
+        "--max-latency": time(rules.max_latency),
+        "--deadline": time(rules.deadline),
+        "--over-select": rules.over_select and f"{rules.over_select * 100:g}%",
+        "--move-above": not is_implied
+        and time("never" if rules.move_above == math.inf else rules.move_above),
+        "--no-screening": not rules.screening and "given",
+        "--no-aggregator-training": not settings.aggregator_trains and "given",
+    }
+    return {flag: str(value) for flag, value in flags.items() if value}
 
 
 def _digest(value: object) -> str:

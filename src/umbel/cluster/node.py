@@ -5,6 +5,7 @@ import fcntl
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 
 import psutil
 
@@ -128,7 +129,9 @@ class _Node:
         return jobs
 
     async def _view(self, _sender: Member, _request: Nothing) -> View:
-        return self._outlook.view
+        members = self._outlook.roster.members
+        heard = tuple(m.name for m in members if self._prober.last_probe_from(m.name))
+        return self._outlook.view.model_copy(update={"heard": heard})
 
     def _weights(self, _sender: Member, _request: Nothing) -> AsyncGenerator[bytes, None]:
         return self._desk.send(self._outlook.view)
@@ -162,24 +165,29 @@ class _Node:
         )
 
     async def _get_weights(self, ending: Ending) -> None:
-        outlook, target = self._outlook, self._outlook.home.weights
-        while ending.weights and not await asyncio.to_thread(self._has_weights, ending):
-            self._fetch_problem = "for a voter that has the final weights"
-            if voter := self._voter:
-                store = voter.replicas.store
-                if await store.hold({ending.weights: ending.weights_bytes}, self._prober.allies()):
-                    with writing(target):
-                        await asyncio.to_thread(store.copy, ending.weights, target)
-                    continue
-            for ally in self._prober.allies():
-                with suppress(PeerError):
-                    await fetch_weights(
-                        outlook.peer(ally), outlook.transfers, target, ending.weights
-                    )
-                    break
-            else:
-                await outlook.changes.next()
+        if not ending.weights or await asyncio.to_thread(self._has_weights, ending):
+            return
+        self._fetch_problem = "for a voter that has the final weights"
+        fetch = partial(self._fetch_weights, ending.weights, ending.weights_bytes)
+        if not await self._prober.ask_until_in_vain(fetch):
+            raise RunError(
+                "the run is complete, but no voter has its weights any longer; to train again, "
+                "give every node --run with a new name"
+            )
         self._fetch_problem = None
+
+    async def _fetch_weights(self, sha256: str, size_bytes: int) -> bool:
+        outlook, target = self._outlook, self._outlook.home.weights
+        store = self._voter.replicas.store if self._voter else None
+        if store and await store.hold({sha256: size_bytes}, self._prober.allies()):
+            with writing(target):
+                await asyncio.to_thread(store.copy, sha256, target)
+            return True
+        for ally in self._prober.allies():
+            with suppress(PeerError):
+                await fetch_weights(outlook.peer(ally), outlook.transfers, target, sha256)
+                return True
+        return False
 
     def _uninformed(self) -> list[str]:
         outlook = self._outlook

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from umbel.cluster.home import Home
@@ -14,7 +15,7 @@ from umbel.cluster.tasks import Changes
 from umbel.cluster.transport.peer import Peer
 from umbel.cluster.transport.transfers import Transfers
 from umbel.errors import InputError
-from umbel.runs.events import Notice, Round
+from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.observer import Observer
 
 _LASTING = {"term", "ending", "informed"}
@@ -119,17 +120,24 @@ class Outlook:
 
     def adopt(self, signed: SignedRoster) -> None:
         """Take in a roster. Raises `ValueError` if it is not the authority's."""
-        before = set(self.roster.members)
+        before, partitions = set(self.roster.members), len(self.roster.names)
         if self.folder.adopt(signed):
             after = set(self.roster.members)
             for members, fate in ((before - after, "revoked"), (after - before, "added")):
                 for member in sorted(members, key=lambda member: member.partition):
                     self.tell(f"{member.name} has been {fate}")
+            if len(self.roster.names) != partitions:
+                self.tell(f"the app's num-partitions is now {len(self.roster.names)}")
             self.changes.notify()
 
     def tell(self, text: str, *, is_warning: bool = False) -> None:
         """Tell the user something."""
         self.observer.noticed(Notice(round=self.view.round, text=text, is_warning=is_warning))
+
+    def show_failure(self, failure: Failure) -> None:
+        """Tell the user of a call that went wrong, with the name of its node."""
+        reason = f"{self.roster.names[failure.client]}: {failure.reason}"
+        self.observer.client_failed(replace(failure, reason=reason))
 
     def log(self, name: str, fields: Mapping[str, object]) -> None:
         """Record an event, with the time at which this node heard of it."""

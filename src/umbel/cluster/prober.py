@@ -6,6 +6,7 @@ A probe is an echo over the nodes' own connection. ICMP needs rights, and is oft
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -74,6 +75,17 @@ class Prober:
         echoes, voters = self.echoes, self._outlook.roster.voters
         return [v for v in voters if v.name in echoes and self.agrees(echoes[v.name])]
 
+    async def ask_until_in_vain(self, fetch: Callable[[], Awaitable[bool]]) -> bool:
+        """Try a fetch until it works, or has kept failing although all voters are in reach."""
+        outlook, hopeful_at = self._outlook, time.monotonic()
+        while not await fetch():
+            if set(outlook.roster.voters) - {outlook.me, *self.allies()}:
+                hopeful_at = time.monotonic()
+            elif time.monotonic() - hopeful_at > outlook.roster.silence_seconds:
+                return False
+            await asyncio.sleep(_RETRY_SECONDS)
+        return True
+
     def last_probe_from(self, name: str) -> Probe | None:
         """None if that node has been silent."""
         visit = self._visits.get(name)
@@ -110,7 +122,7 @@ class Prober:
         self._visits[sender.name] = _Visit(now, probe)
         if probe.ended_epoch and probe.app_digest == outlook.manifest.app_digest:
             outlook.hear_informed(sender.name, probe.ended_epoch)
-        if not before or bool(before.link) != bool(probe.link):
+        if not before or _is_up(before.link) != _is_up(probe.link):
             outlook.changes.notify()
         view, manifest = outlook.view, outlook.manifest
         return Echo(
@@ -253,3 +265,7 @@ class Prober:
                 f"this node does not run what the cluster does: {changes}; give every node the "
                 "same app and settings"
             )
+
+
+def _is_up(link: Link | None) -> bool:
+    return bool(link and link.loss < 1)

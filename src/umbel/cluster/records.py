@@ -58,6 +58,8 @@ class Ending(Record):
     round: Count
     error: str | None = None
     is_bad_input: bool = False
+    is_final: bool = False
+    """Whether going on from the last round could not mend the error."""
     is_retried: bool = False
     """Whether its aggregator had --retry, so that it cannot be what that flag has meant."""
     weights: Sha256 | None = None
@@ -112,5 +114,7 @@ class View(Record):
     table: Table = Table()
     is_aggregator: bool = False
     waiting: str | None = None
+    heard: tuple[Name, ...] = ()
+    """The nodes whose probes reach this one."""
     informed: tuple[Name, ...] = ()
     """The nodes that are known to have the ending, and the weights with it."""

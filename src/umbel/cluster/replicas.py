@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from umbel.cluster.book import Page
 from umbel.cluster.membership.roster import Member, majority_of
@@ -61,13 +62,12 @@ class Replicas:
         self._outlook.update(model=commit.checkpoint.model)
         self.store.prune(commit)
 
-    async def recover(self, checkpoint: Checkpoint) -> None:
-        """Return once this node has a copy whose every byte it has just checked."""
+    async def recover(self, checkpoint: Checkpoint) -> bool:
+        """Get a copy whose every byte has just been checked, unless no voter has one."""
         self.store.distrust()
         self.waiting = f"for an intact copy of round {checkpoint.round} from another voter"
         try:
-            while not await self.fetch(checkpoint):
-                await asyncio.sleep(_RETRY_SECONDS)
+            return await self._prober.ask_until_in_vain(partial(self.fetch, checkpoint))
         finally:
             self.waiting = None
 

@@ -71,6 +71,8 @@ class ClusterStatus:
     run: str | None
     epoch: int
     state: Literal["new", "training", "waiting", "stopped", "done", "failed"]
+    is_live: bool
+    """Whether any voter has answered."""
     waiting: str | None
     error: str | None
     weights_sha256: str | None

@@ -39,7 +39,8 @@ def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer
             f"on {ending.node}, {ending.error}"
         )
         start = f"go on after round {ending.round}" if ending.round else "try again"
-        error.add_note(f"To {start}, mend the cause, and start every node with --retry.")
+        start, flag = ("train again", "a new --run") if ending.is_final else (start, "--retry")
+        error.add_note(f"To {start}, mend the cause, and start every node with {flag}.")
         raise error
     path = outlook.home.weights if ending.weights else None
     return Weights(round=ending.round, path=path, weights_sha256=ending.weights)

@@ -16,19 +16,19 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
     table, term, ending = (view.table, view.term, view.ending) if view else (Table(), None, None)
     names = [member.name for member in roster.members]
     means = means_of(table.links, names)
-    is_led = bool(view and view.is_aggregator)
+    heard = {name for other in live.values() for name in other.heard}
+    online = {*live, *(table.online if view and view.is_aggregator else heard)}
 
     def describe(member: Member) -> NodeStatus:
         name, is_aggregator = member.name, term and term.node == member.name
-        is_measured = any(link.loss < 1 for link in table.links.get(name, {}).values())
         return NodeStatus(
             name=name,
             partition=member.partition,
             role="aggregator" if is_aggregator else "voter" if member.is_voter else "client",
             address=member.address and str(member.address),
-            is_online=name in live or (is_led and name in table.online),
+            is_online=name in online,
             waiting=live[name].waiting if name in live else None,
-            mean_latency_ms=_ms(means[name]) if is_measured else None,
+            mean_latency_ms=_ms(means[name]) or None,
             **dict(table.profiles.get(name, Profile())),
         )
 
@@ -43,6 +43,7 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
         run=view.manifest.run if view else None,
         epoch=term.epoch if term else 0,
         state=_state(view, is_live=bool(live)),
+        is_live=bool(live),
         waiting=view.waiting if view and not ending else None,
         error=ending.error if ending else None,
         weights_sha256=ending.weights if ending else None,

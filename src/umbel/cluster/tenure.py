@@ -13,7 +13,7 @@ from umbel.cluster.app.processes import Child, DiedError
 from umbel.cluster.book import Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.ledger.base import UnavailableError
-from umbel.cluster.records import Checkpoint, Commit, Ending, Table
+from umbel.cluster.records import CUT, Checkpoint, Commit, Ending, Table
 from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
@@ -76,7 +76,11 @@ class Tenure:
 
     async def _host(self, page: Page) -> None:
         outlook, checkpoint = self._outlook, page.commit.checkpoint if page.commit else Checkpoint()
-        await self._replicas.recover(checkpoint)
+        if not await self._replicas.recover(checkpoint):
+            await self._end(
+                error=f"no voter has an intact copy of round {checkpoint.round}", is_final=True
+            )
+            return
         await self._gather(page)
         grace_seconds = _GRACE_LEASES * outlook.roster.lease_seconds
         scene = self._survey.scene(self._survey.table())
@@ -90,7 +94,7 @@ class Tenure:
         except (DiedError, DiskError) as error:
             await self._crashed(str(error))
         except RunError as error:
-            await self._end(error=str(error))
+            await self._end(error=str(error), is_final=True)
 
     async def _heed_engine(self) -> None:
         while await self._handle(await self._engine.receive()):
@@ -98,21 +102,23 @@ class Tenure:
 
     async def _gather(self, page: Page) -> None:
         """Give the clients time to find this aggregator, or a round is left to the quick."""
-        outlook = self._outlook
+        outlook, roster, me = self._outlook, self._outlook.roster, self._outlook.me.name
         is_first = not page.commit and not self._crashes
-        seconds = (
-            outlook.settings.wait_for_all_seconds if is_first else outlook.roster.silence_seconds
-        )
-        names = set(outlook.roster.names if is_first else (page.table or Table()).online)
-        names -= {outlook.me.name, page.term.node if page.term and not page.is_led else None}
-        names |= {outlook.me.name} if outlook.settings.aggregator_trains else set()
+        seconds = outlook.settings.wait_for_all_seconds if is_first else roster.silence_seconds
+        alive = {
+            *filter(self._prober.last_probe_from, roster.names),
+            *(page.table or Table()).online,
+        }
+        lost = page.term.node if page.term and not page.is_led else None
+        expected = (set(roster.names) if is_first else alive) - {me, lost}
+        expected |= {me} if outlook.settings.aggregator_trains else set()
 
         def missing() -> list[str]:
-            table, me = self._survey.table(), outlook.me.name
-            known = {
-                n for n in table.online if n == me or me in table.links.get(n, ()) or not is_first
-            }
-            absent = [m.name for m in outlook.roster.members if m.name in names - known]
+            table = self._survey.table()
+            ready = set(table.online)
+            if is_first:  # so that the first choice of clients has latencies to go by
+                ready -= {n for n in ready - {me} if table.links.get(n, {}).get(me, CUT).loss == 1}
+            absent = [m.name for m in outlook.roster.members if m.name in expected - ready]
             self.waiting = f"for {format_some(absent)} to connect, up to {format_seconds(seconds)}"
             return absent
 
@@ -138,12 +144,12 @@ class Tenure:
                 outlook.observer.noticed(note)
                 outlook.log("notice", asdict(note))
             case Failure():
-                outlook.observer.client_failed(note)
+                outlook.show_failure(note)
                 outlook.log("failure", asdict(note))
             case Unfit():
                 await self._crashed(note.text)
             case Finished():
-                await self._finish(note.weights)
+                await self._finish(note)
             case UmbelError():
                 await self._end(
                     error=_abridged(str(note)), is_bad_input=isinstance(note, InputError)
@@ -166,8 +172,8 @@ class Tenure:
         )
         if len(commit.encode()) > _MOST_COMMIT_BYTES:
             raise RunError(
-                f"the app has called Strategy.start {len(checkpoint.heads):,} times, and the ledger "
-                "cannot hold a checkpoint of each; give one call more rounds"
+                f"the app has called Strategy.start {len(checkpoint.heads):,} times, and "
+                "the ledger cannot hold a checkpoint of each; give one call more rounds"
             )
         self._revision = await self._insist(
             partial(self._book.commit, self._claim, commit, self._revision)
@@ -175,8 +181,8 @@ class Tenure:
         self._last, self._crashes = commit, 0
         fields = {"number": number, "epoch": commit.epoch, "round": checkpoint.round}
         self._outlook.log("commit", fields | {"seconds": round(time.monotonic() - began, 6)})
-        self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
         self._replicas.settle(commit)
+        self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
 
     async def _offer(self, move: Move) -> None:
         outlook = self._outlook
@@ -190,9 +196,9 @@ class Tenure:
                 raise FencedError
             self.waiting = None
 
-    async def _finish(self, weights: str | None) -> None:
-        if not weights:
-            await self._end()
+    async def _finish(self, finished: Finished) -> None:
+        if not (weights := finished.weights):
+            await self._end(error=finished.failure, is_final=True)
             return
         blobs, _ = await self._replicas.spread([weights], self._next_number)
         await self._end(weights=weights, weights_bytes=blobs[weights])

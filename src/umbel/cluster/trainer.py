@@ -174,7 +174,7 @@ class Trainer:
                 traceback=trouble.traceback if is_new else None,
                 retried=False,
             )
-            outlook.observer.client_failed(failure)
+            outlook.show_failure(failure)
 
     async def _reply(self, peer: Peer, outcome: Outcome, path: Path | None) -> None:
         outlook = self._outlook

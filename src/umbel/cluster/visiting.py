@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from umbel.cluster.results import ClusterStatus, Weights
 from umbel.cluster.status import status_of
 from umbel.cluster.transport.peer import Peer, PeerError
 from umbel.cluster.transport.protocol import CHUNK_BYTES, VIEW, Nothing
+from umbel.cluster.transport.server import REVOKED
 from umbel.cluster.transport.transfers import Transfers
 from umbel.cluster.weights import fetch_weights, open_weights
 from umbel.errors import InputError, RunError
@@ -66,12 +67,16 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
     if folder.me.is_voter and (listen := folder.listen):  # a router may not loop its address back
         peers.append(Peer(folder.me, folder.credentials, listen.from_this_machine()))
     views: dict[Peer, View] = {}
+    refusals: set[str] = set()
     try:
         async with asyncio.timeout(None) as patience:
 
             async def ask(peer: Peer) -> None:
-                with suppress(PeerError):
+                try:
                     view = await peer.ask(VIEW, Nothing(), folder.roster.lease_seconds)
+                except PeerError as error:
+                    refusals.add(str(error))
+                else:
                     views.update({peer: view} if run in (None, view.manifest.run) else {})
                     if view.is_aggregator and patience.when() is None:
                         patience.reschedule(asyncio.get_running_loop().time() + _STRAGGLER_SECONDS)
@@ -80,6 +85,8 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
     except TimeoutError:
         pass
     try:
+        if REVOKED in refusals:
+            raise RunError(f"{folder.me.name} has been revoked; give another node's folder")
         yield views
     finally:
         for peer in peers:

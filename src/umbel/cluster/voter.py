@@ -19,7 +19,7 @@ from umbel.cluster.succession import place_in_line
 from umbel.cluster.tasks import race
 from umbel.cluster.tenure import Tenure
 from umbel.cluster.transport import protocol
-from umbel.cluster.transport.protocol import Nothing, Offer, Outcome, Receipt, Subscription
+from umbel.cluster.transport.protocol import Nothing, Offer, Outcome, Receipt, Subscription, Voters
 from umbel.cluster.transport.server import RefusedError, Server
 from umbel.errors import InputError
 from umbel.units import format_some
@@ -45,6 +45,7 @@ class Voter:
         self._trouble: str | None = "it has not answered yet"
         self._tenure: Tenure | None = None
         self._accepted: Claim | None = None
+        self._round_at_start = outlook.view.round
 
     def serve(self, server: Server) -> None:
         """Answer the calls that only voters do."""
@@ -53,6 +54,7 @@ class Voter:
         server.answer(protocol.WANTED, self._wanted)
         server.send(protocol.BLOB, self.replicas.store.serve)
         server.answer(protocol.HOLD, self.replicas.hold)
+        server.answer(protocol.VOTERS, self._voters)
         server.answer(protocol.OFFER, self._accept)
 
     async def follow(self) -> None:
@@ -80,7 +82,9 @@ class Voter:
         if lack := self._lack_of_voters():
             return lack
         if trouble := self._trouble or (self._tenure and self._tenure.ledger_trouble):
-            return f"for the ledger ({trouble})"
+            others = [v.name for v in self.outlook.roster.voters if v not in self.prober.allies()]
+            problems = (self.prober.problems[n] for n in others if n in self.prober.problems)
+            return f"for the ledger ({'; '.join([trouble, *problems])})"
         return self.replicas.waiting or (self._tenure.waiting if self._tenure else None)
 
     def _lack_of_voters(self) -> str | None:
@@ -99,6 +103,12 @@ class Voter:
 
     def _see(self, page: Page) -> None:
         outlook, self._page, self._trouble = self.outlook, page, None
+        if self._round_at_start > (page.commit.checkpoint.round if page.commit else 0):
+            raise InputError(
+                f"this node has seen round {self._round_at_start} committed, and the ledger no "
+                "longer has it; `umbel cluster pull` still gives the weights, and --run with a new "
+                "name trains again"
+            )
         if page.manifest and page.manifest.digest != outlook.manifest.digest:
             self._check_other_manifest(page)
         else:
@@ -107,7 +117,10 @@ class Voter:
                 outlook.hear_round(
                     commit.checkpoint.round, commit.checkpoint.finished, epoch=commit.epoch
                 )
-            outlook.update(table=page.table or outlook.view.table)
+            if page.table and (
+                page.ending or not (outlook.view.is_aggregator or outlook.view.ending)
+            ):
+                outlook.update(table=page.table)
             outlook.hear_ending(page.ending)
         outlook.changes.notify()
 
@@ -220,6 +233,10 @@ class Voter:
                 outlook.changes.notify()
                 return claim.term
         raise RefusedError("it cannot take the role now")
+
+    async def _voters(self, _sender: Member, _request: Nothing) -> Voters:
+        counted = tuple(voter.serial for voter in self.replicas.counted_voters())
+        return Voters(counted=counted, is_certain=not self._trouble)
 
     def _dispatcher(self) -> Dispatcher:
         if not self._tenure:

@@ -27,7 +27,7 @@ from umbel.cluster.app.notes import (
     Unfit,
 )
 from umbel.cluster.app.shelf import LedgerShelf
-from umbel.errors import DiskError, UmbelError
+from umbel.errors import DiskError, RunError, UmbelError
 from umbel.flower.loading import load_function, load_server_app
 from umbel.flower.seeding import uses_system_entropy
 from umbel.flower.strategies import fairness_key
@@ -39,6 +39,7 @@ from umbel.runs.blobs import Blobs
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Failure, Notice, Round
 from umbel.selection.score import Score
+from umbel.units import format_some
 from umbel.workers.leaving import put_away
 from umbel.workers.processes import flush_output, kill_own_group
 from umbel.workers.states import NodeStates
@@ -59,6 +60,8 @@ class Engine:
         self._tracker = RoundTracker(self._report, self._network)
         self._stage = Stage(settings.project, settings.rules, self._tracker)
         self._loop: RoundLoop | None = None
+        self._trained: set[int] = set()
+        self._failed: set[int] = set()
         self._score: Score | None = None
         # Nodes may yet be added, so no strategy asks for more than there can be.
         self._stage.adapt_flower(
@@ -83,13 +86,23 @@ class Engine:
         word: object
         try:
             self._stage.play(server_app, NodeGrid(settings.project, self._network, self._tracker))
-            weights, blobs = self._stage.result(), Blobs(self._setup.home.blobs)
-            word = Finished(blobs.put_bytes([to_safetensors(weights)]) if weights else None)
+            word = self._finish()
             put_away()
         except UmbelError as error:
             word = Unfit(str(error)) if isinstance(error, DiskError) else error
         flush_output()
         line.send(word)
+
+    def _finish(self) -> Finished:
+        try:
+            weights = self._stage.result()
+        except RunError as error:
+            return Finished(None, str(error))
+        if unused := sorted(self._failed - self._trained):
+            names = format_some([self._network.describe(client)[0] for client in unused])
+            self._tracker.notify(f"this aggregator has never had a usable update from {names}")
+        blobs = Blobs(self._setup.home.blobs)
+        return Finished(blobs.put_bytes([to_safetensors(weights)]) if weights else None)
 
     def _start(self, strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
         self._loop = self._loop or self._new_loop(strategy)
@@ -141,6 +154,8 @@ class Engine:
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
             self._shelf.note(event)
+            self._trained.update(event.participants)
+            self._failed.update({*event.clients} - {*event.participants, *event.late})
         elif isinstance(event, Notice | Failure):
             self._tell(event)
 

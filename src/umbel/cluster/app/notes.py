@@ -109,6 +109,8 @@ class Finished(NamedTuple):
     """From the engine: the ServerApp has returned. If it raised, that error is sent."""
 
     weights: str | None
+    failure: str | None = None
+    """Why its rounds have all been in vain."""
 
 
 class Unfit(NamedTuple):

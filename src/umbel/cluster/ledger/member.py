@@ -78,6 +78,8 @@ class EtcdMember:
             "GOMAXPROCS": "1",  # idle threads of Go's spin, and the cores are for training
         }
         self._program, self._version = self._find()
+        if not self._has_data() and any(folder.path.glob("runs/*/checkpoints/*.blob")):
+            raise InputError(self._loss())  # it would found a new ledger, and train from round 1
         for address in (client_address(listen), listen.plus(2)):
             require_free(address, "etcd, which takes the two ports after the node's own,")
         self._home.mkdir(mode=0o700, exist_ok=True)
@@ -93,7 +95,7 @@ class EtcdMember:
         """Keep it running for ever. `join` has a member that is no founder admitted."""
         failed_starts = 0
         while True:
-            is_new = not self._folder.me.is_founder and not any(self._home.glob("data/*/wal/*"))
+            is_new = not self._folder.me.is_founder and not self._has_data()
             peers = await join() if is_new else None
             began = time.monotonic()
             code = await self._run_once(peers)
@@ -170,14 +172,21 @@ class EtcdMember:
             raise InputError(f"{program} is not etcd 3.4, 3.5 or 3.6; {advice}")
         return program, version
 
+    def _has_data(self) -> bool:
+        return any(self._home.glob("data/*/wal/*"))
+
+    def _loss(self) -> str:
+        name = self._folder.me.name
+        return (
+            f"{name} has been a member of the ledger, and its data in {self._home} is lost. If a "
+            f"majority of the voters has its own, run `umbel cluster revoke DIR {name}`, and add "
+            "it again. If not, `umbel cluster pull` the weights, and make a new cluster"
+        )
+
     def _why_it_fails(self, code: int) -> str:
         said = self._log.read_text(errors="replace")[-20_000:]
         if _LOST.search(said):
-            name = self._folder.me.name
-            return (
-                f"{name} has been a member of the ledger before, and its data in {self._home} is "
-                f"lost; run `umbel cluster revoke DIR {name}`, and add it again"
-            )
+            return self._loss()
         last = said.strip().rpartition("\n")[2][:500]
         return f"etcd {describe_exit(code)} each time that it started; {self._log} ends:\n{last}"
 

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -97,9 +97,9 @@ class Office:
         self._amend(roster)
         self._write_node(roster.members[-1])
 
-    def revoke(self, name: str) -> None:
+    def revoke(self, name: str, counted: Collection[int]) -> None:
         """Shut a node out."""
-        self._amend(rules.without_member(self.roster, name))
+        self._amend(rules.without_member(self.roster, name, counted))
 
     def messenger(self) -> Credentials:
         """Credentials that are nobody's, and so serve only to hand a roster over."""

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.cluster.membership.roster import Member, Roster, majority_of
@@ -47,16 +47,20 @@ def with_member(roster: Roster, name: str, address: str | None, *, is_voter: boo
     return _next(roster, (*roster.members, member), roster.revoked)
 
 
-def without_member(roster: Roster, name: str) -> Roster:
-    """The roster in which a node is revoked."""
+def without_member(roster: Roster, name: str, counted: Collection[int]) -> Roster:
+    """The roster in which a node is revoked. `counted` has the numbers of the voters that have run.
+
+    The others must be a majority of those, or they could never agree that it is gone.
+    """
     if not (member := roster.named(name)):
         names = [member.name for member in roster.members]
         raise InputError(f'the cluster has no node "{name}"; {suggest(name, names, "it has")}')
-    voters = len(roster.voters)
-    if member.is_voter and voters - 1 < majority_of(voters):
+    voters = [voter.name for voter in roster.voters if voter.serial in counted]
+    if name in voters and len(voters) - 1 < majority_of(len(voters)):
         raise InputError(
-            f"without {name}, the other voters would not be a majority; first add one with "
-            "`umbel cluster add --voter`, and start it"
+            f"without {name}, the other voters that are known to have run would not be a majority; "
+            f"while {' and '.join(voters)} {'runs' if len(voters) == 1 else 'run'}, add one more "
+            "with `umbel cluster add --voter`, and start it"
         )
     others = tuple(other for other in roster.members if other != member)
     return _next(roster, others, (*roster.revoked, member))

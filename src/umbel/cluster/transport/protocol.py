@@ -167,6 +167,14 @@ class Admission(Record):
     peers: dict[str, str]
 
 
+class Voters(Record):
+    """The numbers of the voters that count toward a majority."""
+
+    counted: tuple[Count, ...]
+    is_certain: bool
+    """If not, the ledger is out of reach, and others may count too."""
+
+
 class Receipt(Record):
     """How long the bytes of an upload took to come in."""
 
@@ -176,6 +184,7 @@ class Receipt(Record):
 PROBE = Method("Probe", Probe, Echo, Access.MEMBER)
 VIEW = Method("View", Nothing, View, Access.MEMBER)
 ROSTER = Method("Roster", SignedRoster, SignedRoster, Access.ANYONE)
+VOTERS = Method("Voters", Nothing, Voters, Access.ANYONE)
 ORDERS = Method("Orders", Subscription, Order, Access.MEMBER)
 REPLY = Method("Reply", Outcome, Receipt, Access.MEMBER)
 WANTED = Method("Wanted", Outcome, Nothing, Access.MEMBER)
