@@ -27,6 +27,8 @@ class Claim(NamedTuple):
     revision: int
     page: "Page"
     """The records as the term has found them."""
+    is_offered: bool = False
+    """Whether the aggregator before has handed it over, and so is alive."""
 
 
 class Page:

@@ -19,7 +19,7 @@ _HASH_DIGITS = 16
 
 
 class Manifest(Record):
-    """Each setting is under the name that a user knows it by."""
+    """Each setting is under the name that a user knows it by. The words are in the format."""
 
     format: int = FORMAT_VERSION
     run: str

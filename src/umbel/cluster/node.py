@@ -4,8 +4,7 @@ import asyncio
 import fcntl
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import AsyncExitStack, contextmanager
 
 import psutil
 
@@ -17,23 +16,21 @@ from umbel.cluster.ledger.opening import open_ledger
 from umbel.cluster.membership.folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.outlook import Outlook
+from umbel.cluster.parting import Parting
 from umbel.cluster.prober import Prober
-from umbel.cluster.records import Ending, Profile, View
+from umbel.cluster.records import Profile, View
 from umbel.cluster.settings import Settings
 from umbel.cluster.steward import Steward
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.trainer import Trainer
 from umbel.cluster.transport import protocol
-from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import Nothing
 from umbel.cluster.transport.server import REVOKED, Server
 from umbel.cluster.voter import Voter
-from umbel.cluster.weights import WeightsDesk, fetch_weights
+from umbel.cluster.weights import WeightsDesk
 from umbel.errors import InputError, RunError
 from umbel.profiling.machine import usable_cores
-from umbel.runs.disk import writing
 from umbel.runs.events import Start
-from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.units import format_some
 
@@ -50,7 +47,7 @@ async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Ou
             outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
         outlook.home.prepare()
         node = _Node(outlook)
-        if not node.is_done():
+        if not node.parting.is_over():
             try:
                 await node.run()
             finally:
@@ -65,15 +62,7 @@ class _Node:
         self._desk = WeightsDesk(outlook.home, outlook.transfers)
         self._voter: Voter | None = None
         self._trainer: Trainer | None = None
-        self._fetch_problem: str | None = None
-
-    def is_done(self) -> bool:
-        """Whether an earlier process has left nothing to do."""
-        outlook, view = self._outlook, self._outlook.view
-        needed = (
-            {m.name for m in outlook.roster.members} if outlook.me.is_voter else {outlook.me.name}
-        )
-        return bool(view.ending and needed <= set(view.informed) and self._has_weights(view.ending))
+        self.parting = Parting(outlook, self._prober)
 
     async def run(self) -> None:
         outlook = self._outlook
@@ -137,94 +126,27 @@ class _Node:
         return self._desk.send(self._outlook.view)
 
     async def _take_part(self) -> None:
-        outlook = self._outlook
-        if not (ending := outlook.view.ending):
-            roles = [
-                role
-                for role in (self._trainer and self._trainer.run, self._voter and self._voter.stand)
-                if role
-            ]
-            ending = await race(
-                outlook.changes.until(lambda: outlook.view.ending), *(role() for role in roles)
-            )
-        await self._get_weights(ending)
-        if not self._voter:
-            await self._prober.copy_table()
-        outlook.hear_informed(outlook.me.name, ending.epoch)
-        await self._prober.probe_voters()
-        if self._trainer:
-            await self._trainer.close(politely=True)
-        if self._voter:
-            await self._linger()
-            await self._prober.probe_voters()
-
-    def _has_weights(self, ending: Ending) -> bool:
-        return (
-            not ending.weights
-            or RunFolder(self._outlook.home.path).weights_sha256() == ending.weights
-        )
-
-    async def _get_weights(self, ending: Ending) -> None:
-        if not ending.weights or await asyncio.to_thread(self._has_weights, ending):
-            return
-        self._fetch_problem = "for a voter that has the final weights"
-        fetch = partial(self._fetch_weights, ending.weights, ending.weights_bytes)
-        if not await self._prober.ask_until_in_vain(fetch):
-            raise RunError(
-                "the run is complete, but no voter has its weights any longer; to train again, "
-                "give every node --run with a new name"
-            )
-        self._fetch_problem = None
-
-    async def _fetch_weights(self, sha256: str, size_bytes: int) -> bool:
-        outlook, target = self._outlook, self._outlook.home.weights
-        store = self._voter.replicas.store if self._voter else None
-        if store and await store.hold({sha256: size_bytes}, self._prober.allies()):
-            with writing(target):
-                await asyncio.to_thread(store.copy, sha256, target)
-            return True
-        for ally in self._prober.allies():
-            with suppress(PeerError):
-                await fetch_weights(outlook.peer(ally), outlook.transfers, target, sha256)
-                return True
-        return False
-
-    def _uninformed(self) -> list[str]:
-        outlook = self._outlook
-        return [m.name for m in outlook.roster.members if m.name not in outlook.view.informed]
-
-    async def _linger(self) -> None:
-        """Stay for the nodes that have yet to hear of the end, and for as long as one downloads."""
-        outlook = self._outlook
-        while True:
-            began = time.monotonic()
-            if await outlook.changes.within(
-                outlook.settings.linger_seconds, lambda: not self._uninformed()
-            ):
-                return
-            if not outlook.transfers.was_busy_since(began):
-                outlook.tell(
-                    f"{format_some(self._uninformed())} never heard that the run has ended"
-                )
-                return
-            await asyncio.sleep(TICK_SECONDS)
+        outlook, trainer, voter = self._outlook, self._trainer, self._voter
+        jobs: list[Awaitable[object]] = [outlook.changes.until(lambda: outlook.view.ending)]
+        if trainer:  # else the run had ended before this process began
+            jobs += [trainer.run(), voter.stand()] if voter else [trainer.run()]
+        await self.parting.collect(await race(*jobs), voter.replicas.store if voter else None)
+        if trainer:
+            await trainer.close(politely=True)
+        if voter:
+            await self.parting.linger()
 
     def _why_waiting(self) -> str | None:
         outlook, prober, view = self._outlook, self._prober, self._outlook.view
         if view.ending:
-            absent = self._uninformed() if self._voter else []
-            return self._fetch_problem or (
-                f"to tell {format_some(absent)} of the end" if absent else None
-            )
+            return self.parting.why_waiting()
         if self._voter and ((why := self._voter.why_waiting()) or view.is_aggregator):
             return why
-        if (
-            not (allies := [prober.echoes[voter.name] for voter in prober.allies()])
-            and not self._voter
-        ):
+        echoes = [prober.echoes[voter.name] for voter in prober.allies()]
+        if not (echoes or self._voter):
             problems = (prober.problems.get(v.name, v.name) for v in outlook.roster.voters)
             return f"for a voter ({'; '.join(problems)})"
-        if aggregators := [echo for echo in allies if echo.is_aggregator]:
+        if aggregators := [echo for echo in echoes if echo.is_aggregator]:
             return aggregators[0].waiting
         if view.term and view.term.node in prober.problems:
             return f"for an aggregator ({prober.problems[view.term.node]})"

@@ -1,8 +1,8 @@
 """What a running node knows, and the one place where news comes in."""
 
+import dataclasses
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from umbel.cluster.home import Home
@@ -92,8 +92,12 @@ class Outlook:
         if number > self.view.round and finished:
             self.update(round=number, finished=finished)
             self.log("round", {**finished, **more})
-            lists = {name: tuple(v) for name, v in finished.items() if isinstance(v, list)}
-            self.observer.round_ended(Round(**{**finished, **lists}))
+            known = (field.name for field in dataclasses.fields(Round) if field.name in finished)
+            values = {name: finished[name] for name in known}
+            lists: dict[str, Any] = {
+                name: tuple(v) for name, v in values.items() if isinstance(v, list)
+            }
+            self.observer.round_ended(Round(**values | lists))
 
     def hear_ending(self, ending: Ending | None) -> None:
         """Take in that this very run has ended. With --retry, an earlier failure is no news."""
@@ -137,7 +141,7 @@ class Outlook:
     def show_failure(self, failure: Failure) -> None:
         """Tell the user of a call that went wrong, with the name of its node."""
         reason = f"{self.roster.names[failure.client]}: {failure.reason}"
-        self.observer.client_failed(replace(failure, reason=reason))
+        self.observer.client_failed(dataclasses.replace(failure, reason=reason))
 
     def log(self, name: str, fields: Mapping[str, object]) -> None:
         """Record an event, with the time at which this node heard of it."""

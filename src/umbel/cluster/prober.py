@@ -13,7 +13,7 @@ from typing import NamedTuple
 from umbel.cluster.latency import Gauge
 from umbel.cluster.membership.roster import Member, SignedRoster
 from umbel.cluster.outlook import Outlook
-from umbel.cluster.records import CUT, Link, Profile
+from umbel.cluster.records import CUT, Link, Profile, Term
 from umbel.cluster.tasks import race
 from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import PROBE, ROSTER, VIEW, Echo, Nothing, Probe, Report
@@ -55,7 +55,7 @@ class Prober:
             for name in self.echoes.keys() - {member.name for member in roster.members}:
                 del self.echoes[name]
             await outlook.hang_up(roster.revoked)
-            is_amended = outlook.changes.until(lambda old=roster: outlook.roster is not old)  # type: ignore[misc]
+            is_amended = outlook.changes.until_other(lambda: outlook.roster, roster)
             await race(is_amended, *map(self._keep_probing, self._targets()))
 
     async def probe_voters(self) -> None:
@@ -85,6 +85,13 @@ class Prober:
                 return False
             await asyncio.sleep(_RETRY_SECONDS)
         return True
+
+    def who_misses(self, term: Term) -> list[Member]:
+        """The voters that have not heard from a term's node for a lease, if this node is one."""
+        if self._outlook.view.term != term or not self._misses_aggregator():
+            return []
+        echoes = ((voter, self.echoes[voter.name]) for voter in self.allies())
+        return [self._outlook.me, *(v for v, e in echoes if e.term == term and e.misses_aggregator)]
 
     def last_probe_from(self, name: str) -> Probe | None:
         """None if that node has been silent."""
@@ -133,6 +140,7 @@ class Prober:
             is_aggregator=view.is_aggregator,
             is_busy=outlook.transfers.was_busy_since(now - _FIRST_INTERVAL_SECONDS),
             term=view.term,
+            misses_aggregator=self._misses_aggregator(),
             ending=view.ending,
             round=view.round,
             finished=view.finished if probe.round < view.round else None,
@@ -156,6 +164,14 @@ class Prober:
                 self._outlook.update(table=view.table)
                 return
 
+    def _misses_aggregator(self) -> bool:
+        outlook, term = self._outlook, self._outlook.view.term
+        if not term or not (holder := outlook.roster.named(term.node)) or holder == outlook.me:
+            return False
+        visit = self._visits.get(holder.name)
+        heard_at = max(outlook.peer(holder).heard_at, visit.at if visit else 0)
+        return time.monotonic() - heard_at > outlook.roster.lease_seconds
+
     def _targets(self) -> list[Member]:
         roster, me = self._outlook.roster, self._outlook.me
         is_small = len(roster.members) <= MOST_NODES_FOR_ALL_PAIRS
@@ -170,7 +186,8 @@ class Prober:
             await self.probe(member)
             link = self._gauges[member.name].link
             is_new = member.name in self.echoes and not link
-            seconds = _RETRY_SECONDS if link == CUT else _INTERVAL_SECONDS
+            is_urgent = link == CUT or self._misses_aggregator()
+            seconds = _RETRY_SECONDS if is_urgent else _INTERVAL_SECONDS
             seconds = _FIRST_INTERVAL_SECONDS if is_new else seconds
             await asyncio.sleep(began + seconds - time.monotonic())
 
@@ -221,7 +238,7 @@ class Prober:
         self.problems[name] = f"{name} at {member.address}: {error}"
         if self.echoes.pop(name, None):
             outlook.changes.notify()
-        if is_silent:
+        if is_silent and time.monotonic() - peer.dialled_at > outlook.roster.silence_seconds:
             await peer.hang_up()
 
     async def _send_roster(self, member: Member) -> None:

@@ -20,9 +20,9 @@ def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer
 
     async def heed_sigterm() -> Outlook:
         is_ours = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        if is_ours and threading.current_thread() is threading.main_thread():
-            task = asyncio.current_task()
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # type: ignore[union-attr]
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_ours and is_main and (task := asyncio.current_task()):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await live(folder, settings, observer)
 
     raise_descriptor_limit()

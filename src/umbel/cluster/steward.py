@@ -51,7 +51,7 @@ class Steward:
             with suppress(UnavailableError):
                 if roster.version == settled or await reconcile(self._ledger, roster):
                     settled = roster.version
-                    await outlook.changes.until(lambda old=roster: outlook.roster is not old)  # type: ignore[misc]
+                    await outlook.changes.until_other(lambda: outlook.roster, roster)
                     continue
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -1,15 +1,19 @@
 """The aggregator's picture of the cluster: for the ledger's table, and for the round loop."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from umbel.cluster.app.notes import Scene
+from umbel.cluster.book import Claim
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.latency import Trend, means_of
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import MOST_NODES_FOR_ALL_PAIRS, Prober
-from umbel.cluster.records import Link, Table
+from umbel.cluster.records import CUT, Link, Table
 
 _LOOK_SECONDS = 1.0
+_TABLE_SECONDS = 5.0
 
 
 class Survey:
@@ -49,6 +53,35 @@ class Survey:
             profiles={name: profiles[name] for name in names if name in profiles},
             online=tuple(member.name for member in self._dispatcher.online()),
         )
+
+    async def keep_table(self, publish: Callable[[Table], Awaitable[None]]) -> None:
+        """For ever, when its outline changes and else only now and then, to spare an SD card."""
+        written, written_at = None, time.monotonic()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            table = self.table()
+            rows = table.links.items()
+            cuts = {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
+            if (table.online, cuts) != written or time.monotonic() - written_at > _TABLE_SECONDS:
+                written, written_at = (table.online, cuts), time.monotonic()
+                await publish(table)
+
+    def expected(self, claim: Claim, *, is_first: bool) -> set[str]:
+        """The clients that a term waits for: all in a new run, and else those that seem alive."""
+        page, names, me = claim.page, self._outlook.roster.names, self._outlook.me.name
+        online = page.table.online if page.table else ()
+        alive = {name for name in names if name in online or self._prober.last_probe_from(name)}
+        lost = page.term.node if page.term and not claim.is_offered else None
+        others = (set(names) if is_first else alive) - {me, lost}
+        return others | {me} if self._outlook.settings.aggregator_trains else others
+
+    def absent(self, expected: set[str], *, with_links: bool) -> list[str]:
+        """Those that are not online, or `with_links`, have no latency yet to be chosen by."""
+        table, me = self.table(), self._outlook.me.name
+        ready = set(table.online)
+        if with_links:
+            ready -= {n for n in ready - {me} if table.links.get(n, {}).get(me, CUT).loss == 1}
+        return [m.name for m in self._outlook.roster.members if m.name in expected - ready]
 
     def scene(self, table: Table) -> Scene:
         """What the policies are given."""

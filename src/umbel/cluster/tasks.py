@@ -65,6 +65,10 @@ class Changes:
             await self.next(None)
         return found
 
+    async def until_other(self, look: Callable[[], object], than: object) -> None:
+        """Wait until `look` finds another object."""
+        await self.until(lambda: look() is not than)
+
     async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
         """Wait for a condition, and say whether it came true in time."""
         deadline = time.monotonic() + seconds

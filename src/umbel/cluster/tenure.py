@@ -6,14 +6,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from umbel.cluster.app.notes import Begin, Dispatch, Finished, GoOn, Move, Unfit, Waiting
 from umbel.cluster.app.processes import Child, DiedError
-from umbel.cluster.book import Claim, FencedError, Page
+from umbel.cluster.book import Book, Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.ledger.base import UnavailableError
-from umbel.cluster.records import CUT, Checkpoint, Commit, Ending, Table
+from umbel.cluster.outlook import Outlook
+from umbel.cluster.prober import Prober
+from umbel.cluster.records import Checkpoint, Commit, Ending, Table
+from umbel.cluster.replicas import Replicas
 from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
@@ -22,32 +25,37 @@ from umbel.errors import DiskError, InputError, RunError, UmbelError
 from umbel.runs.events import Failure, Notice
 from umbel.units import format_seconds, format_some
 
-if TYPE_CHECKING:
-    from umbel.cluster.voter import Voter
-
 _T = TypeVar("_T")
 
 _RENEWALS_A_LEASE = 4
 _GRACE_LEASES = 3  # for a client that drops its connection to come back to its call
 _MOST_CRASHES = 3
 _MOST_COMMIT_BYTES = 1 << 20  # etcd takes requests of 1.5 MiB
-_TABLE_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 
 
 class Tenure:
     """Safety rests on the ledger's fence alone. Timers only decide when to stop trying."""
 
-    def __init__(self, voter: "Voter", claim: Claim, engine: Child) -> None:
-        self._outlook, self._prober = voter.outlook, voter.prober
-        self._book, self._replicas = voter.book, voter.replicas
+    def __init__(
+        self,
+        outlook: Outlook,
+        prober: Prober,
+        book: Book,
+        replicas: Replicas,
+        claim: Claim,
+        engine: Child,
+    ) -> None:
+        self._outlook = outlook
+        self._book = book
+        self._replicas = replicas
         self._claim = claim
         self._engine = engine
-        self.dispatcher = Dispatcher(self._outlook, self._prober, claim.term.epoch)
+        self.dispatcher = Dispatcher(outlook, prober, claim.term.epoch)
         self.dispatcher.on_reply = engine.send
         self.waiting: str | None = None
         self.ledger_trouble: str | None = None
-        self._survey = Survey(self._outlook, self._prober, self.dispatcher)
+        self._survey = Survey(outlook, prober, self.dispatcher)
         self._has_begun = False
         self._last, self._revision = claim.page.commit, claim.page.revision_of("commit")
         self._crashes = 0 if claim.page.ending else claim.page.crashes
@@ -57,7 +65,7 @@ class Tenure:
         outlook, epoch = self._outlook, self._claim.term.epoch
         is_replaced = outlook.changes.until(lambda: outlook.epoch > epoch)
         with suppress(FencedError):
-            keepers = self._keep_lease(), self._keep_table(), self._keep_scene()
+            keepers = self._keep_lease(), self._survey.keep_table(self._publish), self._keep_scene()
             await race(is_replaced, self._host(self._claim.page), *keepers)
 
     async def _keep_lease(self) -> None:
@@ -75,7 +83,8 @@ class Tenure:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _host(self, page: Page) -> None:
-        outlook, checkpoint = self._outlook, page.commit.checkpoint if page.commit else Checkpoint()
+        outlook = self._outlook
+        checkpoint = page.commit.checkpoint if page.commit else Checkpoint()
         if not await self._replicas.recover(checkpoint):
             await self._end(
                 error=f"no voter has an intact copy of round {checkpoint.round}", is_final=True
@@ -102,28 +111,18 @@ class Tenure:
 
     async def _gather(self, page: Page) -> None:
         """Give the clients time to find this aggregator, or a round is left to the quick."""
-        outlook, roster, me = self._outlook, self._outlook.roster, self._outlook.me.name
-        is_first = not page.commit and not self._crashes
-        seconds = outlook.settings.wait_for_all_seconds if is_first else roster.silence_seconds
-        alive = {
-            *filter(self._prober.last_probe_from, roster.names),
-            *(page.table or Table()).online,
-        }
-        lost = page.term.node if page.term and not page.is_led else None
-        expected = (set(roster.names) if is_first else alive) - {me, lost}
-        expected |= {me} if outlook.settings.aggregator_trains else set()
+        outlook, is_first = self._outlook, not page.commit and not self._crashes
+        seconds = outlook.roster.silence_seconds
+        seconds = outlook.settings.wait_for_all_seconds if is_first else seconds
+        expected = self._survey.expected(self._claim, is_first=is_first)
 
-        def missing() -> list[str]:
-            table = self._survey.table()
-            ready = set(table.online)
-            if is_first:  # so that the first choice of clients has latencies to go by
-                ready -= {n for n in ready - {me} if table.links.get(n, {}).get(me, CUT).loss == 1}
-            absent = [m.name for m in outlook.roster.members if m.name in expected - ready]
-            self.waiting = f"for {format_some(absent)} to connect, up to {format_seconds(seconds)}"
-            return absent
+        def missing() -> str:
+            names = format_some(self._survey.absent(expected, with_links=is_first))
+            self.waiting = f"for {names} to connect, up to {format_seconds(seconds)}"
+            return names
 
         if not await outlook.changes.within(seconds, lambda: not missing()):
-            outlook.tell(f"training goes on without {format_some(missing())}, who may join later")
+            outlook.tell(f"training goes on without {missing()}, who may join later")
         self.waiting = None
 
     async def _handle(self, note: object) -> bool:
@@ -237,19 +236,6 @@ class Tenure:
                 self._engine.send(self._survey.scene(self._survey.table()))
             await outlook.changes.next(2 * TICK_SECONDS)
 
-    async def _keep_table(self) -> None:
-        """It is written when its outline changes, and else now and then, to spare an SD card."""
-        written, written_at = None, time.monotonic()
-        while True:
-            await asyncio.sleep(2 * TICK_SECONDS)
-            table = self._survey.table()
-            cuts = {
-                (a, b, link.loss == 1) for a, row in table.links.items() for b, link in row.items()
-            }
-            if (table.online, cuts) != written or time.monotonic() - written_at > _TABLE_SECONDS:
-                written, written_at = (table.online, cuts), time.monotonic()
-                await self._publish(table)
-
     async def _publish(self, table: Table) -> None:
         await self._record("table", table.encode())
         self._outlook.update(table=table)
@@ -272,8 +258,5 @@ class Tenure:
 
 def _abridged(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode()
-    return (
-        text
-        if len(text) <= MOST_TEXT
-        else f"{text[: MOST_TEXT // 2]}\n...\n{text[-MOST_TEXT // 2 :]}"
-    )
+    half = MOST_TEXT // 2
+    return text if len(text) <= MOST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"

@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from umbel.cluster import profiles
 from umbel.cluster.app.notes import Work, Worked
@@ -52,7 +53,7 @@ class Trainer:
         try:
             while True:
                 term = await outlook.changes.until(lambda: outlook.view.term)
-                is_over = outlook.changes.until(lambda old=term: outlook.view.term is not old)  # type: ignore[misc]
+                is_over = outlook.changes.until_other(lambda: outlook.view.term, term)
                 await race(is_over, self._serve(term), asyncio.shield(self._broken))
         finally:
             await stop(self._job)
@@ -154,7 +155,7 @@ class Trainer:
     async def _answer(self) -> Worked:
         while isinstance(note := await self._worker.receive(), Notice):
             self._outlook.tell(note.text, is_warning=True)
-        return note  # type: ignore[no-any-return]
+        return cast(Worked, note)
 
     def _record(self, order: Order, worked: Worked) -> None:
         outlook, trouble = self._outlook, worked.outcome.trouble

@@ -35,9 +35,9 @@ class Voter:
     def __init__(
         self, outlook: Outlook, prober: Prober, ledger: Ledger, host: Host, engine: Child | None
     ) -> None:
-        self.outlook = outlook
-        self.prober = prober
-        self.book = Book(ledger, outlook.settings.run)
+        self._outlook = outlook
+        self._prober = prober
+        self._book = Book(ledger, outlook.settings.run)
         self.replicas = Replicas(outlook, prober, lambda: self._page)
         self._host = host
         self._engine = engine
@@ -61,7 +61,7 @@ class Voter:
         """Keep up with the ledger and with the checkpoints, for ever."""
         try:
             await race(
-                self.book.follow(self._see, self._miss), self.replicas.keep_up(), self._join()
+                self._book.follow(self._see, self._miss), self.replicas.keep_up(), self._join()
             )
         finally:
             await self.replicas.store.close()
@@ -82,8 +82,8 @@ class Voter:
         if lack := self._lack_of_voters():
             return lack
         if trouble := self._trouble or (self._tenure and self._tenure.ledger_trouble):
-            others = [v.name for v in self.outlook.roster.voters if v not in self.prober.allies()]
-            problems = (self.prober.problems[n] for n in others if n in self.prober.problems)
+            others = [v.name for v in self._outlook.roster.voters if v not in self._prober.allies()]
+            problems = (self._prober.problems[n] for n in others if n in self._prober.problems)
             return f"for the ledger ({'; '.join([trouble, *problems])})"
         return self.replicas.waiting or (self._tenure.waiting if self._tenure else None)
 
@@ -91,18 +91,18 @@ class Voter:
         voters, able = self.replicas.counted_voters(), self._able()
         if len(able) >= (needed := majority_of(len(voters))):
             return None
-        problems = [self.prober.problems.get(v.name, v.name) for v in voters if v not in able]
+        problems = [self._prober.problems.get(v.name, v.name) for v in voters if v not in able]
         return (
             f"for a majority: {needed} of the {len(voters)} voters are needed, and this node has "
             f"only {len(able)} ({'; '.join(problems)})"
         )
 
     def _able(self) -> list[Member]:
-        in_reach = [self.outlook.me, *self.prober.allies()]
+        in_reach = [self._outlook.me, *self._prober.allies()]
         return [voter for voter in self.replicas.counted_voters() if voter in in_reach]
 
     def _see(self, page: Page) -> None:
-        outlook, self._page, self._trouble = self.outlook, page, None
+        outlook, self._page, self._trouble = self._outlook, page, None
         if self._round_at_start > (page.commit.checkpoint.round if page.commit else 0):
             raise InputError(
                 f"this node has seen round {self._round_at_start} committed, and the ledger no "
@@ -126,7 +126,7 @@ class Voter:
 
     def _check_other_manifest(self, page: Page) -> None:
         """Until something is committed, a majority may still settle on other code or settings."""
-        outlook, theirs = self.outlook, page.manifest
+        outlook, theirs = self._outlook, page.manifest
         if not theirs or outlook.view.ending:
             return
         if page.ending and not page.ending.error:
@@ -150,20 +150,20 @@ class Voter:
         self._trouble = trouble
 
     async def _join(self) -> None:
-        me = self.outlook.me
+        me = self._outlook.me
         while not (self._page and me in self.replicas.counted_voters()):
-            await self.outlook.changes.next()
+            await self._outlook.changes.next()
             with suppress(UnavailableError):
                 if self._page and not me.is_founder:
-                    await self.book.join(me.serial)
+                    await self._book.join(me.serial)
         await asyncio.Event().wait()
 
     async def _win(self) -> Claim:
-        outlook, vacant_since = self.outlook, None
+        outlook, vacant_since = self._outlook, None
         while not (claim := self._accepted):
             page = self._page
             is_able = outlook.me in self._able() and not (self._trouble or self._lack_of_voters())
-            if not (page and is_able) or page.is_led:
+            if not (page and is_able and self._is_vacant(page)):
                 vacant_since = None
                 await outlook.changes.next()
                 continue
@@ -177,8 +177,19 @@ class Voter:
         self._accepted = None
         return claim
 
+    def _is_vacant(self, page: Page) -> bool:
+        """A majority that has missed the aggregator for a lease need not wait for etcd to agree.
+
+        etcd starts each lease anew when it has lost its own leader, which may be the same machine.
+        """
+        if not (page.is_led and page.term):
+            return True
+        voters = self.replicas.counted_voters()
+        missing = [voter for voter in self._prober.who_misses(page.term) if voter in voters]
+        return len(missing) >= majority_of(len(voters))
+
     def _seconds_left_to_others(self, page: Page) -> float:
-        outlook, roster = self.outlook, self.outlook.roster
+        outlook, roster = self._outlook, self._outlook.roster
         if not page.term:  # the first voter begins, even if it is a little slow to start
             place = place_in_line(outlook.me.name, [v.name for v in roster.voters], {}, None)
             return place * min(roster.silence_seconds, outlook.settings.wait_for_all_seconds)
@@ -187,16 +198,20 @@ class Voter:
         return _TURN_SECONDS * place_in_line(outlook.me.name, able, means, page.term.node)
 
     async def _claim(self, page: Page, reason: str) -> Claim | None:
-        outlook = self.outlook
+        outlook = self._outlook
         epoch = max(outlook.epoch, page.term.epoch if page.term else 0) + 1
         term = Term(epoch=epoch, node=outlook.me.name, reason=reason)
         with suppress(UnavailableError):  # if it lands all the same, its lease runs out
-            return await self.book.claim(page, term, outlook.manifest, outlook.roster.lease_seconds)
+            return await self._book.claim(
+                page, term, outlook.manifest, outlook.roster.lease_seconds
+            )
         return None
 
     async def _hold(self, claim: Claim, engine: Child) -> None:
-        outlook = self.outlook
-        self._tenure = tenure = Tenure(self, claim, engine)
+        outlook = self._outlook
+        self._tenure = tenure = Tenure(
+            outlook, self._prober, self._book, self.replicas, claim, engine
+        )
         outlook.update(is_aggregator=True)
         outlook.hear_term(claim.term)
         outlook.took_part(claim.term.epoch)
@@ -210,11 +225,11 @@ class Voter:
             for path in outlook.home.spool.glob("term-*"):
                 path.unlink(missing_ok=True)
             with suppress(UnavailableError, TimeoutError):
-                await asyncio.wait_for(self.book.ledger.release(claim.lease), _RELEASE_SECONDS)
+                await asyncio.wait_for(self._book.ledger.release(claim.lease), _RELEASE_SECONDS)
 
     async def _accept(self, aggregator: Member, offer: Offer) -> Term:
         """Take the role from its holder, who waits between two rounds."""
-        outlook = self.outlook
+        outlook = self._outlook
 
         def offered_page() -> Page | None:
             page = self._page
@@ -229,7 +244,7 @@ class Voter:
         if (page := offered_page()) and self._engine and self._engine.is_alive:
             has_round = not page.commit or await self.replicas.fetch(page.commit.checkpoint)
             if has_round and (claim := await self._claim(page, offer.reason)):
-                self._accepted = claim
+                self._accepted = claim._replace(is_offered=True)
                 outlook.changes.notify()
                 return claim.term
         raise RefusedError("it cannot take the role now")

@@ -75,7 +75,7 @@ class Peer:
 
     def __init__(self, member: Member, credentials: Credentials, at: Address | None = None) -> None:
         self.member = member
-        self.heard_at = time.monotonic()
+        self.heard_at = self.dialled_at = time.monotonic()
         self._address = at or member.address
         authority, certificate, key = credentials
         self._tls = grpc.ssl_channel_credentials(authority, key, certificate)
@@ -134,7 +134,7 @@ class Peer:
     async def hang_up(self) -> None:
         """Fail every call. The next one dials anew, and so does not wait out TCP's backoff."""
         channels, self._channels = self._channels, {}
-        self.heard_at = time.monotonic()
+        self.dialled_at = time.monotonic()
         for channel in channels.values():
             await channel.close()
 

@@ -74,6 +74,8 @@ class Echo(Record):
     is_busy: bool
     """Whether a large transfer may have held the probe up."""
     term: Term | None
+    misses_aggregator: bool
+    """Whether it has heard nothing from that term's node for a whole lease."""
     ending: Ending | None
     round: Count
     finished: dict[str, Any] | None
