@@ -239,3 +239,12 @@ def test_run_in_which_every_client_failed_says_which_and_how_to_go_on(make_app, 
     lab.up("b", flags=["--run", "again"])
     assert lab.exits() == {"a": 0, "b": 0}
     assert "never had a usable update from b" in lab.printed("a")
+
+
+def test_clients_are_chosen_by_utility_with_the_apps_own_score(make_app, pair):
+    top = "def only_b(candidate): return candidate.name == 'b' and candidate.predicted_seconds > 0"
+    flags = ["--score", "client:only_b", "--run-config", "fraction=0.5"]
+    lab = pair(make_app(top=top), rounds=5, flags=flags)
+    lab.up()
+    lab.finish()
+    assert list(lab.clients_by_round().values()) == [[1]] * 5

@@ -23,7 +23,7 @@ def test_demo_plays_the_papers_story(etcd):
 
 def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, make_lab):
     app = telltale(make_app, needs=3, train='note("trained", [round, client])')
-    lab = make_lab(app, rounds=50, ledger="etcd", shaped=True, flags=["--move-above", "30ms"])
+    lab = make_lab(app, rounds=50, ledger="etcd", shaped=True, flags=["--move-above", "45ms"])
     lab.shape(Delay(0.06), "a")
     lab.up()
     lab.wait_until(lambda: len(lab.terms()) == 2)

@@ -102,7 +102,7 @@ class _Node:
         server = Server(folder)
         jobs: list[Callable[[], Awaitable[None]]] = []
         server.answer(protocol.PROBE, prober.answer)
-        server.answer(protocol.ROSTER, prober.swap_rosters)
+        server.answer(protocol.ROSTER, prober.news.swap_rosters)
         server.answer(protocol.VIEW, self._view)
         server.send(protocol.WEIGHTS, self._weights)
         if ledger:
@@ -144,12 +144,12 @@ class _Node:
             return why
         echoes = [prober.echoes[voter.name] for voter in prober.allies()]
         if not (echoes or self._voter):
-            problems = (prober.problems.get(v.name, v.name) for v in outlook.roster.voters)
+            problems = (prober.news.problems.get(v.name, v.name) for v in outlook.roster.voters)
             return f"for a voter ({'; '.join(problems)})"
         if aggregators := [echo for echo in echoes if echo.is_aggregator]:
             return aggregators[0].waiting
-        if view.term and view.term.node in prober.problems:
-            return f"for an aggregator ({prober.problems[view.term.node]})"
+        if view.term and view.term.node in prober.news.problems:
+            return f"for an aggregator ({prober.news.problems[view.term.node]})"
         return "for an aggregator"
 
     async def _explain(self) -> None:

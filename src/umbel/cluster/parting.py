@@ -47,7 +47,7 @@ class Parting:
                     "again, give every node --run with a new name"
                 )
         if not outlook.me.is_voter:
-            await prober.copy_table()
+            await prober.news.copy_table(prober.allies())
         outlook.hear_informed(outlook.me.name, ending.epoch)
         await prober.probe_voters()
 

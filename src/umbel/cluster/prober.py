@@ -11,20 +11,20 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from umbel.cluster.latency import Gauge
-from umbel.cluster.membership.roster import Member, SignedRoster
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.news import News
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.records import CUT, Link, Profile, Term
 from umbel.cluster.tasks import race
 from umbel.cluster.transport.peer import PeerError
-from umbel.cluster.transport.protocol import PROBE, ROSTER, VIEW, Echo, Nothing, Probe, Report
-from umbel.cluster.transport.server import NOT_LISTED, REVOKED, RefusedError
-from umbel.errors import InputError, RunError
+from umbel.cluster.transport.protocol import PROBE, Echo, Probe, Report
+from umbel.cluster.transport.server import NOT_LISTED, REVOKED
+from umbel.errors import RunError
 
 _INTERVAL_SECONDS = 1.0
 _FIRST_INTERVAL_SECONDS = 0.1  # until there is a figure
 _RETRY_SECONDS = 0.5
 MOST_NODES_FOR_ALL_PAIRS = 8
-_TABLE_SECONDS = 30.0
 
 
 class _Visit(NamedTuple):
@@ -38,12 +38,10 @@ class Prober:
     def __init__(self, outlook: Outlook) -> None:
         self.echoes: dict[str, Echo] = {}
         """The last of each node that is in reach."""
-        self.problems: dict[str, str] = {}
-        """What is wrong with each that is not, or that runs something else."""
+        self.news = News(outlook)
         self._outlook = outlook
         self._gauges: dict[str, Gauge] = defaultdict(Gauge)
         self._visits: dict[str, _Visit] = {}
-        self._table_at = 0.0
 
     async def run(self) -> None:
         """Probe for ever."""
@@ -63,17 +61,10 @@ class Prober:
         voters = [member for member in self._targets() if member.is_voter]
         await asyncio.gather(*map(self.probe, voters))
 
-    def agrees(self, echo: Echo) -> bool:
-        """Whether a node runs what this one does."""
-        outlook, manifest = self._outlook, self._outlook.manifest
-        if outlook.me.is_voter:
-            return echo.digest == manifest.digest
-        return echo.app_digest == manifest.app_digest
-
     def allies(self) -> list[Member]:
         """The other voters that are in reach, and that run what this node does."""
         echoes, voters = self.echoes, self._outlook.roster.voters
-        return [v for v in voters if v.name in echoes and self.agrees(echoes[v.name])]
+        return [v for v in voters if v.name in echoes and self.news.agrees(echoes[v.name])]
 
     async def ask_until_in_vain(self, fetch: Callable[[], Awaitable[bool]]) -> bool:
         """Try a fetch until it works, or has kept failing although all voters are in reach."""
@@ -147,23 +138,6 @@ class Prober:
             waiting=view.waiting,
         )
 
-    async def swap_rosters(self, _sender: Member, theirs: SignedRoster) -> SignedRoster:
-        """Keep the newer of two rosters, and answer with it."""
-        try:
-            self._outlook.adopt(theirs)
-        except ValueError as error:
-            raise RefusedError(f"cannot use the roster: {error}") from None
-        return self._outlook.folder.signed_roster
-
-    async def copy_table(self) -> None:
-        """For a node without the ledger, so that its folder can show the table later."""
-        self._table_at = time.monotonic()
-        for voter in self.allies():
-            with suppress(PeerError):
-                view = await self._outlook.peer(voter).ask(VIEW, Nothing(), self._patience())
-                self._outlook.update(table=view.table)
-                return
-
     def _misses_aggregator(self) -> bool:
         outlook, term = self._outlook, self._outlook.view.term
         if not term or not (holder := outlook.roster.named(term.node)) or holder == outlook.me:
@@ -176,9 +150,6 @@ class Prober:
         roster, me = self._outlook.roster, self._outlook.me
         is_small = len(roster.members) <= MOST_NODES_FOR_ALL_PAIRS
         return [m for m in roster.members if m.address and m != me and (m.is_voter or is_small)]
-
-    def _patience(self) -> float:
-        return self._outlook.roster.lease_seconds
 
     async def _keep_probing(self, member: Member) -> None:
         while True:
@@ -209,7 +180,7 @@ class Prober:
         before, began = self.echoes.get(name), time.monotonic()
         try:
             # The first probe also connects, which takes several round trips.
-            echo = await peer.ask(PROBE, probe, self._patience() * (1 if before else 2))
+            echo = await peer.ask(PROBE, probe, outlook.roster.lease_seconds * (1 if before else 2))
         except PeerError as error:
             await self._missed(member, error, outlook.transfers.was_busy_since(began))
             return
@@ -219,7 +190,7 @@ class Prober:
         if echo != before:
             outlook.changes.notify()
         with suppress(PeerError):
-            await self._take_news(member, echo, is_new=not before or before.digest != echo.digest)
+            await self.news.take(member, echo, is_new=not before or before.digest != echo.digest)
 
     async def _missed(self, member: Member, error: PeerError, was_busy: bool) -> None:
         outlook, name = self._outlook, member.name
@@ -228,60 +199,18 @@ class Prober:
             raise RunError(REVOKED)
         if str(error) == NOT_LISTED:
             with suppress(PeerError):
-                await self._send_roster(member)
+                await self.news.send_roster(member)
         is_silent = time.monotonic() - peer.heard_at > outlook.roster.silence_seconds
         if error.code == "DEADLINE_EXCEEDED" and not is_silent:
             if not (was_busy or ((echo := self.echoes.get(name)) and echo.is_busy)):
                 self._gauges[name].lost()
             return
         self._gauges[name].cut()
-        self.problems[name] = f"{name} at {member.address}: {error}"
+        self.news.problems[name] = f"{name} at {member.address}: {error}"
         if self.echoes.pop(name, None):
             outlook.changes.notify()
         if is_silent and time.monotonic() - peer.dialled_at > outlook.roster.silence_seconds:
             await peer.hang_up()
-
-    async def _send_roster(self, member: Member) -> None:
-        outlook = self._outlook
-        with suppress(ValueError):
-            signed = outlook.folder.signed_roster
-            outlook.adopt(await outlook.peer(member).ask(ROSTER, signed, self._patience()))
-
-    async def _take_news(self, member: Member, echo: Echo, *, is_new: bool) -> None:
-        outlook = self._outlook
-        if echo.roster_version != outlook.roster.version:
-            await self._send_roster(member)
-        if not member.is_voter:
-            return
-        if not self.agrees(echo):
-            await self._disagree(member, echo, is_new=is_new)
-            return
-        self.problems.pop(member.name, None)
-        outlook.hear_term(echo.term)
-        if echo.ending or not outlook.me.is_voter:  # a voter has each round from the ledger
-            outlook.hear_round(echo.round, echo.finished)
-        outlook.hear_ending(echo.ending)
-        if not outlook.me.is_voter and time.monotonic() - self._table_at > _TABLE_SECONDS:
-            await self.copy_table()
-
-    async def _disagree(self, voter: Member, echo: Echo, *, is_new: bool) -> None:
-        """A node gives up only if a majority of the voters has settled on something else."""
-        outlook = self._outlook
-        is_complete = echo.ending and not echo.ending.error and echo.run == outlook.manifest.run
-        if outlook.view.ending or not (is_new or echo.is_aggregator or is_complete):
-            return
-        theirs = (await outlook.peer(voter).ask(VIEW, Nothing(), self._patience())).manifest
-        if is_complete:
-            raise outlook.ended_otherwise(theirs)
-        changes = outlook.manifest.differences(
-            theirs, f"on {voter.name}", with_rules=outlook.me.is_voter
-        )
-        self.problems[voter.name] = changes
-        if echo.is_aggregator and not outlook.view.is_aggregator:
-            raise InputError(
-                f"this node does not run what the cluster does: {changes}; give every node the "
-                "same app and settings"
-            )
 
 
 def _is_up(link: Link | None) -> bool:

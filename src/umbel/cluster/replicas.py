@@ -104,7 +104,9 @@ class Replicas:
 
     async def hold(self, aggregator: Member, holding: Holding) -> Nothing:
         """Answer `spread`."""
-        if not (echo := self._prober.echoes.get(aggregator.name)) or not self._prober.agrees(echo):
+        if not (echo := self._prober.echoes.get(aggregator.name)) or not self._prober.news.agrees(
+            echo
+        ):
             raise RefusedError("it is not known to run the same app")
         self.store.pin(holding.blobs, holding.number)
         await self.store.take(holding.enclosed)

@@ -83,7 +83,9 @@ class Voter:
             return lack
         if trouble := self._trouble or (self._tenure and self._tenure.ledger_trouble):
             others = [v.name for v in self._outlook.roster.voters if v not in self._prober.allies()]
-            problems = (self._prober.problems[n] for n in others if n in self._prober.problems)
+            problems = (
+                self._prober.news.problems[n] for n in others if n in self._prober.news.problems
+            )
             return f"for the ledger ({'; '.join([trouble, *problems])})"
         return self.replicas.waiting or (self._tenure.waiting if self._tenure else None)
 
@@ -91,7 +93,7 @@ class Voter:
         voters, able = self.replicas.counted_voters(), self._able()
         if len(able) >= (needed := majority_of(len(voters))):
             return None
-        problems = [self._prober.problems.get(v.name, v.name) for v in voters if v not in able]
+        problems = [self._prober.news.problems.get(v.name, v.name) for v in voters if v not in able]
         return (
             f"for a majority: {needed} of the {len(voters)} voters are needed, and this node has "
             f"only {len(able)} ({'; '.join(problems)})"

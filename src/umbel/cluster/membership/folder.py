@@ -16,7 +16,7 @@ from umbel.errors import InputError
 from umbel.files import read_bytes, read_toml
 from umbel.fleet.values import Key, read_keys, text
 from umbel.runs.disk import sync_names, write_whole, writing
-from umbel.units import format_some, parse_bytes
+from umbel.units import format_some, parse_bytes, whole_number
 
 FORMAT_VERSION = 1
 SETTINGS = "node.toml"
@@ -148,7 +148,7 @@ def _read_settings(path: Path) -> NodeSettings:
             else f"{path} has no {SETTINGS}; give a folder that `umbel cluster init` wrote"
         )
     table = read_toml(file)
-    if table.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+    if whole_number(table.get("format", 1), f"format of {file}") != FORMAT_VERSION:
         raise InputError(
             f"{file} has format {table['format']!r}, and this Umbel reads format "
             f"{FORMAT_VERSION}; upgrade Umbel"
