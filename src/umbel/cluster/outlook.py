@@ -38,6 +38,7 @@ class Outlook:
         self._peers: dict[int, Peer] = {}
         self._ended_epochs: dict[str, int] = {}
         self._retried_epoch: int | None = None
+        """A failure of this epoch or before is what --retry has meant. None is not known yet."""
         if stored := self.home.read_view():
             self._take_up(stored)
 
@@ -104,7 +105,8 @@ class Outlook:
         if not ending or self.view.ending or ending.epoch < self.epoch:
             return
         if ending.error and self.settings.retry:
-            self._retried_epoch = self._retried_epoch or (-1 if ending.is_retried else ending.epoch)
+            if self._retried_epoch is None:
+                self._retried_epoch = 0 if ending.is_retried else ending.epoch
             if ending.epoch <= self._retried_epoch:
                 return
         self.update(ending=ending, round=ending.round, informed=())
@@ -120,7 +122,8 @@ class Outlook:
 
     def took_part(self, epoch: int) -> None:
         """Note that this node has been in a term, whose failure is therefore news."""
-        self._retried_epoch = self._retried_epoch or epoch - 1 or -1
+        if self._retried_epoch is None:
+            self._retried_epoch = epoch - 1
 
     def adopt(self, signed: SignedRoster) -> None:
         """Take in a roster. Raises `ValueError` if it is not the authority's."""

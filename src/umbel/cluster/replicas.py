@@ -104,15 +104,11 @@ class Replicas:
 
     async def hold(self, aggregator: Member, holding: Holding) -> Nothing:
         """Answer `spread`."""
-        if not (echo := self._prober.echoes.get(aggregator.name)) or not self._prober.news.agrees(
-            echo
-        ):
+        if aggregator not in (allies := self._prober.allies()):
             raise RefusedError("it is not known to run the same app")
         self.store.pin(holding.blobs, holding.number)
         await self.store.take(holding.enclosed)
-        if not await self.store.hold(
-            holding.blobs, dict.fromkeys([aggregator, *self._prober.allies()])
-        ):
+        if not await self.store.hold(holding.blobs, dict.fromkeys([aggregator, *allies])):
             raise RefusedError(_NOT_FETCHED)
         return Nothing()
 

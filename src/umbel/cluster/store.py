@@ -19,6 +19,8 @@ from umbel.cluster.transport.transfers import BrokenTransferError
 from umbel.runs.blobs import Blobs
 from umbel.runs.disk import sync_names, write_whole, writing
 
+_ABSENT = (0, 0)
+
 
 class Store:
     """Fetches one blob at a time, so that a slow voter finishes some rather than starts many."""
@@ -52,7 +54,7 @@ class Store:
         """Fetch those that are missing or damaged, and say whether all are on this disk now."""
         # The small ones first: by the time that a model has come, its sources may have pruned them.
         for name, size_bytes in sorted(blobs.items(), key=lambda blob: blob[1]):
-            if self._checked.get(name) == self._stamp(name):
+            if self._is_checked(name):
                 continue
             while self._fetching and not self._fetching.done():
                 await asyncio.wait([self._fetching])
@@ -75,7 +77,7 @@ class Store:
             return names
 
         names = await asyncio.to_thread(sync, [self._outlook.home.new_spool_file() for _ in blobs])
-        self._checked |= {name: self._stamp(name) for name in names if self.path(name).exists()}
+        self._checked |= {name: self._stamp(name) for name in names}
 
     def prune(self, commit: Commit) -> None:
         """Delete what neither this commit, nor the one before, nor one to come needs.
@@ -112,22 +114,25 @@ class Store:
         """Break off a fetch."""
         await stop(self._fetching)
 
+    def _is_checked(self, name: str) -> bool:
+        return self._checked.get(name) == self._stamp(name) != _ABSENT
+
     def _stamp(self, name: str) -> tuple[int, int]:
         with suppress(OSError):
             status = self.path(name).stat()
             return status.st_size, status.st_mtime_ns
-        return 0, 0
+        return _ABSENT
 
     async def _secure(self, name: str, size_bytes: int, sources: Collection[Member]) -> bool:
         stamp, path = self._stamp(name), self.path(name)
-        if self._checked.get(name) == stamp:
+        if self._is_checked(name):
             return True
-        if path.exists():
+        if stamp != _ABSENT:
             with suppress(OSError):
                 if await asyncio.to_thread(self._blobs.is_intact, name):
                     self._checked[name] = stamp
                     return True
-        if path.exists():  # else it was pruned meanwhile
+        if self._stamp(name) == stamp != _ABSENT:  # else it has come or gone meanwhile
             path.unlink()
             self._outlook.log("damage", {"blob": name})
             self._outlook.tell(f"{path} is damaged, and is fetched again", is_warning=True)
