@@ -33,6 +33,14 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not valid TOML: {error}") from None
 
 
+def check_format(found: object, known: int, owner: object) -> None:
+    """Refuse a file in a version of its format that this release does not read."""
+    if found != known:
+        raise InputError(
+            f"{owner} has format {found!r}, and this Umbel reads format {known}; upgrade Umbel"
+        )
+
+
 def suggest(word: str, known: Sequence[str], lead: str) -> str:
     """The hint for a word that is not among those known: the nearest, or else `lead` and a list."""
     close = difflib.get_close_matches(word, known, n=1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from umbel.cluster.records import VIEW_FORMAT_VERSION, View
-from umbel.errors import InputError
+from umbel.files import check_format
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 from umbel.runs.folder import RunFolder
 
@@ -55,11 +55,7 @@ class Home:
         """What the node last knew. The other nodes can tell it all again, so damage is no error."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             fields = json.loads(self._view.read_bytes())
-            if fields["format"] != VIEW_FORMAT_VERSION:
-                raise InputError(
-                    f"{self._view} has format {fields['format']!r}, and this Umbel reads format "
-                    f"{VIEW_FORMAT_VERSION}; upgrade Umbel"
-                )
+            check_format(fields["format"], VIEW_FORMAT_VERSION, self._view)
             return View.model_validate(fields)
         return None
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from umbel.errors import InputError
-from umbel.files import read_toml, suggest
+from umbel.files import check_format, read_toml, suggest
 from umbel.fleet.devices import Floats, Kind
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
@@ -130,11 +130,7 @@ def read_fleet(source: Path, unit: str | None = None) -> Fleet:
 
 
 def _from_toml(document: dict[str, Any], file: Path, source: str, unit: str | None) -> Fleet:
-    if (version := whole_number(document.get("format", 1), "format")) != FORMAT_VERSION:
-        raise InputError(
-            f"it has format {version!r}, and this Umbel reads format {FORMAT_VERSION}; "
-            "upgrade Umbel"
-        )
+    check_format(whole_number(document.get("format", 1), "format"), FORMAT_VERSION, "it")
     fields = read_keys(document, _FLEET_KEYS, "the fleet")
     fields.pop("format", None)
     kinds = _kinds(fields.pop("device", []))

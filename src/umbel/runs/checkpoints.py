@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-from umbel.errors import InputError
+from umbel.files import check_format
 from umbel.runs.blobs import Blobs, Document
 from umbel.runs.disk import sync_names, write_whole, writing
 from umbel.runs.events import Round
@@ -84,11 +84,7 @@ class Head:
                 return None
         except (ValueError, KeyError, TypeError, AttributeError):
             return None
-        if fields["format"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format {fields['format']!r}, and this Umbel reads format "
-                f"{FORMAT_VERSION}; upgrade Umbel"
-            )
+        check_format(fields["format"], FORMAT_VERSION, path)
         return cls(**fields)
 
 

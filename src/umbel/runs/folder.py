@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import InputError
+from umbel.files import check_format
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 
 FORMAT_VERSION = 1
@@ -138,11 +139,7 @@ class RunFolder:
             ) from None
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{file} has format {version!r}, and this Umbel reads format "
-                f"{FORMAT_VERSION}; upgrade Umbel"
-            )
+        check_format(version, FORMAT_VERSION, file)
         return manifest
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:

@@ -13,7 +13,7 @@ from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
-from umbel.files import read_bytes, read_toml
+from umbel.files import check_format, read_bytes, read_toml
 from umbel.fleet.values import Key, read_keys, text
 from umbel.runs.disk import sync_names, write_whole, writing
 from umbel.units import format_some, parse_bytes, whole_number
@@ -148,9 +148,5 @@ def _read_settings(path: Path) -> NodeSettings:
             else f"{path} has no {SETTINGS}; give a folder that `umbel cluster init` wrote"
         )
     table = read_toml(file)
-    if whole_number(table.get("format", 1), f"format of {file}") != FORMAT_VERSION:
-        raise InputError(
-            f"{file} has format {table['format']!r}, and this Umbel reads format "
-            f"{FORMAT_VERSION}; upgrade Umbel"
-        )
+    check_format(whole_number(table.get("format", 1), f"format of {file}"), FORMAT_VERSION, file)
     return NodeSettings(**read_keys(table, _KEYS, str(file)))

@@ -1,0 +1,1 @@
+"""CoCoA: losses, local solvers, and the loop that joins the devices' updates."""

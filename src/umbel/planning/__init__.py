@@ -1,0 +1,1 @@
+"""How many devices to use: channels, rounds, completion time, and pilots."""

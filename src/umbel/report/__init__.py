@@ -1,0 +1,1 @@
+"""Pages that show results. Each is one HTML file that needs no network."""
