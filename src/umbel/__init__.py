@@ -1,6 +1,7 @@
 """Simulate unchanged Flower apps on thousands of profiled clients, and run them on real devices.
 
-The names listed here and in `umbel.stock` are the public API. Everything else may change.
+The names listed here, in `umbel.stock` and in `umbel.estimators` are the public API. Everything
+else may change.
 """
 
 from umbel.cluster.api import (
@@ -15,42 +16,77 @@ from umbel.cluster.api import (
 from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus, RosterChange, Weights
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.fleet.api import FleetSummary, describe_fleet, fleet_presets, import_pings
+from umbel.planning.api import plan, sweep_plan, train_cocoa
+from umbel.planning.results import (
+    AppPlan,
+    Cohort,
+    Deadline,
+    Evidence,
+    MonteCarlo,
+    Pilot,
+    Plan,
+    Share,
+    Sweep,
+    Timing,
+    Training,
+)
+from umbel.planning.scenario import Scenario
+from umbel.report.plans import draw_plan, draw_plan_figures
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.scaffold.writer import new
 from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
+from umbel.simulation.planning import plan_app
 from umbel.simulation.result import Simulation
 
 __all__ = [
+    "AppPlan",
     "CallSummary",
     "Candidate",
     "ClusterNode",
     "ClusterStatus",
+    "Cohort",
+    "Deadline",
+    "Evidence",
     "Failure",
     "FleetSummary",
     "InputError",
+    "MonteCarlo",
     "NodeStatus",
     "Notice",
     "Observer",
+    "Pilot",
+    "Plan",
     "Progress",
     "RosterChange",
     "Round",
     "RunError",
+    "Scenario",
+    "Share",
     "Simulation",
     "Start",
+    "Sweep",
+    "Timing",
+    "Training",
     "UmbelError",
     "Weights",
     "add_node",
     "cluster_demo",
     "cluster_status",
     "describe_fleet",
+    "draw_plan",
+    "draw_plan_figures",
     "fleet_presets",
     "import_pings",
     "init_cluster",
     "new",
+    "plan",
+    "plan_app",
     "pull_weights",
     "revoke_node",
     "run_node",
     "simulate",
+    "sweep_plan",
+    "train_cocoa",
 ]

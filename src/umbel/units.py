@@ -33,6 +33,13 @@ _BITS_A_SECOND = {
     for prefix, factor in _PREFIXES.items()
     for unit, bits in {"": 1, "bit": 1, "bit/s": 1, "bps": 1, "b/s": 1, "byte/s": 8}.items()
 }
+_BITS = {
+    prefix + unit: factor * bits
+    for prefix, factor in _PREFIXES.items()
+    for unit, bits in {"": 1, "b": 1, "bit": 1, "bits": 1, "byte": 8, "bytes": 8}.items()
+}
+_HERTZ = {prefix + hz: _PREFIXES[prefix] for prefix in ("", *"kmgt") for hz in ("", "hz")}
+_MOST_DECIBELS = 100
 
 
 def _amount(text: object, units: Mapping[str, int | Decimal]) -> Decimal | None:
@@ -67,6 +74,58 @@ def parse_rate(rate: object, name: str) -> float:
     raise InputError(f'{name} is "{rate}"; give a rate above zero, such as "5Mbit/s"')
 
 
+def parse_bits(size: object, name: str, *, allow_zero: bool = False) -> float:
+    """Read a size on a link, such as `100kbit` or `12 kB`. A bare number is bits."""
+    bits = _amount(re.sub(r"B\s*$", "byte", str(size)), _BITS)
+    if bits or (allow_zero and bits == 0):
+        return float(bits)
+    least = "" if allow_zero else " above zero"
+    raise InputError(f'{name} is "{size}"; give a size{least}, such as "100kbit" or "12kB"')
+
+
+def parse_hertz(band: object, name: str) -> float:
+    """Read a bandwidth such as `10MHz`. A bare number is hertz."""
+    if hertz := _amount(band, _HERTZ):
+        return float(hertz)
+    raise InputError(f'{name} is "{band}"; give a bandwidth above zero, such as "10MHz"')
+
+
+def parse_decibels(level: object, name: str) -> float:
+    """Read a ratio of powers such as `-3dB`. A bare number is decibels too."""
+    text = str(level).strip().replace("\N{MINUS SIGN}", "-")
+    decibels = _amount(re.sub(r"^[+-]", "", text), {"": 1, "db": 1})
+    if decibels is not None and decibels <= _MOST_DECIBELS:
+        return float(-decibels if text.startswith("-") else decibels)
+    raise InputError(
+        f'{name} is "{level}"; give decibels from -{_MOST_DECIBELS} to {_MOST_DECIBELS}, '
+        'such as "10dB"'
+    )
+
+
+def parse_number(value: object, name: str, below: float = math.inf) -> float:
+    """Read a plain number above zero."""
+    if (number := _amount(value, {"": 1})) and float(number) < below:
+        return float(number)
+    span = "above zero" if below == math.inf else f"above 0 and below {below:g}"
+    raise InputError(f'{name} is "{value}"; give a number {span}, such as 0.01')
+
+
+def parse_count(value: object, name: str, most: int) -> int:
+    """Read a count that may be written as `1e10`, `10k` or `10,000`."""
+    text = re.sub(r"(?<=\d)[,_](?=\d{3}\b|\d{3}_)", "", str(value))
+    count = _amount(text, {"": 1, "k": 10**3, "m": 10**6})
+    if count and count == int(count) and count <= most:
+        return int(count)
+    raise InputError(f'{name} is "{value}"; give a whole number from 1 to {most:,}')
+
+
+def parse_choice(word: object, name: str, choices: Sequence[str]) -> str:
+    """Read one of a few words."""
+    if (choice := str(word).strip().lower()) in choices:
+        return choice
+    raise InputError(f'{name} is "{word}"; choose {", ".join(choices[:-1])} or {choices[-1]}')
+
+
 def parse_share(share: object, name: str) -> float:
     """Read a share of a whole, such as `5%` or `0.05`."""
     fraction = _amount(share, {"": 1, "%": Decimal("0.01")})
@@ -88,6 +147,16 @@ def format_rate(bits_a_second: float) -> str:
     if bits_a_second == math.inf:
         return "unlimited"
     return format_bytes(bits_a_second).replace("B", "bit/s")
+
+
+def format_hertz(hertz: float) -> str:
+    """Write a bandwidth to three digits."""
+    return format_bytes(hertz).replace("B", "Hz")
+
+
+def format_bits(bits: float) -> str:
+    """Write a size on a link to three digits."""
+    return format_bytes(bits).replace("B", "bit")
 
 
 def format_bytes(count: float) -> str:

@@ -54,7 +54,7 @@ def test_folder_with_files_is_left_alone():
 def test_unknown_template_exits_2_and_lists_the_known():
     finished = run_umbel("new", "app", "--template", "keras")
     assert finished.returncode == 2
-    assert finished.stderr == 'error: --template is "keras"; choose numpy or pytorch\n'
+    assert finished.stderr == 'error: --template is "keras"; choose cocoa, numpy or pytorch\n'
 
 
 def test_wheel_runs_the_main_job_outside_the_checkout(tmp_path):

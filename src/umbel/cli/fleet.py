@@ -1,13 +1,12 @@
 """`umbel fleet`."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from umbel.cli.text import printable
+from umbel.cli.text import note, printable
 from umbel.errors import InputError
 from umbel.files import suggest, write_new
 from umbel.fleet.api import describe_fleet, fleet_presets, import_pings
@@ -35,7 +34,7 @@ def show_command(
     """
     summary = describe_fleet(file, unit=unit, at=at)
     for remark in summary.remarks:
-        print(printable(f"note: {remark}"), file=sys.stderr)
+        note(remark)
     if as_json:
         print(to_json(asdict(summary)))
     else:

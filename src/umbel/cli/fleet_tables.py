@@ -23,6 +23,8 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "flash_bytes": ("Flash", format_bytes, None),
     "uplink_bps": ("Uplink", format_rate, None),
     "downlink_bps": ("Downlink", format_rate, None),
+    "snr_up_db": ("SNR up", "{:g} dB".format, None),
+    "snr_down_db": ("SNR down", "{:g} dB".format, None),
     "latency_seconds": ("Latency", format_seconds, 0),
     "jitter_seconds": ("Jitter", format_seconds, 0),
     "loss": ("Loss", lambda share: f"{share * 100:g}%", 0),
@@ -37,7 +39,7 @@ def print_fleet(fleet: FleetSummary) -> None:
     console = Console(highlight=False, width=WIDEST)  # a folded table is worse than a long line
     first = fleet.first_aggregator
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
-    _say(console, f"{format_count(len(fleet.nodes), 'node')}; {role}", "bold")
+    say(console, f"{format_count(len(fleet.nodes), 'node')}; {role}", "bold")
     if table := _device_table(fleet.devices):
         console.print()
         console.print(table)
@@ -47,8 +49,8 @@ def print_fleet(fleet: FleetSummary) -> None:
     console.print(latency_table(fleet.nodes, fleet.latency_ms, fleet.mean_latency_ms))
     console.print()
     if gaps := sum(row.count(None) for row in fleet.latency_ms):
-        _say(console, f"{format_count(gaps, 'link')} not measured, or down")
-    _say(console, f"Best aggregator: {fleet.best_aggregator}")
+        say(console, f"{format_count(gaps, 'link')} not measured, or down")
+    say(console, f"Best aggregator: {fleet.best_aggregator}")
 
 
 def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
@@ -100,7 +102,8 @@ def add_row(table: Table, *cells: str) -> None:
     table.add_row(*(Text(printable(cell)) for cell in cells))
 
 
-def _say(console: Console, text: str, style: str = "") -> None:
+def say(console: Console, text: str, style: str = "") -> None:
+    """Print plain text, and leave the wrapping to the terminal."""
     console.print(Text(printable(text), style), soft_wrap=True)
 
 

@@ -12,9 +12,11 @@ import typer
 from typer.core import TyperCommand
 
 from umbel.cli import cluster as cluster_commands
+from umbel.cli.cocoa import cocoa_command
 from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
 from umbel.cli.node import node_command
+from umbel.cli.plan import plan_command
 from umbel.cli.simulate import simulate_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, InputError, UmbelError
@@ -88,6 +90,8 @@ def _root(
 
 app.command("new", cls=_Command)(_with_exit_status(new_command))
 app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
+app.command("plan", cls=_Command)(_with_exit_status(plan_command))
+app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))
 
 fleet = typer.Typer(no_args_is_help=True, help="Look at simulated devices, and make fleet files.")
 fleet.command("show", cls=_Command)(_with_exit_status(show_command))

@@ -13,7 +13,9 @@ from umbel.scaffold.writer import new
 
 def new_command(
     directory: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
-    template: Annotated[str, typer.Option(metavar="NAME", help="numpy or pytorch.")] = "numpy",
+    template: Annotated[
+        str, typer.Option(metavar="NAME", help="numpy, pytorch or cocoa.")
+    ] = "numpy",
 ) -> None:
     """Write a working Flower app to start from.
 
@@ -27,4 +29,5 @@ def new_command(
     print(printable(f"Wrote a Flower app to {directory}. To run it:\n"))
     if template == "pytorch" and not importlib.util.find_spec("torch"):
         print("  pip install torch")
-    print(printable(f"  umbel simulate {shlex.quote(str(directory))} --clients 100"))
+    clients = 8 if template == "cocoa" else 100
+    print(printable(f"  umbel simulate {shlex.quote(str(directory))} --clients {clients}"))

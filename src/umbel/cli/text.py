@@ -1,6 +1,7 @@
 """Text from users and apps, made fit for a terminal."""
 
 import re
+import sys
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -9,6 +10,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out control characters, so that a terminal shows them and does not obey them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(remark: str) -> None:
+    """Tell the user something, on standard error."""
+    print(printable(f"note: {remark}"), file=sys.stderr)
 
 
 def short_path(path: Path) -> str:

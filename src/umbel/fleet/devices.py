@@ -27,6 +27,9 @@ class Kind:
     uplink_bps: float = math.inf
     downlink_bps: float = math.inf
     link_spread: float = 0.0
+    snr_up_db: float | None = None
+    snr_down_db: float | None = None
+    """Only a plan reads these two."""
     latency_steps: tuple[tuple[float, float], ...] = ((0.0, 0.0),)
     """From each of these moments on, this round trip."""
     latency_spread: float = 0.0

@@ -16,10 +16,11 @@ from umbel.fleet.devices import Floats, Kind
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
 from umbel.fleet.matrix import UNITS, Matrix, read_matrix
-from umbel.fleet.values import Key, amount, read_keys, sections, text
+from umbel.fleet.values import Key, amount, read_keys, sections, snr_both_ways, text
 from umbel.units import (
     format_count,
     parse_bytes,
+    parse_decibels,
     parse_rate,
     parse_seconds,
     parse_share,
@@ -80,6 +81,9 @@ _DEVICE_KEYS = {
     "uplink": Key("uplink_bps", parse_rate),
     "downlink": Key("downlink_bps", parse_rate),
     "link_spread": Key("link_spread", _spread),
+    "snr": Key("snr", parse_decibels),
+    "snr_up": Key("snr_up_db", parse_decibels),
+    "snr_down": Key("snr_down_db", parse_decibels),
     "latency": Key("latency_steps", _latency_steps),
     "latency_spread": Key("latency_spread", _spread),
     "jitter": Key("jitter_seconds", _moment),
@@ -162,7 +166,10 @@ def _kinds(devices: Sequence[dict[str, Any]]) -> tuple[Kind, ...]:
         where = f'device "{device["name"]}"' if "name" in device else f"device {number}"
         if {"compute", "speed"} <= set(device):
             raise InputError(f"{where} has both compute and speed; leave out one of them")
-        kinds.append(Kind(is_counted="count" in device, **read_keys(device, _DEVICE_KEYS, where)))
+        fields = snr_both_ways(read_keys(device, _DEVICE_KEYS, where))
+        if ("snr_up_db" in fields) != ("snr_down_db" in fields):
+            raise InputError(f"{where} has an SNR one way only; give snr, or snr_up and snr_down")
+        kinds.append(Kind(is_counted="count" in device, **fields))
     for name, count in Counter(kind.name for kind in kinds).items():
         if count > 1:
             raise InputError(f'{count} devices are named "{name}"; rename them, or use count')

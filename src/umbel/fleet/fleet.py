@@ -132,7 +132,10 @@ class Fleet:
             for figures in change:
                 digest.update(np.nan_to_num(np.asarray(figures, "<f8"), nan=-1).tobytes())
         return {
-            "device": {kind.name: asdict(kind) for kind in self.kinds},
+            "device": {
+                kind.name: {k: v for k, v in asdict(kind).items() if not k.startswith("snr_")}
+                for kind in self.kinds
+            },
             "latency_sha256": digest.hexdigest() if self.changes else None,
             "first_aggregator": self.first_aggregator,
             "server_uplink_bps": self.server_uplink_bps,

@@ -49,6 +49,14 @@ def layers(strategy: Any) -> Iterator[Any]:
                 found.append(inner)
 
 
+def train_with(strategy: object, count: int) -> None:
+    """Set a strategy to train this many clients a round, as its user would."""
+    settings = {"fraction_train": 1e-12, "min_train_nodes": count, "num_sampled_clients": count}
+    for layer in layers(strategy):
+        for name in settings.keys() & getattr(layer, "__dict__", {}).keys():
+            setattr(layer, name, settings[name])
+
+
 def averaging_of(strategy: object) -> Averaging:
     """Follow `aggregate_train`, or the legacy `aggregate_fit`, as far as it hands on."""
     method = "aggregate_train" if hasattr(strategy, "aggregate_train") else "aggregate_fit"

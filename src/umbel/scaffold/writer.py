@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.units import parse_choice
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_SHARED = "shared"  # the files that all templates have in common
+_SHARED = "shared"  # the files of every template that has none of its own by that name
 _PACKAGE = "digits_app"  # the templates' own name for their package, and for their project
 _PROJECT = "digits-app"
 
@@ -18,12 +19,12 @@ _PROJECT = "digits-app"
 def new(directory: str | os.PathLike[str], template: str = "numpy") -> Path:
     """Write a working Flower app into a new or empty folder, and return the folder.
 
-    The templates are "numpy" and "pytorch". Both learn scikit-learn's digits on non-IID clients.
+    The templates are "numpy" and "pytorch", which learn scikit-learn's digits on non-IID clients,
+    and "cocoa", which tells odd from even digits by CoCoA.
     """
     target = Path(directory).expanduser()
     names = sorted(path.parent.name for path in _TEMPLATES.glob("*/pyproject.toml"))
-    if template not in names:
-        raise InputError(f'--template is "{template}"; choose {" or ".join(names)}')
+    template = parse_choice(template, "--template", names)
     package = _package_name(target.resolve().name)
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

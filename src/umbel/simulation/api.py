@@ -22,7 +22,7 @@ from umbel.units import format_bytes, format_count, parse_bytes, parse_seconds, 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-_DEFAULT_SHARE_OF_MEMORY = 0.9
+DEFAULT_SHARE_OF_MEMORY = 0.9
 
 
 def simulate(
@@ -97,8 +97,7 @@ def simulate(
         RunError: The ServerApp failed, or every client did.
     """
     began = time.monotonic()
-    if sys.platform == "win32":
-        raise InputError("umbel simulate needs Linux or macOS; on Windows, run it in WSL 2")
+    refuse_windows()
     # These need POSIX, and `umbel --help` has no use for them.
     from umbel.profiling.machine import usable_cores, usable_memory_bytes
     from umbel.simulation.supervisor import supervise
@@ -124,12 +123,12 @@ def simulate(
     for flag, value in timed.items():
         if fleet is None and value is not None:
             raise InputError(f"{flag} needs simulated devices; add --fleet, as in --fleet phones")
-    clients, devices = _clients_and_fleet(clients, fleet, unit)
+    clients, devices = clients_and_fleet(clients, fleet, unit)
     if devices and not devices.changes and move_above not in (None, "never"):
         raise InputError(f"--move-above has no use, since a server outside {fleet} aggregates")
     observer = observer or Observer()
     cores, free_bytes = usable_cores(), usable_memory_bytes()
-    memory_bytes = int(free_bytes * _DEFAULT_SHARE_OF_MEMORY)
+    memory_bytes = int(free_bytes * DEFAULT_SHARE_OF_MEMORY)
     if memory is not None:
         memory_bytes = parse_bytes(memory, "--memory")
         if memory_bytes > free_bytes:
@@ -177,9 +176,16 @@ def simulate(
     )
 
 
-def _clients_and_fleet(
+def refuse_windows() -> None:
+    """A simulation forks."""
+    if sys.platform == "win32":
+        raise InputError("umbel simulate needs Linux or macOS; on Windows, run it in WSL 2")
+
+
+def clients_and_fleet(
     clients: int | None, file: str | os.PathLike[str] | None, unit: str | None
 ) -> "tuple[int, Fleet | None]":
+    """How many clients there are, and the fleet scaled to that many."""
     if clients is not None:
         clients = whole_number(clients, "--clients", most=MOST_CLIENTS)
     if file is None:

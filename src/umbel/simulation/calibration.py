@@ -29,7 +29,7 @@ class Calibration:
         self._path = folder.calibration_path
         self._announce = announce
         self._samples: list[float] = []
-        self._kept = self._read() if given_seconds is None else given_seconds
+        self._kept = read_calibration(folder) if given_seconds is None else given_seconds
 
     def work_in(self, reply: Message) -> float:
         """What a call computed, in examples trained."""
@@ -65,15 +65,16 @@ class Calibration:
             )
         return self._kept
 
-    def _read(self) -> float | None:
-        try:
-            seconds = json.loads(self._path.read_bytes())["example_seconds"]
-            if 0 <= seconds < math.inf:
-                return float(seconds)
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        raise InputError(
-            f"{self._path} is damaged; delete it, and the rest is timed by a new figure"
-        )
+
+def read_calibration(folder: RunFolder) -> float | None:
+    """The seconds for an example that a run has settled on, if it has."""
+    path = folder.calibration_path
+    try:
+        seconds = json.loads(path.read_bytes())["example_seconds"]
+        if 0 <= seconds < math.inf:
+            return float(seconds)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{path} is damaged; delete it, and the rest is timed by a new figure")

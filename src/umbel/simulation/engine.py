@@ -31,7 +31,7 @@ from umbel.flower.loading import (
     modules_to_preload,
 )
 from umbel.flower.seeding import seed_everything
-from umbel.flower.strategies import privacy_of, weight_key
+from umbel.flower.strategies import privacy_of, train_with, weight_key
 from umbel.flower.weights import to_safetensors
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
@@ -142,6 +142,8 @@ def _prepare(
                 "so the weights are only as private as the seed is secret",
                 is_warning=False,
             )
+        if settings.clients_a_round:
+            train_with(strategy, settings.clients_a_round)
         calibration.examples_key = weight_key(strategy)
         return loop.start(strategy, *args, **kwargs)
 

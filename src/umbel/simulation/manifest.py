@@ -19,7 +19,7 @@ def describe(settings: Settings) -> dict[str, Any]:
     from importlib.metadata import version
 
     fields = asdict(replace(settings, fleet=None))
-    del fields["resume"]
+    del fields["resume"], fields["clients_a_round"]
     fields["fleet"] = settings.fleet and settings.fleet.source
     manifest = {
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

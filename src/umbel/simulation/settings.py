@@ -19,19 +19,21 @@ class Settings:
 
     project: Project
     clients: int
-    seed: int
-    threads: int
-    workers: int | None
+    seed: int = 0
+    threads: int = 1
+    workers: int | None = None
     cores: int
     memory_bytes: int
-    memory_is_given: bool
-    client_cpus: float | None
-    client_memory_bytes: int | None
-    profiling: bool
-    profiles: Path | None
-    verbose: bool
+    memory_is_given: bool = False
+    client_cpus: float | None = None
+    client_memory_bytes: int | None = None
+    profiling: bool = True
+    profiles: Path | None = None
+    verbose: bool = False
     fleet: "Fleet | None"
     example_time: float | None
     rules: Rules
     checkpoints: bool
-    resume: bool
+    resume: bool = False
+    clients_a_round: int | None = None
+    """For a pilot, how many train, in place of the number that the strategy was given."""

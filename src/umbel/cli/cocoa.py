@@ -1,0 +1,90 @@
+"""`umbel cocoa`."""
+
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from umbel.cli import plan_options as shared
+from umbel.cli.options import Json
+from umbel.cli.plan_options import Text, given, text_option
+from umbel.cli.text import note
+from umbel.errors import RunError
+from umbel.planning.api import train_cocoa
+from umbel.runs.folder import to_json
+from umbel.units import format_count
+
+_PROGRESS_SECONDS = 2.0
+
+
+def cocoa_command(
+    data: Annotated[Path, Argument(hidden=True)],
+    label: shared.Label = None,
+    loss: shared.Loss = None,
+    regularization: shared.Regularization = None,
+    devices: Annotated[int | None, text_option("K", "How many share the examples.", "1")] = None,
+    gap: Annotated[Text, text_option("E", "The duality gap to reach.", "1e-4")] = None,
+    intercept: shared.Intercept = None,
+    scale: shared.Scale = None,
+    positive: shared.Positive = None,
+    drop: shared.Drop = None,
+    decimal: shared.Decimal = None,
+    skip_broken_rows: shared.SkipBrokenRows = None,
+    gamma: Annotated[
+        Text, text_option("average|add|NUMBER", "The weight of an update.", "add")
+    ] = None,
+    solver: shared.Solver = None,
+    passes: shared.Passes = None,
+    momentum: shared.Momentum = None,
+    max_rounds: Annotated[int | None, text_option("N", "Give up after these.", "100000")] = None,
+    threads: Annotated[
+        int | None, text_option("N", "It never changes the result.", "one a core")
+    ] = None,
+    seed: shared.Seed = None,
+    scenario: Annotated[
+        Path | None, text_option("FILE.toml", "Settings, as for umbel plan.")
+    ] = None,
+    channel: shared.Channel = None,
+    coherence: shared.Coherence = None,
+    bandwidth: shared.Bandwidth = None,
+    snr: shared.Snr = None,
+    snr_up: shared.SnrUp = None,
+    snr_down: shared.SnrDown = None,
+    compute_cost: shared.ComputeCost = None,
+    example_size: shared.ExampleSize = None,
+    update_size: shared.UpdateSize = None,
+    model_size: shared.ModelSize = None,
+    as_json: Json = False,
+) -> None:
+    """Train a linear model by CoCoA, and time it on a radio channel.
+
+    It minimises mean loss + L/2 |w|^2. DATA is a LIBSVM file, or a table such as CSV.
+
+    \b
+    Example:
+      umbel cocoa rooms.csv --label occupied --loss logistic --devices 8 --scale --intercept
+    """
+    flags = given(locals(), "as_json")
+    shown = time.monotonic()
+
+    def show_round(rounds: int, gap: float, objective: float) -> None:
+        nonlocal shown
+        if time.monotonic() > shown + _PROGRESS_SECONDS:
+            print(f"round {rounds:,}: objective {objective:.8g}, gap {gap:.2g}", file=sys.stderr)
+            shown = time.monotonic()
+
+    training = train_cocoa(**flags, on_round=show_round, on_remark=note)
+    if as_json:
+        print(to_json(asdict(training)))
+    else:
+        from umbel.cli.plan_tables import print_training  # Rich is slow to import
+
+        print_training(training)
+    if not training.is_converged:
+        raise RunError(
+            f"the gap is still {training.gap:.2g} after {format_count(training.rounds, 'round')}; "
+            f"raise --max-rounds or --regularization{'' if scale else ', or add --scale'}"
+        )

@@ -1,0 +1,56 @@
+"""The flags that `umbel plan` and `umbel cocoa` share. Each is None unless it is given."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def text_option(metavar: str, purpose: str, default: str = "") -> Any:
+    """A flag whose default lies in the Python function."""
+    return Option(metavar=metavar, help=purpose + f"  [default: {default}]" * bool(default))
+
+
+def given(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """The flags that were given, but for the `others`."""
+    return {name: v for name, v in arguments.items() if v is not None and name not in others}
+
+
+Text = str | None
+Channel = Annotated[Text, text_option("NAME", "retransmit, jensen or blocks.", "retransmit")]
+Coherence = Annotated[Text, text_option("TIME", "The length of a fading block.", "10ms")]
+ExampleSize = Annotated[Text, text_option("BITS", "0 if the devices have them already.")]
+UpdateSize = Annotated[Text, text_option("BITS", "What a device uploads in a round.")]
+ModelSize = Annotated[Text, text_option("BITS", "What the server sends back.")]
+Bandwidth = Annotated[Text, text_option("HZ", "The band that all devices share.", "10MHz")]
+Snr = Annotated[Text, text_option("DB", "The mean SNR, both ways.", "10dB")]
+SnrUp = Annotated[Text, text_option("DB", "From a device to the server.")]
+SnrDown = Annotated[Text, text_option("DB", "From the server to a device.")]
+Regularization = Annotated[Text, text_option("L", "The weight of |w|^2 / 2.", "0.01")]
+ComputeCost = Annotated[Text, text_option("SECONDS", "For one example in one pass.", "1e-6")]
+
+Label = Annotated[Text, text_option("COLUMN", "By name, or by number from 1.", "the last")]
+Drop = Annotated[list[str] | None, text_option("COLUMN", "Leave it out. May be repeated.")]
+Decimal = Annotated[Text, text_option(".|,", "The decimal mark, where the file leaves doubt.")]
+SkipBrokenRows = Annotated[
+    bool | None, Option("--skip-broken-rows", help="Report them, and go on.")
+]
+Positive = Annotated[Text, text_option("LABEL", "Against all others.", "the last in order")]
+Loss = Annotated[Text, text_option("NAME", "ridge, logistic or hinge.", "by the labels")]
+Solver = Annotated[Text, text_option("NAME", "What a device runs: sdca or gradient.", "sdca")]
+Passes = Annotated[
+    int | None, text_option("N", "Over a device's examples in a round.", "1, or 100 for gradient")
+]
+Momentum = Annotated[
+    bool | None,
+    Option(
+        "--momentum/--no-momentum",
+        help="At the server.  [default: if badly conditioned]",
+        show_default=False,
+    ),
+]
+Intercept = Annotated[bool | None, Option("--intercept", help="Add a constant feature.")]
+Scale = Annotated[
+    bool | None, Option("--scale", help="Standardise the columns; the weights undo it.")
+]
+Seed = Annotated[int | None, text_option("S", "The same seed gives the same result.", "0")]

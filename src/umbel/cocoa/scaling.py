@@ -1,0 +1,51 @@
+"""The changes to the features that a user may ask for, and how they are undone in the weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from umbel.cocoa.solvers import Floats
+
+
+class Scaling(NamedTuple):
+    """The trainer sees (x - centres) / scales, and then a 1 if there is an intercept."""
+
+    centres: Floats
+    scales: Floats
+    has_intercept: bool
+
+    def undo(self, weights: Floats) -> tuple[Floats, float]:
+        """The weights and the intercept that give the same scores on the features as they were."""
+        own = weights[: len(self.scales)] / self.scales
+        return own, float(weights[-1] - own @ self.centres) if self.has_intercept else 0.0
+
+
+def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
+    """With `scale`, give each column a mean square of 1.
+
+    It is centred first where that changes no model and fills no zeros: dense, with an intercept.
+    """
+    size, width = features.shape
+    centres, scales = np.zeros(width), np.ones(width)
+    if sparse.issparse(features):
+        features = sparse.csr_array(features)
+        if scale:
+            scales = _scales(features.power(2).mean(axis=0))
+            features = features @ sparse.diags_array(1 / scales)
+        if intercept:
+            features = sparse.hstack([features, sparse.csr_array(np.ones((size, 1)))], "csr")
+        return features, Scaling(centres, scales, intercept)
+    if scale:
+        if intercept:  # the mean of a constant column can be off by a rounding
+            centres = np.where(np.ptp(features, axis=0) == 0, features[0], features.mean(axis=0))
+        features = features - centres
+        scales = _scales(np.square(features).mean(axis=0))
+        features /= scales
+    if intercept:
+        features = np.column_stack([features, np.ones(size)])
+    return features, Scaling(centres, scales, intercept)
+
+
+def _scales(mean_squares: Floats) -> Floats:
+    return np.sqrt(np.where((mean_squares > 0) & np.isfinite(mean_squares), mean_squares, 1))

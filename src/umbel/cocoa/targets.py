@@ -1,0 +1,54 @@
+"""From a file's labels to the numbers that a loss takes."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.cocoa.solvers import Floats
+from umbel.datasets.dataset import Dataset
+from umbel.errors import InputError
+from umbel.files import suggest
+from umbel.units import format_some
+
+
+class Targets(NamedTuple):
+    """The loss, and the y of each example."""
+
+    loss: str
+    values: Floats
+    positive: str | None
+    """The label that is 1, where all others are -1. None where the labels are taken as they are."""
+
+
+def read_targets(dataset: Dataset, loss: str | None, positive: str | None, source: str) -> Targets:
+    """Without a `loss`, it is ridge for more than two numbers, and else logistic."""
+    classes, first, codes = np.unique(dataset.labels, return_index=True, return_inverse=True)
+    are_numbers = classes.dtype == float
+    if loss is None:
+        loss = "ridge" if are_numbers and len(classes) > 2 and positive is None else "logistic"
+    if loss == "ridge" and are_numbers and positive is None:
+        return Targets(loss, dataset.labels, None)
+    names = [_name(label) for label in classes]
+    if len(names) == 1:
+        raise InputError(f'{source}: every label is "{names[0]}"; name another column with --label')
+    if positive is None and len(names) > 2:
+        rarest_first = np.argsort(np.bincount(codes), kind="stable")
+        listed = [f'"{names[c]}" (line {dataset.lines[first[c]]})' for c in rarest_first]
+        raise InputError(
+            f"{source} has {len(names):,} different labels, and --loss {loss} needs "
+            f"{'numbers, or ' * (loss == 'ridge')}two classes: {format_some(listed)}; "
+            "mend them, name another column with --label, or pick one class with --positive"
+        )
+    positive = names[-1] if positive is None else str(positive).strip()
+    if are_numbers:
+        with contextlib.suppress(ValueError):
+            positive = _name(float(positive))
+    if positive not in names:
+        hint = suggest(positive, names, "the labels are")
+        raise InputError(f'--positive is "{positive}", which is no label of {source}; {hint}')
+    return Targets(loss, np.where(codes == names.index(positive), 1.0, -1.0), positive)
+
+
+def _name(label: object) -> str:
+    return f"{label:.15g}" if isinstance(label, float) else str(label)

@@ -1,0 +1,195 @@
+"""CoCoA as scikit-learn estimators. These two classes are public."""
+
+import warnings
+from collections import deque
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, log_expit, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from umbel.cocoa.loop import train
+from umbel.cocoa.method import MOST_ROUNDS, read_method
+from umbel.cocoa.problem import Problem
+from umbel.cocoa.scaling import prepare
+from umbel.errors import InputError
+from umbel.units import parse_number, whole_number
+
+__all__ = ["CoCoAClassifier", "CoCoARegressor"]
+
+_INPUT = {"accept_sparse": "csr", "dtype": np.float64}
+
+
+class _CoCoA(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        regularization: float = 0.01,
+        devices: int = 1,
+        gap: float = 1e-4,
+        gamma: float | str = "add",
+        solver: str = "sdca",
+        passes: int | None = None,
+        momentum: bool | None = None,
+        fit_intercept: bool = False,
+        scale: bool = False,
+        max_rounds: int = MOST_ROUNDS,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.regularization = regularization
+        self.devices = devices
+        self.gap = gap
+        self.gamma = gamma
+        self.solver = solver
+        self.passes = passes
+        self.momentum = momentum
+        self.fit_intercept = fit_intercept
+        self.scale = scale
+        self.max_rounds = max_rounds
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _fit_each(self, features: Any, targets: list[NDArray[Any]], loss: str) -> None:
+        """Fit one model for each vector of targets. Each fitted attribute has a row for each."""
+        try:
+            names = ("regularization", "gamma", "solver", "passes", "momentum")
+            method = read_method("", loss=loss, **{name: getattr(self, name) for name in names})
+            devices = min(whole_number(self.devices, "devices"), features.shape[0])
+            gap, rounds = parse_number(self.gap, "gap"), whole_number(self.max_rounds, "max_rounds")
+            threads = None if self.n_jobs in (None, -1) else whole_number(self.n_jobs, "n_jobs")
+            features, scaling = prepare(features, scale=self.scale, intercept=self.fit_intercept)
+            problems = [Problem(features, labels, method) for labels in targets]
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        ends = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
+        if (worst := max(end.gap for end in ends)) > gap:
+            warnings.warn(
+                f"the gap is still {worst:.3g} after {rounds:,} rounds; raise max_rounds or "
+                "regularization, or set scale=True",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        weights, intercepts = zip(*(scaling.undo(end.weights) for end in ends), strict=True)
+        self.coef_, self.intercept_ = np.array(weights), np.array(intercepts)
+        self.rounds_ = np.array([end.rounds for end in ends])
+        self.gap_ = np.array([end.gap for end in ends])
+        self.objective_ = np.array([end.objective for end in ends])
+
+    def _scores(self, features: Any) -> Any:
+        check_is_fitted(self)
+        return validate_data(self, features, reset=False, **_INPUT) @ self.coef_.T + self.intercept_
+
+
+class CoCoARegressor(RegressorMixin, _CoCoA):
+    """Ridge regression: minimises mean (x.w - y)^2 / 2 + regularization / 2 |w|^2.
+
+    Args:
+        regularization: Lambda. It is scikit-learn's `alpha` divided by the number of examples.
+        devices: How many parts the examples are split into, at most one an example.
+        gap: Training stops once the objective is proven to be this near the least there is.
+        gamma: The weight of a device's update: "add", "average" or a number up to 1.
+        solver: What a device runs: "sdca" or "gradient".
+        passes: How often a device goes through its examples in a round. By default, 1 for SDCA and
+            100 for the gradient solver.
+        momentum: Whether the server extrapolates. By default, on badly conditioned problems.
+        fit_intercept: Add a constant feature, whose weight is regularised like the others.
+        scale: Train on standardised features. `coef_` is still for the features as given.
+        max_rounds: Warn and stop after this many.
+        n_jobs: The most threads. By default, one a core. It never changes the result.
+        random_state: Decides the parts, and the order of the examples.
+
+    Attributes:
+        coef_, intercept_: The model.
+        rounds_, gap_, objective_: Where the training stopped.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on dense or sparse examples."""
+        X, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
+        self._fit_each(X, [y], "ridge")
+        for name in ("coef_", "intercept_", "rounds_", "gap_", "objective_"):
+            setattr(self, name, getattr(self, name)[0])
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """The model's value for each example."""
+        return self._scores(X)
+
+
+class CoCoAClassifier(ClassifierMixin, _CoCoA):
+    """A linear classifier. More than two classes are trained one against the rest.
+
+    `loss` is "logistic", or "hinge" for the smoothed hinge. The other arguments are those of
+    `CoCoARegressor`, and so are the attributes, which here have a row for each model.
+    """
+
+    def __init__(
+        self,
+        loss: str = "logistic",
+        *,
+        regularization: float = 0.01,
+        devices: int = 1,
+        gap: float = 1e-4,
+        gamma: float | str = "add",
+        solver: str = "sdca",
+        passes: int | None = None,
+        momentum: bool | None = None,
+        fit_intercept: bool = False,
+        scale: bool = False,
+        max_rounds: int = MOST_ROUNDS,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        # scikit-learn reads the parameters from each class's own signature.
+        given = locals()
+        super().__init__(**{name: given[name] for name in _CoCoA._get_param_names()})
+        self.loss = loss
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on dense or sparse examples."""
+        if self.loss not in ("logistic", "hinge"):
+            raise ValueError(f"loss is {self.loss!r}; choose logistic or hinge")
+        X, y = validate_data(self, X, y, **_INPUT)
+        check_classification_targets(y)
+        classes = np.unique(y)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]!r}; give examples of two")
+        positives = classes[1:] if len(classes) == 2 else classes
+        self._fit_each(X, [np.where(y == label, 1.0, -1.0) for label in positives], self.loss)
+        self.classes_ = classes
+        return self
+
+    def decision_function(self, X: Any) -> Any:
+        """Each class's score; of two classes, that of the second."""
+        scores = self._scores(X)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Any) -> Any:
+        """The class with the highest score."""
+        scores = self.decision_function(X)
+        return self.classes_[
+            (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+        ]
+
+    @available_if(lambda self: self.loss == "logistic")  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Any:
+        """The chance of each class."""
+        scores = self.decision_function(X)
+        if scores.ndim == 1:
+            return expit(np.column_stack([-scores, scores]))
+        return softmax(log_expit(scores), axis=1)

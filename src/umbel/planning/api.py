@@ -1,0 +1,222 @@
+"""`umbel.plan`, `umbel.sweep_plan` and `umbel.train_cocoa`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from umbel.cocoa.method import MOST_ROUNDS
+from umbel.errors import InputError
+from umbel.files import suggest
+from umbel.planning.results import Plan, Sweep, Training
+from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
+from umbel.units import format_count, parse_seconds, whole_number
+
+File = str | os.PathLike[str]
+
+_PILOT_ROUNDS = 50
+_MOST_SWEPT = 1000
+
+
+class DataSettings(TypedDict, total=False):
+    """How a file of examples is read and trained on. docs/cocoa.md explains the keys."""
+
+    label: str | int
+    drop: Sequence[str]
+    decimal: str
+    skip_broken_rows: bool
+    positive: str
+    loss: str
+    solver: str
+    passes: int
+    momentum: bool
+    intercept: bool
+    scale: bool
+    seed: int
+
+
+class TrainingSettings(Settings, DataSettings):
+    """The keywords of `train_cocoa`."""
+
+
+class PlanSettings(TrainingSettings, total=False):
+    """The keywords of `plan`."""
+
+    fleet: File
+    unit: str
+    data: File
+    pilot_rounds: int
+    deadline: float | str
+    check: bool
+
+
+def plan(scenario: File | None = None, **settings: Unpack[PlanSettings]) -> Plan:
+    """Find how many devices train soonest. With no arguments, for the paper's scenario.
+
+    Args:
+        scenario: A TOML file of settings.
+        **settings: Each flag of `umbel plan`, such as `bandwidth="1MHz"`. They go before the file.
+            `fleet` chooses among unequal devices. `data` takes the rounds from pilots on a file of
+            examples, and not from the paper's bound. `deadline` finds the fewest devices that meet
+            it, and `check` repeats the best count by Monte Carlo.
+
+    Raises:
+        InputError: A file or a setting is wrong.
+    """
+    return _plan(scenario, _given(settings, PlanSettings))
+
+
+def sweep_plan(
+    setting: str,
+    values: Iterable[object],
+    scenario: File | None = None,
+    **settings: Unpack[PlanSettings],
+) -> Sweep:
+    """Plan once for each value of a scenario's setting, as in `sweep_plan("snr", [0, 10, 20])`."""
+    key, texts = setting.strip().lstrip("-").replace("-", "_"), [str(v).strip() for v in values]
+    if key not in KEYS:
+        raise InputError(
+            f'--sweep has no setting "{setting}"; {suggest(key, list(KEYS), "it has")}'
+        )
+    if isinstance(values, str) or not 0 < len(texts) <= _MOST_SWEPT:
+        raise InputError(f"give --sweep from 1 to {_MOST_SWEPT:,} values, as in snr=0,10,20")
+    if key in (given := _given(settings, PlanSettings)):
+        raise InputError(f"{flag_of(key)} is both given and swept; leave out one of them")
+    for text in texts:
+        KEYS[key].parse(text, f"{key} in --sweep")
+    plans = tuple(_plan(scenario, given | {key: text}) for text in texts)
+    return Sweep(setting=key, values=tuple(texts), plans=plans)
+
+
+def train_cocoa(
+    data: File,
+    devices: int = 1,
+    *,
+    scenario: File | None = None,
+    max_rounds: int = MOST_ROUNDS,
+    threads: int | None = None,
+    on_round: Callable[[int, float, float], object] | None = None,
+    on_remark: Callable[[str], object] | None = None,
+    **settings: Unpack[TrainingSettings],
+) -> Training:
+    """Minimise mean loss + regularization / 2 |w|^2 by CoCoA, until the duality gap is `gap`.
+
+    For arrays, there is `umbel.estimators`.
+
+    Args:
+        data: A file of examples, as LIBSVM or as a table.
+        devices: How many parts the examples are split into.
+        scenario: A TOML file of settings, as for `plan`.
+        max_rounds: Stop after this many. The result then says that it has not converged.
+        threads: The most threads. By default, one a core. It never changes the result.
+        on_round: Is given the rounds so far, the gap and the objective.
+        on_remark: Is given each of the result's remarks before the training begins.
+        **settings: The other flags of `umbel cocoa`, such as `loss="hinge"`.
+
+    Raises:
+        InputError: A file or a setting is wrong.
+    """
+    given = _given(settings, TrainingSettings)
+    devices = whole_number(devices, "--devices", most=MOST_DEVICES)
+    max_rounds = whole_number(max_rounds, "--max-rounds")
+    threads = None if threads is None else whole_number(threads, "--threads")
+    seed, fields = _seed(given), read_fields(scenario, _only(given, Settings))
+    import numpy as np
+
+    from umbel.cocoa.loop import train
+    from umbel.planning.completion import EqualDevices
+    from umbel.planning.job import load_job
+
+    job = load_job(Path(data), fields, **_only(given, DataSettings))
+    problem = job.problem
+    if devices > problem.size:
+        raise InputError(
+            f"--devices is {devices:,}, but {data} has only "
+            f"{format_count(problem.size, 'example')}; lower it"
+        )
+    if on_remark:
+        for remark in job.remarks:
+            on_remark(remark)
+    radio, began = EqualDevices(job.scenario, [devices]), time.monotonic()
+    for state in train(problem, devices, seed, job.scenario.gap, max_rounds, threads):
+        if on_round:
+            on_round(state.rounds, state.gap, state.objective)
+    weights, intercept = job.scaling.undo(state.weights)
+    is_right = (problem.features @ state.weights > 0) == (problem.labels > 0)
+    return Training(
+        rounds=state.rounds,
+        gap=state.gap,
+        objective=state.objective,
+        weights=tuple(weights.tolist()),
+        intercept=intercept,
+        is_converged=state.gap <= job.scenario.gap,
+        loss=problem.method.loss,
+        features=job.feature_names,
+        positive=job.positive,
+        examples=problem.size,
+        accuracy=None if job.positive is None else float(is_right.mean()),
+        wall_seconds=time.monotonic() - began,
+        wireless=radio.curve(np.array([float(state.rounds)]))[0],
+        scenario=job.scenario,
+        remarks=job.remarks,
+    )
+
+
+def _plan(file: File | None, given: dict[str, Any]) -> Plan:
+    fields, seed = read_fields(file, _only(given, Settings)), _seed(given)
+    deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
+    pilot_rounds = whole_number(given.get("pilot_rounds", _PILOT_ROUNDS), "--pilot-rounds", least=4)
+    _refuse_unused(given, fields)
+    from umbel.fleet.file import read_fleet
+    from umbel.planning.pilots import Pilots
+    from umbel.planning.planner import make_plan, most_devices
+    from umbel.planning.unequal import UnequalDevices
+
+    fleet = read_fleet(Path(given["fleet"]), given.get("unit")) if "fleet" in given else None
+    job = None
+    if "data" in given:
+        from umbel.planning.job import load_job
+
+        job = load_job(Path(given["data"]), fields, **_only(given, DataSettings))
+    scenario = job.scenario if job else Scenario(**fields)
+    has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
+    devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
+    most = most_devices(scenario, devices)
+    made = make_plan(
+        scenario,
+        fleet=devices,
+        pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
+        deadline_seconds=deadline,
+        check_seed=seed if given.get("check") else None,
+    )
+    return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
+
+
+def _given(settings: Mapping[str, Any], known: type) -> dict[str, Any]:
+    for key in settings.keys() - known.__annotations__.keys():
+        hint = suggest(key, list(known.__annotations__), "there are")
+        raise InputError(f'there is no setting "{key}"; {hint}')
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _only(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key in kind.__annotations__}
+
+
+def _seed(given: dict[str, Any]) -> int:
+    return whole_number(given.pop("seed", 0), "--seed", least=0)
+
+
+def _refuse_unused(given: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+    needs = {"unit": "fleet"} | dict.fromkeys(
+        [*DataSettings.__annotations__, "pilot_rounds"], "data"
+    )
+    for key, needed in needs.items():
+        if key in given and needed not in given:
+            raise InputError(f"{flag_of(key)} has no use without {flag_of(needed)}")
+    if given.get("check") and "fleet" in given:
+        raise InputError("--check is for equal devices; leave out --check or --fleet")
+    if "coherence" in given and fields.get("channel") != "blocks":
+        raise InputError("--coherence has no use without --channel blocks")

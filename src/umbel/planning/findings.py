@@ -1,0 +1,133 @@
+"""A plan in plain words, for the terminal and for a page."""
+
+import itertools
+
+from umbel.planning.results import AppPlan, Deadline, Evidence, Plan
+from umbel.planning.scenario import Scenario
+from umbel.units import format_bits, format_count, format_hertz, format_seconds
+
+PHASE_NAMES = {
+    "distribute": "Handing out the examples",
+    "compute": "Computing",
+    "upload": "Uploading updates",
+    "multicast": "Sending the model back",
+}
+_CURES = {
+    "distribute": "A faster downlink or smaller examples",
+    "compute": "Faster devices",
+    "upload": "A faster uplink or smaller updates",
+    "multicast": "A faster downlink or a smaller model",
+}
+
+
+def describe_scenario(scenario: Scenario, *, has_fleet: bool = False) -> str:
+    """The figures that it rests on. A fleet has SNRs and speeds of its own."""
+    up, down = scenario.snr_up_db, scenario.snr_down_db
+    snr = f" at {up:g} dB" if up == down else f" at {up:g} dB up and {down:g} dB down"
+    band = format_hertz(scenario.bandwidth_hz)
+    parts = [
+        f"{format_count(scenario.examples, 'example')} of {format_bits(scenario.example_bits)}",
+        f"updates of {format_bits(scenario.update_bits)}",
+        f"{band}{' for radios' if has_fleet else snr} ({scenario.channel})",
+        f"{scenario.compute_cost_seconds:g} s for an example in a pass{' at speed 1' * has_fleet}",
+    ]
+    return "; ".join(parts)
+
+
+def headline(plan: Plan) -> str:
+    """The count and its time."""
+    best = plan.best
+    advice = "One device is best" if best.devices == 1 else f"Use {best.devices:,} devices"
+    rounds = f"{'about ' * bool(plan.evidence)}{format_count(round(best.rounds), 'round')}"
+    return (
+        f"{advice}: {format_seconds(best.seconds)} for {rounds}, "
+        f"and within {format_seconds(plan.p95_seconds)} in 95% of runs"
+    )
+
+
+def findings(plan: Plan) -> list[str]:
+    """All that there is to say after the headline."""
+    best = plan.best
+    share = getattr(best, f"{plan.bottleneck}_seconds") / (best.seconds or 1)
+    lines = [
+        f"The bottleneck is {PHASE_NAMES[plan.bottleneck].lower()}, at {share:.0%} of the time. "
+        f"{_CURES[plan.bottleneck]} would help most.",
+        f"Within 5% of the best time: {_near_best(plan, 'device')}.",
+    ]
+    if plan.deadline:
+        lines.append(_deadline(plan.deadline, best.seconds))
+    if check := plan.monte_carlo:
+        lines.append(
+            f"Monte Carlo, from {format_count(check.rounds, 'round')} of drawn fades: "
+            f"{check.seconds:.5g} s, give or take {check.standard_error_seconds:.1g}, against "
+            f"{best.seconds:.5g} s; 95th percentile {check.p95_seconds:.5g} s, "
+            f"against {plan.p95_seconds:.5g} s."
+        )
+    if plan.scenario.channel == "jensen":
+        lines.append(
+            "Jensen's figure is optimistic: on that channel, the true mean time is infinite."
+        )
+    if plan.evidence:
+        lines.append(_evidence(plan.evidence, "device"))
+    else:
+        lines.append(
+            f"The rounds are the paper's worst case{' for equal shares' * bool(plan.shares)}. Real "
+            "runs take far fewer, and often favour fewer devices: --data FILE measures them."
+        )
+    return lines
+
+
+def app_headline(plan: AppPlan) -> str:
+    """The count and its time."""
+    best = plan.best
+    advice = (
+        "One client a round is best"
+        if best.devices == 1
+        else f"Train {best.devices:,} clients a round"
+    )
+    rounds = format_count(round(best.rounds), "round")
+    return f"{advice}: {plan.target} in about {format_seconds(best.seconds)}, and {rounds}"
+
+
+def app_findings(plan: AppPlan) -> list[str]:
+    """All that there is to say after the headline."""
+    count = plan.best.devices
+    return [
+        f"Within 5% of the best time: {_near_best(plan, 'client')}.",
+        _evidence(plan.evidence, "client"),
+        f"To follow it, give the strategy min_train_nodes={count} and "
+        f"fraction_train={count / plan.clients:.3g} or less.",
+    ]
+
+
+def _evidence(evidence: Evidence, noun: str) -> str:
+    pilots, (fewest, most) = evidence.pilots, evidence.devices_range
+    low, high = map(format_seconds, evidence.seconds_range)
+    counts = format_count(most, noun) if fewest == most else f"{fewest:,} to {most:,} {noun}s"
+    return (
+        f"From {format_count(len(pilots), 'pilot')} of {sum(p.rounds for p in pilots):,} rounds in "
+        f"all, the best count is likely {counts}, and the time at the one advised {low} to {high}. "
+        f"It is within 5% of the best in {evidence.confidence:.0%} of the fits that they allow."
+    )
+
+
+def _deadline(deadline: Deadline, least_seconds: float) -> str:
+    limit = f"the deadline of {format_seconds(deadline.seconds)}"
+    if deadline.devices is None:
+        over = format_seconds(least_seconds - deadline.seconds)
+        return f"No count of devices meets {limit}; the best misses it by {over}."
+    surely = "none" if deadline.p95_devices is None else f"{deadline.p95_devices:,}"
+    return (
+        f"The fewest devices that meet {limit}: {deadline.devices:,} on average, "
+        f"and {surely} in 95% of runs."
+    )
+
+
+def _near_best(plan: Plan | AppPlan, noun: str) -> str:
+    """Such as `3 to 7, 9 devices`."""
+    counts, tried = plan.near_best, [point.devices for point in plan.curve]
+    runs = [list(run) for is_in, run in itertools.groupby(tried, set(counts).__contains__) if is_in]
+    spans = [f"{run[0]:,} to {run[-1]:,}" if len(run) > 1 else f"{run[0]:,}" for run in runs]
+    if len(spans) > 4:
+        return f"{len(counts):,} of the counts from {counts[0]:,} to {counts[-1]:,} {noun}s"
+    return f"{', '.join(spans)} {noun}{'s' * (counts[-1] > 1)}"

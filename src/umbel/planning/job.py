@@ -1,0 +1,113 @@
+"""A file of examples, with the way to train on it, as `umbel cocoa` and `plan --data` share it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from scipy import sparse
+
+from umbel.cocoa.loop import train
+from umbel.cocoa.method import read_method
+from umbel.cocoa.problem import Problem
+from umbel.cocoa.scaling import Scaling, prepare
+from umbel.cocoa.targets import read_targets
+from umbel.datasets.reader import read_dataset
+from umbel.errors import InputError
+from umbel.planning.scenario import Scenario
+
+_VALUE_BITS, _INDEX_BITS = 64, 32
+_DEFAULTS = {"gamma": 1.0, "gap": 1e-4}
+_DECIDED = {
+    "examples": "--examples has no use with a file of examples, which are counted",
+    "local_accuracy": "--local-accuracy has no use with a file of examples; give --passes",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """The examples are ready for the solvers."""
+
+    problem: Problem
+    scaling: Scaling
+    feature_names: tuple[str, ...] | None
+    positive: str | None
+    scenario: Scenario
+    """With the sizes that the examples have, where none were given."""
+    remarks: tuple[str, ...]
+
+    def run_pilot(self, devices: int, seed: int, most_rounds: int) -> list[float]:
+        """The gap after 0, 1, 2... rounds."""
+        states = train(self.problem, devices, seed, self.scenario.gap, most_rounds)
+        return [state.gap for state in states]
+
+
+def load_job(
+    file: Path,
+    fields: Mapping[str, Any],
+    *,
+    label: str | int | None = None,
+    drop: Sequence[str] | str = (),
+    decimal: str | None = None,
+    skip_broken_rows: bool = False,
+    positive: str | None = None,
+    loss: str | None = None,
+    solver: str = "sdca",
+    passes: int | None = None,
+    momentum: bool | None = None,
+    intercept: bool = False,
+    scale: bool = False,
+) -> Job:
+    """`fields` are those of the scenario that were given."""
+    for field in _DECIDED.keys() & fields.keys():
+        raise InputError(_DECIDED[field])
+    scenario = Scenario(**{**_DEFAULTS, **fields})
+    method = read_method(
+        "--",
+        loss=loss or "ridge",
+        regularization=scenario.regularization,
+        gamma=scenario.gamma or "average",
+        solver=solver,
+        passes=passes,
+        momentum=momentum,
+    )
+    dataset = read_dataset(
+        file,
+        None if label is None else str(label),
+        drop=[drop] if isinstance(drop, str) else list(map(str, drop)),
+        decimal=decimal,
+        skip_broken_rows=skip_broken_rows,
+    )
+    targets = read_targets(dataset, loss and method.loss, positive, str(file))
+    features, scaling = prepare(dataset.features, scale=scale, intercept=intercept)
+    problem = Problem(features, targets.values, replace(method, loss=targets.loss))
+    row_bits = problem.width * _VALUE_BITS
+    example_bits: float = row_bits
+    if sparse.issparse(features):
+        example_bits = min(row_bits, features.nnz / problem.size * (_VALUE_BITS + _INDEX_BITS))
+    sizes = {
+        "example_bits": example_bits + _VALUE_BITS,
+        "update_bits": row_bits,
+        "model_bits": row_bits,
+    }
+    remarks = list(dataset.remarks)
+    if loss is None:
+        remarks.append(f"with no --loss, these labels get {targets.loss}")
+    if problem.has_momentum and momentum is None:
+        remarks.append(
+            "the problem is badly conditioned, so the server adds momentum; "
+            "--no-momentum turns that off" + ("" if scale else ", and --scale may save many rounds")
+        )
+    return Job(
+        problem=problem,
+        scaling=scaling,
+        feature_names=dataset.feature_names,
+        positive=targets.positive,
+        scenario=replace(
+            scenario,
+            examples=problem.size,
+            local_accuracy=1 / method.passes,
+            **{name: bits for name, bits in sizes.items() if name not in fields},
+        ),
+        remarks=tuple(remarks),
+    )

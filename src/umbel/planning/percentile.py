@@ -1,0 +1,66 @@
+"""The 95th percentile of a whole run, from the distributions of its transfers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import log1p, ndtri
+
+from umbel.planning.channels.fading import Floats, Transfer
+
+SHARE = 0.95
+
+_BINS = 1 << 15
+_MOST_EXACT_ROUNDS = 20_000
+_DAMPING = 16.0
+
+
+def percentile(transfers: Sequence[Transfer], rounds: int, *, has_mean: bool = True) -> float:
+    """The time that `rounds` of each transfer stay within, in 95% of runs."""
+    if not has_mean:
+        return _heavy_tailed(transfers, rounds)
+    mean = rounds * sum(t.mean for t in transfers)
+    deviation = math.sqrt(rounds * sum(t.chances @ (t.seconds - t.mean) ** 2 for t in transfers))
+    if rounds > _MOST_EXACT_ROUNDS or deviation < 1e-9 * mean:
+        return float(mean + ndtri(SHARE) * deviation)
+    return _within(transfers, rounds, max(mean - 12 * deviation, 0), mean + 30 * deviation)
+
+
+def _heavy_tailed(transfers: Sequence[Transfer], rounds: int) -> float:
+    """One long transfer decides it, so first find a time that most runs stay within."""
+    high = 0.0
+    for seconds, chances, _ in transfers:  # the longest come first
+        rare = seconds[np.searchsorted(np.cumsum(chances), (1 - SHARE) / 2 / rounds)]
+        high += rare + rounds * np.minimum(seconds, rare) @ chances
+    while (found := _within(transfers, rounds, 0, 2 * high, is_cut=True)) > 1.2 * high:
+        high *= 2
+    return found
+
+
+def _within(
+    transfers: Sequence[Transfer], rounds: int, low: float, high: float, *, is_cut: bool = False
+) -> float:
+    """Convolve on a circle of this length. All sums lie on it, or `is_cut` damps the rest."""
+    step = (high - low) / _BINS
+    decay = _DAMPING / _BINS * is_cut
+    exponent = np.zeros(_BINS // 2 + 1, complex)
+    for transfer in transfers:
+        exponent += _log_spectrum(transfer.seconds / step, transfer.chances, decay)
+    chances = np.fft.irfft(np.exp(rounds * exponent)) * np.exp(decay * np.arange(_BINS))
+    first = math.floor(low / step)
+    reached = np.cumsum(np.roll(chances, -(first % _BINS))) >= SHARE
+    return step * (first + int(reached.argmax())) if reached.any() else math.inf
+
+
+def _log_spectrum(places: Floats, chances: Floats, decay: float) -> np.ndarray:
+    """Share each time between its two bins, so that the mean stays."""
+    below, above = np.divmod(places, 1)
+    bins, weights = np.r_[below, below + 1], np.r_[chances * (1 - above), chances * above]
+    missing = weights @ -np.expm1(-decay * bins)
+    moved = bins > 0
+    # The transform less 1, without a subtraction from 1, keeps its digits over 1e12 rounds.
+    damped = (weights * np.exp(-decay * bins))[moved]
+    spectrum = np.fft.rfft(np.bincount((bins[moved] % _BINS).astype(int), damped, _BINS))
+    with np.errstate(divide="ignore"):
+        logarithm: np.ndarray = log1p(spectrum - damped.sum() - missing)
+    return logarithm

@@ -1,0 +1,88 @@
+"""Which devices of a fleet to use."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from umbel.planning.channels.fading import Floats
+from umbel.planning.unequal import Members, UnequalDevices
+
+MOST_FOR_EXHAUSTIVE = 10
+
+_WEIGHTS = (0.0, 0.3, 1.0, 3.0, 30.0)  # of a device's messages, against its examples
+_STARTS = 3
+_NEWCOMERS = 8
+_SWAPS = 8
+_ALL_COUNTS_UP_TO = 100
+
+Cost = Callable[[Members], float]
+
+
+def best_subsets(devices: UnequalDevices, rounds: Floats) -> list[Members]:
+    """The best that was found of each size. `rounds[k - 1]` is what k devices take."""
+    if len(devices.usable) > MOST_FOR_EXHAUSTIVE:
+        return searched_subsets(devices, rounds)
+    return [
+        min(
+            itertools.combinations(devices.usable.tolist(), size),
+            key=lambda members: sum(devices.phases(members, rounds[len(members) - 1])),
+        )
+        for size in range(1, len(rounds) + 1)
+    ]
+
+
+def searched_subsets(devices: UnequalDevices, rounds: Floats) -> list[Members]:
+    """Take the top of several rankings at each size, and improve the best by small changes."""
+    found: dict[int, tuple[float, Members]] = {}
+
+    @cache
+    def cost(members: Members) -> float:
+        entry = sum(devices.phases(members, rounds[len(members) - 1])), members
+        found[len(members)] = min(found.get(len(members), entry), entry)
+        return entry[0]
+
+    @cache
+    def rankings(size: int) -> list[list[int]]:
+        examples, messages = (b[devices.usable] for b in devices.burdens(size, rounds[size - 1]))
+        orders = (np.argsort(examples + weight * messages, kind="stable") for weight in _WEIGHTS)
+        return [devices.usable[order[: size + _NEWCOMERS]].tolist() for order in orders]
+
+    for size in _sizes(len(rounds)):
+        for ranking in rankings(size):
+            cost(tuple(sorted(ranking[:size])))
+    for _, members in sorted(found.values())[:_STARTS]:
+        while True:
+            outsiders = sorted(set().union(*rankings(len(members))) - set(members))
+            better = min([members, *_neighbours(members, outsiders, len(rounds), cost)], key=cost)
+            if cost(better) >= cost(members) * (1 - 1e-9):
+                break
+            members = better
+    return [found[size][1] for size in sorted(found)]
+
+
+def _sizes(most: int) -> list[int]:
+    few = min(most, _ALL_COUNTS_UP_TO)
+    return sorted({*range(1, few), *map(round, np.geomspace(few, most, 40).tolist())})
+
+
+def _neighbours(
+    members: Members, outsiders: Sequence[int], most: int, cost: Cost
+) -> Iterator[Members]:
+    """One device fewer, one more, or one of the least missed for one of the most welcome."""
+
+    def changed(without: int | None, added: int | None) -> Members:
+        return tuple(sorted(d for d in (*members, added) if d is not None and d != without))
+
+    leavers, comers = list(members), list(outsiders)
+    if len(members) > 1:
+        leavers.sort(key=lambda device: cost(changed(device, None)))
+        yield changed(leavers[0], None)
+    if len(members) < most and comers:
+        comers.sort(key=lambda device: cost(changed(None, device)))
+        yield changed(None, comers[0])
+    elif comers:
+        comers.sort(key=lambda device: cost(changed(leavers[0], device)))
+    for leaver, comer in itertools.product(leavers[:_SWAPS], comers[:_SWAPS]):
+        yield changed(leaver, comer)

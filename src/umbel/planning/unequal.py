@@ -1,0 +1,196 @@
+"""The completion time of some devices of a fleet, each with its own speed and its own link."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.fleet.devices import apportion
+from umbel.fleet.fleet import Fleet
+from umbel.planning.channels import mixed
+from umbel.planning.channels.fading import Floats, Transfer, capacity, power_ratio
+from umbel.planning.results import Share
+from umbel.planning.scenario import MOST_DEVICES, Scenario
+from umbel.planning.shards import best_shares
+from umbel.units import format_bytes, format_count
+
+Members = tuple[int, ...]
+
+
+class Phases(NamedTuple):
+    """The seconds of a whole run."""
+
+    distribute: float
+    compute: float
+    upload: float
+    multicast: float
+
+
+class _Direction(NamedTuple):
+    """What a message of a round costs, apart from the radio channel."""
+
+    seconds: Floats
+    """For each device: half its round trip, and the time on a link of its own."""
+    server_seconds: float
+    """On the server's own link, for each device that is no radio."""
+
+
+class UnequalDevices:
+    """A device with an SNR shares the scenario's band. Any other has a link of its own."""
+
+    def __init__(self, scenario: Scenario, fleet: Fleet, *, has_snr: bool) -> None:
+        """With `has_snr`, a device that has no SNR and no rate takes the scenario's SNR."""
+        if scenario.channel == "blocks":
+            raise InputError(
+                "--fleet needs --channel retransmit or jensen; blocks is for equal devices"
+            )
+        if fleet.size > MOST_DEVICES:
+            raise InputError(
+                f"{fleet.source} has {fleet.size:,} devices; plan with at most {MOST_DEVICES:,}"
+            )
+        self.scenario, self.fleet = scenario, fleet
+        devices, hub = fleet.devices, fleet.first_aggregator
+        rtt, _, loss = fleet.links_to(hub, 0)
+        is_hub = np.arange(fleet.size) == hub
+        self.usable = np.flatnonzero((loss < 1) & (devices.availability > 0))
+        if not len(self.usable):
+            raise InputError(f"no device of {fleet.source} can be reached; lower a loss of 100%")
+        decibels = np.array([(k.snr_up_db, k.snr_down_db) for k in fleet.kinds], float)[
+            devices.kind
+        ]
+        is_bare = (
+            np.isnan(decibels[:, 0]) & np.isinf(devices.uplink_bps) & np.isinf(devices.downlink_bps)
+        )
+        if has_snr:
+            decibels[is_bare] = scenario.snr_up_db, scenario.snr_down_db
+        self.unlimited = 0 if has_snr else int((is_bare & ~is_hub).sum())
+        self.is_radio = ~np.isnan(decibels[:, 0]) & ~is_hub
+        self._is_wired = ~self.is_radio & ~is_hub
+        self._snr_up, self._snr_down = power_ratio(np.nan_to_num(decibels)).T
+        repeats = self._is_wired / np.where(loss < 1, 1 - loss, 1)
+        up, down = repeats / devices.uplink_bps, repeats / devices.downlink_bps
+        hub_sends = 1 / (fleet.server_uplink_bps if hub is None else devices.uplink_bps[hub])
+        hub_hears = 1 / (fleet.server_downlink_bps if hub is None else devices.downlink_bps[hub])
+        self._up = _Direction(rtt / 2 + scenario.update_bits * up, scenario.update_bits * hub_hears)
+        self._down = _Direction(
+            rtt / 2 + scenario.model_bits * down, scenario.model_bits * hub_sends
+        )
+        data_bits = scenario.examples * scenario.example_bits
+        self._serving = data_bits * hub_sends
+        by_radio = 1 / (scenario.bandwidth_hz * capacity(self._snr_down))
+        self._receiving = data_bits * np.where(self.is_radio, by_radio, down)
+        given = devices.example_seconds
+        example = np.where(np.isnan(given), scenario.compute_cost_seconds / devices.speed, given)
+        self._computing = scenario.examples * example / scenario.local_accuracy
+
+    def phases(self, members: Members, rounds: float, *, is_whole: bool = False) -> Phases:
+        """With the best shares, which `is_whole` rounds to whole examples."""
+        own = np.array(members)
+        shares = self._shares(own, rounds, is_whole=is_whole)
+        receiving = shares * self._receiving[own]
+        handing_out = max(
+            receiving[self.is_radio[own]].sum(),
+            receiving.max(),
+            self._serving * shares[self._is_wired[own]].sum(),
+        )
+        upload, multicast = self.transfers(members)
+        compute = (shares * self._computing[own]).max()
+        return Phases(handing_out, rounds * compute, rounds * upload.mean, rounds * multicast.mean)
+
+    def transfers(self, members: Members, *, is_for_percentile: bool = False) -> list[Transfer]:
+        """The upload and the multicast of one round."""
+        scenario, own = self.scenario, np.array(members)
+        radios, wired = own[self.is_radio[own]], own[self._is_wired[own]]
+        over_air = [Transfer.of([0], [1])] * 2
+        if len(radios):
+            up, down = (
+                bits / scenario.bandwidth_hz for bits in (scenario.update_bits, scenario.model_bits)
+            )
+            upload, band = mixed.upload(scenario.channel, up, self._snr_up[radios])
+            over_air = [upload, mixed.multicast(scenario.channel, down, self._snr_down[radios])]
+            if is_for_percentile and scenario.channel == "jensen":
+                over_air = [
+                    mixed.at_one_fade(up / band, self._snr_up[radios], upload.mean),
+                    mixed.at_one_fade(
+                        np.full(len(band), down), self._snr_down[radios], over_air[1].mean
+                    ),
+                ]
+        return [
+            transfer.beside(
+                seconds[radios].max(initial=0),
+                max(seconds[wired].max(initial=0), len(wired) * each),
+            )
+            for transfer, (seconds, each) in zip(over_air, (self._up, self._down), strict=True)
+        ]
+
+    def burdens(self, count: int, rounds: float) -> tuple[Floats, Floats]:
+        """Roughly each device's seconds for its examples and its messages, as one of `count`."""
+        scenario = self.scenario
+        over_air = (
+            count * scenario.update_bits / capacity(self._snr_up / count)
+            + scenario.model_bits / capacity(self._snr_down / count)
+        ) / scenario.bandwidth_hz
+        messages = self._up.seconds + self._down.seconds + self.is_radio * over_air
+        receiving = self._receiving * np.where(self.is_radio, count, 1)
+        return (receiving + rounds * self._computing) / count, rounds * messages
+
+    def describe(self, members: Members, rounds: float) -> tuple[Share, ...]:
+        """What each gets."""
+        scenario, own = self.scenario, np.array(members)
+        shares, is_radio = self._shares(own, rounds, is_whole=True), self.is_radio[own]
+        hertz = np.zeros((len(own), 2))
+        if is_radio.any():
+            needs = (shares / capacity(self._snr_down[own]))[is_radio]
+            band = mixed.upload(scenario.channel, 1, self._snr_up[own[is_radio]])[1]
+            hertz[is_radio] = scenario.bandwidth_hz * np.column_stack([needs / needs.sum(), band])
+        return tuple(
+            Share(
+                name=self.fleet.names[device],
+                examples=round(share * scenario.examples),
+                distribute_hz=down or None,
+                upload_hz=up or None,
+            )
+            for device, share, (down, up) in zip(
+                members, shares.tolist(), hertz.tolist(), strict=True
+            )
+        )
+
+    def remarks(self, members: Members, shares: Sequence[Share]) -> list[str]:
+        """What the plan takes for granted."""
+        fleet, remarks = self.fleet, list(self.fleet.remarks)
+        if self.unlimited:
+            remarks.append(
+                f"with no SNR and no rate, {format_count(self.unlimited, 'device')} "
+                "can send at any speed; to put them on the radio channel, give --snr"
+            )
+        if lost := fleet.size - len(self.usable):
+            remarks.append(f"left out {format_count(lost, 'device')} that cannot be reached")
+        kinds = [fleet.kinds[fleet.devices.kind[device]] for device in members]
+        if any(kind.availability < 1 or kind.dropout for kind in kinds):
+            remarks.append(
+                "the plan counts on its devices staying online, which the fleet says some do not"
+            )
+        for kind, share in zip(kinds, shares, strict=True):
+            if (size := share.examples * self.scenario.example_bits / 8) > (kind.ram_bytes or size):
+                remarks.append(
+                    f"{share.name} gets {format_bytes(size)} of examples, more than its RAM"
+                )
+                break
+        return remarks
+
+    def _shares(self, own: np.ndarray, rounds: float, *, is_whole: bool) -> Floats:
+        shares = best_shares(
+            rounds * self._computing[own],
+            self._receiving[own],
+            self.is_radio[own],
+            self._is_wired[own],
+            self._serving,
+        )
+        if not is_whole:
+            return shares
+        examples = self.scenario.examples
+        wanted = np.maximum(shares * examples - 1, 1e-9)  # beyond the one that each must have
+        parts = [int(part) for part in wanted / wanted.sum() * 2**62]
+        whole: Floats = (np.array(apportion(parts, examples - len(own))) + 1) / examples
+        return whole

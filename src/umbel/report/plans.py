@@ -1,0 +1,124 @@
+"""Plans as pages, and the paper's figures."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from umbel.planning import findings
+from umbel.planning.api import sweep_plan
+from umbel.planning.results import PHASES, AppPlan, Cohort, Plan, Sweep, Timing
+from umbel.report.charts import Chart, Line, check_page, write_page
+
+_DEVICES, _SECONDS = "Devices", "Completion time, s"
+_FIGURES: dict[str, tuple[str, Sequence[object]]] = {
+    "Fig. 3: completion time at several SNRs": ("snr", ["0dB", "10dB", "20dB", "30dB"]),
+    "Fig. 4: completion time at several bandwidths": ("bandwidth", ["1MHz", "10MHz", "100MHz"]),
+    "Fig. 5: completion time at several local accuracies": ("local_accuracy", [0.1, 0.01, 0.001]),
+}
+
+
+def draw_plan(plan: Plan | Sweep | AppPlan, out: str | os.PathLike[str]) -> None:
+    """Write a new HTML page with the curves of a plan, or of a sweep."""
+    if isinstance(plan, Sweep):
+        pairs = zip(plan.values, plan.plans, strict=True)
+        title, words = (
+            f"Plans by {plan.setting}",
+            [f"{v}. {findings.headline(p)}." for v, p in pairs],
+        )
+        charts = [_sweep_chart("Completion time", plan)]
+    elif isinstance(plan, AppPlan):
+        title, words, charts = (
+            findings.app_headline(plan),
+            findings.app_findings(plan),
+            [_app_chart(plan)],
+        )
+    else:
+        scenario = findings.describe_scenario(plan.scenario, has_fleet=bool(plan.shares))
+        title, charts = findings.headline(plan), _plan_charts(plan)
+        words = [f"{scenario}.", *findings.findings(plan)]
+    write_page(Path(out), title, words, charts, "--chart")
+
+
+def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> None:
+    """Redraw Figs. 2 to 5 of Song and Kountouris on a new HTML page. Theirs is "jensen"."""
+    check_page(Path(out), "--figures")
+    gaps = sweep_plan("gap", [0.1, 0.01, 0.001], channel=channel)
+    lines = [
+        Line(f"gap {gap}", [t.devices for t in plan.curve], [t.rounds for t in plan.curve])
+        for gap, plan in zip(gaps.values, gaps.plans, strict=True)
+    ]
+    charts = [
+        Chart(
+            title="Fig. 2: rounds to reach a gap", x_label=_DEVICES, y_label="Rounds", lines=lines
+        )
+    ]
+    for title, (setting, values) in _FIGURES.items():
+        charts.append(_sweep_chart(title, sweep_plan(setting, values, channel=channel)))
+    words = [
+        "After Song and Kountouris, Optimal Number of Edge Devices in Distributed Learning Over "
+        "Wireless Channels. The rounds are their worst case, and a diamond marks the best count.",
+        f"{findings.describe_scenario(gaps.plans[0].scenario)}.",
+    ]
+    write_page(Path(out), "How many devices?", words, charts, "--figures")
+
+
+def _time_line(name: str, curve: Sequence[Timing | Cohort]) -> Line:
+    seconds = [point.seconds for point in curve]
+    return Line(name, [point.devices for point in curve], seconds, seconds.index(min(seconds)))
+
+
+def _sweep_chart(title: str, sweep: Sweep) -> Chart:
+    name, pairs = sweep.setting.replace("_", " "), zip(sweep.values, sweep.plans, strict=True)
+    lines = [_time_line(f"{name} {value}", plan.curve) for value, plan in pairs]
+    return Chart(
+        title=title, x_label=_DEVICES, y_label=_SECONDS, lines=lines, is_log_x=True, is_log_y=True
+    )
+
+
+def _plan_charts(plan: Plan) -> list[Chart]:
+    counts = [timing.devices for timing in plan.curve]
+    phases = [
+        Line(
+            findings.PHASE_NAMES[p],
+            counts,
+            [getattr(t, f"{p}_seconds") for t in plan.curve],
+            is_dashed=True,
+        )
+        for p in PHASES
+    ]
+    rounds = Line("Rounds", counts, [timing.rounds for timing in plan.curve])
+    return [
+        Chart(
+            title="Completion time, and its phases",
+            x_label=_DEVICES,
+            y_label="Seconds",
+            lines=[_time_line("In all", plan.curve), *phases],
+            is_log_x=True,
+            is_log_y=True,
+        ),
+        Chart(
+            title=f"Rounds, {'as the pilots forecast them' if plan.evidence else 'at worst'}",
+            x_label=_DEVICES,
+            y_label="Rounds",
+            lines=[rounds],
+            is_log_x=True,
+        ),
+    ]
+
+
+def _app_chart(plan: AppPlan) -> Chart:
+    times: dict[int, list[float]] = {}
+    for pilot in plan.evidence.pilots:
+        if pilot.is_finished:
+            times.setdefault(pilot.devices, []).append(pilot.simulated_seconds or 0)
+    spread = [
+        Line(name, list(times), list(map(pick, times.values())), is_dashed=True)
+        for name, pick in (("Slowest pilot", max), ("Quickest pilot", min))
+    ]
+    return Chart(
+        title=f"Simulated time to {plan.target}",
+        x_label="Clients a round",
+        y_label="Seconds",
+        lines=[_time_line("Forecast", plan.curve), *spread],
+        is_log_x=True,
+    )

@@ -1,0 +1,107 @@
+"""Runs an app with a set number of clients a round, until it reaches a target."""
+
+import contextlib
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from umbel.errors import RESUMABLE, InputError, UmbelError
+from umbel.files import suggest
+from umbel.planning.results import Pilot
+from umbel.planning.target import Target
+from umbel.runs.events import Failure, Notice, Round
+from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
+from umbel.simulation.calibration import read_calibration
+from umbel.simulation.manifest import describe
+from umbel.simulation.resuming import Resumption
+from umbel.simulation.settings import Settings
+from umbel.simulation.supervisor import supervise
+from umbel.units import format_count
+
+
+class AppPilots:
+    """All pilots share the first one's calibration, so that their times compare."""
+
+    def __init__(self, settings: Settings, target: Target) -> None:
+        self.settings = settings
+        self.target = target
+        self.readings: list[float] = []
+        self.warnings: dict[str, None] = {}
+
+    def run(self, count: int, seed: int, most_seconds: float) -> Pilot:
+        """It leaves no folder."""
+        settings = replace(self.settings, seed=seed, clients_a_round=count)
+        watch = _Watch(self, count, most_seconds)
+        with (
+            tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
+            RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
+        ):
+            folder.describe(describe(settings))
+            try:
+                with contextlib.suppress(_Enough):
+                    supervise(settings, folder, claim, watch, Resumption())
+            except (UmbelError, KeyboardInterrupt) as error:  # its folder is about to go
+                error.__notes__ = [
+                    f"That was in a pilot with {format_count(count, 'client')} a round."
+                ]
+                vars(error).pop(RESUMABLE, None)
+                raise
+            if settings.example_time is None:
+                self.settings = replace(self.settings, example_time=read_calibration(folder))
+        if not self.readings:
+            target = self.target
+            name = ".".join(filter(None, (target.source, target.metric)))
+            hint = suggest(name, sorted(watch.names), "it reports")
+            raise InputError(f'the app reports no number "{name}" for --target; {hint}')
+        return Pilot(
+            devices=count,
+            seed=seed,
+            rounds=watch.rounds,
+            is_finished=watch.is_finished,
+            simulated_seconds=watch.seconds,
+        )
+
+
+class _Enough(Exception):  # noqa: N818
+    """Ends a pilot early."""
+
+
+class _Watch(Observer):
+    def __init__(self, pilots: AppPilots, count: int, most_seconds: float) -> None:
+        self.rounds, self.seconds, self.is_finished = 0, 0.0, False
+        self.names: set[str] = set()
+        self._pilots, self._count, self._most_seconds = pilots, count, most_seconds
+        self._is_over = False
+
+    def round_ended(self, finished: Round) -> None:
+        if self._is_over:  # the engine is a little ahead of its caller
+            return
+        if not self.rounds and len(finished.clients) != self._count:
+            self._is_over = True
+            raise InputError(
+                f"the app trained {format_count(len(finished.clients), 'client')} when it was set "
+                f"to {self._count:,}; --app needs one that calls Strategy.start, with a strategy "
+                "that goes by fraction_train and min_train_nodes, as FedAvg does"
+            )
+        self.rounds += 1
+        self.seconds += finished.simulated_seconds or 0
+        self.names |= {f"{s}.{name}" for s, metrics in finished.metrics.items() for name in metrics}
+        target = self._pilots.target = self._pilots.target.located(finished.metrics)
+        if (reading := target.reading(finished.metrics)) is not None:
+            self._pilots.readings.append(reading)
+            self.is_finished = target.is_met(reading)
+        self._is_over = self.is_finished or self.seconds > self._most_seconds
+        if self._is_over:
+            raise _Enough
+
+    def noticed(self, notice: Notice) -> None:
+        if notice.is_warning and not self._is_over:
+            self._pilots.warnings[notice.text] = None
+
+    def client_failed(self, failure: Failure) -> None:
+        if failure.cause != "dropout" and not self._is_over:
+            self._pilots.warnings["some calls to clients failed; umbel simulate shows why"] = None
+
+    def printed(self, text: str) -> None:
+        """Twenty runs' prints would bury the answer."""
