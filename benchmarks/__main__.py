@@ -11,6 +11,8 @@ import numpy as np
 
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import chaos
+from benchmarks.planning.advice import advice
+from benchmarks.planning.speed import cocoa_speed, plan_speed
 from benchmarks.selection import selection
 from benchmarks.suites import SUITES, Table
 from umbel.profiling.machine import usable_cores
@@ -24,6 +26,7 @@ CLUSTER: dict[str, Callable[[Path], Table]] = {
     "fifty": costs.fifty,
     "far": costs.far,
 }
+REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed, "advice": advice}
 
 
 def prepare(source: Path, target: Path) -> None:
@@ -41,7 +44,7 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*SUITES, *CLUSTER, "selection"]
+    known = [*REPEATED, *CLUSTER, "selection"]
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; all by default")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -63,7 +66,7 @@ def main() -> None:
             elif name in CLUSTER:
                 head, *rows = CLUSTER[name](Path(data))
             else:
-                head, *rows = SUITES[name](Path(data), arguments.repeats)
+                head, *rows = REPEATED[name](Path(data), arguments.repeats)
             lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
             print("", *lines, sep="\n", flush=True)
 

@@ -27,7 +27,7 @@ def print_plan(plan: Plan | Sweep | AppPlan) -> None:
         say(console, findings.app_headline(plan), "bold")
         tables, words = [], findings.app_findings(plan)
     else:
-        say(console, findings.describe_scenario(plan.scenario, has_fleet=bool(plan.shares)), "dim")
+        say(console, findings.describe_scenario(plan.scenario, plan.shares), "dim")
         say(console, f"\n{findings.headline(plan)}", "bold")
         tables, words = [_phase_table(plan.best)], findings.findings(plan)
         tables += [_share_table(plan.shares)] if plan.shares else []

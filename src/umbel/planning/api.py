@@ -16,7 +16,7 @@ from umbel.units import format_count, parse_seconds, whole_number
 
 File = str | os.PathLike[str]
 
-_PILOT_ROUNDS = 50
+PILOT_ROUNDS = 50
 _MOST_SWEPT = 1000
 
 
@@ -167,7 +167,7 @@ def train_cocoa(
 def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     fields, seed = read_fields(file, _only(given, Settings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
-    pilot_rounds = whole_number(given.get("pilot_rounds", _PILOT_ROUNDS), "--pilot-rounds", least=4)
+    pilot_rounds = whole_number(given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", least=4)
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
     from umbel.planning.pilots import Pilots

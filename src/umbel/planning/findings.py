@@ -2,7 +2,7 @@
 
 import itertools
 
-from umbel.planning.results import AppPlan, Deadline, Evidence, Plan
+from umbel.planning.results import AppPlan, Deadline, Evidence, Plan, Share
 from umbel.planning.scenario import Scenario
 from umbel.units import format_bits, format_count, format_hertz, format_seconds
 
@@ -20,18 +20,19 @@ _CURES = {
 }
 
 
-def describe_scenario(scenario: Scenario, *, has_fleet: bool = False) -> str:
-    """The figures that it rests on. A fleet has SNRs and speeds of its own."""
+def describe_scenario(scenario: Scenario, shares: Sequence[Share] = ()) -> str:
+    """The figures that it rests on. The devices of a fleet have links and speeds of their own."""
     up, down = scenario.snr_up_db, scenario.snr_down_db
     snr = f" at {up:g} dB" if up == down else f" at {up:g} dB up and {down:g} dB down"
-    band = format_hertz(scenario.bandwidth_hz)
+    passes = round(1 / scenario.local_accuracy)
+    cost = f" at {scenario.compute_cost_seconds:g} s an example" * (not shares)
+    band = f"{format_hertz(scenario.bandwidth_hz)}{snr * (not shares)}, {scenario.channel}"
     parts = [
         f"{format_count(scenario.examples, 'example')} of {format_bits(scenario.example_bits)}",
+        f"{passes:,} pass{'es' * (passes > 1)} a round{cost}",
         f"updates of {format_bits(scenario.update_bits)}",
-        f"{band}{' for radios' if has_fleet else snr} ({scenario.channel})",
-        f"{scenario.compute_cost_seconds:g} s for an example in a pass{' at speed 1' * has_fleet}",
     ]
-    return "; ".join(parts)
+    return "; ".join(parts + [band] * _has_radios(shares))
 
 
 def headline(plan: Plan) -> str:
@@ -39,10 +40,10 @@ def headline(plan: Plan) -> str:
     best = plan.best
     advice = "One device is best" if best.devices == 1 else f"Use {best.devices:,} devices"
     rounds = f"{'about ' * bool(plan.evidence)}{format_count(round(best.rounds), 'round')}"
-    return (
-        f"{advice}: {format_seconds(best.seconds)} for {rounds}, "
-        f"and within {format_seconds(plan.p95_seconds)} in 95% of runs"
-    )
+    exactly = f" ({best.seconds:,.1f} s)" * (120 <= best.seconds < 1e5)
+    slowly = f", and within {format_seconds(plan.p95_seconds)} in 95% of runs"
+    slowly *= _has_radios(plan.shares)
+    return f"{advice}: {format_seconds(best.seconds)}{exactly} for {rounds}{slowly}"
 
 
 def findings(plan: Plan) -> list[str]:
@@ -98,6 +99,10 @@ def app_findings(plan: AppPlan) -> list[str]:
         f"To follow it, give the strategy min_train_nodes={count} and "
         f"fraction_train={count / plan.clients:.3g} or less.",
     ]
+
+
+def _has_radios(shares: Sequence[Share]) -> bool:
+    return not shares or any(share.upload_hz for share in shares)
 
 
 def _evidence(evidence: Evidence, noun: str) -> str:

@@ -19,8 +19,9 @@ RunPilot = Callable[[int, int, int], Sequence[float]]
 _GLANCE_ROUNDS = 10
 _PARTITIONS = 3
 _CONTENDING = 1.15
+_HOPE = 1.5  # deviations by which a rung may beat its forecast, and still get a closer look
 _LEAST_SCATTER = 0.08
-_DOUBT = 0.5  # the deviation of a log forecast, as a share of how far it reaches past its pilot
+_DOUBT = 0.4  # the deviation of a log forecast, as a share of how far it reaches past its pilot
 
 
 def forecast(gaps: Sequence[float], target: float) -> float:
@@ -59,10 +60,10 @@ class Pilots:
         """Look closely wherever the best count may lie. `curve` gives what a round costs."""
         counts, fixed, each = _costs(curve)
         while True:
-            seconds = fixed + each * between(counts, self._rungs, self._means())
-            contenders = counts[
-                seconds - fixed.min() <= _CONTENDING * (seconds.min() - fixed.min())
-            ]
+            least = (fixed + each * between(counts, self._rungs, self._means())).min()
+            hopeful = self._means() / np.exp(_HOPE * self._doubts())
+            seconds = fixed + each * between(counts, self._rungs, hopeful)
+            contenders = counts[seconds - fixed.min() <= _CONTENDING * (least - fixed.min())]
             sides = (
                 np.searchsorted(self._rungs, contenders, "right") - 1,
                 np.searchsorted(self._rungs, contenders),
@@ -83,14 +84,11 @@ class Pilots:
             math.sqrt(np.mean([x.var(ddof=1) for x in logs if len(x) > 1])), _LEAST_SCATTER
         )
         means = self._means()
-        seen = np.array(
-            [np.mean([max(len(g) - 1, 1) for g in runs]) for runs in self._gaps.values()]
-        )
         rng = np.random.default_rng(self._seed)
         own, further = rng.standard_normal((2, DRAWS, len(means)))
         further = (further + rng.standard_normal((DRAWS, 1))) / math.sqrt(2)  # rungs err alike
         errors = own * scatter / np.sqrt([len(x) for x in logs])
-        errors += further * _DOUBT * np.log(np.maximum(means / seen, 1))
+        errors += further * self._doubts()
         counts, fixed, each = _costs(curve)
         seconds = [
             fixed + each * between(counts, self._rungs, draw) for draw in means * np.exp(errors)
@@ -101,6 +99,12 @@ class Pilots:
             for seed, gaps in enumerate(runs, start=self._seed)
         ]
         return weigh(pilots, [t.devices for t in curve], np.array(seconds), curve.index(best))
+
+    def _doubts(self) -> Floats:
+        """The deviation of each rung's log forecast."""
+        seen = [np.mean([max(len(g) - 1, 1) for g in runs]) for runs in self._gaps.values()]
+        doubts: Floats = _DOUBT * np.log(self._means() / seen)
+        return doubts
 
     def _means(self) -> Floats:
         runs = self._gaps.values()

@@ -13,6 +13,11 @@ from umbel.files import write_new
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MOST_DOTS = 40
+_CONFIG = {
+    "displaylogo": False,
+    "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],  # none that uploads
+    "toImageButtonOptions": {"format": "svg"},
+}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -75,7 +80,7 @@ def write_page(
             full_html=False,
             include_plotlyjs=number == 0,
             div_id=f"chart-{number}",
-            config={"displaylogo": False, "toImageButtonOptions": {"format": "svg"}},
+            config=_CONFIG,
         )
         parts += [f"<h2>{escape(chart.title)}</h2><p>{escape(chart.caption)}</p>", drawing]
     write_new(file, _PAGE.format(title=escape(title), body="\n".join(parts)), flag)
@@ -109,9 +114,14 @@ def _figure(chart: Chart) -> Any:
         template="plotly_white",
         height=420,
         margin={"t": 20, "b": 50},
-        xaxis={"title": _plain(chart.x_label), "type": "log" if chart.is_log_x else "linear"},
-        yaxis={"title": _plain(chart.y_label), "type": "log" if chart.is_log_y else "linear"},
+        xaxis=_axis(chart.x_label, is_log=chart.is_log_x),
+        yaxis=_axis(chart.y_label, is_log=chart.is_log_y),
     )
+
+
+def _axis(label: str, *, is_log: bool) -> dict[str, str]:
+    kind = "log" if is_log else "linear"
+    return {"title": _plain(label), "type": kind, "minorloglabels": "complete"}
 
 
 def _plain(text: str) -> str:

@@ -33,7 +33,7 @@ def draw_plan(plan: Plan | Sweep | AppPlan, out: str | os.PathLike[str]) -> None
             [_app_chart(plan)],
         )
     else:
-        scenario = findings.describe_scenario(plan.scenario, has_fleet=bool(plan.shares))
+        scenario = findings.describe_scenario(plan.scenario, plan.shares)
         title, charts = findings.headline(plan), _plan_charts(plan)
         words = [f"{scenario}.", *findings.findings(plan)]
     write_page(Path(out), title, words, charts, "--chart")
