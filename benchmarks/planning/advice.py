@@ -71,7 +71,7 @@ def advice(data: Path, _repeats: int) -> Table:
                 bound = worst_case_rounds(replace(scenario, local_accuracy=0.01), devices.counts)
                 choices = {
                     "Pilots": plan.best.devices - 1,
-                    "The paper's formula": devices.seconds(bound).argmin(),
+                    "The paper's formula": int(devices.seconds(bound).argmin()),
                     "Always one device": 0,
                 }
                 for name, index in choices.items():

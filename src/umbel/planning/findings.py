@@ -1,6 +1,7 @@
 """A plan in plain words, for the terminal and for a page."""
 
 import itertools
+from collections.abc import Sequence
 
 from umbel.planning.results import AppPlan, Deadline, Evidence, Plan, Share
 from umbel.planning.scenario import Scenario
