@@ -20,7 +20,7 @@ def test_template_learns_the_digits(template):
     assert not any(r.failed or r.failed_evaluations for r in result.rounds)
 
 
-@pytest.mark.parametrize("template", ["numpy", "pytorch"])
+@pytest.mark.parametrize("template", ["numpy", "pytorch", "cocoa"])
 def test_template_is_a_typed_app_that_flower_accepts(template):
     app = umbel.new("my-app", template)
     config, _ = load_and_validate(app / "pyproject.toml")

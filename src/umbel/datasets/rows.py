@@ -104,10 +104,16 @@ def _first_example(rows: Sequence[_Row], width: int) -> int:
     """The index of the first row that has numbers where most rows have them."""
     shown = [[is_number(cell) for cell in cells] for _, cells in rows if len(cells) == width]
     is_numeric = 2 * np.sum(shown, axis=0) >= len(shown)
+    has_header = False
     for index, (_, cells) in enumerate(rows):
         wanted = [cell for cell, numeric in zip(cells, is_numeric, strict=False) if numeric]
-        numbers, gaps = sum(map(is_number, wanted)), sum(map(is_gap, wanted))
-        is_like = numbers > len(wanted) - numbers - gaps and not _is_note(cells, width)
+        numbers, gaps = list(filter(is_number, wanted)), sum(map(is_gap, wanted))
+        # A header may have a few whole numbers, such as years; a broken first example has more.
+        is_broken = any(has_header or not number.isdigit() for number in numbers)
+        is_like = is_broken or 2 * len(numbers) > len(wanted) - gaps
+        is_like |= has_header and len(cells) == width and gaps == len(wanted)
+        is_like &= not _is_note(cells, width)
+        has_header |= len(set(cells) - {""}) == width
         if is_like and not (index + 1 < len(rows) and _numbers_columns(cells, rows[index + 1 :])):
             return index
     raise ValueError("it holds no rows of numbers under its header")

@@ -21,17 +21,19 @@ def percentile(transfers: Sequence[Transfer], rounds: int, *, has_mean: bool = T
         return _heavy_tailed(transfers, rounds)
     mean = rounds * sum(t.mean for t in transfers)
     deviation = math.sqrt(rounds * sum(t.chances @ (t.seconds - t.mean) ** 2 for t in transfers))
-    if rounds > _MOST_EXACT_ROUNDS or deviation < 1e-9 * mean:
+    if rounds > _MOST_EXACT_ROUNDS or deviation <= 1e-9 * mean:
         return float(mean + ndtri(SHARE) * deviation)
     return _within(transfers, rounds, max(mean - 12 * deviation, 0), mean + 30 * deviation)
 
 
 def _heavy_tailed(transfers: Sequence[Transfer], rounds: int) -> float:
     """One long transfer decides it, so first find a time that most runs stay within."""
+    if all(len(transfer.seconds) == 1 for transfer in transfers):  # no device is a radio
+        return rounds * sum(transfer.mean for transfer in transfers)
     high = 0.0
     for seconds, chances, _ in transfers:  # the longest come first
         rare = seconds[np.searchsorted(np.cumsum(chances), (1 - SHARE) / 2 / rounds)]
-        high += rare + rounds * np.minimum(seconds, rare) @ chances
+        high += float(rare + rounds * np.minimum(seconds, rare) @ chances)
     while (found := _within(transfers, rounds, 0, 2 * high, is_cut=True)) > 1.2 * high:
         high *= 2
     return found

@@ -1,0 +1,105 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import dump_svmlight_file, load_digits
+from sklearn.preprocessing import normalize
+
+import umbel
+from tests.apps import fleet_file
+from umbel.planning.cohorts import doubts, fit, run_pilots
+from umbel.planning.pilots import Pilots, forecast
+from umbel.planning.planner import make_plan
+from umbel.planning.target import read_target
+
+
+@pytest.fixture
+def digits():
+    images, labels = load_digits(return_X_y=True)
+    dump_svmlight_file(normalize(images), labels % 2, "digits.svm")
+    return Path("digits.svm")
+
+
+def test_advice_is_near_the_best_of_real_runs(digits):
+    settings = {"gap": 1e-3, "compute_cost": "1ms", "bandwidth": "200kHz", "example_size": 0}
+    plan = umbel.plan(data=digits, max_devices=16, **settings)
+    runs = {k: umbel.train_cocoa(digits, k, seed=9, **settings).wireless for k in range(1, 17)}
+    assert plan.best.devices > 1
+    assert runs[plan.best.devices].seconds < 1.2 * min(run.seconds for run in runs.values())
+    assert plan.best.seconds == pytest.approx(runs[plan.best.devices].seconds, rel=0.3)
+    low, high = plan.evidence.seconds_range
+    assert low < plan.best.seconds < high
+    assert plan.evidence.pilots[0].devices == 1
+
+
+def test_one_device_is_best_where_computing_is_cheap(digits):
+    plan = umbel.plan(data=digits, compute_cost=1e-9, max_devices=8)
+    assert (plan.best.devices, plan.evidence.devices_range) == (1, (1, 1))
+
+
+def test_pilots_serve_a_fleet_too(digits):
+    fleet = fleet_file('[[device]]\nname = "d"\ncount = 4\ncompute = "1ms"\nsnr = 20')
+    plan = umbel.plan(data=digits, fleet=fleet, gap=0.01)
+    assert sum(share.examples for share in plan.shares) == 1797
+    assert plan.best.rounds < 10
+
+
+def test_only_counts_that_could_win_get_long_pilots():
+    def run(devices, seed, most):
+        gaps = [math.exp(-number / devices**2) for number in range(most + 1)]
+        return gaps[: 10 * devices**2 + 1]
+
+    scenario = umbel.Scenario(gap=math.exp(-10), example_bits=0)
+    plan = make_plan(scenario, pilots=Pilots(run, scenario.gap, 100, 50, 0))
+    assert (plan.best.devices, plan.best.rounds) == (1, 10)
+    assert {pilot.rounds for pilot in plan.evidence.pilots if pilot.devices > 8} == {10}
+
+
+def test_forecast_lies_between_a_geometric_fall_and_a_power_law():
+    gaps = 0.5 ** np.arange(11)
+    assert forecast(gaps, 0.5**10) == 10
+    assert 20 < forecast(gaps, 0.5**20) < 40
+    assert 1000 < forecast(np.ones(11), 0.01) < math.inf
+
+
+def pilot_with(rounds_of):
+    def run(count, seed, most_seconds):
+        length = 1 + count / 10
+        rounds = min(rounds_of(count) * (1 + (seed - 1) / 50), 100, most_seconds / length)
+        is_finished = rounds > rounds_of(count) * 0.97
+        return umbel.Pilot(
+            devices=count,
+            seed=seed,
+            rounds=round(rounds),
+            is_finished=is_finished,
+            simulated_seconds=round(rounds) * length,
+        )
+
+    return run
+
+
+def test_best_cohort_is_found_between_the_counts_that_were_tried():
+    pilots = run_pilots(pilot_with(lambda count: 20 + 1000 / count), 100, range(3))
+    curve, evidence = fit(pilots)
+    best = min(curve, key=lambda cohort: cohort.seconds)
+    assert best.devices == pytest.approx(math.sqrt(500), abs=7)
+    assert evidence.devices_range[0] <= 22 <= evidence.devices_range[1]
+    assert curve[0].devices == 16
+    assert min(pilot.devices for pilot in pilots) == 4
+    assert "with 4 clients a round, the app's rounds ran out" in doubts(pilots, best)[0].replace(
+        ", 8", ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("accuracy>=0.9", "accuracy >= 0.9"),
+        (" eval acc = 85% ", "eval acc >= 0.85"),
+        ("train.loss=1e-2", "train loss <= 0.01"),
+        ("server:f1<0.5", "server f1 <= 0.5"),
+    ],
+)
+def test_target_is_read(text, expected):
+    assert str(read_target(text)) == expected

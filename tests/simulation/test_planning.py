@@ -1,0 +1,70 @@
+from pathlib import Path
+
+import pytest
+
+import umbel
+from tests.apps import fleet_file
+
+# A round with K clients gains K / (K + 2) of a step, and the server's link makes it last 1 + K / 8.
+CLIENT = """
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        content = {"arrays": model(np.zeros(1000)), "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+"""
+SERVER = """
+    from flwr.serverapp.strategy import FedAvg
+
+    class Stepping(FedAvg):
+        done = 0
+
+        def aggregate_train(self, round, replies):
+            count = len(list(replies))
+            self.done += count / (count + 2)
+            return None, MetricRecord({{"done": self.done}})
+
+        {more}
+
+    app = ServerApp()
+
+    @app.main()
+    def main(grid, context):
+        Stepping(fraction_evaluate=0).start(grid, model(np.zeros(1)), 80)
+"""
+
+
+@pytest.fixture
+def fleet():
+    device = '[[device]]\nname = "d"\ncount = 16\ncompute = "1s"'
+    return fleet_file(f'server_downlink = "512kbit/s"\n{device}')
+
+
+def test_unchanged_app_gets_the_count_that_reaches_the_target_soonest(make_app, fleet):
+    app = make_app(client=CLIENT, server=SERVER.format(more=""))
+    plan = umbel.plan_app(app.path, fleet, "done>=20", repeats=2)
+    assert (plan.best.devices, plan.target) == (4, "train done >= 20")
+    assert plan.best.seconds == pytest.approx(45, rel=0.05)
+    assert not Path("umbel-runs").exists()
+    umbel.draw_plan(plan, "plan.html")
+    assert "Train 4 clients a round" in Path("plan.html").read_text()
+
+
+def test_target_out_of_reach_gives_the_best_reading(make_app, fleet):
+    app = make_app(client=CLIENT, server=SERVER.format(more=""))
+    with pytest.raises(umbel.RunError, match="the best reading was 40; ease --target"):
+        umbel.plan_app(app.path, fleet, "done>=99", max_devices=2)
+
+
+def test_unknown_metric_is_refused_with_the_known(make_app, fleet):
+    app = make_app(client=CLIENT, server=SERVER.format(more=""))
+    with pytest.raises(umbel.InputError, match=r'no number "accuracy".*it reports train\.done'):
+        umbel.plan_app(app.path, fleet, "accuracy>=1", max_devices=1)
+
+
+def test_strategy_that_counts_for_itself_is_refused(make_app, fleet):
+    more = "def configure_train(self, *a): return list(super().configure_train(*a))[:3]"
+    app = make_app(client=CLIENT, server=SERVER.format(more=more))
+    with pytest.raises(umbel.InputError, match="trained 3 clients when it was set to 16"):
+        umbel.plan_app(app.path, fleet, "done>=20")
