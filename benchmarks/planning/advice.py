@@ -1,6 +1,7 @@
 """How good the advice of `umbel plan --data` is, against running every count to the end.
 
-The pilots were designed on digits, breast_cancer and one dense synthetic set, which are not here.
+The pilots were designed on other problems: digits, breast_cancer, a dense synthetic set, and two
+tables of raw sensor readings.
 """
 
 import itertools
@@ -35,7 +36,7 @@ GAPS = (1e-2, 1e-3, 1e-4)
 BANDWIDTHS_HZ = (1e5, 1e6, 1e7)
 COMPUTE_COSTS = (1e-6, 1e-5, 1e-4, 1e-3)
 JUDGING_SEEDS = (100, 101, 102)  # the pilots have 0, 1 and 2
-_MOST_ROUNDS = 3000
+_MOST_ROUNDS = 20_000
 
 
 def advice(data: Path, _repeats: int) -> Table:
@@ -106,6 +107,7 @@ def _sets(data: Path) -> Iterator[tuple[Any, Floats, Sequence[str]]]:
     yield normalize(scale(wines)), np.where(growers == 1, 1.0, -1.0), LOSS_NAMES
     patients, progress = load_diabetes(return_X_y=True)
     yield scale(patients), scale(progress), ["ridge"]
+    yield load_diabetes(scaled=False).data / 10, scale(progress), ["ridge"]  # badly conditioned
     inputs, outputs = make_friedman1(1500, noise=1, random_state=0)
     yield normalize(PolynomialFeatures().fit_transform(scale(inputs))), scale(outputs), ["ridge"]
     rng = np.random.default_rng(0)  # texts of 30 words, by Zipf's law

@@ -32,7 +32,7 @@ class _CoCoA(BaseEstimator):
         *,
         regularization: float = 0.01,
         devices: int = 1,
-        gap: float = 1e-4,
+        gap: float | None = None,
         gamma: float | str = "add",
         solver: str = "sdca",
         passes: int | None = None,
@@ -67,13 +67,15 @@ class _CoCoA(BaseEstimator):
             names = ("regularization", "gamma", "solver", "passes", "momentum")
             method = read_method("", loss=loss, **{name: getattr(self, name) for name in names})
             devices = min(whole_number(self.devices, "devices"), features.shape[0])
-            gap, rounds = parse_number(self.gap, "gap"), whole_number(self.max_rounds, "max_rounds")
+            gap = None if self.gap is None else parse_number(self.gap, "gap")
+            rounds = whole_number(self.max_rounds, "max_rounds")
             threads = None if self.n_jobs in (None, -1) else whole_number(self.n_jobs, "n_jobs")
             features, scaling = prepare(features, scale=self.scale, intercept=self.fit_intercept)
-            problems = [Problem(features, labels, method) for labels in targets]
+            offset = scaling.offset(loss, targets[0])
+            problems = [Problem(features, labels - offset, method) for labels in targets]
         except InputError as error:
             raise ValueError(str(error)) from None
-        seed = self.random_state
+        gap, seed = gap or problems[0].default_gap, self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         ends = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
@@ -85,7 +87,7 @@ class _CoCoA(BaseEstimator):
                 stacklevel=3,
             )
         weights, intercepts = zip(*(scaling.undo(end.weights) for end in ends), strict=True)
-        self.coef_, self.intercept_ = np.array(weights), np.array(intercepts)
+        self.coef_, self.intercept_ = np.array(weights), np.array(intercepts) + offset
         self.rounds_ = np.array([end.rounds for end in ends])
         self.gap_ = np.array([end.gap for end in ends])
         self.objective_ = np.array([end.objective for end in ends])
@@ -101,13 +103,14 @@ class CoCoARegressor(RegressorMixin, _CoCoA):
     Args:
         regularization: Lambda. It is scikit-learn's `alpha` divided by the number of examples.
         devices: How many parts the examples are split into, at most one an example.
-        gap: Training stops once the objective is proven to be this near the least there is.
+        gap: Training stops once the objective is proven to be this near the least there is. By
+            default 1e-4, or less for labels that are smaller than 1.
         gamma: The weight of a device's update: "add", "average" or a number up to 1.
         solver: What a device runs: "sdca" or "gradient".
         passes: How often a device goes through its examples in a round. By default, 1 for SDCA and
             100 for the gradient solver.
         momentum: Whether the server extrapolates. By default, on badly conditioned problems.
-        fit_intercept: Add a constant feature, whose weight is regularised like the others.
+        fit_intercept: Centre dense features and a regressor's labels, and add a constant feature.
         scale: Train on standardised features. `coef_` is still for the features as given.
         max_rounds: Warn and stop after this many.
         n_jobs: The most threads. By default, one a core. It never changes the result.
@@ -144,7 +147,7 @@ class CoCoAClassifier(ClassifierMixin, _CoCoA):
         *,
         regularization: float = 0.01,
         devices: int = 1,
-        gap: float = 1e-4,
+        gap: float | None = None,
         gamma: float | str = "add",
         solver: str = "sdca",
         passes: int | None = None,

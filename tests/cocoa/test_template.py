@@ -16,7 +16,7 @@ def least(loss):
 
 
 def measured(result):
-    return [r.metrics["evaluate"] for r in result.rounds if r.metrics.get("evaluate")]
+    return [r.metrics["evaluate"] for r in result.rounds if "gap" in r.metrics.get("evaluate", {})]
 
 
 @pytest.mark.parametrize("loss", ["ridge", "logistic", "hinge"])
@@ -31,7 +31,7 @@ def test_app_stops_at_the_gap_with_the_trainers_objective(loss):
 
 def test_gap_stays_true_when_replies_are_lost():
     fleet = fleet_file('[[device]]\nname = "d"\ncount = 4\ncompute = "1ms"\ndropout = "20%"')
-    config = {"regularization": 0.01, "rounds": 40, "adding": False}
+    config = {"regularization": 0.01, "rounds": 40, "gap": 0, "adding": False}
     result = umbel.simulate(umbel.new("app", "cocoa"), fleet=fleet, run_config=config)
     assert sum(r.failed for r in result.rounds) > 10
     best = least("logistic")

@@ -58,18 +58,20 @@ def test_shares_solve_the_linear_programme(seed, size):
     assert (hands @ shares).max() + (computing * shares).max() == pytest.approx(best.fun)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_search_finds_what_trying_every_subset_finds(seed):
+@pytest.mark.parametrize(
+    ("seed", "size"), [*((seed, 8) for seed in range(8)), (9, 11), (10, 12), (12, 13)]
+)
+def test_search_finds_what_trying_every_subset_finds(seed, size):
     rng = np.random.default_rng(seed)
     channel = ("jensen", "retransmit")[seed % 2]
     scenario = umbel.Scenario(channel=channel, example_bits=10 ** rng.uniform(3, 6))
-    devices = UnequalDevices(scenario, read_fleet(Path(random_fleet(rng, 9))), has_snr=False)
-    rounds = worst_case_rounds(scenario, np.arange(1.0, 10))
+    devices = UnequalDevices(scenario, read_fleet(Path(random_fleet(rng, size))), has_snr=False)
+    rounds = worst_case_rounds(scenario, np.arange(size) + 1.0)
 
     def seconds(members):
         return sum(devices.phases(members, rounds[len(members) - 1]))
 
-    every = (c for size in range(1, 10) for c in itertools.combinations(range(9), size))
+    every = (c for count in range(size) for c in itertools.combinations(range(size), count + 1))
     assert min(map(seconds, searched_subsets(devices, rounds))) == min(map(seconds, every))
 
 

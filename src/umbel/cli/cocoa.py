@@ -32,6 +32,7 @@ def cocoa_command(
     positive: shared.Positive = None,
     drop: shared.Drop = None,
     decimal: shared.Decimal = None,
+    header: shared.Header = None,
     skip_broken_rows: shared.SkipBrokenRows = None,
     gamma: Annotated[
         Text, text_option("average|add|NUMBER", "The weight of an update.", "add")

@@ -60,6 +60,7 @@ def plan_command(
     label: shared.Label = None,
     drop: shared.Drop = None,
     decimal: shared.Decimal = None,
+    header: shared.Header = None,
     skip_broken_rows: shared.SkipBrokenRows = None,
     positive: shared.Positive = None,
     loss: shared.Loss = None,

@@ -32,6 +32,10 @@ ComputeCost = Annotated[Text, text_option("SECONDS", "For one example in one pas
 Label = Annotated[Text, text_option("COLUMN", "By name, or by number from 1.", "the last")]
 Drop = Annotated[list[str] | None, text_option("COLUMN", "Leave it out. May be repeated.")]
 Decimal = Annotated[Text, text_option(".|,", "The decimal mark, where the file leaves doubt.")]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Where the file leaves doubt.", show_default=False),
+]
 SkipBrokenRows = Annotated[
     bool | None, Option("--skip-broken-rows", help="Report them, and go on.")
 ]

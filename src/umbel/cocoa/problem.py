@@ -45,6 +45,11 @@ class Problem:
         return float(curvature / (self.method.regularization * self.size))
 
     @property
+    def default_gap(self) -> float:
+        """Small labels have a small objective, which all-zero weights would be near enough to."""
+        return 1e-4 * min(float(np.mean(self.labels**2)) or 1, 1)
+
+    @property
     def has_momentum(self) -> bool:
         """Whether the server extrapolates. The paper's own settings do so only if asked."""
         method = self.method

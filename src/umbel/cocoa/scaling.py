@@ -15,6 +15,10 @@ class Scaling(NamedTuple):
     scales: Floats
     has_intercept: bool
 
+    def offset(self, loss: str, labels: Floats) -> float:
+        """What to take from the labels and add to the intercept, so that ridge does not shrink it."""
+        return float(labels.mean()) if self.has_intercept and loss == "ridge" else 0.0
+
     def undo(self, weights: Floats) -> tuple[Floats, float]:
         """The weights and the intercept that give the same scores on the features as they were."""
         own = weights[: len(self.scales)] / self.scales
@@ -24,7 +28,7 @@ class Scaling(NamedTuple):
 def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
     """With `scale`, give each column a mean square of 1.
 
-    It is centred first where that changes no model and fills no zeros: dense, with an intercept.
+    With an intercept, dense columns are centred. Sparse ones would lose their zeros.
     """
     size, width = features.shape
     centres, scales = np.zeros(width), np.ones(width)
@@ -36,12 +40,12 @@ def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scalin
         if intercept:
             features = sparse.hstack([features, sparse.csr_array(np.ones((size, 1)))], "csr")
         return features, Scaling(centres, scales, intercept)
-    if scale:
-        if intercept:  # the mean of a constant column can be off by a rounding
-            centres = np.where(np.ptp(features, axis=0) == 0, features[0], features.mean(axis=0))
+    if intercept:  # the mean of a constant column can be off by a rounding
+        centres = np.where(np.ptp(features, axis=0) == 0, features[0], features.mean(axis=0))
         features = features - centres
-        scales = _scales(np.square(features).mean(axis=0))
-        features /= scales
+    if scale:
+        scales = _scales(np.einsum("ij,ij->j", features, features) / size)
+        features = features / scales
     if intercept:
         features = np.column_stack([features, np.ones(size)])
     return features, Scaling(centres, scales, intercept)

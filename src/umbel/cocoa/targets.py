@@ -38,7 +38,7 @@ def read_targets(dataset: Dataset, loss: str | None, positive: str | None, sourc
         raise InputError(
             f"{source} has {len(names):,} different labels, and --loss {loss} needs "
             f"{'numbers, or ' * (loss == 'ridge')}two classes: {format_some(listed)}; "
-            "mend them, name another column with --label, or pick one class with --positive"
+            "mend them, choose another --label, or pick one class with --positive"
         )
     positive = names[-1] if positive is None else str(positive).strip()
     if are_numbers:

@@ -48,6 +48,8 @@ def _number(cell: str, mark: str) -> float:
     if not match:
         return _TRUTHS.get(cell.lower(), math.nan)
     whole = re.sub(r"\D", "", match["whole"])
+    if match["power"] and whole != match["whole"]:
+        return math.nan
     value = float(f"{match['sign']}0{whole}.{match['part'] or 0}{match['power'] or ''}")
     return value / (100 if match["percent"] else 1) if math.isfinite(value) else math.nan
 

@@ -14,7 +14,11 @@ from umbel.files import suggest
 
 Floats = NDArray[np.float64]
 
-_ID = re.compile(r"#|no\.?|nr\.?|idx|index|row|unnamed: ?0|(.*[ _.-])?id|(?-i:.*[a-z]I[dD])", re.I)
+_ID = re.compile(
+    r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"
+    r"|(.*[ _.-]|user|customer|patient|sample|row)?id",
+    re.IGNORECASE,
+)
 
 
 def read_table(
@@ -22,33 +26,36 @@ def read_table(
     label: str | None,
     drop: Sequence[str],
     decimal: str | None,
+    has_header: bool | None,
     broken: BrokenRows,
 ) -> Dataset:
     """Read CSV or the like. Every column that is left out gets a remark."""
-    grid = find_grid(lines, broken)
+    grid = find_grid(lines, label, has_header, broken)
     both = np.array([readings(text) for text in grid.texts]).reshape(-1, 2)
+    grid = _without_total(grid, np.fmin(*both.T))
     is_number = ~np.isnan(both).all(axis=1)
     is_missing = np.array([is_gap(text) for text in grid.texts], bool)
+    if {"+", "-"} <= set(grid.texts):  # two classes
+        is_missing[grid.texts.index("-")] = False
     numbers, gaps = is_number[grid.codes].sum(axis=0), is_missing[grid.codes].sum(axis=0)
     is_empty, is_numeric = gaps == len(grid.codes), 2 * numbers > len(grid.codes) - gaps
-    names = _names(grid, is_empty)
+    names = _names(grid, is_empty, np.fmin(*both[grid.codes[:, 0]].T))
     shown = [f'"{name}"' if name else str(index + 1) for index, name in enumerate(names)]
     dropped = {_find(name, names, "--drop") for name in drop}
     usable = [c for c in range(len(names)) if c not in dropped and (names[c] or not is_empty[c])]
-    if not usable:
+    if not (filled := [column for column in usable if not is_empty[column]]):
         raise ValueError("no column is left for the label")
-    target = usable[-1] if label is None else _find(label, names, "--label")
+    target = filled[-1] if label is None else _find(label, names, "--label")
+    reasons = {c: "it is empty" if is_empty[c] else "it holds text" for c in usable if c != target}
+    columns = [column for column in reasons if is_numeric[column]]
+    ids = [c for c in columns if _holds_ids(names[c], both[grid.codes[:, c], 0], c == usable[0])]
+    if len(ids) < len(columns):  # a lone feature may well count up
+        reasons |= dict.fromkeys(ids, "it holds row ids")
+        columns = [column for column in columns if column not in ids]
     remarks = [f"the label is the last column, {shown[target]}"] * (label is None)
-    columns = []
-    for column in (column for column in usable if column != target):
-        if is_empty[column] or not is_numeric[column]:
-            reason = "it is empty" if is_empty[column] else "it holds text"
-        elif _holds_ids(names[column], both[grid.codes[:, column], 0], column == usable[0]):
-            reason = "it holds row ids"
-        else:
-            columns.append(column)
-            continue
-        remarks.append(f"left out column {shown[column]}: {reason}")
+    remarks += [
+        f"left out column {shown[c]}: {reasons[c]}" for c in sorted(reasons.keys() - columns)
+    ]
     if not columns:
         raise ValueError(f"it has no column of numbers beside the label, column {shown[target]}")
     numeric = [*columns, target] if is_numeric[target] else columns
@@ -72,16 +79,32 @@ def read_table(
     )
 
 
-def _names(grid: Grid, is_empty: NDArray[np.bool_]) -> list[str]:
+def _without_total(grid: Grid, values: Floats) -> Grid:
+    """Leave out a last row that adds up the others, whatever it is called."""
+    if len(grid.codes) < 4 or not np.isnan(last := values[grid.codes[-1]]).any():
+        return grid
+    is_filled = ~np.isnan(last)
+    above = values[grid.codes[:-1, is_filled]]
+    is_sum = np.isclose(above.sum(axis=0), last[is_filled], rtol=1e-6)
+    if not is_sum.all() or not (np.count_nonzero(above, axis=0) > 2).any():
+        return grid
+    remark = f"skipped line {grid.lines[-1]}, which holds the totals"
+    return grid._replace(
+        codes=grid.codes[:-1], lines=grid.lines[:-1], remarks=[*grid.remarks, remark]
+    )
+
+
+def _names(grid: Grid, is_empty: NDArray[np.bool_], first_values: Floats) -> list[str]:
     """A header that is one short leaves row ids unnamed, as R does, or an empty last column."""
     if grid.header is None:
         return [""] * len(is_empty)
+    has_ids = _is_distinct(grid.codes[:, 0]) and not (first_values % 1 > 0).any()
     if len(grid.header) == len(is_empty):
-        has_ids = not grid.header[0] and all(grid.header[1:]) and _is_distinct(grid.codes[:, 0])
+        has_ids &= not grid.header[0] and all(grid.header[1:])
         return ["row id", *grid.header[1:]] if has_ids else grid.header
     if is_empty[-1]:
         return [*grid.header, ""]
-    if _is_distinct(grid.codes[:, 0]):
+    if has_ids:
         return ["row id", *grid.header]
     raise ValueError(
         f"line {grid.lines[0]} has {len(is_empty)} values under {len(grid.header)} names, and its "
@@ -114,30 +137,39 @@ def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:
     """Distinct whole numbers under a name such as "id", or a first, unnamed column of them."""
     if not (_ID.fullmatch(name) or (is_first and not name)):
         return False
-    if (values % 1 != 0).any() or not _is_distinct(values):
+    if (values % 1 != 0).any() or len(np.unique(values)) < 0.9 * len(values):
         return False
     counts_rows = len(values) > 4 and values[0] in (0, 1) and (np.diff(values) == 1).mean() > 0.9
     return bool(name) or bool(counts_rows)
 
 
 def _values(grid: Grid, both: Floats, columns: Sequence[int], decimal: str | None) -> Floats:
-    """The number in each distinct cell. One such as 1,234 is read as the others show."""
+    """The number in each distinct cell.
+
+    The mark in 1,234 is for decimals if the file's other numbers all have that mark. It is for
+    thousands only if most of its own column shows the other, since one typo must not decide that.
+    """
     if decimal:
         return both[:, ".,".index(decimal)]
     point, comma = both.T
+    is_doubtful = abs(point - comma) > 0
+    shows = np.column_stack(
+        [np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)]
+    )
     is_used = np.zeros(len(both), bool)
     is_used[grid.codes[:, columns]] = True
-    has_point = (is_used & np.isnan(comma) & ~np.isnan(point)).any()
-    has_comma = (is_used & np.isnan(point) & ~np.isnan(comma)).any()
-    is_doubtful = is_used & (abs(point - comma) > 0)
-    if not (has_point or has_comma) and grid.separator != ";":
-        is_doubtful &= np.array(["," in text for text in grid.texts], bool)
-    if has_point == has_comma and is_doubtful.any():
-        row, column = np.argwhere(is_doubtful[grid.codes[:, columns]])[0]
-        raise ValueError(
-            f'line {grid.lines[row]} has "{grid.texts[grid.codes[row, columns[column]]]}", whose '
-            'mark could be for thousands or for decimals; add --decimal "." or --decimal ","'
-        )
-    first, second = (comma, point) if has_comma else (point, comma)
-    values: Floats = np.where(np.isnan(first), second, first)
+    has_point, has_comma = shows[is_used].any(axis=0)
+    is_clear = has_point != has_comma or not (has_point or grid.separator == ";")
+    values: Floats = np.where(is_doubtful, both[:, int(has_comma)], np.fmin(point, comma))
+    is_thousands = abs(values) > np.fmin(abs(point), abs(comma))
+    for column in columns if (is_doubtful & is_used).any() else ():
+        codes = grid.codes[:, column]
+        is_backed = shows[codes, int(has_comma)].sum() >= is_thousands[codes].sum()
+        refused = is_thousands[codes] & ~is_backed if is_clear else is_doubtful[codes]
+        if refused.any():
+            row = refused.argmax()
+            raise ValueError(
+                f'line {grid.lines[row]} has "{grid.texts[grid.codes[row, column]]}", whose mark '
+                'could be for thousands or for decimals; add --decimal "." or --decimal ","'
+            )
     return values

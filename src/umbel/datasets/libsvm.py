@@ -2,18 +2,20 @@
 
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from umbel.datasets.cells import as_labels
+from umbel.datasets.cells import as_labels, is_gap, is_number
 from umbel.datasets.dataset import BrokenRows, Dataset
 
 MOST_FEATURES = 100_000_000
 
-_PAIR = r"\s+(qid|\d+):[^\s:,;]+"
+_PAIR = r"\s+(qid|\d+):([^\s:,;]+|-?\d+,\d+)"
 _EXAMPLE = re.compile(rf"\s*[^\s:]+({_PAIR})+\s*")
 _Row = tuple[int, str, str]
 """A line's number, its label and its pairs."""
@@ -30,6 +32,13 @@ def is_libsvm(lines: Sequence[str]) -> bool:
 def read_libsvm(lines: Sequence[str], broken: BrokenRows) -> Dataset:
     """Read the lines. Indices count from 1, unless one of them is 0."""
     rows = list(_rows(lines))
+    counts = Counter(label for _, label, pairs in rows if pairs)
+    are_numbers = 2 * sum(n for label, n in counts.items() if is_number(label)) > counts.total()
+    is_label = cache(is_number) if are_numbers else lambda word: word in counts and not is_gap(word)
+    for line, label, _ in rows:
+        if not is_label(label):
+            broken.add(line, f'begins with "{label[:40]}", which is no label')
+    rows = [row for row in rows if row[0] not in broken.causes]
     try:
         features = _parse(rows)
     except ValueError:

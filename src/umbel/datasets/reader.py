@@ -21,6 +21,7 @@ def read_dataset(
     *,
     drop: Sequence[str] = (),
     decimal: str | None = None,
+    header: bool | None = None,
     skip_broken_rows: bool = False,
 ) -> Dataset:
     """Read LIBSVM or a table. docs/data.md gives the rules.
@@ -32,14 +33,14 @@ def read_dataset(
         raise InputError(f'--decimal is "{decimal}"; give "." or ","')
     if file.is_file() and file.stat().st_size > MOST_BYTES:
         raise InputError(f"{file} is over 4 GB; load it in Python, and use umbel.estimators")
-    lines = re.split(r"\r\n|\r|\n", read_text(file))
+    lines = re.split(r"\r\n|\r|\n", read_text(file).removesuffix("\x1a"))
     broken = BrokenRows(skip=skip_broken_rows)
     try:
         if not is_libsvm(lines):
-            dataset = read_table(lines, label, drop, decimal, broken)
-        elif label is not None or drop or decimal:
+            dataset = read_table(lines, label, drop, decimal, header, broken)
+        elif label is not None or drop or decimal or header:
             raise ValueError(
-                "it is in LIBSVM's format, where --label, --drop and --decimal have no use"
+                "it is in LIBSVM's format, where --label, --drop, --decimal and --header have no use"
             )
         else:
             dataset = read_libsvm(lines, broken)

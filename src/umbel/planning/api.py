@@ -26,6 +26,7 @@ class DataSettings(TypedDict, total=False):
     label: str | int
     drop: Sequence[str]
     decimal: str
+    header: bool
     skip_broken_rows: bool
     positive: str
     loss: str
@@ -129,7 +130,7 @@ def train_cocoa(
     from umbel.planning.completion import EqualDevices
     from umbel.planning.job import load_job
 
-    job = load_job(Path(data), fields, **_only(given, DataSettings))
+    job = load_job(data, fields, **_only(given, DataSettings))
     problem = job.problem
     if devices > problem.size:
         raise InputError(
@@ -144,13 +145,13 @@ def train_cocoa(
         if on_round:
             on_round(state.rounds, state.gap, state.objective)
     weights, intercept = job.scaling.undo(state.weights)
-    is_right = (problem.features @ state.weights > 0) == (problem.labels > 0)
+    is_right = (problem.features @ state.weights > -job.offset) == (problem.labels > -job.offset)
     return Training(
         rounds=state.rounds,
         gap=state.gap,
         objective=state.objective,
         weights=tuple(weights.tolist()),
-        intercept=intercept,
+        intercept=intercept + job.offset,
         is_converged=state.gap <= job.scenario.gap,
         loss=problem.method.loss,
         features=job.feature_names,
@@ -179,7 +180,7 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     if "data" in given:
         from umbel.planning.job import load_job
 
-        job = load_job(Path(given["data"]), fields, **_only(given, DataSettings))
+        job = load_job(given["data"], fields, **_only(given, DataSettings))
     scenario = job.scenario if job else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
     devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None

@@ -1,10 +1,12 @@
 """A file of examples, with the way to train on it, as `umbel cocoa` and `plan --data` share it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy import sparse
 
 from umbel.cocoa.loop import train
@@ -17,10 +19,9 @@ from umbel.errors import InputError
 from umbel.planning.scenario import Scenario
 
 _VALUE_BITS, _INDEX_BITS = 64, 32
-_DEFAULTS = {"gamma": 1.0, "gap": 1e-4}
 _DECIDED = {
-    "examples": "--examples has no use with a file of examples, which are counted",
-    "local_accuracy": "--local-accuracy has no use with a file of examples; give --passes",
+    "examples": "a count of examples has no use with a file of them; leave it out",
+    "local_accuracy": "a local accuracy has no use with a file of examples; give --passes",
 }
 
 
@@ -30,10 +31,12 @@ class Job:
 
     problem: Problem
     scaling: Scaling
+    offset: float
+    """What was taken from the labels."""
     feature_names: tuple[str, ...] | None
     positive: str | None
     scenario: Scenario
-    """With the sizes that the examples have, where none were given."""
+    """With the sizes and the gap that suit the examples, where none were given."""
     remarks: tuple[str, ...]
 
     def run_pilot(self, devices: int, seed: int, most_rounds: int) -> list[float]:
@@ -43,12 +46,13 @@ class Job:
 
 
 def load_job(
-    file: Path,
+    data: str | os.PathLike[str],
     fields: Mapping[str, Any],
     *,
     label: str | int | None = None,
     drop: Sequence[str] | str = (),
     decimal: str | None = None,
+    header: bool | None = None,
     skip_broken_rows: bool = False,
     positive: str | None = None,
     loss: str | None = None,
@@ -59,9 +63,14 @@ def load_job(
     scale: bool = False,
 ) -> Job:
     """`fields` are those of the scenario that were given."""
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(
+            "the examples must be the name of a file; for arrays, use umbel.estimators"
+        )
+    file = Path(data)
     for field in _DECIDED.keys() & fields.keys():
         raise InputError(_DECIDED[field])
-    scenario = Scenario(**{**_DEFAULTS, **fields})
+    scenario = Scenario(**{"gamma": 1.0, **fields})
     method = read_method(
         "--",
         loss=loss or "ridge",
@@ -76,16 +85,19 @@ def load_job(
         None if label is None else str(label),
         drop=[drop] if isinstance(drop, str) else list(map(str, drop)),
         decimal=decimal,
+        header=header,
         skip_broken_rows=skip_broken_rows,
     )
     targets = read_targets(dataset, loss and method.loss, positive, str(file))
     features, scaling = prepare(dataset.features, scale=scale, intercept=intercept)
-    problem = Problem(features, targets.values, replace(method, loss=targets.loss))
+    offset = scaling.offset(targets.loss, targets.values)
+    problem = Problem(features, targets.values - offset, replace(method, loss=targets.loss))
     row_bits = problem.width * _VALUE_BITS
     example_bits: float = row_bits
     if sparse.issparse(features):
         example_bits = min(row_bits, features.nnz / problem.size * (_VALUE_BITS + _INDEX_BITS))
-    sizes = {
+    defaults = {
+        "gap": problem.default_gap,
         "example_bits": example_bits + _VALUE_BITS,
         "update_bits": row_bits,
         "model_bits": row_bits,
@@ -93,6 +105,8 @@ def load_job(
     remarks = list(dataset.remarks)
     if loss is None:
         remarks.append(f"with no --loss, these labels get {targets.loss}")
+    if targets.loss == "ridge" and 20 * fields.get("gap", 0) > np.mean(problem.labels**2) > 0:
+        remarks.append("--gap is over a tenth of the objective of all-zero weights; lower it")
     if problem.has_momentum and momentum is None:
         remarks.append(
             "the problem is badly conditioned, so the server adds momentum; "
@@ -101,13 +115,14 @@ def load_job(
     return Job(
         problem=problem,
         scaling=scaling,
+        offset=offset,
         feature_names=dataset.feature_names,
         positive=targets.positive,
         scenario=replace(
             scenario,
             examples=problem.size,
             local_accuracy=1 / method.passes,
-            **{name: bits for name, bits in sizes.items() if name not in fields},
+            **{name: value for name, value in defaults.items() if name not in fields},
         ),
         remarks=tuple(remarks),
     )

@@ -18,6 +18,8 @@ RunPilot = Callable[[int, int, int], Sequence[float]]
 
 _GLANCE_ROUNDS = 10
 _PARTITIONS = 3
+_TELLING = 0.4  # the share of the way that a pilot must come, for its forecast to mean much
+_MOST_DOUBLINGS = 5
 _CONTENDING = 1.15
 _HOPE = 1.5  # deviations by which a rung may beat its forecast, and still get a closer look
 _LEAST_SCATTER = 0.08
@@ -33,24 +35,30 @@ def forecast(gaps: Sequence[float], target: float) -> float:
     rounds = len(gaps) - 1
     if gaps[-1] <= target:
         return max(rounds, 1)
-    least, half = np.log(np.minimum.accumulate(gaps)), rounds // 2
-    stretches = (least[-1] - math.log(target)) / max(least[half] - least[-1], 0.01)
+    # Round 0 is left out, since on a hard problem the gap leaps before it falls.
+    least, half = np.log(np.minimum.accumulate(gaps[1:])), rounds // 2
+    stretches = (least[-1] - math.log(target)) / max(least[half - 1] - least[-1], 0.01)
     geometric = rounds + stretches * (rounds - half)
     power = rounds * math.exp(min(stretches * math.log(rounds / half), 12))
     return float(math.sqrt(geometric * min(power, 100 * geometric)))
 
 
+def is_telling(gaps: Sequence[float], target: float) -> bool:
+    """Whether the gap has come enough of the way to the target, on a log scale."""
+    return bool(min(gaps) <= gaps[0] ** (1 - _TELLING) * target**_TELLING or gaps[-1] <= target)
+
+
 class Pilots:
-    """Runs each pilot once, however many plans ask for it."""
+    """The pilots of one plan."""
 
     def __init__(
-        self, run: RunPilot, gap: float, most_devices: int, most_rounds: int, seed: int
+        self, run: RunPilot, gap: float, most_devices: int, rounds: int, seed: int
     ) -> None:
-        self._run, self._gap, self._most_rounds, self._seed = run, gap, most_rounds, seed
+        self._run, self._gap, self._rounds, self._seed = run, gap, rounds, seed
         self._counts = np.arange(1.0, most_devices + 1)
         self._rungs = ladder(most_devices, math.sqrt(2))
-        glance = min(_GLANCE_ROUNDS, most_rounds)
-        self._gaps = {rung: [run(rung, seed, glance)] for rung in self._rungs}
+        self._gaps = {rung: [run(rung, seed, min(_GLANCE_ROUNDS, rounds))] for rung in self._rungs}
+        self._examined: set[int] = set()
 
     def rounds(self) -> Floats:
         """The forecast for 1, 2, 3... devices."""
@@ -59,40 +67,31 @@ class Pilots:
     def refine(self, curve: Sequence[Timing]) -> None:
         """Look closely wherever the best count may lie. `curve` gives what a round costs."""
         counts, fixed, each = _costs(curve)
+        fixed -= fixed.min()
+        self._examine(1)  # it is often the best, and no other count tells of it
         while True:
             least = (fixed + each * between(counts, self._rungs, self._means())).min()
             hopeful = self._means() / np.exp(_HOPE * self._doubts())
             seconds = fixed + each * between(counts, self._rungs, hopeful)
-            contenders = counts[seconds - fixed.min() <= _CONTENDING * (least - fixed.min())]
-            sides = (
-                np.searchsorted(self._rungs, contenders, "right") - 1,
-                np.searchsorted(self._rungs, contenders),
-            )
-            rungs = {self._rungs[index] for index in np.concatenate(sides)}
-            if not (waiting := [rung for rung in rungs if len(self._gaps[rung]) == 1]):
+            contenders = counts[seconds <= _CONTENDING * least]
+            below = np.searchsorted(self._rungs, contenders, "right") - 1
+            near = {self._rungs[i] for i in (*below, *np.searchsorted(self._rungs, contenders))}
+            if not (waiting := sorted(near - self._examined)):
                 return
-            rung = min(waiting, key=lambda rung: np.interp(rung, counts, seconds))
-            seeds = range(self._seed, self._seed + _PARTITIONS)
-            self._gaps[rung] = [self._run(rung, seed, self._most_rounds) for seed in seeds]
+            self._examine(min(waiting, key=lambda rung: np.interp(rung, counts, seconds)))
 
     def evidence(self, curve: Sequence[Timing], best: Timing) -> Evidence:
         """Shake each rung by its scatter between partitions, and by how far it is extrapolated."""
-        logs = [
-            np.log([forecast(gaps, self._gap) for gaps in runs]) for runs in self._gaps.values()
-        ]
-        scatter = max(
-            math.sqrt(np.mean([x.var(ddof=1) for x in logs if len(x) > 1])), _LEAST_SCATTER
-        )
-        means = self._means()
+        logs = [np.log([forecast(g, self._gap) for g in runs]) for runs in self._gaps.values()]
+        variance = np.mean([x.var(ddof=1) for x in logs if len(x) > 1] or [0])
+        scatter = max(math.sqrt(variance), _LEAST_SCATTER)
         rng = np.random.default_rng(self._seed)
-        own, further = rng.standard_normal((2, DRAWS, len(means)))
+        own, further = rng.standard_normal((2, DRAWS, len(logs)))
         further = (further + rng.standard_normal((DRAWS, 1))) / math.sqrt(2)  # rungs err alike
-        errors = own * scatter / np.sqrt([len(x) for x in logs])
-        errors += further * self._doubts()
+        errors = own * scatter / np.sqrt([len(x) for x in logs]) + further * self._doubts()
         counts, fixed, each = _costs(curve)
-        seconds = [
-            fixed + each * between(counts, self._rungs, draw) for draw in means * np.exp(errors)
-        ]
+        draws = self._means() * np.exp(errors)
+        seconds = [fixed + each * between(counts, self._rungs, draw) for draw in draws]
         pilots = [
             Pilot(devices=rung, seed=seed, rounds=len(gaps) - 1, is_finished=gaps[-1] <= self._gap)
             for rung, runs in self._gaps.items()
@@ -100,15 +99,41 @@ class Pilots:
         ]
         return weigh(pilots, [t.devices for t in curve], np.array(seconds), curve.index(best))
 
+    def remarks(self) -> list[str]:
+        """A warning, if a count that could be the best has only been guessed at."""
+        if all(is_telling(self._gaps[rung][0], self._gap) for rung in self._examined):
+            return []
+        return [
+            "even the longest pilots came only a short way to the gap, so this plan is a rough "
+            "guess; raise --pilot-rounds, or ease the problem with --scale or --regularization"
+        ]
+
+    def _examine(self, rung: int) -> None:
+        """A pilot that tells nothing yet is run for longer, and then on one partition only."""
+        self._examined.add(rung)
+        for doublings in range(_MOST_DOUBLINGS + 1):
+            gaps = self._run(rung, self._seed, self._rounds << doublings)
+            if is_telling(gaps, self._gap):
+                break
+        others = () if doublings else range(self._seed + 1, self._seed + _PARTITIONS)
+        self._gaps[rung] = [gaps, *(self._run(rung, seed, self._rounds) for seed in others)]
+
+    def _means(self) -> Floats:
+        means = np.array(
+            [np.mean([forecast(g, self._gap) for g in r]) for r in self._gaps.values()]
+        )
+        # Where a pilot tells nothing, let the rounds grow no faster than the count.
+        for index, rung in enumerate(self._rungs[1:], start=1):
+            if not is_telling(gaps := self._gaps[rung][0], self._gap):
+                in_step = means[index - 1] * rung / self._rungs[index - 1]
+                means[index] = min(means[index], max(in_step, 2 * len(gaps)))
+        return means
+
     def _doubts(self) -> Floats:
         """The deviation of each rung's log forecast."""
         seen = [np.mean([max(len(g) - 1, 1) for g in runs]) for runs in self._gaps.values()]
         doubts: Floats = _DOUBT * np.log(self._means() / seen)
         return doubts
-
-    def _means(self) -> Floats:
-        runs = self._gaps.values()
-        return np.array([np.mean([forecast(gaps, self._gap) for gaps in run]) for run in runs])
 
 
 def _costs(curve: Sequence[Timing]) -> tuple[Floats, Floats, Floats]:

@@ -9,7 +9,7 @@ from umbel.planning.bound import worst_case_rounds
 from umbel.planning.channels.fading import Floats, Transfer
 from umbel.planning.completion import EqualDevices, slow_run_seconds, timings
 from umbel.planning.pilots import Pilots
-from umbel.planning.results import PHASES, Deadline, Plan, Timing, near_best
+from umbel.planning.results import MOST_TRIED, PHASES, Deadline, Plan, Timing, near_best
 from umbel.planning.sampling import monte_carlo
 from umbel.planning.scenario import Scenario
 from umbel.planning.subsets import best_subsets
@@ -56,7 +56,7 @@ def make_plan(
         curve=curve,
         deadline=None if deadline_seconds is None else _meet(deadline_seconds, curve, slow_seconds),
         evidence=pilots.evidence(curve, best) if pilots else None,
-        remarks=("the best count is the most that was tried; raise --max-devices",) * is_cut,
+        remarks=(*[MOST_TRIED] * is_cut, *(pilots.remarks() if pilots else ())),
     )
     if isinstance(devices, _Chosen):
         members = devices.members[best.devices]

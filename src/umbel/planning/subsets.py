@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _STARTS = 3
 _NEWCOMERS = 8
 _SWAPS = 8
 _ALL_COUNTS_UP_TO = 100
+_POLISHED_UP_TO = 30
 
 Cost = Callable[[Members], float]
 
@@ -52,14 +53,31 @@ def searched_subsets(devices: UnequalDevices, rounds: Floats) -> list[Members]:
     for size in _sizes(len(rounds)):
         for ranking in rankings(size):
             cost(tuple(sorted(ranking[:size])))
+
+    def outsiders(members: Members) -> list[int]:
+        return sorted(set().union(*rankings(len(members))) - set(members))
+
     for _, members in sorted(found.values())[:_STARTS]:
         while True:
-            outsiders = sorted(set().union(*rankings(len(members))) - set(members))
-            better = min([members, *_neighbours(members, outsiders, len(rounds), cost)], key=cost)
+            near = _neighbours(members, outsiders(members), len(rounds), cost)
+            better = min([members, *near], key=cost)
             if cost(better) >= cost(members) * (1 - 1e-9):
                 break
             members = better
+    _polish(lambda size: found[size][1], outsiders, min(len(rounds), _POLISHED_UP_TO), cost)
     return [found[size][1] for size in sorted(found)]
+
+
+def _polish(
+    best: Callable[[int], Members], outsiders: Callable[[Members], list[int]], most: int, cost: Cost
+) -> None:
+    """Carry what was learnt at one size to the next, for the sake of the rest of the curve."""
+    for size in range(most, 1, -1):
+        for device in (members := best(size)):
+            cost(_changed(members, device, None))
+    for size in range(1, most):
+        for device in outsiders(members := best(size)):
+            cost(_changed(members, None, device))
 
 
 def _sizes(most: int) -> list[int]:
@@ -71,10 +89,7 @@ def _neighbours(
     members: Members, outsiders: Sequence[int], most: int, cost: Cost
 ) -> Iterator[Members]:
     """One device fewer, one more, or one of the least missed for one of the most welcome."""
-
-    def changed(without: int | None, added: int | None) -> Members:
-        return tuple(sorted(d for d in (*members, added) if d is not None and d != without))
-
+    changed = partial(_changed, members)
     leavers, comers = list(members), list(outsiders)
     if len(members) > 1:
         leavers.sort(key=lambda device: cost(changed(device, None)))
@@ -86,3 +101,7 @@ def _neighbours(
         comers.sort(key=lambda device: cost(changed(leavers[0], device)))
     for leaver, comer in itertools.product(leavers[:_SWAPS], comers[:_SWAPS]):
         yield changed(leaver, comer)
+
+
+def _changed(members: Members, without: int | None, added: int | None) -> Members:
+    return tuple(sorted(d for d in (*members, added) if d is not None and d != without))

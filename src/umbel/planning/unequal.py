@@ -62,6 +62,7 @@ class UnequalDevices:
         is_bare = (
             np.isnan(decibels[:, 0]) & np.isinf(devices.uplink_bps) & np.isinf(devices.downlink_bps)
         )
+        self._ignores_snr = has_snr and not (is_bare & ~is_hub).any()
         if has_snr:
             decibels[is_bare] = scenario.snr_up_db, scenario.snr_down_db
         self.unlimited = 0 if has_snr else int((is_bare & ~is_hub).sum())
@@ -164,6 +165,12 @@ class UnequalDevices:
                 f"with no SNR and no rate, {format_count(self.unlimited, 'device')} "
                 "can send at any speed; to put them on the radio channel, give --snr"
             )
+        if self._ignores_snr:
+            remarks.append(
+                "--snr changed nothing, since each device has an SNR or a rate of its own"
+            )
+        if not self.is_radio.any() and self.scenario.bandwidth_hz != Scenario().bandwidth_hz:
+            remarks.append("--bandwidth changed nothing, since no device has an SNR")
         if lost := fleet.size - len(self.usable):
             remarks.append(f"left out {format_count(lost, 'device')} that cannot be reached")
         kinds = [fleet.kinds[fleet.devices.kind[device]] for device in members]

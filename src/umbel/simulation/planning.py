@@ -6,7 +6,7 @@ from pathlib import Path
 
 from umbel.errors import InputError, RunError
 from umbel.flower.project import Overrides, read_project
-from umbel.planning.results import AppPlan, Pilot, near_best
+from umbel.planning.results import MOST_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MOST_DEVICES
 from umbel.planning.target import read_target
 from umbel.rounds.rules import read_rules
@@ -100,14 +100,19 @@ def plan_app(
     if not (fitted := fit(pilots)):
         nearest = (max if goal.is_floor else min)(runner.readings)
         raise RunError(
-            f"no count of clients reached {runner.target} in every pilot, and the best reading was "
-            f"{nearest:.4g}; ease --target, or give the app more rounds with --run-config"
+            f"no count of clients up to {min(most, online):,} reached {runner.target} in every "
+            f"pilot, and the best reading was {nearest:.4g}; ease --target, or give the app more "
+            "rounds with --run-config"
         )
     curve, evidence = fitted
     best = min(curve, key=lambda cohort: cohort.seconds)
     remarks = [*devices.remarks, *list(runner.warnings)[:5], *doubts(pilots, best)]
     if best.devices == most < online:
-        remarks.append("the best count is the most that was tried; raise --max-devices")
+        remarks.append(MOST_TRIED)
+    elif best.devices == online < clients:
+        remarks.append(
+            f"no more than {online:,} a round were tried, since more are not always online"
+        )
     if example_time is None and (measured := runner.settings.example_time):
         figure = format_seconds(measured).replace(" ", "")
         remarks.append(

@@ -64,7 +64,8 @@ class CoCoA(FedAvg):
             for key in ("num-examples", "loss", "dual", "right")
         )
         if count != EXAMPLES:
-            return None
+            print(f"round {server_round}: no gap, with {count:.0f} of {EXAMPLES} examples heard of")
+            return MetricRecord({"accuracy": right / count}) if count else None
         penalty = self.regularization * float(self.weights @ self.weights) / 2
         objective = loss / count + penalty
         gap = objective - (dual / count - penalty)
@@ -101,3 +102,5 @@ def main(grid: Grid, context: Context) -> None:
     )
     arrays = ArrayRecord({"weights": Array(strategy.weights)})
     strategy.start(grid, arrays, num_rounds=int(config["rounds"]))
+    if not strategy.is_done:
+        print(f"the gap of {strategy.gap:g} has not been shown; give it more rounds")

@@ -1,0 +1,128 @@
+"""Tells a table's header from the titles above it and the examples below it."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.datasets.cells import is_gap, is_number
+
+_SUMS = {"total", "totals", "subtotal", "grand total", "sum"}
+_COMMENT = re.compile(r'"?sep=.?"?$|#(\s|#|$)')
+
+
+class Row(NamedTuple):
+    """The cells of a line that is not blank."""
+
+    line: int
+    cells: list[str]
+
+
+class Top(NamedTuple):
+    """How a table begins."""
+
+    header: Row | None
+    first: int
+    """The index of the first example."""
+
+
+def is_note(cells: list[str], width: int) -> bool:
+    """Whether a row is a title, a comment or a total."""
+    filled = [cell for cell in cells if cell]
+    if len(cells) != width and cells[0].startswith("#"):
+        return True
+    is_short = 2 * len(filled) <= width and not any(map(is_number, filled))
+    is_short &= bool(cells[0]) or len(cells) != width
+    return is_short or bool(_COMMENT.match(cells[0])) or cells[0].lower().rstrip(":") in _SUMS
+
+
+def trimmed(cells: list[str], width: int) -> list[str]:
+    """Without the empty cells beyond the table."""
+    return cells if any(cells[width:]) else cells[:width]
+
+
+def find_top(rows: Sequence[Row], width: int, label: str | None, has_header: bool | None) -> Top:
+    """Look at the first rows. `label` is a name that the header would have."""
+    shown = [[is_number(cell) for cell in cells] for _, cells in rows if len(cells) == width]
+    columns = np.flatnonzero(2 * np.sum(shown, axis=0) >= len(shown)).tolist()
+
+    def numbers(row: Row) -> list[str]:
+        return [row.cells[c] for c in columns if c < len(row.cells) and is_number(row.cells[c])]
+
+    def is_example(row: Row) -> bool:
+        is_whole = len(trimmed(row.cells, width)) == width and not is_note(row.cells, width)
+        return is_whole and all(is_number(row.cells[c]) or is_gap(row.cells[c]) for c in columns)
+
+    clean = next((index for index, row in enumerate(rows) if is_example(row)), len(rows))
+    fitting = [i for i in range(min(clean + 1, len(rows))) if _fits(rows[i].cells, width)]
+    names = [i for i in fitting if i < clean and not numbers(rows[i])]
+    index = max(reversed(names), key=lambda i: _name_score(rows[i].cells, label), default=None)
+    if index is None and fitting and has_header is not False:
+        row, below = rows[fitting[0]], rows[fitting[0] + 1 :]
+        if has_header or _names_by_numbers(row, numbers(row), len(columns), below, label):
+            index = fitting[0]
+    if index is None and clean and not numbers(last := rows[clean - 1]):
+        _refuse_misfit(last, width)
+    # A row between the header and the first sound example is a broken example, if it has numbers.
+    later = range(0 if index is None else index + 1, clean)
+    broken = (i for i in later if numbers(rows[i]) and (index is not None or i in fitting))
+    first = next(broken, clean + (index == clean))
+    if first >= len(rows):
+        raise ValueError("it holds no rows of numbers under its header")
+    return Top(None if index is None or has_header is False else rows[index], first)
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    """A header may lack a name for the row ids."""
+    is_full = len(cells) > 1 and 2 * sum(map(bool, cells)) >= width + (width > 2)
+    return is_full and len(trimmed(cells, width)) in (width - 1, width)
+
+
+def _name_score(cells: list[str], label: str | None) -> tuple[bool, int]:
+    """A row of units has signs and brackets where a header has words."""
+    return label in cells, len({cell for cell in cells if re.match(r"#? ?[^\W\d][^/]*$", cell)})
+
+
+def _names_by_numbers(
+    row: Row, numbers: list[str], columns: int, below: Sequence[Row], label: str | None
+) -> bool:
+    """Whether a first row that has numbers is a header, as one of years or of wavelengths is."""
+    others = {cell for _, cells in below for cell in cells}
+    words = [cell for cell in row.cells if not (is_number(cell) or is_gap(cell) or cell in others)]
+    if label in words:
+        return True
+    if not all(number.isdecimal() and len(number) < 10 for number in numbers):
+        return False
+    if words and 2 * len(numbers) < columns:
+        return True
+    if not _is_series(numbers) or any(_is_series(cells[-len(numbers) :]) for _, cells in below[:2]):
+        return False
+    is_from_pandas = numbers[:2] == ["0", "1"] and (len(numbers) > 3 or bool(words))
+    if is_from_pandas or (words and len(numbers) < columns) or not row.cells[0]:
+        return True
+    if len(numbers) < 3:
+        return False
+    raise ValueError(
+        f"line {row.line} could be a header or an example; add --header or --no-header"
+    )
+
+
+def _is_series(cells: list[str]) -> bool:
+    """Whether these are whole numbers that rise by equal steps."""
+    if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
+        return False
+    steps = set(np.diff([int(cell) for cell in cells]))
+    return len(steps) == 1 and steps.pop() > 0
+
+
+def _refuse_misfit(row: Row, width: int) -> None:
+    if (
+        len(row.cells) > 1
+        and 2 * sum(map(bool, row.cells)) >= width
+        and not is_note(row.cells, width)
+    ):
+        raise ValueError(
+            f"line {row.line} names {len(row.cells)} columns, but the rows have {width} values; "
+            "if commas mark decimals, separate the columns with semicolons"
+        )
