@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from umbel import InputError
+from umbel import InputError, units
 from umbel.units import (
     format_bytes,
     format_seconds,
@@ -67,3 +67,17 @@ def test_times_rates_and_shares_are_read_as_people_type_them(parse, text, value)
 def test_anything_else_is_refused_by_name(parse, text):
     with pytest.raises(InputError, match=r"^--flag is"):
         parse(text, "--flag")
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [
+        (units.parse_bits, "100kbit", 1e5),
+        (units.parse_bits, "1.5 kB", 12_000),
+        (units.parse_bits, "1Mb", 1e6),
+        (units.parse_hertz, "2.4 GHz", 2.4e9),
+        (units.parse_decibels, "\N{MINUS SIGN}3 dB", -3),
+    ],
+)
+def test_radio_quantities_are_read(parse, text, value):
+    assert parse(text, "--flag") == value

@@ -14,8 +14,11 @@ def read_text(file: Path) -> str:
     """Read a table or a program's output, as an editor, a spreadsheet or a shell saves it."""
     from charset_normalizer import from_bytes
 
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    text = from_bytes(read_bytes(file), cp_isolation=encodings, threshold=1, steps=1).best()
+    content = read_bytes(file)
+    try:
+        text: object = content.decode("utf-8-sig")  # a guess could take a short one for cp1252
+    except UnicodeDecodeError:
+        text = from_bytes(content, cp_isolation=["utf_16", "cp1252"], threshold=1, steps=1).best()
     if text is None or "\0" in str(text):
         raise InputError(f"{file} is not text; save it as CSV or plain text, in UTF-8")
     return str(text)

@@ -174,6 +174,9 @@ def format_seconds(seconds: float) -> str:
         return f"{seconds * 1000:.3g} ms"
     if seconds < 120:
         return f"{seconds:.3g} s"
+    if seconds >= 100 * 3600:
+        days = seconds / 86400
+        return f"{days:.3g} days" if days < 730 else f"{days / 365.25:.3g} years"
     hours, minutes = divmod(int(seconds // 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds % 60)} s"
 

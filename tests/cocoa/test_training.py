@@ -135,6 +135,16 @@ def test_scaling_is_undone_in_the_weights(kind):
     assert model.predict(x) == pytest.approx(y, abs=0.05)
 
 
+def test_ridges_intercept_is_scikit_learns():
+    model = CoCoARegressor(gap=1e-14, fit_intercept=True).fit(X + 1, Y + 1000)
+    assert model.predict(X) == pytest.approx(Ridge(0.01 * len(Y)).fit(X + 1, Y + 1000).predict(X))
+
+
+def test_default_gap_suits_small_labels():
+    small, plain = (CoCoARegressor().fit(X, Y * factor).coef_ for factor in (1e-4, 1))
+    assert small == pytest.approx(plain * 1e-4)
+
+
 def test_estimator_warns_when_its_rounds_run_out():
     with pytest.warns(UserWarning, match="the gap is still .* after 2 rounds"):
         CoCoAClassifier(max_rounds=2).fit(RAW, SICK)

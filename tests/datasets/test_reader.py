@@ -30,6 +30,7 @@ SAVED = {
     "quoted decimal commas": "\n".join(
         ",".join(f'"{cell.replace(".", ",")}"' for cell in line.split(",")) for line in LINES
     ),
+    "typeset minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", " | "),
     "spaces": CLEAN.replace(",", "   "),
@@ -40,6 +41,11 @@ SAVED = {
     "padding": CLEAN.replace(",", " , ").replace("\n", "  \n"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "total": CLEAN + "Total,1021.75,\n",
+    "unnamed total": with_column("room", "abcde") + "\n,138.75,1021.75,",
+    "title with commas": "Survey, Oslo, winter\n" + CLEAN,
+    "ids with a hash": with_column("order", [f"#{n}" for n in range(5)]),
+    "average as a class": with_column("kind", ["low", "average", "high", "low", "average"]),
+    "bars in text": with_column("tags", ["a|b;c"] * 5),
     "pandas' index": with_column("", range(5)),
     "R's row names": with_column("", "abcde")[1:],
     "ids": with_column("sensor_id", [7, 3, 9, 11, 4]),
@@ -72,6 +78,18 @@ def test_numbered_header_is_no_example():
     assert read("0,1,label\n1.5,2,1\n3,4,0\n").features.tolist() == [[1.5, 2], [3, 4]]
 
 
+@pytest.mark.parametrize("top", ["2019,2020,2021", "400,410,420", "0,1,2"])
+def test_first_row_that_could_be_a_header_is_never_guessed(top):
+    text = f"{top}\n5,3,1\n2,7,0\n"
+    with pytest.raises(InputError, match="line 1 could be a header or an example"):
+        read(text)
+    assert [len(read(text, header=given).labels) for given in (True, False)] == [2, 3]
+
+
+def test_header_of_numbers_is_known_by_its_label():
+    assert read("400,410,420,class\n5,3,1,a\n2,7,0,b\n", "class").feature_names[0] == "400"
+
+
 def test_all_that_is_left_out_is_reported():
     text = "Title\n" + with_column("id,room", [f"{n},hall" for n in range(5)])
     assert read(text, "ALARM", drop=["smoke"]).remarks == (
@@ -88,6 +106,9 @@ BROKEN = [
     (CLEAN.replace("-2,yes", "-2,"), 'line 3 has no value in column "alarm"'),
     (CLEAN.replace("21.5", "2I.5"), 'line 2 has "2I.5", which is no number, in column "heat"'),
     (CLEAN.replace("-2", "1e999"), 'line 3 has "1e999"'),
+    ("\n".join(LINES[1:]).replace("1013", "1O13"), 'line 1 has "1O13.25"'),
+    ("\n".join(LINES[1:]).replace("21.5,1013.25", "?,?"), "line 1 has no value"),
+    ("Heart\n1 1:2\n-1 1:3\n1 1:1\n1 1:5\n", 'line 1 begins with "Heart"'),
     ("1 1:2\n-1 1:3 2:1\n1 2:4 1:1\n1 1:1\n1 1:5\n", "line 3 is not a LIBSVM example: .* sorted"),
     ("1 1:2\n-1 1:3 2\n1 2:4\n1 1:1\n1 1:5\n", 'line 2 .* "2" is not index:value'),
     ("1 1:2\n-1 1:nan\n1 2:4\n1 1:1\n1 1:5\n", "line 2 .* not finite"),
@@ -111,6 +132,10 @@ def test_broken_row_gets_its_line_and_can_be_skipped(text, cause):
         (CLEAN.replace("heat", "alarm"), "alarm", '2 columns are named "alarm"'),
         (CLEAN.replace("-2,yes", '-2,"yes'), None, "line 3 opens a quote"),
         ("a,b,y\n1,5,2,5,0\n3,5,4,5,1\n", None, "line 1 names 3 columns, but the rows have 5"),
+        (CLEAN.replace("35", '"35').replace("41", '"41'), None, "line 3 opens a quote"),
+        ("a,b\n1.5,2.5,0\n2.7,3.5,1\n", None, "its first is no row id"),
+        ("a\ty\n1.234\t1\n6,5\t0\n3.456\t1\n", None, 'line 2 has "1.234".*--decimal'),
+        ("lat;heat;y\n48.137;5,5;1\n52.520;6,5;0\n", None, 'line 2 has "48.137"'),
         ("1 1:2\n", "y", "LIBSVM's format, where --label"),
     ],
 )

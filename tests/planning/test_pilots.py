@@ -56,6 +56,20 @@ def test_only_counts_that_could_win_get_long_pilots():
     assert {pilot.rounds for pilot in plan.evidence.pilots if pilot.devices > 8} == {10}
 
 
+def test_pilots_that_tell_nothing_are_run_for_longer():
+    def run(devices, seed, most):
+        stalled = round(150 * devices**0.5)
+        return ([0.5] + [9.0] * stalled + [0.01, 1e-5])[: most + 1]
+
+    scenario = umbel.Scenario(gap=1e-4, example_bits=0, max_devices=8)
+    plan = make_plan(scenario, pilots=Pilots(run, scenario.gap, 8, 50, 0))
+    assert plan.best.rounds == pytest.approx(150 * plan.best.devices**0.5, rel=0.02)
+    assert plan.curve[0].rounds == 152
+    assert "rough guess" not in " ".join(plan.remarks)
+    hasty = make_plan(scenario, pilots=Pilots(run, scenario.gap, 8, 4, 0))
+    assert "a rough guess; raise --pilot-rounds" in hasty.remarks[-1]
+
+
 def test_forecast_lies_between_a_geometric_fall_and_a_power_law():
     gaps = 0.5 ** np.arange(11)
     assert forecast(gaps, 0.5**10) == 10

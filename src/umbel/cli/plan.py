@@ -50,7 +50,9 @@ def plan_command(
     max_devices: Annotated[Text, text_option("K", "The most to try.", "100")] = None,
     deadline: Annotated[Text, text_option("TIME", "Find the fewest devices that meet it.")] = None,
     check: Annotated[bool | None, Option("--check", help="Repeat the best by Monte Carlo.")] = None,
-    sweep: Annotated[Text, text_option("NAME=A,B,...", "Plan for each value of a setting.")] = None,
+    sweep: Annotated[
+        list[str] | None, text_option("NAME=A,B,...", "Plan for each value of a setting.")
+    ] = None,
     fleet: Annotated[Text, text_option("FILE", "Choose among a fleet's unequal devices.")] = None,
     unit: Annotated[Text, text_option("ms|s", "The unit of a latency matrix.")] = None,
     data: Annotated[Text, text_option("FILE", "Measure CoCoA's rounds on these examples.")] = None,
@@ -125,7 +127,10 @@ def _plan_or_sweep(flags: dict[str, Any]) -> Plan | Sweep:
     _refuse_others(list(flags), set(flags) - set(_FOR_APPS), "without --app")
     if "sweep" not in flags:
         return plan(**flags)
-    setting, _, values = flags.pop("sweep").partition("=")
+    sweep, *more = flags.pop("sweep")
+    if more:
+        raise InputError("--sweep is given twice; sweep one setting at a time")
+    setting, _, values = sweep.partition("=")
     return sweep_plan(setting, [value for value in values.split(",") if value.strip()], **flags)
 
 

@@ -16,7 +16,7 @@ class Scaling(NamedTuple):
     has_intercept: bool
 
     def offset(self, loss: str, labels: Floats) -> float:
-        """What to take from the labels and add to the intercept, so that ridge does not shrink it."""
+        """What moves from the labels to the intercept, so that ridge does not shrink it."""
         return float(labels.mean()) if self.has_intercept and loss == "ridge" else 0.0
 
     def undo(self, weights: Floats) -> tuple[Floats, float]:

@@ -158,7 +158,7 @@ def _values(grid: Grid, both: Floats, columns: Sequence[int], decimal: str | Non
     )
     is_used = np.zeros(len(both), bool)
     is_used[grid.codes[:, columns]] = True
-    has_point, has_comma = shows[is_used].any(axis=0)
+    has_point, has_comma = (bool(shown.any()) for shown in shows[is_used].T)
     is_clear = has_point != has_comma or not (has_point or grid.separator == ";")
     values: Floats = np.where(is_doubtful, both[:, int(has_comma)], np.fmin(point, comma))
     is_thousands = abs(values) > np.fmin(abs(point), abs(comma))

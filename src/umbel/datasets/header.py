@@ -76,7 +76,11 @@ def find_top(rows: Sequence[Row], width: int, label: str | None, has_header: boo
 def _fits(cells: list[str], width: int) -> bool:
     """A header may lack a name for the row ids."""
     is_full = len(cells) > 1 and 2 * sum(map(bool, cells)) >= width + (width > 2)
-    return is_full and len(trimmed(cells, width)) in (width - 1, width)
+    return (
+        is_full
+        and not cells[0].startswith("@")
+        and len(trimmed(cells, width)) in (width - 1, width)
+    )
 
 
 def _name_score(cells: list[str], label: str | None) -> tuple[bool, int]:
@@ -101,7 +105,8 @@ def _names_by_numbers(
     is_from_pandas = numbers[:2] == ["0", "1"] and (len(numbers) > 3 or bool(words))
     if is_from_pandas or (words and len(numbers) < columns) or not row.cells[0]:
         return True
-    if len(numbers) < 3:
+    is_unlike = not any(cell.isdecimal() for _, cells in below for cell in cells)
+    if len(numbers) < 3 and not (numbers == ["0", "1"] and is_unlike):
         return False
     raise ValueError(
         f"line {row.line} could be a header or an example; add --header or --no-header"

@@ -40,7 +40,7 @@ def read_dataset(
             dataset = read_table(lines, label, drop, decimal, header, broken)
         elif label is not None or drop or decimal or header:
             raise ValueError(
-                "it is in LIBSVM's format, where --label, --drop, --decimal and --header have no use"
+                "it is in LIBSVM's format, where --label and the flags for tables have no use"
             )
         else:
             dataset = read_libsvm(lines, broken)

@@ -88,7 +88,7 @@ def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
     raise ValueError(f"line {line} opens a quote that it does not close, or has a cell over 128 kB")
 
 
-def _fit(lines: Sequence[str], separator: str) -> tuple[float, int]:
+def _fit(lines: Sequence[str], separator: str) -> tuple[float, int, int]:
     """How well a separator splits the first rows into equally many numbers."""
     rows: list[Row] = []
     with contextlib.suppress(ValueError):
@@ -100,7 +100,7 @@ def _fit(lines: Sequence[str], separator: str) -> tuple[float, int]:
     torn = re.compile(rf"\d\s*[{stronger}\0]|[{stronger}\0]\s*-?\d")
     clean = [cells for cells in regular if not any(map(torn.search, cells))]
     numbers = sum(is_number(cell) for cells in clean for cell in cells[:50])
-    return round(len(clean) / max(len(rows), 1), 1) * bool(numbers), numbers
+    return round(len(clean) / max(len(rows), 1), 1) * bool(numbers), numbers, -width
 
 
 def _usual_width(rows: Sequence[Row]) -> int:

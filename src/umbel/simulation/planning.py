@@ -99,10 +99,10 @@ def plan_app(
     pilots = run_pilots(run, min(most, online), seeds)
     if not (fitted := fit(pilots)):
         nearest = (max if goal.is_floor else min)(runner.readings)
+        advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
         raise RunError(
             f"no count of clients up to {min(most, online):,} reached {runner.target} in every "
-            f"pilot, and the best reading was {nearest:.4g}; ease --target, or give the app more "
-            "rounds with --run-config"
+            f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
         )
     curve, evidence = fitted
     best = min(curve, key=lambda cohort: cohort.seconds)
