@@ -12,6 +12,10 @@ demo: $(VENV)/.base
 test: lint
 	@scripts/require ip iproute2 --linux-only
 	@scripts/require etcd etcd-server
+	@scripts/require cc gcc
+	@scripts/require avr-gcc gcc-avr
+	@scripts/require /usr/lib/avr/include/stdint.h avr-libc
+	@scripts/require simavr simavr
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev

@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from umbel.cli import cluster as cluster_commands
+from umbel.cli import split as split_commands
 from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
 from umbel.cli.node import node_command
@@ -100,6 +101,11 @@ cluster = typer.Typer(no_args_is_help=True, help="Set up real devices, and look 
 for _name, _command in cluster_commands.COMMANDS.items():
     cluster.command(_name, cls=_Command)(_with_exit_status(_command))
 app.add_typer(cluster, name="cluster")
+
+split = typer.Typer(no_args_is_help=True, help="Split a neural network across tiny nodes.")
+for _name, _command in split_commands.COMMANDS.items():
+    split.command(_name, cls=_Command)(_with_exit_status(_command))
+app.add_typer(split, name="split")
 
 
 def main() -> None:
