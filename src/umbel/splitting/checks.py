@@ -1,0 +1,93 @@
+"""The settings of `umbel split`, checked before any work is done."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+from umbel.errors import InputError
+from umbel.files import suggest
+from umbel.splitting.packets import LEAST_PACKET_BYTES, MOST_PACKET_BYTES
+from umbel.units import parse_bytes, whole_number
+
+File = str | os.PathLike[str]
+Sensors = int | str | Mapping[Any, str | Iterable[int]]
+Precision = Literal["float", "int8"]
+
+
+def one_of(word: str, known: Sequence[str], flag: str) -> str:
+    """A choice, in British or American spelling."""
+    spelled = str(word).lower().replace("ized", "ised").replace("distill", "distil")
+    if spelled in known:
+        return spelled
+    raise InputError(f'{flag} is "{word}"; {suggest(spelled, known, "give one of")}')
+
+
+def number(value: object, flag: str, most: float = 10**6) -> float:
+    """A number from zero up."""
+    if isinstance(value, Real) and 0 <= float(value) <= most:
+        return float(value)
+    raise InputError(f"{flag} is {value}; give a number from 0 to {most:,}")
+
+
+def precision_of(word: str) -> Precision:
+    """The kind of number on a node."""
+    return "int8" if one_of(word, ("float", "int8"), "--precision") == "int8" else "float"
+
+
+def has_owners(protocol: str) -> bool:
+    """Whether each neuron has one node that adds it up."""
+    return one_of(protocol, ("direct", "owner"), "--protocol") == "owner"
+
+
+def memory_weight_of(value: float) -> float:
+    """To six places, so that the solver can take it as a fraction."""
+    return round(number(value, "--memory-weight"), 6)
+
+
+def imbalance_of(value: float | str | None) -> float | None:
+    """A share such as 0.03 or "3%", which may be above 1, or infinite."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not share >= 0:
+        raise InputError(f'--imbalance is "{value}"; give a share such as 0.03 or "3%", or "inf"')
+    return share
+
+
+def counts(values: int | Iterable[int], flag: str, most: int) -> list[int]:
+    """One whole number or several, in rising order."""
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise InputError(f"{flag} is empty; give one number or more")
+    return sorted({whole_number(value, flag, most=most) for value in listed})
+
+
+def packet_bytes_of(size: int | str) -> int:
+    """The payload of one radio packet."""
+    given = parse_bytes(size, "--packet-size")
+    return whole_number(given, "--packet-size", LEAST_PACKET_BYTES, MOST_PACKET_BYTES)
+
+
+def seed_of(seed: int) -> int:
+    """A seed that numpy takes."""
+    return whole_number(seed, "--seed", 0, 2**31)
+
+
+def check_plan_file(out: File | None) -> None:
+    """Refuse now what saving a plan would refuse after the work is done."""
+    if out is None:
+        return
+    file = Path(out).expanduser()
+    if file.suffix.lower() != ".json":
+        raise InputError(f"--out is {out}; the name of a plan ends in .json")
+    if os.path.lexists(file):
+        raise InputError(f"{out} exists already; give --out a new name")
+    if not os.access(file.parent, os.W_OK):
+        raise InputError(f"cannot write {out}: {file.parent} is no folder that can be written")

@@ -1,0 +1,145 @@
+"""The user's examples, matched to a network, and how outputs are judged on them."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from umbel.datasets.reader import read_dataset
+from umbel.errors import InputError
+from umbel.splitting.arrays import Floats, Ints
+from umbel.splitting.models.chain import class_name
+from umbel.splitting.network import Network
+from umbel.splitting.results import DataFile
+from umbel.units import format_some
+
+_MOST_VALUES = 2 * 10**8
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Examples:
+    """A row of inputs for each, and perhaps a row of the outputs that it should give."""
+
+    inputs: Floats
+    targets: Floats | None = None
+    has_classes: bool = False
+    remarks: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: Ints | slice) -> Self:
+        """Some of them."""
+        targets = None if self.targets is None else self.targets[rows]
+        return replace(self, inputs=self.inputs[rows], targets=targets)
+
+    def accuracy(self, outputs: Floats) -> float | None:
+        """The share of the examples whose class these outputs give."""
+        if self.targets is None or not self.has_classes:
+            return None
+        return float(np.mean(decide(outputs) == decide(self.targets)))
+
+
+def decide(outputs: Floats) -> Ints:
+    """The class of each row. A single output is the probability of the second of two."""
+    return np.asarray(outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0.5, int)
+
+
+def load_examples(data: Any, network: Network, *, needs_labels: bool = False) -> Examples:
+    """From a file, an array of inputs, or a pair of inputs and labels."""
+    width, name, remarks = network.sizes[0], "the data", list[str]()
+    if isinstance(data, str | os.PathLike | DataFile):
+        file = data if isinstance(data, DataFile) else DataFile(data)
+        name, (inputs, labels, remarks) = str(file.path), _read(file, width, needs_labels)
+    else:
+        inputs, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
+    examples = Examples(_checked(inputs, width, name), remarks=tuple(remarks))
+    try:
+        if labels is None and needs_labels:
+            raise ValueError("it has no labels; give a pair of inputs and labels")
+        return examples if labels is None else _labelled(examples, np.asarray(labels), network)
+    except ValueError as error:
+        if needs_labels:
+            raise InputError(f"{name}: {error}") from None
+        return replace(examples, remarks=(*remarks, f"{name}: the labels are not used: {error}"))
+
+
+def _read(file: DataFile, width: int, needs_labels: bool) -> tuple[Any, Any, list[str]]:
+    path = Path(file.path)
+    found = read_dataset(
+        path,
+        file.label,
+        drop=file.drop,
+        decimal=file.decimal,
+        skip_broken_rows=file.skip_broken_rows,
+    )
+    inputs, (rows, columns) = found.features, found.features.shape
+    if sparse.issparse(inputs):
+        if columns < width:  # LIBSVM leaves out zeros, even whole last columns of them
+            inputs.resize(rows, width)
+    elif columns == width - 1 and found.labels.dtype == float and not (file.label or needs_labels):
+        remarks = [remark for remark in found.remarks if "the label is" not in remark]
+        remarks.append(f"{path.name}: all {width:,} columns are inputs, so there are no labels")
+        return np.column_stack([inputs, found.labels]), None, remarks
+    return inputs, found.labels, list(found.remarks)
+
+
+def _checked(given: Any, width: int, name: str) -> Floats:
+    try:
+        inputs: Any = given if sparse.issparse(given) else np.atleast_2d(np.asarray(given, float))
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, with a row for each example") from None
+    rows, columns = inputs.shape[0], int(np.prod(inputs.shape[1:]))
+    if columns != width or not rows:
+        raise InputError(
+            f"{name} has {rows:,} examples of {columns:,} inputs, and the network takes {width:,}; "
+            "give the data that it was trained on, or use --label and --drop"
+        )
+    if rows * columns > _MOST_VALUES:
+        raise InputError(f"{name} has over {_MOST_VALUES:,} values; give a sample of it")
+    table: Floats = inputs.toarray() if sparse.issparse(inputs) else inputs.reshape(rows, width)
+    if not (is_fine := np.abs(table) < np.finfo(np.float32).max).all():
+        row = np.argwhere(~is_fine)[0, 0] + 1
+        raise InputError(f"example {row} of {name} is not finite in 32 bits; mend it or drop it")
+    return table
+
+
+def _labelled(examples: Examples, labels: Any, network: Network) -> Examples:
+    outputs, last = network.sizes[-1], network.layers[-1].activation.name
+    if labels.shape not in ((len(examples),), (len(examples), 1), (len(examples), outputs)):
+        raise ValueError(f"{len(examples):,} examples have labels of shape {labels.shape}")
+    is_binary = outputs == 1 and last == "sigmoid" and len(np.unique(labels)) <= 2
+    if labels.size == len(examples) * outputs and not is_binary:
+        if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
+            raise ValueError("the network gives numbers, so the labels must be finite numbers")
+        return replace(examples, targets=labels.reshape(-1, outputs).astype(float))
+    classes = _class_numbers([class_name(label) for label in labels.ravel()], network)
+    targets = classes[:, None] if outputs == 1 else classes[:, None] == np.arange(outputs)
+    return replace(examples, targets=targets.astype(float), has_classes=True)
+
+
+def _class_numbers(labels: list[str], network: Network) -> Ints:
+    """By the model's own names, or as outputs' numbers, or else in the labels' sorted order."""
+    count, seen = max(network.sizes[-1], 2), set(labels)
+    choices = [list(network.classes)] * (len(network.classes) == count)
+    if not choices:
+        choices = [[str(number) for number in range(count)]]
+        choices += [sorted(seen, key=_sorting_key)] * (len(seen) == count)
+    for names in choices:
+        if seen <= set(names):
+            numbers = {name: number for number, name in enumerate(names)}
+            return np.array([numbers[label] for label in labels])
+    raise ValueError(
+        f"the network's classes are {format_some(choices[0])}, and the labels include "
+        f"{format_some(sorted(seen - set(choices[0])))}; name the right column with --label"
+    )
+
+
+def _sorting_key(label: str) -> tuple[float, str]:
+    try:
+        return float(label), ""
+    except ValueError:
+        return np.inf, label

@@ -1,0 +1,63 @@
+"""The public function that writes firmware. numpy is imported only when it is called."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.splitting import checks
+from umbel.splitting.checks import File
+from umbel.splitting.results import Firmware, SplitPlan
+
+_RANDOM_EXAMPLES = 2000
+
+
+def export_split(
+    plan: SplitPlan | File,
+    out: File,
+    *,
+    precision: str | None = None,
+    data: Any = None,
+    input_range: Sequence[float] | None = None,
+) -> Firmware:
+    """Write C99 for each node and for the sink.
+
+    Args:
+        plan: A plan, or its file.
+        out: A new or empty folder.
+        precision: "float" or "int8". By default the plan's.
+        data: For int8: typical inputs, as for `run_split`. Values beyond theirs are clamped.
+        input_range: In place of `data`: the least and the greatest input.
+
+    Raises:
+        InputError: A file or a setting is wrong, or a node has no room for its firmware.
+    """
+    import numpy as np
+
+    from umbel.splitting.examples import Examples, load_examples
+    from umbel.splitting.firmware.exporting import export
+    from umbel.splitting.plan import open_plan
+
+    found = open_plan(plan)
+    if precision is not None:
+        found = replace(found, precision=checks.precision_of(precision))
+    given = (data is not None) + (input_range is not None)
+    if found.precision == "float" and given:
+        raise InputError("--data and --input-range are for int8; add --precision int8")
+    if found.precision == "int8" and given != 1:
+        raise InputError(
+            "int8 needs to know the range of the inputs; give either --data with typical "
+            "examples, or --input-range such as 0,1"
+        )
+    samples = None if data is None else load_examples(data, found.network)
+    if input_range is not None:
+        if len(input_range) != 2 or not -1e30 < input_range[0] < input_range[1] < 1e30:
+            raise InputError("--input-range is the least input and the greatest, such as 0,1")
+        low, high = input_range
+        # Rows with every mix of low and high inputs reach further than uniform noise does.
+        rng, shape = np.random.default_rng(0), (_RANDOM_EXAMPLES, found.network.sizes[0])
+        shares = np.clip(rng.uniform(-1, 2, (shape[0], 1)) + rng.uniform(-2, 2, shape), 0, 1)
+        remark = "the ranges come from random inputs; with --data the results are closer"
+        samples = Examples(low + (high - low) * shares, remarks=(remark,))
+    return export(found, samples, Path(out))

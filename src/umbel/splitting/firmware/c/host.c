@@ -1,0 +1,106 @@
+/* All the nodes in one program, to try the firmware before flashing it.
+ *
+ *   ./host [LOSS] [trace] < inputs
+ *
+ * Reads each example's inputs as plain numbers, and prints its outputs, or "lost". Each node misses
+ * the share LOSS of the packets. "trace" prints each packet on standard error, in hexadecimal. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "umbel_convert.h"
+
+enum { SINK = UMBEL_NODES, AIR = 1 << 18, PERIODS = 1000 };
+
+/* The Makefile gives each node's umbel_poll a name of its own. */
+#define DECLARE(node) void node_##node##_poll(const umbel_value *sensed);
+#define NAME(node) node_##node##_poll,
+UMBEL_EACH_NODE(DECLARE)
+static void (*const polls[])(const umbel_value *) = {UMBEL_EACH_NODE(NAME)};
+
+static struct {
+    uint8_t bytes[UMBEL_PACKET_BYTES], length;
+    int sender;
+} air[AIR];
+static unsigned long sent, seen[SINK + 1];
+static umbel_value sensed[SINK + 1][UMBEL_INPUTS];
+static int running = SINK;
+static double loss;
+static bool is_traced;
+
+void umbel_radio_send(const uint8_t *packet, uint8_t length) {
+    memcpy(air[sent % AIR].bytes, packet, length);
+    air[sent % AIR].length = length;
+    air[sent++ % AIR].sender = running;
+    if (!is_traced) return;
+    for (int i = 0; i < length; i++) fprintf(stderr, "%02x", packet[i]);
+    fputc('\n', stderr);
+}
+
+/* Skips what the node does not hear. */
+static bool has_packet(int node, unsigned long *next) {
+    while (*next < sent && (air[*next % AIR].sender == node || rand() < loss * RAND_MAX)) ++*next;
+    return *next < sent;
+}
+
+static void poll_node(int node) {
+    running = node;
+    polls[node](sensed[node]);
+    running = SINK;
+}
+
+static void run_nodes_until_quiet(void) {
+    unsigned long before;
+    do {
+        before = sent;
+        for (int node = 0; node < SINK; node++)
+            while (has_packet(node, &seen[node])) poll_node(node);
+    } while (sent != before);
+}
+
+uint8_t umbel_radio_receive(uint8_t *packet) {
+    if (running == SINK) {
+        run_nodes_until_quiet();
+        if (!has_packet(SINK, &seen[SINK])) {
+            for (int node = 0; node < SINK; node++) poll_node(node); /* a retry period ends */
+            return 0;
+        }
+    }
+    if (seen[running] == sent) return 0;
+    unsigned long next = seen[running]++ % AIR;
+    memcpy(packet, air[next].bytes, air[next].length);
+    return air[next].length;
+}
+
+/* Returns how many inputs it could read. */
+static int read_example(void) {
+    static const uint8_t sensor_of[] = UMBEL_SENSOR_OF_INPUT;
+    int counts[SINK + 1] = {0};
+    for (uint16_t input = 0; input < UMBEL_INPUTS; input++) {
+        float reading;
+        if (scanf("%f%*[,;]", &reading) != 1) return input;
+        sensed[sensor_of[input]][counts[sensor_of[input]]++] = umbel_encode(input, reading);
+    }
+    return UMBEL_INPUTS;
+}
+
+int main(int count, char **arguments) {
+    static umbel_value values[UMBEL_OUTPUTS];
+    static float outputs[UMBEL_OUTPUTS];
+    int status = 0, inputs;
+    loss = count > 1 ? atof(arguments[1]) : 0;
+    is_traced = count > 1 && strcmp(arguments[count - 1], "trace") == 0;
+    for (uint16_t round = 1; (inputs = read_example()) == UMBEL_INPUTS; round++) {
+        if (!umbel_infer(round, sensed[SINK], values, PERIODS)) {
+            puts("lost");
+            status = 1;
+            continue;
+        }
+        umbel_decode(values, outputs);
+        for (int i = 0; i < UMBEL_OUTPUTS; i++)
+            printf("%.9g%c", (double)outputs[i], i + 1 < UMBEL_OUTPUTS ? ' ' : '\n');
+    }
+    if (inputs == 0 && feof(stdin)) return status;
+    fprintf(stderr, "an example ends after %d numbers; each needs %d\n", inputs, UMBEL_INPUTS);
+    return 2;
+}

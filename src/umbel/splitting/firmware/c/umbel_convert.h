@@ -1,0 +1,43 @@
+/* Between the model's numbers and the nodes' values. The nodes themselves need none of this. */
+#ifndef UMBEL_CONVERT_H
+#define UMBEL_CONVERT_H
+
+#include <math.h>
+
+#include "umbel.h"
+#include "umbel_model.h"
+
+/* The value for a reading of input number `input`. Its tables take 8 bytes for each input, in RAM
+ * on an AVR; a sensor with little to spare can copy its own few entries from umbel_model.h. */
+static inline umbel_value umbel_encode(uint16_t input, float reading) {
+#if UMBEL_INT8
+    static const float offsets[] = UMBEL_INPUT_OFFSETS, scales[] = UMBEL_INPUT_SCALES;
+    float steps = (reading - offsets[input]) / scales[input];
+    return (int8_t)floorf((steps > 127 ? 127 : steps > -128 ? steps : -128) + 0.5f);
+#else
+    (void)input;
+    return reading;
+#endif
+}
+
+/* The model's outputs, with its softmax if it has one, for the values from umbel_infer. */
+static inline void umbel_decode(const umbel_value *values, float *outputs) {
+    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) {
+#if UMBEL_INT8
+        outputs[i] = UMBEL_OUTPUT_OFFSET + UMBEL_OUTPUT_SCALE * values[i];
+#else
+        outputs[i] = values[i];
+#endif
+    }
+#if UMBEL_HEAD
+    float most = outputs[0], total = 0;
+    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) most = outputs[i] > most ? outputs[i] : most;
+    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) total += expf(outputs[i] - most);
+    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) {
+        float logarithm = outputs[i] - most - logf(total);
+        outputs[i] = UMBEL_HEAD == 1 ? expf(logarithm) : logarithm;
+    }
+#endif
+}
+
+#endif

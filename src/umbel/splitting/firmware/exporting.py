@@ -1,0 +1,54 @@
+"""Writes a plan's firmware to a new folder."""
+
+from pathlib import Path
+
+import numpy as np
+
+from umbel.errors import DiskError, InputError
+from umbel.splitting.examples import Examples, decide
+from umbel.splitting.firmware.quantising import IntegerNetwork
+from umbel.splitting.firmware.sources import sources
+from umbel.splitting.fitting import refuse_overflow
+from umbel.splitting.plan import Plan
+from umbel.splitting.results import Firmware
+
+
+def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
+    """`samples` set the ranges of an int8 network."""
+    summary = plan.summary()
+    refuse_overflow(summary)
+    integers = agreement = largest_error = None
+    if plan.precision == "int8":
+        assert samples is not None
+        integers = IntegerNetwork.of(plan.network, samples.inputs)
+        exact, rounded = plan.network.scores(samples.inputs), integers.scores(samples.inputs)
+        largest_error = float(np.abs(exact - rounded).max())
+        if exact.shape[1] > 1:
+            agreement = float(np.mean(decide(exact) == decide(rounded)))
+    texts = sources(plan, integers)
+    _write(folder, texts)
+    return Firmware(
+        folder=folder,
+        files=tuple(texts),
+        plan=summary,
+        agreement=agreement,
+        largest_error=largest_error,
+        remarks=samples.remarks if samples else (),
+    )
+
+
+def _write(folder: Path, texts: dict[str, str]) -> None:
+    path = folder.expanduser()
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{folder} exists already; give --out a new or empty folder")
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+    try:
+        for name, text in texts.items():
+            (path / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        for name in texts:  # part of a firmware is of no use, and would block the next try
+            (path / name).unlink(missing_ok=True)
+        raise DiskError(f"cannot write {folder}: {error.strerror}") from None

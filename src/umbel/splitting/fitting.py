@@ -1,0 +1,181 @@
+"""Fits a network onto given nodes, or onto as few of them as will do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.splitting.arrays import Ints
+from umbel.splitting.checks import Precision
+from umbel.splitting.footprint import Prices
+from umbel.splitting.network import Network
+from umbel.splitting.plan import Node, Plan
+from umbel.splitting.results import SplitPlan
+from umbel.splitting.routes import NOBODY
+from umbel.splitting.search.bound import lower_bound
+from umbel.splitting.search.planner import Found, search
+from umbel.splitting.search.problem import Budget, Problem
+from umbel.splitting.search.tiling import tilings
+from umbel.units import format_count, format_some
+
+USUAL_IMBALANCE = 0.03
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    """What the user asked for, checked."""
+
+    network: Network
+    nodes: tuple[Node, ...]
+    sensors: Ints
+    precision: Precision
+    packet_bytes: int
+    layout: str = "best"
+    has_private_inputs: bool = False
+    has_owners: bool = False
+    memory_weight: float = 0.0
+    imbalance: float | None = None
+    """None is the usual, or no limit where that leaves the network no room."""
+    seed: int = 0
+
+    def problem(self, imbalance: float) -> Problem:
+        """As a search takes it."""
+        return Problem(
+            masks=self.network.masks,
+            prices=Prices.of(self.network, self.precision, self.packet_bytes),
+            flash_limits=np.array([node.flash_bytes or math.inf for node in self.nodes], float),
+            ram_limits=np.array([node.ram_bytes or math.inf for node in self.nodes], float),
+            sensors=self.sensors,
+            has_private_inputs=self.has_private_inputs,
+            has_owners=self.has_owners,
+            memory_weight=self.memory_weight,
+            imbalance=imbalance,
+        )
+
+    def on_roomiest(self, count: int) -> "Request":
+        """The same on `count` nodes, in their order: the sensors, and then the largest."""
+        problem = self.problem(math.inf)
+        senses = np.isin(np.arange(len(self.nodes)), self.sensors)
+        kept = np.sort(np.lexsort((-problem.ram_limits, -problem.flash_limits, ~senses))[:count])
+        sensors = np.where(self.sensors == NOBODY, NOBODY, np.searchsorted(kept, self.sensors))
+        return replace(self, nodes=tuple(self.nodes[node] for node in kept), sensors=sensors)
+
+
+def fit(request: Request, budget: Budget) -> tuple[Plan, list[str]]:
+    """Plan on all the nodes. Returns remarks too."""
+    return _finish(request, _search(request, budget))
+
+
+def fit_fewest(request: Request, budget: Budget) -> tuple[Plan, list[str]]:
+    """Plan on as few as the search can make do with: in doubling strides, and then by halving."""
+    most = len(request.nodes)
+    sensing = len(set(request.sensors.tolist()) - {NOBODY})
+    counts = range(max(sensing, 1), most + 1)
+    least = next((n for n in counts if _may_fit(request.on_roomiest(n).problem(math.inf))), most)
+    failed, stride, fitted = least - 1, 1, None
+    while fitted is None or fitted.problem.nodes > failed + 1:
+        count = (
+            min(failed + stride, most) if fitted is None else (failed + fitted.problem.nodes) // 2
+        )
+        found = _search(request.on_roomiest(count), budget.part(0.15), until_it_fits=True)
+        if found.fits or count == most:
+            fitted = found
+        if not found.fits:
+            failed, stride = count, 2 * stride
+    request = request.on_roomiest(fitted.problem.nodes)
+    best = search(fitted.problem, request.layout, budget, request.seed, start=fitted.placement)
+    plan, remarks = _finish(request, best)
+    count = len(plan.nodes)
+    fewer = "no fewer can hold it" if count == least else f"no plan for {count - 1} was found"
+    return plan, [*remarks, f"the network fits on {format_count(count, 'node')}, and {fewer}"]
+
+
+def _may_fit(problem: Problem) -> bool:
+    return bool(problem.room.sum() >= problem.weights)
+
+
+def _search(request: Request, budget: Budget, *, until_it_fits: bool = False) -> Found:
+    given = request.imbalance
+    problem = request.problem(USUAL_IMBALANCE if given is None else given)
+    if not problem.weights:
+        raise InputError("every weight of the network is zero, so there is nothing to split")
+    is_tight = problem.has_limits or problem.has_private_inputs
+    if given is None and is_tight and problem.score(tilings(problem, budget.part(0.2))[0]).excess:
+        problem = replace(problem, imbalance=math.inf)
+    # Annealing would only spread the shortfall about.
+    layout = "tiling" if request.layout == "best" and not _may_fit(problem) else request.layout
+    return search(problem, layout, budget, request.seed, until_it_fits=until_it_fits)
+
+
+def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
+    problem, remarks = found.problem, []
+    plan = Plan(
+        network=request.network,
+        placement=found.placement,
+        nodes=request.nodes,
+        precision=request.precision,
+        packet_bytes=request.packet_bytes,
+        layout=request.layout,
+        memory_weight=request.memory_weight,
+        lower_bound=found.lower_bound,
+    )
+    if problem.has_limits:
+        refuse_overflow(plan.summary())
+    fullest = int(found.placement.held.sum(axis=0).max())
+    if not found.fits and request.layout in ("best", "tiling"):
+        raise InputError(
+            f"within the limits of the nodes, one must hold {fullest:,} weights, and --imbalance "
+            f"{problem.imbalance:g} allows {problem.least_held:,} to {problem.most_held:,}; "
+            "raise it, or leave it out"
+        )
+    if not found.fits:  # a baseline keeps its own balance, and the bound must allow for that
+        plan = with_own_bound(plan)
+    elif problem.imbalance == math.inf and request.imbalance is None:
+        remarks.append("even shares of the weights do not suit these nodes, so theirs differ")
+    return plan, remarks
+
+
+def with_own_bound(plan: Plan) -> Plan:
+    """Bound all assignments in which no node holds more weights than the fullest of this one."""
+    placement = plan.placement
+    problem = Problem(
+        masks=tuple(layer != NOBODY for layer in placement.assignment),
+        prices=Prices.of(plan.network, plan.precision, plan.packet_bytes),
+        flash_limits=np.full(placement.nodes, math.inf),
+        ram_limits=np.full(placement.nodes, math.inf),
+        sensors=placement.sensors,
+        has_owners=placement.owners is not None,
+        memory_weight=plan.memory_weight,
+    )
+    even = max(math.ceil(problem.weights / problem.nodes), 1)
+    imbalance = placement.held.sum(axis=0).max() / even - 1
+    return replace(plan, lower_bound=lower_bound(replace(problem, imbalance=imbalance)))
+
+
+def refuse_overflow(plan: SplitPlan) -> None:
+    """Say by how much a plan is too large for its nodes, if it is."""
+    flash = _lacking([(n.name, n.flash_bytes, n.flash_limit_bytes) for n in plan.nodes], "flash")
+    ram = _lacking([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
+    if flash or ram:
+        fixes = ["use more nodes", "prune the network"]
+        fixes += ["use --precision int8"] * (plan.precision == "float")
+        fixes += ["use --layout best"] * (plan.layout != "best")
+        raise InputError(
+            f"the network does not fit on {format_count(len(plan.nodes), 'node')}: "
+            f"{'; '.join(flash + ram)}. To make it fit, {', or '.join(fixes)}"
+        )
+
+
+def _lacking(uses: Sequence[tuple[str, int, int | None]], kind: str) -> list[str]:
+    over = [
+        (used - limit, name, used, limit) for name, used, limit in uses if limit and used > limit
+    ]
+    if not over:
+        return []
+    most, name, used, limit = max(over, key=lambda each: each[0])
+    text = f"{name} needs {used:,} B of {kind} and has {limit:,} B, which is {most:,} B too little"
+    if others := [each[1] for each in over if each[1] != name]:
+        text += f" (with {format_some(others, 3)}, {sum(each[0] for each in over):,} B in all)"
+    return [text]

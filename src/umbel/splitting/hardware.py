@@ -1,0 +1,129 @@
+"""The nodes that the user has, and which of them senses which input."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.files import suggest
+from umbel.fleet.file import read_fleet
+from umbel.splitting.arrays import Ints
+from umbel.splitting.checks import File, Sensors
+from umbel.splitting.packets import MOST_NODES
+from umbel.splitting.plan import Node
+from umbel.splitting.routes import NOBODY
+from umbel.units import format_some, whole_number
+
+_RANGE = re.compile(r"([0-9]{1,9})(?: ?[-\N{EN DASH}] ?([0-9]{1,9}))?")
+_PATCHES = re.compile(r"([1-9][0-9]{0,2})(?: ?[xX\N{MULTIPLICATION SIGN}] ?([1-9][0-9]{0,2}))?")
+
+
+def plain_nodes(count: int) -> list[Node]:
+    """Nodes with no limits."""
+    return [Node(name=f"node-{number}") for number in range(count)]
+
+
+def fleet_nodes(
+    source: File, count: int | None
+) -> tuple[list[Node], dict[int | str, str], list[str]]:
+    """A fleet's nodes, the inputs that their trait `senses` names, and remarks."""
+    fleet = read_fleet(Path(source))
+    remarks = list(fleet.remarks)
+    if count is None and fleet.size > MOST_NODES:
+        raise InputError(f"{source} has {fleet.size:,} nodes; give --nodes, up to {MOST_NODES}")
+    try:
+        fleet = fleet if count is None else fleet.scaled_to(count)
+    except InputError as error:
+        raise InputError(str(error).replace("--clients", "--nodes")) from None
+    kinds = [kind for kind in fleet.kinds for _ in range(kind.count)]
+    nodes = [
+        Node(name=name, flash_bytes=kind.flash_bytes, ram_bytes=kind.ram_bytes)
+        for name, kind in zip(fleet.names, kinds, strict=True)
+    ]
+    senses: dict[int | str, str] = {
+        number: str(kind.traits["senses"])
+        for number, kind in enumerate(kinds)
+        if "senses" in kind.traits
+    }
+    return nodes, senses, remarks
+
+
+def sensor_of_each_input(sensors: Sensors | None, inputs: int, names: Sequence[str]) -> Ints:
+    """The node that senses each input, or NOBODY."""
+    if sensors is not None and not isinstance(sensors, Mapping):
+        tied = _shared_out(str(sensors).strip(), inputs)
+        if tied.max() >= len(names):
+            raise InputError(f"--sensors {sensors} needs {tied.max() + 1} nodes; raise --nodes")
+        return tied
+    tied = np.full(inputs, NOBODY, np.int16)
+    for key, given in (sensors or {}).items():
+        node = _node_number(key, names)
+        for index in _input_numbers(given, inputs, f"an input of {names[node]}"):
+            if tied[index] not in (NOBODY, node):
+                raise InputError(
+                    f"both {names[tied[index]]} and {names[node]} sense input {index}; "
+                    "give each input one sensor"
+                )
+            tied[index] = node
+    return tied
+
+
+def every_input_sensed(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:
+    """For sensors that are not among given nodes: each input's sensor, and their names."""
+    most = MOST_NODES - 1
+    if not isinstance(sensors, Mapping):
+        tied = _shared_out(str(sensors).strip(), inputs)
+        count = whole_number(tied.max() + 1, "the number of sensors", most=most)
+        return tied, [f"sensor-{number}" for number in range(count)]
+    whole_number(len(sensors), "the number of sensors", most=most)
+    names = [f"sensor-{key}" if str(key).isdecimal() else str(key) for key in sensors]
+    tied = sensor_of_each_input(dict(zip(names, sensors.values(), strict=True)), inputs, names)
+    if missed := np.flatnonzero(tied == NOBODY).tolist():
+        raise InputError(f"--sensors leaves out input {format_some(missed)}; give each a sensor")
+    if len(np.unique(tied)) < len(names):
+        raise InputError("--sensors has a sensor with no input; leave it out")
+    return tied, names
+
+
+def _shared_out(text: str, inputs: int) -> Ints:
+    """Equal runs for "4", and patches of a square image for "2x2"."""
+    if not (match := _PATCHES.fullmatch(text)):
+        raise InputError(f'--sensors is "{text}"; give a count, patches such as 2x2, or NODE=0-15')
+    if not match[2]:
+        count = whole_number(int(match[1]), "--sensors", most=inputs)
+        return (np.arange(inputs) * count // inputs).astype(np.int16)
+    down, across, side = int(match[1]), int(match[2]), math.isqrt(inputs)
+    if side * side != inputs or max(down, across) > side:
+        raise InputError(
+            f"--sensors is {text}, but {inputs:,} inputs are no square image with that many "
+            "patches; list each sensor's inputs, as in 0=0-15"
+        )
+    row, column = np.divmod(np.arange(inputs), side)
+    return np.asarray(row * down // side * across + column * across // side)
+
+
+def _node_number(key: int | str, names: Sequence[str]) -> int:
+    text = str(key).strip()
+    if text in names:
+        return names.index(text)
+    if re.fullmatch("[0-9]{1,3}", text) and int(text) < len(names):
+        return int(text)
+    raise InputError(f'--sensors: there is no node "{key}"; {suggest(text, names, "there are")}')
+
+
+def _input_numbers(given: str | Iterable[int], inputs: int, name: str) -> list[int]:
+    if not isinstance(given, Iterable):
+        given = [given]
+    if not isinstance(given, str):
+        return [whole_number(index, name, 0, inputs - 1) for index in given]
+    numbers: list[int] = []
+    for part in given.split(","):
+        match = _RANGE.fullmatch(part.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f'{name} is "{part}"; list numbers and ranges, such as 0-3,8')
+        last = whole_number(int(match[2] or match[1]), name, 0, inputs - 1)
+        numbers += range(int(match[1]), last + 1)
+    return numbers

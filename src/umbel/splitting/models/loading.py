@@ -1,0 +1,90 @@
+"""A network from whatever the user has."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.extras import require
+from umbel.splitting.hardware import plain_nodes
+from umbel.splitting.network import Network
+from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
+from umbel.splitting.plan import Plan, open_plan, placement_from, plan_from, read_json
+from umbel.splitting.results import SplitPlan
+from umbel.splitting.routes import NOBODY
+from umbel.units import format_bytes, whole_number
+
+MOST_FILE_BYTES = 200 * 10**6
+
+
+def load_network(model: Any, seed: int) -> tuple[Network, list[str]]:
+    """The network in a file, a plan or an object, or a random one of these sizes; and remarks."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if isinstance(model, SplitPlan):
+        return open_plan(model).network, []
+    if isinstance(model, str | os.PathLike):
+        return _read_file(Path(model).expanduser())
+    if "torch" in libraries and hasattr(model, "modules"):
+        from umbel.splitting.models.torch_model import read_torch
+
+        return read_torch(model), []
+    if "sklearn" in libraries:
+        from umbel.splitting.models.sklearn_model import read_sklearn
+
+        return read_sklearn(model), []
+    if isinstance(model, Iterable) and libraries <= {"builtins", "numpy"}:
+        return Network.random([whole_number(size, "a layer's size") for size in model], seed), []
+    raise InputError(
+        f"the model is a {type(model).__name__}; give an ONNX file, a torch module, "
+        "a scikit-learn MLP or a list of layer sizes"
+    )
+
+
+def load_assignment(given: Any, nodes: int | None) -> Plan:
+    """A plan as it is, or one with random weights around a bare assignment."""
+    if isinstance(given, SplitPlan):
+        plan = open_plan(given)
+    elif not isinstance(given, str | os.PathLike):
+        return _around({"assignment": given}, nodes)
+    elif isinstance(document := read_json(Path(given)), dict) and "format" in document:
+        plan = plan_from(document, Path(given))
+    else:
+        try:
+            return _around(
+                document if isinstance(document, dict) else {"assignment": document}, nodes
+            )
+        except InputError as error:
+            raise InputError(f"{given}: {error}") from None
+    if nodes not in (None, len(plan.nodes)):
+        raise InputError(f"--nodes is {nodes}, but the plan has {len(plan.nodes)}; leave it out")
+    return plan
+
+
+def _around(document: dict[str, Any], nodes: int | None) -> Plan:
+    if nodes is None and (stated := document.get("nodes")) is not None:
+        count = len(stated) if isinstance(stated, list) else stated
+        nodes = whole_number(count, '"nodes"', most=MOST_NODES)
+    placement = placement_from(document, nodes)
+    network = Network.random([len(placement.sensors), *map(len, placement.assignment)], 0)
+    for layer, holders in zip(network.layers, placement.assignment, strict=True):
+        layer.weights[holders == NOBODY] = 0
+    return Plan(
+        network=network,
+        placement=placement,
+        nodes=tuple(plain_nodes(placement.nodes)),
+        precision="float",
+        packet_bytes=MICA2_PACKET_BYTES,
+        layout="given",
+    )
+
+
+def _read_file(file: Path) -> tuple[Network, list[str]]:
+    if file.suffix.lower() == ".json":
+        return open_plan(file).network, []
+    if file.is_file() and file.stat().st_size > MOST_FILE_BYTES:
+        raise InputError(f"{file} is over {format_bytes(MOST_FILE_BYTES)}; use a smaller network")
+    require("split", "onnx")
+    from umbel.splitting.models.onnx_file import read_onnx
+
+    return read_onnx(file)

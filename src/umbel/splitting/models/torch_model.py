@@ -1,0 +1,118 @@
+"""Reads a torch module by tracing its `forward`, so layers may be modules or plain functions."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.operator_schemas import normalize_function
+
+from umbel.errors import InputError
+from umbel.splitting.activations import FORMS, Activation
+from umbel.splitting.models.chain import Chain, probe_inputs
+from umbel.splitting.network import Network
+
+# A module, a function and a method of one name do the same, so names are compared in one spelling.
+_ACTIVATIONS = {name.replace("_", ""): name for name in FORMS}
+_RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous", "dropout", "float"}
+_SHAPES = {"size", "getattr"}
+
+
+def read_torch(module: nn.Module) -> Network:
+    """The module as it computes after `eval()`. It is left as it was."""
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        with torch.no_grad():
+            return _read(nn.Sequential(module).eval())
+    finally:
+        for part, is_training in modes:
+            part.training = is_training
+
+
+def _read(module: nn.Module) -> Network:
+    steps = _steps(module)
+    first = next((part for _, part, _ in steps if isinstance(part, nn.Linear)), None)
+    for name, part, _ in steps:
+        if _key(name) not in {*_ACTIVATIONS, *_RESHAPES, "softmax", "logsoftmax"} and not (
+            isinstance(part, nn.Linear | nn.BatchNorm1d)
+        ):
+            raise _unsupported(name)
+    if first is None:
+        raise InputError("the module has no Linear layer")
+    chain, probe = Chain(first.in_features), probe_inputs(3, first.in_features)
+    try:  # this also brings up to date the weights that torch.nn.utils.prune has masked
+        expected = _array(module(torch.from_numpy(probe).to(first.weight)))
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(f"the module fails on rows of {chain.width} inputs: {error}") from None
+    for step in steps:
+        _apply(chain, *step)
+    return chain.network(probe, expected)
+
+
+def _steps(module: nn.Module) -> list[tuple[str, Any, dict[str, Any]]]:
+    """Each operation's name, its module if it is one, and its settings."""
+    try:
+        graph = fx.Tracer().trace(module)
+    except Exception as error:  # tracing runs the user's own code
+        raise InputError(f"torch.fx cannot trace the module ({error}); export it to ONNX") from None
+    steps: list[tuple[str, Any, dict[str, Any]]] = []
+    node = next(iter(graph.nodes))
+    while True:
+        users = [user for user in node.users if _name(user) not in _SHAPES]
+        if len(users) != 1:
+            raise InputError(
+                f'the module branches at "{node.name}"; '
+                "Umbel splits a plain chain of layers, with no skip connections"
+            )
+        (node,) = users
+        if node.op == "output":
+            return steps
+        if node.op == "call_module":
+            part = module.get_submodule(node.target)
+            steps.append((type(part).__name__, part, vars(part)))
+        else:
+            steps.append((_name(node), None, _settings(node)))
+
+
+def _apply(chain: Chain, name: str, part: Any, settings: dict[str, Any]) -> None:
+    key = _key(name)
+    if isinstance(part, nn.Linear):
+        chain.linear(_array(part.weight), _array(part.bias))
+    elif isinstance(part, nn.BatchNorm1d) and part.running_var is not None:
+        mean, variance = _array(part.running_mean), _array(part.running_var) + part.eps
+        chain.normalise(mean, variance, _array(part.weight, 1.0), _array(part.bias))
+    elif key in _ACTIVATIONS and settings.get("approximate", "none") == "none":
+        default = {"leakyrelu": 0.01, "elu": 1.0}.get(key, 0.0)
+        alpha = settings.get("negative_slope", settings.get("alpha", default))
+        chain.activate(Activation(_ACTIVATIONS[key], float(alpha)))
+    elif key in ("softmax", "logsoftmax"):
+        chain.end_with("softmax" if key == "softmax" else "log_softmax")
+    elif key not in _RESHAPES:
+        raise _unsupported(f"{name} with these settings")
+
+
+def _settings(node: fx.Node) -> dict[str, Any]:
+    if _key(_name(node)) in ("leakyrelu", "elu") and callable(node.target):
+        named = normalize_function(node.target, node.args, node.kwargs, None, None, True)
+        return dict(named.kwargs if named else node.kwargs)
+    return dict(node.kwargs)
+
+
+def _name(node: fx.Node) -> str:
+    if node.target is operator.getitem:
+        return "indexing"
+    return str(getattr(node.target, "__name__", node.target)) if node.op != "call_module" else ""
+
+
+def _key(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def _array(tensor: Any, default: float = 0.0) -> Any:
+    return default if tensor is None else tensor.detach().cpu().double().numpy()
+
+
+def _unsupported(name: str) -> InputError:
+    return InputError(
+        f"Umbel does not support {name}; it splits fully connected layers, so give only that part"
+    )

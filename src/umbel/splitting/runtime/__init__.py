@@ -1,0 +1,1 @@
+"""Motes that carry out a plan by sending each other packets."""

@@ -1,0 +1,78 @@
+"""The public functions that run motes. numpy is imported only when one is called."""
+
+from collections.abc import Callable
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.splitting import checks
+from umbel.splitting.checks import File
+from umbel.splitting.results import FireAlarm, SplitPlan, SplitRun
+from umbel.units import parse_share, whole_number
+
+_RADIOS = ("udp", "memory")
+_RANDOM_EXAMPLES = 10
+
+
+def run_split(
+    plan: SplitPlan | File,
+    data: Any = None,
+    *,
+    examples: int | None = None,
+    epochs: int = 0,
+    rate: float = 0.01,
+    radio: str = "udp",
+    loss: float | str = 0,
+    seed: int = 0,
+    on_epoch: Callable[[int, float], None] | None = None,
+) -> SplitRun:
+    """Carry out a plan on motes that know only their own weights.
+
+    Args:
+        plan: A plan, or its file.
+        data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
+            By default, random inputs.
+        examples: Use only this many, the first.
+        epochs: Train for this many first, by backpropagation on one example at a time.
+        rate: The learning rate.
+        radio: "udp" for a process for each mote, or "memory" for all in this one.
+        loss: The share of the packets that each mote misses.
+        seed: For random inputs, the order of training, and losses.
+        on_epoch: Is told each epoch's number and mean loss.
+
+    Raises:
+        InputError: A file or a setting is wrong.
+        RunError: Too many packets were lost, a mote died, or training diverged.
+    """
+    import numpy as np
+
+    from umbel.splitting.examples import Examples, load_examples
+    from umbel.splitting.plan import open_plan
+    from umbel.splitting.runtime.running import open_radio, run
+
+    epochs, rate = whole_number(epochs, "--epochs", 0), checks.number(rate, "--rate")
+    count = None if examples is None else whole_number(examples, "--examples", most=100_000)
+    kind, share = checks.one_of(radio, _RADIOS, "--radio"), parse_share(loss, "--loss")
+    found, rng = open_plan(plan), np.random.default_rng(checks.seed_of(seed))
+    if data is not None:
+        given = load_examples(data, found.network, needs_labels=epochs > 0).take(slice(count))
+    elif epochs:
+        raise InputError("--epochs needs examples with labels; give --data")
+    else:
+        given = Examples(rng.random((count or _RANDOM_EXAMPLES, found.network.sizes[0])))
+    motes = open_radio(found, given, kind, share, seed)
+    return run(found, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
+
+
+def split_demo(*, radio: str = "udp", loss: float | str = 0) -> tuple[FireAlarm, FireAlarm]:
+    """Run the paper's fire alarm with one brain, and then with two.
+
+    The arguments are those of `run_split`.
+
+    Raises:
+        InputError: A setting is wrong.
+        RunError: Too many packets were lost, or a mote died.
+    """
+    from umbel.splitting.runtime.alarm import fire_alarm
+
+    kind, share = checks.one_of(radio, _RADIOS, "--radio"), parse_share(loss, "--loss")
+    return fire_alarm(1, kind, share), fire_alarm(2, kind, share)

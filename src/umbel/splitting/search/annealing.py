@@ -1,0 +1,152 @@
+"""Simulated annealing, with moves that carry all of a node's weights at one neuron.
+
+Moving a single weight seldom frees a node of a neuron, and so seldom saves a message. The worst
+node's cost is flat under most moves, so the energy also counts every node that is near the worst.
+A move may break a limit, at a price that rises for as long as it stays broken.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.splitting.arrays import Floats, Ints
+from umbel.splitting.routes import NOBODY, Placement
+from umbel.splitting.search.compiling import below, compiled, copy_into, reseed
+from umbel.splitting.search.ledger import (
+    Graph,
+    Ledger,
+    Rules,
+    appraise,
+    charge,
+    move,
+    to_placement,
+)
+from umbel.splitting.search.problem import Budget, Problem
+
+_COLDEST = 0.04
+_WEIGHT_OF_ALL = 0.5
+_PRICE_STEP = 1.0001
+_EXCESS, _COST, _PRICE = range(3)
+
+
+class _Best(NamedTuple):
+    holder: Ints
+    owner: Ints
+    figures: Floats
+    """Its excess and cost, and the present price of excess."""
+
+
+def anneal(
+    problem: Problem,
+    graph: Graph,
+    start: Placement,
+    *,
+    heat: float,
+    enough: float,
+    budget: Budget,
+    seed: int,
+) -> Placement:
+    """Cool once from `heat`, and return the best placement seen. A cost of `enough` ends it."""
+    ledger, rules = Ledger.of(graph, start), Rules.of(problem)
+    best = _Best(ledger.holder.copy(), ledger.owner.copy(), np.array([*problem.score(start), 1.0]))
+    # Short enough that the clock is read every few milliseconds.
+    stride = max(50, 200_000 // (problem.nodes * math.isqrt(problem.weights)))
+    reseed(seed)
+    while (spent := budget.spent) < 1 and (best.figures[_EXCESS] or best.figures[_COST] > enough):
+        _walk(graph, ledger, rules, best, heat * (_COLDEST / heat) ** spent, stride)
+        budget.take(stride)
+    return to_placement(problem, best.holder, best.owner)
+
+
+@compiled
+def _walk(graph: Graph, ledger: Ledger, rules: Rules, best: _Best, heat: float, steps: int) -> None:
+    totals, figures = ledger.totals, best.figures
+    saved = totals.copy()
+    journal = np.empty((2, 4 * len(graph.depth)), np.int64)
+    excess, _, total, above = appraise(totals, rules, figures[_COST] - 1)
+    for _ in range(steps):
+        price = figures[_PRICE] * (_PRICE_STEP if excess else 1 / _PRICE_STEP)
+        figures[_PRICE] = price = min(max(price, 0.01), 100.0)
+        moved, neuron, owner = _propose(graph, ledger, journal)
+        new_excess, cost, new_total, new_above = appraise(totals, rules, figures[_COST] - 1)
+        is_best = (new_excess, cost + 1e-9) < (figures[_EXCESS], figures[_COST])
+        rise = price * (new_excess - excess) + _WEIGHT_OF_ALL * (new_total - total)
+        rise += new_above - above
+        if is_best:
+            figures[_EXCESS], figures[_COST] = new_excess, cost
+            copy_into(best.holder, ledger.holder)
+            copy_into(best.owner, ledger.owner)
+            new_above = appraise(totals, rules, cost - 1)[3]
+        if is_best or rise <= 0 or np.random.random() < math.exp(-rise / heat):
+            excess, total, above = new_excess, new_total, new_above
+            copy_into(saved, totals)
+        else:
+            for entry in range(moved - 1, -1, -1):
+                move(graph, ledger, journal[0, entry], journal[1, entry], False)
+            ledger.owner[neuron] = owner
+            copy_into(totals, saved)
+
+
+@compiled
+def _propose(graph: Graph, ledger: Ledger, journal: Ints) -> tuple[int, int, int]:
+    """Make a random move. Returns the weights moved, and a neuron with its former owner."""
+    weight, side = below(len(ledger.holder)), below(2)
+    neuron, origin = graph.ends[side, weight], ledger.holder[weight]
+    owner = ledger.owner[neuron]
+    # A node that already has one of the weight's neurons is the likeliest to gain from it.
+    other = _neighbour(graph, weight, 1 - side if below(2) else side)
+    to = ledger.holder[other] if below(8) else below(ledger.totals.shape[1] - 1)
+    kind = np.random.random()
+    if owner != NOBODY and (kind < 0.15 or (kind > 0.6 and owner == origin)):
+        charge(ledger.counts, ledger.totals, neuron, graph.depth[neuron], owner, -1)
+        ledger.owner[neuron] = to
+        charge(ledger.counts, ledger.totals, neuron, graph.depth[neuron], to, 1)
+        if kind < 0.15:
+            return 0, neuron, owner
+    if to == origin:
+        return 0, neuron, owner
+    is_single, moved = kind < 0.5, 0
+    moved = _carry(graph, ledger, journal, moved, weight, side, is_single, origin, to)
+    if kind > 0.9 and _has_weights(graph, neuron, 1 - side):
+        across = graph.weights[1 - side, graph.starts[1 - side, neuron]]
+        moved = _carry(graph, ledger, journal, moved, across, 1 - side, is_single, origin, to)
+    if below(3) == 0:
+        moved = _carry(graph, ledger, journal, moved, other, side, is_single, to, origin)
+    return moved, neuron, owner
+
+
+@compiled
+def _has_weights(graph: Graph, neuron: int, side: int) -> bool:
+    return bool(graph.starts[side, neuron] < graph.starts[side, neuron + 1])
+
+
+@compiled
+def _neighbour(graph: Graph, weight: int, side: int) -> int:
+    neuron = graph.ends[side, weight]
+    first, end = graph.starts[side, neuron], graph.starts[side, neuron + 1]
+    return int(graph.weights[side, first + below(end - first)])
+
+
+@compiled
+def _carry(
+    graph: Graph,
+    ledger: Ledger,
+    journal: Ints,
+    moved: int,
+    weight: int,
+    side: int,
+    is_single: bool,
+    origin: int,
+    to: int,
+) -> int:
+    """Move one weight, or all that `origin` has at that weight's neuron, and write them down."""
+    neuron = graph.ends[side, weight]
+    first, end = graph.starts[side, neuron], graph.starts[side, neuron + 1]
+    for place in range(first, first + 1 if is_single else end):
+        chosen = weight if is_single else graph.weights[side, place]
+        if ledger.holder[chosen] == origin and not graph.is_pinned[chosen]:
+            journal[0, moved], journal[1, moved] = chosen, origin
+            move(graph, ledger, chosen, to, True)
+            moved += 1
+    return moved

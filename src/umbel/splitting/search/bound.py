@@ -1,0 +1,99 @@
+"""A cost that no assignment can beat: the larger of two counting bounds.
+
+On the mean: a hidden neuron with I readers and O makers costs at least I + 2 O - 3 in all, under
+either protocol. So a node pays 1 for each neuron that it reads and 2 for each that it makes, less a
+rebate for the network. With a neurons read and b made, it holds at most a x b weights of a layer.
+
+On the fullest node: it pays at least 1 for each neuron that it touches, unless that is a hidden
+neuron that no other node touches.
+"""
+
+import math
+from itertools import combinations
+
+import numpy as np
+
+from umbel.splitting.arrays import Flags
+from umbel.splitting.routes import NOBODY
+from umbel.splitting.search.problem import Problem
+
+
+def lower_bound(problem: Problem) -> float:
+    """The worst node pays at least the mean, and at least what the fullest does."""
+    most_held = int(min(problem.most_held, problem.room.max()))
+    if not (problem.weights and most_held):
+        return 0.0
+    communication = _total_communication(problem, most_held)
+    memory = problem.weights + _in_full_loads(problem.weights, most_held, math.inf, math.inf, 1)
+    fullest = math.ceil(problem.weights / problem.nodes)
+    bound = max(
+        (communication + problem.memory_weight * memory) / problem.nodes,
+        _shared_neurons(problem, fullest, most_held)
+        + problem.memory_weight * (fullest + math.ceil(2 * math.sqrt(fullest))),
+    )
+    is_whole = float(problem.memory_weight).is_integer()
+    return math.ceil(bound - 1e-9) if is_whole else math.floor(bound * 1000) / 1000
+
+
+def _shared_neurons(problem: Problem, least_held: int, most_held: int) -> float:
+    """The fewest that a node with this many weights of an unpruned network must pay for."""
+    if not all(mask.all() for mask in problem.masks):
+        return 0
+    sizes = [problem.masks[0].shape[1], *map(len, problem.masks)]
+    # With no neuron to itself: t neurons in layers have at most t^2 / 4 weights between them.
+    options = [2 * math.sqrt(least_held)]
+    # With some in each level between these two, it touches all of both. The weights between them
+    # that it has no room for must join two shared neurons, and x shared ones in between give at
+    # most rim x + x^2 / 4 such pairs.
+    for low, high in combinations(range(len(sizes)), 2):
+        if high > low + 1:
+            rim = sizes[low] + sizes[high]
+            spare = sum(mask.size for mask in problem.masks[low:high]) - most_held
+            between = 2 * (math.sqrt(rim**2 + max(spare, 0)) - rim) if high > low + 2 else 0
+            options.append(rim + between)
+    sensed = np.bincount(problem.sensors + 1, minlength=2)[1:].max()
+    return max(0, math.ceil(min(options) - 1e-9) - int(sensed))
+
+
+def _total_communication(problem: Problem, most_held: int) -> float:
+    masks = problem.masks
+    made = [np.ones(masks[0].shape[1], bool), *(mask.any(axis=1) for mask in masks)]
+    read = [*(mask.any(axis=0) for mask in masks), np.ones(len(masks[-1]), bool)]
+    # Nothing is sent for a neuron that pruning has cut off on either side.
+    live = [a & b for a, b in zip(made, read, strict=True)]
+    total = -3.0 * sum(level.sum() for level in live[1:-1])
+    total -= np.count_nonzero(live[0] & (problem.sensors != NOBODY))
+    total -= problem.has_owners * live[-1].sum()
+    for depth, mask in enumerate(masks):
+        price = 1 if depth == len(masks) - 1 and not problem.has_owners else 2
+        total += _layer_total(mask[np.ix_(live[depth + 1], live[depth])], most_held, price)
+    return max(float(total), 0.0)
+
+
+def _layer_total(mask: Flags, most_held: int, price: int) -> float:
+    """The least sum of a + price x b over the nodes that share a layer."""
+    (outputs, inputs), weights = mask.shape, int(mask.sum())
+    if not weights:
+        return inputs + price * outputs
+    reads, makes = np.arange(1, inputs + 1), np.arange(1, outputs + 1)[:, None]
+    cheapest_weight = ((reads + price * makes) / np.minimum(reads * makes, most_held)).min()
+    return max(
+        inputs + price * outputs,
+        weights * float(cheapest_weight),
+        _in_full_loads(weights, most_held, inputs, outputs, price),
+    )
+
+
+def _in_full_loads(
+    weights: int, most_held: int, inputs: float, outputs: float, price: int
+) -> float:
+    """The perimeter is concave, so its sum is least when all nodes but one are full or empty."""
+    full, rest = divmod(weights, most_held)
+    loads = ((full, most_held), (1, rest))
+    return sum(count * _perimeter(held, inputs, outputs, price) for count, held in loads if held)
+
+
+def _perimeter(weights: int, inputs: float, outputs: float, price: int) -> float:
+    """The least a + price x b with a x b = weights, in a layer of this size."""
+    makes = min(max(math.sqrt(weights / price), weights / inputs), outputs)
+    return weights / makes + price * makes

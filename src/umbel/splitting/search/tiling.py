@@ -1,0 +1,157 @@
+"""Cut each layer into near-rectangles, one for each node.
+
+A layer's inputs are cut into strips, and each strip is cut across. A beam search chooses the number
+of strips in each layer, and which node gets which tile: it pays to read the neurons that one makes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from umbel.splitting.arrays import Flags, Floats, Ints
+from umbel.splitting.routes import NOBODY, Level, Placement, at_sink, ends, sources
+from umbel.splitting.search.problem import Budget, Problem, choose_owners
+
+_KEPT_A_CUT = 3
+_FINALISTS = 6
+
+
+class _Path(NamedTuple):
+    """A choice for each layer so far."""
+
+    load: Floats
+    """What each node has paid up to the neurons that the last layer makes."""
+    makes: Flags
+    choices: tuple[tuple[int, Ints], ...] = ()
+    """The number of strips, and the node of each tile."""
+
+    def rank(self) -> tuple[float, float]:
+        """Lower is better."""
+        return self.load[:-1].max(), self.load[:-1].sum()
+
+
+def tilings(problem: Problem, budget: Budget) -> list[Placement]:
+    """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
+    masks = [problem.masks[0] & (problem.pinned == NOBODY), *problem.masks[1:]]
+    counts = np.array([mask.sum() for mask in masks])
+    shares = _shares(problem, int(counts.sum()))
+    # Inputs of one sensor must lie side by side to fall into one strip.
+    orders = [np.argsort(problem.sensors, kind="stable"), *(np.arange(len(m)) for m in masks[:-1])]
+    masks = [mask[:, order] for mask, order in zip(masks, orders, strict=True)]
+    found = []
+    for quotas in (_spread(counts, shares), _stacked(counts, shares)):
+        for path in _search(problem, masks, orders, quotas, budget)[:_FINALISTS]:
+            layers = [
+                _cut(mask, quota, strips, nodes)[:, np.argsort(order)]
+                for mask, order, quota, (strips, nodes) in zip(
+                    masks, orders, quotas, path.choices, strict=True
+                )
+            ]
+            found.append(problem.place(layers))
+            if budget.spent == 1:
+                break
+    return sorted(found, key=problem.score)
+
+
+def _shares(problem: Problem, free: int) -> Ints:
+    """Deal out the weights that are not pinned: evenly, or else by the size of each node."""
+    pinned = np.bincount(problem.pinned[problem.pinned != NOBODY], minlength=problem.nodes)
+    sizes = np.ones(problem.nodes)
+    if problem.most_held == problem.weights:
+        sizes = np.minimum(problem.room, 2 * problem.weights) + 1e-9
+    wanted = np.maximum(problem.weights * sizes / sizes.sum() - pinned, 1e-9)
+    return _apportion(free, wanted)
+
+
+def _apportion(total: int, wanted: Floats | Ints) -> Ints:
+    """Whole numbers in proportion, by the largest remainders."""
+    exact = wanted * total / max(wanted.sum(), 1e-12)
+    whole = np.floor(exact + 1e-9).astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: total - whole.sum()]] += 1
+    return np.asarray(whole)
+
+
+def _spread(counts: Ints, shares: Ints) -> Ints:
+    """Quotas by layer and node, in which each node has its share of every layer."""
+    quotas = []
+    for count in counts:
+        quotas.append(_apportion(count, shares))
+        shares = shares - quotas[-1]
+    return np.array(quotas)
+
+
+def _stacked(counts: Ints, shares: Ints) -> Ints:
+    """Quotas by layer and node, in which the nodes fill up one after another."""
+    filled = np.minimum.outer(np.append(0, counts.cumsum()), np.append(0, shares.cumsum()))
+    return np.asarray(np.diff(np.diff(filled, axis=0), axis=1))
+
+
+def _cut(mask: Flags, quota: Ints, strips: int, nodes: Ints) -> Ints:
+    """Give the tiles to `nodes` in turn, strip by strip."""
+    layer = np.full(mask.shape, NOBODY, np.int16)
+    nodes = nodes[quota[nodes] > 0]
+    strip_of_tile = (np.arange(len(nodes)) * strips // max(len(nodes), 1)).astype(np.int16)
+    layer.T[mask.T] = np.repeat(strip_of_tile, quota[nodes])
+    holders = layer[mask]
+    holders[np.argsort(holders, kind="stable")] = np.repeat(nodes, quota[nodes])
+    layer[mask] = holders
+    return layer
+
+
+def _search(
+    problem: Problem, masks: list[Flags], orders: Sequence[Ints], quotas: Ints, budget: Budget
+) -> list[_Path]:
+    everyone = np.arange(problem.nodes)
+    paths = [_Path(np.zeros(problem.nodes + 1), sources(problem.sensors, problem.nodes))]
+    for depth, (mask, order, quota) in enumerate(zip(masks, orders, quotas, strict=True)):
+        pinned_makes, pinned_reads = ends(problem.pinned, problem.nodes) if not depth else (0, 0)
+        longer: list[_Path] = []
+        for strips in _strip_counts(int(np.count_nonzero(quota))):
+            if longer and budget.spent == 1:
+                break
+            layer = _cut(mask, quota, strips, everyone)[:, np.argsort(order)]
+            makes, reads = ends(layer, problem.nodes)
+            options = []
+            for path in paths:
+                for nodes in _seatings(path.makes, reads, quota, strips):
+                    tiles = np.append(np.argsort(nodes), problem.nodes)
+                    paid = _toll(problem, path.makes, reads[tiles] | pinned_reads, depth)
+                    choices = (*path.choices, (strips, nodes))
+                    made = (makes[tiles] | pinned_makes).astype(bool)
+                    options.append(_Path(path.load + paid, made, choices))
+            longer += sorted(options, key=_Path.rank)[:_KEPT_A_CUT]
+        paths = longer
+    sink = at_sink(len(masks[-1]), problem.nodes)
+    ended = [p._replace(load=p.load + _toll(problem, p.makes, sink, len(masks))) for p in paths]
+    return sorted(ended, key=_Path.rank)
+
+
+def _strip_counts(tiles: int) -> list[int]:
+    """The divisors and a ladder of others, with the squarest cuts first in case time is short."""
+    tiles = max(tiles, 1)
+    divisors = {count for count in range(1, tiles + 1) if tiles % count == 0}
+    ladder = {round(count) for count in np.geomspace(1, tiles, 9)}
+    return sorted(divisors | ladder, key=lambda count: (abs(np.log(count**2 / tiles)), count))
+
+
+def _seatings(makes: Flags, reads: Flags, quota: Ints, strips: int) -> Iterator[Ints]:
+    """Ways to give the tiles to the nodes."""
+    everyone = np.arange(len(quota))
+    yield everyone
+    if np.ptp(quota) <= 1 and len(quota) % strips == 0 and 1 < strips < len(quota):
+        yield everyone.reshape(-1, strips).T.ravel()
+    saved = reads[:-1].astype(np.float32) @ makes[:-1].T
+    is_misfit = np.abs(quota[:, None] - quota) > 1
+    matched = linear_sum_assignment(np.where(is_misfit, np.inf, -saved))[1]
+    if saved[everyone, matched].sum() > saved.trace():
+        yield matched
+
+
+def _toll(problem: Problem, makes: Flags, reads: Flags, depth: int) -> Floats:
+    """What one level costs each node."""
+    reads = reads.astype(bool)
+    owners = choose_owners(makes, reads) if problem.has_owners and depth else None
+    level = Level.of(makes, reads, owners)
+    return np.asarray(level.traffic + problem.memory_weight * level.touches.sum(axis=1))

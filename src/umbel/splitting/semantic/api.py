@@ -1,0 +1,93 @@
+"""The public function for semantic splits. numpy is imported only when it is called."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.splitting import checks
+from umbel.splitting.checks import Sensors
+from umbel.splitting.results import SemanticSplit
+from umbel.units import parse_share, whole_number
+
+
+def semantic_split(
+    model: Any,
+    data: Any,
+    *,
+    sensors: Sensors,
+    method: str | None = None,
+    values: int | Iterable[int] | None = None,
+    sparsity: Iterable[float | str] = (0.5, 0.75, 0.9),
+    test: Any = None,
+    held_out: float | str = 0.25,
+    width: int = 16,
+    steps: int = 6000,
+    seed: int = 0,
+) -> SemanticSplit:
+    """Change a network so that its sensors send less, and measure what that costs in accuracy.
+
+    Args:
+        model: A trained network, as for `plan_split`.
+        data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
+        sensors: Who senses which inputs, as for `plan_split`. Every input needs a sensor.
+        method: "prune", "collapse", "low-rank" or "distil". By default all that apply.
+        values: For "low-rank" and "distil": what all sensors together may send. By default one,
+            two and four times the number of sensors.
+        sparsity: For "prune": the shares of the weights to remove.
+        test: Examples to judge on, which the model has not been trained on.
+        held_out: Without `test`, the share of `data` to judge on.
+        width: For "distil": the hidden neurons at each sensor.
+        steps: For "distil": the batches to train on.
+        seed: For the choice of examples, and for training.
+
+    Raises:
+        InputError: A file or a setting is wrong.
+    """
+    import numpy as np
+
+    from umbel.splitting.examples import load_examples
+    from umbel.splitting.hardware import every_input_sensed
+    from umbel.splitting.models.loading import load_network
+    from umbel.splitting.semantic.algebra import is_linear
+    from umbel.splitting.semantic.comparing import METHODS, Study
+
+    network, remarks = load_network(model, checks.seed_of(seed))
+    tied, names = every_input_sensed(sensors, network.sizes[0])
+    methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
+    if method is not None:
+        methods = [checks.one_of(method, METHODS, "--method")]
+    if values is None:
+        values = [min(len(names) * factor, len(tied)) for factor in (1, 2, 4)]
+    fitted = load_examples(data, network)
+    remarks += fitted.remarks
+    if test is None:
+        rows = np.random.default_rng(seed).permutation(len(fitted))
+        count = round(parse_share(held_out, "--held-out") * len(rows))
+        judged, fitted = fitted.take(rows[:count]), fitted.take(rows[count:])
+        remarks.append("if the model was trained on the held-out examples, give others with --test")
+    else:
+        judged = load_examples(test, network)
+        remarks += judged.remarks
+    if len(fitted) < 2 or not len(judged):
+        raise InputError(
+            f"that leaves {len(fitted)} examples to fit and {len(judged)} to judge on; "
+            "give more, or change --held-out"
+        )
+    study = Study(
+        network=network,
+        sensors=tied,
+        names=names,
+        fitted=fitted,
+        held_out=judged,
+        values=checks.counts(values, "--values", len(tied)),
+        sparsities=[parse_share(share, "--sparsity") for share in sparsity],
+        width=whole_number(width, "--width", most=1000),
+        steps=whole_number(steps, "--steps"),
+        seed=seed,
+    )
+    return SemanticSplit(
+        whole=study.whole(),
+        points=tuple(point for each in methods for point in study.points(each)),
+        held_out=len(judged),
+        remarks=tuple(remarks),
+    )

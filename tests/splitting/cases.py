@@ -1,0 +1,82 @@
+"""Networks and placements for the tests."""
+
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from hypothesis import strategies as st
+
+from umbel.splitting.activations import FORMS, Activation
+from umbel.splitting.footprint import Prices
+from umbel.splitting.hardware import plain_nodes
+from umbel.splitting.network import Layer, Network
+from umbel.splitting.plan import Plan
+from umbel.splitting.routes import Placement
+from umbel.splitting.search.problem import Problem
+
+STORED = Path(__file__).parent / "stored"
+REFERENCE = json.loads((STORED / "reference.json").read_text())
+
+
+def scattered(
+    sizes,
+    nodes,
+    *,
+    seed=0,
+    kept=1.0,
+    activations=("tanh",),
+    head=None,
+    senses=False,
+    owners=False,
+    precision="float",
+    packet_bytes=29,
+):
+    """A random network, with each weight on a random node."""
+    rng, layers, assignment = np.random.default_rng(seed), [], []
+    for depth, shape in enumerate((b, a) for a, b in pairwise(sizes)):
+        mask = rng.random(shape) < kept
+        weights = (rng.normal(0, shape[1] ** -0.5, shape) * mask).astype("f4")
+        activation = Activation(activations[depth % len(activations)], 0.25)
+        layers.append(Layer(weights, rng.normal(0, 0.5, shape[0]).astype("f4"), activation))
+        assignment.append(np.where(mask, rng.integers(nodes, size=shape), -1))
+    return Plan(
+        network=Network(tuple(layers), head),
+        placement=Placement(
+            nodes=nodes,
+            assignment=tuple(assignment),
+            sensors=rng.integers(-1, nodes if senses else 0, sizes[0]),
+            owners=tuple(rng.integers(nodes, size=size) for size in sizes[1:]) if owners else None,
+        ),
+        nodes=tuple(plain_nodes(nodes)),
+        precision=precision,
+        packet_bytes=packet_bytes,
+        layout="given",
+    )
+
+
+def plans(widest=9, most_layers=3, most_nodes=5):
+    return st.builds(
+        scattered,
+        st.lists(st.integers(1, widest), min_size=2, max_size=most_layers + 1),
+        st.integers(1, most_nodes),
+        seed=st.integers(0, 10**6),
+        kept=st.sampled_from([1.0, 0.7, 0.3]),
+        activations=st.permutations(list(FORMS)),
+        head=st.sampled_from([None, "softmax", "log_softmax"]),
+        senses=st.booleans(),
+        owners=st.booleans(),
+        packet_bytes=st.sampled_from([20, 29, 127]),
+    )
+
+
+def problem_of(plan, flash=np.inf, ram=np.inf, **settings):
+    return Problem(
+        masks=plan.network.masks,
+        prices=Prices.of(plan.network, plan.precision, plan.packet_bytes),
+        flash_limits=np.full(len(plan.nodes), float(flash)),
+        ram_limits=np.full(len(plan.nodes), float(ram)),
+        sensors=plan.placement.sensors,
+        has_owners=plan.placement.owners is not None,
+        **settings,
+    )

@@ -1,0 +1,215 @@
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.splitting.cases import scattered
+from umbel.errors import InputError
+from umbel.splitting.activations import FORMS
+from umbel.splitting.api import plan_split
+from umbel.splitting.firmware.api import export_split
+from umbel.splitting.firmware.quantising import IntegerNetwork
+from umbel.splitting.network import apply_head
+from umbel.splitting.packets import START, Packet
+from umbel.splitting.plan import Node, open_plan
+
+HERE = Path(__file__).parent
+STRICT = "-Werror -Wconversion -Wshadow -Wstrict-prototypes"
+SHAPES = {
+    "owners": {
+        "sizes": [9, 8, 7, 4],
+        "nodes": 3,
+        "owners": True,
+        "senses": True,
+        "head": "softmax",
+    },
+    "pruned": {"sizes": [30, 12, 9, 5], "nodes": 3, "kept": 0.15, "activations": ["relu"]},
+    "curves": {"sizes": [5] * 10, "nodes": 2, "activations": list(FORMS), "head": "log_softmax"},
+    "idle": {"sizes": [1, 1], "nodes": 2, "packet_bytes": 255},
+}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def build(plan, inputs, flags="-O1"):
+    """Export and compile. Returns the outputs that Python expects."""
+    is_int8 = plan.precision == "int8"
+    export_split(plan.summary(), "firmware", data=inputs if is_int8 else None)
+    assert run("make", "-C", "firmware", f"CFLAGS={STRICT} {flags}").stderr == ""
+    network = IntegerNetwork.of(plan.network, inputs) if is_int8 else plan.network
+    return apply_head(plan.network.head, network.scores(inputs))
+
+
+def on_host(inputs, *arguments):
+    text = "\n".join(" ".join(f"{x:.9g}" for x in row) for row in inputs)
+    done = run("firmware/host", *arguments, "trace", input=text)
+    outputs = np.array([line.split() for line in done.stdout.splitlines()], float)
+    return outputs, [Packet.decode(bytes.fromhex(line)) for line in done.stderr.split()]
+
+
+def inputs_for(plan, count):
+    shape = count, plan.network.sizes[0]
+    return np.random.default_rng(2).normal(size=shape).astype("f4").astype(float)
+
+
+@pytest.mark.parametrize("precision", ["float", "int8"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precision):
+    plan = scattered(**SHAPES[shape], precision=precision)
+    inputs = inputs_for(plan, 20)
+    expected = build(plan, inputs, "-O0 -fsanitize=undefined -fno-sanitize-recover")
+    outputs, packets = on_host(inputs)
+    np.testing.assert_allclose(outputs, expected, rtol=1e-5, atol=1e-5)
+    summary = plan.summary()
+    for number, node in enumerate((*summary.nodes, summary.sink)):
+        sizes = [len(p.encode()) for p in packets if p.sender == number and p.kind != START]
+        assert (len(sizes), sum(sizes)) == (20 * node.tx_packets, 20 * node.tx_bytes)
+    lossy, more_packets = on_host(inputs, 0.4)
+    np.testing.assert_allclose(lossy, expected, rtol=1e-5, atol=1e-5)
+    assert len(more_packets) > len(packets)
+
+
+def test_a_dead_radio_gives_no_answer():
+    plan = scattered([2, 2], 1)
+    build(plan, inputs_for(plan, 1))
+    done = subprocess.run(["firmware/host", "1"], input="1 2", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "lost\n")
+
+
+def sizes_of(number, is_sink):
+    """The bytes of flash and of static RAM of a node that is linked alone."""
+    source = "sink.c" if is_sink else f"node_{number}.c"
+    avr = ["avr-gcc", "-mmcu=atmega128", "-Os", "-std=c99", "-I.", "-Ifirmware"]
+    strict = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+    assert run(*avr, *strict, "-c", f"firmware/{source}", "-o", "node.o").stderr == ""
+    run(*avr, f"-DIS_SINK={int(is_sink)}", HERE / "bare.c", "node.o", "-o", "bare.elf")
+    assert not re.search(r"\b(malloc|calloc|realloc)\b", run("avr-nm", "bare.elf").stdout)
+    text, data, bss = map(int, run("avr-size", "bare.elf").stdout.split()[6:9])
+    return text + data, data + bss
+
+
+def on_simavr(is_sink, packets, readings):
+    """What the node in node.o sends, its outputs, and the bytes of its stack."""
+    recording = b"".join(bytes([len(p.encode())]) + p.encode() for p in packets) + b"\0"
+    Path("recording.h").write_text(
+        f"#define ROUNDS {len(readings)}\n#define SENSED {readings.shape[1]}\n"
+        f"const uint8_t packets[] PROGMEM = {{{','.join(map(str, recording))}}};\n"
+        f"const umbel_value readings[] PROGMEM = {{{','.join(map(str, [*readings.flat, 0]))}}};\n"
+    )
+    avr = ["avr-gcc", "-mmcu=atmega128", "-Os", "-std=gnu99", "-I.", "-Ifirmware"]
+    run(*avr, f"-DIS_SINK={int(is_sink)}", HERE / "replay.c", "node.o", "-o", "replay.elf")
+    printed = run("simavr", "-m", "atmega128", "-f", "7372800", "replay.elf").stderr
+    sent, outputs, (stack,) = (
+        [bytes.fromhex(line) for line in re.findall(mark + "([0-9a-f]+)", printed)]
+        for mark in ">=#"
+    )
+    return [Packet.decode(data) for data in sent], outputs, int.from_bytes(stack, "little")
+
+
+def check_on_the_atmega128(plan, inputs):
+    build(plan, inputs)
+    packets, summary = on_host(inputs[:2])[1], plan.summary()
+    is_int8 = plan.precision == "int8"
+    integers = IntegerNetwork.of(plan.network, inputs)
+    readings = integers.inputs.encode(inputs[:2]) if is_int8 else inputs[:2]
+    for number, node in enumerate((*summary.nodes, summary.sink)):
+        is_sink = node is summary.sink
+        flash, static_ram = sizes_of(number, is_sink)
+        own = readings[:, plan.placement.sensors == (-1 if is_sink else number)]
+        sent, outputs, stack = on_simavr(is_sink, [p for p in packets if p.sender != number], own)
+        print(
+            "SIZES",
+            plan.precision,
+            flash,
+            node.flash_bytes,
+            node.flash_bytes - flash - 8 * node.rx,
+            static_ram,
+            stack,
+            node.ram_bytes - static_ram - stack,
+        )
+        assert 0.55 * node.flash_bytes < flash <= node.flash_bytes
+        assert 0.55 * node.ram_bytes < static_ram + stack <= node.ram_bytes
+        assert not is_int8 or sent == [p for p in packets if p.sender == number]
+    if is_int8:
+        found = integers.outputs.decode(np.array([np.frombuffer(each, "i1") for each in outputs]))
+        assert np.array_equal(found, integers.scores(inputs[:2]))
+    else:
+        found = [np.frombuffer(each, "<f4") for each in outputs]
+        np.testing.assert_allclose(found, plan.network.scores(inputs[:2]), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_int8_node_runs_on_the_atmega128_within_its_predicted_memory(shape):
+    plan = scattered(**SHAPES[shape], precision="int8")
+    check_on_the_atmega128(plan, inputs_for(plan, 50))
+
+
+@pytest.mark.parametrize("activations", [["relu"], [name for name in FORMS if name != "gelu"]])
+def test_float_nodes_run_on_the_atmega128_too(activations):
+    plan = scattered([4] * 9, 1, activations=activations, owners=True, kept=0.8)
+    check_on_the_atmega128(plan, inputs_for(plan, 2))
+
+
+def test_a_node_can_fill_the_flash_beyond_64_kib():
+    plan = scattered([560, 200, 10], 1, precision="int8")
+    assert 110_000 < plan.summary().nodes[0].flash_bytes < 128 * 1024
+    check_on_the_atmega128(plan, inputs_for(plan, 20))
+
+
+def test_digits_on_four_motes_keep_their_accuracy_in_int8(digits):
+    model, (inputs, _), (test_inputs, test_labels) = digits
+    plan = plan_split(model, fleet="motes", nodes=4, sensors="2x2", precision="int8", steps=10_000)
+    check_on_the_atmega128(open_plan(plan), inputs)
+    accuracy = np.mean(on_host(test_inputs)[0].argmax(axis=1) == test_labels)
+    assert accuracy > model.score(test_inputs, test_labels) - 0.01
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_int8_stays_close_with_any_activation_and_inputs_of_any_scale(name):
+    network = scattered([12, 16, 4], 1, activations=[name, "identity"]).network
+    scales = np.geomspace(1e-3, 1e4, 12)
+    network.layers[0].weights[:] /= scales
+    inputs = np.random.default_rng(0).normal(1, 1, (300, 12)) * scales
+    exact = network.scores(inputs)
+    assert np.abs(IntegerNetwork.of(network, inputs).scores(inputs) - exact).max() < 0.03 * np.ptp(
+        exact
+    )
+
+
+def test_names_never_become_code():
+    plan = scattered([3, 2], 1)
+    name = "*/ oops(); /* $(oops)"
+    named = replace(
+        plan,
+        nodes=(Node(name=name),),
+        layout=name,
+        network=replace(plan.network, classes=(name, name)),
+    )
+    for folder, each in (("plain", plan), ("named", named)):
+        files = export_split(each.summary(), folder).files
+    assert "node_0.c" in files
+    assert all(Path("plain", f).read_text() == Path("named", f).read_text() for f in files)
+
+
+def test_no_file_is_overwritten():
+    Path("firmware").mkdir()
+    Path("firmware/sink.c").write_text("mine")
+    with pytest.raises(InputError, match="exists already"):
+        export_split(scattered([2, 2], 1).summary(), "firmware")
+    assert [file.read_text() for file in Path("firmware").iterdir()] == ["mine"]
+
+
+def test_int8_needs_a_range_and_float_may_not_fit():
+    plan = plan_split([100, 50], nodes=1, flash="16KiB", precision="int8")
+    with pytest.raises(InputError, match="--input-range"):
+        export_split(plan, "firmware")
+    with pytest.raises(InputError, match="too little"):
+        export_split(plan, "firmware", precision="float")
+    assert export_split(plan, "firmware", input_range=(0, 1)).agreement > 0.9
