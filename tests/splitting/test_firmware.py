@@ -34,7 +34,7 @@ SHAPES = {
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, (done.stdout + done.stderr)[:2000]
     return done
 
 
@@ -124,21 +124,13 @@ def check_on_the_atmega128(plan, inputs):
         flash, static_ram = sizes_of(number, is_sink)
         own = readings[:, plan.placement.sensors == (-1 if is_sink else number)]
         sent, outputs, stack = on_simavr(is_sink, [p for p in packets if p.sender != number], own)
-        print(
-            "SIZES",
-            plan.precision,
-            flash,
-            node.flash_bytes,
-            node.flash_bytes - flash - 8 * node.rx,
-            static_ram,
-            stack,
-            node.ram_bytes - static_ram - stack,
-        )
         assert 0.55 * node.flash_bytes < flash <= node.flash_bytes
         assert 0.55 * node.ram_bytes < static_ram + stack <= node.ram_bytes
         assert not is_int8 or sent == [p for p in packets if p.sender == number]
     if is_int8:
-        found = integers.outputs.decode(np.array([np.frombuffer(each, "i1") for each in outputs]))
+        found = integers.outputs.decode(
+            np.array([np.frombuffer(each, "i1") for each in outputs], int)
+        )
         assert np.array_equal(found, integers.scores(inputs[:2]))
     else:
         found = [np.frombuffer(each, "<f4") for each in outputs]

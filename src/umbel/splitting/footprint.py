@@ -17,9 +17,9 @@ from umbel.splitting.packets import HEADER, values_a_packet
 from umbel.splitting.routes import Exchange, Placement
 
 # Measured with avr-gcc -Os, with a margin for other releases of it.
-_CODE_BYTES = {"int8": 2400, "float": 3000}
+_CODE_BYTES = {"int8": 3650, "float": 3900}
 _MATH_LIBRARY_BYTES = 1400
-_STACK_AND_STATE_BYTES = 128
+_STACK_AND_STATE_BYTES = 184
 
 _LEVEL_BYTES = 24
 _TABLE_BYTES = 256

@@ -69,7 +69,8 @@ class Mote:
         """React to a packet."""
         packet = Packet.decode(data)
         if packet and packet.tag == self.brief.tag and packet.sender != self.brief.number:
-            self._hear(packet)
+            with np.errstate(all="ignore"):  # the run reports training that diverges
+                self._hear(packet)
         return self._flush()
 
     def time_out(self) -> list[Outgoing]:
@@ -95,8 +96,7 @@ class Mote:
 
     def _advance(self) -> None:
         self.progress += 1
-        with np.errstate(all="ignore"):  # the run reports training that diverges
-            self._retry = next(self._work, None) if self._work else None
+        self._retry = next(self._work, None) if self._work else None
 
     def _flush(self) -> list[Outgoing]:
         outgoing, self._link.outbox = self._link.outbox, []

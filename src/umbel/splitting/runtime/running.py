@@ -95,6 +95,7 @@ def infer(radio: Radio, rows: Sequence[int]) -> Floats:
     return np.array(scores)
 
 
+@np.errstate(all="ignore")
 def _train_whole(network: Network, examples: Examples, rows: list[int], rate: float) -> Network:
     assert examples.targets is not None
     are_logits = gives_logits(network, examples.has_classes)

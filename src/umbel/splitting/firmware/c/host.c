@@ -26,7 +26,7 @@ static unsigned long sent, seen[SINK + 1];
 static umbel_value sensed[SINK + 1][UMBEL_INPUTS];
 static int running = SINK;
 static double loss;
-static bool is_traced;
+static bool is_traced, is_period_over;
 
 void umbel_radio_send(const uint8_t *packet, uint8_t length) {
     memcpy(air[sent % AIR].bytes, packet, length);
@@ -38,7 +38,8 @@ void umbel_radio_send(const uint8_t *packet, uint8_t length) {
 }
 
 /* Skips what the node does not hear. */
-static bool has_packet(int node, unsigned long *next) {
+static bool has_packet(int node) {
+    unsigned long *next = &seen[node];
     while (*next < sent && (air[*next % AIR].sender == node || rand() < loss * RAND_MAX)) ++*next;
     return *next < sent;
 }
@@ -54,19 +55,21 @@ static void run_nodes_until_quiet(void) {
     do {
         before = sent;
         for (int node = 0; node < SINK; node++)
-            while (has_packet(node, &seen[node])) poll_node(node);
+            while (has_packet(node)) poll_node(node);
     } while (sent != before);
 }
 
 uint8_t umbel_radio_receive(uint8_t *packet) {
     if (running == SINK) {
         run_nodes_until_quiet();
-        if (!has_packet(SINK, &seen[SINK])) {
-            for (int node = 0; node < SINK; node++) poll_node(node); /* a retry period ends */
+        if (!has_packet(SINK)) {
+            is_period_over = true;
+            for (int node = 0; node < SINK; node++) poll_node(node);
+            is_period_over = false;
             return 0;
         }
     }
-    if (seen[running] == sent) return 0;
+    if (is_period_over) return 0;
     unsigned long next = seen[running]++ % AIR;
     memcpy(packet, air[next].bytes, air[next].length);
     return air[next].length;

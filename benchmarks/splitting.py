@@ -1,0 +1,81 @@
+"""`umbel split` against its plain layouts, at a million weights, and on digits."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+
+from benchmarks.suites import Table
+from umbel.splitting.api import plan_split
+from umbel.splitting.semantic.api import semantic_split
+from umbel.units import MB
+
+_PLAIN = ("vertical", "columns", "horizontal", "tiling")
+_CASES = [
+    *((sizes, nodes) for sizes in ([64, 32, 10], [784, 128, 64, 10]) for nodes in (4, 16, 64)),
+    ([784, 1024, 256, 10], 64),
+]
+_VALUES = (4, 8, 16, 24)
+_SPLITS = 5
+
+
+def splitting(data: Path) -> Table:
+    """The worst node's Rx + Tx. Time and memory are those of the whole default command."""
+    plan_split([8, 8, 8], nodes=5, steps=1)  # numba compiles once for each installation
+    yield ["Network", "Nodes", *map(str.capitalize, _PLAIN), "Best", "Bound", "Seconds", "Peak MB"]
+    for sizes, nodes in _CASES:
+        plain = [plan_split(sizes, nodes=nodes, layout=layout).cost for layout in _PLAIN]
+        plan, seconds, peak_bytes = _command(sizes, nodes)
+        costs = (f"{cost:,}" for cost in (*plain, plan["cost"], plan["lower_bound"]))
+        name = "-".join(map(str, sizes))
+        yield [name, str(nodes), *costs, f"{seconds:.1f}", f"{peak_bytes / MB:.0f}"]
+
+
+def semantic(data: Path) -> Table:
+    """Digits with a sensor for each quadrant: the mean accuracy, in %, over several splits."""
+    inputs, labels = load_digits(return_X_y=True)
+    accuracies: dict[tuple[str, int], list[float]] = {}
+    for seed in range(_SPLITS):
+        x, test_x, y, test_y = train_test_split(
+            inputs / 16, labels, random_state=seed, stratify=labels
+        )
+        with warnings.catch_warnings(action="ignore"):
+            model = MLPClassifier(hidden_layer_sizes=(32,), max_iter=500, random_state=seed)
+            model.fit(x, y)
+        result = semantic_split(
+            model,
+            (x, y),
+            test=(test_x, test_y),
+            sensors="2x2",
+            values=_VALUES,
+            sparsity=(),
+            seed=seed,
+        )
+        for point in (*result.points, result.whole):
+            assert point.accuracy is not None
+            accuracies.setdefault((point.method, point.values_sent), []).append(point.accuracy)
+    counts = (*_VALUES, inputs.shape[1])
+    yield ["Values sent", *map(str, counts)]
+    for method in ("low-rank", "distil", "whole"):
+        cells = (accuracies.get((method, count)) for count in counts)
+        yield [method, *(f"{100 * statistics.fmean(cell):.1f}" if cell else "" for cell in cells)]
+
+
+def _command(sizes: list[int], nodes: int) -> tuple[Any, float, int]:
+    layers = ",".join(map(str, sizes))
+    command = ["umbel", "split", "plan", "--layers", layers, "--nodes", str(nodes), "--json"]
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        printed = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    return json.loads(printed), time.perf_counter() - began, usage.ru_maxrss * 1024

@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.apps import run_umbel
+from tests.splitting.cases import STORED
+from umbel.cli.main import app
+from umbel.cli.split import COMMANDS
+
+MODEL = STORED / "sklearn-classes.onnx"
+
+
+def split(*arguments, status=0):
+    done = CliRunner().invoke(app, ["split", *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done
+
+
+@pytest.fixture
+def data():
+    rows = np.random.default_rng(0).normal(size=(12, 4)).round(3).tolist()
+    lines = [",".join(map(str, [*row, "abc"[n % 3]])) for n, row in enumerate(rows)]
+    Path("data.csv").write_text("\n".join(["w,x,y,z,kind", *lines]))
+    return "data.csv"
+
+
+def test_plan_prints_only_json_and_cost_reads_it_back():
+    done = run_umbel(
+        "split", "plan", "--layers", "6,4,2", "--nodes", 2, "--imbalance", 0, "--steps", 9, "--json"
+    )
+    plan = json.loads(done.stdout)
+    assert [np.shape(layer) for layer in plan["assignment"]] == [(4, 6), (2, 4)]
+    assert plan["lower_bound"] <= plan["cost"] == max(n["rx"] + n["tx"] for n in plan["nodes"])
+    Path("printed.json").write_text(done.stdout)
+    assert json.loads(split("cost", "printed.json", "--json").stdout)["nodes"] == plan["nodes"]
+
+
+def test_a_model_is_planned_trained_and_exported(data):
+    planned = split(
+        "plan",
+        MODEL,
+        "--fleet",
+        "motes",
+        "--nodes",
+        2,
+        "--sensors",
+        "mote-1=0-1",
+        "--steps",
+        99,
+        "--out",
+        "plan.json",
+    )
+    assert "of 131,072" in planned.stdout
+    training = ["--data", data, "--epochs", 2, "--radio", "memory"]
+    assert "Backward Tx" in split("run", "plan.json", *training, "--out", "trained.json").stdout
+    first = json.loads(split("run", "plan.json", *training, "--json").stdout)
+    again = json.loads(split("run", "trained.json", "--data", data, "--json").stdout)
+    np.testing.assert_allclose(again["outputs"], first["outputs"], atol=1e-5)
+    exported = split("export", "trained.json", "--precision", "int8", "--data", data)
+    assert "node_1.c  mote-1" in exported.stdout
+    assert Path("firmware/sink.c").is_file()
+
+
+def test_a_semantic_split_is_saved_as_a_plan(data):
+    study = ["semantic", MODEL, "--data", data, "--sensors", 2, "--steps", 20]
+    assert "low-rank" in split(*study, "--plot", "page.html").stdout
+    assert "Values sent against accuracy" in Path("page.html").read_text()
+    split(*study, "--method", "low-rank", "--values", 3, "--out", "plan.json")
+    assert json.loads(split("cost", "plan.json", "--json").stdout)["nodes"][-1]["rx"] == 3
+    assert "one plan" in split(*study, "--out", "other.json", status=2).stderr
+
+
+def test_the_figures_and_the_tradeoff_are_drawn():
+    assert "Fig. 4" in split("figures", "--plot", "paper.html").stdout
+    assert all(f"<h2>Fig. {n}." in Path("paper.html").read_text() for n in (3, 4, 5))
+    table = split(
+        "tradeoff", "--layers", "8,4,2", "--nodes", "1,2", "--seconds", 0.2, "--plot", "t.html"
+    )
+    assert "Horizontal" in table.stdout
+    assert "Communication against memory" in Path("t.html").read_text()
+
+
+def test_the_fire_alarm_runs_over_udp():
+    assert "a fire alarm alarm" in " ".join(split("demo").stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["plan", "--nodes", 2], "either an ONNX file or --layers"),
+        (["plan", "--layers", "4,x", "--nodes", 2], '--layers is "4,x"'),
+        (["plan", "--layers", "4", "--nodes", 2], "two or more sizes"),
+        (["plan", "--layers", "4,2", "--nodes", 2, "--out", "mine.json"], "exists already"),
+        (["run", "mine.json"], "is not a plan"),
+        (["run", MODEL], "is not JSON"),
+        (["export", STORED / "plan-1.json", "--out", "mine.json"], "exists already"),
+    ],
+)
+def test_bad_input_gets_one_message_and_loses_nothing(arguments, cause):
+    Path("mine.json").write_text("[]")
+    assert cause in split(*arguments, status=2).stderr
+    assert Path("mine.json").read_text() == "[]"
+
+
+def test_each_command_has_an_example_and_help_imports_nothing_heavy():
+    for name in COMMANDS:
+        assert f"umbel split {name}" in split(name, "--help").stdout.partition("Example:")[2]
+    code = "import sys, umbel.cli.main; print({'numpy', 'numba', 'onnx'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
