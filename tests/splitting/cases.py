@@ -36,8 +36,9 @@ def scattered(
     rng, layers, assignment = np.random.default_rng(seed), [], []
     for depth, shape in enumerate((b, a) for a, b in pairwise(sizes)):
         mask = rng.random(shape) < kept
-        weights = (rng.normal(0, shape[1] ** -0.5, shape) * mask).astype("f4")
-        activation = Activation(activations[depth % len(activations)], 0.25)
+        weights = np.where(mask, rng.normal(0, shape[1] ** -0.5, shape), 0).astype("f4")
+        name = activations[depth % len(activations)]
+        activation = Activation(name, 0.25 * (name in ("leaky_relu", "elu")))
         layers.append(Layer(weights, rng.normal(0, 0.5, shape[0]).astype("f4"), activation))
         assignment.append(np.where(mask, rng.integers(nodes, size=shape), -1))
     return Plan(

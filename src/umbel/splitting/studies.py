@@ -25,7 +25,7 @@ def tradeoff(request: Request, counts: Sequence[int], budget: Budget) -> Iterato
     for done, count in enumerate(counts):
         for layout in _COMPARED:
             case = replace(request, nodes=tuple(plain_nodes(count)), layout=layout)
-            share = budget.part((layout == "best") / (len(counts) - done))
+            share = budget.part(1 / (len(counts) - done))
             plan = fit(case, share)[0].summary()
             yield TradeoffPoint(
                 layout=layout,

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from umbel.errors import InputError, RunError
-from umbel.splitting.arrays import Floats
+from umbel.splitting.arrays import Floats, on_one_thread
 from umbel.splitting.examples import Examples
 from umbel.splitting.losses import gives_logits, loss_and_gradient
 from umbel.splitting.network import Layer, Network, apply_head
@@ -30,6 +30,7 @@ def open_radio(plan: Plan, examples: Examples, kind: str, loss: float, seed: int
     return (UdpRadio if kind == "udp" else MemoryRadio)(briefs(plan, examples), names, loss, seed)
 
 
+@on_one_thread()
 def run(
     plan: Plan,
     examples: Examples,

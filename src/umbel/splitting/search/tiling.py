@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from umbel.splitting.arrays import Flags, Floats, Ints
+from umbel.splitting.arrays import Flags, Floats, Ints, on_one_thread
 from umbel.splitting.routes import NOBODY, Level, Placement, at_sink, ends, sources
 from umbel.splitting.search.problem import Budget, Problem, choose_owners
 
@@ -32,6 +32,7 @@ class _Path(NamedTuple):
         return self.load[:-1].max(), self.load[:-1].sum()
 
 
+@on_one_thread()
 def tilings(problem: Problem, budget: Budget) -> list[Placement]:
     """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
     masks = [problem.masks[0] & (problem.pinned == NOBODY), *problem.masks[1:]]

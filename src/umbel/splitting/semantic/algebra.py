@@ -7,7 +7,7 @@ import numpy as np
 
 from umbel.errors import InputError
 from umbel.splitting.activations import IDENTITY
-from umbel.splitting.arrays import Floats, Ints
+from umbel.splitting.arrays import Floats, Ints, on_one_thread
 from umbel.splitting.network import Layer, Network
 from umbel.splitting.semantic.shapes import Split, by_sensor, repeated
 
@@ -57,6 +57,7 @@ def collapse(network: Network) -> Network:
     return replace(network, layers=(Layer(weights, bias, network.layers[-1].activation),))
 
 
+@on_one_thread()
 def low_rank(network: Network, sensors: Ints, inputs: Floats, values: int) -> Split:
     """Each sensor sends the main components of its partial sums, as they vary over `inputs`.
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from umbel.splitting.activations import IDENTITY, RELU
-from umbel.splitting.arrays import Floats, Ints
+from umbel.splitting.arrays import Floats, Ints, on_one_thread
 from umbel.splitting.examples import Examples
 from umbel.splitting.losses import gives_logits, loss_and_gradient
 from umbel.splitting.network import Layer, Network, apply_head
@@ -22,6 +22,7 @@ _NOISE = 0.6
 _TEMPERATURE = 2.0
 
 
+@on_one_thread()
 def distil(
     teacher: Network,
     sensors: Ints,

@@ -130,7 +130,7 @@ static umbel_value rescale(uint16_t index) {
     LOAD(multiplier, multipliers, index);
     uint64_t product = (uint64_t)(uint32_t)(sum < 0 ? -sum : sum) * multiplier;
     uint64_t halves = product >> (FLASH_BYTE(shifts, index) - 1);
-    int16_t size = halves > 255 ? 128 : (int16_t)(((uint16_t)halves + 1) / 2);
+    int16_t size = (int16_t)(halves > 255 ? 128 : ((uint16_t)halves + 1) / 2);
     return (int8_t)(sum < 0 ? -size : size > 127 ? 127 : size);
 #else
     return sums[index];
