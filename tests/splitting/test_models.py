@@ -58,7 +58,7 @@ def exported(module, shape=(1, 4)):
 
 
 def saved(*steps, listed=False, **constants):
-    """Each step is an operator, its inputs and its attributes. "x" is the input, "0" the first result."""
+    """A step is an operator, its inputs and its attributes. Results are named "0", "1", ..."""
     nodes = [
         helper.make_node(kind, inputs.split(), [str(number)], **attributes)
         for number, (kind, inputs, attributes) in enumerate(steps)

@@ -82,7 +82,7 @@ def test_the_running_totals_follow_any_moves(plan, memory_weight, seed):
 def test_tilings_are_even_and_annealing_never_loses_to_them(plan, imbalance):
     problem = problem_of(plan, imbalance=imbalance)
     assume(problem.weights)
-    starts = tilings(problem, Budget())
+    starts = tilings(problem)
     assert not any(problem.score(start).excess for start in starts)
     budget = Budget(steps=2000)
     end = anneal(problem, Graph.of(problem), starts[0], heat=0.5, enough=0, budget=budget, seed=1)

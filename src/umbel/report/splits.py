@@ -42,7 +42,6 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
                 x_label="Nodes",
                 y_label=label,
                 lines=lines("nodes", figure),
-                is_log_x=True,
             )
             for title, label, figure in (
                 ("Communication", _COMMUNICATION, "communication"),
@@ -95,7 +94,7 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
     factor, label = (
         (100, "Accuracy, %") if figure == "accuracy" else (1, "Deviation of the outputs")
     )
-    points = sorted((*result.points, result.whole), key=lambda point: point.values_sent)
+    points = sorted((*result.points, result.whole), key=lambda p: (p.values_sent, p.weights))
     lines = [
         Line(
             method,
@@ -110,7 +109,6 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
         x_label="Values that the sensors send for one inference",
         y_label=label,
         lines=lines,
-        is_log_x=True,
     )
     write_page(file, f"Values sent against {figure}", [], [chart], "--plot")
 

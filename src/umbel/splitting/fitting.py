@@ -101,9 +101,12 @@ def _search(request: Request, budget: Budget, *, until_it_fits: bool = False) ->
     problem = request.problem(USUAL_IMBALANCE if given is None else given)
     if not problem.weights:
         raise InputError("every weight of the network is zero, so there is nothing to split")
-    quick = Budget(budget.seconds_left / 5)
     is_tight = problem.has_limits or problem.has_private_inputs
-    if given is None and is_tight and problem.score(tilings(problem, quick)[0]).excess:
+    if (
+        given is None
+        and is_tight
+        and problem.score(tilings(problem, budget.seconds_left / 5)[0]).excess
+    ):
         problem = replace(problem, imbalance=math.inf)
     # Annealing would only spread the shortfall about.
     layout = "tiling" if request.layout == "best" and not _may_fit(problem) else request.layout

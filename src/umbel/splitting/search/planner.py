@@ -64,7 +64,7 @@ def search(
         budget.keep(1 / 3)  # in case that call had to compile
         starts = [swap_search(problem, budget, seed)]
     else:
-        starts = tilings(problem, Budget(budget.seconds_left / 2))
+        starts = tilings(problem, budget.seconds_left / 2)
     found = Found(problem, starts[0], bound)
     if start:
         found.offer(start)

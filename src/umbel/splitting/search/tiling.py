@@ -4,6 +4,7 @@ A layer's inputs are cut into strips, and each strip is cut across. A beam searc
 of strips in each layer, and which node gets which tile: it pays to read the neurons that one makes.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from umbel.splitting.search.problem import Budget, Problem, choose_owners
 
 _KEPT_A_CUT = 3
 _FINALISTS = 6
+_LEAST_SECONDS = (
+    1.0  # most searches end well before, and annealing cannot make up for one cut short
+)
 
 
 class _Path(NamedTuple):
@@ -33,8 +37,9 @@ class _Path(NamedTuple):
 
 
 @on_one_thread()
-def tilings(problem: Problem, budget: Budget) -> list[Placement]:
+def tilings(problem: Problem, seconds: float = math.inf) -> list[Placement]:
     """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
+    budget = Budget(max(seconds, _LEAST_SECONDS))
     masks = [problem.masks[0] & (problem.pinned == NOBODY), *problem.masks[1:]]
     counts = np.array([mask.sum() for mask in masks])
     shares = _shares(problem, int(counts.sum()))
