@@ -74,7 +74,7 @@ def _layer_total(mask: Flags, most_held: int, price: int) -> float:
     """The least sum of a + price x b over the nodes that share a layer."""
     (outputs, inputs), weights = mask.shape, int(mask.sum())
     if not weights:
-        return inputs + price * outputs
+        return float(inputs + price * outputs)
     reads, makes = np.arange(1, inputs + 1), np.arange(1, outputs + 1)[:, None]
     cheapest_weight = ((reads + price * makes) / np.minimum(reads * makes, most_held)).min()
     return max(
