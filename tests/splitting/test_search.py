@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +190,13 @@ def test_when_nothing_fits_it_says_by_how_much():
     with pytest.raises(InputError, match=r"fit on 16 nodes: .* B of RAM .* B in all"):
         plan_split([64, 32, 10], fleet="motes", fewest=True, ram=100, steps=QUICK)
     assert plan_split([64, 32, 10], nodes=1, flash=needed).nodes[0].flash_limit_bytes == needed
+
+
+def test_a_shortfall_is_that_of_an_even_plan_and_not_of_one_overfull_node():
+    even = max(node.ram_bytes for node in plan_split([64, 32, 10], nodes=16, layout="tiling").nodes)
+    with pytest.raises(InputError, match="B of RAM") as error:
+        plan_split([64, 32, 10], nodes=16, ram=250, steps=QUICK)
+    assert 250 < int(re.search(r"needs (\d+) B", str(error.value))[1]) <= even
 
 
 def test_more_nodes_than_weights_leave_some_idle():

@@ -125,7 +125,13 @@ def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
         memory_weight=request.memory_weight,
         lower_bound=found.lower_bound,
     )
-    if problem.has_limits:
+    if np.any(problem.overflow(found.placement)):
+        # A search shrinks the total shortfall, perhaps by heaping it on one node. Whoever has to
+        # find larger nodes wants the plan in which the worst of them lacks least.
+        spread = tilings(problem, 0) if request.layout == "best" else []
+        nearest = min([found.placement, *spread], key=lambda each: np.max(problem.overflow(each)))
+        if np.any(problem.overflow(nearest)):
+            plan = replace(plan, placement=nearest)
         refuse_overflow(plan.summary())
     fullest = int(found.placement.held.sum(axis=0).max())
     if not found.fits and request.layout in ("best", "tiling"):

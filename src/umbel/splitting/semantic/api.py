@@ -17,7 +17,7 @@ def semantic_split(
     sensors: Sensors,
     method: str | None = None,
     values: int | Iterable[int] | None = None,
-    sparsity: Iterable[float | str] = (0.5, 0.75, 0.9),
+    sparsity: float | str | Iterable[float | str] = (0.5, 0.75, 0.9),
     test: Any = None,
     held_out: float | str = 0.25,
     width: int = 16,
@@ -58,6 +58,7 @@ def semantic_split(
         methods = [checks.one_of(method, METHODS, "--method")]
     if values is None:
         values = [min(len(names) * factor, len(tied)) for factor in (1, 2, 4)]
+    shares = [sparsity] if isinstance(sparsity, float | int | str) else sparsity
     fitted = load_examples(data, network)
     remarks += fitted.remarks
     if test is None:
@@ -80,7 +81,7 @@ def semantic_split(
         fitted=fitted,
         held_out=judged,
         values=checks.counts(values, "--values", len(tied)),
-        sparsities=[parse_share(share, "--sparsity") for share in sparsity],
+        sparsities=[parse_share(share, "--sparsity") for share in shares],
         width=whole_number(width, "--width", most=1000),
         steps=whole_number(steps, "--steps"),
         seed=seed,
