@@ -14,10 +14,11 @@ from benchmarks.cluster.chaos import chaos
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
 from benchmarks.selection import selection
+from benchmarks.splitting import semantic, splitting
 from benchmarks.suites import SUITES, Table
 from umbel.profiling.machine import usable_cores
 
-CLUSTER: dict[str, Callable[[Path], Table]] = {
+ONCE: dict[str, Callable[[Path], Table]] = {
     "chaos": chaos,
     "failover": costs.failover,
     "moves": costs.moves,
@@ -25,8 +26,11 @@ CLUSTER: dict[str, Callable[[Path], Table]] = {
     "idle": costs.idle,
     "fifty": costs.fifty,
     "far": costs.far,
+    "advice": advice,
+    "splitting": splitting,
+    "semantic": semantic,
 }
-REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed, "advice": advice}
+REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed}
 
 
 def prepare(source: Path, target: Path) -> None:
@@ -44,7 +48,7 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *CLUSTER, "selection"]
+    known = [*REPEATED, *ONCE, "selection"]
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; all by default")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -63,8 +67,8 @@ def main() -> None:
         for name in names:
             if name == "selection":
                 head, *rows = selection(arguments.seattle, Path(data))
-            elif name in CLUSTER:
-                head, *rows = CLUSTER[name](Path(data))
+            elif name in ONCE:
+                head, *rows = ONCE[name](Path(data))
             else:
                 head, *rows = REPEATED[name](Path(data), arguments.repeats)
             lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]

@@ -39,7 +39,7 @@ JUDGING_SEEDS = (100, 101, 102)  # the pilots have 0, 1 and 2
 _MOST_ROUNDS = 20_000
 
 
-def advice(data: Path, _repeats: int) -> Table:
+def advice(data: Path) -> Table:
     """The time is that of training alone, since handing out the examples hides a bad count."""
     ratios: defaultdict[str, list[float]] = defaultdict(list)
     covered, work = [], []

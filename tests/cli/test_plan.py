@@ -65,7 +65,7 @@ def test_figures_are_drawn_once_and_never_overwritten():
     page = Path("paper.html").read_text()
     assert all(f"<h2>Fig. {number}:" in page for number in (2, 3, 4, 5))
     assert "<script src" not in page
-    assert "exists already" in run_umbel("plan", "--chart", "paper.html").stderr
+    assert "exists already" in run_umbel("plan", "--plot", "paper.html").stderr
 
 
 @pytest.mark.parametrize(

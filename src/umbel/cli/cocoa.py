@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument
 
 from umbel.cli import plan_options as shared
-from umbel.cli.options import Json
+from umbel.cli.options import Decimal, Drop, Header, Json, Label, SkipBrokenRows
 from umbel.cli.plan_options import Text, given, text_option
 from umbel.cli.text import note
 from umbel.errors import RunError
@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 2.0
 
 def cocoa_command(
     data: Annotated[Path, Argument(hidden=True)],
-    label: shared.Label = None,
+    label: Label = None,
     loss: shared.Loss = None,
     regularization: shared.Regularization = None,
     devices: Annotated[int | None, text_option("K", "How many share the examples.", "1")] = None,
@@ -30,10 +30,10 @@ def cocoa_command(
     intercept: shared.Intercept = None,
     scale: shared.Scale = None,
     positive: shared.Positive = None,
-    drop: shared.Drop = None,
-    decimal: shared.Decimal = None,
-    header: shared.Header = None,
-    skip_broken_rows: shared.SkipBrokenRows = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
     gamma: Annotated[
         Text, text_option("average|add|NUMBER", "The weight of an update.", "add")
     ] = None,

@@ -33,8 +33,7 @@ def show_command(
       umbel fleet show four-pis
     """
     summary = describe_fleet(file, unit=unit, at=at)
-    for remark in summary.remarks:
-        note(remark)
+    note(*summary.remarks)
     if as_json:
         print(to_json(asdict(summary)))
     else:

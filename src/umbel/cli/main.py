@@ -12,8 +12,8 @@ import typer
 from typer.core import TyperCommand
 
 from umbel.cli import cluster as cluster_commands
-from umbel.cli.cocoa import cocoa_command
 from umbel.cli import split as split_commands
+from umbel.cli.cocoa import cocoa_command
 from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
 from umbel.cli.node import node_command

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from umbel.cli import plan_options as shared
-from umbel.cli.options import Json, RunConfig
+from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, RunConfig, SkipBrokenRows
 from umbel.cli.plan_options import Text, given, text_option
-from umbel.cli.text import note, printable
+from umbel.cli.text import note, printable, wrote
 from umbel.errors import InputError
 from umbel.planning.api import plan, sweep_plan
 from umbel.planning.results import AppPlan, Pilot, Plan, Sweep
@@ -59,11 +59,11 @@ def plan_command(
     pilot_rounds: Annotated[
         int | None, text_option("N", "The most for a pilot on them.", "50")
     ] = None,
-    label: shared.Label = None,
-    drop: shared.Drop = None,
-    decimal: shared.Decimal = None,
-    header: shared.Header = None,
-    skip_broken_rows: shared.SkipBrokenRows = None,
+    label: Label = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
     positive: shared.Positive = None,
     loss: shared.Loss = None,
     solver: shared.Solver = None,
@@ -81,9 +81,7 @@ def plan_command(
     select: Annotated[Text, text_option("POLICY", "As for umbel simulate.", "random")] = None,
     example_time: Annotated[Text, text_option("TIME", "As for umbel simulate.")] = None,
     seed: shared.Seed = None,
-    chart: Annotated[
-        Path | None, text_option("FILE.html", "Draw the curves on a new page.")
-    ] = None,
+    plot: Plot = None,
     figures: Annotated[
         Path | None, text_option("FILE.html", "Redraw the paper's Figs. 2 to 5.")
     ] = None,
@@ -100,27 +98,26 @@ def plan_command(
       umbel plan --data examples.csv --compute-cost 1ms
       umbel plan --app my-app --fleet phones --target 'accuracy>=0.85'
     """
-    flags = given(locals(), "chart", "figures", "as_json")
+    flags = given(locals(), "plot", "figures", "as_json")
     if figures:
-        _refuse_others([*flags, *["chart"] * bool(chart)], {"channel"}, "with --figures")
+        _refuse_others([*flags, *["plot"] * bool(plot)], {"channel"}, "with --figures")
         draw_plan_figures(figures, **flags)
         print(to_json({"page": figures}) if as_json else printable(f"Wrote {figures}"))
         return
-    if chart:
-        check_page(chart, "--chart")
+    if plot:
+        check_page(plot)
     result = _plan_app(flags) if app is not None else _plan_or_sweep(flags)
     plans = result.plans if isinstance(result, Sweep) else [result]
-    for remark in dict.fromkeys(remark for each in plans for remark in each.remarks):
-        note(remark)
+    note(*dict.fromkeys(remark for each in plans for remark in each.remarks))
     if as_json:
         print(to_json(asdict(result)))
     else:
         from umbel.cli.plan_tables import print_plan  # Rich is slow to import
 
         print_plan(result)
-    if chart:
-        draw_plan(result, chart)
-        print(printable(f"Wrote {chart}"), file=sys.stderr)
+    if plot:
+        draw_plan(result, plot)
+        wrote(plot)
 
 
 def _plan_or_sweep(flags: dict[str, Any]) -> Plan | Sweep:

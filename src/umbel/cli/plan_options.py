@@ -29,16 +29,6 @@ SnrDown = Annotated[Text, text_option("DB", "From the server to a device.")]
 Regularization = Annotated[Text, text_option("L", "The weight of |w|^2 / 2.", "0.01")]
 ComputeCost = Annotated[Text, text_option("SECONDS", "For one example in one pass.", "1e-6")]
 
-Label = Annotated[Text, text_option("COLUMN", "By name, or by number from 1.", "the last")]
-Drop = Annotated[list[str] | None, text_option("COLUMN", "Leave it out. May be repeated.")]
-Decimal = Annotated[Text, text_option(".|,", "The decimal mark, where the file leaves doubt.")]
-Header = Annotated[
-    bool | None,
-    Option("--header/--no-header", help="Where the file leaves doubt.", show_default=False),
-]
-SkipBrokenRows = Annotated[
-    bool | None, Option("--skip-broken-rows", help="Report them, and go on.")
-]
 Positive = Annotated[Text, text_option("LABEL", "Against all others.", "the last in order")]
 Loss = Annotated[Text, text_option("NAME", "ridge, logistic or hinge.", "by the labels")]
 Solver = Annotated[Text, text_option("NAME", "What a device runs: sdca or gradient.", "sdca")]

@@ -7,10 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from umbel.cli import split_options as options
-from umbel.cli.options import Json
+from umbel.cli.options import Json, Plot
 from umbel.cli.split_json import print_json
-from umbel.cli.split_options import listed, model_or_sizes, note, sensors_of, wrote
+from umbel.cli.split_options import listed, model_or_sizes, sensors_of
 from umbel.cli.split_use import demo_command, export_command, run_command, semantic_command
+from umbel.cli.text import note, wrote
 from umbel.report import splits
 from umbel.report.charts import check_page
 from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
@@ -140,7 +141,7 @@ def tradeoff_command(
     precision: options.Precision = "float",
     seconds: options.Seconds = "20",
     seed: options.Seed = 0,
-    plot: options.Plot = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Show how communication trades against memory as nodes are added.
@@ -150,7 +151,7 @@ def tradeoff_command(
       umbel split tradeoff --layers 64,32,10 --plot tradeoff.html
     """
     if plot:
-        check_page(plot, "--plot")
+        check_page(plot)
     points = split_tradeoff(
         model_or_sizes(model, layers),
         nodes=listed(nodes, int, "--nodes", "2,4,8"),
@@ -176,7 +177,7 @@ def figures_command(
     depth: Annotated[int, Option(metavar="L", help="Layers of weights.")] = 2,
     nodes: Annotated[int, Option(metavar="P", help="Nodes.")] = 10,
     seed: options.Seed = 0,
-    plot: options.Plot = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Redraw the paper's Figs. 3 to 5, and list its costs of regular layouts.
@@ -188,7 +189,7 @@ def figures_command(
       umbel split figures --plot paper.html
     """
     if plot:
-        check_page(plot, "--plot")
+        check_page(plot)
     figures = split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
     if as_json:
         print_json(figures)
@@ -202,7 +203,7 @@ def figures_command(
 
 
 def _print_plan(plan: SplitPlan, *, as_json: bool) -> None:
-    note(plan.remarks)
+    note(*plan.remarks)
     if as_json:
         print_json(plan)
     else:

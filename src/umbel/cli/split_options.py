@@ -1,13 +1,11 @@
 """The flags that the commands of `umbel split` share, and how their text is read."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from umbel.cli.text import printable
 from umbel.errors import InputError
 from umbel.splitting.results import DataFile
 
@@ -39,23 +37,10 @@ OtherPrecision = Annotated[
 ]
 Seconds = Annotated[str, Option(metavar="S", help="How long to search.")]
 Seed = Annotated[int, Option(metavar="S", help="For all that is random.")]
-Plot = Annotated[Path | None, Option(metavar="FILE.html", help="Draw it on a new page.")]
 Radio = Annotated[
     str, Option(metavar="udp|memory", help="A process for each mote, or all of them in this one.")
 ]
 Loss = Annotated[str, Option(metavar="SHARE", help="The share of packets that each mote misses.")]
-Label = Annotated[
-    str | None, Option(metavar="COLUMN", help="The data's column of labels.  [default: the last]")
-]
-Drop = Annotated[
-    list[str] | None, Option(metavar="COLUMN", help="A column to leave out. May be repeated.")
-]
-Decimal = Annotated[
-    str | None, Option(metavar=".|,", help="The data's decimal mark.  [default: inferred]")
-]
-SkipBrokenRows = Annotated[
-    bool, Option("--skip-broken-rows", help="Leave out rows of the data that cannot be read.")
-]
 
 
 def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
@@ -91,22 +76,23 @@ def sensors_of(given: list[str]) -> str | dict[str, str]:
 
 
 def data_file(
-    path: Path | None, label: str | None, drop: list[str] | None, decimal: str | None, skip: bool
+    path: Path | None,
+    label: str | None,
+    drop: list[str] | None,
+    decimal: str | None,
+    header: bool | None,
+    skip: bool | None,
 ) -> DataFile | None:
     """The file, if there is one, with the flags that say how to read it."""
     if path is not None:
-        return DataFile(path, label=label, drop=drop or (), decimal=decimal, skip_broken_rows=skip)
-    if label or drop or decimal or skip:
-        raise InputError("--label, --drop, --decimal and --skip-broken-rows need --data")
+        return DataFile(
+            path,
+            label=label,
+            drop=drop or (),
+            decimal=decimal,
+            header=header,
+            skip_broken_rows=bool(skip),
+        )
+    if label or drop or decimal or skip or header is not None:
+        raise InputError("--label, --drop, --decimal, --header and --skip-broken-rows need --data")
     return None
-
-
-def note(remarks: Iterable[str]) -> None:
-    """Tell the user, apart from the result."""
-    for remark in remarks:
-        print(printable(f"note: {remark}"), file=sys.stderr)
-
-
-def wrote(file: Path) -> None:
-    """Say so, apart from the result."""
-    print(printable(f"Wrote {file}"), file=sys.stderr)

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from umbel.cli import split_options as options
-from umbel.cli.options import Json
+from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, SkipBrokenRows
 from umbel.cli.split_json import print_json
-from umbel.cli.split_options import data_file, listed, note, sensors_of, wrote
+from umbel.cli.split_options import data_file, listed, sensors_of
+from umbel.cli.text import note, wrote
 from umbel.errors import InputError
 from umbel.report import splits
 from umbel.report.charts import check_page
@@ -43,14 +44,15 @@ def semantic_command(
     width: Annotated[int, Option(metavar="N", help="Hidden neurons of a distilled sensor.")] = 16,
     steps: Annotated[int, Option(metavar="N", help="Batches to distil on.")] = 6000,
     seed: options.Seed = 0,
-    label: options.Label = None,
-    drop: options.Drop = None,
-    decimal: options.Decimal = None,
-    skip_broken_rows: options.SkipBrokenRows = False,
+    label: Label = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
     out: Annotated[
         Path | None, Option(metavar="PLAN.json", help="Save the plan of one method and setting.")
     ] = None,
-    plot: options.Plot = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Change a network so that its sensors send less, and show the accuracy.
@@ -65,11 +67,11 @@ def semantic_command(
     """
     check_plan_file(out)
     if plot:
-        check_page(plot, "--plot")
+        check_page(plot)
     setting = {"prune": sparsity, "collapse": ""}.get(method or "", values)
     if out and (method is None or setting is None or "," in setting):
         raise InputError("--out saves one plan; give --method, and one of --values or --sparsity")
-    reading = label, drop, decimal, skip_broken_rows
+    reading = label, drop, decimal, header, skip_broken_rows
     result = semantic_split(
         model,
         data_file(data, *reading),
@@ -83,7 +85,7 @@ def semantic_command(
         steps=steps,
         seed=seed,
     )
-    note(result.remarks)
+    note(*result.remarks)
     if as_json:
         print_json(result)
     else:
@@ -109,10 +111,11 @@ def run_command(
     radio: options.Radio = "udp",
     loss: options.Loss = "0",
     seed: options.Seed = 0,
-    label: options.Label = None,
-    drop: options.Drop = None,
-    decimal: options.Decimal = None,
-    skip_broken_rows: options.SkipBrokenRows = False,
+    label: Label = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
     out: Annotated[
         Path | None, Option(metavar="PLAN.json", help="Save the plan with the trained weights.")
     ] = None,
@@ -128,7 +131,7 @@ def run_command(
     check_plan_file(out)
     result = run_split(
         plan,
-        data_file(data, label, drop, decimal, skip_broken_rows),
+        data_file(data, label, drop, decimal, header, skip_broken_rows),
         examples=examples,
         epochs=epochs,
         rate=rate,
@@ -139,7 +142,7 @@ def run_command(
     )
     if out:
         result.plan.save(out)
-    note(result.remarks)
+    note(*result.remarks)
     if as_json:
         print_json(result)
     else:
@@ -158,10 +161,11 @@ def export_command(
     input_range: Annotated[
         str | None, Option(metavar="LOW,HIGH", help="For int8, in place of --data.")
     ] = None,
-    label: options.Label = None,
-    drop: options.Drop = None,
-    decimal: options.Decimal = None,
-    skip_broken_rows: options.SkipBrokenRows = False,
+    label: Label = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
     as_json: Json = False,
 ) -> None:
     """Write C99 for each node of a plan.
@@ -175,12 +179,12 @@ def export_command(
         plan,
         out,
         precision=precision,
-        data=data_file(data, label, drop, decimal, skip_broken_rows),
+        data=data_file(data, label, drop, decimal, header, skip_broken_rows),
         input_range=None
         if input_range is None
         else listed(input_range, float, "--input-range", "0,1"),
     )
-    note(firmware.remarks)
+    note(*firmware.remarks)
     if as_json:
         print_json(firmware)
     else:

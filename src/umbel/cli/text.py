@@ -12,9 +12,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def note(remark: str) -> None:
-    """Tell the user something, on standard error."""
-    print(printable(f"note: {remark}"), file=sys.stderr)
+def note(*remarks: str) -> None:
+    """Tell the user something, apart from the result."""
+    for remark in remarks:
+        print(printable(f"note: {remark}"), file=sys.stderr)
+
+
+def wrote(file: Path) -> None:
+    """Say so, apart from the result."""
+    print(printable(f"Wrote {file}"), file=sys.stderr)
 
 
 def short_path(path: Path) -> str:

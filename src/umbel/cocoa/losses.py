@@ -6,8 +6,8 @@ loss's slope; for the two classifiers, alpha * y lies between 0 and 1.
 
 import math
 
-from umbel.cocoa.compiling import compiled
 from umbel.cocoa.method import LOSS_NAMES
+from umbel.compiling import vectorised
 
 RIDGE, LOGISTIC, HINGE = range(3)
 LOSSES = dict(zip(LOSS_NAMES, (RIDGE, LOGISTIC, HINGE), strict=True))
@@ -17,7 +17,7 @@ CURVATURE = {RIDGE: 1.0, LOGISTIC: 0.25, HINGE: 1.0}
 _NEWTON_STEPS = 100
 
 
-@compiled
+@vectorised
 def loss_of(loss: int, score: float, label: float) -> float:
     """One example's loss. The hinge is smoothed between the margins 0 and 1."""
     if loss == RIDGE:
@@ -28,7 +28,7 @@ def loss_of(loss: int, score: float, label: float) -> float:
     return 0.5 - margin if margin < 0 else max(1 - margin, 0.0) ** 2 / 2
 
 
-@compiled
+@vectorised
 def gap_of(loss: int, score: float, label: float, alpha: float) -> float:
     """One example's part of the duality gap: l(z) + l*(-alpha) + alpha z.
 
@@ -45,7 +45,7 @@ def gap_of(loss: int, score: float, label: float, alpha: float) -> float:
     return (best - share) * (1 - margin - (best + share) / 2)
 
 
-@compiled
+@vectorised
 def best_alpha(loss: int, score: float, label: float, alpha: float, stiffness: float) -> float:
     """The a that minimises l*(-a) + z (a - alpha) + stiffness (a - alpha)^2 / 2.
 
@@ -59,7 +59,7 @@ def best_alpha(loss: int, score: float, label: float, alpha: float, stiffness: f
     return label * _logistic_share(margin - stiffness * share, stiffness)
 
 
-@compiled
+@vectorised
 def _logistic_share(offset: float, stiffness: float) -> float:
     """The s in (0, 1) with logit(s) + stiffness s + offset = 0."""
     is_large = offset + stiffness / 2 < 0
@@ -78,6 +78,6 @@ def _logistic_share(offset: float, stiffness: float) -> float:
     return 1 - share if is_large else share
 
 
-@compiled
+@vectorised
 def _x_log_x(x: float) -> float:
     return x * math.log(x) if x > 0 else 0.0

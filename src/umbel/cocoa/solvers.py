@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.cocoa.compiling import compiled
 from umbel.cocoa.losses import best_alpha, gap_of, loss_of
+from umbel.compiling import vectorised
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -40,7 +40,7 @@ class Task(NamedTuple):
     seed: int
 
 
-@compiled
+@vectorised
 def train_devices(
     examples: Examples,
     columns: Columns,
@@ -75,7 +75,7 @@ def train_devices(
     return losses, gaps
 
 
-@compiled
+@vectorised
 def _sdca(
     examples: Examples,
     columns: Columns,
@@ -107,7 +107,7 @@ def _sdca(
                 alpha[place] = new
 
 
-@compiled
+@vectorised
 def _gradient(
     examples: Examples,
     columns: Columns,
@@ -133,7 +133,7 @@ def _gradient(
             alpha[place] = new
 
 
-@compiled
+@vectorised
 def _dots(
     values: Floats, columns: Columns, start: int, stop: int, first: Floats, second: Floats
 ) -> tuple[float, float]:
@@ -149,7 +149,7 @@ def _dots(
     return one, other
 
 
-@compiled
+@vectorised
 def _add(
     values: Floats, columns: Columns, start: int, stop: int, factor: float, target: Floats
 ) -> None:
@@ -162,7 +162,7 @@ def _add(
             target[column] += factor * row[place]
 
 
-@compiled
+@vectorised
 def _shuffle(order: Indices, state: np.uint64) -> np.uint64:
     """Shuffle by SplitMix64. Seeding one of numpy's generators takes longer than a small shard."""
     for last in range(len(order) - 1, 0, -1):

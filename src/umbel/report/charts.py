@@ -58,7 +58,7 @@ class Chart:
     is_log_y: bool = False
 
 
-def check_page(file: Path, flag: str = "--out") -> None:
+def check_page(file: Path, flag: str = "--plot") -> None:
     """Refuse now what `write_page` would refuse after the work is done."""
     require("plots", "plotly")
     if file.suffix.lower() not in (".html", ".htm"):
@@ -70,7 +70,7 @@ def check_page(file: Path, flag: str = "--out") -> None:
 
 
 def write_page(
-    file: Path, title: str, findings: Sequence[str], charts: Sequence[Chart], flag: str = "--out"
+    file: Path, title: str, findings: Sequence[str], charts: Sequence[Chart], flag: str = "--plot"
 ) -> None:
     """Write a new page: a paragraph for each finding, and then the charts."""
     check_page(file, flag)

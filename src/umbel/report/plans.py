@@ -36,7 +36,7 @@ def draw_plan(plan: Plan | Sweep | AppPlan, out: str | os.PathLike[str]) -> None
         scenario = findings.describe_scenario(plan.scenario, plan.shares)
         title, charts = findings.headline(plan), _plan_charts(plan)
         words = [f"{scenario}.", *findings.findings(plan)]
-    write_page(Path(out), title, words, charts, "--chart")
+    write_page(Path(out), title, words, charts)
 
 
 def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> None:

@@ -56,7 +56,7 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
         f"{point.communication:,} values and the fullest keeps {point.memory:,}."
         for point in dict.fromkeys([best[0], best[-1]])
     ]
-    write_page(file, "Communication and memory, for one inference", findings, charts, "--plot")
+    write_page(file, "Communication and memory, for one inference", findings, charts)
 
 
 def write_figures(file: Path, figures: SplitFigures) -> None:
@@ -85,7 +85,7 @@ def write_figures(file: Path, figures: SplitFigures) -> None:
         "Figs. 3 and 4 use the formulas of its Section IV as printed. They leave out the inputs, "
         "so Umbel plans with those of Section V.",
     ]
-    write_page(file, "The paper's figures, redrawn", findings, charts, "--plot")
+    write_page(file, "The paper's figures, redrawn", findings, charts)
 
 
 def write_semantic(file: Path, result: SemanticSplit) -> None:
@@ -110,7 +110,7 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
         y_label=label,
         lines=lines,
     )
-    write_page(file, f"Values sent against {figure}", [], [chart], "--plot")
+    write_page(file, f"Values sent against {figure}", [], [chart])
 
 
 def _regular(title: str, figures: SplitFigures, cost_of: Callable[[RegularCost], float]) -> Chart:

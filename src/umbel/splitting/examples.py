@@ -74,6 +74,7 @@ def _read(file: DataFile, width: int, needs_labels: bool) -> tuple[Any, Any, lis
         file.label,
         drop=file.drop,
         decimal=file.decimal,
+        header=file.header,
         skip_broken_rows=file.skip_broken_rows,
     )
     inputs, (rows, columns) = found.features, found.features.shape

@@ -22,6 +22,7 @@ class DataFile:
     """The column of labels, by name or by number from 1. By default the last."""
     drop: Sequence[str] = field(default=(), kw_only=True)
     decimal: str | None = field(default=None, kw_only=True)
+    header: bool | None = field(default=None, kw_only=True)
     skip_broken_rows: bool = field(default=False, kw_only=True)
 
 

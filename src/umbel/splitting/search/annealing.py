@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from umbel.compiling import compiled
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.routes import NOBODY, Placement
-from umbel.splitting.search.compiling import below, compiled, copy_into, reseed
+from umbel.splitting.search.kernels import below, copy_into, reseed
 from umbel.splitting.search.ledger import (
     Graph,
     Ledger,

@@ -10,12 +10,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from umbel.compiling import compiled
 from umbel.splitting import footprint
 from umbel.splitting.arrays import Flags, Floats, Ints
 from umbel.splitting.footprint import Prices
 from umbel.splitting.routes import NOBODY, Placement
 from umbel.splitting.search.baselines import fill
-from umbel.splitting.search.compiling import compiled
 from umbel.splitting.search.problem import Problem
 
 READ, MAKE = 0, 1

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from umbel.compiling import compiled
 from umbel.splitting.routes import Placement
 from umbel.splitting.search.baselines import equal_runs, fill
-from umbel.splitting.search.compiling import below, compiled, reseed
+from umbel.splitting.search.kernels import below, reseed
 from umbel.splitting.search.ledger import Graph, Ledger, Rules, appraise, move, to_placement
 from umbel.splitting.search.problem import Budget, Problem
 
