@@ -205,3 +205,57 @@ def test_int8_needs_a_range_and_float_may_not_fit():
     with pytest.raises(InputError, match="too little"):
         export_split(plan, "firmware", precision="float")
     assert export_split(plan, "firmware", input_range=(0, 1)).agreement > 0.9
+
+
+def test_builds_that_differ_only_in_an_activation_have_different_tags():
+    tags = set()
+    for name in ("relu", "tanh"):
+        export_split(scattered([4, 3, 2], 2, activations=[name]).summary(), name)
+        tags |= set(re.findall(r"UMBEL_TAG (\w+)", Path(name, "umbel_plan.h").read_text()))
+    assert len(tags) == 2
+
+
+def test_a_node_follows_the_sink_across_any_jump_in_rounds():
+    plan = scattered([4, 3, 2], 2)
+    inputs = inputs_for(plan, 30)
+    expected = build(plan, inputs)
+    host = Path("firmware/host.c")
+    assert host.read_text().count("round++") == 1
+    host.write_text(host.read_text().replace("round++", "round += 40000"))
+    run("make", "-B", "-C", "firmware")
+    np.testing.assert_allclose(on_host(inputs, 0.2)[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_node_that_hears_nothing_builds_without_warnings():
+    plan = scattered([1, 1], 3)
+    build(plan, inputs_for(plan, 1), "-O2")
+
+
+def test_the_host_refuses_a_line_with_a_label_left_on_it():
+    plan = scattered([2, 2], 1)
+    build(plan, inputs_for(plan, 1))
+    done = subprocess.run(
+        ["firmware/host"], input="1,2\r\n\n3,4,0\n", capture_output=True, text=True
+    )
+    assert (done.returncode, len(done.stdout.splitlines())) == (2, 1)
+    assert done.stderr.startswith("line 3 must have just the 2 inputs")
+
+
+def test_encoding_readings_on_an_avr_takes_no_ram():
+    plan = scattered([784, 2], 1, precision="int8")
+    inputs = inputs_for(plan, 9)
+    export_split(plan.summary(), "firmware", data=inputs)
+    Path("app.c").write_text(
+        "#include <avr/io.h>\n#include <avr/interrupt.h>\n#include <avr/sleep.h>\n"
+        '#include "umbel_convert.h"\n'
+        "volatile uint16_t input = 700;\n"
+        "static void put(char c) { while (!(UCSR0A & 1 << UDRE0)); UDR0 = c; }\n"
+        "int main(void) { uint8_t v = umbel_encode(input, 0.25f); UCSR0B = 1 << TXEN0; put('=');\n"
+        "put('a' + v / 16); put('a' + v % 16); put('\\n'); cli(); sleep_enable(); sleep_cpu(); }\n"
+    )
+    run("avr-gcc", "-mmcu=atmega128", "-Os", "-Wall", "-Werror", "-Ifirmware", "app.c", "-o", "app")
+    assert int(run("avr-size", "app").stdout.split()[7]) == 2
+    printed = run("simavr", "-m", "atmega128", "-f", "7372800", "app").stderr
+    high, low = (ord(letter) - ord("a") for letter in re.search("=(..)", printed)[1])
+    steps = IntegerNetwork.of(plan.network, inputs).inputs.encode(np.full(784, 0.25))
+    assert 16 * high + low == steps[700] % 256

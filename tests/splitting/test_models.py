@@ -193,3 +193,57 @@ def test_weights_beside_the_file_are_found_or_missed_by_name():
     Path("w.data").unlink()
     with pytest.raises(InputError, match=r"w\.data"):
         read("split.onnx")
+
+
+@pytest.mark.parametrize("opset", [9, 13, 17])
+def test_batch_normalisation_is_read_at_old_opsets_too(opset):
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 2)).eval()
+    model[1].running_mean.normal_()
+    torch.onnx.export(model, torch.zeros(1, 4), "m.onnx", opset_version=opset, dynamo=False)
+    expected = model(torch.from_numpy(INPUTS)).detach()
+    np.testing.assert_allclose(read("m.onnx")(INPUTS), expected, **CLOSE)
+
+
+def test_work_that_tracing_cannot_see_is_refused():
+    class Clamping(nn.Module):
+        def forward(self, x):
+            x.data.clamp_(-6, 6)
+            return x
+
+    with pytest.raises(InputError, match="branches"):
+        read(nn.Sequential(nn.Linear(4, 2), Clamping()))
+    hooked = nn.Linear(4, 2)
+    hooked.register_forward_hook(lambda _module, _inputs, outputs: outputs.clamp(max=6))
+    with pytest.raises(InputError, match="Linear has a hook"):
+        read(hooked)
+
+
+def test_picking_some_outputs_is_not_taken_for_naming_the_class():
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["scores"]),
+        helper.make_node("ArrayFeatureExtractor", ["scores", "some"], ["y"], domain="ai.onnx.ml"),
+    ]
+    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, 4]) for n in "xy")
+    constants = map(numpy_helper.from_array, (INPUTS[:4], np.array([2, 0])), ("w", "some"))
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    graph = helper.make_graph(nodes, "g", [x], [y], list(constants))
+    onnx.save(helper.make_model(graph, opset_imports=opsets), "m.onnx")
+    with pytest.raises(InputError, match="ArrayFeatureExtractor"):
+        read("m.onnx")
+
+
+def test_inputs_too_far_from_zero_for_32_bits_are_remarked_on():
+    model = make_pipeline(StandardScaler(), MLPRegressor(max_iter=1, random_state=0))
+    model.fit(INPUTS * 1e-3 + np.float64(52), INPUTS[:, 0])
+    assert "subtract a constant first" in load_network(model, 0)[1][0]
+
+
+def test_arithmetic_with_numbers_is_folded_into_a_torch_module():
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return 1 - (x / 255 - 0.5) * 2 + 3
+
+    model = nn.Sequential(Scaling(), nn.Linear(4, 2))
+    np.testing.assert_allclose(
+        read(model)(INPUTS), model(torch.from_numpy(INPUTS)).detach(), **CLOSE
+    )

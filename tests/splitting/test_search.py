@@ -188,7 +188,7 @@ def test_when_nothing_fits_it_says_by_how_much():
     with pytest.raises(InputError, match=f"needs {needed:,} B of flash .* 7 B too little"):
         plan_split([64, 32, 10], nodes=1, flash=needed - 7)
     with pytest.raises(InputError, match=r"fit on 16 nodes: .* B of RAM .* B in all"):
-        plan_split([64, 32, 10], fleet="motes", fewest=True, ram=100, steps=QUICK)
+        plan_split([64, 32, 10], fleet="motes", fewest=True, ram=250, steps=QUICK)
     assert plan_split([64, 32, 10], nodes=1, flash=needed).nodes[0].flash_limit_bytes == needed
 
 
@@ -240,3 +240,17 @@ def test_a_wrong_setting_is_named(settings, cause):
 def test_a_huge_network_is_refused_before_it_is_built():
     with pytest.raises(InputError, match="900,000,000 weights"):
         plan_split([30_000, 30_000], nodes=2)
+
+
+def test_the_fewest_nodes_go_by_ram_as_well_as_by_flash():
+    Path("fleet.toml").write_text(
+        'device = [{name = "logger", flash = "256KB", ram = 200}, '
+        '{name = "mica", flash = "128KB", ram = "4KB"}]'
+    )
+    plan = plan_split([64, 32, 10], fleet="fleet.toml", fewest=True, steps=QUICK)
+    assert [node.name for node in plan.nodes] == ["mica"]
+
+
+def test_a_baseline_needs_no_more_nodes_for_being_uneven():
+    settings = {"flash": "128KB", "sensors": 4, "layout": "centralised", "steps": 100}
+    assert len(plan_split([16, 8, 4], fewest=True, **settings).nodes) == 4

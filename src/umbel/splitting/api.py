@@ -124,7 +124,7 @@ def cost_split(
     Raises:
         InputError: A file or a setting is wrong.
     """
-    from umbel.splitting.fitting import with_own_bound
+    from umbel.splitting.fitting import overflow_of, with_own_bound
     from umbel.splitting.models.loading import load_assignment
     from umbel.splitting.search.problem import with_owners
 
@@ -140,7 +140,8 @@ def cost_split(
         changes["precision"] = checks.precision_of(precision)
     if packet_size is not None:
         changes["packet_bytes"] = checks.packet_bytes_of(packet_size)
-    return with_own_bound(replace(found, **changes)).summary()
+    summary = with_own_bound(replace(found, **changes)).summary()
+    return replace(summary, remarks=tuple(f"it does not fit: {t}" for t in overflow_of(summary)))
 
 
 def split_tradeoff(

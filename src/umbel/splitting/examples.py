@@ -16,6 +16,10 @@ from umbel.splitting.network import Network
 from umbel.splitting.results import DataFile
 from umbel.units import format_some
 
+_TAKEN_AS_NUMBERS = (
+    "the two labels are taken as numbers to predict, with squared error; if the one output is a "
+    "logit, end the model with a sigmoid"
+)
 _MOST_VALUES = 2 * 10**8
 
 
@@ -116,13 +120,21 @@ def _labelled(examples: Examples, labels: Any, network: Network) -> Examples:
     if labels.size == len(examples) * outputs and not is_binary:
         if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
             raise ValueError("the network gives numbers, so the labels must be finite numbers")
-        return replace(examples, targets=labels.reshape(-1, outputs).astype(float))
-    classes = _class_numbers([class_name(label) for label in labels.ravel()], network)
+        remarks = examples.remarks
+        if outputs == 1 and len(np.unique(labels)) == 2:
+            remarks += (_TAKEN_AS_NUMBERS,)
+        return replace(examples, targets=labels.reshape(-1, outputs).astype(float), remarks=remarks)
+    classes, remarks = _class_numbers([class_name(label) for label in labels.ravel()], network)
     targets = classes[:, None] if outputs == 1 else classes[:, None] == np.arange(outputs)
-    return replace(examples, targets=targets.astype(float), has_classes=True)
+    return replace(
+        examples,
+        targets=targets.astype(float),
+        has_classes=True,
+        remarks=examples.remarks + remarks,
+    )
 
 
-def _class_numbers(labels: list[str], network: Network) -> Ints:
+def _class_numbers(labels: list[str], network: Network) -> tuple[Ints, tuple[str, ...]]:
     """By the model's own names, or as outputs' numbers, or else in the labels' sorted order."""
     count, seen = max(network.sizes[-1], 2), set(labels)
     choices = [list(network.classes)] * (len(network.classes) == count)
@@ -132,7 +144,9 @@ def _class_numbers(labels: list[str], network: Network) -> Ints:
     for names in choices:
         if seen <= set(names):
             numbers = {name: number for number, name in enumerate(names)}
-            return np.array([numbers[label] for label in labels])
+            is_guess = not network.classes and (names is not choices[0] or "0" not in seen)
+            remark = f"outputs 0, 1... are taken to stand for the labels {format_some(names)}"
+            return np.array([numbers[label] for label in labels]), (remark,) * is_guess
     raise ValueError(
         f"the network's classes are {format_some(choices[0])}, and the labels include "
         f"{format_some(sorted(seen - set(choices[0])))}; name the right column with --label"

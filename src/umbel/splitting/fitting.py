@@ -9,7 +9,7 @@ import numpy as np
 from umbel.errors import InputError
 from umbel.splitting.arrays import Ints
 from umbel.splitting.checks import Precision
-from umbel.splitting.footprint import Prices
+from umbel.splitting.footprint import Prices, ram_bits
 from umbel.splitting.network import Network
 from umbel.splitting.plan import Node, Plan
 from umbel.splitting.results import SplitPlan
@@ -17,10 +17,11 @@ from umbel.splitting.routes import NOBODY
 from umbel.splitting.search.bound import lower_bound
 from umbel.splitting.search.planner import Found, search
 from umbel.splitting.search.problem import Budget, Problem
-from umbel.splitting.search.tiling import tilings
+from umbel.splitting.search.tiling import LEAST_SECONDS, tilings
 from umbel.units import format_count, format_some
 
 USUAL_IMBALANCE = 0.03
+_BALANCED = ("best", "tiling")  # the layouts that heed it
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,7 +59,10 @@ class Request:
         """The same on `count` nodes, in their order: the sensors, and then the largest."""
         problem = self.problem(math.inf)
         senses = np.isin(np.arange(len(self.nodes)), self.sensors)
-        kept = np.sort(np.lexsort((-problem.ram_limits, -problem.flash_limits, ~senses))[:count])
+        sizes = self.network.sizes
+        whole_ram = ram_bits(problem.prices, sum(sizes), sum(sizes[1:]), sizes[0]) / 8
+        share = np.minimum(problem.room / max(problem.weights, 1), problem.ram_limits / whole_ram)
+        kept = np.sort(np.lexsort((-problem.flash_limits, -share, ~senses))[:count])
         sensors = np.where(self.sensors == NOBODY, NOBODY, np.searchsorted(kept, self.sensors))
         return replace(self, nodes=tuple(self.nodes[node] for node in kept), sensors=sensors)
 
@@ -80,15 +84,22 @@ def fit_fewest(request: Request, budget: Budget) -> tuple[Plan, list[str]]:
             min(failed + stride, most) if fitted is None else (failed + fitted.problem.nodes) // 2
         )
         found = _search(request.on_roomiest(count), budget.part(0.15), until_it_fits=True)
-        if found.fits or count == most:
+        fits = found.fits
+        if request.layout not in _BALANCED:
+            fits = not np.any(found.problem.overflow(found.placement))
+        if fits or count == most:
             fitted = found
-        if not found.fits:
+        if not fits:
             failed, stride = count, 2 * stride
     request = request.on_roomiest(fitted.problem.nodes)
     best = search(fitted.problem, request.layout, budget, request.seed, start=fitted.placement)
     plan, remarks = _finish(request, best)
     count = len(plan.nodes)
-    fewer = "no fewer can hold it" if count == least else f"no plan for {count - 1} was found"
+    fewer = (
+        "no fewer can hold it"
+        if count == least
+        else f"no plan for {count - 1} was found in this search"
+    )
     return plan, [*remarks, f"the network fits on {format_count(count, 'node')}, and {fewer}"]
 
 
@@ -101,12 +112,18 @@ def _search(request: Request, budget: Budget, *, until_it_fits: bool = False) ->
     problem = request.problem(USUAL_IMBALANCE if given is None else given)
     if not problem.weights:
         raise InputError("every weight of the network is zero, so there is nothing to split")
-    is_tight = problem.has_limits or problem.has_private_inputs
-    if (
-        given is None
-        and is_tight
-        and problem.score(tilings(problem, budget.seconds_left / 5)[0]).excess
+    for kind, limits, fixed in (
+        ("flash", problem.flash_limits, problem.prices.fixed_flash),
+        ("RAM", problem.ram_limits, problem.prices.fixed_ram),
     ):
+        if limits.max() < fixed:
+            raise InputError(
+                f"a node needs {fixed:,} B of {kind} before it holds any weight, and the largest "
+                f"has {fixed - limits.max():,.0f} B too little; use larger nodes"
+            )
+    is_tight = problem.has_limits or problem.has_private_inputs
+    seconds = max(budget.seconds_left / 5, 0 if until_it_fits else LEAST_SECONDS)
+    if given is None and is_tight and problem.score(tilings(problem, seconds)[0]).excess:
         problem = replace(problem, imbalance=math.inf)
     # Annealing would only spread the shortfall about.
     layout = "tiling" if request.layout == "best" and not _may_fit(problem) else request.layout
@@ -128,13 +145,15 @@ def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
     if np.any(problem.overflow(found.placement)):
         # A search shrinks the total shortfall, perhaps by heaping it on one node. Whoever has to
         # find larger nodes wants the plan in which the worst of them lacks least.
-        spread = tilings(problem, 0) if request.layout == "best" else []
+        spread = tilings(problem, LEAST_SECONDS) if request.layout == "best" else []
         nearest = min([found.placement, *spread], key=lambda each: np.max(problem.overflow(each)))
         if np.any(problem.overflow(nearest)):
             plan = replace(plan, placement=nearest)
-        refuse_overflow(plan.summary())
+        refuse_overflow(
+            plan.summary(), *["leave out --private-inputs"] * request.has_private_inputs
+        )
     fullest = int(found.placement.held.sum(axis=0).max())
-    if not found.fits and request.layout in ("best", "tiling"):
+    if not found.fits and request.layout in _BALANCED:
         raise InputError(
             f"within the limits of the nodes, one must hold {fullest:,} weights, and --imbalance "
             f"{problem.imbalance:g} allows {problem.least_held:,} to {problem.most_held:,}; "
@@ -143,7 +162,9 @@ def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
     if not found.fits:  # a baseline keeps its own balance, and the bound must allow for that
         plan = with_own_bound(plan)
     elif problem.imbalance == math.inf and request.imbalance is None:
-        remarks.append("even shares of the weights do not suit these nodes, so theirs differ")
+        remarks.append(
+            "no tiling with even shares of the weights fits these nodes, so theirs differ"
+        )
     return plan, remarks
 
 
@@ -164,17 +185,21 @@ def with_own_bound(plan: Plan) -> Plan:
     return replace(plan, lower_bound=lower_bound(replace(problem, imbalance=imbalance)))
 
 
-def refuse_overflow(plan: SplitPlan) -> None:
-    """Say by how much a plan is too large for its nodes, if it is."""
+def overflow_of(plan: SplitPlan) -> list[str]:
+    """By how much a plan is too large for its nodes, in words."""
     flash = _lacking([(n.name, n.flash_bytes, n.flash_limit_bytes) for n in plan.nodes], "flash")
-    ram = _lacking([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
-    if flash or ram:
-        fixes = ["use more nodes", "prune the network"]
+    return flash + _lacking([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
+
+
+def refuse_overflow(plan: SplitPlan, *more_fixes: str) -> None:
+    """Say by how much a plan is too large for its nodes, if it is."""
+    if lacking := overflow_of(plan):
+        fixes = ["use more nodes", "prune the network", *more_fixes]
         fixes += ["use --precision int8"] * (plan.precision == "float")
         fixes += ["use --layout best"] * (plan.layout != "best")
         raise InputError(
             f"the network does not fit on {format_count(len(plan.nodes), 'node')}: "
-            f"{'; '.join(flash + ram)}. To make it fit, {', or '.join(fixes)}"
+            f"{'; '.join(lacking)}. To make it fit, {', or '.join(fixes)}"
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from umbel.errors import InputError
-from umbel.files import check_format, read_bytes, write_new
+from umbel.files import check_format, read_bytes, suggest, write_new
 from umbel.splitting.activations import FORMS, Activation
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.checks import Precision
@@ -179,6 +179,11 @@ def plan_from(document: Any, file: Path) -> Plan:
     if not isinstance(document, dict) or not {"format", "layers"} <= set(document):
         raise InputError(f"{file} is not a plan; write one with umbel split plan --out")
     check_format(document["format"], FORMAT_VERSION, file)
+    known = ["format", "cost", "assignment", "sensors", "owners", *_StoredPlan.model_fields]
+    for key in (key for key in document if key not in known):
+        raise InputError(
+            f'{file} has the unknown key "{key}"; {suggest(key, known, "it may have")}'
+        )
     try:
         stored = _StoredPlan.model_validate(document)
         placement = placement_from(document, len(stored.nodes))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from umbel.errors import InputError
 from umbel.splitting.activations import FORMS
 from umbel.splitting.firmware.quantising import IntegerNetwork
 from umbel.splitting.firmware.tables import Route, banks, roles, routes, weight_stream
@@ -16,6 +17,7 @@ from umbel.splitting.plan import Plan
 from umbel.splitting.routes import NOBODY
 
 _BANK_BYTES = 32_000  # avr-gcc allows no array of 32 KiB
+_MOST_ROUTES = 65_535
 _HEADS = {None: 0, "softmax": 1, "log_softmax": 2}
 
 
@@ -25,28 +27,30 @@ def sources(plan: Plan, integers: IntegerNetwork | None) -> dict[str, str]:
         file.name: file.read_text(encoding="utf-8")
         for file in sorted((files(__package__) / "c").iterdir(), key=lambda file: file.name)
     }
-    made["umbel_plan.h"] = _plan_header(plan, integers)
     made["umbel_model.h"] = _model_header(plan, integers)
     levels = plan.placement.levels
     flags = [roles(level) for level in levels]
     slots = [level.touches for level in levels]
     for node, its_routes in enumerate(routes(plan)):
         name = "sink.c" if node == len(plan.nodes) else f"node_{node}.c"
+        if len(its_routes) > _MOST_ROUTES:
+            raise InputError(
+                f"{name} would receive {len(its_routes):,} runs of values, and the most is "
+                f"{_MOST_ROUTES:,}; raise --packet-size, or use --protocol owner"
+            )
         kept = [np.flatnonzero(each[node]) for each in slots]
         own_roles = np.concatenate([f[node, k] for f, k in zip(flags, kept, strict=True)])
         made[name] = "\n".join(_node(plan, integers, node, kept, own_roles, its_routes))
+    made["umbel_plan.h"] = _plan_header(plan, list(made.values()))
     return made
 
 
-def _plan_header(plan: Plan, integers: IntegerNetwork | None) -> str:
+def _plan_header(plan: Plan, other_files: list[str]) -> str:
     placement, sizes = plan.placement, plan.network.sizes
-    layers = integers.layers if integers else plan.network.layers
-    arrays: list[Any] = [*placement.assignment, placement.sensors, *(placement.owners or ())]
-    arrays += [array for layer in layers for array in (layer.weights, layer.bias)]
-    tag = network_tag(bytes([plan.packet_bytes]), *(array.tobytes() for array in arrays))
+    tag = network_tag(bytes([plan.packet_bytes]), *(text.encode() for text in other_files))
     every_node = " ".join(f"X({node})" for node in range(placement.nodes))
     return "/* What all the nodes of this plan share. */\n" + _defines(
-        UMBEL_INT8=int(integers is not None),
+        UMBEL_INT8=int(plan.precision == "int8"),
         UMBEL_TAG=f"0x{tag:04x}u",
         UMBEL_PACKET_BYTES=plan.packet_bytes,
         UMBEL_INPUTS=sizes[0],

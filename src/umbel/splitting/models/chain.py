@@ -11,6 +11,7 @@ from umbel.splitting.arrays import Floats
 from umbel.splitting.network import Head, Layer, Network, check_sizes
 
 _TOLERANCE = 1e-3
+_FAR = 1e4
 
 
 class Chain:
@@ -19,6 +20,7 @@ class Chain:
     def __init__(self, inputs: int) -> None:
         self.width = inputs
         self.classes: tuple[str, ...] = ()
+        self.remarks: list[str] = []
         self._layers: list[Layer] = []
         self._head: Head | None = None
         self._is_open = False
@@ -38,6 +40,11 @@ class Chain:
         bias = np.zeros(len(weights)) + bias
         if self._pending:
             (scale, shift), self._pending = self._pending, None
+            if (far := np.abs(shift).max()) > _FAR:
+                self.remarks.append(
+                    f"some inputs lie {far:.1g} times their spread from zero, so in 32-bit floats "
+                    "the nodes' answers can differ from the model's; subtract a constant first"
+                )
             weights, bias = weights * scale, bias + weights @ shift
         self._layers.append(Layer(weights, bias))
         self.width, self._is_open = len(weights), True
@@ -52,6 +59,20 @@ class Chain:
         else:
             before, offset = self._pending or (1.0, 0.0)
             self._pending = before * scale, offset * scale + shift
+
+    def arithmetic(self, kind: str, constant: Any, *, is_data_first: bool) -> bool:
+        """Fold in an "add", "sub", "mul" or "div" with a constant. Returns whether it can be."""
+        if kind == "add":
+            self.affine(shift=constant)
+        elif kind == "mul":
+            self.affine(constant)
+        elif kind == "sub":
+            self.affine(*((1, -constant) if is_data_first else (-1, constant)))
+        elif is_data_first and np.all(constant):
+            self.affine(1 / constant)
+        else:
+            return False
+        return True
 
     def normalise(self, mean: Any, variance: Any, scale: Any, shift: Any) -> None:
         """Batch normalisation, with the statistics that training left."""

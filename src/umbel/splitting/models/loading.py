@@ -16,13 +16,14 @@ from umbel.splitting.routes import NOBODY
 from umbel.units import format_bytes, whole_number
 
 MOST_FILE_BYTES = 200 * 10**6
+_ONLY_THE_NETWORK = "only the plan's network is taken, and not its nodes, sensors or precision"
 
 
 def load_network(model: Any, seed: int) -> tuple[Network, list[str]]:
     """The network in a file, a plan or an object, or a random one of these sizes; and remarks."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if isinstance(model, SplitPlan):
-        return open_plan(model).network, []
+        return open_plan(model).network, [_ONLY_THE_NETWORK]
     if isinstance(model, str | os.PathLike):
         return _read_file(Path(model).expanduser())
     if "torch" in libraries and hasattr(model, "modules"):
@@ -32,7 +33,7 @@ def load_network(model: Any, seed: int) -> tuple[Network, list[str]]:
     if "sklearn" in libraries:
         from umbel.splitting.models.sklearn_model import read_sklearn
 
-        return read_sklearn(model), []
+        return read_sklearn(model)
     if isinstance(model, Iterable) and libraries <= {"builtins", "numpy"}:
         return Network.random([whole_number(size, "a layer's size") for size in model], seed), []
     raise InputError(
@@ -81,7 +82,7 @@ def _around(document: dict[str, Any], nodes: int | None) -> Plan:
 
 def _read_file(file: Path) -> tuple[Network, list[str]]:
     if file.suffix.lower() == ".json":
-        return open_plan(file).network, []
+        return open_plan(file).network, [_ONLY_THE_NETWORK]
     if file.is_file() and file.stat().st_size > MOST_FILE_BYTES:
         raise InputError(f"{file} is over {format_bytes(MOST_FILE_BYTES)}; use a smaller network")
     require("split", "onnx")

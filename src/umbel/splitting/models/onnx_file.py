@@ -51,14 +51,14 @@ def read_onnx(file: Path) -> tuple[Network, list[str]]:
         ) from None
     try:
         reader = _Reader(model)
-        return reader.read(), reader.remarks
+        return reader.read(), reader.chain.remarks
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
 class _Reader:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.graph, self.remarks = model.graph, list[str]()
+        self.graph = model.graph
         _refuse_unknown(self.graph)
         opsets = {entry.domain: entry.version for entry in model.opset_import}
         self.source, self.values = _evaluate(self.graph, opsets)
@@ -137,15 +137,7 @@ class _Reader:
             raise _unsupported(node, "with these settings")
 
     def _arithmetic(self, node: onnx.NodeProto, constant: Any, is_data_first: bool) -> None:
-        if node.op_type == "Add":
-            self.chain.affine(shift=constant)
-        elif node.op_type == "Mul":
-            self.chain.affine(constant)
-        elif node.op_type == "Sub":
-            self.chain.affine(*((1, -constant) if is_data_first else (-1, constant)))
-        elif is_data_first and constant.all():
-            self.chain.affine(1 / constant)
-        else:
+        if not self.chain.arithmetic(node.op_type.lower(), constant, is_data_first=is_data_first):
             raise _unsupported(node, "by the data, or by zero")
 
     def _by_neuron(self, constant: Any, node: onnx.NodeProto) -> Any:
@@ -166,14 +158,16 @@ class _Reader:
 
     def _only_labels(self, tensor: str) -> bool:
         return all(
-            node.op_type in _LABELLING | _RESHAPES and self._only_labels(node.output[0])
+            node.op_type in _LABELLING | _RESHAPES
+            and (node.op_type, node.input[0]) != ("ArrayFeatureExtractor", tensor)
+            and self._only_labels(node.output[0])
             for node in self.users.get(tensor, [])
         )
 
     def _read_labels(self, tensor: str) -> None:
         if tensor in self.users:
             kept = "the second class's probability" if self.chain.width == 1 else "the scores"
-            self.remarks.append(f"the model goes on to name the class; the nodes give {kept}")
+            self.chain.remarks.append(f"the model goes on to name the class; the nodes give {kept}")
         for node in self.graph.node:
             if node.op_type == "ArrayFeatureExtractor" and node.input[0] not in self.varying:
                 self.chain.classes = tuple(map(class_name, self.values[node.input[0]].ravel()))
@@ -215,8 +209,10 @@ def _evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict
         for node in (node for node in graph.node if node.op_type != "ZipMap"):
             doing = f'{node.op_type} "{node.name}"'
             feeds = {name: values[name] for name in node.input if name}
+            # Before opset 14, the evaluator mixes the batch's own statistics in.
+            versions = opsets | {"": 15} if node.op_type == "BatchNormalization" else opsets
             with np.errstate(all="ignore"):
-                results: Any = ReferenceEvaluator(_alone(node), opsets=opsets).run(None, feeds)
+                results: Any = ReferenceEvaluator(_alone(node), opsets=versions).run(None, feeds)
             values.update(zip(node.output, results, strict=False))
     except Exception as error:  # the evaluator raises whatever numpy does
         cause = str(error.__cause__ or error).partition("\n")[0][:200]

@@ -16,8 +16,8 @@ from umbel.splitting.network import Network
 _SCALERS = (StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler)
 
 
-def read_sklearn(model: Any) -> Network:
-    """Scalers are folded into the first layer."""
+def read_sklearn(model: Any) -> tuple[Network, list[str]]:
+    """The network, with the scalers folded into its first layer, and remarks."""
     steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
     *scalers, last = [step for step in steps if step not in (None, "passthrough")]
     for step in (*scalers, last):
@@ -37,9 +37,9 @@ def read_sklearn(model: Any) -> Network:
             chain.affine(at_one - at_zero, at_zero)
         _add_layers(chain, last)
         if isinstance(last, MLPRegressor):
-            return chain.network(probe, model.predict(probe))
+            return chain.network(probe, model.predict(probe)), chain.remarks
         chain.classes = tuple(map(class_name, last.classes_))
-        return chain.network(probe, model.predict_proba(probe)[:, -chain.width :])
+        return chain.network(probe, model.predict_proba(probe)[:, -chain.width :]), chain.remarks
 
 
 def _add_layers(chain: Chain, model: Any) -> None:

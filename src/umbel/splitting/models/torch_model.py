@@ -14,12 +14,16 @@ from umbel.splitting.network import Network
 
 # A module, a function and a method of one name do the same, so names are compared in one spelling.
 _ACTIVATIONS = {name.replace("_", ""): name for name in FORMS}
-_RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous", "dropout", "float"}
-_SHAPES = {"size", "getattr"}
+_RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous", "float"}
+_RESHAPES |= {"dropout", "dropout1d", "alphadropout"}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "div": "div"}
+_SHAPES = {"size", "shape", "ndim", "dtype", "device"}
 
 
 def read_torch(module: nn.Module) -> Network:
     """The module as it computes after `eval()`. It is left as it was."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("the module is TorchScript; give the plain module, or export it to ONNX")
     modes = [(part, part.training) for part in module.modules()]
     try:
         with torch.no_grad():
@@ -30,12 +34,22 @@ def read_torch(module: nn.Module) -> Network:
 
 
 def _read(module: nn.Module) -> Network:
+    for each in module.modules():
+        hooks = (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
+        if any(
+            not str(getattr(hook, "__module__", "")).startswith("torch.nn.utils") for hook in hooks
+        ):
+            raise InputError(f"{type(each).__name__} has a hook, which no node can run; remove it")
     steps = _steps(module)
     first = next((part for _, part, _ in steps if isinstance(part, nn.Linear)), None)
     for name, part, _ in steps:
-        if _key(name) not in {*_ACTIVATIONS, *_RESHAPES, "softmax", "logsoftmax"} and not (
-            isinstance(part, nn.Linear | nn.BatchNorm1d)
-        ):
+        if _key(name) not in {
+            *_ACTIVATIONS,
+            *_RESHAPES,
+            *_ARITHMETIC,
+            "softmax",
+            "logsoftmax",
+        } and not (isinstance(part, nn.Linear | nn.BatchNorm1d)):
             raise _unsupported(name)
     if first is None:
         raise InputError("the module has no Linear layer")
@@ -87,11 +101,17 @@ def _apply(chain: Chain, name: str, part: Any, settings: dict[str, Any]) -> None
         chain.activate(Activation(_ACTIVATIONS[key], float(alpha)))
     elif key in ("softmax", "logsoftmax"):
         chain.end_with("softmax" if key == "softmax" else "log_softmax")
+    elif key in _ARITHMETIC and "constant" in settings:
+        if not chain.arithmetic(_ARITHMETIC[key], **settings):
+            raise _unsupported("division by the data, or by zero")
     elif key not in _RESHAPES:
         raise _unsupported(f"{name} with these settings")
 
 
 def _settings(node: fx.Node) -> dict[str, Any]:
+    constants = [argument for argument in node.args if isinstance(argument, int | float)]
+    if _key(_name(node)) in _ARITHMETIC and len(constants) == 1 and not node.kwargs:
+        return {"constant": constants[0], "is_data_first": isinstance(node.args[0], fx.Node)}
     if _key(_name(node)) in ("leakyrelu", "elu") and callable(node.target):
         named = normalize_function(node.target, node.args, node.kwargs, None, None, True)
         return dict(named.kwargs if named else node.kwargs)
@@ -101,6 +121,8 @@ def _settings(node: fx.Node) -> dict[str, Any]:
 def _name(node: fx.Node) -> str:
     if node.target is operator.getitem:
         return "indexing"
+    if node.target is getattr:
+        return str(node.args[1])
     return str(getattr(node.target, "__name__", node.target)) if node.op != "call_module" else ""
 
 

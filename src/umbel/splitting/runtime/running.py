@@ -60,16 +60,25 @@ def run(
         MoteTraffic(name=name, **asdict(report.tally))
         for name, report in zip(names, reports, strict=True)
     )
+    remarks, accuracy = list(examples.remarks), examples.accuracy(outputs)
+    if plan.precision == "int8":
+        remarks.append("these motes compute in floats; umbel split export measures int8's error")
+    if (
+        (before := examples.accuracy(plan.network(examples.inputs)))
+        and epochs
+        and before > (accuracy or 0)
+    ):
+        remarks.append(f"training has lowered the accuracy, from {before:.1%}; try a lower --rate")
     return SplitRun(
         outputs=outputs,
         largest_error=float(np.abs(outputs - whole(examples.inputs)).max()),
-        accuracy=examples.accuracy(outputs),
+        accuracy=accuracy,
         losses=tuple(losses),
         passes=(epochs + 1) * len(examples),
         motes=tuple(motes),
         sink=sink,
         plan=replace(plan, network=trained).summary(),
-        remarks=examples.remarks,
+        remarks=tuple(remarks),
     )
 
 

@@ -9,7 +9,7 @@ from umbel.splitting.routes import Placement
 from umbel.splitting.search.baselines import BASELINES
 from umbel.splitting.search.bound import lower_bound
 from umbel.splitting.search.problem import Budget, Problem
-from umbel.splitting.search.tiling import tilings
+from umbel.splitting.search.tiling import LEAST_SECONDS, tilings
 
 LAYOUTS = ("best", "tiling", *BASELINES, "swap")
 
@@ -64,7 +64,9 @@ def search(
         budget.keep(1 / 3)  # in case that call had to compile
         starts = [swap_search(problem, budget, seed)]
     else:
-        starts = tilings(problem, budget.seconds_left / 2)
+        starts = tilings(
+            problem, max(budget.seconds_left / 2, 0 if until_it_fits else LEAST_SECONDS)
+        )
     found = Found(problem, starts[0], bound)
     if start:
         found.offer(start)

@@ -17,9 +17,8 @@ from umbel.splitting.search.problem import Budget, Problem, choose_owners
 
 _KEPT_A_CUT = 3
 _FINALISTS = 6
-_LEAST_SECONDS = (
-    1.0  # most searches end well before, and annealing cannot make up for one cut short
-)
+LEAST_SECONDS = 1.0
+"""Most tilings end well before, and annealing cannot make up for one that is cut short."""
 
 
 class _Path(NamedTuple):
@@ -39,7 +38,7 @@ class _Path(NamedTuple):
 @on_one_thread()
 def tilings(problem: Problem, seconds: float = math.inf) -> list[Placement]:
     """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
-    budget = Budget(max(seconds, _LEAST_SECONDS))
+    budget = Budget(seconds)
     masks = [problem.masks[0] & (problem.pinned == NOBODY), *problem.masks[1:]]
     counts = np.array([mask.sum() for mask in masks])
     shares = _shares(problem, int(counts.sum()))

@@ -56,6 +56,8 @@ def semantic_split(
     methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
     if method is not None:
         methods = [checks.one_of(method, METHODS, "--method")]
+    if values is not None and method is not None and methods[0] in ("prune", "collapse"):
+        raise InputError(f"--values has no use with --method {methods[0]}; leave it out")
     if values is None:
         values = [min(len(names) * factor, len(tied)) for factor in (1, 2, 4)]
     shares = [sparsity] if isinstance(sparsity, float | int | str) else sparsity

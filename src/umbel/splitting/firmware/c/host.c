@@ -2,7 +2,7 @@
  *
  *   ./host [LOSS] [trace] < inputs
  *
- * Reads each example's inputs as plain numbers, and prints its outputs, or "lost". Each node misses
+ * Reads each example's inputs from a line, and prints its outputs, or "lost". Each node misses
  * the share LOSS of the packets. "trace" prints each packet on standard error, in hexadecimal. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -75,25 +75,37 @@ uint8_t umbel_radio_receive(uint8_t *packet) {
     return air[next].length;
 }
 
-/* Returns how many inputs it could read. */
-static int read_example(void) {
+/* The next character that separates no numbers. It stays to be read. */
+static int peek(void) {
+    int next;
+    do next = getchar();
+    while (next == ' ' || next == '\t' || next == ',' || next == ';' || next == '\r');
+    return ungetc(next, stdin);
+}
+
+/* Reads the next line that is not blank. Ends the program if that is no example. */
+static bool read_example(void) {
     static const uint8_t sensor_of[] = UMBEL_SENSOR_OF_INPUT;
+    static long line = 1;
     int counts[SINK + 1] = {0};
-    for (uint16_t input = 0; input < UMBEL_INPUTS; input++) {
-        float reading;
-        if (scanf("%f%*[,;]", &reading) != 1) return input;
+    uint16_t input = 0;
+    float reading;
+    for (; peek() == '\n'; line++) getchar();
+    if (peek() == EOF) return false;
+    for (; input < UMBEL_INPUTS && peek() != '\n' && scanf("%f", &reading) == 1; input++)
         sensed[sensor_of[input]][counts[sensor_of[input]]++] = umbel_encode(input, reading);
-    }
-    return UMBEL_INPUTS;
+    if (input == UMBEL_INPUTS && (peek() == '\n' || peek() == EOF)) return true;
+    fprintf(stderr, "line %ld must have just the %d inputs, as numbers\n", line, UMBEL_INPUTS);
+    exit(2);
 }
 
 int main(int count, char **arguments) {
     static umbel_value values[UMBEL_OUTPUTS];
     static float outputs[UMBEL_OUTPUTS];
-    int status = 0, inputs;
-    loss = count > 1 ? atof(arguments[1]) : 0;
+    int status = 0;
+    loss = count > 1 ? atof(arguments[1]) / (strchr(arguments[1], '%') ? 100 : 1) : 0;
     is_traced = count > 1 && strcmp(arguments[count - 1], "trace") == 0;
-    for (uint16_t round = 1; (inputs = read_example()) == UMBEL_INPUTS; round++) {
+    for (uint16_t round = 1; read_example(); round++) {
         if (!umbel_infer(round, sensed[SINK], values, PERIODS)) {
             puts("lost");
             status = 1;
@@ -103,7 +115,5 @@ int main(int count, char **arguments) {
         for (int i = 0; i < UMBEL_OUTPUTS; i++)
             printf("%.9g%c", (double)outputs[i], i + 1 < UMBEL_OUTPUTS ? ' ' : '\n');
     }
-    if (inputs == 0 && feof(stdin)) return status;
-    fprintf(stderr, "an example ends after %d numbers; each needs %d\n", inputs, UMBEL_INPUTS);
-    return 2;
+    return status;
 }

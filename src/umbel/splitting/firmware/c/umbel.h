@@ -34,8 +34,9 @@ void umbel_poll(const umbel_value *sensed);
  * Returns false, and leaves `outputs` alone, if packets are still missing after `periods` retry
  * periods.
  *
- * `round` must be higher than last time, by less than 32768, and may wrap around. A node ignores an
- * older round and repeats its answers to the same one, so a sink that restarts must count on. */
+ * `round` must be one higher than last time, and may wrap around. A node repeats its answers to the
+ * last round that it took part in. So a sink that restarts must count on, and a node that has been
+ * out of range for 65,536 rounds must be reset. */
 bool umbel_infer(uint16_t round, const umbel_value *inputs, umbel_value *outputs, uint16_t periods);
 
 #endif

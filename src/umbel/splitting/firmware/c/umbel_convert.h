@@ -7,12 +7,27 @@
 #include "umbel.h"
 #include "umbel_model.h"
 
-/* The value for a reading of input number `input`. Its tables take 8 bytes for each input, in RAM
- * on an AVR; a sensor with little to spare can copy its own few entries from umbel_model.h. */
+#if !defined __AVR__
+#define UMBEL_IN_FLASH
+#define UMBEL_ENTRY(table, index) (table)[index]
+#else
+#include <avr/pgmspace.h>
+#define UMBEL_IN_FLASH PROGMEM
+#ifdef RAMPZ /* flash goes beyond 64 KiB */
+#define UMBEL_ENTRY(table, index) \
+    (__extension__ pgm_read_float_far(pgm_get_far_address(table) + (index) * sizeof(float)))
+#else
+#define UMBEL_ENTRY(table, index) pgm_read_float(&(table)[index])
+#endif
+#endif
+
+/* The value for a reading of input number `input`. For int8, its tables take 8 bytes of flash for
+ * each input of the network, beyond what the plan counts. */
 static inline umbel_value umbel_encode(uint16_t input, float reading) {
 #if UMBEL_INT8
-    static const float offsets[] = UMBEL_INPUT_OFFSETS, scales[] = UMBEL_INPUT_SCALES;
-    float steps = (reading - offsets[input]) / scales[input];
+    static const float offsets[] UMBEL_IN_FLASH = UMBEL_INPUT_OFFSETS;
+    static const float scales[] UMBEL_IN_FLASH = UMBEL_INPUT_SCALES;
+    float steps = (reading - UMBEL_ENTRY(offsets, input)) / UMBEL_ENTRY(scales, input);
     return (int8_t)floorf((steps > 127 ? 127 : steps > -128 ? steps : -128) + 0.5f);
 #else
     (void)input;

@@ -4,7 +4,7 @@
  * (2), and then values. All are little-endian. The kind is a stage, START, or ASK plus a stage. */
 
 enum { TAG = 0, ROUND = 2, SENDER = 4, KIND = 5, PART = 6, BODY = 8 };
-enum { START = 0x7c, ASK = 0x80, ASK_BYTES = 3, STAGES = 2 * UMBEL_LEVELS };
+enum { START = 0x7c, ASK = 0x80, ASK_BYTES = 3, MOST_MISSED = 64, STAGES = 2 * UMBEL_LEVELS };
 #define EVERY_PART 0xffffu
 
 static umbel_value values[SLOTS + 1];
@@ -252,9 +252,11 @@ static bool listen(const umbel_value *sensed) {
     }
     if (length < BODY || get_word(incoming + TAG) != UMBEL_TAG) return true;
     uint16_t round = get_word(incoming + ROUND), ahead = (uint16_t)(round - now.round);
-    if (NODE != UMBEL_NODES && (!now.has_begun || (ahead && ahead < 0x8000u))) begin(round, sensed);
+    /* The sink's word holds however long a node was away. A peer's may be stale. */
+    bool is_new = !now.has_begun || (ahead && (incoming[KIND] == START || ahead <= MOST_MISSED));
+    if (NODE != UMBEL_NODES && is_new) begin(round, sensed);
     if (round != now.round) return true;
-    if (incoming[KIND] < STAGES) take_values(length);
+    if (ROUTES != 0 && incoming[KIND] < STAGES) take_values(length);
     if (incoming[KIND] >= ASK) send_again(length);
     advance();
     return true;
