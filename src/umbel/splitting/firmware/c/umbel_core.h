@@ -171,12 +171,15 @@ static void finish(uint8_t number) {
 
 /* Receiving */
 
+/* Signed, so that no compiler warns of the comparison where there are no routes. */
+static bool is_route(int32_t index) { return index < ROUTES; }
+
 static bool is_heard(uint16_t route) { return heard[route / 8] >> route % 8 & 1; }
 
 static bool is_waiting(void) {
     struct route route;
-    while (now.next_route != ROUTES && is_heard(now.next_route)) now.next_route++;
-    if (now.next_route == ROUTES) return false;
+    while (is_route(now.next_route) && is_heard(now.next_route)) now.next_route++;
+    if (!is_route(now.next_route)) return false;
     LOAD(route, routes, now.next_route);
     return route.stage == now.stage;
 }
@@ -202,7 +205,7 @@ static void begin(uint16_t round, const umbel_value *sensed) {
 
 static void take_values(uint8_t length) {
     uint8_t stage = incoming[KIND], width = width_of(stage);
-    for (uint16_t index = now.next_route; index != ROUTES; index++) {
+    for (uint16_t index = now.next_route; is_route(index); index++) {
         struct route route;
         LOAD(route, routes, index);
         if (route.stage > stage) break;
@@ -232,7 +235,7 @@ static void send_again(uint8_t length) {
 static void ask_again(void) {
     uint32_t last = UINT32_MAX;
     open_packets((uint8_t)(ASK + now.stage), EVERY_PART);
-    for (uint16_t index = now.next_route; index != ROUTES; index++) {
+    for (uint16_t index = now.next_route; is_route(index); index++) {
         struct route route;
         LOAD(route, routes, index);
         if (route.stage != now.stage) break;
@@ -256,7 +259,7 @@ static bool listen(const umbel_value *sensed) {
     bool is_new = !now.has_begun || (ahead && (incoming[KIND] == START || ahead <= MOST_MISSED));
     if (NODE != UMBEL_NODES && is_new) begin(round, sensed);
     if (round != now.round) return true;
-    if (ROUTES != 0 && incoming[KIND] < STAGES) take_values(length);
+    if (incoming[KIND] < STAGES) take_values(length);
     if (incoming[KIND] >= ASK) send_again(length);
     advance();
     return true;
