@@ -218,7 +218,7 @@ static void take_values(uint8_t length) {
         for (; route.length; route.length--, route.place++, route.slot++) {
             umbel_sum number = get_number(incoming + BODY + route.place * width, width);
             if (stage % 2) values[route.slot] = (umbel_value)number;
-            else sums[route.slot - INPUT_SLOTS] += number;
+            else if (route.slot + 1 > INPUT_SLOTS) sums[route.slot - INPUT_SLOTS] += number;
         }
     }
 }
