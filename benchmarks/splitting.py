@@ -1,7 +1,6 @@
 """`umbel split` against its plain layouts, at a million weights, and on digits."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -27,6 +26,13 @@ _CASES = [
 ]
 _VALUES = (4, 8, 16, 24)
 _SPLITS = 5
+# A child's ru_maxrss starts at its parent's, so the command reports its own peak.
+_MEASURED = """
+import atexit, sys
+from umbel.cli.main import main
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
+main()
+"""
 
 
 def splitting(data: Path) -> Table:
@@ -73,10 +79,10 @@ def semantic(data: Path) -> Table:
 
 def _command(sizes: list[int], nodes: int) -> tuple[Any, float, int]:
     layers = ",".join(map(str, sizes))
-    command = ["umbel", "split", "plan", "--layers", layers, "--nodes", str(nodes), "--json"]
+    command = ["split", "plan", "--layers", layers, "--nodes", str(nodes), "--json"]
     began = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return json.loads(printed), time.perf_counter() - began, usage.ru_maxrss * 1024
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED, *command], capture_output=True, text=True, check=True
+    )
+    peak_kibibytes = int(done.stderr.partition("VmHWM:")[2].split()[0])
+    return json.loads(done.stdout), time.perf_counter() - began, peak_kibibytes * 1024
