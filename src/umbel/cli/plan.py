@@ -57,7 +57,7 @@ def plan_command(
     unit: Annotated[Text, text_option("ms|s", "The unit of a latency matrix.")] = None,
     data: Annotated[Text, text_option("FILE", "Measure CoCoA's rounds on these examples.")] = None,
     pilot_rounds: Annotated[
-        int | None, text_option("N", "The most for a pilot on them.", "50")
+        int | None, text_option("N", "For a pilot; more if it stalls.", "50")
     ] = None,
     label: Label = None,
     drop: Drop = None,

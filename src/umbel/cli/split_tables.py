@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from umbel.cli.fleet_tables import WIDEST, add_row, new_table
-from umbel.cli.text import printable
+from umbel.cli.fleet_tables import WIDEST, add_row, new_table, say
 from umbel.splitting.results import (
     FireAlarm,
     Firmware,
@@ -185,7 +183,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def _show(title: str, *parts: Table | str) -> None:
     console = Console(highlight=False, width=WIDEST)
-    console.print(Text(printable(title), "bold"))
+    say(console, title, "bold")
     for part in parts:
         console.print()
-        console.print(Text(printable(part)) if isinstance(part, str) else part)
+        if isinstance(part, str):
+            say(console, part)
+        else:
+            console.print(part)

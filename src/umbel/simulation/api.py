@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
 DEFAULT_SHARE_OF_MEMORY = 0.9
+NEEDLESS_EXAMPLE_TIME = (
+    "--example-time has no use, since the fleet gives each device's compute time"
+)
 
 
 def simulate(
@@ -149,9 +152,7 @@ def simulate(
         profiles=None if profiles is None else RunFolder.open(Path(profiles).expanduser()).path,
         verbose=verbose,
         fleet=devices,
-        example_time=None
-        if example_time is None
-        else parse_seconds(example_time, "--example-time", allow_zero=True),
+        example_time=parse_example_time(example_time),
         rules=rules,
         checkpoints=checkpoints,
         resume=resume,
@@ -180,6 +181,11 @@ def refuse_windows() -> None:
     """A simulation forks."""
     if sys.platform == "win32":
         raise InputError("umbel simulate needs Linux or macOS; on Windows, run it in WSL 2")
+
+
+def parse_example_time(given: float | str | None) -> float | None:
+    """None leaves it to a calibration."""
+    return None if given is None else parse_seconds(given, "--example-time", allow_zero=True)
 
 
 def clients_and_fleet(
@@ -214,9 +220,7 @@ def _refuse_conflicts(settings: Settings, *, has_out: bool, force: bool) -> None
         "with --no-profiling, this machine's speed is not measured; give --example-time": (
             calibrates and not settings.profiling and settings.example_time is None
         ),
-        "--example-time has no use, since the fleet gives each device's compute time": (
-            not calibrates and settings.example_time is not None
-        ),
+        NEEDLESS_EXAMPLE_TIME: (not calibrates and settings.example_time is not None),
     }
     for message, applies in conflicts.items():
         if applies:

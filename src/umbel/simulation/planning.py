@@ -10,9 +10,15 @@ from umbel.planning.results import MOST_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MOST_DEVICES
 from umbel.planning.target import read_target
 from umbel.rounds.rules import read_rules
-from umbel.simulation.api import DEFAULT_SHARE_OF_MEMORY, clients_and_fleet, refuse_windows
+from umbel.simulation.api import (
+    DEFAULT_SHARE_OF_MEMORY,
+    NEEDLESS_EXAMPLE_TIME,
+    clients_and_fleet,
+    parse_example_time,
+    refuse_windows,
+)
 from umbel.simulation.settings import Settings
-from umbel.units import format_seconds, parse_count, parse_seconds, whole_number
+from umbel.units import format_seconds, parse_count, whole_number
 
 _SURELY_ONLINE = 3  # deviations below the mean number of clients that are online
 
@@ -74,16 +80,12 @@ def plan_app(
         cores=usable_cores(),
         memory_bytes=int(usable_memory_bytes() * DEFAULT_SHARE_OF_MEMORY),
         fleet=devices,
-        example_time=None
-        if example_time is None
-        else parse_seconds(example_time, "--example-time", allow_zero=True),
+        example_time=parse_example_time(example_time),
         rules=rules,
         checkpoints=False,
     )
     if example_time is not None and not devices.needs_calibration:
-        raise InputError(
-            "--example-time has no use, since the fleet gives each device's compute time"
-        )
+        raise InputError(NEEDLESS_EXAMPLE_TIME)
     runner = AppPilots(settings, goal)
 
     def run(count: int, seed: int, most_seconds: float) -> Pilot:
