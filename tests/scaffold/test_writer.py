@@ -20,7 +20,7 @@ def test_template_learns_the_digits(template):
     assert not any(r.failed or r.failed_evaluations for r in result.rounds)
 
 
-@pytest.mark.parametrize("template", ["numpy", "pytorch", "cocoa"])
+@pytest.mark.parametrize("template", ["numpy", "pytorch", "batched", "cocoa"])
 def test_template_is_a_typed_app_that_flower_accepts(template):
     app = umbel.new("my-app", template)
     config, _ = load_and_validate(app / "pyproject.toml")
@@ -54,7 +54,9 @@ def test_folder_with_files_is_left_alone():
 def test_unknown_template_exits_2_and_lists_the_known():
     finished = run_umbel("new", "app", "--template", "keras")
     assert finished.returncode == 2
-    assert finished.stderr == 'error: --template is "keras"; choose cocoa, numpy or pytorch\n'
+    assert (
+        finished.stderr == 'error: --template is "keras"; choose batched, cocoa, numpy or pytorch\n'
+    )
 
 
 def test_wheel_runs_the_main_job_outside_the_checkout(tmp_path):

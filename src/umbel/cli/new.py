@@ -14,7 +14,7 @@ from umbel.scaffold.writer import new
 def new_command(
     directory: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
     template: Annotated[
-        str, typer.Option(metavar="NAME", help="numpy, pytorch or cocoa.")
+        str, typer.Option(metavar="NAME", help="numpy, pytorch, batched or cocoa.")
     ] = "numpy",
 ) -> None:
     """Write a working Flower app to start from.

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from umbel.batched import train
+from umbel.batched.stacking import likeness, train_together
+from umbel.batched.training import Lesson, train_plainly
+
+
+def loss_of(weights, x, y):
+    return torch.nn.functional.cross_entropy(torch.tanh(x @ weights["a"]) @ weights["b"], y)
+
+
+def step(weights, batch, rate):
+    gradients, loss = torch.func.grad_and_value(loss_of)(weights, *batch)
+    return {name: weights[name] - rate * gradients[name] for name in weights}, loss
+
+
+def lesson(examples, epochs=1, rate=0.1):
+    source = torch.Generator().manual_seed(examples)
+    weights = {"a": torch.randn(6, 9, generator=source), "b": torch.randn(9, 3, generator=source)}
+    x, y = torch.randn(examples, 6, generator=source), torch.arange(examples) % 3
+    return Lesson(
+        step, weights, [*zip(x.split(4), y.split(4), strict=True)] * epochs, {"rate": rate}
+    )
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 15), st.integers(1, 3)), min_size=1, max_size=7))
+def test_unequal_clients_each_get_what_they_would_alone(sizes):
+    lessons = [lesson(*size) for size in sizes]
+    for own, together in zip(lessons, train_together(lessons), strict=True):
+        torch.testing.assert_close(together, train_plainly(own), rtol=0, atol=1e-5)
+        torch.testing.assert_close(together, train_together([own])[0], rtol=0, atol=0)
+
+
+def test_only_equal_settings_are_joined():
+    assert likeness(lesson(3)) == likeness(lesson(9))
+    assert likeness(lesson(3)) != likeness(lesson(3, rate=0.2))
+
+
+def test_given_weights_are_left_alone_even_by_a_step_in_place():
+    weights = {"w": torch.zeros(2)}
+    trained, losses = train(
+        lambda w, b: ({"w": w["w"].add_(b[0])}, 1.0), weights, [[torch.ones(2)]] * 3
+    )
+    assert (trained["w"].tolist(), losses.tolist()) == ([3, 3], [1, 1, 1])
+    assert weights["w"].tolist() == [0, 0]
+
+
+def test_client_without_batches_keeps_its_weights():
+    trained, losses = train(step, {"w": torch.ones(1)}, [])
+    assert (trained["w"].item(), len(losses)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((step, {"w": [1]}, []), 'weight "w" is a list'),
+        ((step, {}, [{"x": torch.ones(1)}]), "a batch is a dict"),
+        ((step, {}, [(1, 2)]), "a part of a batch is a"),
+        ((lambda weights, batch: weights, {}, [()]), "must return the new weights"),
+    ],
+)
+def test_misuse_is_named(arguments, words):
+    with pytest.raises(TypeError, match=words):
+        train(*arguments)
