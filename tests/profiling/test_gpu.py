@@ -9,6 +9,7 @@ import pynvml
 import pytest
 
 from tests.apps import wait_until
+from umbel.profiling.cards import visible_cards
 from umbel.profiling.gpu import GpuMonitor, GpuUse
 from umbel.profiling.monitor import Monitor
 
@@ -43,10 +44,15 @@ def gpus(monkeypatch):
         "nvmlInit": lambda: None,
         "nvmlDeviceGetCount": gpus.__len__,
         "nvmlDeviceGetHandleByIndex": gpus.__getitem__,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: gpus[0],
+        "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpus.index(gpu)}f3",
+        "nvmlDeviceGetName": lambda gpu: "Tesla T4",
+        "nvmlDeviceGetMemoryInfo": lambda gpu: pynvml.c_nvmlMemory_t(16_000),
         "nvmlDeviceGetComputeRunningProcesses": Gpu.processes,
         "nvmlDeviceGetProcessUtilization": Gpu.utilization,
     }.items():
         monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return gpus
 
 
@@ -78,12 +84,33 @@ def test_allocator_answers_where_nvml_cannot_see_the_process(gpus, monkeypatch):
         device_count=lambda: 1,
         reset_peak_memory_stats=lambda index: peaks.__setitem__(index, 0),
         max_memory_reserved=peaks.__getitem__,
+        max_memory_allocated=peaks.__getitem__,
+        memory_reserved=lambda index: 0,
+        memory_allocated=lambda index: 0,
     )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
     monitor = GpuMonitor.detect()
     monitor.start()
     peaks[0] = max(peaks[0], 2000)
     assert monitor.stop(1.0).peak_vram_bytes == 2000
+
+
+@pytest.mark.parametrize(
+    ("variable", "uuids"),
+    [
+        ("", []),
+        ("-1", []),
+        ("1, 0", ["GPU-1f3", "GPU-0f3"]),
+        ("1,-1,0", ["GPU-1f3"]),
+        ("GPU-1", ["GPU-1f3"]),
+        ("GPU-", []),
+        ("0,0", []),
+        ("MIG-5a", ["GPU-0f3"]),
+    ],
+)
+def test_visible_devices_are_read_as_cuda_reads_them(gpus, monkeypatch, variable, uuids):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    assert [card.uuid for card in visible_cards()] == uuids
 
 
 def test_machine_without_a_driver_has_no_monitor(monkeypatch):

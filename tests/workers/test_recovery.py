@@ -45,3 +45,10 @@ def test_apps_own_failures_are_final(cause):
 )
 def test_leak_is_judged_against_the_warm_size_and_the_budget(grown, regrown, warm, share, leaks):
     assert has_leaked(grown * MB, regrown * MB, warm * MB, share * MB) is leaks
+
+
+def test_lack_of_vram_gets_a_try_with_twice_as_much_and_then_one_alone():
+    second = second_chance(JOB, "vram", vram_bytes=100)
+    third = second_chance(second, "vram", vram_bytes=200)
+    assert (second.least_vram_bytes, second.alone, third.alone) == (200, False, True)
+    assert second_chance(third, "vram", vram_bytes=900) is None

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.units import MB
-from umbel.workers.scheduler import Capacity, Job, Scheduler
+from umbel.workers.capacity import Capacity
+from umbel.workers.scheduler import Job, Offer, Scheduler
 
 
 def call(seconds=1.0, megabytes=0, load=1.0):
@@ -37,7 +38,7 @@ class Machine:
     def start(self):
         """The first client of each batch that starts now."""
         started = []
-        while batch := self.scheduler.admit(self.free(), self.whole.memory_bytes):
+        while batch := self.scheduler.admit(Offer(self.free(), self.whole, not self.running)):
             started.append(batch.jobs[0].client)
             self.running[started[-1]] = batch
         return started

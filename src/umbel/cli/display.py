@@ -53,9 +53,12 @@ class Display(Observer):
 
     def started(self, start: Start) -> None:
         """Say what runs, and on what."""
+        gpus = f", {format_count(start.gpus, 'GPU')}" * bool(start.gpus)
+        machines = f", in {start.machines:,} machines" * (start.machines > 1)
         self.say(
             f"Simulating {start.app} with {format_count(start.clients, 'client')} on "
-            f"{format_count(start.cores, 'core')} and {format_bytes(start.memory_bytes)}",
+            f"{format_count(start.cores, 'core')}{gpus} and {format_bytes(start.memory_bytes)}"
+            f"{machines}",
             "bold",
         )
         self._bar.update(self._task, description="starting")

@@ -36,6 +36,25 @@ def simulate_command(
         str | None,
         Option(metavar="SIZE", help="Memory to set aside for a client.  [default: as measured]"),
     ] = None,
+    vram: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most to take of each GPU.  [default: what is free]"),
+    ] = None,
+    client_vram: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="VRAM to set aside for a client.  [default: as measured]"),
+    ] = None,
+    backend: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Where clients run: local or ray.  [default: local]"),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="A Ray head, or auto.  [default: a private cluster]"),
+    ] = None,
+    no_batching: Annotated[
+        bool, Option("--no-batching", help="Train the clients of a batched app one by one.")
+    ] = False,
     profiles: Annotated[
         Path | None, Option(metavar="RUN", help="Start from what an earlier run measured.")
     ] = None,
@@ -85,6 +104,7 @@ def simulate_command(
       umbel simulate my-app --clients 1000 --run-config 'rounds=5' --memory 3GB
       umbel simulate my-app --fleet phones --select utility --deadline auto
       umbel simulate my-app --clients 100 --out night --resume
+      umbel simulate my-app --clients 10000 --backend ray --ray-address auto
     """
     # Rich is slow to import.
     from umbel.cli.display import Display
@@ -101,6 +121,11 @@ def simulate_command(
             threads=threads,
             client_cpus=client_cpus,
             client_memory=client_memory,
+            vram=vram,
+            client_vram=client_vram,
+            backend=backend,
+            ray_address=ray_address,
+            batching=not no_batching,
             profiling=not no_profiling,
             profiles=profiles,
             out=out,

@@ -1,5 +1,6 @@
 """One call of a ClientApp, and the reply that the server gets for it."""
 
+import re
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,11 +20,17 @@ _ERROR_CODES: dict[Cause, int] = {
     "raised": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
     "crashed": ErrorCode.CLIENT_APP_CRASHED,
     "memory": ErrorCode.CLIENT_APP_CRASHED,
+    "vram": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
     "timeout": ErrorCode.MESSAGE_UNAVAILABLE,
     "dropout": ErrorCode.NODE_UNAVAILABLE,
     "screened": ErrorCode.UNKNOWN,
     "error": ErrorCode.UNKNOWN,
 }
+_OUT_OF_VRAM = re.compile(
+    r"CUDA (error: )?out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"  # PyTorch
+    r"|OOM when allocating.*GPU|RESOURCE_EXHAUSTED: Out of memory"  # TensorFlow and JAX
+    r"|cupy\S*OutOfMemoryError"
+)
 
 
 class NodeState(NamedTuple):
@@ -154,14 +161,20 @@ def _message(
     return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
 
 
+def _cause(error: BaseException, text: str) -> Cause:
+    if _OUT_OF_VRAM.search(text):
+        return "vram"
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    is_memory = isinstance(error, MemoryError) or "can't allocate memory" in text
+    return "memory" if is_memory else "raised"
+
+
 def _fault(client: int, error: BaseException) -> Fault:
     name = type(error).__name__
     lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     text = traceback.format_exception_only(error)[0].strip()
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    out_of_memory = isinstance(error, MemoryError) or "can't allocate memory" in text
     return Fault(
-        cause="memory" if out_of_memory else "raised",
+        cause=_cause(error, text),
         reason=f"client {client} raised {text}",
         traceback=app_traceback(error),
         place=f"{name} {lines}",

@@ -29,6 +29,11 @@ def act_as(node_id: int) -> None:
     TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, 1, node_id
 
 
+def acting_as() -> int:
+    """The node that `act_as` was last given."""
+    return int(TaskIdentity.node_id or 0)
+
+
 def describe_run(project: Project) -> Run:
     """What `Grid.run` tells an app."""
     run = Run.create_empty(RUN_ID)

@@ -1,6 +1,7 @@
 """Imports an app's ServerApp and ClientApp into a process that is ready for them."""
 
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from umbel.flower.project import Project
 _App = TypeVar("_App", ClientApp, ServerApp)
 _FLOWER_DIRECTORY = Path(flwr.__file__).parent
 _UMBEL_DIRECTORY = Path(__file__).parents[1]
+_OPTIMIZES = re.compile(rb"optim|torch\.func\b")
 
 
 class _NoSuchNameError(Exception):
@@ -61,10 +63,10 @@ def modules_to_preload(project: Project) -> tuple[str, ...]:
     """Slow imports that every worker would otherwise repeat, given what the app has imported."""
     if "torch" not in sys.modules:
         return ()
-    # PyTorch imports its compiler when the first optimizer is made, which takes seconds.
+    # PyTorch imports its compiler for the first optimizer or gradient, which takes seconds.
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__"))
     sources = (Path(f) for f in files if f and is_apps_own(f, project.directory))
-    optimizes = any(b"optim" in path.read_bytes() for path in sources if path.is_file())
+    optimizes = any(_OPTIMIZES.search(path.read_bytes()) for path in sources if path.is_file())
     return ("torch", "torch._dynamo") if optimizes else ("torch",)
 
 

@@ -1,16 +1,22 @@
 """What a client will need, judged from its own calls or else from the others'."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from umbel.profiling.profile import Profile
 
 LEAST_CORES = 1 / 16
 """What even a sleeping client is charged, which bounds the workers for each core."""
 
+SOME_VRAM = 1
+"""The need of a call that may want a GPU, since none like it has been seen yet."""
+
+_ENOUGH_CALLS = 16  # to spare a machine its own cautious start
 _BUSY_LOAD = 0.5
 _LOAD_MARGIN = 1.25
 _MEMORY_MARGIN = 1.05
+_VRAM_MARGIN = 1.1  # a cache fragments
+_UNSEEN_GPU_LOAD = 0.25  # for calls that are shorter than the driver's samples
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +26,8 @@ class Need:
     cores: float
     memory_bytes: int
     seconds: float
+    vram_bytes: int = 0
+    """Beyond its worker's CUDA context."""
 
     def then(self, other: "Need") -> "Need":
         """The need of this call and another, one after the other."""
@@ -27,14 +35,30 @@ class Need:
             max(self.cores, other.cores),
             max(self.memory_bytes, other.memory_bytes),
             self.seconds + other.seconds,
+            max(self.vram_bytes, other.vram_bytes),
+        )
+
+    def beside(self, other: "Need") -> "Need":
+        """The need of this call and another, trained together in one worker."""
+        return Need(
+            max(self.cores, other.cores),
+            self.memory_bytes + other.memory_bytes,
+            self.seconds + other.seconds,
+            self.vram_bytes + other.vram_bytes,
         )
 
 
 @dataclass(frozen=True, slots=True)
-class _History:
+class History:
+    """One client's calls of one type."""
+
     load: float
     memory_bytes: float
     seconds: float
+    vram_bytes: float = 0
+    gpu_load: float | None = None
+    gpu_kind: str = ""
+    """The kind of GPU on which that load was measured."""
 
 
 @dataclass(slots=True)
@@ -47,42 +71,62 @@ class _Crowd:
     seconds: float = 0.0
     kept_bytes: float = 0.0
     passing_bytes: float = 0.0
+    vram_bytes: float = 0.0
+    gpu_loads: dict[str, float] = field(default_factory=dict)
     glimpsed_bytes: int = 0
+    glimpsed_vram_bytes: int = 0
     glimpsed_load: float = 0.0
 
-    def typical(self, threads: int) -> _History:
+    def typical(self, threads: int) -> History:
         if not self.calls:
             # The calls under way may not have reached their peak.
             load = self.glimpsed_load if self.glimpses else threads
-            return _History(load, 2 * self.glimpsed_bytes, 0.0)
+            vram_bytes = max(SOME_VRAM, 2 * self.glimpsed_vram_bytes)
+            return History(load, 2 * self.glimpsed_bytes, 0.0, vram_bytes)
         # The worst peak, since too little memory kills and too much only delays. What a call
         # keeps is averaged, or a data set that each worker loads once would be charged to all.
-        return _History(self.load, self.passing_bytes + self.kept_bytes, self.seconds)
+        memory_bytes = self.passing_bytes + self.kept_bytes
+        return History(self.load, memory_bytes, self.seconds, self.vram_bytes)
 
 
 class Estimates:
-    """Learns from profiles. `cores` and `memory_bytes` are the user's figures, which win."""
+    """Learns from profiles. The cores and the bytes are the user's figures, which win."""
 
     def __init__(
-        self, threads: int = 1, cores: float | None = None, memory_bytes: int | None = None
+        self,
+        threads: int = 1,
+        cores: float | None = None,
+        memory_bytes: int | None = None,
+        vram_bytes: int | None = None,
     ) -> None:
         self._threads = threads
         self._cores = cores
         self._memory_bytes = memory_bytes
-        self._histories: dict[tuple[str, int], _History] = {}
+        self._vram_bytes = vram_bytes
+        self._histories: dict[tuple[str, int], History] = {}
         self._crowds: dict[str, _Crowd] = defaultdict(_Crowd)
+        self.group_sizes: dict[str, int] = {}
+        """How many clients are best trained together, for each message type that allows it."""
 
-    def learn(self, client: int, message_type: str, profile: Profile) -> None:
+    def blank(self) -> "Estimates":
+        """Estimates with the same figures from the user, that have learnt nothing."""
+        return Estimates(self._threads, self._cores, self._memory_bytes, self._vram_bytes)
+
+    def learn(self, client: int, message_type: str, profile: Profile, gpu_kind: str = "") -> None:
         """Take in a call that has ended."""
+        vram_bytes = profile.own_vram_bytes
         # A client that waits for its GPU is not idle: more of them would only fight over VRAM.
-        load = max(profile.cpu_load, 1.0) if profile.peak_vram_bytes else profile.cpu_load
-        seen = _History(load, profile.peak_ram_bytes, profile.wall_seconds)
-        past = self._histories.get((message_type, client), seen)
-        self._histories[message_type, client] = _History(
-            load=(past.load + seen.load) / 2,
-            memory_bytes=max(seen.memory_bytes, (past.memory_bytes + seen.memory_bytes) / 2),
-            seconds=(past.seconds + seen.seconds) / 2,
+        load = max(profile.cpu_load, 1.0) if vram_bytes else profile.cpu_load
+        seen = History(
+            load,
+            profile.peak_ram_bytes,
+            profile.wall_seconds,
+            vram_bytes,
+            profile.gpu_load,
+            gpu_kind,
         )
+        past = self._histories.get((message_type, client))
+        self._histories[message_type, client] = _blend(past, seen) if past else seen
         crowd = self._crowds[message_type]
         crowd.calls += 1
         weight = 1 / min(crowd.calls, 64)  # a plain mean at first, then a moving one
@@ -90,13 +134,30 @@ class Estimates:
         crowd.seconds += weight * (seen.seconds - crowd.seconds)
         crowd.kept_bytes += weight * (profile.kept_ram_bytes - crowd.kept_bytes)
         crowd.passing_bytes = max(crowd.passing_bytes, seen.memory_bytes - profile.kept_ram_bytes)
+        crowd.vram_bytes = max(crowd.vram_bytes, vram_bytes)
+        if profile.gpu_load is not None:
+            mean = crowd.gpu_loads.get(gpu_kind, profile.gpu_load)
+            crowd.gpu_loads[gpu_kind] = mean + weight * (profile.gpu_load - mean)
 
-    def glimpse(self, message_type: str, load: float, memory_bytes: int) -> None:
+    def glimpse(
+        self, message_type: str, load: float, memory_bytes: int, vram_bytes: int = 0
+    ) -> None:
         """Take in a call that runs on but has stopped growing, so that it holds up no others."""
         crowd = self._crowds[message_type]
         crowd.glimpses += 1
         crowd.glimpsed_load += (load - crowd.glimpsed_load) / crowd.glimpses
         crowd.glimpsed_bytes = max(crowd.glimpsed_bytes, memory_bytes)
+        crowd.glimpsed_vram_bytes = max(crowd.glimpsed_vram_bytes, vram_bytes)
+
+    def history(self, client: int, message_type: str) -> History | None:
+        """What is known of a client, or of enough others, for a machine to `adopt`."""
+        if self._crowds[message_type].calls >= _ENOUGH_CALLS:
+            return self._judged(client, message_type)
+        return self._histories.get((message_type, client))
+
+    def adopt(self, client: int, message_type: str, history: History) -> None:
+        """Take over what was learnt elsewhere."""
+        self._histories[message_type, client] = history
 
     def knows(self, client: int, message_type: str) -> bool:
         """Whether this client's memory is more than a guess from the others'."""
@@ -109,14 +170,25 @@ class Estimates:
 
     def need(self, client: int, message_type: str) -> Need:
         """What to set aside for this client's next call."""
-        history = self._histories.get((message_type, client))
-        history = history or self._crowds[message_type].typical(self._threads)
-        measured_bytes = int(history.memory_bytes * _MEMORY_MARGIN)
+        history = self._judged(client, message_type)
+        memory_bytes = int(history.memory_bytes * _MEMORY_MARGIN)
+        vram_bytes = int(history.vram_bytes * _VRAM_MARGIN)
         return Need(
             cores=self.cores_at(history.load),
-            memory_bytes=measured_bytes if self._memory_bytes is None else self._memory_bytes,
+            memory_bytes=memory_bytes if self._memory_bytes is None else self._memory_bytes,
             seconds=history.seconds,
+            vram_bytes=vram_bytes if self._vram_bytes is None else self._vram_bytes,
         )
+
+    def gpu_load(self, client: int, message_type: str, gpu_kind: str) -> float:
+        """The share of a GPU of this kind that a client keeps busy."""
+        history, means = self._judged(client, message_type), self._crowds[message_type].gpu_loads
+        if history.vram_bytes <= SOME_VRAM:
+            return 0.0
+        if history.gpu_load is None:
+            return means.get(gpu_kind, max(means.values(), default=_UNSEEN_GPU_LOAD))
+        here, there = means.get(gpu_kind), means.get(history.gpu_kind)
+        return min(1.0, history.gpu_load * (here / there if here and there else 1))
 
     def cores_at(self, load: float) -> float:
         """Whole cores for a client that computes, and a fraction for one that mostly waits."""
@@ -125,3 +197,18 @@ class Estimates:
         if load >= _BUSY_LOAD:
             return max(self._threads, round(load))
         return max(LEAST_CORES, load * _LOAD_MARGIN)
+
+    def _judged(self, client: int, message_type: str) -> History:
+        own = self._histories.get((message_type, client))
+        return own or self._crowds[message_type].typical(self._threads)
+
+
+def _blend(past: History, seen: History) -> History:
+    """Memory rises at once, and falls by halves."""
+    return replace(
+        past if seen.gpu_load is None else seen,
+        load=(past.load + seen.load) / 2,
+        memory_bytes=max(seen.memory_bytes, (past.memory_bytes + seen.memory_bytes) / 2),
+        seconds=(past.seconds + seen.seconds) / 2,
+        vram_bytes=max(seen.vram_bytes, (past.vram_bytes + seen.vram_bytes) / 2),
+    )

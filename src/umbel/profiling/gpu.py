@@ -1,5 +1,6 @@
 """This process's use of NVIDIA GPUs, through NVML and PyTorch's allocator."""
 
+import gc
 import os
 import sys
 import threading
@@ -7,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-import pynvml
+from umbel.profiling.cards import Card, visible_cards
 
 _INTERVAL_SECONDS = 0.01
 _DUTY = 0.02  # the most of its time that the sampler may spend inside a slow driver
@@ -19,32 +20,37 @@ class GpuUse(NamedTuple):
     seconds: float | None = None
     load: float | None = None
     peak_vram_bytes: int | None = None
+    context_vram_bytes: int | None = None
+
+
+class Holding(NamedTuple):
+    """The VRAM that a process holds between calls."""
+
+    own_bytes: int
+    """All but its CUDA context."""
+    cache_bytes: int
+    """The part of that which it can give back."""
+    context_bytes: int | None
+    """None where NVML cannot see the process. 0 where it cannot be told from the rest."""
 
 
 class GpuMonitor:
     """Samples VRAM while a call runs, and asks the driver for the load afterwards."""
 
-    def __init__(self, devices: list[Any]) -> None:
-        self._devices = devices
+    def __init__(self, cards: list[Card]) -> None:
+        self._cards = cards
         self._pid = os.getpid()
         self._peak_bytes = 0
         self._started_us = 0
         self._stopped = threading.Event()
         self._sampler: threading.Thread | None = None
+        self.holding: Holding | None = None
+        """None as long as the process has not touched a GPU."""
 
     @classmethod
     def detect(cls) -> Self | None:
-        """A monitor of all GPUs, or None on a machine that has none."""
-        try:
-            pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError:
-            return None
-        devices = []
-        for index in range(count):
-            with suppress(pynvml.NVMLError):  # a GPU that this user may not open
-                devices.append(pynvml.nvmlDeviceGetHandleByIndex(index))
-        return cls(devices) if devices else None
+        """A monitor of the visible GPUs, or None if there are none."""
+        return cls(cards) if (cards := visible_cards()) else None
 
     def start(self) -> None:
         """Begin to watch a call."""
@@ -62,40 +68,57 @@ class GpuMonitor:
         self._stopped.set()
         if self._sampler:
             self._sampler.join()
-        self._sample_vram()
-        if cuda := _torch_cuda():
-            # The allocator misses no peak, and still answers where NVML cannot see our pid.
-            reserved = sum(cuda.max_memory_reserved(index) for index in range(cuda.device_count()))
-            self._peak_bytes = max(self._peak_bytes, reserved)
-        loads = [load for device in self._devices if (load := self._load(device)) is not None]
-        if not loads:
+        held_before = self.holding.own_bytes if self.holding else 0
+        self._take_stock()
+        if not self.holding:
             return GpuUse(peak_vram_bytes=self._peak_bytes or None)
-        return GpuUse(sum(loads) * wall_seconds, sum(loads), self._peak_bytes or None)
+        peak_bytes, context_bytes = self._peak_bytes, self.holding.context_bytes
+        if _torch_cuda():
+            # The allocator misses no peak, and still answers where NVML cannot see our pid.
+            reserved = _allocator("max_memory_reserved")
+            peak_bytes = max(peak_bytes, reserved + (context_bytes or 0))
+            # A cache that a larger client left behind says nothing of this one.
+            peak_bytes -= max(0, min(held_before, reserved) - _allocator("max_memory_allocated"))
+        samples = (card.load_of(self._pid, self._started_us) for card in self._cards)
+        loads = [load for load in samples if load is not None]
+        seconds, load = (sum(loads) * wall_seconds, sum(loads)) if loads else (None, None)
+        return GpuUse(seconds, load, peak_bytes or None, context_bytes or None)
+
+    def free_cache(self) -> None:
+        """Give back the VRAM that PyTorch keeps for later."""
+        if cuda := _torch_cuda():
+            gc.collect()  # a traceback or a model in a cycle still holds its tensors
+            with suppress(RuntimeError):  # the context is broken, and the next call will tell
+                cuda.empty_cache()
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        seen = self._sample()
+        if _torch_cuda():
+            reserved = _allocator("memory_reserved")
+            cache = reserved - _allocator("memory_allocated")
+            self.holding = Holding(reserved, cache, max(0, seen - reserved) if seen else None)
+        else:
+            self.holding = Holding(seen, 0, 0) if seen else None
 
     def _watch(self) -> None:
         pause = _INTERVAL_SECONDS
         while not self._stopped.wait(pause):
             began = time.thread_time()
-            self._sample_vram()
+            self._sample()
             pause = max(_INTERVAL_SECONDS, (time.thread_time() - began) / _DUTY)
 
-    def _sample_vram(self) -> None:
-        used = 0
-        for device in self._devices:
-            with suppress(pynvml.NVMLError):
-                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
-                used += sum(p.usedGpuMemory or 0 for p in processes if p.pid == self._pid)
+    def _sample(self) -> int:
+        used = sum(card.process_bytes().get(self._pid, 0) for card in self._cards)
         self._peak_bytes = max(self._peak_bytes, used)
-
-    def _load(self, device: Any) -> float | None:
-        try:
-            samples = pynvml.nvmlDeviceGetProcessUtilization(device, self._started_us)
-        except pynvml.NVMLError:  # NOT_FOUND if nothing ran since then, NOT_SUPPORTED under MIG
-            return None
-        percents: list[int] = [sample.smUtil for sample in samples if sample.pid == self._pid]
-        return sum(percents) / len(percents) / 100 if percents else None
+        return used
 
 
 def _torch_cuda() -> Any:
     cuda = sys.modules.get("torch.cuda")
     return cuda if cuda and cuda.is_initialized() else None
+
+
+def _allocator(figure: str) -> int:
+    cuda = _torch_cuda()
+    return sum(getattr(cuda, figure)(index) for index in range(cuda.device_count()))

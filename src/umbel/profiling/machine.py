@@ -8,6 +8,9 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+DEFAULT_SHARE_OF_MEMORY = 0.9
+"""Of what is free, for a run that is given no budget."""
+
 _SELF = Path("/proc/self")
 
 

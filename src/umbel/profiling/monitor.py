@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from umbel.profiling.gpu import GpuMonitor
+from umbel.profiling.gpu import GpuMonitor, Holding
 from umbel.profiling.profile import Profile
 from umbel.profiling.ram import Gauge, best_gauge, release_free_memory
 from umbel.units import MB
@@ -46,6 +46,16 @@ class Monitor:
         """What the process holds between calls."""
         self.cpu_seconds = self._start.cpu
         """Its CPU time up to the end of the last call."""
+
+    @property
+    def holding(self) -> Holding | None:
+        """The VRAM that it holds between calls, if it has used a GPU."""
+        return self._gpu.holding if self._gpu else None
+
+    def free_vram(self) -> None:
+        """Give back the VRAM that is only a cache."""
+        if self._gpu:
+            self._gpu.free_cache()
 
     def start(self) -> None:
         """Begin to measure."""

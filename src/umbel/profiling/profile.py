@@ -17,3 +17,22 @@ class Profile(NamedTuple):
     gpu_seconds: float | None = None
     gpu_load: float | None = None
     peak_vram_bytes: int | None = None
+    context_vram_bytes: int | None = None
+    """The part of that which is its worker's CUDA context, if NVML could see the worker."""
+
+    @property
+    def own_vram_bytes(self) -> int:
+        """The most VRAM that it held beyond the context."""
+        return max(0, (self.peak_vram_bytes or 0) - (self.context_vram_bytes or 0))
+
+    def part(self, of_time: float, members: int) -> "Profile":
+        """What falls to one client of a group: its share of the time, and equal memory."""
+        own, context = self.own_vram_bytes // members, self.context_vram_bytes or 0
+        return self._replace(
+            wall_seconds=self.wall_seconds * of_time,
+            cpu_seconds=self.cpu_seconds * of_time,
+            peak_ram_bytes=self.peak_ram_bytes // members,
+            kept_ram_bytes=self.kept_ram_bytes // members,
+            gpu_seconds=self.gpu_seconds and self.gpu_seconds * of_time,
+            peak_vram_bytes=self.peak_vram_bytes and own + context,
+        )

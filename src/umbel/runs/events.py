@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Metrics = dict[str, object]
-Cause = Literal["raised", "error", "crashed", "memory", "timeout", "screened", "dropout"]
+Cause = Literal["raised", "error", "crashed", "memory", "vram", "timeout", "screened", "dropout"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +15,8 @@ class Start:
     clients: int
     cores: int
     memory_bytes: int
+    machines: int = 1
+    gpus: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

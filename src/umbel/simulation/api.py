@@ -2,12 +2,14 @@
 
 import math
 import os
+import re
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from umbel.errors import InputError
+from umbel.extras import require
 from umbel.flower.project import Overrides, read_project
 from umbel.rounds.rules import read_rules
 from umbel.runs.events import Notice
@@ -17,15 +19,22 @@ from umbel.simulation.manifest import describe
 from umbel.simulation.result import Simulation
 from umbel.simulation.resuming import Resumption, prepare_to_resume, recall
 from umbel.simulation.settings import MOST_CLIENTS, Settings
-from umbel.units import format_bytes, format_count, parse_bytes, parse_seconds, whole_number
+from umbel.units import (
+    format_bytes,
+    format_count,
+    parse_bytes,
+    parse_choice,
+    parse_seconds,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-DEFAULT_SHARE_OF_MEMORY = 0.9
 NEEDLESS_EXAMPLE_TIME = (
     "--example-time has no use, since the fleet gives each device's compute time"
 )
+_ADDRESS = re.compile(r"([\w.-]+|\[[\w:.]+\]):(?P<port>[0-9]{1,5})")
 
 
 def simulate(
@@ -39,6 +48,11 @@ def simulate(
     threads: int = 1,
     client_cpus: float | None = None,
     client_memory: int | str | None = None,
+    vram: int | str | None = None,
+    client_vram: int | str | None = None,
+    backend: str | None = None,
+    ray_address: str | None = None,
+    batching: bool = True,
     profiling: bool = True,
     profiles: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -74,6 +88,12 @@ def simulate(
         threads: The threads that each client computes with. It changes the rounding.
         client_cpus: The cores to set aside for a client, in place of the measured figure.
         client_memory: The memory to set aside for a client, in place of the measured figure.
+        vram: The most to plan with on each GPU. By default, what others leave free.
+        client_vram: The VRAM to set aside for a client, in place of the measured figure.
+        backend: "local" or "ray". On Ray, `workers` and `memory` hold for each machine.
+        ray_address: The head of a Ray cluster, as "host:port" or "auto". Without one, the Ray
+            backend starts a private cluster on this machine.
+        batching: Whether the clients of an app that uses `umbel.batched` are trained together.
         profiling: Whether to measure clients at all.
         profiles: An earlier run's folder, to start from what it measured.
         out: A new or empty folder for the run. By default, a new one under `umbel-runs/`.
@@ -102,7 +122,7 @@ def simulate(
     began = time.monotonic()
     refuse_windows()
     # These need POSIX, and `umbel --help` has no use for them.
-    from umbel.profiling.machine import usable_cores, usable_memory_bytes
+    from umbel.profiling.machine import usable_cores
     from umbel.simulation.supervisor import supervise
 
     rules = read_rules(
@@ -130,13 +150,9 @@ def simulate(
     if devices and not devices.changes and move_above not in (None, "never"):
         raise InputError(f"--move-above has no use, since a server outside {fleet} aggregates")
     observer = observer or Observer()
-    cores, free_bytes = usable_cores(), usable_memory_bytes()
-    memory_bytes = int(free_bytes * DEFAULT_SHARE_OF_MEMORY)
-    if memory is not None:
-        memory_bytes = parse_bytes(memory, "--memory")
-        if memory_bytes > free_bytes:
-            observer.printed(f"--memory is more than is free; using {format_bytes(free_bytes)}\n")
-            memory_bytes = free_bytes
+    backend = _backend(backend, ray_address)
+    cores, is_here = usable_cores(), ray_address is None
+    memory_bytes = _budget(memory, observer, is_here=is_here)
     settings = Settings(
         project=read_project(Path(app).expanduser(), run_config),
         clients=clients,
@@ -146,8 +162,15 @@ def simulate(
         cores=cores,
         memory_bytes=memory_bytes,
         memory_is_given=memory is not None,
-        client_cpus=_client_cpus(client_cpus, cores),
-        client_memory_bytes=_client_memory(client_memory, memory_bytes),
+        client_cpus=_client_cpus(client_cpus, cores if is_here else None),
+        client_memory_bytes=_client_memory(client_memory, memory_bytes if is_here else None),
+        vram_bytes=None if vram is None else parse_bytes(vram, "--vram"),
+        client_vram_bytes=None
+        if client_vram is None
+        else parse_bytes(client_vram, "--client-vram"),
+        backend=backend,
+        ray_address=ray_address,
+        batching=batching,
         profiling=profiling,
         profiles=None if profiles is None else RunFolder.open(Path(profiles).expanduser()).path,
         verbose=verbose,
@@ -210,6 +233,9 @@ def _refuse_conflicts(settings: Settings, *, has_out: bool, force: bool) -> None
         "--profiles has no use with --no-profiling; leave out one of them": (
             settings.profiles and not settings.profiling
         ),
+        "--client-vram is more than --vram; lower it": (
+            (settings.client_vram_bytes or 0) > (settings.vram_bytes or math.inf)
+        ),
         "--resume needs --out, with the folder of the run": settings.resume and not has_out,
         "--resume has no use with --no-checkpoints; leave out one of them": (
             settings.resume and not settings.checkpoints
@@ -237,20 +263,50 @@ def _prepare(folder: RunFolder, settings: Settings, *, force: bool) -> Resumptio
     return Resumption(notices=tuple(Notice(round=0, text=t, is_warning=False) for t in notes))
 
 
-def _client_cpus(cpus: float | None, cores: int) -> float | None:
+def _backend(name: str | None, address: str | None) -> str:
+    default = "local" if address is None else "ray"
+    name = parse_choice(default if name is None else name, "--backend", ("local", "ray"))
+    if address is not None:
+        if name == "local":
+            raise InputError("--ray-address has no use with --backend local; leave out one of them")
+        match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+        if address != "auto" and not (match and 0 < int(match["port"]) < 1 << 16):
+            raise InputError(
+                f'--ray-address is {address!r}; give "auto", or the head as HOST:PORT, such as '
+                "10.0.0.1:6379, and run Umbel on one of the cluster's machines"
+            )
+    if name == "ray":
+        require("ray", "ray")
+    return name
+
+
+def _budget(memory: int | str | None, observer: Observer, *, is_here: bool) -> int:
+    from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_memory_bytes
+
+    free_bytes = usable_memory_bytes()
+    if memory is None:
+        return int(free_bytes * DEFAULT_SHARE_OF_MEMORY)
+    if (memory_bytes := parse_bytes(memory, "--memory")) > free_bytes and is_here:
+        observer.printed(f"--memory is more than is free; using {format_bytes(free_bytes)}\n")
+        return free_bytes
+    return memory_bytes
+
+
+def _client_cpus(cpus: float | None, cores: int | None) -> float | None:
     if cpus is not None and not (isinstance(cpus, int | float) and 0 < cpus < math.inf):
         raise InputError(f"--client-cpus is {cpus!r}; give a number above zero, such as 0.5")
-    if cpus is not None and cpus > cores:
+    if cpus is not None and cores and cpus > cores:
         raise InputError(
             f"--client-cpus is {cpus:g}, but this run has {format_count(cores, 'core')}; lower it"
         )
     return cpus
 
 
-def _client_memory(size: int | str | None, budget_bytes: int) -> int | None:
+def _client_memory(size: int | str | None, budget_bytes: int | None) -> int | None:
     if size is None:
         return None
-    if (count := parse_bytes(size, "--client-memory")) > budget_bytes:
+    count = parse_bytes(size, "--client-memory")
+    if budget_bytes is not None and count > budget_bytes:
         raise InputError(
             f"--client-memory is {format_bytes(count)}, but the whole budget is "
             f"{format_bytes(budget_bytes)}; lower it, or raise --memory"

@@ -13,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,12 +24,9 @@ from umbel.errors import RunError, UmbelError
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import describe_run
 from umbel.flower.loading import (
-    load_client_app,
     load_function,
     load_server_app,
-    modules_to_preload,
 )
-from umbel.flower.seeding import seed_everything
 from umbel.flower.strategies import privacy_of, train_with, weight_key
 from umbel.flower.weights import to_safetensors
 from umbel.rounds.loop import RoundLoop
@@ -40,16 +36,14 @@ from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
+from umbel.simulation.backends import backend_for
 from umbel.simulation.calibration import Calibration
 from umbel.simulation.clock import VirtualNetwork
 from umbel.simulation.federation import Federation
 from umbel.simulation.grid import FleetGrid
 from umbel.simulation.result import Closing
 from umbel.simulation.settings import Settings
-from umbel.workers.forkability import obstacle_to_fork
-from umbel.workers.nursery import Nursery
 from umbel.workers.processes import die_with, finish_importing, keep_from_children
-from umbel.workers.service import Setup
 from umbel.workers.states import NodeStates
 
 _FULL_COLLECTION_INTERVAL = 100  # ten times Python's
@@ -85,22 +79,27 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
     project, rules = settings.project, settings.rules
     stage, loop, calibration = _prepare(settings, folder, emit)
     tracker, network = loop.tracker, loop.network
-    nursery = _open_nursery(settings)
-    with Federation(
-        settings, folder, tracker, emit, nursery, loop.nodes, calibration
-    ) as federation:
+    with (
+        backend_for(settings) as open_pool,
+        Federation(
+            settings, folder, tracker, emit, open_pool, loop.nodes, calibration
+        ) as federation,
+    ):
         server_app = load_server_app(project)
         if rules.score:
             loop.selector.score = load_function(project, rules.score, "--score")
         finish_importing()
         # A full collection walks every client's history, so late rounds would pay the most.
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
+        machines = federation.pool.muster()
         emit(
             Start(
                 app=project.name,
                 clients=settings.clients,
-                cores=settings.cores,
-                memory_bytes=settings.memory_bytes,
+                cores=sum(machine.cores for machine in machines),
+                memory_bytes=sum(machine.memory_bytes for machine in machines),
+                machines=len(machines),
+                gpus=sum(machine.gpus for machine in machines),
             )
         )
         if isinstance(network, VirtualNetwork):
@@ -113,7 +112,9 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
             with suppress(RunError):  # a full disk must not hide the first error
                 _save(stage.trained, folder)  # the training may well have ended
             raise
-    return Closing(_save(stage.result(), folder), federation.most_workers, federation.summaries())
+    return Closing(
+        _save(stage.result(), folder), federation.pool.most_workers, federation.summaries()
+    )
 
 
 def _prepare(
@@ -153,24 +154,6 @@ def _prepare(
 
     stage.adapt_flower(start, settings.clients, await_nodes, verbose=settings.verbose)
     return stage, loop, calibration
-
-
-def _open_nursery(settings: Settings) -> Nursery:
-    # Not again before the server starts, or that would undo a seed that the app sets on import.
-    seed_everything(settings.seed, "import")
-    project = settings.project
-    obstacle = obstacle_to_fork(partial(load_client_app, project), project.directory)
-    if obstacle and settings.verbose:
-        print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
-    setup = Setup(
-        project=project,
-        clients=settings.clients,
-        seed=settings.seed,
-        profiling=settings.profiling,
-        verbose=settings.verbose,
-        preload=modules_to_preload(project),
-    )
-    return Nursery(setup, inherit=obstacle is None)
 
 
 def _save(weights: ArrayRecord | None, folder: RunFolder) -> str | None:

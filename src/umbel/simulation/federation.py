@@ -1,7 +1,6 @@
 """The simulated clients as the Grid sees them: messages go to the pool, and replies come back."""
 
 import copy
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,19 +13,19 @@ from umbel.flower.codec import pack
 from umbel.flower.grid import PendingReply
 from umbel.flower.replies import size_of
 from umbel.flower.spill import real_disk
-from umbel.profiling.estimates import LEAST_CORES, Estimates
+from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
 from umbel.rounds.screening import fault_in
 from umbel.rounds.tracker import RoundTracker, Sending, sendings_of
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
+from umbel.simulation.backends import OpenPool
 from umbel.simulation.calibration import Calibration
 from umbel.simulation.settings import Settings
-from umbel.workers.crew import Limits
-from umbel.workers.nursery import Nursery, most_possible_workers
-from umbel.workers.pool import Ending, Pool, Task
+from umbel.workers.replies import Replies
 from umbel.workers.states import NodeStates
+from umbel.workers.tasks import Ending, Task
 
 _PROGRESS_SECONDS = 0.1
 
@@ -47,7 +46,7 @@ class Federation:
         folder: RunFolder,
         tracker: RoundTracker,
         emit: Callable[[object], None],
-        nursery: Nursery,
+        open_pool: OpenPool,
         nodes: NodeStates,
         calibration: Calibration,
     ) -> None:
@@ -64,35 +63,22 @@ class Federation:
         self._stopped: BaseException | None = None
         self._has_own_loop = False
         disk = real_disk(folder.path)
-        self._can_spill = disk is not None
-        limits = Limits(
-            cores=settings.cores,
-            memory_bytes=settings.memory_bytes,
-            workers=_most_workers(settings),
-            binds_server=settings.memory_is_given,
-            spill_directory=disk or folder.path,
-            can_spill=self._can_spill,
-        )
+        self._replies = Replies(disk or folder.path, settings.memory_bytes, can_spill=bool(disk))
         estimates = _estimates(settings)
         for client, message_type, profile in read_profiles(folder):  # of a run that is resumed
             self._profiles.count(message_type, profile)
             estimates.learn(client, message_type, profile)
-        self._pool = Pool(nursery, limits, estimates, nodes, self, profiling=settings.profiling)
+        self.pool = open_pool(self._replies, estimates, nodes, self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         failure = self._stopped
-        self._pool.close()
+        self.pool.close()
         self._profiles.flush()
         if failure:  # even if the app caught it and went on
             raise failure
-
-    @property
-    def most_workers(self) -> int:
-        """The most workers that there have been at once."""
-        return self._pool.most_workers
 
     def summaries(self) -> tuple[CallSummary, ...]:
         """The profiles in brief."""
@@ -119,7 +105,7 @@ class Federation:
             if self._stopped:
                 raise self._stopped
             self._awaited.update(awaited)
-            self._pool.submit(tasks)
+            self.pool.submit(tasks)
         self._report_progress()
         return [item.reply for item in awaited.values()]
 
@@ -136,7 +122,7 @@ class Federation:
                 ending.profile,
                 round=awaited.round,
                 outcome=fault.cause if fault else "ok",
-                worker=ending.worker,
+                **ending.place.description(),
                 started=round(ending.started - self._began, 6),
             )
         if fault:
@@ -147,7 +133,7 @@ class Federation:
             return
         if ending.profile:
             self._calibration.observe(reply, ending.profile.cpu_seconds)
-        if not self._can_spill and self._pool.is_full_of_replies:
+        if not self._replies.can_spill and self._replies.is_full:
             self._tracker.notify(
                 "the run folder is in memory, so replies stay there; put it on a disk"
             )
@@ -160,6 +146,10 @@ class Federation:
             self._profiles.flush()
         del self._awaited[call.metadata.message_id]
         awaited.reply.set_result(None if is_silent else reply)
+
+    def noticed(self, text: str, *, is_warning: bool = True) -> None:
+        """Pass on a notice, once."""
+        self._tracker.notify(text, is_warning=is_warning)
 
     def aborted(self, error: BaseException) -> None:
         """Wake everyone who waits for a reply."""
@@ -184,21 +174,20 @@ class Federation:
         if (now := time.monotonic()) < self._next_progress:
             return False
         self._next_progress = now + _PROGRESS_SECONDS
-        if progress := self._tracker.progress(self._pool.workers):
+        if progress := self._tracker.progress(self.pool.workers):
             self._emit(progress)
         return True
 
 
-def _most_workers(settings: Settings) -> int:
-    lightest = min(LEAST_CORES, settings.client_cpus or 1)
-    return min(settings.workers or math.ceil(settings.cores / lightest), most_possible_workers())
-
-
 def _estimates(settings: Settings) -> Estimates:
-    cores, memory_bytes = settings.client_cpus, settings.client_memory_bytes
+    cores, ram, vram = (
+        settings.client_cpus,
+        settings.client_memory_bytes,
+        settings.client_vram_bytes,
+    )
     if not settings.profiling:
-        cores, memory_bytes = cores or settings.threads, memory_bytes or 0
-    estimates = Estimates(settings.threads, cores, memory_bytes)
+        cores, ram, vram = cores or settings.threads, ram or 0, vram or 0
+    estimates = Estimates(settings.threads, cores, ram, vram)
     if settings.profiles:
         for client, message_type, profile in read_profiles(RunFolder(settings.profiles)):
             estimates.learn(client, message_type, profile)

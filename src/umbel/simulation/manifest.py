@@ -48,6 +48,7 @@ def changed_sources(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
 def _decisive(manifest: Mapping[str, Any]) -> dict[str, object]:
     app, settings = manifest["app"], manifest["settings"]
     flags = {key: settings[key] for key in _DECISIVE} | settings["rules"]
+    flags["no_batching"] = None if settings.get("batching", True) else True
     return {
         "the app's": {key: app[key] for key in ("name", "server_app", "client_app")},
         "the run config's": app["run_config"],

@@ -11,7 +11,6 @@ from umbel.planning.scenario import MOST_DEVICES
 from umbel.planning.target import read_target
 from umbel.rounds.rules import read_rules
 from umbel.simulation.api import (
-    DEFAULT_SHARE_OF_MEMORY,
     NEEDLESS_EXAMPLE_TIME,
     clients_and_fleet,
     parse_example_time,
@@ -60,7 +59,7 @@ def plan_app(
     first = whole_number(seed, "--seed", least=0)
     seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
     from umbel.planning.cohorts import doubts, fit, run_pilots
-    from umbel.profiling.machine import usable_cores, usable_memory_bytes
+    from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_cores, usable_memory_bytes
     from umbel.simulation.pilots import AppPilots
 
     clients, devices = clients_and_fleet(clients, fleet, unit)

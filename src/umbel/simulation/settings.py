@@ -27,6 +27,11 @@ class Settings:
     memory_is_given: bool = False
     client_cpus: float | None = None
     client_memory_bytes: int | None = None
+    vram_bytes: int | None = None
+    client_vram_bytes: int | None = None
+    backend: str = "local"
+    ray_address: str | None = None
+    batching: bool = True
     profiling: bool = True
     profiles: Path | None = None
     verbose: bool = False

@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any, Self
 
 _BUFFER_BYTES = 1 << 22  # the system lowers this to its own limit
@@ -120,6 +121,10 @@ class ServerEnd(_End):
             data = os.pread(self._spool, length, self._position + _LENGTH.size)
             self._position += _LENGTH.size + length
             yield pickle.loads(data)
+
+    def has_news(self, seconds: float) -> bool:
+        """Wait that long for the worker to send something, or to die."""
+        return bool(wait([self._socket], seconds))
 
     def hang_up(self) -> None:
         """Tell the worker that nothing more will come."""

@@ -1,64 +1,43 @@
 """The workers that exist, and the account of the cores and memory that they take."""
 
-import math
 import selectors
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 from umbel.errors import InputError, RunError, UmbelError
-from umbel.flower.spill import LEAST_BYTES, SpillFile
+from umbel.profiling.cards import visible_cards
 from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
-from umbel.runs.disk import writing
 from umbel.units import MB, format_bytes
+from umbel.workers.capacity import Capacity
+from umbel.workers.gpus import GpuAccount
+from umbel.workers.limits import Limits
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import kill_each, kill_group, members_of_group
 from umbel.workers.recovery import has_leaked
-from umbel.workers.scheduler import Capacity, Job
+from umbel.workers.replies import Replies
+from umbel.workers.scheduler import Job, Offer
 from umbel.workers.service import Report
-from umbel.workers.worker import Worker
+from umbel.workers.worker import Attempt, Worker
 
-# The process that shows progress and writes the log. It lies above this tree and is not counted.
-_FRONT_BYTES = 32 * MB
-# What a client can still allocate between two counts, and before a kill takes effect.
-_OVERSHOOT_BYTES = 64 * MB
-_MOST_HELD_BYTES = 64 * MB
-_LARGE_REPLY_BYTES = 4 * MB  # from here on, a file is as quick as the socket
+_SMALL_CACHE_BYTES = 64 * MB
 _GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
 _LAST_SECONDS = 30.0  # and for an idle one at the end of the run
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """What a run may use."""
-
-    cores: int
-    memory_bytes: int
-    workers: int
-    binds_server: bool
-    """Whether the user set the budget, so that the ServerApp may not pass it either."""
-    spill_directory: Path
-    can_spill: bool
-    """False if that folder is itself in memory."""
-
-    @property
-    def ceiling_bytes(self) -> int:
-        """The use above which a client is stopped, so that the budget itself holds."""
-        return self.memory_bytes - _FRONT_BYTES - min(_OVERSHOOT_BYTES, self.memory_bytes // 16)
 
 
 class Crew:
     """Hires workers when there is work and room for them, and dismisses them."""
 
-    def __init__(self, nursery: Nursery, limits: Limits, selector: selectors.BaseSelector) -> None:
+    def __init__(
+        self, nursery: Nursery, limits: Limits, replies: Replies, selector: selectors.BaseSelector
+    ) -> None:
         self.limits = limits
+        self.replies = replies
+        self.gpus = [GpuAccount(*gpu, limits.vram_bytes) for gpu in enumerate(visible_cards())]
         self.census = Census(limits.memory_bytes)
         self.busy: list[Worker] = []
         self.idle: list[Worker] = []
         self.most_workers = 0
-        self.reply_bytes = 0
-        """What the server holds in memory of the replies since it last had none to wait for."""
         self._nursery = nursery
         self._selector = selector
         self._hired = 0
@@ -75,18 +54,6 @@ class Crew:
         """How many workers there are."""
         return len(self.busy) + len(self.idle)
 
-    @property
-    def is_full_of_replies(self) -> bool:
-        """Whether the server holds as many replies in memory as it should."""
-        return self.reply_bytes > min(_MOST_HELD_BYTES, self.limits.memory_bytes // 16)
-
-    @property
-    def spill_from_bytes(self) -> float:
-        """The size from which a reply should now go to disk."""
-        if not self.limits.can_spill:
-            return math.inf
-        return LEAST_BYTES if self.is_full_of_replies else _LARGE_REPLY_BYTES
-
     def describe_room(self) -> str:
         """Say what memory there is, for a client that needs more."""
         return (
@@ -102,8 +69,8 @@ class Crew:
 
     def no_room(self) -> UmbelError:
         """The error of a run whose server takes too much of the budget."""
-        budget = self.limits.memory_bytes
-        replies = f", with {format_bytes(self.reply_bytes)} of replies" * (self.reply_bytes >= MB)
+        budget, held = self.limits.memory_bytes, self.replies.held_bytes
+        replies = f", with {format_bytes(held)} of replies" * (held >= MB)
         left = f"the {format_bytes(self.room_bytes)} left is too little for a client; "
         return (RunError if self._hired else InputError)(
             f"the memory budget is {format_bytes(budget)}, but the run needs "
@@ -112,34 +79,50 @@ class Crew:
             f"{left * (self.room_bytes > 0)}raise --memory"
         )
 
-    def free(self) -> Capacity | None:
-        """What is left for one more call, or None if no worker may take it.
+    def offer(self) -> Offer:
+        """What is left for one more call.
 
         Of the idle workers only the next one counts, since the others can be dismissed.
         """
-        if len(self.busy) >= self.limits.workers:
-            return None
         cores: float = self.limits.cores
         taken = self.idle[-1].resting_bytes if self.idle else self._newcomer_bytes
         for worker in self.busy:
             cores -= worker.attempt.cores if worker.attempt else 0
             taken += worker.claimed_bytes
-        return Capacity(cores, self.room_bytes - taken)
+        rooms = tuple(gpu.room(_bound_to(gpu, self.busy)) for gpu in self.gpus)
+        whole = Capacity(self.limits.cores, self.room_bytes, tuple(g.room([]) for g in self.gpus))
+        return Offer(Capacity(cores, self.room_bytes - taken, rooms), whole, not self.busy)
 
-    def assign(self, *, spare_bytes: int, fresh: bool) -> Worker:
+    def assign(self, attempt: Attempt, gpu: int | None, *, spare_bytes: int) -> Worker:
         """A worker for a call. The other idle ones stay while they fit in `spare_bytes`."""
-        while fresh and self.idle:
+        while attempt.job.alone and self.idle:
             self.dismiss(self.idle[0])
-        worker = self.idle.pop() if self.idle else self._hire()
+        suitable = [w for w in self.idle if w.gpu == gpu or not attempt.grant.vram_bytes]
+        worker = suitable[-1] if suitable else self._hire(gpu)
+        if suitable:
+            self.idle.remove(worker)
+        worker.attempt = attempt
         self.busy.append(worker)
         while self.idle and sum(other.resting_bytes for other in self.idle) > spare_bytes:
             self.dismiss(self.idle[0])
+        if worker.gpu is not None and not self._clear_gpu(self.gpus[worker.gpu], worker, attempt):
+            self.dismiss(worker, grace_seconds=0)
+            return self.assign(attempt, gpu, spare_bytes=spare_bytes)
         self.most_workers = max(self.most_workers, self.size)
         return worker
 
+    def unbind(self) -> None:
+        """Let new workers see all GPUs, for an app that chooses among them itself."""
+        self.gpus = []
+        for worker in (*self.busy, *self.idle):
+            worker.is_spent |= worker.gpu is not None
+            worker.gpu = None
+        for worker in [worker for worker in self.idle if worker.is_spent]:
+            self.dismiss(worker)
+
     def hear(self, worker: Worker, report: Report, job: Job | None) -> None:
         """Take in what a worker says of itself."""
-        worker.cpu_seconds = report.cpu_seconds
+        worker.cpu_seconds, worker.holding = report.cpu_seconds, report.holding
         worker.resting_bytes = self.census.private_bytes(worker.pid, report.resting_bytes)
         worker.note_size(report.resting_bytes, job)
         self._newcomer_bytes = max(self._newcomer_bytes, worker.resting_bytes - worker.grown_bytes)
@@ -149,7 +132,10 @@ class Crew:
         worker.attempt = None
         share_bytes = self.room_bytes // self.size
         warm_bytes = worker.resting_bytes - worker.grown_bytes
-        if has_leaked(worker.grown_bytes, worker.regrown_bytes, warm_bytes, share_bytes):
+        if worker.holding and worker.gpu is not None:
+            self._count_gpu(self.gpus[worker.gpu])
+        leaks = has_leaked(worker.grown_bytes, worker.regrown_bytes, warm_bytes, share_bytes)
+        if leaks or worker.is_spent:
             self.dismiss(worker)
         else:
             self.busy.remove(worker)
@@ -179,6 +165,9 @@ class Crew:
             if attempt := worker.attempt:
                 held = usage.of(worker.pid) - worker.resting_bytes
                 attempt.see(held, usage.helpers[worker.pid])
+        for gpu in self.gpus:
+            if gpu.is_stale:
+                self._count_gpu(gpu)
         return usage
 
     def disband(self) -> None:
@@ -192,11 +181,46 @@ class Crew:
             self.dismiss(worker, grace_seconds=0)
         self._nursery.close()
 
-    def _hire(self) -> Worker:
+    def _count_gpu(self, gpu: GpuAccount) -> None:
+        gpu.count(_bound_to(gpu, [*self.busy, *self.idle]))
+
+    def _clear_gpu(self, gpu: GpuAccount, starting: Worker, attempt: Attempt) -> bool:
+        """Take back the caches, and then the contexts, that are in the way of a call.
+
+        A running call cannot give back anything. So its worker keeps a cache that it has no use
+        for only if the largest client would still fit. False means that it did not answer.
+        """
+
+        def spare_bytes() -> int:
+            return gpu.spare_bytes(_bound_to(gpu, [*self.busy, *self.idle]))
+
+        holders = [worker for worker in _bound_to(gpu, self.idle) if worker.holding]
+        for worker in sorted(holders, key=_cache_bytes, reverse=True):
+            if spare_bytes() < 0 and _cache_bytes(worker) and not worker.free_vram():
+                self.dismiss(worker, grace_seconds=0)
+        for worker in holders:
+            if spare_bytes() < 0 and worker in self.idle:
+                self.dismiss(worker)
+        gpu.largest_bytes = max(
+            gpu.largest_bytes, attempt.grant.vram_bytes * (not attempt.job.alone)
+        )
+        is_hoarding = _cache_bytes(starting) > 1.25 * attempt.grant.vram_bytes + _SMALL_CACHE_BYTES
+        if is_hoarding and spare_bytes() < gpu.largest_bytes + gpu.context_bytes:
+            return starting.free_vram()
+        return True
+
+    def _hire(self, gpu: int | None) -> Worker:
         self._hired += 1
-        with writing(self.limits.spill_directory):
-            spill = SpillFile(self.limits.spill_directory)
-        worker = Worker(self._hired, self._nursery.new_worker(spill))
+        uuid = None if gpu is None else self.gpus[gpu].card.uuid
+        worker = Worker(self._hired, self._nursery.new_worker(self.replies.new_file(), uuid), gpu)
         self.census.enrol(worker.pid)
         self._selector.register(worker.channel, selectors.EVENT_READ, worker)
         return worker
+
+
+def _bound_to(gpu: GpuAccount, workers: Sequence[Worker]) -> list[Worker]:
+    return [worker for worker in workers if worker.gpu == gpu.index]
+
+
+def _cache_bytes(worker: Worker) -> int:
+    return worker.holding.cache_bytes if worker.holding else 0

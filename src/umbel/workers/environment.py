@@ -29,6 +29,10 @@ _UNLESS_SET = {
     # Huge pages for large blocks. Each training step maps and frees its tensors anew, and filling
     # them 4 kB at a time can take longer than the arithmetic.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts, and not the fastest GPU first
+    # TensorFlow and JAX would each take nearly all of a GPU at once.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
 

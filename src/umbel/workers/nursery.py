@@ -15,13 +15,16 @@ import socket
 import struct
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import psutil
 
-from umbel.errors import RunError
+from umbel.errors import RunError, UmbelError
+from umbel.flower.loading import load_client_app
+from umbel.flower.seeding import seed_everything
 from umbel.flower.spill import SpillFile
 from umbel.workers.channel import ServerEnd, WorkerEnd
+from umbel.workers.forkability import obstacle_to_fork
 from umbel.workers.processes import (
     die_with,
     finish_importing,
@@ -33,9 +36,9 @@ from umbel.workers.processes import (
 from umbel.workers.service import Setup, serve
 
 _NUMBER = struct.Struct("i")
-_DESCRIPTORS_FOR_A_WORKER = 5
+_REQUEST = struct.Struct("i96s")  # with NVML's room for a UUID
 _ORPHANS_SECONDS = 1.0
-_NEW_WORKER = 0  # any other request is the pid of a worker to reap
+_LOAD_APP, _NEW_WORKER = -1, 0  # any other request is the pid of a worker to reap
 
 
 class Newborn(NamedTuple):
@@ -49,21 +52,42 @@ class Newborn(NamedTuple):
 class Nursery:
     """The server's end. With `inherit`, the nursery is forked from this process, app and all.
 
-    Otherwise it is a fresh interpreter, and each worker imports the app for itself.
+    Otherwise it is a fresh interpreter, started with `options` as by `subprocess`, and each worker
+    imports the app for itself.
     """
 
-    def __init__(self, setup: Setup, *, inherit: bool) -> None:
+    def __init__(self, setup: Setup, *, inherit: bool, **options: Any) -> None:
         self._setup = setup
+        self._options = options
         self._start(inherit=inherit)
 
-    def new_worker(self, spill: SpillFile) -> Newborn:
-        """Start a worker. If the nursery was killed, start another first."""
+    @classmethod
+    def with_app(cls, setup: Setup, **options: Any) -> Self:
+        """A fresh interpreter that has imported the app, if it can still fork after that."""
+        nursery = cls(setup, inherit=False, **options)
+        try:
+            nursery._control.sendall(_REQUEST.pack(_LOAD_APP, b""))
+            verdict = _receive(nursery._control)
+        except (OSError, struct.error):
+            verdict = RunError("importing the app ended its process")
+        if verdict is not None:
+            nursery.close()
+            if isinstance(verdict, UmbelError):
+                raise verdict
+            nursery._start(inherit=False)
+        return nursery
+
+    def new_worker(self, spill: SpillFile, gpu: str | None) -> Newborn:
+        """Start a worker that sees only the GPU with this UUID.
+
+        If the nursery was killed, start another first.
+        """
         channel, fds = ServerEnd.open()
         fds.append(os.dup(spill.fd))
-        if (pid := self._ask(_NEW_WORKER, fds)) is None:
+        if (pid := self._ask(_NEW_WORKER, fds, gpu)) is None:
             self.close()
             self._start(inherit=False)
-            pid = self._ask(_NEW_WORKER, fds)
+            pid = self._ask(_NEW_WORKER, fds, gpu)
         for fd in fds:
             os.close(fd)
         if pid is None:
@@ -96,32 +120,26 @@ class Nursery:
                 self._interpreter = None
                 self._pid = fork(partial(self._run_forked, theirs))
             else:
-                self._interpreter = start_python(__name__, [theirs.fileno()])
+                self._interpreter = start_python(__name__, [theirs.fileno()], **self._options)
                 self._pid = self._interpreter.pid
-                setup = pickle.dumps(self._setup)
-                self._control.sendall(_NUMBER.pack(len(setup)) + setup)
+                _send(self._control, self._setup)
 
     def _run_forked(self, control: socket.socket) -> None:
         self._control.close()
         _run(self._setup, control)
 
-    def _ask(self, request: int, fds: list[int]) -> int | None:
+    def _ask(self, request: int, fds: list[int], gpu: str | None = None) -> int | None:
         try:
-            socket.send_fds(self._control, [_NUMBER.pack(request)], fds)
+            socket.send_fds(self._control, [_REQUEST.pack(request, (gpu or "").encode())], fds)
             return _receive_number(self._control)
         except (OSError, struct.error):
             return None
 
 
-def most_possible_workers() -> int:
-    """How many workers the limit on open files allows, with half of it left to the app."""
-    return max(1, raise_descriptor_limit() // 2 // _DESCRIPTORS_FOR_A_WORKER)
-
-
 def main(control_fd: int) -> None:
     """The start of a nursery in a fresh interpreter."""
     control = socket.socket(fileno=control_fd)
-    _run(pickle.loads(control.recv(_receive_number(control), socket.MSG_WAITALL)), control)
+    _run(_receive(control), control)
 
 
 def _run(setup: Setup, control: socket.socket) -> None:
@@ -133,10 +151,14 @@ def _run(setup: Setup, control: socket.socket) -> None:
     os.setpgid(0, 0)  # until now it had no workers, and could die with the server's group
     lifelines: dict[int, int] = {}
     with suppress(OSError):
-        while (received := socket.recv_fds(control, _NUMBER.size, 4))[0]:
-            (pid,) = _NUMBER.unpack(received[0])
+        while (received := socket.recv_fds(control, _REQUEST.size, 4))[0]:
+            pid, gpu = _REQUEST.unpack(received[0])
+            if pid == _LOAD_APP:
+                _send(control, _load_app(setup))
+                continue
             if pid == _NEW_WORKER:
-                answer = _fork_worker(setup, control, received[1], lifelines)
+                uuid = gpu.rstrip(b"\0").decode()
+                answer = _fork_worker(setup, control, received[1], uuid, lifelines)
             else:
                 answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 os.close(lifelines.pop(pid))
@@ -144,8 +166,21 @@ def _run(setup: Setup, control: socket.socket) -> None:
     _stop_orphans()
 
 
+def _load_app(setup: Setup) -> str | UmbelError | None:
+    """Import the app, and say what keeps this process from being its workers' nursery."""
+    seed_everything(setup.seed, "import")
+    try:
+        obstacle = obstacle_to_fork(
+            partial(load_client_app, setup.project), setup.project.directory
+        )
+    except UmbelError as error:
+        return error
+    finish_importing()
+    return obstacle
+
+
 def _fork_worker(
-    setup: Setup, control: socket.socket, fds: list[int], lifelines: dict[int, int]
+    setup: Setup, control: socket.socket, fds: list[int], gpu: str, lifelines: dict[int, int]
 ) -> int:
     theirs, ours = os.pipe()
 
@@ -155,6 +190,8 @@ def _fork_worker(
             os.close(fd)
         os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
         die_with(theirs)
+        if gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         *ends, spill = fds
         serve(setup, WorkerEnd(*ends), spill)
 
@@ -173,6 +210,15 @@ def _stop_orphans() -> None:
         worker.send_signal(signal.SIGINT)
     psutil.wait_procs(workers, _ORPHANS_SECONDS)
     kill_each(family)
+
+
+def _send(connection: socket.socket, item: object) -> None:
+    data = pickle.dumps(item)
+    connection.sendall(_NUMBER.pack(len(data)) + data)
+
+
+def _receive(connection: socket.socket) -> Any:
+    return pickle.loads(connection.recv(_receive_number(connection), socket.MSG_WAITALL))
 
 
 def _receive_number(connection: socket.socket) -> int:

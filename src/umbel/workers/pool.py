@@ -6,56 +6,35 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from functools import partial
 
 from umbel.errors import RunError
 from umbel.flower.client import Answer, Call, Fault, NodeState
-from umbel.flower.codec import Packed
-from umbel.flower.spill import Receipt
 from umbel.profiling.estimates import Estimates
+from umbel.profiling.groups import GroupSizes
 from umbel.profiling.profile import Profile
+from umbel.workers.capacity import Capacity
 from umbel.workers.channel import ClosedError
-from umbel.workers.crew import Crew, Limits
+from umbel.workers.crew import Crew
+from umbel.workers.limits import Limits
 from umbel.workers.nursery import Nursery
 from umbel.workers.processes import describe_exit
 from umbel.workers.recovery import ATTEMPTS, second_chance
+from umbel.workers.replies import Replies
 from umbel.workers.scheduler import Job, Scheduler
-from umbel.workers.service import Report
+from umbel.workers.service import Report, is_spoilt
 from umbel.workers.states import NodeStates
+from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
 from umbel.workers.watchdog import LOOK_SECONDS, Watchdog
-from umbel.workers.worker import Attempt, Worker
+from umbel.workers.worker import Attempt, Grant, Worker
 
 _TIMEOUT_GRACE_SECONDS = 0.25  # for the client's `finally` blocks
-
-
-class Task(NamedTuple):
-    """A call, and how long it may run. Time in the queue does not count."""
-
-    call: Call
-    limit_seconds: float
-
-
-class Ending(NamedTuple):
-    """How one try at a call ended."""
-
-    call: Call
-    outcome: Answer | Fault
-    retried: bool
-    worker: int
-    started: float
-    profile: Profile | None
-
-
-class Listener(Protocol):
-    """Hears from the pool, on the pool's thread."""
-
-    def ended(self, ending: Ending) -> None:
-        """A try has ended."""
-
-    def aborted(self, error: BaseException) -> None:
-        """The pool has stopped, and no more calls will end."""
+_STUCK_SECONDS = 0.5
 
 
 class Pool:
@@ -65,6 +44,7 @@ class Pool:
         self,
         nursery: Nursery,
         limits: Limits,
+        replies: Replies,
         estimates: Estimates,
         nodes: NodeStates,
         listener: Listener,
@@ -76,15 +56,17 @@ class Pool:
         self._profiling = profiling
         self._scheduler = Scheduler(estimates, limits.cores)
         self._selector = selectors.DefaultSelector()
-        self._crew = Crew(nursery, limits, self._selector)
+        self._crew = Crew(nursery, limits, replies, self._selector)
         self._watchdog = Watchdog(self._crew, estimates, profiling=profiling)
-        self._inbox: queue.SimpleQueue[Sequence[Task] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._calls: dict[int, Call] = {}
         self._nodes = nodes
+        self._groups = GroupSizes(estimates.group_sizes)
         self._numbers = itertools.count()
+        self._moved_at = time.monotonic()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="umbel-pool", daemon=True)
         self._thread.start()
@@ -99,22 +81,27 @@ class Pool:
         """The most workers that there have been at once."""
         return self._crew.most_workers
 
-    @property
-    def is_full_of_replies(self) -> bool:
-        """Whether the server holds as many replies in memory as it should."""
-        return self._crew.is_full_of_replies
+    def muster(self) -> list[Limits]:
+        """What the one machine gives."""
+        return [replace(self._crew.limits, gpus=len(self._crew.gpus))]
 
     def submit(self, tasks: Sequence[Task]) -> None:
         """Queue tasks that were sent together. Safe from any thread."""
-        self._post(tasks)
+        self._post(partial(self._accept, tasks))
+
+    def vacancy(self) -> Future[Vacancy]:
+        """Say what more the machine could take, and hand back calls that wait in vain."""
+        future: Future[Vacancy] = Future()
+        self._post(lambda: future.set_result(self._vacancy()))
+        return future
 
     def close(self) -> None:
         """Stop what still runs, and end all processes."""
-        self._post(None)
+        self._post(partial(setattr, self, "_closing", True))
         self._thread.join()
 
-    def _post(self, item: Sequence[Task] | None) -> None:
-        self._inbox.put(item)
+    def _post(self, errand: Callable[[], None]) -> None:
+        self._inbox.put(errand)
         with suppress(BlockingIOError):  # it is ringing already
             self._bell_push.send(b"!")
 
@@ -131,45 +118,65 @@ class Pool:
     def _step(self) -> None:
         for key, _ in self._selector.select(max(0.0, self._watchdog.due - time.monotonic())):
             if key.data is None:
-                self._read_inbox()
-            else:
+                self._bell.recv(4096)
+            elif key.data in self._crew.busy or key.data in self._crew.idle:
                 self._hear(key.data)
+        while not self._closing and not self._inbox.empty():
+            self._inbox.get()()
         if time.monotonic() >= self._watchdog.due:
             self._patrol()
-        while not self._closing and self._start_batch():
-            pass
+        self._start_batches()
 
-    def _read_inbox(self) -> None:
-        self._bell.recv(4096)
-        while not self._inbox.empty():
-            if (tasks := self._inbox.get()) is None:
-                self._closing = True
+    def _accept(self, tasks: Sequence[Task]) -> None:
+        if not self._calls:
+            self._crew.replies.begin_round()
+        if not self._scheduler.has_waiting:
+            self._moved_at = time.monotonic()
+        wave = next(self._numbers)
+        for call, limit_seconds, history in tasks:
+            if history:
+                self._estimates.adopt(call.client, call.message_type, history)
+            job = Job(next(self._numbers), call.client, call.message_type, wave, limit_seconds)
+            self._calls[job.number] = call
+            self._scheduler.add(job)
+
+    def _vacancy(self) -> Vacancy:
+        self._start_batches()
+        is_stuck = time.monotonic() - self._moved_at > _STUCK_SECONDS
+        returned = (
+            [self._calls.pop(j.number) for j in self._scheduler.withdraw()] if is_stuck else []
+        )
+        crew, offer = self._crew, self._crew.offer()
+        free = offer.free
+        if self._scheduler.has_waiting or len(crew.busy) >= crew.limits.workers or returned:
+            free = Capacity(0, 0)
+        places = crew.limits.workers - len(crew.busy)
+        return Vacancy(
+            free, offer.whole, places, crew.size, returned, dict(self._estimates.group_sizes)
+        )
+
+    def _start_batches(self) -> None:
+        crew = self._crew
+        while self._scheduler.has_waiting and len(crew.busy) < crew.limits.workers:
+            if self._closing or not (batch := self._scheduler.admit(offer := crew.offer())):
                 return
-            if not self._calls:
-                self._crew.reply_bytes = 0
-            wave = next(self._numbers)
-            for call, limit_seconds in tasks:
-                job = Job(next(self._numbers), call.client, call.message_type, wave, limit_seconds)
-                self._calls[job.number] = call
-                self._scheduler.add(job)
-
-    def _start_batch(self) -> bool:
-        free = self._crew.free() if self._scheduler.has_waiting else None
-        if not free or not (batch := self._scheduler.admit(free, self._crew.room_bytes)):
-            return False
-        (first, *rest), need = batch
-        if not free.holds(need):
-            self._crew.require_room()
-        spare_bytes = free.memory_bytes - need.memory_bytes
-        worker = self._crew.assign(spare_bytes=spare_bytes, fresh=first.alone)
-        worker.attempt = Attempt(first, need.cores, need.memory_bytes)
-        worker.following.extend(rest)
-        if worker.is_ready:
-            self._send(worker, worker.attempt)
-        return True
+            (first, *rest), need, is_group = batch
+            if need.memory_bytes > offer.free.memory_bytes:
+                crew.require_room()
+            grant, gpu = Grant(need.memory_bytes), offer.free.gpu_for(need)
+            if gpu:
+                load = self._estimates.gpu_load(first.client, first.message_type, gpu.kind)
+                grant = Grant(need.memory_bytes, need.vram_bytes, load)
+            attempt = Attempt(first, need.cores, grant)
+            spare_bytes = offer.free.memory_bytes - need.memory_bytes
+            worker = crew.assign(attempt, gpu.index if gpu else None, spare_bytes=spare_bytes)
+            worker.following, worker.is_group = deque(rest), is_group
+            self._moved_at = time.monotonic()
+            if worker.is_ready:
+                self._send(worker, attempt)
 
     def _send(self, worker: Worker, attempt: Attempt) -> None:
-        self._requeue(worker.send(attempt.job, self._load, self._crew.spill_from_bytes))
+        self._requeue(worker.send(attempt.job, self._load, self._crew.replies.spill_from_bytes))
         worker.sent_at = time.monotonic()
         attempt.begin(worker.sent_at)
         self._watchdog.due = min(self._watchdog.due, attempt.deadline)
@@ -178,54 +185,85 @@ class Pool:
         return self._calls[job.number], self._nodes.get(job.client)
 
     def _hear(self, worker: Worker) -> None:
-        report: Report | None = None
+        news: Report | list[Report] | None = None
         with suppress(ClosedError):
-            report = worker.channel.receive()
+            news = worker.channel.receive()
         self._collect(worker)
-        if report is None:
+        if news is None:
             self._stop(worker, None)
+        elif isinstance(news, list):
+            self._conclude_group(worker, news)
+            self._crew.release(worker)
         elif worker.is_ready:
-            self._conclude(worker, report)
+            self._conclude(worker, news)
             self._requeue(worker.take_back())
             self._crew.release(worker)
         elif worker.attempt:
             worker.is_ready = True
-            self._crew.hear(worker, report, None)
+            self._crew.hear(worker, news, None)
             self._send(worker, worker.attempt)
 
     def _collect(self, worker: Worker) -> None:
         """Take in the calls of a batch that have ended without a word."""
-        if worker.following and worker.is_ready:
+        if worker.following and worker.is_ready and not worker.is_group:
             for report in worker.channel.spooled():
                 done = self._conclude(worker, report)
-                worker.attempt = Attempt(
-                    worker.following.popleft(), done.cores, done.reserved_bytes
-                )
+                worker.attempt = Attempt(worker.following.popleft(), done.cores, done.grant)
                 worker.attempt.begin(report.at)
 
-    def _conclude(self, worker: Worker, report: Report) -> Attempt:
+    def _conclude_group(self, worker: Worker, reports: list[Report]) -> None:
+        attempt = worker.attempt
+        assert attempt is not None
+        jobs, message_type = [attempt.job, *worker.following], attempt.job.message_type
+        worker.following.clear()
+        steps = sum(report.steps for report in reports)
+        if worker.has_served(message_type):  # its first call loads data
+            self._groups.learn(message_type, len(jobs), steps, reports[-1].at - attempt.started)
+        attempt.helper_bytes //= len(jobs)
+        for job, report in zip(jobs, reports, strict=True):
+            attempt.job = replace(job, solo=True) if isinstance(report.outcome, Fault) else job
+            self._conclude(worker, report, len(jobs))
+
+    def _conclude(self, worker: Worker, report: Report, group: int = 1) -> Attempt:
         attempt, outcome, profile = worker.attempt, report.outcome, report.profile
         assert attempt is not None
         assert outcome is not None
         self._crew.hear(worker, report, attempt.job)
+        if report.steps:
+            self._groups.allow(attempt.job.message_type)
         if profile:
             attempt.started = report.at - profile.wall_seconds  # by its own clock, which is finer
-        if profile and attempt.helper_bytes:
-            profile = profile._replace(peak_ram_bytes=profile.peak_ram_bytes + attempt.helper_bytes)
+            profile = attempt.completed(profile)
         if isinstance(outcome, Answer):
-            outcome = self._take_in(worker, outcome, report.receipt)
-        elif outcome.cause == "memory":
-            outcome = outcome._replace(reason=f"{outcome.reason}; {self._crew.describe_room()}")
-        self._end(worker, attempt, outcome, profile)
+            outcome = self._crew.replies.take_in(outcome, report.receipt, worker.spill)
+        elif self._chose_own_gpu(worker, outcome):
+            self._scheduler.retry(attempt.job)
+            return attempt
+        else:
+            worker.is_spent |= is_spoilt(outcome)
+            outcome = self._explained(worker, outcome)
+        self._end(worker, attempt, outcome, profile, group=group)
         return attempt
 
-    def _take_in(self, worker: Worker, answer: Answer, receipt: Receipt | OSError | None) -> Answer:
-        if isinstance(receipt, OSError):
-            directory = self._crew.limits.spill_directory
-            raise RunError(f"cannot keep a round's replies in {directory}: {receipt.strerror}")
-        if isinstance(answer.body, Packed):
-            self._crew.reply_bytes += answer.body.size
-        return answer._replace(spilled=worker.spill.redeem(receipt)) if receipt else answer
+    def _chose_own_gpu(self, worker: Worker, fault: Fault) -> bool:
+        if "invalid device ordinal" not in fault.reason:
+            return False
+        if len(self._crew.gpus) > 1:
+            self._crew.unbind()
+            self._listener.noticed(
+                "the app names GPUs by number, so its clients see them all, and are not packed "
+                'by VRAM; use plain "cuda" to have them packed'
+            )
+        return worker.is_spent
+
+    def _explained(self, worker: Worker, fault: Fault) -> Fault:
+        if fault.cause == "memory":
+            return fault._replace(reason=f"{fault.reason}; {self._crew.describe_room()}")
+        if fault.cause == "vram" and worker.gpu is not None:
+            return fault._replace(
+                reason=f"{fault.reason}; {self._crew.gpus[worker.gpu].describe()}"
+            )
+        return fault
 
     def _patrol(self) -> None:
         for worker in self._crew.busy:
@@ -240,6 +278,12 @@ class Pool:
         attempt = worker.attempt
         is_timeout = fault and fault.cause == "timeout"
         code = self._crew.dismiss(worker, _TIMEOUT_GRACE_SECONDS if is_timeout else 0)
+        if attempt and worker.is_group:  # nobody can tell whose fault it was
+            jobs = [attempt.job, *worker.following]
+            if fault:
+                self._groups.failed(attempt.job.message_type, len(jobs))
+            self._requeue([replace(job, solo=True) for job in jobs])
+            return
         self._requeue(worker.following)
         if attempt:
             fault = fault or Fault(
@@ -261,13 +305,18 @@ class Pool:
         outcome: Answer | Fault,
         profile: Profile | None,
         exit_code: int | None = None,
+        group: int = 1,
     ) -> None:
         job, call = attempt.job, self._calls[attempt.job.number]
+        kind = "" if worker.gpu is None else self._crew.gpus[worker.gpu].card.kind
         if profile:
-            self._estimates.learn(job.client, job.message_type, profile)
+            self._estimates.learn(job.client, job.message_type, profile, kind)
         again = None
         if isinstance(outcome, Fault):
-            again = second_chance(job, outcome.cause, exit_code)
+            had_bytes = max(
+                attempt.grant.vram_bytes // group, profile.own_vram_bytes if profile else 0
+            )
+            again = second_chance(job, outcome.cause, exit_code, had_bytes)
         else:
             self._nodes.put(job.client, outcome.node)
         if again:
@@ -275,6 +324,5 @@ class Pool:
         else:
             del self._calls[job.number]
             self._scheduler.finish(job)
-        self._listener.ended(
-            Ending(call, outcome, bool(again), worker.number, attempt.started, profile)
-        )
+        place = Place(worker.number, worker.gpu, kind, group)
+        self._listener.ended(Ending(call, outcome, bool(again), place, attempt.started, profile))

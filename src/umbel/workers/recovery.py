@@ -10,12 +10,19 @@ from umbel.workers.scheduler import Job
 ATTEMPTS = 3
 """How many workers one call may kill."""
 
+_ALL_VRAM_BYTES = 1 << 50  # it fits nowhere, so it gets the GPU with the most room
 _LEAK_BYTES = 256 * MB
 _LEAST_LEAK_BYTES = 32 * MB
 
 
-def second_chance(job: Job, cause: Cause, exit_code: int | None = None) -> Job | None:
-    """The job to try next, or None if this failure is final."""
+def second_chance(
+    job: Job, cause: Cause, exit_code: int | None = None, vram_bytes: int = 0
+) -> Job | None:
+    """The job to try next, or None if this failure is final. It had `vram_bytes` on this try."""
+    if cause == "vram" and not job.alone:
+        if job.least_vram_bytes or not vram_bytes:
+            return replace(job, alone=True, least_vram_bytes=_ALL_VRAM_BYTES)
+        return replace(job, least_vram_bytes=2 * vram_bytes)
     if cause == "memory" and not job.alone:
         return replace(job, alone=True)
     if cause == "crashed" and job.deaths + 1 < ATTEMPTS:

@@ -3,18 +3,20 @@
 import heapq
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from umbel.profiling.estimates import Estimates, Need
+from umbel.profiling.estimates import SOME_VRAM, Estimates, Need
 from umbel.units import MB
+from umbel.workers.capacity import Capacity
 
 _BATCH_SECONDS = 0.05
 _LARGEST_BATCH = 64
 _BULKY_SHARE = 0.45  # half, less something for the workers themselves
-_SHARED_CORE = 0.4
 _SMALL_BYTES = 32 * MB  # differences below this do not matter to packing
+ABOUT_AS_LARGE = 0.9
+"""What is free wanders, so machines within this ratio count as one size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,28 +31,57 @@ class Job:
     limit_seconds: float = math.inf
     alone: bool = False
     """It gets the whole machine, because memory ran out when it last ran."""
+    solo: bool = False
+    """It joins no group, because one that it was in has failed."""
     deaths: int = 0
+    least_memory_bytes: int = 0
+    least_vram_bytes: int = 0
+    """What a failed try has shown it to need, whatever the estimates say."""
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether something went wrong when it last ran."""
+        return self.alone or self.solo or bool(self.deaths or self.least_vram_bytes)
 
 
-@dataclass(frozen=True, slots=True)
-class Capacity:
-    """Cores and memory."""
+class Offer(NamedTuple):
+    """A machine that asks for work."""
 
-    cores: float
-    memory_bytes: int
+    free: Capacity
+    whole: Capacity
+    """What it has for all its workers together."""
+    is_idle: bool
+    others: Sequence[Capacity] = ()
+    """The whole of each machine of the run, if there are several."""
 
-    def holds(self, need: Need) -> bool:
-        """Whether a job with this need fits."""
-        # Or one client that only waits would keep a whole core from a client that computes.
-        slack = _SHARED_CORE if float(need.cores).is_integer() else 1e-9
-        return need.cores <= self.cores + slack and need.memory_bytes <= self.memory_bytes
+    def takes(self, need: Need, *, alone: bool) -> bool:
+        """An idle machine takes even a job that seems too large, unless another suits it better."""
+        fits = not alone and self.free.holds(need)
+        if fits and (self.whole.gpus or not need.vram_bytes):
+            return True
+        if not fits and not self.is_idle:
+            return False
+        has_gpus = any(machine.gpus for machine in (self.whole, *self.others))
+        if fits:
+            return not has_gpus
+        own = self.whole.share_of(need, counts_vram=has_gpus)
+        best = max((m.share_of(need, counts_vram=has_gpus) for m in self.others), default=own)
+        return own >= best or (best < 1 and own >= ABOUT_AS_LARGE * best)
+
+    def is_bulky(self, need: Need) -> bool:
+        """Bulky jobs cannot run beside each other, so in effect they are one very long job."""
+        whole = self.whole
+        has_much_vram = bool(whole.gpus) and need.vram_bytes >= _BULKY_SHARE * whole.vram_bytes
+        return has_much_vram or need.memory_bytes >= _BULKY_SHARE * whole.memory_bytes
 
 
 class Batch(NamedTuple):
-    """Jobs for one worker to run in a row, and what to set aside while it does."""
+    """Jobs for one worker, and what to set aside while it runs them."""
 
     jobs: list[Job]
     need: Need
+    is_group: bool = False
+    """Whether they are trained together, and not in a row."""
 
 
 class _Entry(NamedTuple):
@@ -63,15 +94,16 @@ class _Entry(NamedTuple):
 
 
 class Scheduler:
-    """Packs jobs by cores and memory, longest first.
+    """Packs jobs by cores, memory and GPUs, longest first.
 
     Waiting jobs of about the same size share a lane, and only the head of each lane is tried. So a
     small job can pass a large one that does not fit, and a decision costs the same however many
-    jobs wait.
+    jobs wait. If it is `cautious`, few unknown clients run until some have been measured.
     """
 
-    def __init__(self, estimates: Estimates, cores: int) -> None:
-        self._cores = cores
+    def __init__(self, estimates: Estimates, cores: float, *, cautious: bool = True) -> None:
+        self.cores = cores
+        self._is_cautious = cautious
         self._estimates = estimates
         self._lanes: dict[Hashable, list[_Entry]] = defaultdict(list)
         self._backlogs: dict[int, deque[Job]] = {}  # for each client that has a job in play
@@ -84,6 +116,11 @@ class Scheduler:
         """Whether any job waits only for room."""
         return bool(self._lanes)
 
+    @property
+    def waiting(self) -> list[Job]:
+        """Those jobs."""
+        return [entry.job for lane in self._lanes.values() for entry in lane]
+
     def add(self, job: Job) -> None:
         """Take a new job. One client's jobs run one at a time, in order."""
         if job.client in self._backlogs:
@@ -92,81 +129,116 @@ class Scheduler:
             self._backlogs[job.client] = deque()
             self._enqueue(job)
 
-    def admit(self, free: Capacity, whole_bytes: int) -> Batch | None:
-        """Choose what to start now. An idle machine takes even a job that seems too large.
-
-        `whole_bytes` is the memory of all workers together.
-        """
+    def admit(self, offer: Offer) -> Batch | None:
+        """Choose what a machine starts now."""
         if not self._lanes or self._is_reserved:
             return None
         wave = min(lane[0].wave for lane in self._lanes.values())
         heads = [
-            (lane[0], self._need(lane[0].job), key)
+            (lane[0], self.need(lane[0].job), key)
             for key, lane in self._lanes.items()
             if lane[0].wave == wave
         ]
-        # Bulky jobs cannot run beside each other, so in effect they are one very long job.
-        heads.sort(key=lambda head: (head[1].memory_bytes < _BULKY_SHARE * whole_bytes, head[0]))
+        heads.sort(key=lambda head: (not offer.is_bulky(head[1]), head[0]))
         for entry, need, lane in heads:
-            fits = not self._running or (not entry.job.alone and free.holds(need))
-            if fits and self._may_start(entry.job):
-                return self._fill(Batch([self._start(lane)], need), lane, free)
+            if offer.takes(need, alone=entry.job.alone) and self._may_start(entry.job):
+                return self._fill(Batch([self._start(lane)], need), lane, offer)
         return None
 
     def finish(self, job: Job) -> None:
         """A job has ended for good, so its client's next one may run."""
         self._stop(job)
-        if backlog := self._backlogs[job.client]:
-            self._enqueue(backlog.popleft())
-        else:
-            del self._backlogs[job.client]
+        self._advance(job.client)
 
     def retry(self, job: Job) -> None:
         """Queue a job again, still ahead of its client's later ones."""
         self._stop(job)
         self._enqueue(job)
 
+    def withdraw(self) -> list[Job]:
+        """Give up the waiting jobs that have not been tried, for another machine to run."""
+        waiting = self.waiting
+        self._lanes.clear()
+        for job in waiting:
+            if job.is_retry:
+                self._enqueue(job)
+            else:
+                self._advance(job.client)
+        return [job for job in waiting if not job.is_retry]
+
+    def need(self, job: Job) -> Need:
+        """What to set aside for a job."""
+        need = self._estimates.need(job.client, job.message_type)
+        if not (job.least_memory_bytes or job.least_vram_bytes):
+            return need
+        return replace(
+            need,
+            memory_bytes=max(need.memory_bytes, job.least_memory_bytes),
+            vram_bytes=max(need.vram_bytes, job.least_vram_bytes),
+        )
+
+    def _advance(self, client: int) -> None:
+        if backlog := self._backlogs[client]:
+            self._enqueue(backlog.popleft())
+        else:
+            del self._backlogs[client]
+
     def _enqueue(self, job: Job) -> None:
-        need = self._need(job)
+        need = self.need(job)
         lane: Hashable
         if job.alone:
             lane = "alone"
-        elif self._estimates.knows(job.client, job.message_type):
-            lane = (
-                math.ceil(4 * need.cores),
-                int(2 * math.log2(1 + need.memory_bytes / _SMALL_BYTES)),
-            )
+        elif self._estimates.knows(job.client, job.message_type) or job.is_retry:
+            sizes = (_size_class(need.memory_bytes), _size_class(need.vram_bytes))
+            lane = (math.ceil(4 * need.cores), *sizes, bool(need.vram_bytes), job.solo)
         else:
             lane = ("unknown", job.message_type)
         heapq.heappush(self._lanes[lane], _Entry(job.wave, -need.seconds, job.number, job))
 
-    def _fill(self, batch: Batch, lane: Hashable, free: Capacity) -> Batch:
+    def _fill(self, batch: Batch, lane: Hashable, offer: Offer) -> Batch:
         """Add short jobs to a short one. Batches shrink as the queue does, to end together."""
-        jobs, need = batch
-        first = jobs[0]
-        if first.alone or need.cores < 1 or not need.seconds:
+        first, need = batch.jobs[0], batch.need
+        if first.alone:
             return batch
-        most = min(_LARGEST_BATCH, len(self._backlogs) // (2 * self._cores))
-        while len(jobs) < most and lane in self._lanes:
-            job = self._lanes[lane][0].job
-            own = self._need(job)
+        if not first.solo and first.message_type in self._estimates.group_sizes:
+            return self._group(batch, lane, offer)
+        if need.cores < 1 or not need.seconds:
+            return batch
+        most = min(_LARGEST_BATCH, len(self._backlogs) // (2 * self.cores))
+        while len(batch.jobs) < most and (job := self._next_beside(first, lane)):
+            own = self.need(job)
             longer = need.then(own)
-            is_short = own.seconds > 0 and longer.seconds <= _BATCH_SECONDS
-            if not (is_short and job.wave == first.wave and free.holds(longer)):
+            if not (own.seconds and longer.seconds <= _BATCH_SECONDS and offer.free.holds(longer)):
                 break
-            if not self._may_start(job):
-                break
-            jobs.append(self._start(lane))
+            batch.jobs.append(self._start(lane))
             need = longer
-        return Batch(jobs, need)
+        return batch._replace(need=need)
 
-    def _need(self, job: Job) -> Need:
-        return self._estimates.need(job.client, job.message_type)
+    def _group(self, batch: Batch, lane: Hashable, offer: Offer) -> Batch:
+        """Add jobs to be trained with one, but leave some for each other core or GPU."""
+        first, need = batch.jobs[0], batch.need
+        gpus = sum(len(machine.gpus) for machine in offer.others or [offer.whole])
+        places = gpus if gpus and need.vram_bytes > SOME_VRAM else self.cores
+        best = self._estimates.group_sizes[first.message_type]
+        most = min(best, math.ceil(len(self._backlogs) / places))
+        while len(batch.jobs) < most and (job := self._next_beside(first, lane)):
+            larger = need.beside(self.need(job))
+            if job.message_type != first.message_type or not offer.free.holds(larger):
+                break
+            batch.jobs.append(self._start(lane))
+            need = larger
+        return Batch(batch.jobs, need, is_group=len(batch.jobs) > 1)
+
+    def _next_beside(self, first: Job, lane: Hashable) -> Job | None:
+        if lane not in self._lanes:
+            return None
+        job = self._lanes[lane][0].job
+        return job if job.wave == first.wave and self._may_start(job) else None
 
     def _may_start(self, job: Job) -> bool:
-        allowed = self._estimates.guesses_allowed(job.message_type)
-        is_known = self._estimates.knows(job.client, job.message_type)
-        return is_known or self._guesses[job.message_type] < allowed
+        if not self._is_cautious or self._estimates.knows(job.client, job.message_type):
+            return True
+        return self._guesses[job.message_type] < self._estimates.guesses_allowed(job.message_type)
 
     def _start(self, lane: Hashable) -> Job:
         job = heapq.heappop(self._lanes[lane]).job
@@ -181,3 +253,7 @@ class Scheduler:
     def _stop(self, job: Job) -> None:
         self._guesses[job.message_type] -= self._running.pop(job.number)
         self._is_reserved = False
+
+
+def _size_class(size_bytes: int) -> int:
+    return int(2 * math.log2(1 + size_bytes / _SMALL_BYTES))

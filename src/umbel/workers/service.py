@@ -4,22 +4,29 @@ import faulthandler
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.client import Answer, Call, Client, Fault, NodeState
-from umbel.flower.codec import Packed
 from umbel.flower.loading import configure_logging
 from umbel.flower.project import Project
-from umbel.flower.spill import Receipt, append
+from umbel.flower.spill import Receipt
+from umbel.profiling.gpu import Holding
 from umbel.profiling.monitor import Monitor
 from umbel.profiling.profile import Profile
 from umbel.units import MB
 from umbel.workers.channel import ClosedError, WorkerEnd
+from umbel.workers.gathering import Gathering
 from umbel.workers.leaving import disown_inheritance, put_away
 from umbel.workers.processes import flush_output, keep_from_children
+from umbel.workers.replies import put_aside
+
+FREE_VRAM = "free VRAM"
+"""Sent in place of a batch, and answered by a report."""
 
 _LARGEST_SPOOLED_BYTES = 1 * MB
 
@@ -33,6 +40,7 @@ class Setup:
     seed: int
     profiling: bool
     verbose: bool
+    batching: bool = True
     preload: tuple[str, ...] = ()
 
 
@@ -46,6 +54,12 @@ class Order(NamedTuple):
     """A reply of this size or more goes to the worker's spill file."""
 
 
+class Group(NamedTuple):
+    """Calls whose training steps are taken together. They are answered by a list of reports."""
+
+    orders: list[Order]
+
+
 class Report(NamedTuple):
     """A worker's word when it is ready, and after each call."""
 
@@ -56,11 +70,15 @@ class Report(NamedTuple):
     profile: Profile | None = None
     receipt: Receipt | OSError | None = None
     """For the reply's arrays, if they were to be spilled."""
+    holding: Holding | None = None
+    steps: int = 0
+    """How many of the call's training steps could be taken together with other clients'."""
 
 
 def serve(setup: Setup, channel: WorkerEnd, spill: int) -> None:
     """Run calls until the server closes the channel. SIGINT ends the one that runs."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray blocks it for all below it
     keep_from_children(channel.fileno())
     faulthandler.enable(2)  # a segmentation fault then says where it was
     configure_logging(verbose=setup.verbose)
@@ -69,7 +87,8 @@ def serve(setup: Setup, channel: WorkerEnd, spill: int) -> None:
     try:
         with suppress(ClosedError, KeyboardInterrupt):
             client = Client(setup.project, setup.clients, setup.seed)
-            service = _Service(client, Monitor(enabled=setup.profiling), channel, spill)
+            monitor = Monitor(enabled=setup.profiling)
+            service = _Service(client, monitor, Gathering(enabled=setup.batching), channel, spill)
             service.report_ready()
             while True:
                 service.run_batch()
@@ -78,7 +97,10 @@ def serve(setup: Setup, channel: WorkerEnd, spill: int) -> None:
 
 
 class _Service:
-    def __init__(self, client: Client, monitor: Monitor, channel: WorkerEnd, spill: int) -> None:
+    def __init__(
+        self, client: Client, monitor: Monitor, gathering: Gathering, channel: WorkerEnd, spill: int
+    ) -> None:
+        self._gathering = gathering
         self._spill = spill
         self._client = client
         self._monitor = monitor
@@ -89,7 +111,17 @@ class _Service:
         self._channel.send(self._report())
 
     def run_batch(self) -> None:
-        orders: deque[Order] = deque(self._channel.receive())
+        batch = self._channel.receive()
+        if isinstance(batch, Group):
+            self._channel.send(self._run_group(batch.orders))
+            self._monitor.tidy()
+            return
+        if batch == FREE_VRAM:
+            self._monitor.free_vram()
+            self.report_ready()
+            return
+        orders: deque[Order] = deque(batch)
+        del batch
         goes_on = True
         while goes_on:
             goes_on = self._run_next(orders)
@@ -98,39 +130,53 @@ class _Service:
     def _run_next(self, orders: deque[Order]) -> bool:
         self._monitor.start()
         spill_from_bytes = orders[0].spill_from_bytes
-        outcome = self._answer(orders.popleft())
+        outcome, steps = self._gathering.run_one(self._prepare(orders.popleft()))
         reply_bytes = self._own_bytes(outcome)
         resting_bytes = self._monitor.resting_bytes
         profile = self._monitor.stop(leaving_bytes=reply_bytes)
-        flush_output()
-        report = self._lighten(self._report(outcome, profile), spill_from_bytes)
+        self._clear_up([outcome])
+        report = self._lighten(self._report(outcome, profile, steps), spill_from_bytes)
         # The server should hear at once of a worker that grows, and of a large reply.
         is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
-        if orders and is_usual and self._channel.take_tickets(1):
+        if orders and is_usual and not is_spoilt(outcome) and self._channel.take_tickets(1):
             self._channel.spool(report)
             return True
         self._channel.send(report)
         return False
 
-    def _answer(self, order: Order) -> Answer | Fault:
+    def _run_group(self, orders: list[Order]) -> list[Report]:
+        """Each call is charged the share of the time that it has of the steps."""
+        self._monitor.start()
+        at = time.monotonic()
+        results = self._gathering.run([self._prepare(order) for order in orders])
+        seconds = time.monotonic() - at
+        outcomes = [outcome for outcome, _ in results]
+        whole = self._monitor.stop(leaving_bytes=sum(map(self._own_bytes, outcomes)))
+        self._clear_up(outcomes)
+        work, reports = sum(1 + steps for _, steps in results), []
+        for order, (outcome, steps) in zip(orders, results, strict=True):
+            share = (1 + steps) / work
+            at += share * seconds
+            report = self._report(outcome, whole and whole.part(share, len(orders)), steps)
+            reports.append(self._lighten(report._replace(at=at), order.spill_from_bytes))
+        return reports
+
+    def _prepare(self, order: Order) -> Callable[[], Answer | Fault]:
         call, node, same_blobs, _ = order
         if not same_blobs:
             self._blobs = call.content.blobs
-        return self._client.answer(call.with_blobs(self._blobs), node)
+        return partial(self._client.answer, call.with_blobs(self._blobs), node)
+
+    def _clear_up(self, outcomes: list[Answer | Fault]) -> None:
+        flush_output()
+        if any(isinstance(outcome, Fault) and outcome.cause == "vram" for outcome in outcomes):
+            self._monitor.free_vram()
 
     def _lighten(self, report: Report, spill_from_bytes: float) -> Report:
-        answer = report.outcome
-        if not (isinstance(answer, Answer) and isinstance(body := answer.body, Packed)):
+        if not isinstance(report.outcome, Answer):
             return report
-        if sum(map(len, body.blobs)) < spill_from_bytes:
-            return report
-        try:
-            receipt: Receipt | OSError = append(self._spill, body.blobs)
-        except OSError as error:
-            receipt = error
-        return report._replace(
-            outcome=answer._replace(body=Packed(body.layout, ())), receipt=receipt
-        )
+        answer, receipt = put_aside(report.outcome, self._spill, spill_from_bytes)
+        return report._replace(outcome=answer, receipt=receipt) if receipt else report
 
     def _own_bytes(self, outcome: Answer | Fault) -> int:
         """The size of the arrays that go out with a reply, and are freed once it is sent."""
@@ -140,9 +186,20 @@ class _Service:
         return sum(sizes.values())
 
     def _report(
-        self, outcome: Answer | Fault | None = None, profile: Profile | None = None
+        self, outcome: Answer | Fault | None = None, profile: Profile | None = None, steps: int = 0
     ) -> Report:
         monitor = self._monitor
         return Report(
-            time.monotonic(), monitor.resting_bytes, monitor.cpu_seconds, outcome, profile
+            time.monotonic(),
+            monitor.resting_bytes,
+            monitor.cpu_seconds,
+            outcome,
+            profile,
+            holding=monitor.holding,
+            steps=steps,
         )
+
+
+def is_spoilt(outcome: Answer | Fault) -> bool:
+    """Whether a worker is of no more use. After most of CUDA's errors, all its calls fail."""
+    return isinstance(outcome, Fault) and "CUDA error" in outcome.reason

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from umbel.flower.client import Fault
-from umbel.profiling.estimates import Estimates
+from umbel.profiling.estimates import SOME_VRAM, Estimates
 from umbel.units import format_bytes, format_seconds
 from umbel.workers.crew import Crew
 from umbel.workers.worker import Attempt, Worker
@@ -37,7 +37,9 @@ class Watchdog:
         running = [(worker, worker.attempt) for worker in crew.busy if worker.attempt]
         if headroom < 0 and running:
             # The one that is furthest above what was planned for it.
-            worker, attempt = max(running, key=lambda r: usage.of(r[0].pid) - r[1].reserved_bytes)
+            worker, attempt = max(
+                running, key=lambda pair: usage.of(pair[0].pid) - pair[1].grant.memory_bytes
+            )
             yield worker, self._too_big(worker, attempt, usage.of(worker.pid))
             return
         if crew.limits.binds_server and usage.base_bytes > crew.limits.memory_bytes:
@@ -59,10 +61,12 @@ class Watchdog:
         cpu_seconds = max(attempt.cpu_seconds, activity.cpu_seconds - worker.cpu_seconds)
         load = (cpu_seconds - attempt.cpu_seconds) / (now - attempt.looked_at)
         load = max(load, 1.0) if activity.runnable else load
-        attempt.cores = self._estimates.cores_at(load)
+        uses_gpu = max(attempt.grant.vram_bytes, attempt.seen_vram_bytes) > SOME_VRAM
+        attempt.cores = self._estimates.cores_at(max(load, 1.0) if uses_gpu else load)
         attempt.cpu_seconds, attempt.looked_at = cpu_seconds, now
         if now - attempt.grew_at >= _SETTLED_SECONDS:
-            self._estimates.glimpse(attempt.job.message_type, load, attempt.seen_bytes)
+            sizes = attempt.seen_bytes, attempt.seen_vram_bytes
+            self._estimates.glimpse(attempt.job.message_type, load, *sizes)
 
     def _too_big(self, worker: Worker, attempt: Attempt, held_bytes: int) -> Fault:
         client, held = attempt.job.client, format_bytes(held_bytes)
@@ -70,7 +74,7 @@ class Watchdog:
             return Fault("memory", f"client {client} was stopped at {held} to keep the budget")
         unfilled = self._crew.census.unfilled_bytes(worker.pid)
         # The replies depend on who ran first, so they must not decide who is left out.
-        room_bytes, reply_bytes = self._crew.room_bytes, self._crew.reply_bytes
+        room_bytes, reply_bytes = self._crew.room_bytes, self._crew.replies.held_bytes
         if reply_bytes > room_bytes / 10 and held_bytes + unfilled < room_bytes + reply_bytes:
             raise self._crew.no_room()
         wanted = f"asked for {format_bytes(held_bytes + unfilled)} and " if unfilled else ""

@@ -3,22 +3,34 @@
 import math
 import os
 import signal
+import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from umbel.flower.client import Call, NodeState
+from umbel.profiling.gpu import Holding
 from umbel.profiling.profile import Profile
 from umbel.units import MB
 from umbel.workers.channel import ClosedError
 from umbel.workers.nursery import Newborn
 from umbel.workers.scheduler import Job
-from umbel.workers.service import Order
+from umbel.workers.service import FREE_VRAM, Group, Order
 
 _HEAVIEST_BATCH_BYTES = 4 * MB
 _NOTABLE_BYTES = 1 * MB
+_FREEING_SECONDS = 10.0
+
+
+class Grant(NamedTuple):
+    """The memory and the share of a GPU that are set aside for a batch."""
+
+    memory_bytes: int
+    vram_bytes: int = 0
+    gpu_load: float = 0.0
 
 
 @dataclass(slots=True)
@@ -27,13 +39,18 @@ class Attempt:
 
     job: Job
     cores: float
-    reserved_bytes: int
+    grant: Grant
     started: float = math.inf
     looked_at: float = math.inf
     grew_at: float = math.inf
     cpu_seconds: float = 0.0
     seen_bytes: int = 0
     helper_bytes: int = 0
+    seen_vram_bytes: int = 0
+    sure_vram_bytes: int = 0
+    """The part of that which NVML ascribed to this worker."""
+    gpu_loads: list[float] = field(default_factory=list)
+    """Its part of its GPU's whole load, at each look."""
 
     @property
     def deadline(self) -> float:
@@ -51,6 +68,22 @@ class Attempt:
         self.seen_bytes = max(self.seen_bytes, held_bytes)
         self.helper_bytes = max(self.helper_bytes, helper_bytes)
 
+    def see_vram(self, held_bytes: int, *, is_sure: bool = True) -> None:
+        """Note what it holds on its GPU now."""
+        if held_bytes > self.seen_vram_bytes + _NOTABLE_BYTES:
+            self.grew_at = time.monotonic()
+        self.seen_vram_bytes = max(self.seen_vram_bytes, held_bytes)
+        self.sure_vram_bytes = max(self.sure_vram_bytes, held_bytes * is_sure)
+
+    def completed(self, profile: Profile) -> Profile:
+        """Add to a worker's own profile what can only be seen from outside."""
+        if self.helper_bytes:
+            profile = profile._replace(peak_ram_bytes=profile.peak_ram_bytes + self.helper_bytes)
+        if profile.own_vram_bytes and profile.gpu_load is None and any(self.gpu_loads):
+            load = statistics.fmean(self.gpu_loads)
+            profile = profile._replace(gpu_load=load, gpu_seconds=load * profile.wall_seconds)
+        return profile
+
     def outside_profile(self) -> Profile | None:
         """What is known of a call whose worker did not live to report."""
         if self.started == math.inf:
@@ -61,20 +94,28 @@ class Attempt:
             cpu_seconds=self.cpu_seconds,
             cpu_load=self.cpu_seconds / watched_seconds if watched_seconds else self.cores,
             peak_ram_bytes=self.seen_bytes,
+            peak_vram_bytes=self.sure_vram_bytes or None,
         )
 
 
 class Worker:
     """One worker process."""
 
-    def __init__(self, number: int, newborn: Newborn) -> None:
+    def __init__(self, number: int, newborn: Newborn, gpu: int | None) -> None:
         self.number = number
+        self.gpu = gpu
+        """The only GPU that it can see, if it is bound to one."""
+        self.holding: Holding | None = None
         self.pid, self.channel, self.spill = newborn
         self.attempt: Attempt | None = None
         self.following: deque[Job] = deque()
         """The rest of its batch."""
+        self.is_group = False
+        """Whether those run together with the first."""
         self.sent_at = math.inf
         self.is_ready = False
+        self.is_spent = False
+        """Whether it must be replaced once its batch has ended."""
         self.cpu_seconds = 0.0
         self.resting_bytes = 0
         """Its own memory between calls."""
@@ -90,7 +131,7 @@ class Worker:
     def claimed_bytes(self) -> int:
         """The memory that it holds or may soon take."""
         if attempt := self.attempt:
-            return self.resting_bytes + max(attempt.reserved_bytes, attempt.seen_bytes)
+            return self.resting_bytes + max(attempt.grant.memory_bytes, attempt.seen_bytes)
         return self.resting_bytes
 
     def send(
@@ -109,14 +150,17 @@ class Worker:
             # Weights that it has from the call before are not sent again.
             same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
             order = Order(call.with_blobs(()) if same else call, node, same, spill_from_bytes)
-            if orders:
+            if orders and not self.is_group:
                 size += order.call.content.size + (node.state.size if node else 0)
                 if size > _HEAVIEST_BATCH_BYTES:
                     break
             orders.append(order)
             self._blobs = blobs
         with suppress(ClosedError):  # its death is handled when the selector reports it
-            self.channel.send_batch(orders)
+            if self.is_group:
+                self.channel.send(Group(orders))
+            else:
+                self.channel.send_batch(orders)
         return [self.following.pop() for _ in range(1 + len(self.following) - len(orders))]
 
     def take_back(self) -> list[Job]:
@@ -125,6 +169,15 @@ class Worker:
         if count:
             self._blobs = None  # it will not see the calls that brought the last ones
         return [self.following.pop() for _ in range(count)]
+
+    def free_vram(self) -> bool:
+        """Have it give back its cache while it waits for a call, and say whether it did."""
+        with suppress(ClosedError):
+            self.channel.send(FREE_VRAM)
+            if self.channel.has_news(_FREEING_SECONDS):
+                self.holding = self.channel.receive().holding
+                return True
+        return False
 
     def note_size(self, reported_bytes: int, job: Job | None) -> None:
         """Follow its growth. The first call of each type may load data, which is no leak."""

@@ -1,0 +1,87 @@
+"""Joins a Ray cluster, or starts a private one."""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError, RunError
+from umbel.profiling.cards import visible_cards
+
+_CONNECT_SECONDS = 5.0
+_LONGEST_TEMPORARY_PATH = 24  # Ray's sockets lie far below it, and their paths have 107 bytes
+
+
+@contextmanager
+def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
+    """Be Ray's driver. Yields the variables that the workers need beyond their machine's own."""
+    with ExitStack() as stack:
+        environment = {key: os.environ[key] for key in ("PYTHONHASHSEED",) if key in os.environ}
+        if address:
+            _join(address)
+        else:
+            parent = tempfile.gettempdir()
+            parent = parent if len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH else "/tmp"
+            folder = tempfile.TemporaryDirectory(None, "umbel", parent, ignore_cleanup_errors=True)
+            environment["HOME"] = str(Path.home())
+            _start_private(Path(stack.enter_context(folder)), cores)
+        import ray
+
+        stack.callback(ray.shutdown)
+        yield environment
+
+
+def _join(address: str) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:  # Ray itself would try for minutes
+            raise InputError(
+                f"--ray-address is {address}, where nothing answers ({error}); give the address "
+                "that `ray start --head` printed"
+            ) from None
+    try:
+        _init(address=address)
+    except Exception as error:
+        raise InputError(
+            f"cannot join the Ray cluster at {address}: {str(error).strip()}\n"
+            "Run Umbel on one of the cluster's machines, with the same Ray and Python."
+        ) from None
+
+
+def _start_private(folder: Path, cores: int) -> None:
+    """It listens on loopback, takes calls only with a secret of this run, and reports nothing."""
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    # Without this file in its home, a head asks three clouds' metadata services where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home, os.environ["HOME"] = str(Path.home()), str(folder)
+    try:
+        _init(
+            address="local",
+            num_cpus=cores,
+            num_gpus=len(visible_cards()) or None,
+            include_dashboard=False,
+            _temp_dir=str(folder),
+        )
+    except Exception as error:
+        raise RunError(f"cannot start Ray: {error}") from None
+    finally:
+        os.environ["HOME"] = home
+
+
+def _init(**options: Any) -> None:
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or it warns at each start
+    import ray
+
+    ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)

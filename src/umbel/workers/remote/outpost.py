@@ -1,0 +1,228 @@
+"""The Ray actor on each machine. It runs the very pool that a local simulation has."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from umbel.errors import InputError
+from umbel.flower.client import Answer, Fault, NodeState
+from umbel.profiling.estimates import Estimates
+from umbel.profiling.machine import usable_memory_bytes
+from umbel.profiling.profile import Profile
+from umbel.workers.environment import app_environment
+from umbel.workers.limits import Limits, Wishes
+from umbel.workers.nursery import Nursery
+from umbel.workers.pool import Pool
+from umbel.workers.remote.parcels import Consignment, Label, Shelf
+from umbel.workers.remote.shipping import Inventory
+from umbel.workers.replies import Replies
+from umbel.workers.service import Setup
+from umbel.workers.states import NodeStates
+from umbel.workers.tasks import Ending, Place, Task, Vacancy
+
+_BUSY_SECONDS = 0.25  # between two words of how much room there is
+_IDLE_SECONDS = 2.0
+_LINGER_SECONDS = 0.04
+_LONGEST_LINE_BYTES = 1 << 16
+
+
+class Commission(NamedTuple):
+    """What every machine of a run is told."""
+
+    setup: Setup
+    wishes: Wishes
+    estimates: Estimates
+    inventory: Inventory
+    working_directory: Path
+    environment: Mapping[str, str]
+
+
+class Share(NamedTuple):
+    """What Ray has set aside for the run on one machine."""
+
+    cores: int
+    memory_bytes: int
+    gpus: int
+
+
+class Errand(NamedTuple):
+    """A task without its arrays."""
+
+    number: int
+    task: Task
+    labels: list[Label]
+    node: NodeState | None
+
+
+class Result(NamedTuple):
+    """An `Ending` without its call."""
+
+    number: int
+    outcome: Answer | Fault
+    retried: bool
+    place: Place
+    started: float
+    profile: Profile | None
+
+
+class News(NamedTuple):
+    """What has happened on a machine since it was last asked."""
+
+    at: float
+    results: list[Result]
+    returned: list[int]
+    vacancy: Vacancy
+    notices: list[str]
+    output: bytes
+
+
+def versions() -> str:
+    """What must be the same on all machines."""
+    return f"Umbel {version('umbel')} and Flower {version('flwr')}"
+
+
+class Outpost:
+    """The server has one `exchange` under way at any time, and only `wake` runs beside it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._numbers: dict[int, int] = {}  # of each client's errand, of which there is one at most
+        self._results: list[Result] = []
+        self._notices: list[str] = []
+        self._output = b""
+        self._is_woken = False
+        self._failure: Future[Vacancy] = Future()
+        self._shelf = Shelf()
+        self._nodes = NodeStates()
+        self._copy: Path | None = None
+
+    def has_app(self, wanted: str, inventory: Inventory) -> bool:
+        """Whether the app's folder is here already."""
+        if (found := versions()) != wanted:
+            raise InputError(f"it has {found}, and the server {wanted}; install the same")
+        return inventory.is_here()
+
+    def open(self, commission: Commission, share: Share, archive: bytes | None) -> Limits:
+        """Load the app, and make ready to run its clients."""
+        setup, wishes, estimates, inventory, directory, environment = commission
+        if not share.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        try:
+            if archive:
+                self._copy = Path(tempfile.mkdtemp(prefix="umbel-app-")).resolve()
+                inventory.unpack(archive, self._copy)
+                setup = replace(setup, project=replace(setup.project, directory=self._copy))
+                if directory.is_relative_to(inventory.directory):
+                    directory = self._copy / directory.relative_to(inventory.directory)
+            limits = wishes.on(share.cores, min(usable_memory_bytes(), share.memory_bytes))
+            reading, self._writing = os.pipe()
+            self._listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
+            self._listener.start()
+            nursery = Nursery.with_app(
+                setup,
+                env=app_environment({**os.environ, **environment}, wishes.threads),
+                cwd=directory if directory.is_dir() else setup.project.directory,
+                stdout=self._writing,
+                stderr=self._writing,
+            )
+        except BaseException:
+            self._remove_copy()
+            raise
+        replies = Replies(Path(tempfile.gettempdir()), None, can_spill=False)
+        self._pool = Pool(
+            nursery, limits, replies, estimates, self._nodes, self, profiling=setup.profiling
+        )
+        return self._pool.muster()[0]
+
+    def exchange(self, errands: list[Errand], consignment: Consignment, *, waits: bool) -> News:
+        """Take new calls, and answer when there is something to tell."""
+        self._shelf.stock(consignment)
+        tasks = []
+        for number, task, labels, node in errands:
+            self._numbers[task.call.client] = number
+            self._nodes.put(task.call.client, node)
+            tasks.append(task._replace(call=task.call.with_blobs(self._shelf.blobs(labels))))
+        if tasks:
+            self._pool.submit(tasks)
+        with self._changed:
+            if waits:
+                self._await_news()
+            results, self._results, self._is_woken = self._results, [], False
+            notices, self._notices = self._notices, []
+        asked = self._pool.vacancy()
+        vacancy = wait([asked, self._failure], return_when=FIRST_COMPLETED).done.pop().result()
+        returned = [self._forget(call.client) for call in vacancy.returned]
+        vacancy = vacancy._replace(returned=[])
+        return News(time.monotonic(), results, returned, vacancy, notices, self._whole_lines())
+
+    def wake(self) -> None:
+        """End the exchange that waits, since there are calls for the next."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify()
+
+    def close(self) -> bytes:
+        """End the workers, and give the last of their output."""
+        self._pool.close()
+        os.close(self._writing)
+        self._listener.join(_BUSY_SECONDS)
+        self._remove_copy()
+        return self._output
+
+    def ended(self, ending: Ending) -> None:
+        """Keep a result for the server."""
+        client = ending.call.client
+        with self._changed:
+            number = self._numbers[client] if ending.retried else self._forget(client)
+            self._results.append(Result(number, *ending[1:]))
+            if len(self._results) == 1 or self._has_idle_worker():
+                self._changed.notify()
+
+    def noticed(self, text: str, *, is_warning: bool = True) -> None:
+        """Keep a notice for the server."""
+        with self._changed:
+            self._notices.append(text)
+
+    def aborted(self, error: BaseException) -> None:
+        """Make the present exchange fail."""
+        self._failure.set_exception(error)
+        self.wake()
+
+    def _await_news(self) -> None:
+        """While calls are queued here, results are gathered for a moment, to go together."""
+        seconds = _BUSY_SECONDS if self._numbers else _IDLE_SECONDS
+        if self._changed.wait_for(lambda: self._results or self._is_woken, seconds):
+            self._changed.wait_for(
+                lambda: self._is_woken or self._has_idle_worker(), _LINGER_SECONDS
+            )
+
+    def _has_idle_worker(self) -> bool:
+        return len(self._numbers) < max(1, self._pool.workers)
+
+    def _forget(self, client: int) -> int:
+        self._nodes.put(client, None)
+        return self._numbers.pop(client)
+
+    def _listen(self, reading: int) -> None:
+        while output := os.read(reading, _LONGEST_LINE_BYTES):
+            with self._changed:
+                self._output += output
+
+    def _whole_lines(self) -> bytes:
+        with self._changed:
+            end = self._output.rfind(b"\n") + 1
+            end = len(self._output) if len(self._output) - end > _LONGEST_LINE_BYTES else end
+            lines, self._output = self._output[:end], self._output[end:]
+        return lines
+
+    def _remove_copy(self) -> None:
+        if self._copy:
+            shutil.rmtree(self._copy, ignore_errors=True)

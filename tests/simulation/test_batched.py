@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+import umbel
+from tests.apps import profiles
+
+TOP = """
+    import torch
+    from umbel.batched import train as take_steps
+
+    def step(weights, batch):
+        loss_of = lambda w: ((batch[0] @ w - 1) ** 2).mean()
+        gradient, loss = torch.func.grad_and_value(loss_of)(weights["w"])
+        {step}
+        return {{"w": weights["w"] - 0.1 * gradient}}, loss
+"""
+# Random numbers and state on both sides of the call, and data of unequal sizes.
+TRAIN = """
+    context.state["last"] = ConfigRecord({{"round": round}})
+    data = torch.rand(3 + client % 11, 3)
+    {before}
+    with torch.no_grad():
+        trained, _ = take_steps(step, {{"w": torch.tensor(weights).float()}}, zip(data.split(4)))
+    assert torch.is_grad_enabled()
+    weights = trained["w"].numpy() + np.random.rand() + random.random() + torch.rand(1).item()
+    weights = weights / 10 + context.state["last"]["round"]
+"""
+
+
+@pytest.fixture
+def batched_app(make_app):
+    def make(step="", before="", **parts):
+        return make_app(top=TOP.format(step=step), train=TRAIN.format(before=before), **parts)
+
+    return make
+
+
+def largest_group(result):
+    return max(call.get("group", 1) for call in profiles(result))
+
+
+def test_groups_give_the_weights_of_single_clients(batched_app):
+    app = batched_app()
+    grouped, plain = app.simulate(60), app.simulate(60, batching=False)
+    assert largest_group(grouped) >= 8
+    assert largest_group(plain) == 1
+    np.testing.assert_allclose(grouped.weights()["w"], plain.weights()["w"], rtol=0, atol=1e-5)
+    assert app.simulate(60, workers=1).weights_sha256 == grouped.weights_sha256
+
+
+def test_selection_the_clock_and_resuming_work_as_without_groups(batched_app):
+    main = """
+    stop = lambda round, arrays: crash_once("crash") if round == 2 else None
+    FedAvg(0.5, 0.0).start(grid, model(), 3, evaluate_fn=stop)
+    """
+    app = batched_app(main=main)
+    options = {"fleet": "phones", "select": "utility", "example_time": "1ms"}
+    with pytest.raises(umbel.RunError):
+        app.simulate(40, out="run", **options)
+    with pytest.raises(umbel.InputError, match="--no-batching"):
+        app.simulate(40, out="run", resume=True, batching=False, **options)
+    resumed = app.simulate(40, out="run", resume=True, **options)
+    assert resumed.weights_sha256 == app.simulate(40, **options).weights_sha256
+    plain = app.simulate(40, batching=False, **options)
+    assert [(r.clients, r.simulated_seconds) for r in resumed.rounds] == [
+        (r.clients, r.simulated_seconds) for r in plain.rounds
+    ]
+
+
+def test_client_that_fails_in_a_group_fails_alone(batched_app):
+    before = """
+    if round == 2 and client == 7: os.kill(os.getpid(), signal.SIGSEGV)
+    if round == 2 and client == 8: data = data[:, :2]
+    if round == 2 and client == 9: raise ValueError("no data")
+    """
+    app = batched_app(before=before)
+    assert largest_group(app.simulate(40)) > 1
+    assert sorted(app.final_failures()) == [(2, 7, "crashed"), (2, 8, "raised"), (2, 9, "raised")]
+    assert {failure.client for failure in app.heard.failures} == {7, 8, 9}
+
+
+def test_step_that_vmap_refuses_is_taken_plainly_with_a_word(batched_app):
+    app = batched_app(step="gradient = torch.nn.functional.dropout(gradient)")
+    result = app.simulate(12)
+    assert "vmap cannot take this step" in app.heard.output
+    assert result.weights_sha256 == app.simulate(12, batching=False).weights_sha256

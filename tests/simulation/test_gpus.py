@@ -1,0 +1,180 @@
+"""The real pool, scheduler and monitor, on stand-ins for NVML and for PyTorch's allocator."""
+
+import json
+
+import pytest
+
+from tests.apps import most_at_once, profiles
+from tests.gpus import MB, STAND_INS, board_of, gpu
+
+SEEN_OR_HIDDEN = pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
+ROOMY = {"client_cpus": 0.1}  # so that cores decide nothing
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(*gpus):
+        path = tmp_path / "gpus.json"
+        monkeypatch.setenv("STAND_IN_GPUS", board_of(path, gpus)["STAND_IN_GPUS"])
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.syspath_prepend(STAND_INS)
+        return lambda: [gpu["peak"] / MB for gpu in json.loads(path.read_text())]
+
+    return install
+
+
+def holding(make_app, megabytes, load=10, company=1, seconds=0.12):
+    """In round 2, clients hold their VRAM until so many of them have."""
+    return make_app(
+        top="import cuda",
+        train=f"""
+        with cuda.tensor({megabytes}, {load}) as name:
+            note(f"round{{round}}", [client, name])
+            wait_until(lambda: round < 2 or len(notes("round2")) >= {company})
+            compute({seconds})
+        """,
+    )
+
+
+def in_round(result, number, **keys):
+    calls = [call for call in profiles(result) if call["round"] == number]
+    return [call for call in calls if keys.items() <= call.items()]
+
+
+@SEEN_OR_HIDDEN
+def test_as_many_share_a_gpu_as_fit_with_their_contexts(make_app, install, hidden):
+    install(gpu("a", 4500, hidden=hidden))
+    app = holding(make_app, 1000, company=3)
+    result = app.simulate(6, **ROOMY)
+    assert not app.heard.failures
+    assert most_at_once(in_round(result, 2)) == 3  # without the contexts, four would
+    call = in_round(result, 2)[-1]
+    expected = (1000 * MB, None) if hidden else (1300 * MB, 300 * MB)
+    assert (call["peak_vram_bytes"], call["context_vram_bytes"]) == expected
+    assert call["gpu"] == 0
+
+
+@SEEN_OR_HIDDEN
+def test_busy_gpu_gets_no_more_clients_however_much_vram_is_free(make_app, install, hidden):
+    install(gpu("a", 80_000, hidden=hidden))
+    result = holding(make_app, 100, load=100, seconds=0.25).simulate(2, **ROOMY)
+    assert most_at_once(in_round(result, 2)) == 1
+    assert in_round(result, 2)[-1]["gpu_load"] > 0.5
+
+
+def test_large_clients_get_the_large_gpu_while_small_ones_use_the_other(make_app, install):
+    install(gpu("small", 2500), gpu("large", 8000))
+    app = holding(make_app, "6000 if client < 2 else 1500", company=2)
+    app.simulate(4, **ROOMY)
+    places = dict(app.notes("round2"))
+    assert (places[0], places[1]) == ("large", "large")
+    assert "small" in (places[2], places[3])
+    assert not [failure for failure in app.heard.failures if failure.round == 2]
+
+
+@SEEN_OR_HIDDEN
+def test_what_others_hold_is_left_alone(make_app, install, hidden):
+    install(gpu("a", 10_000, foreign=6500, hidden=hidden))
+    app = holding(make_app, 1000, company=2)
+    result = app.simulate(4, **ROOMY)
+    assert not app.heard.failures
+    assert most_at_once(in_round(result, 2)) == 2
+
+
+def test_vram_flag_bounds_what_is_taken_of_each_gpu(make_app, install):
+    peaks = install(gpu("a", 80_000))
+    holding(make_app, 1000, company=2).simulate(4, vram="3GB", **ROOMY)
+    assert peaks() == [2600]
+
+
+@pytest.mark.parametrize(
+    ("visible", "used"), [("2,1", {"b", "c"}), ("GPU-b", {"b"}), ("0,7,1", {"a"})]
+)
+def test_only_visible_gpus_are_used(make_app, install, monkeypatch, visible, used):
+    peaks = install(gpu("a", 2000), gpu("b", 2000), gpu("c", 2000))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    holding(make_app, 1000, company=len(used), seconds=0).simulate(2, **ROOMY)
+    assert {name for name, peak in zip("abc", peaks(), strict=True) if peak} == used
+
+
+def test_client_that_outgrows_its_estimate_is_tried_again_with_more(make_app, install):
+    install(gpu("a", 4000))
+    app = make_app(
+        top="import cuda",
+        train="""
+        grows = round == 2 and client == 0
+        if grows:
+            wait_until(lambda: notes("holds"))
+        try:
+            with cuda.tensor(3000 if grows else 1000):
+                if round == 2 and client == 1:
+                    note("holds")
+                    wait_until(lambda: notes("refused"))
+        except RuntimeError:
+            note("refused")
+            raise
+        """,
+    )
+    result = app.simulate(2, run_config={"rounds": 3}, **ROOMY)
+    assert {(f.client, f.cause, f.retried) for f in app.heard.failures} == {(0, "vram", True)}
+    assert [finished.failed for finished in result.rounds] == [0, 0, 0]
+    assert most_at_once(in_round(result, 3)) == 1
+
+
+def test_client_that_fits_on_no_gpu_fails_with_the_figures(make_app, install):
+    install(gpu("a", 4000, foreign=1000))
+    app = holding(make_app, "9000 if client == 1 else 100", seconds=0)
+    app.simulate(2, run_config={"rounds": 1}, **ROOMY)
+    assert app.final_failures() == [(1, 1, "vram")]
+    assert "GPU 0 (a) has 4 GB, and others hold 1 GB" in app.heard.failures[-1].reason
+
+
+@SEEN_OR_HIDDEN
+def test_cache_that_blocks_another_client_is_freed_and_its_worker_kept(make_app, install, hidden):
+    install(gpu("a", 6200, hidden=hidden))
+    app = make_app(
+        top="import cuda",
+        train="""
+        with cuda.tensor(4500 if client == 0 else 1000):
+            note(f"round{round}", client)
+            wait_until(lambda: round < 2 or not client or len({*notes(f"round{round}")} - {0}) == 3)
+        """,
+    )
+    result = app.simulate(4, run_config={"rounds": 3}, **ROOMY)
+    assert not [failure for failure in app.heard.failures if failure.round > 1]
+    small = [call for call in in_round(result, 3) if call["client"]]
+    assert {call["peak_vram_bytes"] - (call["context_vram_bytes"] or 0) for call in small} == {
+        1000 * MB
+    }
+    assert {call["worker"] for call in small} <= {call["worker"] for call in in_round(result, 2)}
+
+
+def test_app_that_names_a_gpu_by_number_still_runs(make_app, install):
+    install(gpu("a", 4000), gpu("b", 4000))
+    app = make_app(
+        top="import cuda", train="with cuda.tensor(9, device=1) as name: note('on', name)"
+    )
+    app.simulate(3)
+    assert not app.heard.failures
+    assert app.notes("on") == ["b"] * 6
+    assert "names GPUs by number" in app.heard.notices
+
+
+def test_worker_whose_context_is_broken_is_replaced(make_app, install):
+    install(gpu("a", 4000))
+    app = make_app(
+        top="broken = []",
+        train="""
+        if broken or first_time("fault"):
+            broken.append(True)
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        """,
+    )
+    app.simulate(4, workers=1)
+    assert len(app.final_failures()) == 1
+
+
+def test_app_without_a_gpu_is_not_held_back_by_a_full_one(make_app, install):
+    install(gpu("a", 4000, foreign=4000))
+    app = make_app(train="note(f'{round}'); wait_until(lambda: round < 2 or len(notes('2')) == 4)")
+    assert most_at_once(in_round(app.simulate(4, **ROOMY), 2)) == 4

@@ -1,0 +1,205 @@
+"""`--backend ray`, on real Ray clusters."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import umbel
+from benchmarks.isolation import loopback_only
+from tests.apps import App, command, events, is_running, read_lines, wait_until
+from tests.gpus import board_of, gpu
+from tests.rays import Cluster
+
+# Each update depends on the client's seeds, on its state and on a file beside the app.
+TRAIN = """
+    calls = context.state.setdefault("calls", ConfigRecord({"n": 0}))
+    calls["n"] += 1
+    weights = weights * float(Path(__file__).with_name("rate.txt").read_text())
+    weights += calls["n"] * np.random.rand(len(weights)) + random.random()
+"""
+MAIN = """
+    FedAvg(0.75, 0.0).start(grid, model(np.random.rand(20_000)), 3)
+"""
+
+
+@pytest.fixture(scope="module")
+def head():
+    cluster = Cluster()
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(head):
+    yield head
+    head.remove_machines()
+
+
+def stateful_app(path, train=""):
+    app = App(path / "app", train=TRAIN + train, main=MAIN)
+    (app.path / "rate.txt").write_text("0.9")
+    return app
+
+
+def finish(run, status=0):
+    output, errors = run.communicate(timeout=200)
+    assert run.returncode == status, errors
+    return json.loads(output or "null"), errors
+
+
+def test_machines_give_the_local_weights_even_one_that_lacks_the_app(cluster, tmp_path):
+    (apps := tmp_path / "apps").mkdir()
+    train = """
+    compute(0.1 * ("MACHINE" in os.environ))
+    print("on", os.environ.get("MACHINE"), "umbel-app-" in __file__)
+    """
+    app = stateful_app(apps, train)
+    cluster.add("near")
+    cluster.add("far", cores=2, without=apps)
+    result, errors = finish(cluster.simulate(app, "--clients", 12, "--out", "run"))
+    assert result["weights_sha256"] == app.simulate(12).weights_sha256
+    assert "3 cores" in errors
+    assert "in 2 machines" in errors
+    assert {*Path("run/app.log").read_text().splitlines()} > {"on near False", "on far True"}
+    calls = read_lines(Path("run/profiles.jsonl"))
+    assert len({call["machine"] for call in calls}) == 2
+    assert len(calls) == 3 * 9
+
+
+def test_machine_that_joins_and_dies_in_a_round_loses_no_client(cluster, tmp_path):
+    train = """
+    if os.environ.get("MACHINE") == "doomed":
+        note("doomed")
+        hang()
+    if round == 2 and "MACHINE" in os.environ:
+        note("begun")
+        wait_until(lambda: notes("killed"))
+    """
+    app = stateful_app(tmp_path, train)
+    cluster.add("steady")
+    run = cluster.simulate(app, "--clients", 8, "--client-cpus", 1, "--out", "run")
+    wait_until(lambda: app.notes("begun"))
+    doomed = cluster.add("doomed", cores=2)
+    wait_until(lambda: app.notes("doomed"))
+    cluster.kill(doomed)
+    (app.path / "notes" / "killed").write_text("true\n")
+    result, errors = finish(run)
+    assert result["weights_sha256"] == app.simulate(8).weights_sha256
+    assert "has joined, with 2 cores" in errors
+    assert "will run again" in errors
+    assert events("run", "failure") == []
+
+
+def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
+    app = App(
+        tmp_path / "app",
+        top="import cuda",
+        train="""
+        with cuda.tensor(6000 if client == 0 else 500):
+            data = fill(900 if client == 1 else 1)
+            compute(0.2)
+            note(f"round{round}", [client, os.environ["MACHINE"]])
+        """,
+    )
+    boards = {
+        name: board_of(tmp_path / name, [gpu(name, megabytes)])
+        for name, megabytes in {"large-gpu": 8000, "large-ram": 2000}.items()
+    }
+    cluster.add("large-gpu", megabytes=800, gpus=1, **boards["large-gpu"])
+    cluster.add("large-ram", gpus=1, **boards["large-ram"])
+    cluster.add("no-gpu", **board_of(tmp_path / "none", []))
+    cluster.environment, plain = cluster.environment | boards["large-ram"], cluster.environment
+    run = cluster.simulate(app, "--clients", 6, "--out", "run")
+    cluster.environment = plain
+    finish(run)
+    for places in (dict(app.notes("round1")), dict(app.notes("round2"))):
+        assert (places[0], places[1], len(places)) == ("large-gpu", "large-ram", 6)
+        assert "no-gpu" not in places.values()
+    assert {(f["round"], f["retried"]) for f in events("run", "failure")} <= {(1, True)}
+
+
+def test_machine_that_cannot_import_the_app_is_named_with_the_cause(cluster, tmp_path):
+    app = App(tmp_path / "app", top='if "MACHINE" in os.environ: import not_installed_there')
+    cluster.add("bare")
+    _, errors = finish(cluster.simulate(app, "--clients", 2), status=2)
+    assert "No module named 'not_installed_there'" in errors
+    assert f"on {os.uname().nodename}/" in errors
+
+
+def test_shared_arrays_go_to_each_machine_once(cluster):
+    script = f"""
+import ray
+from umbel.workers.remote.parcels import Depot, Shelf
+
+ray.init("{cluster.address}")
+depot, shelf, held, model = Depot(), Shelf(), set(), bytes(10**6)
+calls = [depot.deposit([model, bytes([client])]) for client in range(3)]
+sent = [depot.consign([labels], held) for labels in calls]
+assert [len(consignment.new) for consignment in sent] == [1, 0, 0]
+shelf.stock(sent[0])
+assert shelf.blobs(calls[2]) == (model, bytes([2]))
+assert shelf.blobs(calls[0])[0] is shelf.blobs(calls[1])[0]
+for labels in calls:
+    depot.release(labels)
+again = depot.deposit([model])
+depot.sweep()
+assert depot.consign([again], held) == ({{}}, [])
+depot.release(again)
+depot.sweep()
+assert depot.consign([], held).gone == list(sent[0].new)
+"""
+    finish(cluster.start([sys.executable, "-c", script]))
+
+
+def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path):
+    if not loopback_only():
+        pytest.skip("needs a network namespace")
+    app = make_app(
+        main="""
+        FedAvg(1.0, 0.0).start(grid, model(), 2)
+        if "RAY_AUTH_TOKEN" in os.environ:
+            family = psutil.Process().children(recursive=True)
+            note("family", [process.pid for process in family])
+            note("hosts", [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"])
+            counters = Path("/proc/net/snmp").read_text().splitlines()
+            note("unrouted", dict(zip(*map(str.split, counters[:2])))["OutNoRoutes"])
+            note("folder", sys.modules["ray"]._private.worker._global_node.get_temp_dir_path())
+        """,
+        train='note("home", str(Path.home()))',
+    )
+    line = command("simulate", app.path, "--clients", 4, "--backend", "ray", "--json")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    result, _ = finish(subprocess.Popen([*loopback_only(), *line], **pipes))
+    assert result["weights_sha256"] == app.simulate(4).weights_sha256
+    assert {host.removeprefix("::ffff:") for host in app.notes("hosts")[0]} == {"127.0.0.1"}
+    assert app.notes("unrouted") == ["0"]  # nothing even tried to leave
+    assert set(app.notes("home")) == {str(Path.home())}
+    assert not Path(app.notes("folder")[0]).exists()
+    wait_until(lambda: not any(map(is_running, app.notes("family")[0])))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"backend": "dask"}, "choose local or ray"),
+        ({"backend": "local", "ray_address": "auto"}, "no use with --backend local"),
+        ({"ray_address": "ray://head:10001"}, "HOST:PORT"),
+        ({"ray_address": "head:99999"}, "HOST:PORT"),
+        ({"vram": "1GB", "client_vram": "2GB"}, "more than --vram"),
+    ],
+)
+def test_bad_settings_are_refused(make_app, options, words):
+    with pytest.raises(umbel.InputError, match=words):
+        make_app().simulate(2, **options)
+
+
+def test_address_where_nothing_answers_is_refused_at_once(make_app):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(umbel.InputError, match="where nothing answers"):
+            make_app().simulate(2, ray_address=f"127.0.0.1:{unused.getsockname()[1]}")
