@@ -1,6 +1,7 @@
 """One epoch of SGD, written as Flower's tutorials write it."""
 
 import time
+from collections.abc import Iterable
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -25,7 +26,12 @@ def train(message: Message, context: Context) -> Message:
 
     examples, batch = examples_and_batch(workload, client)
     images, labels = load_share(str(context.run_config["data"]), client, examples)
-    model = build_model(workload)
+    if context.run_config["batched"]:
+        batches = zip(torch.split(images, batch), torch.split(labels, batch), strict=True)
+        return _reply(message, _train_batched(weights, batches), examples, began)
+
+    device = "cuda" if context.run_config["gpu"] else "cpu"
+    images, labels, model = images.to(device), labels.to(device), build_model(workload).to(device)
     model.load_state_dict(weights)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for x, y in zip(torch.split(images, batch), torch.split(labels, batch), strict=True):
@@ -33,6 +39,15 @@ def train(message: Message, context: Context) -> Message:
         torch.nn.functional.cross_entropy(model(x), y).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
     return _reply(message, model.state_dict(), examples, began)
+
+
+def _train_batched(
+    weights: dict[str, torch.Tensor], batches: Iterable[tuple[torch.Tensor, ...]]
+) -> dict[str, torch.Tensor]:
+    from umbel.batched import train
+    from workloads.functional import step
+
+    return train(step, weights, batches)[0]
 
 
 def _reply(

@@ -1,0 +1,199 @@
+"""The real dealer and the machines' real schedulers, with simulated workers and network."""
+
+import heapq
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from umbel.profiling.estimates import Estimates
+from umbel.profiling.profile import Profile
+from umbel.units import MB, format_seconds
+from umbel.workers.capacity import Capacity
+from umbel.workers.remote.dealer import Dealer
+from umbel.workers.scheduler import Batch, Job, Offer, Scheduler
+
+CORES = [16] * 10 + [32] * 13 + [40] + [64] * 6
+"""1,000 workers."""
+
+_BYTES_FOR_A_CORE = 2000 * MB
+_ONE_WAY_SECONDS = 0.002
+_LINGER_SECONDS = 0.04
+_STUCK_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One round."""
+
+    seconds: float
+    least_seconds: float
+    """All clients' time over the workers, or the longest client's if that is more."""
+    busy: float
+    """The share of the workers at work, up to the start of the last client."""
+    deciding_seconds: float
+    """The CPU time of the dealer and its estimates."""
+
+
+class _News(NamedTuple):
+    results: list[Job]
+    returned: list[Job]
+    free: Capacity
+
+
+class _Machine:
+    """Plays an outpost's part."""
+
+    def __init__(self, world: "World", cores: int) -> None:
+        self.world = world
+        self.whole = self.free = Capacity(cores, cores * _BYTES_FOR_A_CORE)
+        self.estimates = Estimates()
+        self.scheduler = Scheduler(self.estimates, cores)
+        self.open = self.starts = 0
+        self.returned: list[Job] = []
+        self.results: list[Job] = []
+        self.is_asked = False
+
+    def exchange(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if history := self.world.estimates.history(job.client, "train"):
+                self.estimates.adopt(job.client, "train", history)
+            self.scheduler.add(job)
+        self.open += len(jobs)
+        self.is_asked = True
+        self._start()
+        self._report_soon()
+        if self.scheduler.has_waiting:
+            self.world.after(_STUCK_SECONDS, partial(self._hand_back, self.starts))
+
+    def _hand_back(self, starts: int) -> None:
+        if starts == self.starts and (jobs := self.scheduler.withdraw()):
+            self.open -= len(jobs)
+            self.returned += jobs
+            self.report()
+
+    def report(self) -> None:
+        if self.is_asked:
+            results, self.results, self.is_asked = self.results, [], False
+            free = Capacity(0, 0) if self.scheduler.has_waiting else self.free
+            news, self.returned = _News(results, self.returned, free), []
+            self.world.after(_ONE_WAY_SECONDS, partial(self.world.hear, self, news))
+
+    def _report_soon(self) -> None:
+        if self.results or self.returned:
+            self.world.after(_LINGER_SECONDS * (self.open >= self.whole.cores), self.report)
+
+    def _start(self) -> None:
+        while batch := self.scheduler.admit(Offer(self.free, self.whole, self.free == self.whole)):
+            self.starts += 1
+            self.free = self.free.without(batch.need, None, 0)
+            self.world.after(self.world.begin(batch.jobs), partial(self._end, batch))
+
+    def _end(self, batch: Batch) -> None:
+        cores, memory_bytes = self.free.cores, self.free.memory_bytes
+        self.free = Capacity(cores + batch.need.cores, memory_bytes + batch.need.memory_bytes)
+        for job in batch.jobs:
+            self.estimates.learn(job.client, "train", self.world.profiles[job.client])
+            self.scheduler.finish(job)
+        self.open -= len(batch.jobs)
+        self.results += batch.jobs
+        self._start()
+        self._report_soon()
+
+
+class World:
+    """Clients' times are lognormal. Handling a reply takes the server `reply_seconds`."""
+
+    def __init__(self, clients: int, median_seconds: float, reply_seconds: float = 0.0) -> None:
+        source = random.Random(0)
+        times = [median_seconds * source.lognormvariate(0, 0.5) for _ in range(clients)]
+        self.profiles = [Profile(s, s, 1.0, source.randint(100, 1500) * MB) for s in times]
+        self.estimates = Estimates()
+        self._dealer = Dealer[_Machine](self.estimates)
+        self._reply_seconds = reply_seconds
+        self._machines = [_Machine(self, cores) for cores in CORES]
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._numbers = itertools.count()
+        self._now = self._server_free_at = self._deciding = 0.0
+        self._spans: list[tuple[float, float]] = []
+        for machine in self._machines:
+            self._dealer.update(machine, machine.free, machine.whole, int(machine.whole.cores))
+            machine.exchange([])
+
+    def play_round(self) -> Outcome:
+        """Run every client once."""
+        began, self._spans, self._deciding = self._now, [], -time.process_time()
+        wave = next(self._numbers)
+        for client in range(len(self.profiles)):
+            self._dealer.add(Job(next(self._numbers), client, "train", wave))
+        self._deal()
+        self._deciding += time.process_time()
+        while self._events:
+            self._now, _, action = heapq.heappop(self._events)
+            action()
+        times = [profile.wall_seconds for profile in self.profiles]
+        last_start = max(start for start, _ in self._spans)
+        worked = sum(min(end, last_start) - start for start, end in self._spans)
+        return Outcome(
+            self._now - began,
+            max(sum(times) / sum(CORES), *times),
+            worked / (sum(CORES) * (last_start - began)),
+            self._deciding,
+        )
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        """Put an action on the calendar."""
+        heapq.heappush(self._events, (self._now + seconds, next(self._numbers), action))
+
+    def begin(self, jobs: list[Job]) -> float:
+        """A worker starts on some jobs. Returns how long they take."""
+        seconds = sum(self.profiles[job.client].wall_seconds for job in jobs)
+        self._spans.append((self._now, self._now + seconds))
+        return seconds
+
+    def hear(self, machine: _Machine, news: _News) -> None:
+        """News reaches the server, which takes one piece at a time."""
+        start = max(self._now, self._server_free_at)
+        self._server_free_at = start + len(news.results) * self._reply_seconds
+        self.after(self._server_free_at - self._now, partial(self._take_in, machine, news))
+
+    def _take_in(self, machine: _Machine, news: _News) -> None:
+        self._deciding -= time.process_time()
+        for job in news.returned:
+            self._dealer.take_back(machine, job.number)
+        self._dealer.update(machine, news.free, machine.whole, int(news.free.cores))
+        for job in news.results:
+            self.estimates.learn(job.client, "train", self.profiles[job.client])
+            self._dealer.finish(machine, job.number)
+        self._deal()
+        self.after(_ONE_WAY_SECONDS, partial(machine.exchange, self._dealer.collect(machine)))
+        self._deciding += time.process_time()
+
+    def _deal(self) -> None:
+        for machine in self._dealer.deal():
+            self.after(_ONE_WAY_SECONDS, machine.report)
+
+
+REPLY_SECONDS = 0.0005
+"""About what the `scale` suite's `empty` round takes for a client, with the workers' part."""
+
+
+def scheduling(_data: Path) -> Iterator[list[str]]:
+    """10,000 clients a round on 1,000 workers."""
+    yield ["Median client", "Round", "Busy", "Seconds", "Least possible", "Deciding, ms a client"]
+    for median in (10.0, 1.0, 0.1):
+        world = World(10_000, median, REPLY_SECONDS)
+        for number in (1, 2):
+            result = world.play_round()
+            yield [
+                format_seconds(median),
+                str(number),
+                f"{result.busy:.1%}",
+                f"{result.seconds:.1f}",
+                f"{result.least_seconds:.1f}",
+                f"{result.deciding_seconds / 10:.2f}",
+            ]
