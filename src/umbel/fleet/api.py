@@ -56,12 +56,12 @@ def describe_fleet(
     means, table = found.mean_latencies(moment), None
     if found.size <= MOST_TABLE_NODES:
         links = found.measured_links(moment)
-        table = tuple(map(_in_ms, np.where(links.loss == 1, np.nan, links.rtt_seconds).tolist()))
+        table = tuple(map(in_ms, np.where(links.loss == 1, np.nan, links.rtt_seconds).tolist()))
     first = found.first_aggregator
     return FleetSummary(
         nodes=found.names,
         latency_ms=table,
-        mean_latency_ms=_in_ms(means.tolist()),
+        mean_latency_ms=in_ms(means.tolist()),
         best_aggregator=found.names[int(means.argmin())],
         first_aggregator=None if first is None else found.names[first],
         devices=tuple(kind.summary(moment) for kind in found.kinds),
@@ -69,7 +69,8 @@ def describe_fleet(
     )
 
 
-def _in_ms(seconds: Iterable[float]) -> tuple[float | None, ...]:
+def in_ms(seconds: Iterable[float]) -> tuple[float | None, ...]:
+    """Round trips in milliseconds, with None for one that is not known."""
     return tuple(round(value * 1000, 6) if math.isfinite(value) else None for value in seconds)
 
 

@@ -55,6 +55,9 @@ class Exchange:
         late = _late(messages, arrivals, is_usable, closing, cutoff)
         stopped = {a.client for i, a in enumerate(arrivals) if i in late or a.lost}
         self.network.close(closing, stopped)
+        last = [a for i, a in enumerate(arrivals) if a.seconds == closing and i not in late]
+        if is_training and closing and len(last) == 1:  # of equals, none has set the pace
+            self.tracker.waited(last[0].client, closing)
 
         usable = [a for i, a in enumerate(arrivals) if is_usable[i] and i not in late]
         replies, withheld = [], []

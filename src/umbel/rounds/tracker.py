@@ -26,6 +26,8 @@ _SAVED = (
     "turns",
     "download_bytes",
     "upload_bytes",
+    "straggler",
+    "straggler_seconds",
 )
 
 
@@ -63,6 +65,8 @@ class _Tally:
     answered: int = 0
     download_bytes: int = 0
     upload_bytes: int = 0
+    straggler: int | None = None
+    straggler_seconds: float | None = None
 
     def summary(self, network: Network) -> Round:
         categories = ["train"] if "train" in self.asked else list(self.asked)
@@ -84,6 +88,8 @@ class _Tally:
             download_bytes=self.download_bytes,
             upload_bytes=self.upload_bytes,
             aggregator=None if aggregator is None else network.describe(aggregator)[0],
+            straggler=self.straggler,
+            straggler_seconds=self.straggler_seconds,
         )
 
 
@@ -245,6 +251,11 @@ class RoundTracker:
         """Account for what the aggregator sent to its successor."""
         if self._tally:
             self._tally.download_bytes += size_bytes
+
+    def waited(self, client: int, seconds: float) -> None:
+        """Note whose answer ended the training, and after how long."""
+        if self._tally:
+            self._tally.straggler, self._tally.straggler_seconds = client, round(seconds, 9)
 
     def measured(self, source: str, metrics: object) -> None:
         """Add metrics to the present round. Flower lets an app return anything as such."""

@@ -55,6 +55,11 @@ class Round:
     """What it received."""
     aggregator: str | None = None
     """The node that had the role, or None if a server outside the fleet had it."""
+    straggler: int | None = None
+    """The client whose answer ended the training. None if a deadline or a tie did, or without
+    a clock."""
+    straggler_seconds: float | None = None
+    """How long the training waited for it."""
 
 
 @dataclass(frozen=True, slots=True)

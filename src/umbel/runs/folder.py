@@ -95,6 +95,16 @@ class RunFolder:
         return self.path / _WEIGHTS
 
     @property
+    def manifest_path(self) -> Path:
+        """Where the run is described. A running process holds a lock on it."""
+        return self.path / _MANIFEST
+
+    @property
+    def events_path(self) -> Path:
+        """Where the events are, once there are any."""
+        return self.path / _EVENTS
+
+    @property
     def profiles_path(self) -> Path:
         """Where the profiles are, once there are any."""
         return self.path / _PROFILES
@@ -137,7 +147,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
             ) from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
         check_format(version, FORMAT_VERSION, file)
         return manifest

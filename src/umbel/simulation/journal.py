@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.simulation.latencies import LatencyWatch
+
+if TYPE_CHECKING:
+    from umbel.fleet.fleet import Fleet
 
 Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
 
@@ -13,11 +18,14 @@ Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
 class Journal:
     """A resumed app runs from its top again, so what it did up to `resumed_round` comes twice."""
 
-    def __init__(self, folder: RunFolder, observer: Observer, resumed_round: int) -> None:
+    def __init__(
+        self, folder: RunFolder, observer: Observer, resumed_round: int, fleet: "Fleet | None"
+    ) -> None:
         self.rounds: list[Round] = []
         self._folder = folder
         self._observer = observer
         self._resumed_round = resumed_round
+        self._latencies = LatencyWatch(fleet) if fleet and fleet.changes else None
         self._written = {_key(event.get("event"), event) for event in folder.events()}
 
     def take(self, event: Event) -> None:
@@ -45,6 +53,8 @@ class Journal:
 
     def _add(self, finished: Round) -> None:
         self.rounds.append(finished)
+        if self._latencies and (table := self._latencies.news_of(finished)):
+            self._write_once("latency", table)
         self._write_once("round", asdict(finished))  # a run may be killed after a commit
 
     def _write_once(self, name: str, fields: Mapping[str, object]) -> None:

@@ -27,6 +27,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "app": fields.pop("project") | {"sources": dict(source_hashes(settings.project.directory))},
         "settings": fields,
         "fleet": settings.fleet and settings.fleet.description(),
+        "names": settings.fleet.names if settings.fleet and settings.fleet.table_names else None,
     }
     return json.loads(to_json(manifest))  # type: ignore[no-any-return]
 

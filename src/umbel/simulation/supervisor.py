@@ -29,7 +29,7 @@ def supervise(
     settings: Settings, folder: RunFolder, claim: int, observer: Observer, resumption: Resumption
 ) -> tuple[tuple[Round, ...], Closing]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
-    journal = Journal(folder, observer, resumption.round)
+    journal = Journal(folder, observer, resumption.round, settings.fleet)
     try:
         for notice in resumption.notices:
             journal.take(notice)
