@@ -16,6 +16,7 @@ test: lint
 	@scripts/require avr-gcc gcc-avr
 	@scripts/require /usr/lib/avr/include/stdint.h avr-libc
 	@scripts/require simavr simavr
+	@scripts/require chromium chromium
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev

@@ -32,6 +32,9 @@ from umbel.planning.results import (
 )
 from umbel.planning.scenario import Scenario
 from umbel.report.plans import draw_plan, draw_plan_figures
+from umbel.report.runs.api import write_report
+from umbel.report.runs.results import Report, ReportedRun
+from umbel.report.splits import draw_split
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.scaffold.writer import new
@@ -83,6 +86,8 @@ __all__ = [
     "Plan",
     "Progress",
     "RegularCost",
+    "Report",
+    "ReportedRun",
     "RosterChange",
     "Round",
     "RunError",
@@ -108,6 +113,7 @@ __all__ = [
     "describe_fleet",
     "draw_plan",
     "draw_plan_figures",
+    "draw_split",
     "export_split",
     "fleet_presets",
     "import_pings",
@@ -127,4 +133,5 @@ __all__ = [
     "split_tradeoff",
     "sweep_plan",
     "train_cocoa",
+    "write_report",
 ]

@@ -16,7 +16,7 @@ from umbel.errors import InputError
 from umbel.planning.api import plan, sweep_plan
 from umbel.planning.results import AppPlan, Pilot, Plan, Sweep
 from umbel.planning.scenario import flag_of
-from umbel.report.charts import check_page
+from umbel.report.page import check_page
 from umbel.report.plans import draw_plan, draw_plan_figures
 from umbel.runs.folder import to_json
 from umbel.simulation.planning import plan_app

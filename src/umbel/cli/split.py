@@ -13,7 +13,7 @@ from umbel.cli.split_options import listed, model_or_sizes, sensors_of
 from umbel.cli.split_use import demo_command, export_command, run_command, semantic_command
 from umbel.cli.text import note, wrote
 from umbel.report import splits
-from umbel.report.charts import check_page
+from umbel.report.page import check_page
 from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
 from umbel.splitting.checks import check_plan_file
 from umbel.splitting.packets import MICA2_PACKET_BYTES
@@ -58,6 +58,7 @@ def plan_command(
     ] = None,
     seed: options.Seed = 0,
     out: Annotated[Path | None, Option(metavar="PLAN.json", help="Save the plan.")] = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Decide which node holds each weight, and show what that costs.
@@ -70,6 +71,8 @@ def plan_command(
       umbel split plan model.onnx --fleet motes --fewest --precision int8 --out plan.json
     """
     check_plan_file(out)
+    if plot:
+        check_page(plot)
     plan = plan_split(
         model_or_sizes(model, layers),
         nodes=nodes,
@@ -91,7 +94,7 @@ def plan_command(
     )
     if out:
         plan.save(out)
-    _print_plan(plan, as_json=as_json)
+    _show_plan(plan, plot, as_json=as_json)
     if out:
         wrote(out)
 
@@ -109,6 +112,7 @@ def cost_command(
     ] = None,
     precision: options.OtherPrecision = None,
     packet_size: Annotated[str | None, Option(metavar="SIZE", help="A packet's payload.")] = None,
+    plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Show what a plan, or any assignment, costs each node.
@@ -119,6 +123,8 @@ def cost_command(
     Example:
       umbel split cost plan.json --protocol owner
     """
+    if plot:
+        check_page(plot)
     plan = cost_split(
         file,
         nodes=nodes,
@@ -127,7 +133,7 @@ def cost_command(
         precision=precision,
         packet_size=packet_size,
     )
-    _print_plan(plan, as_json=as_json)
+    _show_plan(plan, plot, as_json=as_json)
 
 
 def tradeoff_command(
@@ -202,7 +208,7 @@ def figures_command(
         wrote(plot)
 
 
-def _print_plan(plan: SplitPlan, *, as_json: bool) -> None:
+def _show_plan(plan: SplitPlan, plot: Path | None, *, as_json: bool) -> None:
     note(*plan.remarks)
     if as_json:
         print_json(plan)
@@ -210,6 +216,9 @@ def _print_plan(plan: SplitPlan, *, as_json: bool) -> None:
         from umbel.cli.split_tables import print_plan  # Rich is slow to import
 
         print_plan(plan)
+    if plot:
+        splits.draw_split(plan, plot)
+        wrote(plot)
 
 
 COMMANDS: dict[str, Callable[..., None]] = {

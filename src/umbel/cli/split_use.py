@@ -13,7 +13,7 @@ from umbel.cli.split_options import data_file, listed, sensors_of
 from umbel.cli.text import note, wrote
 from umbel.errors import InputError
 from umbel.report import splits
-from umbel.report.charts import check_page
+from umbel.report.page import check_page
 from umbel.splitting.checks import check_plan_file
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.runtime.api import run_split, split_demo

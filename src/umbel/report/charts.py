@@ -1,37 +1,18 @@
-"""Line charts on a page."""
+"""Lines and bars, as Plotly's JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import Any
 
-from umbel.errors import InputError
-from umbel.extras import require
-from umbel.files import write_new
+from umbel.report.parts import Drawing, Section
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+BLUE, RED, GREEN, _, AMBER = COLOURS[:5]
+_DASHES = ("solid", "dot", "dashdot", "longdash")
 _MOST_DOTS = 40
-_CONFIG = {
-    "displaylogo": False,
-    "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],  # none that uploads
-    "toImageButtonOptions": {"format": "svg"},
-}
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>
-body {{ font: 16px/1.5 system-ui, sans-serif; color: #222; max-width: 56rem; margin: 2rem auto; }}
-h1, h2, p {{ margin: 0.5rem 1rem; }}
-h2 {{ font-size: 1.1rem; margin-top: 2rem; }}
-</style>
-<h1>{title}</h1>
-{body}
-</html>
-"""
+_MOST_BARS = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +21,11 @@ class Line:
 
     name: str
     x: Sequence[float]
-    y: Sequence[float]
+    y: Sequence[float | None]
     marked: int | None = None
     is_dashed: bool = False
+    style: int | None = None
+    """Lines with the same number look alike on all charts. By default it is their place."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,73 +40,105 @@ class Chart:
     is_log_x: bool = False
     is_log_y: bool = False
 
-
-def check_page(file: Path, flag: str = "--plot") -> None:
-    """Refuse now what `write_page` would refuse after the work is done."""
-    require("plots", "plotly")
-    if file.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{flag} is {file}; the name of a page ends in .html")
-    if file.expanduser().exists():
-        raise InputError(f"{file} exists already; give {flag} a new name")
-    if not file.expanduser().parent.is_dir():
-        raise InputError(f"cannot write {file}: there is no folder {file.parent}")
-
-
-def write_page(
-    file: Path, title: str, findings: Sequence[str], charts: Sequence[Chart], flag: str = "--plot"
-) -> None:
-    """Write a new page: a paragraph for each finding, and then the charts."""
-    check_page(file, flag)
-    parts = [f"<p>{escape(finding)}</p>" for finding in findings]
-    for number, chart in enumerate(charts):
-        drawing = _figure(chart).to_html(
-            full_html=False,
-            include_plotlyjs=number == 0,
-            div_id=f"chart-{number}",
-            config=_CONFIG,
+    def drawing(self, *, is_narrow: bool = False) -> Drawing:
+        """The chart as a part of a page."""
+        xs = [x for line in self.lines for x in line.x]
+        layout = {
+            "xaxis": axis(self.x_label, is_log=self.is_log_x)
+            | ({} if self.is_log_x else whole_ticks(xs)),
+            "yaxis": axis(self.y_label, is_log=self.is_log_y),
+            "showlegend": len(self.lines) > 1 or self.lines[0].name != "",
+            "height": 300 if is_narrow else 420,
+        }
+        traces = [trace for place, line in enumerate(self.lines) for trace in _traces(place, line)]
+        return Drawing(
+            title=self.title,
+            caption=self.caption,
+            traces=traces,
+            layout=layout,
+            is_narrow=is_narrow,
         )
-        parts += [f"<h2>{escape(chart.title)}</h2><p>{escape(chart.caption)}</p>", drawing]
-    write_new(file, _PAGE.format(title=escape(title), body="\n".join(parts)), flag)
 
 
-def _figure(chart: Chart) -> Any:
-    from plotly.graph_objects import Figure
+@dataclass(frozen=True, slots=True)
+class Bars:
+    """One layer of stacked bars."""
 
-    figure = Figure()
-    for number, line in enumerate(chart.lines):
-        colour = _COLOURS[number % len(_COLOURS)]
-        shared = {"name": _plain(line.name), "legendgroup": str(number)}
-        figure.add_scatter(
-            x=list(line.x),
-            y=list(line.y),
-            mode="lines" if len(line.x) > _MOST_DOTS else "lines+markers",
-            line={"color": colour, "dash": "dash" if line.is_dashed else "solid"},
-            marker={"size": 5},
-            **shared,
-        )
-        if line.marked is not None:
-            figure.add_scatter(
-                x=[line.x[line.marked]],
-                y=[line.y[line.marked]],
-                mode="markers",
-                marker={"color": colour, "size": 13, "symbol": "diamond"},
-                showlegend=False,
-                **shared,
-            )
-    return figure.update_layout(
-        template="plotly_white",
-        height=420,
-        margin={"t": 20, "b": 50},
-        xaxis=_axis(chart.x_label, is_log=chart.is_log_x),
-        yaxis=_axis(chart.y_label, is_log=chart.is_log_y),
-    )
+    name: str
+    heights: Sequence[float]
+    colour: str = BLUE
 
 
-def _axis(label: str, *, is_log: bool) -> dict[str, str]:
+def sections_of(charts: Sequence[Chart]) -> list[Section]:
+    """A section for each chart, under the chart's title."""
+    return [Section(chart.title, [chart.drawing()]) for chart in charts]
+
+
+def stacked(
+    title: str, labels: tuple[str, str], x: Sequence[float], layers: Sequence[Bars]
+) -> Drawing:
+    """Bars with the `labels` of both axes. Too many to tell apart become filled steps."""
+    traces = []
+    for layer in layers:
+        look: dict[str, object] = {"type": "bar", "marker": {"color": layer.colour}}
+        if len(x) > _MOST_BARS:
+            line = {"shape": "hvh", "width": 0, "color": layer.colour}
+            look = {"mode": "lines", "stackgroup": "all", "line": line, "fillcolor": layer.colour}
+        traces.append({"name": plain(layer.name), "x": x, "y": layer.heights, **look})
+    tops = [sum(heights) for heights in zip(*(layer.heights for layer in layers), strict=True)]
+    layout = {
+        "xaxis": axis(labels[0]) | whole_ticks(x),
+        "yaxis": axis(labels[1]) | whole_ticks([0, *tops]),
+        "barmode": "stack",
+        "showlegend": len(layers) > 1,
+        "height": 300,
+    }
+    return Drawing(title=title, traces=traces, layout=layout, is_narrow=True)
+
+
+def axis(label: str, *, is_log: bool = False) -> dict[str, Any]:
+    """An axis of numbers."""
     kind = "log" if is_log else "linear"
-    return {"title": _plain(label), "type": kind, "minorloglabels": "complete"}
+    return {"title": {"text": plain(label)}, "type": kind, "minorloglabels": "complete"}
 
 
-def _plain(text: str) -> str:
+def whole_ticks(values: Sequence[float]) -> dict[str, Any]:
+    """Keeps a short axis of counts from showing a round 1.5."""
+    is_short = values and max(values) - min(values) < 8 and all(type(v) is int for v in values)
+    return {"dtick": 1} if is_short else {}
+
+
+def time_unit(most_seconds: float) -> tuple[str, float]:
+    """The unit for an axis that reaches this far, and its length in seconds."""
+    for name, seconds in (("h", 3600.0), ("min", 60.0)):
+        if most_seconds >= 5 * seconds:
+            return name, seconds
+    return ("s", 1.0) if most_seconds >= 1 else ("ms", 0.001)
+
+
+def plain(text: str) -> str:
     """Plotly obeys some HTML in its labels, links among it."""
     return escape(text, quote=False)
+
+
+def _traces(place: int, line: Line) -> list[dict[str, Any]]:
+    turn, index = divmod(place if line.style is None else line.style, len(COLOURS))
+    colour, dash = COLOURS[index], "dash" if line.is_dashed else _DASHES[turn % len(_DASHES)]
+    shared = {"name": plain(line.name), "legendgroup": str(place)}
+    curve = {
+        "x": line.x,
+        "y": line.y,
+        "mode": "lines" if len(line.x) > _MOST_DOTS else "lines+markers",
+        "line": {"color": colour, "dash": dash},
+        "marker": {"size": 5},
+    }
+    if line.marked is None:
+        return [curve | shared]
+    mark = {
+        "x": [line.x[line.marked]],
+        "y": [line.y[line.marked]],
+        "mode": "markers",
+        "marker": {"color": colour, "size": 13, "symbol": "diamond"},
+        "showlegend": False,
+    }
+    return [curve | shared, mark | shared]

@@ -7,7 +7,10 @@ from pathlib import Path
 from umbel.planning import findings
 from umbel.planning.api import sweep_plan
 from umbel.planning.results import PHASES, AppPlan, Cohort, Plan, Sweep, Timing
-from umbel.report.charts import Chart, Line, check_page, write_page
+from umbel.report.charts import Chart, Line, sections_of
+from umbel.report.page import check_page, write_page
+from umbel.report.parts import Column, Finding, Listing, Page, Section
+from umbel.units import format_seconds
 
 _DEVICES, _SECONDS = "Devices", "Completion time, s"
 _FIGURES: dict[str, tuple[str, Sequence[object]]] = {
@@ -20,23 +23,10 @@ _FIGURES: dict[str, tuple[str, Sequence[object]]] = {
 def draw_plan(plan: Plan | Sweep | AppPlan, out: str | os.PathLike[str]) -> None:
     """Write a new HTML page with the curves of a plan, or of a sweep."""
     if isinstance(plan, Sweep):
-        pairs = zip(plan.values, plan.plans, strict=True)
-        title, words = (
-            f"Plans by {plan.setting}",
-            [f"{v}. {findings.headline(p)}." for v, p in pairs],
-        )
-        charts = [_sweep_chart("Completion time", plan)]
-    elif isinstance(plan, AppPlan):
-        title, words, charts = (
-            findings.app_headline(plan),
-            findings.app_findings(plan),
-            [_app_chart(plan)],
-        )
+        page = _sweep_page(plan)
     else:
-        scenario = findings.describe_scenario(plan.scenario, plan.shares)
-        title, charts = findings.headline(plan), _plan_charts(plan)
-        words = [f"{scenario}.", *findings.findings(plan)]
-    write_page(Path(out), title, words, charts)
+        page = _app_page(plan) if isinstance(plan, AppPlan) else _plan_page(plan)
+    write_page(Path(out), page)
 
 
 def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> None:
@@ -59,7 +49,61 @@ def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> N
         "Wireless Channels. The rounds are their worst case, and a diamond marks the best count.",
         f"{findings.describe_scenario(gaps.plans[0].scenario)}.",
     ]
-    write_page(Path(out), "How many devices?", words, charts, "--figures")
+    page = Page(title="How many devices?", findings=_findings(words), sections=sections_of(charts))
+    write_page(Path(out), page, "--figures")
+
+
+def _findings(words: Sequence[str]) -> list[Finding]:
+    return [Finding(text) for text in words]
+
+
+def _sweep_page(sweep: Sweep) -> Page:
+    pairs = zip(sweep.values, sweep.plans, strict=True)
+    return Page(
+        title=f"Plans by {sweep.setting}",
+        findings=[Finding(f"{value}. {findings.headline(plan)}.") for value, plan in pairs],
+        sections=sections_of([_sweep_chart("Completion time", sweep)]),
+    )
+
+
+def _app_page(plan: AppPlan) -> Page:
+    return Page(
+        title=findings.app_headline(plan),
+        findings=_findings(findings.app_findings(plan)),
+        figures=_figures("Clients a round", plan.best),
+        sections=[*sections_of([_app_chart(plan)]), _counts("Clients a round", plan.curve, [])],
+    )
+
+
+def _plan_page(plan: Plan) -> Page:
+    phases = [
+        Column(name, "seconds", [getattr(timing, f"{phase}_seconds") for timing in plan.curve])
+        for phase, name in findings.PHASE_NAMES.items()
+    ]
+    return Page(
+        title=findings.headline(plan),
+        subtitle=f"{findings.describe_scenario(plan.scenario, plan.shares)}.",
+        findings=_findings(findings.findings(plan)),
+        figures=_figures(_DEVICES, plan.best),
+        sections=[*sections_of(_plan_charts(plan)), _counts(_DEVICES, plan.curve, phases)],
+    )
+
+
+def _figures(label: str, best: Timing | Cohort) -> list[tuple[str, str]]:
+    return [
+        (label, f"{best.devices:,}"),
+        ("Rounds", f"{best.rounds:,.0f}"),
+        ("Completion time", format_seconds(best.seconds)),
+    ]
+
+
+def _counts(label: str, curve: Sequence[Timing | Cohort], more: Sequence[Column]) -> Section:
+    columns = [
+        Column(label, "id", [point.devices for point in curve]),
+        Column("Rounds", "count", [round(point.rounds, 1) for point in curve]),
+        Column("In all", "seconds", [point.seconds for point in curve]),
+    ]
+    return Section("Each count", [Listing(title="", columns=[*columns, *more])])
 
 
 def _time_line(name: str, curve: Sequence[Timing | Cohort]) -> Line:

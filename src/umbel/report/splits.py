@@ -1,17 +1,74 @@
 """Pages for `umbel split`."""
 
+import os
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
-from umbel.report.charts import Chart, Line, write_page
-from umbel.splitting.results import RegularCost, SemanticSplit, SplitFigures, TradeoffPoint
+from umbel.report.charts import AMBER, COLOURS, Bars, Chart, Line, sections_of, stacked
+from umbel.report.page import write_page
+from umbel.report.parts import Column, Finding, Listing, Page, Section, Unit
+from umbel.splitting.results import (
+    RegularCost,
+    SemanticPoint,
+    SemanticSplit,
+    SplitFigures,
+    SplitPlan,
+    TradeoffPoint,
+)
+from umbel.units import format_bytes, format_count
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
 _COMMUNICATION = "Values received and sent by the worst node"
+_NODE_FIGURES: dict[str, tuple[str, Unit]] = {
+    "name": ("Node", "text"),
+    "weights": ("Weights", "count"),
+    "memory": ("Memory", "count"),
+    "rx": ("Rx", "count"),
+    "tx": ("Tx", "count"),
+    "rx_packets": ("Packets in", "count"),
+    "tx_packets": ("Packets out", "count"),
+    "flash_bytes": ("Flash", "bytes"),
+    "ram_bytes": ("RAM", "bytes"),
+}
+
+
+def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
+    """Write a new HTML page with what one inference costs each node of a split."""
+    nodes, numbers = plan.nodes, list(range(len(plan.nodes)))
+    talk = [Bars("received", [n.rx for n in nodes]), Bars("sent", [n.tx for n in nodes], AMBER)]
+    layers = [
+        Bars(f"layer {number}", [int((matrix == node).sum()) for node in numbers], colour)
+        for (number, matrix), colour in zip(enumerate(plan.assignment, 1), cycle(COLOURS))
+    ]
+    drawings = [
+        stacked("Communication", ("Node", "Values"), numbers, talk),
+        stacked("Weights", ("Node", "Weights"), numbers, layers),
+    ]
+    columns = [
+        Column(heading, unit, [getattr(node, key) for node in (*nodes, plan.sink)])
+        for key, (heading, unit) in _NODE_FIGURES.items()
+    ]
+    page = Page(
+        title=f"{'-'.join(map(str, plan.sizes))} on {format_count(len(nodes), 'node')}",
+        subtitle=f"The {plan.layout} layout and the {plan.protocol} protocol, in {plan.precision}",
+        findings=_split_findings(plan),
+        figures=[
+            ("Cost", f"{plan.cost:,}"),
+            ("Lower bound", f"{plan.lower_bound:,}"),
+            ("Most flash", format_bytes(max(node.flash_bytes for node in nodes))),
+            ("Most RAM", format_bytes(max(node.ram_bytes for node in nodes))),
+        ],
+        sections=[
+            Section("One inference", drawings),
+            Section("Each node", [Listing(title="", columns=columns)]),
+        ],
+    )
+    write_page(Path(out), page)
 
 
 def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
@@ -56,7 +113,7 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
         f"{point.communication:,} values and the fullest keeps {point.memory:,}."
         for point in dict.fromkeys([best[0], best[-1]])
     ]
-    write_page(file, "Communication and memory, for one inference", findings, charts)
+    _write(file, "Communication and memory, for one inference", findings, charts)
 
 
 def write_figures(file: Path, figures: SplitFigures) -> None:
@@ -85,7 +142,7 @@ def write_figures(file: Path, figures: SplitFigures) -> None:
         "Figs. 3 and 4 use the formulas of its Section IV as printed. They leave out the inputs, "
         "so Umbel plans with those of Section V.",
     ]
-    write_page(file, "The paper's figures, redrawn", findings, charts)
+    _write(file, "The paper's figures, redrawn", findings, charts)
 
 
 def write_semantic(file: Path, result: SemanticSplit) -> None:
@@ -110,7 +167,61 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
         y_label=label,
         lines=lines,
     )
-    write_page(file, f"Values sent against {figure}", [], [chart])
+    _write(file, f"Values sent against {figure}", _semantic_findings(result), [chart])
+
+
+def _write(file: Path, title: str, findings: Sequence[str], charts: Sequence[Chart]) -> None:
+    words = [Finding(text) for text in findings]
+    write_page(file, Page(title=title, findings=words, sections=sections_of(charts)))
+
+
+def _split_findings(plan: SplitPlan) -> list[Finding]:
+    busiest = max(plan.nodes, key=lambda node: node.rx + node.tx)
+    mean = statistics.fmean(node.rx + node.tx for node in plan.nodes)
+    memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
+    bound = f"No layout can cost less than {plan.lower_bound:,}."
+    findings = [
+        f"The cost is {plan.cost:,}, the worst node's Rx + Tx{memory}. "
+        + ("That is optimal." if plan.cost <= plan.lower_bound else bound),
+        f"The busiest node is {busiest.name}: it receives {busiest.rx:,} values and sends "
+        f"{busiest.tx:,}. A node's mean is {mean:,.1f} in all.",
+    ]
+    for label, key in (("flash", "flash"), ("RAM", "ram")):
+        uses = [
+            (getattr(n, f"{key}_bytes"), getattr(n, f"{key}_limit_bytes"), n) for n in plan.nodes
+        ]
+        if limited := [use for use in uses if use[1]]:
+            used, limit, node = max(limited, key=lambda use: use[0] / use[1])
+            findings.append(
+                f"In {label}, {node.name} is the fullest: {format_bytes(used)} of "
+                f"{format_bytes(limit)} ({used / limit:.0%})."
+            )
+    return [
+        *map(Finding, findings),
+        *(Finding(f"Note: {r}", is_warning=True) for r in plan.remarks),
+    ]
+
+
+def _semantic_findings(result: SemanticSplit) -> list[str]:
+    def outcome(point: SemanticPoint) -> str:
+        sent = f"{format_count(point.values_sent, 'value')} sent"
+        if point.accuracy is None:
+            return f"a deviation of {point.deviation:.3g} with {sent}"
+        return f"an accuracy of {point.accuracy:.1%} with {sent}"
+
+    def quality(point: SemanticPoint) -> float:
+        return -point.deviation if point.accuracy is None else point.accuracy
+
+    findings = [f"The whole network has {outcome(result.whole)}."]
+    if points := result.points:
+        best = max(points, key=lambda point: (quality(point), -point.values_sent))
+        leanest = min(points, key=lambda point: (point.values_sent, -quality(point)))
+        findings.append(f"The best split, by {best.method}, has {outcome(best)}.")
+        if leanest is not best:
+            findings.append(
+                f"The one that sends least, by {leanest.method}, has {outcome(leanest)}."
+            )
+    return findings
 
 
 def _regular(title: str, figures: SplitFigures, cost_of: Callable[[RegularCost], float]) -> Chart:

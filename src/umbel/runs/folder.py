@@ -124,6 +124,18 @@ class RunFolder:
         """Whether it is claimed, but no run has been described in it."""
         return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
 
+    @property
+    def is_claimed(self) -> bool:
+        """Whether a process is running in it. A claim that comes just now waits for this look."""
+        with suppress(OSError, ImportError), self.manifest_path.open("rb") as file:
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     def describe(self, manifest: Mapping[str, object]) -> None:
         """Write the manifest. That is done in place, since the file also carries the lock."""
         text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"

@@ -1,0 +1,1 @@
+"""`umbel report`: reads run folders, and says what happened in them."""

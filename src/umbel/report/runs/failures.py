@@ -1,0 +1,112 @@
+"""What went wrong, and what the run told its user."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from umbel.report.parts import Column, Excerpt, Finding, Listing, Paragraph, Part, Section, Table
+from umbel.report.runs.records import FailureLine
+from umbel.report.runs.run import Run
+from umbel.report.runs.words import brief, listed
+from umbel.units import format_count
+
+_MOST_LISTED = 20_000
+_MOST_TRACEBACKS = 20
+_MOST_CHARACTERS = 20_000
+_CAUSES = {
+    "raised": "raised an exception",
+    "error": "replied with an error",
+    "crashed": "crashed",
+    "memory": "ran out of memory",
+    "vram": "ran out of GPU memory",
+    "lost": "lost the machine",
+    "timeout": "timed out",
+    "screened": "sent an unusable reply",
+    "dropout": "dropped out",
+}
+
+
+def findings(run: Run) -> Iterator[Finding]:
+    """How many calls were lost and why, and whether a few clients are to blame."""
+    if lost := run.lost_calls:
+        causes = Counter(failure.cause for failure in lost)
+        why = listed([f"{count:,} {_cause(cause)}" for cause, count in causes.most_common()], 4)
+        clients = list(dict.fromkeys(failure.client for failure in lost))
+        who = format_count(len(clients), "client")
+        who = listed([run.name(client) for client in clients]) if len(clients) <= 3 else who
+        text = f"{format_count(len(lost), 'call')} failed, on {who}: {why}."
+        # A dropout is what the fleet file asked for, and its reason adds nothing.
+        first = next((failure for failure in lost if failure.cause != "dropout"), None)
+        if first:
+            text += f" In round {first.round:,}: {brief(first.reason)}"
+        yield Finding(text, is_warning=bool(first))
+    if retried := len(run.failures) - len(lost):
+        yield Finding(f"{format_count(retried, 'call')} went wrong and got another try.")
+
+
+def section(run: Run) -> Section:
+    """The run's own error, the failed calls by cause and one by one, and the tracebacks."""
+    parts: list[Part] = (
+        [Excerpt("The error that ended the run", _cut(run.error))] if run.error else []
+    )
+    if run.failures:
+        parts += [_by_cause(run, run.failures), _listing(run, run.failures[:_MOST_LISTED])]
+    else:
+        parts.append(Paragraph("No call has failed."))
+    for failure in [f for f in run.failures if f.traceback][:_MOST_TRACEBACKS]:
+        title = f"Traceback of {run.name(failure.client)} in round {failure.round:,}: "
+        parts.append(Excerpt(brief(title + failure.reason), _cut(failure.traceback or "")))
+    if run.nodes:
+        parts.append(Paragraph("A node records failures only while it is the aggregator."))
+    return Section("Failures", parts)
+
+
+def notices(run: Run) -> Iterator[Listing]:
+    """What the terminal showed as notes and warnings."""
+    if shown := run.notices[:_MOST_LISTED]:
+        columns = [
+            Column("Round", "count", [notice.round for notice in shown]),
+            Column("Kind", "text", ["warning" if n.is_warning else "note" for n in shown]),
+            Column("Text", "text", [brief(notice.text, 1000) for notice in shown]),
+        ]
+        yield Listing(title="Notices", columns=columns)
+
+
+def _cause(cause: str) -> str:
+    return _CAUSES.get(cause, cause)
+
+
+def _cut(text: str) -> str:
+    """Keeps the end, where a traceback has its error."""
+    return "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _MOST_CHARACTERS) + text[-_MOST_CHARACTERS:]
+
+
+def _by_cause(run: Run, failures: Sequence[FailureLine]) -> Table:
+    groups: dict[str, list[FailureLine]] = defaultdict(list)
+    for failure in failures:
+        groups[failure.cause].append(failure)
+    rows = [
+        [
+            _cause(cause),
+            f"{sum(not failure.retried for failure in group):,}",
+            f"{sum(failure.retried for failure in group):,}",
+            listed(
+                [run.name(client) for client, _ in Counter(f.client for f in group).most_common()]
+            ),
+        ]
+        for cause, group in sorted(groups.items(), key=lambda item: -len(item[1]))
+    ]
+    headings = ["The client", "Calls lost", "Tried again", "Most often"]
+    return Table(headings=headings, rows=rows, prose=(0, 3))
+
+
+def _listing(run: Run, failures: Sequence[FailureLine]) -> Listing:
+    columns = [
+        Column("Round", "count", [f.round for f in failures]),
+        Column("Client", "text", [run.name(f.client) for f in failures]),
+        Column("Message", "text", [f.message_type for f in failures]),
+        Column("Cause", "text", [f.cause + ", tried again" * f.retried for f in failures]),
+        Column("Reason", "text", [brief(f.reason, 500) for f in failures]),
+    ]
+    is_cut = len(failures) < len(run.failures)
+    caption = f"The first {len(failures):,} of {len(run.failures):,}; events.jsonl has all."
+    return Listing(title="Each failure", caption=caption * is_cut, columns=columns)

@@ -1,0 +1,163 @@
+"""The lines of a run's logs, checked as they are read. Keys of a later release are ignored."""
+
+import codecs
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from umbel.errors import InputError
+from umbel.units import format_count
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+_Line = TypeVar("_Line")
+
+
+class RoundLine(BaseModel):
+    """A finished round. The earliest runs name no participants."""
+
+    round: Count
+    clients: list[Count]
+    failed: Count = 0
+    participants: list[Count] | None = None
+    late: list[Count] = []
+    wall_seconds: Amount
+    simulated_seconds: Amount | None = None
+    metrics: dict[str, dict[str, Any]] = {}
+    download_bytes: Count | None = None
+    upload_bytes: Count | None = None
+    aggregator: str | None = None
+    straggler: Count | None = None
+    straggler_seconds: Amount | None = None
+    at: Amount | None = None
+
+
+class FailureLine(BaseModel):
+    """A call that went wrong."""
+
+    round: Count
+    client: Count
+    message_type: str
+    cause: str
+    reason: str
+    traceback: str | None = None
+    retried: bool = False
+
+
+class NoticeLine(BaseModel):
+    """What the user was told."""
+
+    round: Count
+    text: str
+    is_warning: bool = True
+
+
+class LatencyLine(BaseModel):
+    """The round trips between some nodes."""
+
+    round: Count
+    nodes: list[Count]
+    latency_ms: list[list[Amount | None]]
+    mean_latency_ms: list[Amount | None]
+
+    def model_post_init(self, context: object) -> None:
+        """Refuse a table that is not square."""
+        sizes = {len(self.latency_ms), len(self.mean_latency_ms), *map(len, self.latency_ms)}
+        if sizes != {len(self.nodes)}:
+            raise ValueError("the table does not match its nodes")
+
+
+class TermLine(BaseModel):
+    """A node of a cluster has taken the aggregator's role."""
+
+    node: str
+    reason: str
+    at: Amount
+
+
+class EndLine(BaseModel):
+    """The end of a run. A cluster's has no status."""
+
+    status: str | None = None
+    error: str | None = None
+
+
+_EVENTS: dict[str, type[BaseModel]] = {
+    "round": RoundLine,
+    "failure": FailureLine,
+    "notice": NoticeLine,
+    "latency": LatencyLine,
+    "term": TermLine,
+    "end": EndLine,
+}
+
+
+class Events:
+    """All that `events.jsonl` holds so far, in its order."""
+
+    def __init__(self, file: Path, remarks: list[str]) -> None:
+        self.lines = [line for line in read_lines(file, _event, remarks) if line]
+
+    def of(self, kind: type[_Line]) -> list[_Line]:
+        """The events of one kind."""
+        return [line for line in self.lines if isinstance(line, kind)]
+
+    def rounds(self) -> list[RoundLine]:
+        """Each round once, by its number."""
+        latest = {line.round: line for line in self.of(RoundLine)}
+        return [latest[number] for number in sorted(latest)]
+
+
+def read_lines(file: Path, parse: Callable[[bytes], _Line], remarks: list[str]) -> Iterator[_Line]:
+    """The lines that can be read, and a remark on any others, which a power cut can leave.
+
+    A last line without an end is still being written, so it gets no remark.
+    """
+    good, bad, first_problem = 0, 0, ""
+    try:
+        with file.open("rb") as stream:
+            if stream.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+                stream.seek(0)
+            for number, line in enumerate(stream, start=1):
+                try:
+                    yield parse(line)
+                    good += 1
+                except (ValueError, RecursionError) as error:
+                    if not line.endswith(b"\n"):
+                        break  # its rest, if that came now, would look like a line of its own
+                    if line.strip():
+                        bad += 1
+                        first_problem = first_problem or f"line {number}: {problem_in(error)}"
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    if bad and not good:
+        raise InputError(f"{file}, {first_problem}; it must hold a JSON object a line, in UTF-8")
+    if bad:
+        remarks.append(
+            f"{format_count(bad, 'damaged line')} of {file.name} had to be left out "
+            f"({first_problem})."
+        )
+
+
+def problem_in(error: Exception) -> str:
+    """What is wrong with a record, in a few words."""
+    if not isinstance(error, ValidationError) or error.errors()[0]["type"] == "json_invalid":
+        return "this is not JSON"
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    return f'"{place}": ' * bool(place) + first["msg"][0].lower() + first["msg"][1:]
+
+
+class _Event(BaseModel):
+    event: str
+
+
+def _event(line: bytes) -> BaseModel | None:
+    fields = json.loads(line.decode())  # pydantic's parser refuses a lone surrogate in an error
+    kind = _EVENTS.get(_Event.model_validate(fields).event)
+    return kind.model_validate(fields) if kind else None

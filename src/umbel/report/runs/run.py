@@ -1,0 +1,101 @@
+"""A run as a report sees it, whether it was simulated or ran on a cluster."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from umbel.cluster.results import NodeStatus
+from umbel.report.runs.calls import NO_CALLS, Calls
+from umbel.report.runs.records import FailureLine, LatencyLine, NoticeLine, RoundLine
+from umbel.report.runs.results import State
+
+Metric = tuple[str, str]
+"""Its source, such as "train", and its name."""
+
+SIMULATED, WALL = "Simulated time", "Wall time"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Move:
+    """The aggregator's role went to another node. `round` is the first that it had."""
+
+    round: int
+    source: str
+    target: str
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """All that its folder says so far."""
+
+    label: str
+    folder: Path
+    app: str
+    began: str
+    state: State
+    error: str | None
+    settings: Mapping[str, str]
+    clients: int
+    given_name: Callable[[int], str | None]
+    rounds: Sequence[RoundLine]
+    clock: str
+    elapsed_seconds: Sequence[float]
+    """On that clock, at the end of each round."""
+    failures: Sequence[FailureLine]
+    notices: Sequence[NoticeLine]
+    latencies: Sequence[LatencyLine]
+    moves: Sequence[Move]
+    remarks: Sequence[str]
+    """What is missing from the report."""
+    calls: Calls = NO_CALLS
+    nodes: Sequence[NodeStatus] = ()
+    """A cluster's, which keeps one profile of each node and none of each call."""
+
+    def name(self, client: int) -> str:
+        """What to call a client."""
+        return self.given_name(client) or f"client {client}"
+
+    @cached_property
+    def metrics(self) -> dict[Metric, dict[int, Any]]:
+        """Each metric's values, by the index of their round."""
+        values: dict[Metric, dict[int, Any]] = {}
+        for index, line in enumerate(self.rounds):
+            for source, metrics in line.metrics.items():
+                for name, value in metrics.items():
+                    values.setdefault((source, name), {})[index] = value
+        return values
+
+    @cached_property
+    def curves(self) -> dict[Metric, dict[int, float | None]]:
+        """The metrics that can be drawn. None is a value that is not a finite number."""
+        curves = {
+            metric: {index: _number(value) for index, value in values.items()}
+            for metric, values in self.metrics.items()
+        }
+        return {m: c for m, c in curves.items() if any(v is not None for v in c.values())}
+
+    @cached_property
+    def used(self) -> list[list[int]]:
+        """For each round, the clients whose replies the strategy was given."""
+        lost = {(f.round, f.client) for f in self.lost_calls if f.message_type.startswith("train")}
+        return [
+            [client for client in line.clients if (line.round, client) not in lost]
+            if line.participants is None
+            else line.participants
+            for line in self.rounds
+        ]
+
+    @cached_property
+    def lost_calls(self) -> list[FailureLine]:
+        """The failures that got no other try."""
+        return [failure for failure in self.failures if not failure.retried]
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        return float(value)
+    return None

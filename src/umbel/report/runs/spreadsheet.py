@@ -1,0 +1,65 @@
+"""The rounds of some runs as CSV, in which an app's text never becomes a formula."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from umbel.report.runs.run import Run
+
+_HEADINGS = (
+    "run",
+    "round",
+    "elapsed_seconds",
+    "wall_seconds",
+    "simulated_seconds",
+    "clients",
+    "participants",
+    "failed",
+    "late",
+    "download_bytes",
+    "upload_bytes",
+    "aggregator",
+)
+# A spreadsheet that expects semicolons or tabs begins a new cell there, and at a line's end.
+_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+
+
+def to_csv(runs: Sequence[Run]) -> bytes:
+    """A row for each round, and a column for each metric."""
+    stream = io.StringIO()
+    csv.writer(stream).writerows(map(_cell, row) for row in _rows(runs))
+    text = stream.getvalue()
+    # Excel reads UTF-8 only behind a mark, which other readers are spared if they can be.
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+
+
+def _rows(runs: Sequence[Run]) -> Iterator[list[object]]:
+    metrics = list(dict.fromkeys(metric for run in runs for metric in run.metrics))
+    yield [*_HEADINGS, *(f"{source}.{name}" for source, name in metrics)]
+    for run in runs:
+        for line, used, elapsed in zip(run.rounds, run.used, run.elapsed_seconds, strict=True):
+            yield [
+                run.label,
+                line.round,
+                round(elapsed, 9),
+                line.wall_seconds,
+                line.simulated_seconds,
+                len(line.clients),
+                len(used),
+                line.failed,
+                len(line.late),
+                line.download_bytes,
+                line.upload_bytes,
+                line.aggregator,
+                *(line.metrics.get(source, {}).get(name) for source, name in metrics),
+            ]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return _FORMULA.sub(r"\1'", value.replace("\0", "\\x00"))
+    return value
