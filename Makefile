@@ -29,6 +29,7 @@ bench: $(VENV)/.dev
 	@scripts/require ip iproute2 --linux-only
 	@scripts/require etcd etcd-server
 	@scripts/require /usr/share/datasets/fashion-mnist dataset-fashion-mnist
+	@scripts/require chromium chromium
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

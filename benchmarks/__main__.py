@@ -13,6 +13,7 @@ from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import chaos
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
+from benchmarks.report import report
 from benchmarks.selection import selection
 from benchmarks.splitting import semantic, splitting
 from benchmarks.suites import SUITES, Table
@@ -30,7 +31,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "splitting": splitting,
     "semantic": semantic,
 }
-REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed}
+REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed, "report": report}
 
 
 def prepare(source: Path, target: Path) -> None:

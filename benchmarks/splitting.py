@@ -79,7 +79,12 @@ def semantic(data: Path) -> Table:
 
 def _command(sizes: list[int], nodes: int) -> tuple[Any, float, int]:
     layers = ",".join(map(str, sizes))
-    command = ["split", "plan", "--layers", layers, "--nodes", str(nodes), "--json"]
+    return measured_command("split", "plan", "--layers", layers, "--nodes", str(nodes))
+
+
+def measured_command(*arguments: str) -> tuple[Any, float, int]:
+    """What an `umbel` command prints with --json, its seconds, and its peak in bytes."""
+    command = [*arguments, "--json"]
     began = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-c", _MEASURED, *command], capture_output=True, text=True, check=True

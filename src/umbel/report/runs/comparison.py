@@ -47,7 +47,7 @@ def comparison_page(runs: Sequence[Run], pages: Sequence[Page]) -> Page:
 
 
 def _name(run: Run) -> str:
-    return f'"{brief(run.label, 80)}"'
+    return f'"{brief(run.label, 58)}"'
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -64,12 +64,13 @@ def _race(runs: Sequence[Run], metric: Metric) -> Iterator[Finding]:
     if len(finals) < 2:
         return
     finals.sort(key=lambda pair: -(way or 1) * pair[0])
-    (best, winner), (worst, loser), name = finals[0], finals[-1], metrics.title(metric)
+    (best, _), (worst, loser), name = finals[0], finals[-1], metrics.title(metric)
     if figure(best) == figure(worst):
         yield Finding(f"The last {name} is {figure(best)} in {format_count(len(finals), 'run')}.")
     else:
+        winners = listed([_name(run) for value, run in finals if figure(value) == figure(best)])
         yield Finding(
-            f"{_name(winner)} has the {'best' if way else 'highest'} last {name}: {figure(best)}, "
+            f"The {'best' if way else 'highest'} last {name} is {figure(best)}, for {winners}, "
             f"against {figure(worst)} for {_name(loser)}."
         )
     if way:
@@ -94,8 +95,8 @@ def _first_there(runs: Sequence[Run], metric: Metric, way: int) -> Iterator[Find
         for cost in (min(costs), max(costs))
     )
     yield Finding(
-        f"{_name(first)} reached {figure(way * level)} in {metrics.title(metric)} first: after {soon}"
-        f"{f' of {first.clock.lower()}' * is_timed}, against {late} for {_name(last)} "
+        f"{_name(first)} reached {figure(way * level)} in {metrics.title(metric)} first: "
+        f"after {soon}{f' of {first.clock.lower()}' * is_timed}, against {late} for {_name(last)} "
         f"({max(costs) / min(costs):.1f}x)."
     )
 

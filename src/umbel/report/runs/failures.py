@@ -30,6 +30,8 @@ def findings(run: Run) -> Iterator[Finding]:
     if lost := run.lost_calls:
         causes = Counter(failure.cause for failure in lost)
         why = listed([f"{count:,} {_cause(cause)}" for cause, count in causes.most_common()], 4)
+        if len(causes) == 1:
+            why = f"{'it' if len(lost) == 1 else 'all'} {_cause(lost[0].cause)}"
         clients = list(dict.fromkeys(failure.client for failure in lost))
         who = format_count(len(clients), "client")
         who = listed([run.name(client) for client in clients]) if len(clients) <= 3 else who

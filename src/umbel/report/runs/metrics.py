@@ -80,6 +80,10 @@ def section(runs: Sequence[Run]) -> Section:
     parts: list[Part] = []
     for name, series in list(groups.items())[:_MOST_CHARTS]:
         parts += _drawings(brief(name, 80), series)
+    if parts and len({run.clock for run in runs if run.rounds}) > 1:
+        parts.append(
+            Paragraph("Runs without a fleet are left out of the charts by simulated time.")
+        )
     if (more := len(groups) - _MOST_CHARTS) > 0:
         parts.append(Paragraph(f"Not drawn: {format_count(more, 'metric')}. --csv exports all."))
     if len(runs) == 1 and runs[0].metrics:
@@ -113,7 +117,6 @@ def _drawings(name: str, series: Sequence[_Series]) -> Iterator[Drawing]:
     unit, seconds = time_unit(max(run.elapsed_seconds[-1] for _, run, _, _ in timed))
     chart = Chart(
         title=f"{name}, by {clock.lower()}",
-        caption="Runs without a fleet are left out." * (len(timed) < len(series)),
         x_label=f"{clock}, {unit}",
         y_label="",
         lines=[_line(one, [s / seconds for s in one[1].elapsed_seconds]) for one in timed],

@@ -125,7 +125,9 @@ def _unasked(run: Run, census: Census) -> str:
     gaps = np.flatnonzero(np.diff(fences) > 1)
     spans = [(int(fences[gap]) + 1, int(fences[gap + 1]) - 1) for gap in gaps[:_MOST_NAMED]]
     names = [
-        run.name(first) if first == last else f"{run.name(first)} to {run.name(last)}"
+        run.name(first)
+        if first == last
+        else f"{run.name(first)}{', ' if last == first + 1 else ' to '}{run.name(last)}"
         for first, last in spans
     ]
     more = run.clients - len(asked) - sum(last - first + 1 for first, last in spans)

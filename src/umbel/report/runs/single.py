@@ -43,7 +43,7 @@ def run_page(run: Run) -> Page:
     return Page(
         title=run.label,
         subtitle=", ".join(
-            [f"The app {run.app}", where, *[f"begun {run.began}"] * bool(run.began)]
+            [f'App "{brief(run.app)}"', where, *[f"begun {run.began}"] * bool(run.began)]
         ),
         findings=findings or [Finding("The run finished without a round.")],
         figures=_figures(run, run.clients - participation.absent(run, census)),
