@@ -109,6 +109,6 @@ def test_help_imports_nothing_heavy():
     finished = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in finished.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"flwr", "numpy", "torch", "psutil"}
+    assert not imported & {"flwr", "numpy", "torch", "psutil", "plotly", "jinja2", "pydantic"}
     assert "Example:" in finished.stdout
     assert "\\" not in finished.stdout
