@@ -2,12 +2,14 @@
 
 import base64
 import hashlib
+import json
 from pathlib import Path
 
 from umbel.errors import InputError
 from umbel.extras import require
 from umbel.files import write_new
 from umbel.report.parts import Page
+from umbel.runs.folder import to_json
 
 _ASSETS = Path(__file__).with_name("assets")
 
@@ -39,8 +41,6 @@ def render(page: Page, generator: str = "umbel") -> str:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 
-    from umbel.runs.folder import to_json
-
     environment = Environment(
         loader=FileSystemLoader(_ASSETS),
         autoescape=True,
@@ -48,11 +48,18 @@ def render(page: Page, generator: str = "umbel") -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies.update({"json.dumps_function": to_json, "json.dumps_kwargs": {}})
+    environment.policies.update({"json.dumps_function": _json, "json.dumps_kwargs": {}})
     scripts = [get_plotlyjs(), (_ASSETS / "page.js").read_text(encoding="utf-8")]
     return environment.get_template("page.html").render(
         page=page, generator=generator, scripts=scripts, hashes=map(_hash, scripts)
     )
+
+
+def _json(value: object) -> str:
+    try:
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # rare, and the walk that mends it is slow on a long table
+        return to_json(value)
 
 
 def _hash(script: str) -> str:

@@ -2,6 +2,7 @@
 "use strict";
 
 const PAGE_ROWS = 15;
+const WHOLE = { maximumFractionDigits: 0 };
 const AXIS = { gridcolor: "#e9edf1", zeroline: false, automargin: true, title: { standoff: 8 } };
 const LOOK = {
   font: { family: "system-ui, sans-serif", size: 12, color: "#3d4856" },
@@ -18,7 +19,8 @@ const CONFIG = {
   toImageButtonOptions: { format: "svg" },
 };
 
-const digits = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+const digits = (value) =>
+  value.toLocaleString("en", value < 100 ? { maximumSignificantDigits: 3 } : WHOLE);
 
 function withPrefix(value, unit) {
   const power = Math.max(0, Math.min(4, Math.floor(Math.log10(value / 0.9995) / 3)));

@@ -64,4 +64,4 @@ def write_report(
 
 
 def _path(path: _Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for an unknown user
+    return Path(path).expanduser()

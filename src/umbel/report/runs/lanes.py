@@ -11,7 +11,6 @@ from umbel.report.runs.calls import Calls
 from umbel.report.runs.run import Run
 from umbel.report.runs.words import brief
 
-_MOST_SINGLE = 32
 _Floats = NDArray[np.float64]
 
 
@@ -88,10 +87,8 @@ def _restarts(calls: Calls) -> list[int]:
 
 
 def _teams(calls: Calls, starts: _Floats, ends: _Floats) -> list[list[int]]:
-    """The workers of each lane. Of many, one that has ended hands its lane to a later one."""
+    """The workers of each lane. One that has ended hands its lane on, so that it is not idle."""
     workers = sorted(range(len(calls.workers)), key=calls.workers.__getitem__)
-    if len(workers) <= _MOST_SINGLE:
-        return [[worker] for worker in workers]
     first, last = np.full(len(workers), np.inf), np.zeros(len(workers))
     np.minimum.at(first, calls.rows["worker"], starts)
     np.maximum.at(last, calls.rows["worker"], ends)

@@ -36,10 +36,12 @@ def findings(run: Run, census: Census) -> Iterator[Finding]:
         return
     never, unheard = absent(run, census), int(np.count_nonzero(census.asked[census.used == 0]))
     everyone = format_count(run.clients, "client")
+    is_whole = len(run.rounds) >= run.rounds[-1].round
+    scope = " in the rounds that this folder has" * (not is_whole)
     if not never:
         least, most = census.used.min(), census.used.max()
         each = format_count(most, "round") if least == most else f"{least:,} to {most:,} rounds"
-        yield Finding(f"Every client took part, in {each}.")
+        yield Finding(f"Every client took part, in {each}{' or more' * (not is_whole)}.")
     else:
         why = "none of them was asked to train"
         if unheard:
@@ -47,7 +49,7 @@ def findings(run: Run, census: Census) -> Iterator[Finding]:
                 f"{unheard:,} {'was' if unheard == 1 else 'were'} asked, but always late or failing"
             )
             why += ", and the rest were never asked" * (never > unheard)
-        yield Finding(f"{never:,} of {everyone} never took part: {why}.", bool(unheard))
+        yield Finding(f"{never:,} of {everyone} never took part{scope}: {why}.", bool(unheard))
     if late := int(census.late.sum()):
         asked = max(int(census.asked.sum()), late)
         yield Finding(

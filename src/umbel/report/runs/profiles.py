@@ -33,6 +33,7 @@ def findings(run: Run, census: Census) -> Iterator[Finding]:
         return
     busy, usual = census.busy_seconds, float(np.nanmedian(census.mean_seconds))
     is_slow = census.mean_seconds > _STANDS_OUT * usual
+    is_slow &= 10 * busy >= busy.max(where=is_slow, initial=0)  # else it only rides along
     slow = [index for index in np.argsort(-busy * is_slow, kind="stable")[:FEW] if is_slow[index]]
     if slow and (share := busy[slow].sum() / busy.sum()) >= _NOTABLE_SHARE:
         names = listed([run.name(client) for client in census.clients[slow].tolist()])
