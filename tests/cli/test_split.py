@@ -37,7 +37,9 @@ def test_plan_prints_only_json_and_cost_reads_it_back():
     assert [np.shape(layer) for layer in plan["assignment"]] == [(4, 6), (2, 4)]
     assert plan["lower_bound"] <= plan["cost"] == max(n["rx"] + n["tx"] for n in plan["nodes"])
     Path("printed.json").write_text(done.stdout)
-    assert json.loads(split("cost", "printed.json", "--json").stdout)["nodes"] == plan["nodes"]
+    costed = split("cost", "printed.json", "--json", "--plot", "plan.html")
+    assert json.loads(costed.stdout)["nodes"] == plan["nodes"]
+    assert f"The cost is {plan['cost']}," in Path("plan.html").read_text()
 
 
 def test_a_model_is_planned_trained_and_exported(data):
@@ -70,6 +72,7 @@ def test_a_semantic_split_is_saved_as_a_plan(data):
     study = ["semantic", MODEL, "--data", data, "--sensors", 2, "--steps", 20]
     assert "low-rank" in split(*study, "--plot", "page.html").stdout
     assert "Values sent against accuracy" in Path("page.html").read_text()
+    assert "The whole network has an accuracy of" in Path("page.html").read_text()
     split(*study, "--method", "low-rank", "--values", 3, "--out", "plan.json")
     assert json.loads(split("cost", "plan.json", "--json").stdout)["nodes"][-1]["rx"] == 3
     assert "one plan" in split(*study, "--out", "other.json", status=2).stderr

@@ -38,7 +38,7 @@ def test_page_of_a_simulation_shows_what_happened_in_it(tmp_path, visit):
     assert section(page, "Workers").locator(".bars .point").count() == 12
 
     moves, first, *_ = section(page, "Latency").locator("table").all()
-    assert rows(moves) == [["2", "N1", "N2", "its mean latency went from 249 ms to 119 ms"]]
+    assert rows(moves) == [["2", "N1", "N2", "a mean latency of 119 ms in place of 249 ms"]]
     assert rows(first)[0] == ["N1", "245", "", "237", "256", "242"]
     assert first.locator(".marked td").first.text_content() == "N1"
     assert "training waited for N1 in 2 of 3 rounds" in "".join(report.findings)

@@ -66,8 +66,8 @@ def _reason(run: Run, move: Move) -> str:
             if move.source in means and (after := means.get(move.target)) is not None:
                 new = format_seconds(after / 1000)
                 if (before := means[move.source]) is None:
-                    return f"it was cut off, and its successor has a mean latency of {new}"
-                return f"its mean latency went from {format_seconds(before / 1000)} to {new}"
+                    return f"the old one was cut off, and its successor has a mean latency of {new}"
+                return f"a mean latency of {new} in place of {format_seconds(before / 1000)}"
     return ""
 
 

@@ -126,7 +126,7 @@ def read_lines(file: Path, parse: Callable[[bytes], _Line], remarks: list[str]) 
                     yield parse(line)
                     good += 1
                 except (ValueError, RecursionError) as error:
-                    if not line.endswith(b"\n"):
+                    if not (line.endswith(b"\n") or b"\r" in line):
                         break  # its rest, if that came now, would look like a line of its own
                     if line.strip():
                         bad += 1

@@ -109,7 +109,7 @@ def _shades(run: Run, lanes: Lanes, seconds: float) -> Iterator[dict[str, Any]]:
         "zmin": 0,
         "zmax": 100,
         "ygap": 2 * (len(lanes.names) <= _MOST_LABELS),
-        "colorscale": [[0, "#ffffff"], [1, BLUE]],
+        "colorscale": [[0, "#ffffff"], [0.01, "#dcecf5"], [1, BLUE]],
         "colorbar": {"thickness": 10, "ticksuffix": "%", "outlinewidth": 0},
         "hovertemplate": "%{z}% busy<extra></extra>",
     }
