@@ -16,6 +16,7 @@ test: lint
 	@scripts/require avr-gcc gcc-avr
 	@scripts/require /usr/lib/avr/include/stdint.h avr-libc
 	@scripts/require simavr simavr
+	@scripts/require chromium chromium
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev
@@ -28,6 +29,7 @@ bench: $(VENV)/.dev
 	@scripts/require ip iproute2 --linux-only
 	@scripts/require etcd etcd-server
 	@scripts/require /usr/share/datasets/fashion-mnist dataset-fashion-mnist
+	@scripts/require chromium chromium
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

@@ -95,6 +95,16 @@ class RunFolder:
         return self.path / _WEIGHTS
 
     @property
+    def manifest_path(self) -> Path:
+        """Where the run is described. A running process holds a lock on it."""
+        return self.path / _MANIFEST
+
+    @property
+    def events_path(self) -> Path:
+        """Where the events are, once there are any."""
+        return self.path / _EVENTS
+
+    @property
     def profiles_path(self) -> Path:
         """Where the profiles are, once there are any."""
         return self.path / _PROFILES
@@ -113,6 +123,18 @@ class RunFolder:
     def is_blank(self) -> bool:
         """Whether it is claimed, but no run has been described in it."""
         return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether a process is running in it. A claim that comes just now waits for this look."""
+        with suppress(OSError, ImportError), self.manifest_path.open("rb") as file:
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     def describe(self, manifest: Mapping[str, object]) -> None:
         """Write the manifest. That is done in place, since the file also carries the lock."""
@@ -137,7 +159,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
             ) from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
         check_format(version, FORMAT_VERSION, file)
         return manifest
