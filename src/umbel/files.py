@@ -1,39 +1,162 @@
-"""The text files that users give and get."""
+"""The files that users give and get, and the limits on them. docs/formats.md lists both."""
 
 import difflib
+import io
+import json
+import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from umbel.errors import InputError
-from umbel.units import format_some
+from umbel.units import MB, format_bytes, format_some
+
+File = str | os.PathLike[str]
 
 
-def read_text(file: Path) -> str:
-    """Read a table or a program's output, as an editor, a spreadsheet or a shell saves it."""
-    from charset_normalizer import from_bytes
+class Limit(NamedTuple):
+    """The largest file of one kind that is read."""
 
-    content = read_bytes(file)
+    kind: str
+    most_bytes: int
+    advice: str = "check that it is the right file"
+
+
+SETTINGS = Limit("a file of settings", 20 * MB)
+CREDENTIAL = Limit("a certificate, a key or a roster", 20 * MB)
+FLEET = Limit("a fleet file", 250 * MB)
+MATRIX = Limit("a latency matrix", 500 * MB)
+PINGS = Limit("the output of ping", 500 * MB, "give a part of it")
+EXAMPLES = Limit("a file of examples", 4000 * MB, "load it in Python, and use umbel.estimators")
+NETWORK = Limit("an ONNX model", 200 * MB, "use a smaller network")
+PLAN = Limit("a plan", 500 * MB)
+RECORD = Limit("a record of a run", 1000 * MB)
+
+MOST_NESTING = 100
+MOST_DIGITS = 4300  # Python neither reads nor writes a longer whole number
+
+_TOO_DEEP = f"it is nested more than {MOST_NESTING} deep"
+_TOO_LONG = f"it has a whole number of over {MOST_DIGITS:,} digits"
+_TOO_LARGE = 10**MOST_DIGITS
+_KEY = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_DEEP_KEY = rf"\.(?:[ \t]*+(?:{_KEY})[ \t]*+\.){{{MOST_NESTING}}}"
+
+
+def user_path(given: object, name: str) -> Path:
+    """The path that was given for the flag or key `name`, with `~` expanded.
+
+    Afterwards, asking whether it exists raises nothing.
+    """
+    if not isinstance(given, str | os.PathLike) or not isinstance(text := os.fspath(given), str):
+        raise InputError(f"{name} is {given!r}; give a path")
     try:
-        text: object = content.decode("utf-8-sig")  # a guess could take a short one for cp1252
+        # `Path.expanduser` raises for a name such as "~$data.csv", which is no user's home.
+        path = Path(os.path.expanduser(text))  # noqa: PTH111
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise InputError(f"cannot use {text} for {name}: {error.strerror}") from None
+    except ValueError:
+        raise InputError(f"{name} is {text!r}; no path can hold those characters") from None
+    return path
+
+
+def read_bytes(file: Path, limit: Limit) -> bytes:
+    """Read a file or a pipe. A file that is too large is refused before any of it is read."""
+    try:
+        with file.open("rb") as stream:
+            check_size(os.fstat(stream.fileno()).st_size, limit, file)
+            content = io.BytesIO()
+            while chunk := stream.read(MB):
+                content.write(chunk)
+                check_size(content.tell(), limit, file)
+            return content.getvalue()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+
+
+def check_size(size_bytes: int, limit: Limit, owner: object) -> None:
+    """Refuse what is larger than its kind may be."""
+    if size_bytes > limit.most_bytes:
+        raise InputError(
+            f"{owner} is over {format_bytes(limit.most_bytes)}, the most for {limit.kind}; "
+            + limit.advice
+        )
+
+
+def read_text(file: Path, limit: Limit) -> str:
+    """Read text as an editor, a spreadsheet or a shell saves it. Its lines then end in LF."""
+    content = read_bytes(file, limit)
+    try:
+        text = content.decode("utf-8-sig")  # a guess could take a short one for cp1252
     except UnicodeDecodeError:
-        text = from_bytes(content, cp_isolation=["utf_16", "cp1252"], threshold=1, steps=1).best()
-    if text is None or "\0" in str(text):
-        raise InputError(f"{file} is not text; save it as CSV or plain text, in UTF-8")
-    return str(text)
+        from charset_normalizer import from_bytes
+
+        guess = from_bytes(content, cp_isolation=["utf_16", "cp1252"], threshold=1, steps=1).best()
+        text = "\0" if guess is None else str(guess)
+    if "\0" in text:
+        raise InputError(f"{file} is not text; save it as plain text or CSV, in UTF-8")
+    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(file: Path) -> dict[str, Any]:
+def read_toml(file: Path, limit: Limit = SETTINGS) -> dict[str, Any]:
     """Read a TOML file."""
     try:
-        return tomllib.loads(
-            read_bytes(file).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-        )
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8, as TOML must be; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+        return parse_toml(read_text(file, limit))
+    except ValueError as error:
         raise InputError(f"{file} is not valid TOML: {error}") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises `ValueError`, with the cause, for what is wrong or passes a limit."""
+    if re.search(
+        _DEEP_KEY, text
+    ):  # tomllib's time and memory grow with the square of a key's parts
+        raise ValueError(_TOO_DEEP)
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:
+        raise ValueError(_TOO_LONG) from None
+    check_tree(document)
+    return document
+
+
+def parse_json(content: bytes | str) -> Any:
+    """As `parse_toml`. Bytes may be in any of JSON's encodings."""
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise
+    except ValueError:
+        raise ValueError(_TOO_LONG) from None
+    check_tree(document)
+    return document
+
+
+def check_tree(document: object) -> None:
+    """Raise `ValueError` for tables and lists that could not be walked or printed."""
+    level = [document]
+    for _ in range(MOST_NESTING + 1):
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, dict | list):
+                for child in item.values() if isinstance(item, dict) else item:
+                    if type(child) is int and abs(child) >= _TOO_LARGE:
+                        raise ValueError(_TOO_LONG)
+                    if isinstance(child, (dict, list)):
+                        below.append(child)
+        if not (level := below):
+            return
+    raise ValueError(_TOO_DEEP)
 
 
 def check_format(found: object, known: int, owner: object) -> None:
@@ -50,19 +173,26 @@ def suggest(word: str, known: Sequence[str], lead: str) -> str:
     return f'did you mean "{close[0]}"?' if close else f"{lead} {format_some(known, 20) or 'none'}"
 
 
-def read_bytes(file: Path) -> bytes:
-    """Read any file."""
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
+def check_new(file: File, flag: str = "--out") -> None:
+    """Refuse now what `write_new` would refuse after the work is done."""
+    path = user_path(file, flag)
+    if os.path.lexists(path):
+        raise InputError(f"{file} exists already; give {flag} a new name")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"cannot write {file}: {path.parent} is no folder that can be written")
 
 
-def write_new(file: Path, text: str, flag: str = "--out") -> None:
-    """Write a file that does not exist yet."""
+def write_new(file: File, text: str, flag: str = "--out") -> None:
+    """Write a file that does not exist yet, whole or not at all."""
+    path = user_path(file, flag)
     try:
-        with file.expanduser().open("x", encoding="utf-8", errors="backslashreplace") as stream:
-            stream.write(text)
+        stream = path.open("x", encoding="utf-8", errors="backslashreplace")
+        try:
+            with stream:
+                stream.write(text)
+        except BaseException:
+            path.unlink()  # a part of it would block the next try
+            raise
     except FileExistsError:
         raise InputError(f"{file} exists already; give {flag} a new name") from None
     except OSError as error:

@@ -12,7 +12,7 @@ from umbel.errors import InputError
 MB = 10**6
 
 _QUANTITY = re.compile(
-    r"(?P<number>([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?) ?(?P<unit>[^0-9 ]*)"
+    r"(?P<number>([0-9]++\.?[0-9]*+|\.[0-9]++)([eE][+-]?[0-9]{1,4})?) ?(?P<unit>[^0-9 ]*+)"
 )
 _PREFIXES = {
     "": 1,
@@ -40,12 +40,17 @@ _BITS = {
 }
 _HERTZ = {prefix + hz: _PREFIXES[prefix] for prefix in ("", *"kmgt") for hz in ("", "hz")}
 _MOST_DECIBELS = 100
+_SMALLEST, _LARGEST = Decimal("1e-300"), Decimal("1e300")  # well within a float
 
 
-def _amount(text: object, units: Mapping[str, int | Decimal]) -> Decimal | None:
+def _amount(text: object, name: str, units: Mapping[str, int | Decimal]) -> Decimal | None:
     match = _QUANTITY.fullmatch(" ".join(str(text).split()))
-    factor = units.get(match["unit"].lower()) if match else None
-    return Decimal(match["number"]) * factor if match and factor else None
+    if not (match and (factor := units.get(match["unit"].lower()))):
+        return None
+    if (number := Decimal(match["number"])) and not _SMALLEST <= number <= _LARGEST / factor:
+        size = "small" if number < 1 else "large"
+        raise InputError(f"{name} is too {size}; Umbel takes figures from 1e-300 to 1e300")
+    return number * factor
 
 
 def parse_bytes(size: object, name: str) -> int:
@@ -53,14 +58,14 @@ def parse_bytes(size: object, name: str) -> int:
 
     Here and below, `name` is the flag or key that the value was given for, and goes into the error.
     """
-    if count := int(_amount(size, _BYTES) or 0):
+    if count := int(_amount(size, name, _BYTES) or 0):
         return count
     raise InputError(f'{name} is "{size}"; give a size above zero, such as "3GB" or "512 MiB"')
 
 
 def parse_seconds(time: object, name: str, *, allow_zero: bool = False) -> float:
     """Read a time such as `200ms` or `1.5 h`. A bare number is seconds."""
-    seconds = _amount(time, _SECONDS)
+    seconds = _amount(time, name, _SECONDS)
     if seconds or (allow_zero and seconds == 0):
         return float(seconds)
     least = "" if allow_zero else " above zero"
@@ -69,14 +74,14 @@ def parse_seconds(time: object, name: str, *, allow_zero: bool = False) -> float
 
 def parse_rate(rate: object, name: str) -> float:
     """Read a rate such as `5Mbit/s` or `600 kB/s`, as bits a second, which a bare number is."""
-    if bits := _amount(re.sub(r"B(/s|ps)\s*$", "byte/s", str(rate)), _BITS_A_SECOND):
+    if bits := _amount(re.sub(r"B(/s|ps)\s*$", "byte/s", str(rate)), name, _BITS_A_SECOND):
         return float(bits)
     raise InputError(f'{name} is "{rate}"; give a rate above zero, such as "5Mbit/s"')
 
 
 def parse_bits(size: object, name: str, *, allow_zero: bool = False) -> float:
     """Read a size on a link, such as `100kbit` or `12 kB`. A bare number is bits."""
-    bits = _amount(re.sub(r"B\s*$", "byte", str(size)), _BITS)
+    bits = _amount(re.sub(r"B\s*$", "byte", str(size)), name, _BITS)
     if bits or (allow_zero and bits == 0):
         return float(bits)
     least = "" if allow_zero else " above zero"
@@ -85,7 +90,7 @@ def parse_bits(size: object, name: str, *, allow_zero: bool = False) -> float:
 
 def parse_hertz(band: object, name: str) -> float:
     """Read a bandwidth such as `10MHz`. A bare number is hertz."""
-    if hertz := _amount(band, _HERTZ):
+    if hertz := _amount(band, name, _HERTZ):
         return float(hertz)
     raise InputError(f'{name} is "{band}"; give a bandwidth above zero, such as "10MHz"')
 
@@ -93,7 +98,7 @@ def parse_hertz(band: object, name: str) -> float:
 def parse_decibels(level: object, name: str) -> float:
     """Read a ratio of powers such as `-3dB`. A bare number is decibels too."""
     text = str(level).strip().replace("\N{MINUS SIGN}", "-")
-    decibels = _amount(re.sub(r"^[+-]", "", text), {"": 1, "db": 1})
+    decibels = _amount(re.sub(r"^[+-]", "", text), name, {"": 1, "db": 1})
     if decibels is not None and decibels <= _MOST_DECIBELS:
         return float(-decibels if text.startswith("-") else decibels)
     raise InputError(
@@ -104,7 +109,7 @@ def parse_decibels(level: object, name: str) -> float:
 
 def parse_number(value: object, name: str, below: float = math.inf) -> float:
     """Read a plain number above zero."""
-    if (number := _amount(value, {"": 1})) and float(number) < below:
+    if (number := _amount(value, name, {"": 1})) and float(number) < below:
         return float(number)
     span = "above zero" if below == math.inf else f"above 0 and below {below:g}"
     raise InputError(f'{name} is "{value}"; give a number {span}, such as 0.01')
@@ -113,22 +118,23 @@ def parse_number(value: object, name: str, below: float = math.inf) -> float:
 def parse_count(value: object, name: str, most: int) -> int:
     """Read a count that may be written as `1e10`, `10k` or `10,000`."""
     text = re.sub(r"(?<=\d)[,_](?=\d{3}\b|\d{3}_)", "", str(value))
-    count = _amount(text, {"": 1, "k": 10**3, "m": 10**6})
+    count = _amount(text, name, {"": 1, "k": 10**3, "m": 10**6})
     if count and count == int(count) and count <= most:
         return int(count)
     raise InputError(f'{name} is "{value}"; give a whole number from 1 to {most:,}')
 
 
-def parse_choice(word: object, name: str, choices: Sequence[str]) -> str:
-    """Read one of a few words."""
-    if (choice := str(word).strip().lower()) in choices:
+def parse_choice(word: object, name: str, choices: Sequence[str], **spellings: str) -> str:
+    """Read one of a few words. Each keyword is another way to spell one of them."""
+    typed = str(word).strip().lower()
+    if (choice := spellings.get(typed, typed)) in choices:
         return choice
     raise InputError(f'{name} is "{word}"; choose {", ".join(choices[:-1])} or {choices[-1]}')
 
 
 def parse_share(share: object, name: str) -> float:
     """Read a share of a whole, such as `5%` or `0.05`."""
-    fraction = _amount(share, {"": 1, "%": Decimal("0.01")})
+    fraction = _amount(share, name, {"": 1, "%": Decimal("0.01")})
     if fraction is not None and fraction <= 1:
         return float(fraction)
     raise InputError(f'{name} is "{share}"; give a share from 0 to 1, such as 0.05 or "5%"')

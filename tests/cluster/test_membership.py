@@ -54,7 +54,7 @@ def test_an_odd_number_of_nodes_votes(nodes, voters):
         ("--node a=localhost:1 --node b=127.0.0.1:3", "also takes the two ports after its own"),
         ("--node a=localhost:1 --node b=h:1 --node c=i:1", "a has a loopback address"),
         ("--node a=g:1 --node b=h:1 --node c=i:1 --ledger sqlite", "must be on one machine"),
-        ("--node a=h:1 --ledger etdc", 'did you mean "etcd"'),
+        ("--node a=h:1 --ledger etdc", "choose etcd or sqlite"),
         ("--node a=h:1 --voters 3", "an address is given for only 1 node"),
         ("--node a=h:1 --lease 1s", "from 2s to 10min"),
         ("--node a=h:1 --etcd http://h:2379", "only allowed on loopback"),

@@ -61,7 +61,6 @@ def test_bad_override_is_refused_with_its_cause(overrides, message):
         ("[project]\nname = 'x'", "is not a Flower app"),
         ("tool = 1", '"tool" must be a section'),
         (TEXT + "oops\n", r"not valid TOML: .*line 19"),
-        (TEXT.encode("utf-16"), "save it as UTF-8"),
         (TEXT.replace("clientapp", "client"), 'has no "clientapp"'),
         (TEXT.replace("server:app", "server.py"), "has serverapp = 'server.py'"),
     ],

@@ -218,7 +218,7 @@ def test_the_tradeoff_has_less_memory_for_each_node_added():
     [
         ({}, "give --nodes or --fleet"),
         ({"nodes": 256}, "from 1 to 255"),
-        ({"nodes": 2, "layout": "tilling"}, 'did you mean "tiling"'),
+        ({"nodes": 2, "layout": "tilling"}, "choose best, tiling"),
         ({"nodes": 2, "imbalance": -1}, "--imbalance is"),
         ({"nodes": 2, "memory_weight": math.nan}, "--memory-weight is"),
         ({"nodes": 2, "sensors": {0: "0-4"}}, "from 0 to 3"),

@@ -17,8 +17,8 @@ from umbel.cluster.tasks import run_to_end
 from umbel.cluster.transport.peer import Peer, PeerError
 from umbel.cluster.transport.protocol import ROSTER, VOTERS, Method, Nothing, Request, Response
 from umbel.errors import InputError
-from umbel.files import read_bytes, suggest
-from umbel.units import parse_seconds
+from umbel.files import CREDENTIAL, read_bytes
+from umbel.units import parse_choice, parse_seconds
 
 _LEDGERS = ("etcd", "sqlite")
 _LEASES_SECONDS = (2, 600)  # etcd grants none shorter
@@ -33,8 +33,7 @@ def found(
     external: ExternalEtcd | None,
 ) -> tuple[ClusterNode, ...]:
     """Write the folders of a new cluster."""
-    if ledger not in _LEDGERS:
-        raise InputError(f'--ledger is "{ledger}"; {suggest(str(ledger), _LEDGERS, "give one of")}')
+    ledger = parse_choice(ledger, "--ledger", _LEDGERS)
     if external and ledger == "sqlite":
         raise InputError("--etcd has no use with --ledger sqlite; leave out one of them")
     if not _LEASES_SECONDS[0] <= (seconds := parse_seconds(lease, "--lease")) <= _LEASES_SECONDS[1]:
@@ -63,7 +62,7 @@ def read_external(
     authority, certificate, key = files
     if not (authority and certificate and key):
         raise InputError(f"--etcd needs {flags}, for mutual TLS")
-    credentials = Credentials(*map(read_bytes, (authority, certificate, key)))
+    credentials = Credentials(*(read_bytes(f, CREDENTIAL) for f in (authority, certificate, key)))
     try:
         ssl.create_default_context(cafile=authority).load_cert_chain(certificate, key, "")
     except OSError as error:

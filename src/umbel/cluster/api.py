@@ -3,29 +3,27 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 
 from umbel.cluster.results import ClusterNode, ClusterStatus, RosterChange, Weights
 from umbel.errors import InputError
+from umbel.files import File, user_path
 from umbel.flower.project import Overrides, read_config, read_project
 from umbel.rounds.rules import read_rules
 from umbel.runs.observer import Observer
 from umbel.units import parse_seconds, whole_number
 
-_Path = str | os.PathLike[str]
-
 
 def init_cluster(
-    directory: _Path,
+    directory: File,
     nodes: Mapping[str, str | None] | Iterable[tuple[str, str | None]],
     *,
     ledger: str = "etcd",
     voters: int | None = None,
     lease: float | str = "3s",
     etcd: str | Sequence[str] | None = None,
-    etcd_ca: _Path | None = None,
-    etcd_cert: _Path | None = None,
-    etcd_key: _Path | None = None,
+    etcd_ca: File | None = None,
+    etcd_cert: File | None = None,
+    etcd_key: File | None = None,
 ) -> tuple[ClusterNode, ...]:
     """Write a folder for each node, with certificates from a new private authority.
 
@@ -46,29 +44,39 @@ def init_cluster(
     """
     from umbel.cluster.administering import found, read_external
 
-    files = [None if file is None else _path(file) for file in (etcd_ca, etcd_cert, etcd_key)]
-    return found(_path(directory), nodes, ledger, voters, lease, read_external(etcd, files))
+    files = [
+        None if file is None else user_path(file, "a file for --etcd")
+        for file in (etcd_ca, etcd_cert, etcd_key)
+    ]
+    return found(
+        user_path(directory, "the cluster"),
+        nodes,
+        ledger,
+        voters,
+        lease,
+        read_external(etcd, files),
+    )
 
 
 def add_node(
-    directory: _Path, name: str, address: str | None = None, *, voter: bool = False
+    directory: File, name: str, address: str | None = None, *, voter: bool = False
 ) -> RosterChange:
     """Write the folder of one more node into the `directory` of `init_cluster`, at any time."""
     from umbel.cluster.administering import add
 
-    return add(_path(directory), name, address, is_voter=voter)
+    return add(user_path(directory, "the cluster"), name, address, is_voter=voter)
 
 
-def revoke_node(directory: _Path, name: str) -> RosterChange:
+def revoke_node(directory: File, name: str) -> RosterChange:
     """Shut a node out for good. If no voter could be told, call this again later."""
     from umbel.cluster.administering import revoke
 
-    return revoke(_path(directory), name)
+    return revoke(user_path(directory, "the cluster"), name)
 
 
 def run_node(
-    folder: _Path,
-    app: _Path,
+    folder: File,
+    app: File,
     *,
     run_config: Overrides | None = None,
     node_config: Overrides | None = None,
@@ -120,7 +128,7 @@ def run_node(
 
     select = "utility" if select is None and score else select
     settings = Settings(
-        project=read_project(_path(app), run_config),
+        project=read_project(app, run_config),
         node_config=read_config({} if node_config is None else node_config, "--node-config"),
         run=read_name(run, "--run"),
         seed=None if seed is None else whole_number(seed, "--seed", least=0),
@@ -141,10 +149,12 @@ def run_node(
         retry=retry,
         verbose=verbose,
     )
-    return run_until_stopped(NodeFolder(_path(folder)), settings, observer or Observer())
+    return run_until_stopped(
+        NodeFolder(user_path(folder, "the node")), settings, observer or Observer()
+    )
 
 
-def cluster_status(folder: _Path, *, run: str | None = None) -> ClusterStatus:
+def cluster_status(folder: File, *, run: str | None = None) -> ClusterStatus:
     """Ask the voters how the cluster is. If none answers, tell what this node's folder last saw.
 
     `run` names an earlier run in place of the present one.
@@ -153,10 +163,10 @@ def cluster_status(folder: _Path, *, run: str | None = None) -> ClusterStatus:
     from umbel.cluster.tasks import run_to_end
     from umbel.cluster.visiting import status
 
-    return run_to_end(status(NodeFolder(_path(folder)), run))
+    return run_to_end(status(NodeFolder(user_path(folder, "the node")), run))
 
 
-def pull_weights(folder: _Path, out: _Path, *, run: str | None = None) -> Weights:
+def pull_weights(folder: File, out: File, *, run: str | None = None) -> Weights:
     """Write the weights of the last committed round to `out`, as safetensors.
 
     They come from a voter, or if none answers, from this node's folder. `out` is replaced.
@@ -165,10 +175,10 @@ def pull_weights(folder: _Path, out: _Path, *, run: str | None = None) -> Weight
     from umbel.cluster.tasks import run_to_end
     from umbel.cluster.visiting import pull
 
-    target = _path(out)
+    target = user_path(out, "--out")
     if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise InputError(f"--out is {target}; give a file in a folder that you can write to")
-    return run_to_end(pull(NodeFolder(_path(folder)), run, target))
+    return run_to_end(pull(NodeFolder(user_path(folder, "the node")), run, target))
 
 
 def cluster_demo(
@@ -182,7 +192,3 @@ def cluster_demo(
     from umbel.cluster.demo.story import play
 
     return play(ledger, show)
-
-
-def _path(path: _Path) -> Path:
-    return Path(path).expanduser()

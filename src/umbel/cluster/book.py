@@ -1,14 +1,16 @@
 """A run's records in the ledger. Every write of the aggregator's is fenced by its role."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from umbel.cluster.ledger.base import Ledger, Put, Snapshot, UnavailableError
-from umbel.cluster.manifest import Manifest
+from umbel.cluster.manifest import FORMAT_VERSION, Manifest
 from umbel.cluster.record import Record
 from umbel.cluster.records import Commit, Ending, Table, Term
+from umbel.files import check_format
 
 _R = TypeVar("_R", bound=Record)
 
@@ -65,6 +67,8 @@ class Page:
 
 @lru_cache(16)  # most revisions change one record
 def _parse(kind: Any, value: bytes) -> Any:
+    if kind is Manifest:  # it is written with each term, and speaks for all of the run's records
+        check_format(json.loads(value).get("format"), FORMAT_VERSION, "the run in the ledger")
     return kind.model_validate_json(value)
 
 

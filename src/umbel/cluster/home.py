@@ -1,7 +1,6 @@
 """What a node keeps of one run. docs/cluster-files.md describes the format."""
 
 import itertools
-import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from umbel.cluster.records import VIEW_FORMAT_VERSION, View
-from umbel.files import check_format
+from umbel.errors import InputError
+from umbel.files import RECORD, check_format, parse_json, read_bytes
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 from umbel.runs.folder import RunFolder
 
@@ -53,8 +53,11 @@ class Home:
 
     def read_view(self) -> View | None:
         """What the node last knew. The other nodes can tell it all again, so damage is no error."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            fields = json.loads(self._view.read_bytes())
+        try:
+            fields = parse_json(read_bytes(self._view, RECORD))
+        except (InputError, ValueError):
+            return None
+        with suppress(ValueError, KeyError, TypeError):
             check_format(fields["format"], VIEW_FORMAT_VERSION, self._view)
             return View.model_validate(fields)
         return None

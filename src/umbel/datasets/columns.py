@@ -1,6 +1,7 @@
 """Decides what each column of a table is: a feature, the label, or neither."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,19 +119,24 @@ def _is_distinct(values: NDArray[Any]) -> bool:
 
 def _find(wanted: str, names: Sequence[str], flag: str) -> int:
     exact = [index for index, name in enumerate(names) if name == wanted.strip()]
-    loose = [i for i, name in enumerate(names) if name.casefold() == wanted.strip().casefold()]
+    loose = [i for i, name in enumerate(names) if _folded(name) == _folded(wanted.strip())]
     if len(found := exact or loose) > 1:
         raise ValueError(
             f'{len(found)} columns are named "{wanted}"; give {flag} a column\'s number'
         )
     if found:
         return found[0]
-    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+    if wanted.isdecimal() and len(wanted) < 10 and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
     hint = f"it has no header, so give a number from 1 to {len(names)}"
     if any(names):
         hint = suggest(wanted, [name for name in names if name], "it has")
     raise ValueError(f'it has no column "{wanted}" for {flag}; {hint}')
+
+
+def _folded(name: str) -> str:
+    """An accent may be one character with its letter, or follow it."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:

@@ -1,22 +1,18 @@
 """Reads a file of examples, in whichever format it has."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from umbel.datasets.columns import read_table
 from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.datasets.libsvm import is_libsvm, read_libsvm
 from umbel.errors import InputError
-from umbel.files import read_text
+from umbel.files import EXAMPLES, File, read_text, user_path
 from umbel.units import format_count, format_some
-
-MOST_BYTES = 4 * 10**9
 
 
 def read_dataset(
-    file: Path,
+    source: File,
     label: str | None = None,
     *,
     drop: Sequence[str] = (),
@@ -28,12 +24,10 @@ def read_dataset(
 
     `label` and `drop` are columns, by name or by number from 1. The label is by default the last.
     """
-    file = file.expanduser()
+    file = user_path(source, "the data")
     if decimal not in (None, ".", ","):
         raise InputError(f'--decimal is "{decimal}"; give "." or ","')
-    if file.is_file() and file.stat().st_size > MOST_BYTES:
-        raise InputError(f"{file} is over 4 GB; load it in Python, and use umbel.estimators")
-    lines = re.split(r"\r\n|\r|\n", read_text(file).removesuffix("\x1a"))
+    lines = read_text(file, EXAMPLES).split("\n")
     broken = BrokenRows(skip=skip_broken_rows)
     try:
         if not is_libsvm(lines):

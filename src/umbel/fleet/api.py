@@ -1,12 +1,11 @@
 """The public functions for fleets. numpy is imported only when one is called."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.files import File, user_path
 from umbel.fleet.ping import read_pings
 
 _LEAST_MS = 0.001  # zero would mean "not measured"
@@ -32,9 +31,7 @@ class FleetSummary:
     """What had to be assumed to read the file."""
 
 
-def describe_fleet(
-    fleet: str | os.PathLike[str], *, unit: str | None = None, at: float | str = 0
-) -> FleetSummary:
+def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0) -> FleetSummary:
     """Read a fleet file, a bare latency matrix or a preset.
 
     Args:
@@ -52,7 +49,7 @@ def describe_fleet(
     from umbel.units import parse_seconds
 
     moment = parse_seconds(at, "--at", allow_zero=True)
-    found = read_fleet(Path(fleet), unit)
+    found = read_fleet(fleet, unit)
     means, table = found.mean_latencies(moment), None
     if found.size <= MOST_TABLE_NODES:
         links = found.measured_links(moment)
@@ -74,7 +71,7 @@ def _in_ms(seconds: Iterable[float]) -> tuple[float | None, ...]:
 
 
 def import_pings(
-    captures: Iterable[tuple[str, str | os.PathLike[str]]],
+    captures: Iterable[tuple[str, File]],
     *,
     names: Mapping[str, str] | None = None,
 ) -> str:
@@ -94,7 +91,7 @@ def import_pings(
     names, used = names or {}, set()
     links: dict[tuple[str, str], dict[str, str]] = {}
     for source, file in captures:
-        for ping in read_pings(Path(file).expanduser()):
+        for ping in read_pings(user_path(file, "a capture")):
             used |= {ping.target, ping.address}
             target = names.get(ping.target) or names.get(ping.address or "") or ping.target
             if (source, target) in links:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from umbel.errors import InputError
-from umbel.files import check_format, read_toml, suggest
+from umbel.files import FLEET, File, check_format, read_toml, suggest, user_path
 from umbel.fleet.devices import Floats, Kind
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
@@ -20,6 +20,7 @@ from umbel.fleet.values import Key, amount, read_keys, sections, snr_both_ways, 
 from umbel.units import (
     format_count,
     parse_bytes,
+    parse_choice,
     parse_decibels,
     parse_rate,
     parse_seconds,
@@ -47,12 +48,6 @@ def _traits(value: object, name: str) -> dict[str, object]:
     if isinstance(value, dict) and all(isinstance(v, int | float | str) for v in value.values()):
         return value
     raise InputError(f"{name} must be a table of numbers and texts, such as {{ battery = 0.8 }}")
-
-
-def _unit(value: object, name: str) -> str:
-    if isinstance(value, str) and value in UNITS:
-        return value
-    raise InputError(f'{name} is "{value}"; give "ms" or "s"')
 
 
 def _as_it_is(value: object, _name: str) -> object:
@@ -95,7 +90,7 @@ _DEVICE_KEYS = {
 _TABLE_KEYS = {
     "at": Key("at", _moment),
     "file": Key("file", text),
-    "unit": Key("unit", _unit),
+    "unit": Key("unit", partial(parse_choice, choices=list(UNITS))),
     "ms": Key("ms", _as_it_is),
 }
 _LINK_KEYS = {
@@ -113,10 +108,10 @@ def preset_names() -> list[str]:
     return sorted(file.stem for file in PRESETS.glob("*.toml"))
 
 
-def read_fleet(source: Path, unit: str | None = None) -> Fleet:
+def read_fleet(given: File, unit: str | None = None) -> Fleet:
     """Read a fleet file, a bare latency matrix or a preset. `unit` is that of a matrix."""
-    unit = None if unit is None else _unit(unit, "--unit")
-    file = source.expanduser()
+    unit = None if unit is None else parse_choice(unit, "--unit", list(UNITS))
+    file, source = user_path(given, "the fleet"), Path(given)
     if not file.is_file() and str(source) in preset_names():
         file = PRESETS / f"{source}.toml"
     if not file.exists():
@@ -127,7 +122,7 @@ def read_fleet(source: Path, unit: str | None = None) -> Fleet:
             Fleet(source=str(source), kinds=(), size=0), {0: read_matrix(file, unit)}
         )
     try:
-        return _from_toml(read_toml(file), file, str(source), unit)
+        return _from_toml(read_toml(file, FLEET), file, str(source), unit)
     except InputError as error:
         named = str(file) in str(error)
         raise InputError(str(error) if named else f"{source}: {error}") from None
@@ -193,7 +188,7 @@ def _tables(entries: list[dict[str, Any]], folder: Path, unit: str | None) -> di
         if "ms" in fields:
             tables[at] = _inline_matrix(fields["ms"], f"ms of {where}")
         else:
-            path = folder / Path(fields["file"].replace("\\", "/")).expanduser()
+            path = folder / user_path(fields["file"].replace("\\", "/"), f"file of {where}")
             tables[at] = read_matrix(path, fields.get("unit", unit))
     return tables
 

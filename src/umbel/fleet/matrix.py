@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from umbel.errors import InputError
-from umbel.files import read_text
+from umbel.files import MATRIX, read_text
 from umbel.fleet.devices import Floats
 from umbel.fleet.links import MOST_TABLE_NODES
 from umbel.units import format_count, format_seconds
@@ -19,7 +19,7 @@ UNITS = {"ms": 1e-3, "s": 1.0}
 _SEPARATORS = "\t;|, "
 _GAPS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "-1", "-1.0", "?", "*", "x"}
 _GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null", "inf", "timeout"}
-_NUMBER = re.compile(r"(?P<number>\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
+_NUMBER = re.compile(r"(?P<number>\+?(\d++[.,]?\d*+|[.,]\d++)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}(\s*m?s)?")
 _UNIT_WORDS = {
     "ms": re.compile(r"(?<![a-z])(ms|msec|milliseconds)(?![a-z-])"),
@@ -53,7 +53,8 @@ class _Layout(NamedTuple):
 
 def read_matrix(file: Path, unit: str | None = None) -> Matrix:
     """Read the file. `unit` is that of its bare numbers; without one it is inferred."""
-    filled = [(n, line) for n, line in enumerate(read_text(file).splitlines(), 1) if line.strip()]
+    text = read_text(file, MATRIX)
+    filled = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     hints = " ".join([file.stem, *(line for _, line in filled if _COMMENT.match(line))])
     if len(lines) > 2 * MOST_TABLE_NODES:
@@ -225,7 +226,7 @@ def _value(cell: str, line: int) -> tuple[float, float]:
     match = _NUMBER.fullmatch(cell.lower())
     if not match or (number := float(match["number"].replace(",", "."))) == math.inf:
         raise ValueError(
-            f'line {line}: "{cell}" is not a latency; give a number from 0 up, '
+            f'line {line}: "{cell[:40]}" is not a latency; give a number from 0 up, '
             'or "-" for a pair that was not measured'
         )
     return number, UNITS.get(match["unit"], math.nan)

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from umbel.errors import InputError
-from umbel.files import read_text
+from umbel.files import PINGS, read_text
 
 _HEADING = re.compile(
-    r"^\s*(?:PING6?(?:\(.*-->)?|Pinging) +(?P<target>[^\s(]+)"
+    r"^[ \t]*+(?:PING6?(?:\(.{,200}-->)?|Pinging) ++(?P<target>[^\s(]++)"
     r"(?:(?:\([^\s()]+ | )?[(\[](?P<address>[\w.:%]+)[)\]])?",
     re.MULTILINE,
 )
-_TIME = re.compile(r"\btime(?P<sign>[=<])(?P<ms>\d+(?:[.,]\d+)?) ?ms(?!.*DUP!)")
-_SEQUENCE = re.compile(r"seq[= ](\d+)")
-_SENT = re.compile(r"(\d+) packets transmitted|Sent = (\d+)")
-_RECEIVED = re.compile(r"(\d+) (?:packets )?received")
-_SUMMARY = re.compile(r"min/avg/max\S* = [\d.,]+/([\d.,]+)/[\d.,]+(?:/([\d.,]+))? ms")
+_COUNT = r"(?<!\d)(\d{1,12})(?!\d)"
+_MS = r"\d{1,9}(?:[.,]\d{1,9})?"
+_TIME = re.compile(rf"\btime(?P<sign>[=<])(?P<ms>{_MS}) ?ms(?!.{{,80}}DUP!)")
+_SEQUENCE = re.compile(rf"seq[= ]{_COUNT}")
+_SENT = re.compile(rf"{_COUNT} packets transmitted|Sent = {_COUNT}")
+_RECEIVED = re.compile(rf"{_COUNT} (?:packets )?received")
+_SUMMARY = re.compile(rf"min/avg/max\S{{,20}} = {_MS}/({_MS})/{_MS}(?:/({_MS}))? ms")
 _WINDOWS_LOST = re.compile(r"Request timed out|unreachable|General failure")
 
 
@@ -34,7 +36,7 @@ class Ping(NamedTuple):
 
 def read_pings(file: Path) -> list[Ping]:
     """Read each run in a file. One that was cut off before its summary will do."""
-    text = "\n".join(read_text(file).splitlines())
+    text = read_text(file, PINGS)
     headings = list(_HEADING.finditer(text))
     if not headings:
         raise InputError(

@@ -3,15 +3,15 @@
 This does not import Flower, so that a slip is answered at once.
 """
 
+import os
 import re
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from umbel.errors import InputError
-from umbel.files import read_toml, suggest
+from umbel.files import File, check_tree, parse_toml, read_toml, suggest, user_path
 
 Value = bool | int | float | str
 RunConfig = dict[str, Value]
@@ -41,8 +41,9 @@ class Project:
         return self.directory / _FILE
 
 
-def read_project(app: Path, overrides: Overrides | None = None) -> Project:
+def read_project(folder: File, overrides: Overrides | None = None) -> Project:
     """Read the app in a folder, with `overrides` laid over its run config."""
+    app = user_path(folder, "the app")
     file = app if app.name == _FILE else app / _FILE
     if not file.is_file():
         problem = f"has no {_FILE}" if app.is_dir() else "is not a folder"
@@ -117,18 +118,24 @@ def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunC
 def read_config(overrides: Overrides, flag: str) -> RunConfig:
     """Read what was given for `--run-config` or `--node-config`."""
     if isinstance(overrides, Mapping):
+        try:
+            check_tree(dict(overrides))
+        except ValueError as error:
+            raise InputError(f"{flag}: {error}") from None
         return _flatten(overrides, flag)
     changes: RunConfig = {}
-    for item in [overrides] if isinstance(overrides, str | Path) else overrides:
-        if isinstance(item, Path) or _names_a_file(item):
-            changes |= _flatten(read_toml(Path(item).expanduser()), str(item))
+    is_one = isinstance(overrides, str) or not isinstance(overrides, Iterable)
+    items: Any = [overrides] if is_one else overrides
+    for item in items:
+        if not isinstance(item, str) or _names_a_file(item):
+            changes |= _flatten(read_toml(user_path(item, flag)), str(item))
         else:
             changes |= _parse_pairs(item, flag)
     return changes
 
 
 def _names_a_file(text: str) -> bool:
-    return text.lower().endswith(".toml") and ("=" not in text or Path(text).is_file())
+    return text.lower().endswith(".toml") and ("=" not in text or os.path.isfile(text))  # noqa: PTH113
 
 
 def _parse_pairs(text: str, flag: str) -> RunConfig:
@@ -143,8 +150,8 @@ def _parse_pairs(text: str, flag: str) -> RunConfig:
                 "write pairs with spaces between them, such as 'rounds=3 name=\"x\"'"
             )
         try:
-            changes |= _flatten(tomllib.loads(f"{pair['key']} = {pair['value']}"), flag)
-        except tomllib.TOMLDecodeError:
+            changes |= _flatten(parse_toml(f"{pair['key']} = {pair['value']}"), flag)
+        except ValueError:
             raise InputError(
                 f"{flag}: cannot read {pair[0].strip()}; a value is a number, true, false, "
                 "or text in quotes, as in 'rounds=3 rate=0.1 name=\"x\"'"

@@ -1,20 +1,16 @@
 """`umbel.plan`, `umbel.sweep_plan` and `umbel.train_cocoa`."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from umbel.cocoa.method import MOST_ROUNDS
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.files import File, suggest
 from umbel.planning.results import Plan, Sweep, Training
 from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
 from umbel.units import format_count, parse_seconds, whole_number
-
-File = str | os.PathLike[str]
 
 PILOT_ROUNDS = 50
 _MOST_SWEPT = 1000
@@ -175,7 +171,7 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     from umbel.planning.planner import make_plan, most_devices
     from umbel.planning.unequal import UnequalDevices
 
-    fleet = read_fleet(Path(given["fleet"]), given.get("unit")) if "fleet" in given else None
+    fleet = read_fleet(given["fleet"], given.get("unit")) if "fleet" in given else None
     job = None
     if "data" in given:
         from umbel.planning.job import load_job

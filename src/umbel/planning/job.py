@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from umbel.cocoa.scaling import Scaling, prepare
 from umbel.cocoa.targets import read_targets
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
+from umbel.files import user_path
 from umbel.planning.scenario import Scenario
 
 _VALUE_BITS, _INDEX_BITS = 64, 32
@@ -67,7 +67,7 @@ def load_job(
         raise InputError(
             "the examples must be the name of a file; for arrays, use umbel.estimators"
         )
-    file = Path(data)
+    file = user_path(data, "the data")
     for field in _DECIDED.keys() & fields.keys():
         raise InputError(_DECIDED[field])
     scenario = Scenario(**{"gamma": 1.0, **fields})

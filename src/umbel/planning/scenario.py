@@ -1,6 +1,5 @@
 """The figures of the paper's model, from a scenario file and from flags."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, TypedDict
 
 from umbel.cocoa.method import parse_gamma
 from umbel.errors import InputError
-from umbel.files import check_format, read_toml
+from umbel.files import File, check_format, read_toml, user_path
 from umbel.fleet.values import Key, read_keys, snr_both_ways
 from umbel.units import (
     parse_bits,
@@ -98,12 +97,11 @@ def flag_of(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
-def read_fields(
-    file: str | os.PathLike[str] | None, settings: Mapping[str, object]
-) -> dict[str, Any]:
+def read_fields(file: File | None, settings: Mapping[str, object]) -> dict[str, Any]:
     """The fields of a `Scenario` that were given. Settings go before the file's keys."""
     fields = {KEYS[key].field: KEYS[key].parse(v, flag_of(key)) for key, v in settings.items()}
-    return (_read_file(Path(file).expanduser()) if file else {}) | snr_both_ways(fields)
+    stored = _read_file(user_path(file, "the scenario")) if file else {}
+    return stored | snr_both_ways(fields)
 
 
 def _read_file(file: Path) -> dict[str, Any]:

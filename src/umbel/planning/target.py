@@ -1,5 +1,6 @@
 """The value of a metric that an app is to reach."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,8 +10,8 @@ from umbel.errors import InputError
 SOURCES = ("server", "evaluate", "train")
 
 _TARGET = re.compile(
-    rf"\s*((?P<source>{'|'.join(SOURCES)})[.:])?(?P<metric>[^<>=]+?)\s*(?P<sign>[<>]=?|=)\s*"
-    r"(?P<value>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?)\s*(?P<percent>%?)\s*",
+    rf"\s*+((?P<source>{'|'.join(SOURCES)})[.:])?(?P<metric>[^<>=]++)(?P<sign>[<>]=?|=)\s*+"
+    r"(?P<value>[+-]?(\d++\.?\d*+|\.\d++)(e[+-]?\d{1,3})?)\s*+(?P<percent>%?)\s*+",
     re.IGNORECASE,
 )
 _FALLS = re.compile(r"loss|err|gap|objective|mse|mae|perplexity", re.IGNORECASE)
@@ -45,11 +46,12 @@ class Target(NamedTuple):
 
 def read_target(text: object) -> Target:
     """Read `accuracy>=0.9`. With a bare `=`, a loss or an error falls, and the rest rise."""
-    if not (match := _TARGET.fullmatch(str(text))):
+    match = _TARGET.fullmatch(str(text))
+    if not (match and math.isfinite(float(match["value"]))):
         raise InputError(
             f'--target is "{text}"; give a metric and a value, in quotes, such as "accuracy>=0.9"'
         )
-    metric, sign = match["metric"], match["sign"]
+    metric, sign = match["metric"].rstrip(), match["sign"]
     return Target(
         source=match["source"] and match["source"].lower(),
         metric=metric,

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import InputError
-from umbel.files import check_format
+from umbel.files import RECORD, check_format, parse_json, read_bytes
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
+from umbel.runs.lines import read_lines, whole_lines
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("umbel-runs")
@@ -131,15 +132,16 @@ class RunFolder:
         """What `describe` was given."""
         file = self.path / _MANIFEST
         try:
-            manifest: dict[str, Any] = json.loads(file.read_bytes())
+            manifest: dict[str, Any] = parse_json(read_bytes(file, RECORD))
             version = manifest["format"]
-        except OSError as error:
-            raise InputError(
-                f"{self.path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
-            ) from None
+        except InputError as error:
+            raise InputError(f"{self.path} is not a run folder: {error}") from None
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
         check_format(version, FORMAT_VERSION, file)
+        for key in ("app", "settings"):
+            if not isinstance(manifest.get(key, {}), dict):
+                raise InputError(f'{file} is damaged: its "{key}" is not an object')
         return manifest
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
@@ -166,26 +168,11 @@ class RunFolder:
 
     def events(self) -> Iterator[dict[str, Any]]:
         """The events, as far as they are whole."""
-        return (record for _, record in _whole_lines(self.path / _EVENTS))
+        return (line.record for line in whole_lines(self.path / _EVENTS))
 
     def profiles(self) -> Iterator[tuple[int, Any]]:
         """Each record of the profiles with its line number."""
-        try:
-            with self.profiles_path.open(encoding="utf-8-sig", errors="replace") as file:
-                for number, line in enumerate(file, start=1):
-                    try:
-                        if line.strip():
-                            yield number, json.loads(line)
-                    except ValueError:
-                        if line.endswith("\n"):  # else the run was killed while it wrote this
-                            raise InputError(
-                                f"{self.profiles_path}, line {number}: this is not JSON; "
-                                "mend or delete the line"
-                            ) from None
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InputError(f"cannot read {self.profiles_path}: {error.strerror}") from None
+        return ((line.number, line.record) for line in read_lines(self.profiles_path))
 
     def rewind(self, last_round: int, *, is_trained: bool) -> None:
         """Cut off the events and profiles of what is about to be done again.
@@ -194,7 +181,7 @@ class RunFolder:
         """
         for path in (self.path / _EVENTS, self.profiles_path):
             kept_bytes = 0
-            for end, record in _whole_lines(path):
+            for _, end, record in whole_lines(path):
                 kind = record.get("message_type") or record.get("event", "")
                 is_training = kind == "notice" or kind.startswith("train")
                 if kind == "end" or record.get("round", 0) > last_round + (
@@ -229,19 +216,6 @@ class RunFolder:
         if data:
             with writing(self.path / name), (self.path / name).open("ab") as file:
                 file.write(data)
-
-
-def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record with the offset of its end, up to the first that a crash has spoilt."""
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        end = 0
-        for line in file:
-            end += len(line)
-            if not line.strip():
-                continue
-            if not (line.endswith(b"\n") and isinstance(record := json.loads(line), dict)):
-                return
-            yield end, record
 
 
 def _lock(fd: int, path: Path) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from flwr.app import Message
 
 from umbel.errors import InputError
+from umbel.files import RECORD, parse_json, read_bytes
 from umbel.flower.replies import examples_in
 from umbel.rounds.tracker import category
 from umbel.runs.disk import write_whole
@@ -69,12 +70,12 @@ class Calibration:
 def read_calibration(folder: RunFolder) -> float | None:
     """The seconds for an example that a run has settled on, if it has."""
     path = folder.calibration_path
+    if not path.exists():
+        return None
     try:
-        seconds = json.loads(path.read_bytes())["example_seconds"]
+        seconds = parse_json(read_bytes(path, RECORD))["example_seconds"]
         if 0 <= seconds < math.inf:
             return float(seconds)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         pass
     raise InputError(f"{path} is damaged; delete it, and the rest is timed by a new figure")

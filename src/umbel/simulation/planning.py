@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from umbel.errors import InputError, RunError
 from umbel.flower.project import Overrides, read_project
@@ -75,7 +74,7 @@ def plan_app(
         screening=True,
     )
     settings = Settings(
-        project=read_project(Path(app).expanduser(), run_config),
+        project=read_project(app, run_config),
         clients=clients,
         cores=usable_cores(),
         memory_bytes=int(usable_memory_bytes() * DEFAULT_SHARE_OF_MEMORY),

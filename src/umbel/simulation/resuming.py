@@ -87,10 +87,13 @@ def recall(folder: RunFolder) -> tuple[tuple[Round, ...], Closing]:
     """What a complete run came to, from its records."""
     names = {field.name for field in fields(Round)}
     records = [event for event in folder.events() if event.get("event") == "round"]
-    rounds = tuple(
-        Round(**{k: tuple(v) if isinstance(v, list) else v for k, v in r.items() if k in names})  # type: ignore[arg-type]
-        for r in records
-    )
+    try:
+        rounds = tuple(
+            Round(**{k: tuple(v) if isinstance(v, list) else v for k, v in r.items() if k in names})  # type: ignore[arg-type]
+            for r in records
+        )
+    except TypeError:
+        raise InputError(f"a round in the events of {folder.path} is damaged") from None
     profiles = ProfileLog(folder)
     for _, message_type, profile in read_profiles(folder):
         profiles.count(message_type, profile)

@@ -6,11 +6,12 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.extras import require
+from umbel.files import File
 from umbel.splitting import checks
-from umbel.splitting.checks import File, Sensors
+from umbel.splitting.checks import Sensors
 from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
 from umbel.splitting.results import SplitFigures, SplitPlan, TradeoffPoint
-from umbel.units import parse_bytes, parse_seconds, whole_number
+from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
 
 
 def plan_split(
@@ -91,7 +92,7 @@ def plan_split(
         ),
         precision=checks.precision_of(precision),
         packet_bytes=checks.packet_bytes_of(packet_size),
-        layout=checks.one_of(layout, LAYOUTS, "--layout"),
+        layout=parse_choice(layout, "--layout", LAYOUTS, centralized="centralised"),
         has_private_inputs=private_inputs,
         has_owners=checks.has_owners(protocol),
         memory_weight=checks.memory_weight_of(memory_weight),

@@ -1,28 +1,17 @@
 """The settings of `umbel split`, checked before any work is done."""
 
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Real
-from pathlib import Path
 from typing import Any, Literal
 
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.files import File, check_new, user_path
 from umbel.splitting.packets import LEAST_PACKET_BYTES, MOST_PACKET_BYTES
-from umbel.units import parse_bytes, whole_number
+from umbel.units import parse_bytes, parse_choice, whole_number
 
-File = str | os.PathLike[str]
 Sensors = int | str | Mapping[Any, str | Iterable[int]]
 Precision = Literal["float", "int8"]
-
-
-def one_of(word: str, known: Sequence[str], flag: str) -> str:
-    """A choice, in British or American spelling."""
-    spelled = str(word).lower().replace("ized", "ised").replace("distill", "distil")
-    if spelled in known:
-        return spelled
-    raise InputError(f'{flag} is "{word}"; {suggest(spelled, known, "give one of")}')
 
 
 def number(value: object, flag: str, most: float = 10**6) -> float:
@@ -34,12 +23,12 @@ def number(value: object, flag: str, most: float = 10**6) -> float:
 
 def precision_of(word: str) -> Precision:
     """The kind of number on a node."""
-    return "int8" if one_of(word, ("float", "int8"), "--precision") == "int8" else "float"
+    return "int8" if parse_choice(word, "--precision", ("float", "int8")) == "int8" else "float"
 
 
 def has_owners(protocol: str) -> bool:
     """Whether each neuron has one node that adds it up."""
-    return one_of(protocol, ("direct", "owner"), "--protocol") == "owner"
+    return parse_choice(protocol, "--protocol", ("direct", "owner")) == "owner"
 
 
 def memory_weight_of(value: float) -> float:
@@ -84,10 +73,6 @@ def check_plan_file(out: File | None) -> None:
     """Refuse now what saving a plan would refuse after the work is done."""
     if out is None:
         return
-    file = Path(out).expanduser()
-    if file.suffix.lower() != ".json":
+    if user_path(out, "--out").suffix.lower() != ".json":
         raise InputError(f"--out is {out}; the name of a plan ends in .json")
-    if os.path.lexists(file):
-        raise InputError(f"{out} exists already; give --out a new name")
-    if not os.access(file.parent, os.W_OK):
-        raise InputError(f"cannot write {out}: {file.parent} is no folder that can be written")
+    check_new(out)

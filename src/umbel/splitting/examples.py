@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from scipy import sparse
 
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
+from umbel.files import user_path
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.models.chain import class_name
 from umbel.splitting.network import Network
@@ -72,7 +72,7 @@ def load_examples(data: Any, network: Network, *, needs_labels: bool = False) ->
 
 
 def _read(file: DataFile, width: int, needs_labels: bool) -> tuple[Any, Any, list[str]]:
-    path = Path(file.path)
+    path = user_path(file.path, "the data")
     found = read_dataset(
         path,
         file.label,

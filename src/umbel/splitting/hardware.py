@@ -3,15 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.files import File, suggest
 from umbel.fleet.file import read_fleet
 from umbel.splitting.arrays import Ints
-from umbel.splitting.checks import File, Sensors
+from umbel.splitting.checks import Sensors
 from umbel.splitting.packets import MOST_NODES
 from umbel.splitting.plan import Node
 from umbel.splitting.routes import NOBODY
@@ -30,7 +29,7 @@ def fleet_nodes(
     source: File, count: int | None
 ) -> tuple[list[Node], dict[int | str, str], list[str]]:
     """A fleet's nodes, the inputs that their trait `senses` names, and remarks."""
-    fleet = read_fleet(Path(source))
+    fleet = read_fleet(source)
     remarks = list(fleet.remarks)
     if count is None and fleet.size > MOST_NODES:
         raise InputError(f"{source} has {fleet.size:,} nodes; give --nodes, up to {MOST_NODES}")

@@ -3,7 +3,6 @@
 import base64
 import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,16 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from umbel.errors import InputError
-from umbel.files import check_format, read_bytes, suggest, write_new
+from umbel.files import (
+    PLAN,
+    File,
+    check_format,
+    parse_json,
+    read_text,
+    suggest,
+    user_path,
+    write_new,
+)
 from umbel.splitting.activations import FORMS, Activation
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.checks import Precision
@@ -25,7 +33,6 @@ from umbel.splitting.results import NodeCost, SplitPlan
 from umbel.splitting.routes import NOBODY, Placement
 
 FORMAT_VERSION = 1
-_MOST_BYTES = 100 * 10**6
 
 
 class Node(BaseModel):
@@ -119,7 +126,7 @@ class _StoredPlan(_Strict):
     layers: list[_StoredLayer]
 
 
-def write_plan(plan: Plan, file: Path) -> None:
+def write_plan(plan: Plan, file: File) -> None:
     """Write a new file, with a line for each key."""
     placement, network = plan.placement, plan.network
     stored = _StoredPlan(
@@ -153,22 +160,19 @@ def write_plan(plan: Plan, file: Path) -> None:
     write_new(file, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def open_plan(plan: SplitPlan | str | os.PathLike[str]) -> Plan:
+def open_plan(plan: SplitPlan | File) -> Plan:
     """The plan behind a result, or in a file."""
     if isinstance(plan, SplitPlan):
         return plan._plan
-    file = Path(plan)
+    file = user_path(plan, "the plan")
     return plan_from(read_json(file), file)
 
 
 def read_json(file: Path) -> Any:
-    """Read a plan or an assignment, in any of JSON's encodings."""
-    path = file.expanduser()
-    if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{file} is over 100 MB, which no plan is; name a plan file")
+    """Read a plan or an assignment."""
     try:
-        return json.loads(read_bytes(path))
-    except (ValueError, RecursionError) as error:
+        return parse_json(read_text(file, PLAN))
+    except ValueError as error:
         raise InputError(
             f"{file} is not JSON ({error}); umbel split plan --out writes a plan"
         ) from None

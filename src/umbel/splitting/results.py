@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from umbel.files import File
 
 if TYPE_CHECKING:
     from umbel.splitting.arrays import Floats, Ints
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class DataFile:
     """A table or a LIBSVM file of examples, and how to read it."""
 
-    path: str | os.PathLike[str]
+    path: File
     label: str | None = field(default=None, kw_only=True)
     """The column of labels, by name or by number from 1. By default the last."""
     drop: Sequence[str] = field(default=(), kw_only=True)
@@ -66,11 +67,11 @@ class SplitPlan:
     remarks: tuple[str, ...]
     _plan: Plan = field(repr=False)
 
-    def save(self, file: str | os.PathLike[str]) -> None:
+    def save(self, file: File) -> None:
         """Write it, with the network's weights, to a new JSON file."""
         from umbel.splitting.plan import write_plan
 
-        write_plan(self._plan, Path(file))
+        write_plan(self._plan, file)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,7 +13,7 @@ from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
-from umbel.files import check_format, read_bytes, read_toml
+from umbel.files import CREDENTIAL, check_format, read_text, read_toml
 from umbel.fleet.values import Key, read_keys, text
 from umbel.runs.disk import sync_names, write_whole, writing
 from umbel.units import format_some, parse_bytes, whole_number
@@ -69,7 +69,9 @@ class NodeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.settings = _read_settings(path)
-        self.credentials = Credentials(*(read_bytes(path / name) for name in NODE_FILES))
+        self.credentials = Credentials(
+            *(read_text(path / name, CREDENTIAL).encode() for name in NODE_FILES)
+        )
         try:
             self._serial = serial_of(self.credentials)
         except (ValueError, TypeError):
@@ -118,7 +120,7 @@ class NodeFolder:
 def read_roster(file: Path, authority: bytes) -> tuple[SignedRoster, Roster]:
     """Read a stored roster, and check its signature."""
     try:
-        signed = SignedRoster.model_validate_json(read_bytes(file).removeprefix(b"\xef\xbb\xbf"))
+        signed = SignedRoster.model_validate_json(read_text(file, CREDENTIAL))
         return signed, signed.open(authority)
     except ValidationError:
         raise InputError(f"{file} is damaged; copy it from any other node's folder") from None

@@ -23,7 +23,7 @@ from umbel.cluster.membership.folder import (
 )
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
-from umbel.files import read_bytes
+from umbel.files import CREDENTIAL, read_bytes
 from umbel.runs.disk import write_whole, writing
 
 AUTHORITY = "_authority"  # no node's name begins like this
@@ -51,7 +51,10 @@ class Office:
             )
         try:
             self._nodes, self._ledger = (
-                Authority(read_bytes(home / f"{stem}.crt"), read_bytes(home / f"{stem}.key"))
+                Authority(
+                    read_bytes(home / f"{stem}.crt", CREDENTIAL),
+                    read_bytes(home / f"{stem}.key", CREDENTIAL),
+                )
                 for stem in ("ca", "ledger-ca")
             )
         except (ValueError, TypeError):
@@ -121,7 +124,10 @@ class Office:
         files = dict(zip(NODE_FILES, own, strict=True))
         files |= {ROSTER: self.signed_roster.encode(), SETTINGS: _settings({})}
         if member.is_voter and member.address:
-            files |= {f.name: read_bytes(f) for f in (self.path / AUTHORITY / _VOTER).iterdir()}
+            files |= {
+                f.name: read_bytes(f, CREDENTIAL)
+                for f in (self.path / AUTHORITY / _VOTER).iterdir()
+            }
             if self.roster.ledger == "etcd":
                 hosts = dict.fromkeys([member.address.host, "127.0.0.1"])
                 for_etcd = self._ledger.issue(member.name, member.serial, hosts)

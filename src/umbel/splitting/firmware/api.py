@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from umbel.errors import InputError
+from umbel.files import File, user_path
 from umbel.splitting import checks
-from umbel.splitting.checks import File
 from umbel.splitting.results import Firmware, SplitPlan
 
 _RANDOM_EXAMPLES = 2000
@@ -60,4 +59,4 @@ def export_split(
         shares = np.clip(rng.uniform(-1, 2, (shape[0], 1)) + rng.uniform(-2, 2, shape), 0, 1)
         remark = "the ranges come from random inputs; with --data the results are closer"
         samples = Examples(low + (high - low) * shares, remarks=(remark,))
-    return export(found, samples, Path(out))
+    return export(found, samples, user_path(out, "--out"))

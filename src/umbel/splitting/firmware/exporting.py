@@ -38,17 +38,16 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
 
 
 def _write(folder: Path, texts: dict[str, str]) -> None:
-    path = folder.expanduser()
     try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists already; give --out a new or empty folder")
-        path.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
     try:
         for name, text in texts.items():
-            (path / name).write_text(text, encoding="utf-8")
+            (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
         for name in texts:  # part of a firmware is of no use, and would block the next try
-            (path / name).unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
         raise DiskError(f"cannot write {folder}: {error.strerror}") from None

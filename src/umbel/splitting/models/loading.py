@@ -7,15 +7,15 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.extras import require
+from umbel.files import user_path
 from umbel.splitting.hardware import plain_nodes
 from umbel.splitting.network import Network
 from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
 from umbel.splitting.plan import Plan, open_plan, placement_from, plan_from, read_json
 from umbel.splitting.results import SplitPlan
 from umbel.splitting.routes import NOBODY
-from umbel.units import format_bytes, whole_number
+from umbel.units import whole_number
 
-MOST_FILE_BYTES = 200 * 10**6
 _ONLY_THE_NETWORK = "only the plan's network is taken, and not its nodes, sensors or precision"
 
 
@@ -25,7 +25,7 @@ def load_network(model: Any, seed: int) -> tuple[Network, list[str]]:
     if isinstance(model, SplitPlan):
         return open_plan(model).network, [_ONLY_THE_NETWORK]
     if isinstance(model, str | os.PathLike):
-        return _read_file(Path(model).expanduser())
+        return _read_file(user_path(model, "the model"))
     if "torch" in libraries and hasattr(model, "modules"):
         from umbel.splitting.models.torch_model import read_torch
 
@@ -46,20 +46,22 @@ def load_assignment(given: Any, nodes: int | None) -> Plan:
     """A plan as it is, or one with random weights around a bare assignment."""
     if isinstance(given, SplitPlan):
         plan = open_plan(given)
-    elif not isinstance(given, str | os.PathLike):
-        return _around({"assignment": given}, nodes)
-    elif isinstance(document := read_json(Path(given)), dict) and "format" in document:
-        plan = plan_from(document, Path(given))
+    elif isinstance(given, str | os.PathLike):
+        plan = _read_assignment(user_path(given, "the plan"), nodes)
     else:
-        try:
-            return _around(
-                document if isinstance(document, dict) else {"assignment": document}, nodes
-            )
-        except InputError as error:
-            raise InputError(f"{given}: {error}") from None
+        plan = _around({"assignment": given}, nodes)
     if nodes not in (None, len(plan.nodes)):
         raise InputError(f"--nodes is {nodes}, but the plan has {len(plan.nodes)}; leave it out")
     return plan
+
+
+def _read_assignment(file: Path, nodes: int | None) -> Plan:
+    if isinstance(document := read_json(file), dict) and "format" in document:
+        return plan_from(document, file)
+    try:
+        return _around(document if isinstance(document, dict) else {"assignment": document}, nodes)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
 
 
 def _around(document: dict[str, Any], nodes: int | None) -> Plan:
@@ -83,8 +85,6 @@ def _around(document: dict[str, Any], nodes: int | None) -> Plan:
 def _read_file(file: Path) -> tuple[Network, list[str]]:
     if file.suffix.lower() == ".json":
         return open_plan(file).network, [_ONLY_THE_NETWORK]
-    if file.is_file() and file.stat().st_size > MOST_FILE_BYTES:
-        raise InputError(f"{file} is over {format_bytes(MOST_FILE_BYTES)}; use a smaller network")
     require("split", "onnx")
     from umbel.splitting.models.onnx_file import read_onnx
 

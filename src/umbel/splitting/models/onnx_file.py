@@ -1,8 +1,4 @@
-"""Reads a fully connected network from an ONNX file.
-
-ONNX's reference evaluator runs the graph on one batch. That gives every constant and every shape,
-however the exporter computes them, and the outputs that the network read must reproduce.
-"""
+"""Reads a fully connected network from an ONNX file."""
 
 import math
 from pathlib import Path
@@ -10,16 +6,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx.reference import ReferenceEvaluator
 
 from umbel.errors import InputError
 from umbel.splitting.activations import Activation
-from umbel.splitting.models.chain import Chain, class_name, probe_inputs
-from umbel.splitting.network import MOST_NEURONS, Network
+from umbel.splitting.models.chain import Chain, class_name
+from umbel.splitting.models.onnx_graph import FLOATS, evaluate, load_model
+from umbel.splitting.network import Network
 from umbel.units import format_some
 
-_MOST_BATCH_VALUES = 10**7
 _ACTIVATIONS = {
     "Relu": ("relu", 0.0),
     "Sigmoid": ("sigmoid", 0.0),
@@ -34,21 +28,11 @@ _OTHER_STEPS = {"Gemm", "MatMul", "BatchNormalization", "Scaler", "Clip", "Softm
 _STEPS = {*_ACTIVATIONS, *_RESHAPES, *_ARITHMETIC, *_OTHER_STEPS}
 _ON_CONSTANTS = {"Constant", "Shape", "Gather", "Slice", "Concat", "Transpose", "Sqrt"}
 _LABELLING = {"ArgMax", "ArrayFeatureExtractor", "ZipMap"}
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
 def read_onnx(file: Path) -> tuple[Network, list[str]]:
     """The network, and remarks on how it differs from the file."""
-    try:
-        model = onnx.load(file, format="protobuf")
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or file}: {error.strerror}") from None
-    except DecodeError:
-        raise InputError(f"{file} is not ONNX, or is cut short; export the model again") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise InputError(
-            f"{file} keeps its weights in a file that is not at hand: {error}"
-        ) from None
+    model = load_model(file)
     try:
         reader = _Reader(model)
         return reader.read(), reader.chain.remarks
@@ -61,7 +45,7 @@ class _Reader:
         self.graph = model.graph
         _refuse_unknown(self.graph)
         opsets = {entry.domain: entry.version for entry in model.opset_import}
-        self.source, self.values = _evaluate(self.graph, opsets)
+        self.source, self.values = evaluate(self.graph, opsets)
         shape = self.values[self.source].shape
         self.batch = shape[0] if len(shape) > 1 else 1
         self.chain = Chain(math.prod(shape) // self.batch)
@@ -133,7 +117,7 @@ class _Reader:
             chain.activate(Activation("relu6"))
         elif kind in ("Softmax", "LogSoftmax"):
             chain.end_with("softmax" if kind == "Softmax" else "log_softmax")
-        elif kind not in _RESHAPES or given.get("to", _FLOATS[0]) not in _FLOATS:
+        elif kind not in _RESHAPES or given.get("to", FLOATS[0]) not in FLOATS:
             raise _unsupported(node, "with these settings")
 
     def _arithmetic(self, node: onnx.NodeProto, constant: Any, is_data_first: bool) -> None:
@@ -157,12 +141,14 @@ class _Reader:
         return any(node.op_type in _LABELLING for node in users) and self._only_labels(tensor)
 
     def _only_labels(self, tensor: str) -> bool:
-        return all(
-            node.op_type in _LABELLING | _RESHAPES
-            and (node.op_type, node.input[0]) != ("ArrayFeatureExtractor", tensor)
-            and self._only_labels(node.output[0])
-            for node in self.users.get(tensor, [])
-        )
+        later = {tensor}
+        for node in (node for node in self.graph.node if node.op_type != "Shape"):
+            if not later.isdisjoint(node.input):
+                picks_scores = node.op_type == "ArrayFeatureExtractor" and node.input[0] in later
+                if picks_scores or node.op_type not in _LABELLING | _RESHAPES:
+                    return False
+                later.update(node.output[:1])
+        return True
 
     def _read_labels(self, tensor: str) -> None:
         if tensor in self.users:
@@ -186,47 +172,6 @@ def _refuse_unknown(graph: onnx.GraphProto) -> None:
             f"Umbel does not support {format_some(unknown, 10)}; "
             "it splits fully connected layers, so export only that part of the model"
         )
-
-
-def _evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[str, Any]]:
-    """The name of the input, and every tensor's value for one batch."""
-    constants = {tensor.name for tensor in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in constants]
-    if len(inputs) != 1:
-        raise InputError(f"it has {len(inputs)} inputs; export a model with one tensor of features")
-    kind = inputs[0].type.tensor_type
-    shape = [dimension.dim_value for dimension in kind.shape.dim]
-    if len(shape) > 1:
-        shape[0] = max(shape[0], 1)
-    if not shape or min(shape) < 1 or kind.elem_type not in _FLOATS:
-        raise InputError("its input is not floats of a fixed size; leave only the batch size open")
-    if math.prod(shape[1:] or shape) > MOST_NEURONS or math.prod(shape) > _MOST_BATCH_VALUES:
-        raise InputError(f"its input of {shape} is too large; Umbel takes {MOST_NEURONS:,} neurons")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    values, doing = {inputs[0].name: probe_inputs(*shape).astype(dtype)}, "its weights"
-    try:
-        values |= {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-        for node in (node for node in graph.node if node.op_type != "ZipMap"):
-            doing = f'{node.op_type} "{node.name}"'
-            feeds = {name: values[name] for name in node.input if name}
-            # Before opset 14, the evaluator mixes the batch's own statistics in.
-            versions = opsets | {"": 15} if node.op_type == "BatchNormalization" else opsets
-            with np.errstate(all="ignore"):
-                results: Any = ReferenceEvaluator(_alone(node), opsets=versions).run(None, feeds)
-            values.update(zip(node.output, results, strict=False))
-    except Exception as error:  # the evaluator raises whatever numpy does
-        cause = str(error.__cause__ or error).partition("\n")[0][:200]
-        raise InputError(f"ONNX cannot evaluate {doing} ({cause}); export it again") from None
-    return inputs[0].name, values
-
-
-def _alone(node: onnx.NodeProto) -> onnx.GraphProto:
-    """The evaluator heeds the model's opset for a graph, but not for a bare node."""
-    inputs, outputs = (
-        [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
-        for names in (node.input, node.output)
-    )
-    return onnx.helper.make_graph([node], "step", inputs, outputs)
 
 
 def _is_silu(tensor: str, users: list[onnx.NodeProto]) -> bool:

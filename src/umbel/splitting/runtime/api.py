@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from umbel.errors import InputError
+from umbel.files import File
 from umbel.splitting import checks
-from umbel.splitting.checks import File
 from umbel.splitting.results import FireAlarm, SplitPlan, SplitRun
-from umbel.units import parse_share, whole_number
+from umbel.units import parse_choice, parse_share, whole_number
 
 _RADIOS = ("udp", "memory")
 _RANDOM_EXAMPLES = 10
@@ -51,7 +51,7 @@ def run_split(
 
     epochs, rate = whole_number(epochs, "--epochs", 0), checks.number(rate, "--rate")
     count = None if examples is None else whole_number(examples, "--examples", most=100_000)
-    kind, share = checks.one_of(radio, _RADIOS, "--radio"), parse_share(loss, "--loss")
+    kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     found, rng = open_plan(plan), np.random.default_rng(checks.seed_of(seed))
     if data is not None:
         given = load_examples(data, found.network, needs_labels=epochs > 0).take(slice(count))
@@ -74,5 +74,5 @@ def split_demo(*, radio: str = "udp", loss: float | str = 0) -> tuple[FireAlarm,
     """
     from umbel.splitting.runtime.alarm import fire_alarm
 
-    kind, share = checks.one_of(radio, _RADIOS, "--radio"), parse_share(loss, "--loss")
+    kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     return fire_alarm(1, kind, share), fire_alarm(2, kind, share)

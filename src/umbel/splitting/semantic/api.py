@@ -7,7 +7,7 @@ from umbel.errors import InputError
 from umbel.splitting import checks
 from umbel.splitting.checks import Sensors
 from umbel.splitting.results import SemanticSplit
-from umbel.units import parse_share, whole_number
+from umbel.units import parse_choice, parse_share, whole_number
 
 
 def semantic_split(
@@ -55,7 +55,7 @@ def semantic_split(
     tied, names = every_input_sensed(sensors, network.sizes[0])
     methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
     if method is not None:
-        methods = [checks.one_of(method, METHODS, "--method")]
+        methods = [parse_choice(method, "--method", METHODS, distill="distil")]
     if values is not None and method is not None and methods[0] in ("prune", "collapse"):
         raise InputError(f"--values has no use with --method {methods[0]}; leave it out")
     if values is None:
