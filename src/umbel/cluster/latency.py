@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.cluster.records import CUT, Link
 from umbel.fleet.links import Links, mean_latencies
-from umbel.selection.history import Floats
 
 _WINDOW = 9
 _LEAST_SAMPLES = 3

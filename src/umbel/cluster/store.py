@@ -138,21 +138,15 @@ class Store:
             self._outlook.tell(f"{path} is damaged, and is fetched again", is_warning=True)
         for source in sources:
             with suppress(PeerError, BrokenTransferError):
-                if await self._fetch(name, size_bytes, source):
-                    self._checked[name] = self._stamp(name)
-                    return True
+                await self._fetch(name, size_bytes, source)
+                self._checked[name] = self._stamp(name)
+                return True
         return False
 
-    async def _fetch(self, name: str, size_bytes: int, source: Member) -> bool:
+    async def _fetch(self, name: str, size_bytes: int, source: Member) -> None:
         outlook, file = self._outlook, self._outlook.home.new_spool_file()
         async with outlook.peer(source).download(BLOB, BlobName(name=name)) as download:
             if (await download.next()).size_bytes != size_bytes:
-                return False
-            received = await outlook.transfers.receive(download, size_bytes, file, is_kept=True)
-        if received.sha256 != name:
-            file.unlink()
-            return False
-        with writing(self.path(name)):
-            file.replace(self.path(name))
+                raise BrokenTransferError("its copy has another size")
+            await outlook.transfers.fetch(download, size_bytes, name, self.path(name), file)
         await asyncio.to_thread(sync_names, outlook.home.blobs)
-        return True

@@ -1,7 +1,6 @@
 """Gives out a run's weights: the final ones, or else those of the last round that a node holds."""
 
 import asyncio
-import hashlib
 import os
 import subprocess
 import tempfile
@@ -13,10 +12,10 @@ from typing import BinaryIO
 from umbel.cluster.home import Home
 from umbel.cluster.records import Model, View
 from umbel.cluster.transport.peer import Peer, PeerError
-from umbel.cluster.transport.protocol import CHUNK_BYTES, WEIGHTS, File, Nothing
+from umbel.cluster.transport.protocol import WEIGHTS, File, Nothing
 from umbel.cluster.transport.transfers import BrokenTransferError, Transfers
 from umbel.errors import RunError
-from umbel.runs.blobs import Blobs
+from umbel.runs.blobs import Blobs, sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, writing
 from umbel.workers.environment import app_environment
 from umbel.workers.processes import start_python
@@ -37,7 +36,7 @@ def open_weights(home: Home, view: View) -> tuple[File, BinaryIO]:
         raise RunError("it holds no checkpoint" if view.round else "no round is committed yet")
     file = _export(home, view.model)
     size_bytes = os.fstat(file.fileno()).st_size
-    return File(size_bytes=size_bytes, round=view.model.round, sha256=_hash(file)), file
+    return File(size_bytes=size_bytes, round=view.model.round, sha256=sha256_of(file)), file
 
 
 class WeightsDesk:
@@ -73,29 +72,15 @@ async def fetch_weights(
         if sha256 and head.sha256 != sha256:
             raise PeerError("it does not have the final weights yet")
         try:
-            received = await transfers.receive(download, head.size_bytes, partial, is_kept=True)
+            await transfers.fetch(download, head.size_bytes, head.sha256 or "", target, partial)
         except BrokenTransferError as error:
             raise PeerError(str(error)) from None
-    if received.sha256 != head.sha256:
-        partial.unlink()
-        raise PeerError("the weights were damaged on their way")
-    with writing(target):
-        partial.replace(target)
     return head
-
-
-def _hash(file: BinaryIO) -> str:
-    file.seek(0)
-    digest = hashlib.sha256()
-    while chunk := file.read(CHUNK_BYTES):
-        digest.update(chunk)
-    file.seek(0)
-    return digest.hexdigest()
 
 
 def _intact(path: Path, sha256: str) -> BinaryIO | None:
     with suppress(OSError):
-        if _hash(file := path.open("rb", 0)) == sha256:
+        if sha256_of(file := path.open("rb", 0)) == sha256:
             return file
         file.close()
     return None

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.linalg import svds
 
+from umbel.arrays import Floats
 from umbel.cocoa.losses import LOSSES
 from umbel.cocoa.problem import Problem
 from umbel.cocoa.server import MomentumServer, Server
-from umbel.cocoa.solvers import Examples, Floats, Indices, Task, train_devices
+from umbel.cocoa.solvers import Examples, Indices, Task, train_devices
 from umbel.profiling.machine import usable_cores
 
 _TEAMS = 8  # devices are summed in fixed teams, so that no result depends on the threads

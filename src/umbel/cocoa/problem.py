@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from umbel.arrays import Floats
 from umbel.cocoa.losses import CURVATURE, LOSSES
 from umbel.cocoa.method import Method
-from umbel.cocoa.solvers import Columns, Floats
+from umbel.cocoa.solvers import Columns
 from umbel.errors import InputError
 
 _ILL_CONDITIONED = 5.0

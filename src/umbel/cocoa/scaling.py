@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from umbel.cocoa.solvers import Floats
+from umbel.arrays import Floats
 
 
 class Scaling(NamedTuple):

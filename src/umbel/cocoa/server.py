@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from umbel.cocoa.solvers import Floats
+from umbel.arrays import Floats
 
 _BLOW_UP = 3.0
 _PATIENCE = 4.0

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.arrays import Floats
 from umbel.cocoa.losses import best_alpha, gap_of, loss_of
 from umbel.compiling import vectorised
 
-Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Columns = NDArray[Any] | None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umbel.cocoa.solvers import Floats
+from umbel.arrays import Floats
 from umbel.datasets.dataset import Dataset
 from umbel.errors import InputError
 from umbel.files import suggest

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.arrays import Floats
 from umbel.datasets.cells import is_gap, readings
 from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.datasets.rows import Grid, find_grid
 from umbel.files import suggest
-
-Floats = NDArray[np.float64]
 
 _ID = re.compile(
     r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"

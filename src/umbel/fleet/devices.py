@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from umbel.arrays import Floats
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

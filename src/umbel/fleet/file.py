@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.files import FLEET, File, check_format, read_toml, suggest, user_path
-from umbel.fleet.devices import Floats, Kind
+from umbel.fleet.devices import Kind
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
 from umbel.fleet.matrix import UNITS, Matrix, read_matrix

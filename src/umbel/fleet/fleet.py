@@ -8,8 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
-from umbel.fleet.devices import Devices, Floats, Kind, apportion
+from umbel.fleet.devices import Devices, Kind, apportion
 from umbel.fleet.links import (
     Link,
     Links,

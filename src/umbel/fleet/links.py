@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.fleet.devices import Floats
+from umbel.arrays import Floats
 
 MOST_TABLE_NODES = 3000
 UNREACHABLE_SECONDS = 10.0

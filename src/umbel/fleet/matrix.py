@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.files import MATRIX, read_text
-from umbel.fleet.devices import Floats
 from umbel.fleet.links import MOST_TABLE_NODES
 from umbel.units import format_count, format_seconds
 

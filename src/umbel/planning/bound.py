@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 from umbel.planning.scenario import Scenario
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.optimize import nnls
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 from umbel.planning.evidence import DRAWS, between, ladder, weigh
 from umbel.planning.results import NEAR_BEST, Cohort, Evidence, Pilot
 from umbel.units import format_some

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.planning.channels.blocks import Blocks
-from umbel.planning.channels.fading import Channel, Floats, Leg, Transfer, capacity, power_ratio
+from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, power_ratio
 from umbel.planning.channels.jensen import Jensen
 from umbel.planning.channels.retransmit import Retransmit
 from umbel.planning.percentile import percentile

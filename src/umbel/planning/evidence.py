@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 from umbel.planning.results import NEAR_BEST, Evidence, Pilot
 
 DRAWS = 400

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import log1p, ndtri
 
-from umbel.planning.channels.fading import Floats, Transfer
+from umbel.arrays import Floats
+from umbel.planning.channels.fading import Transfer
 
 SHARE = 0.95
 

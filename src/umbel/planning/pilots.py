@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 from umbel.planning.evidence import DRAWS, between, ladder, weigh
 from umbel.planning.results import Evidence, Pilot, Timing
 

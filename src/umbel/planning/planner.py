@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.planning.bound import worst_case_rounds
-from umbel.planning.channels.fading import Floats, Transfer
+from umbel.planning.channels.fading import Transfer
 from umbel.planning.completion import EqualDevices, slow_run_seconds, timings
 from umbel.planning.pilots import Pilots
 from umbel.planning.results import MOST_TRIED, PHASES, Deadline, Plan, Timing, near_best

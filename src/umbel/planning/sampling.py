@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
-from umbel.planning.channels.fading import Floats, Leg, capacity, power_ratio, rate_at
+from umbel.planning.channels.fading import Leg, capacity, power_ratio, rate_at
 from umbel.planning.channels.retransmit import best_margins
 from umbel.planning.completion import EqualDevices
 from umbel.planning.percentile import SHARE

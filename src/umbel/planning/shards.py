@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 
 Mask = NDArray[np.bool_]
 

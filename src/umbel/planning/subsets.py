@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from umbel.planning.channels.fading import Floats
+from umbel.arrays import Floats
 from umbel.planning.unequal import Members, UnequalDevices
 
 MOST_FOR_EXHAUSTIVE = 10

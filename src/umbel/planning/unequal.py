@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.fleet.devices import apportion
 from umbel.fleet.fleet import Fleet
 from umbel.planning.channels import mixed
-from umbel.planning.channels.fading import Floats, Transfer, capacity, power_ratio
+from umbel.planning.channels.fading import Transfer, capacity, power_ratio
 from umbel.planning.results import Share
 from umbel.planning.scenario import MOST_DEVICES, Scenario
 from umbel.planning.shards import best_shares

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from umbel.runs.disk import PARTIAL_SUFFIX, write_whole
+from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 
 _SUFFIX = ".blob"
 
@@ -22,11 +22,25 @@ class Document(NamedTuple):
         head = {"sizes": [len(part) for part in self.parts], "tree": self.tree}
         return [json.dumps(head, separators=(",", ":")).encode() + b"\n", *self.parts]
 
+    def write(self, path: Path) -> int:
+        """Write a file that is only on its way, and so is not synced. Returns its size."""
+        with writing(path), path.open("wb") as file:
+            file.writelines(self.serialise())
+            return file.tell()
+
     @classmethod
     def read(cls, file: BinaryIO, most_json_bytes: int = -1) -> Self:
         """Read what `serialise` gave."""
         head = json.loads(file.readline(most_json_bytes))
         return cls(head["tree"], [file.read(size) for size in head["sizes"]])
+
+
+def sha256_of(file: BinaryIO) -> str:
+    """The hash of all of an open file, which is left at its start."""
+    file.seek(0)
+    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    file.seek(0)
+    return digest.hexdigest()
 
 
 class Blobs:
@@ -60,7 +74,7 @@ class Blobs:
         """Whether a blob is there, with the bytes that its name promises."""
         try:
             with self.path(name).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest() == name
+                return sha256_of(file) == name
         except FileNotFoundError:
             return False
 

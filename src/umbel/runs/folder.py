@@ -1,6 +1,5 @@
 """The folder that keeps one run. docs/run-folder.md describes the format."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -15,6 +14,7 @@ from typing import Any, Self
 
 from umbel.errors import InputError
 from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.runs.blobs import sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 from umbel.runs.lines import read_lines, whole_lines
 
@@ -163,7 +163,7 @@ class RunFolder:
     def weights_sha256(self) -> str | None:
         """The hash of the final weights, if there are any."""
         with suppress(OSError), self.weights_path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return sha256_of(file)
         return None
 
     def events(self) -> Iterator[dict[str, Any]]:

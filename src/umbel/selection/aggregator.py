@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umbel.selection.history import Clients, Floats
+from umbel.arrays import Floats
+from umbel.selection.history import Clients
 
 PATIENCE = 2
 """How many looks in a row must find the aggregator slow."""

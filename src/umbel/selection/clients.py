@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.selection.history import Clients, Floats, History
+from umbel.arrays import Floats
+from umbel.selection.history import Clients, History
 
 # A cycle is the number of rounds in which every client could have had one turn.
 PATIENCE_CYCLES = 3

@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from umbel.arrays import Floats as Floats
+
 Clients = NDArray[np.intp]
 
 _LATENCY_GAIN = 0.5  # the weight of a new figure against all earlier ones

@@ -10,13 +10,14 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from umbel.arrays import Floats
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.client import Fault, NodeState
 from umbel.flower.identity import client_of
 from umbel.flower.replies import size_of, sizes_of
 from umbel.rounds.network import Arrival, Network
-from umbel.selection.history import Clients, Floats, History
+from umbel.selection.history import Clients, History
 from umbel.selection.stragglers import Cutoff
 from umbel.simulation.calibration import Calibration
 from umbel.workers.states import NodeStates

@@ -13,7 +13,6 @@ from pathlib import Path
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup
-from umbel.cluster.app.worker import write_message
 from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order
 from umbel.errors import DiskError
 from umbel.flower import spill, wire
@@ -119,7 +118,7 @@ class Courier:
         files = {}
         for key, content in {id(m.content): m.content for m in messages}.items():
             path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
-            files[key] = path, write_message(path, wire.encode(content))
+            files[key] = path, wire.encode(content).write(path)
         number, turns = self._tracker.sent(sendings)
         cutoff = getattr(self.watched, "cutoff", None)
         batch = Batch(math.inf if timeout is None else timeout, cutoff or Cutoff())

@@ -9,6 +9,7 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from umbel.arrays import Floats
 from umbel.cluster.app.courier import Courier
 from umbel.cluster.app.notes import Move, Scene, Waiting
 from umbel.flower.grid import UmbelGrid
@@ -16,7 +17,7 @@ from umbel.flower.identity import describe_run, node_of
 from umbel.flower.project import Project
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.history import Clients, Floats, History
+from umbel.selection.history import Clients, History
 from umbel.selection.stragglers import Cutoff
 from umbel.units import format_some
 

@@ -3,7 +3,6 @@
 import math
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 from flwr.app import RecordDict
 
@@ -19,7 +18,6 @@ from umbel.flower.replies import examples_in
 from umbel.flower.seeding import use_system_entropy
 from umbel.profiling.monitor import Monitor
 from umbel.runs.blobs import Document
-from umbel.runs.disk import writing
 from umbel.runs.events import Notice
 from umbel.workers.leaving import put_away
 from umbel.workers.processes import flush_output
@@ -33,13 +31,6 @@ def run(setup: Setup, line: Line) -> None:
         line.send(worker.do(work))
         worker.monitor.tidy()
     put_away()
-
-
-def write_message(path: Path, document: Document) -> int:
-    """Write a file that is only on its way, and give its size."""
-    with writing(path), path.open("wb") as file:
-        file.writelines(document.serialise())
-        return file.tell()
 
 
 class _Worker:
@@ -77,7 +68,7 @@ class _Worker:
         if not isinstance(answer, Answer):
             return _failed(order, answer)
         body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
-        size_bytes = write_message(work.reply, wire.encode(body))
+        size_bytes = wire.encode(body).write(work.reply)
         node = answer.node or NodeState(pack(RecordDict()), config)
         changes = {
             key: value for key, value in node.node_config.items() if config.get(key) != value

@@ -74,6 +74,16 @@ class Transfers:
             raise
         return Received(digest.hexdigest(), time.monotonic() - began)
 
+    async def fetch(
+        self, chunks: AsyncIterator[bytes], size_bytes: int, sha256: str, path: Path, partial: Path
+    ) -> None:
+        """Store a file by way of `partial`, and only if it has this hash."""
+        if (await self.receive(chunks, size_bytes, partial, is_kept=True)).sha256 != sha256:
+            partial.unlink()
+            raise BrokenTransferError("the file was damaged on its way")
+        with writing(path):
+            partial.replace(path)
+
     @contextmanager
     def _moving(self, size_bytes: int) -> Iterator[None]:
         is_large = size_bytes >= _LARGE_BYTES

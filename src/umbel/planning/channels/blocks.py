@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from umbel.planning.channels.fading import Channel, Floats, Leg, Transfer, capacity, outage, rate_at
+from umbel.arrays import Floats
+from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, outage, rate_at
 
 _MOST_EXACT_BLOCKS = 32
 _BINS_A_BLOCK = 40

@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import exp1
 
-Floats = NDArray[np.float64]
+from umbel.arrays import Floats as Floats
 
 _OVERFLOWS = 500.0
 _ASYMPTOTIC_SERIES = [(-1) ** n * math.factorial(n) for n in range(8)]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from umbel.planning.channels.fading import Channel, Floats, Leg, Transfer, capacity, rate_at
+from umbel.arrays import Floats
+from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, rate_at
 
 # The fade of the unluckiest device, as a share of its mean. The deepest stands for all below it.
 _EDGES = np.geomspace(1e-18, 40, 6000)

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.planning.channels import retransmit
-from umbel.planning.channels.fading import Floats, Transfer, capacity, rate_at, snr_for
+from umbel.planning.channels.fading import Transfer, capacity, rate_at, snr_for
 
 _RATES_TRIED = 6
 _TIMES = np.geomspace(1e18, 1e-2, 6000)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from umbel.planning.channels.fading import Channel, Floats, Leg, Transfer, rate_at
+from umbel.arrays import Floats
+from umbel.planning.channels.fading import Channel, Leg, Transfer, rate_at
 
 # E[M] / r can have a minimum for each number of attempts, so it is searched on a grid. The best
 # margin is at most 1, which it reaches for one faint device.
