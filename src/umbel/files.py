@@ -173,9 +173,11 @@ def suggest(word: str, known: Sequence[str], lead: str) -> str:
     return f'did you mean "{close[0]}"?' if close else f"{lead} {format_some(known, 20) or 'none'}"
 
 
-def check_new(file: File, flag: str = "--out") -> None:
-    """Refuse now what `write_new` would refuse after the work is done."""
+def check_new(file: File, flag: str, suffix: str) -> None:
+    """Refuse now what `write_new` would refuse after the work is done, or a reader later."""
     path = user_path(file, flag)
+    if path.suffix.lower() != suffix:
+        raise InputError(f"{flag} is {file}; give a name that ends in {suffix}")
     if os.path.lexists(path):
         raise InputError(f"{file} exists already; give {flag} a new name")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -259,3 +259,20 @@ def test_encoding_readings_on_an_avr_takes_no_ram():
     high, low = (ord(letter) - ord("a") for letter in re.search("=(..)", printed)[1])
     steps = IntegerNetwork.of(plan.network, inputs).inputs.encode(np.full(784, 0.25))
     assert 16 * high + low == steps[700] % 256
+
+
+@pytest.mark.parametrize(
+    ("sizes", "nodes", "cause"),
+    [
+        ([40, 700, 2], 12, r"receives [\d,]+ runs of values, and an AVR can take 4,095"),
+        ([9000, 1], 1, "touches 9,001 neurons, and an AVR can hold 8,190"),
+    ],
+)
+def test_node_that_no_avr_can_hold_says_why_on_export_and_on_build(sizes, nodes, cause):
+    plan = scattered(sizes=sizes, nodes=nodes, packet_bytes=20)
+    remark = export_split(plan.summary(), "firmware").remarks[0]
+    assert re.search(cause, remark)
+    target = remark.split()[0].replace(".c", ".avr.o")
+    built = subprocess.run(["make", "-C", "firmware", target], capture_output=True, text=True)
+    assert built.returncode != 0
+    assert remark in built.stderr.splitlines()[0]

@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from umbel.cli import options
-from umbel.cli.text import printable
+from umbel.cli.text import print_json, print_result, printable
 from umbel.cluster import api
-from umbel.cluster.results import RosterChange
 from umbel.errors import InputError, RunError
-from umbel.files import write_new
-from umbel.runs.folder import to_json
+from umbel.files import check_new, write_new
 from umbel.units import format_some
 
 _Directory = Annotated[Path, Argument(metavar="DIR", hidden=True)]
@@ -69,7 +66,7 @@ def init_command(
         etcd_key=etcd_key,
     )
     if as_json:
-        print(to_json({"nodes": list(map(asdict, nodes))}))
+        print_json({"nodes": nodes})
     else:
         print_new_cluster(directory, nodes, has_own_etcd=ledger == "etcd" and not etcd)
 
@@ -93,7 +90,9 @@ def add_command(
             "warning: with two voters, training stops if either does; add a third", file=sys.stderr
         )
     text = f"Wrote {change.node.folder}, for partition {change.node.partition}."
-    _print(change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json)
+    print_result(
+        change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json
+    )
 
 
 def revoke_command(
@@ -113,7 +112,9 @@ def revoke_command(
             f"{name} is revoked in {directory}, but no voter has heard of that, since none "
             f"answers ({format_some(change.unreached)}); run this again once one is up"
         )
-    _print(change, f"Revoked {name}, and told {format_some(change.told, 7)}.", as_json=as_json)
+    print_result(
+        change, f"Revoked {name}, and told {format_some(change.told, 7)}.", as_json=as_json
+    )
 
 
 def status_command(
@@ -137,8 +138,8 @@ def status_command(
     """
     if watch and (as_json or export):
         raise InputError("--watch has no use with --json or --export; leave out one of them")
-    if export and export.suffix.lower() != ".toml":
-        raise InputError(f"--export is {export}; the name of a fleet file ends in .toml")
+    if export:
+        check_new(export, "--export", ".toml")
     from umbel.cli.cluster_tables import print_status, watch_status
 
     if watch:
@@ -149,7 +150,7 @@ def status_command(
         write_new(export, status.fleet_file(), "--export")
         print(printable(f"Wrote {export}"), file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print(to_json(asdict(status)))
+        print_json(status)
     elif not export:
         print_status(status)
 
@@ -168,8 +169,8 @@ def pull_command(
     """
     weights = api.pull_weights(folder, out, run=run)
     digest = (weights.weights_sha256 or "")[:16]
-    text = printable(f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}")
-    print(to_json(asdict(weights)) if as_json else text)
+    text = f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}"
+    print_result(weights, text, as_json=as_json)
 
 
 def demo_command(
@@ -197,10 +198,13 @@ def _name_and_address(text: str) -> tuple[str, str | None]:
     return name.strip(), address if equals else None
 
 
-def _print(change: RosterChange, text: str, *, as_json: bool) -> None:
-    print(to_json(asdict(change)) if as_json else printable(text))
+HELP = """Set up real devices, and look at their training.
 
-
+\b
+Example:
+  umbel cluster init lab --node pi-1=10.0.0.1:7100 --node laptop
+  umbel cluster status lab/laptop
+"""
 COMMANDS: dict[str, Callable[..., None]] = {
     "init": init_command,
     "add": add_command,

@@ -11,7 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from umbel.cli.fleet_tables import WIDEST, add_row, latency_table, new_table
+from umbel.cli.fleet_tables import latency_table
+from umbel.cli.layout import add_row, new_table, wide_console
 from umbel.cli.tables import numbers_in
 from umbel.cli.text import printable
 from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus
@@ -59,17 +60,17 @@ def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_
     ]
     if sum(node.is_voter for node in nodes) < 3:
         lines.append("note: training only outlives the loss of a voter if there are three or more")
-    _console().print(table, *map(_line, lines), sep="\n")
+    wide_console().print(table, *map(_line, lines), sep="\n")
 
 
 def print_status(status: ClusterStatus) -> None:
     """Print it once."""
-    _console().print(Group(*_parts(status)))
+    wide_console().print(Group(*_parts(status)))
 
 
 def watch_status(look: Callable[[], ClusterStatus]) -> None:
     """Redraw it on a terminal. Anywhere else, print it anew for each round or change of role."""
-    console, shown = Console(highlight=False) if Console().is_interactive else _console(), None
+    console, shown = Console(highlight=False) if Console().is_interactive else wide_console(), None
     with Live(console=console, auto_refresh=False, vertical_overflow="ellipsis") as live:
         while True:
             status = look()
@@ -85,9 +86,9 @@ def watch_status(look: Callable[[], ClusterStatus]) -> None:
 def print_story(item: str | ClusterStatus) -> None:
     """Print a line of the demo, or a status in it."""
     if isinstance(item, str):
-        _console().print(_line(item, "" if "  round " in item else "bold"))
+        wide_console().print(_line(item, "" if "  round " in item else "bold"))
     else:
-        _console().print(Group("", *_parts(item), ""))
+        wide_console().print(Group("", *_parts(item), ""))
 
 
 def _parts(status: ClusterStatus) -> Iterator[RenderableType]:
@@ -133,13 +134,9 @@ def _uncrushed(part: RenderableType) -> RenderableType:
     """A narrow pane cuts a table off at its right edge, rather than fold every word of it."""
     if not isinstance(part, Table):
         return part
-    with (console := _console()).capture() as capture:
+    with (console := wide_console()).capture() as capture:
         console.print(part)
     return Text.from_ansi(capture.get().rstrip("\n"), no_wrap=True, overflow="ellipsis")
-
-
-def _console() -> Console:
-    return Console(highlight=False, width=WIDEST)
 
 
 def _line(text: str, style: str = "") -> Text:

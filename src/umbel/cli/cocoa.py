@@ -2,7 +2,6 @@
 
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +10,9 @@ from typer import Argument
 from umbel.cli import plan_options as shared
 from umbel.cli.options import Decimal, Drop, Header, Json, Label, SkipBrokenRows
 from umbel.cli.plan_options import Text, given, text_option
-from umbel.cli.text import note
+from umbel.cli.text import note, print_json
 from umbel.errors import RunError
 from umbel.planning.api import train_cocoa
-from umbel.runs.folder import to_json
 from umbel.units import format_count
 
 _PROGRESS_SECONDS = 2.0
@@ -79,7 +77,7 @@ def cocoa_command(
 
     training = train_cocoa(**flags, on_round=show_round, on_remark=note)
     if as_json:
-        print(to_json(asdict(training)))
+        print_json(training)
     else:
         from umbel.cli.plan_tables import print_training  # Rich is slow to import
 

@@ -1,28 +1,24 @@
 """`umbel fleet`."""
 
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from umbel.cli.text import note, printable
+from umbel.cli.options import Json
+from umbel.cli.options import UnitOption as UnitOption
+from umbel.cli.text import note, print_json, printable
 from umbel.errors import InputError
-from umbel.files import suggest, write_new
+from umbel.files import check_new, suggest, user_path, write_new
 from umbel.fleet.api import describe_fleet, fleet_presets, import_pings
-from umbel.runs.folder import to_json
-
-UnitOption = Annotated[
-    str | None,
-    Option(metavar="ms|s", help="The unit of a latency matrix.  [default: inferred]"),
-]
 
 
 def show_command(
     file: Annotated[Path, Argument(hidden=True)],
     unit: UnitOption = None,
     at: Annotated[str, Option(metavar="TIME", help="The simulated time to look at.")] = "0s",
-    as_json: Annotated[bool, Option("--json", help="Print it as one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show a fleet's devices, its latencies and its best aggregator.
 
@@ -35,7 +31,7 @@ def show_command(
     summary = describe_fleet(file, unit=unit, at=at)
     note(*summary.remarks)
     if as_json:
-        print(to_json(asdict(summary)))
+        print_json(summary)
     else:
         from umbel.cli.fleet_tables import print_fleet  # Rich is slow to import
 
@@ -62,10 +58,12 @@ def import_command(
       umbel fleet import pi-1=pi-1.txt pi-2=pi-2.txt \\
           --name 10.0.0.1=pi-1 --name 10.0.0.2=pi-2 --out fleet.toml
     """
-    if out and out.suffix.lower() != ".toml":
-        raise InputError(f"--out is {out}; the name of a fleet file ends in .toml")
+    if out:
+        check_new(out, "--out", ".toml")
     sources = [
-        ("here", item) if "=" not in item or Path(item).exists() else _pair(item, "NODE=FILE")
+        ("here", item)
+        if "=" not in item or user_path(item, "a capture").exists()
+        else _pair(item, "NODE=FILE")
         for item in captures
     ]
     text = import_pings(sources, names=dict(_pair(item, "ADDRESS=NODE") for item in name or ()))
@@ -102,3 +100,17 @@ def _pair(text: str, form: str) -> tuple[str, str]:
     if not (left.strip() and right.strip()):
         raise InputError(f'cannot read "{text}"; write {form}')
     return left, right
+
+
+HELP = """Look at simulated devices, and make fleet files.
+
+\b
+Example:
+  umbel fleet presets phones > fleet.toml
+  umbel fleet show fleet.toml
+"""
+COMMANDS: dict[str, Callable[..., None]] = {
+    "show": show_command,
+    "import": import_command,
+    "presets": presets_command,
+}

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from umbel.cli.text import printable
+from umbel.cli.layout import add_row, new_table, show
 from umbel.fleet.api import FleetSummary
 from umbel.units import format_bytes, format_count, format_rate, format_seconds
 
 _Row = Sequence[float | None]
 
-WIDEST = 400
 _MOST_COLUMNS = 8
 _MOST_ROWS = 10
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
@@ -36,21 +33,15 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
 
 def print_fleet(fleet: FleetSummary) -> None:
     """Print its devices, and if one of them aggregates, its latencies."""
-    console = Console(highlight=False, width=WIDEST)  # a folded table is worse than a long line
-    first = fleet.first_aggregator
+    first, devices = fleet.first_aggregator, _device_table(fleet.devices)
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
-    say(console, f"{format_count(len(fleet.nodes), 'node')}; {role}", "bold")
-    if table := _device_table(fleet.devices):
-        console.print()
-        console.print(table)
-    if fleet.first_aggregator is None or fleet.latency_ms is None:
-        return
-    console.print()
-    console.print(latency_table(fleet.nodes, fleet.latency_ms, fleet.mean_latency_ms))
-    console.print()
-    if gaps := sum(row.count(None) for row in fleet.latency_ms):
-        say(console, f"{format_count(gaps, 'link')} not measured, or down")
-    say(console, f"Best aggregator: {fleet.best_aggregator}")
+    parts: list[Table | str] = [devices] if devices else []
+    if first is not None and fleet.latency_ms is not None:
+        gaps = sum(row.count(None) for row in fleet.latency_ms)
+        lack = f"{format_count(gaps, 'link')} not measured, or down\n" if gaps else ""
+        parts.append(latency_table(fleet.nodes, fleet.latency_ms, fleet.mean_latency_ms))
+        parts.append(f"{lack}Best aggregator: {fleet.best_aggregator}")
+    show(f"{format_count(len(fleet.nodes), 'node')}; {role}", *parts)
 
 
 def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
@@ -87,24 +78,6 @@ def _ranking(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
         elif place == _MOST_ROWS // 2:
             table.add_row(f"({len(order) - _MOST_ROWS:,} more)", style="dim")
     return table
-
-
-def new_table(first: str, *rest: str) -> Table:
-    """A table with a name in its first column, and figures in the rest."""
-    table = Table(first, box=None, pad_edge=False, header_style="dim")
-    for heading in rest:
-        table.add_column(Text(printable(heading)), justify="right", overflow="fold")
-    return table
-
-
-def add_row(table: Table, *cells: str) -> None:
-    """Add a row of plain text."""
-    table.add_row(*(Text(printable(cell)) for cell in cells))
-
-
-def say(console: Console, text: str, style: str = "") -> None:
-    """Print plain text, and leave the wrapping to the terminal."""
-    console.print(Text(printable(text), style), soft_wrap=True)
 
 
 def _ms(value: float | None) -> str:

@@ -6,15 +6,14 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, NoReturn, ParamSpec
 
 import typer
 from typer.core import TyperCommand
 
-from umbel.cli import cluster as cluster_commands
-from umbel.cli import split as split_commands
+from umbel.cli import cluster, fleet, split
 from umbel.cli.cocoa import cocoa_command
-from umbel.cli.fleet import import_command, presets_command, show_command
 from umbel.cli.new import new_command
 from umbel.cli.node import node_command
 from umbel.cli.plan import plan_command
@@ -66,6 +65,13 @@ def _resume_command(arguments: list[str], folder: Path) -> str:
     return shlex.join(["umbel", *arguments, *out, *resume])
 
 
+def _add_group(name: str, module: ModuleType) -> None:
+    group = typer.Typer(no_args_is_help=True, help=module.HELP)
+    for word, command in module.COMMANDS.items():
+        group.command(word, cls=_Command)(_with_exit_status(command))
+    app.add_typer(group, name=name)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -93,23 +99,10 @@ app.command("new", cls=_Command)(_with_exit_status(new_command))
 app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
 app.command("plan", cls=_Command)(_with_exit_status(plan_command))
 app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))
-
-fleet = typer.Typer(no_args_is_help=True, help="Look at simulated devices, and make fleet files.")
-fleet.command("show", cls=_Command)(_with_exit_status(show_command))
-fleet.command("import", cls=_Command)(_with_exit_status(import_command))
-fleet.command("presets", cls=_Command)(_with_exit_status(presets_command))
-app.add_typer(fleet, name="fleet")
-
+_add_group("fleet", fleet)
 app.command("node", cls=_Command)(_with_exit_status(node_command))
-cluster = typer.Typer(no_args_is_help=True, help="Set up real devices, and look at their training.")
-for _name, _command in cluster_commands.COMMANDS.items():
-    cluster.command(_name, cls=_Command)(_with_exit_status(_command))
-app.add_typer(cluster, name="cluster")
-
-split = typer.Typer(no_args_is_help=True, help="Split a neural network across tiny nodes.")
-for _name, _command in split_commands.COMMANDS.items():
-    split.command(_name, cls=_Command)(_with_exit_status(_command))
-app.add_typer(split, name="split")
+_add_group("cluster", cluster)
+_add_group("split", split)
 
 
 def main() -> None:

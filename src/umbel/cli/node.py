@@ -1,16 +1,14 @@
 """`umbel node`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from umbel.cli import options
-from umbel.cli.text import printable, short_path
+from umbel.cli.text import print_json, printable, short_path
 from umbel.cluster.api import run_node
 from umbel.errors import InputError
-from umbel.runs.folder import to_json
 from umbel.simulation.result import NO_WEIGHTS
 from umbel.units import format_count
 
@@ -97,7 +95,7 @@ def node_command(
         observer=NodeDisplay(),
     )
     if as_json:
-        print(to_json(asdict(weights)))
+        print_json(weights)
         return
     print(f"The run is complete, after {format_count(weights.round, 'round')}.")
     if weights.path and weights.weights_sha256:

@@ -34,6 +34,10 @@ MoveAbove = Annotated[
         help="Move the aggregator above this mean latency.  [default: --max-latency, or 200ms]",
     ),
 ]
+UnitOption = Annotated[
+    str | None,
+    Option(metavar="ms|s", help="The unit of a latency matrix.  [default: inferred]"),
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show Flower's own log too.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Plot = Annotated[Path | None, Option(metavar="FILE.html", help="Draw it on a new page.")]

@@ -2,23 +2,31 @@
 
 import inspect
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from umbel.cli import plan_options as shared
-from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, RunConfig, SkipBrokenRows
+from umbel.cli.options import (
+    Decimal,
+    Drop,
+    Header,
+    Json,
+    Label,
+    Plot,
+    RunConfig,
+    SkipBrokenRows,
+    UnitOption,
+)
 from umbel.cli.plan_options import Text, given, text_option
-from umbel.cli.text import note, printable, wrote
+from umbel.cli.text import note, print_json, print_result, wrote
 from umbel.errors import InputError
 from umbel.planning.api import plan, sweep_plan
 from umbel.planning.results import AppPlan, Pilot, Plan, Sweep
 from umbel.planning.scenario import flag_of
 from umbel.report.charts import check_page
 from umbel.report.plans import draw_plan, draw_plan_figures
-from umbel.runs.folder import to_json
 from umbel.simulation.planning import plan_app
 from umbel.units import format_count, format_seconds
 
@@ -54,7 +62,7 @@ def plan_command(
         list[str] | None, text_option("NAME=A,B,...", "Plan for each value of a setting.")
     ] = None,
     fleet: Annotated[Text, text_option("FILE", "Choose among a fleet's unequal devices.")] = None,
-    unit: Annotated[Text, text_option("ms|s", "The unit of a latency matrix.")] = None,
+    unit: UnitOption = None,
     data: Annotated[Text, text_option("FILE", "Measure CoCoA's rounds on these examples.")] = None,
     pilot_rounds: Annotated[
         int | None, text_option("N", "For a pilot; more if it stalls.", "50")
@@ -93,7 +101,7 @@ def plan_command(
     from --channel to --max-devices as its keys.
 
     \b
-    Examples:
+    Example:
       umbel plan --snr 20dB --deadline 6min
       umbel plan --data examples.csv --compute-cost 1ms
       umbel plan --app my-app --fleet phones --target 'accuracy>=0.85'
@@ -102,7 +110,7 @@ def plan_command(
     if figures:
         _refuse_others([*flags, *["plot"] * bool(plot)], {"channel"}, "with --figures")
         draw_plan_figures(figures, **flags)
-        print(to_json({"page": figures}) if as_json else printable(f"Wrote {figures}"))
+        print_result({"page": figures}, f"Wrote {figures}", as_json=as_json)
         return
     if plot:
         check_page(plot)
@@ -110,7 +118,7 @@ def plan_command(
     plans = result.plans if isinstance(result, Sweep) else [result]
     note(*dict.fromkeys(remark for each in plans for remark in each.remarks))
     if as_json:
-        print(to_json(asdict(result)))
+        print_json(result)
     else:
         from umbel.cli.plan_tables import print_plan  # Rich is slow to import
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console
 from rich.table import Table
 
-from umbel.cli.fleet_tables import WIDEST, add_row, new_table, say
+from umbel.cli.layout import add_row, new_table, say, wide_console
 from umbel.planning import findings
 from umbel.planning.results import PHASES, AppPlan, Cohort, Plan, Share, Sweep, Timing, Training
 from umbel.units import format_count, format_hertz, format_seconds
@@ -17,7 +16,7 @@ _MOST_LISTED = 20
 
 def print_plan(plan: Plan | Sweep | AppPlan) -> None:
     """Print the advice, and the curve behind it."""
-    console = Console(highlight=False, width=WIDEST)
+    console = wide_console()
     if isinstance(plan, Sweep):
         console.print(_sweep_table(plan))
         if not plan.plans[0].evidence:
@@ -42,7 +41,7 @@ def print_plan(plan: Plan | Sweep | AppPlan) -> None:
 
 def print_training(training: Training) -> None:
     """Print where the training stopped, the weights, and the time on a radio channel."""
-    console, wireless = Console(highlight=False, width=WIDEST), training.wireless
+    console, wireless = wide_console(), training.wireless
     say(
         console,
         f"{'Trained' if training.is_converged else 'Stopped'} after "

@@ -8,14 +8,13 @@ from typer import Argument, Option
 
 from umbel.cli import split_options as options
 from umbel.cli.options import Json, Plot
-from umbel.cli.split_json import print_json
 from umbel.cli.split_options import listed, model_or_sizes, sensors_of
 from umbel.cli.split_use import demo_command, export_command, run_command, semantic_command
-from umbel.cli.text import note, wrote
+from umbel.cli.text import note, print_json, wrote
+from umbel.files import check_new
 from umbel.report import splits
 from umbel.report.charts import check_page
 from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
-from umbel.splitting.checks import check_plan_file
 from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.results import SplitPlan
 
@@ -69,7 +68,8 @@ def plan_command(
       umbel split plan --layers 64,32,10 --nodes 4
       umbel split plan model.onnx --fleet motes --fewest --precision int8 --out plan.json
     """
-    check_plan_file(out)
+    if out:
+        check_new(out, "--out", ".json")
     plan = plan_split(
         model_or_sizes(model, layers),
         nodes=nodes,
@@ -212,6 +212,13 @@ def _print_plan(plan: SplitPlan, *, as_json: bool) -> None:
         print_plan(plan)
 
 
+HELP = """Split a neural network across tiny nodes.
+
+\b
+Example:
+  umbel split plan --layers 64,32,10 --nodes 4 --out plan.json
+  umbel split run plan.json
+"""
 COMMANDS: dict[str, Callable[..., None]] = {
     "plan": plan_command,
     "cost": cost_command,

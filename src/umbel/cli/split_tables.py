@@ -3,10 +3,9 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
 from rich.table import Table
 
-from umbel.cli.fleet_tables import WIDEST, add_row, new_table, say
+from umbel.cli.layout import add_row, new_table, show
 from umbel.splitting.results import (
     FireAlarm,
     Firmware,
@@ -43,7 +42,7 @@ def print_plan(plan: SplitPlan) -> None:
     headings = ["Weights", "Memory", "Rx", "Tx", "Packets in / out", "Bytes in / out"]
     memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
     bound = f"none can cost less than {plan.lower_bound:,}"
-    _show(
+    show(
         f"{'-'.join(map(str, plan.sizes))} on {format_count(len(plan.nodes), 'node')}: "
         f"{plan.layout} layout, {plan.protocol} protocol, {plan.precision}",
         _table(["One inference", *headings, "Flash, B", "RAM, B"], rows),
@@ -63,7 +62,7 @@ def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
         if p.layout == "best"
     ]
     headings = ["Nodes", "Memory", "Flash, B", "RAM, B", "Sink Rx", "Rx + Tx"]
-    _show(
+    show(
         "The worst node in the best layout, and its Rx + Tx in the plain ones",
         _table([*headings, *map(str.capitalize, plain)], rows),
     )
@@ -85,7 +84,7 @@ def print_regular(figures: SplitFigures) -> None:
         ]
         for c, smooth in zip(figures.printed, figures.smooth, strict=True)
     ]
-    _show(
+    show(
         "Section IV as printed; Figs. 3 and 4 drop its ceilings",
         _table(["l", "d", "u", "Rx", "Tx", "Rx + Tx", "Memory", "Fig. 3", "Fig. 4"], rows),
     )
@@ -97,7 +96,7 @@ def print_semantic(result: SemanticSplit) -> None:
         [p.method, p.values_sent, p.weights, _share(p.accuracy), f"{p.deviation:.3g}"]
         for p in (result.whole, *result.points)
     ]
-    _show(
+    show(
         f"On {format_count(result.held_out, 'held-out example')}",
         _table(["Method", "Values sent", "Weights", "Accuracy", "Deviation"], rows),
     )
@@ -115,7 +114,7 @@ def print_run(run: SplitRun) -> None:
     headings = ["Mote", "Rx", "Predicted", "Tx", "Predicted"]
     headings += ["Backward Rx", "Backward Tx"] * trains
     accuracy = "" if run.accuracy is None else f" Accuracy: {run.accuracy:.1%}."
-    _show(
+    show(
         f"{format_count(len(run.outputs), 'example')} on {format_count(len(run.motes), 'mote')}"
         + f", after {format_count(len(run.losses), 'epoch')}" * trains,
         _table([*headings, "Packets", "Sent again", "Control"], rows),
@@ -132,7 +131,7 @@ def print_alarms(alarms: Sequence[FireAlarm]) -> None:
         for sounds in zip(*(alarm.alarms for alarm in alarms), strict=True)
     ]
     losses = alarms[-1].losses
-    _show(
+    show(
         "The fire alarm: two sensors, one brain or two, and an actuator",
         _table(["Packets", *names], packets),
         f"In {len(losses)} iterations the loss fell from {losses[0]:.2g} to {losses[-1]:.2g}.",
@@ -150,7 +149,7 @@ def print_firmware(firmware: Firmware) -> None:
         lines.append(f"On those inputs, scores are within {firmware.largest_error:.3g} of float's.")
     if firmware.agreement is not None:
         lines.append(f"The best output is the same for {firmware.agreement:.1%} of them.")
-    _show(
+    show(
         f"Wrote {plan.precision} firmware to {firmware.folder}",
         _table(["File", "Node", "Flash, B", "RAM, B"], rows),
         "\n".join([*lines, f"Try it with: make -C {shlex.quote(str(firmware.folder))} host"]),
@@ -179,14 +178,3 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         add_row(table, *(cell if isinstance(cell, str) else f"{cell:,}" for cell in row))
     return table
-
-
-def _show(title: str, *parts: Table | str) -> None:
-    console = Console(highlight=False, width=WIDEST)
-    say(console, title, "bold")
-    for part in parts:
-        console.print()
-        if isinstance(part, str):
-            say(console, part)
-        else:
-            console.print(part)

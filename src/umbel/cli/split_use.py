@@ -8,13 +8,12 @@ from typer import Argument, Option
 
 from umbel.cli import split_options as options
 from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, SkipBrokenRows
-from umbel.cli.split_json import print_json
 from umbel.cli.split_options import data_file, listed, sensors_of
-from umbel.cli.text import note, wrote
+from umbel.cli.text import note, print_json, wrote
 from umbel.errors import InputError
+from umbel.files import check_new
 from umbel.report import splits
 from umbel.report.charts import check_page
-from umbel.splitting.checks import check_plan_file
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.runtime.api import run_split, split_demo
 from umbel.splitting.semantic.api import semantic_split
@@ -65,7 +64,8 @@ def semantic_command(
       umbel split semantic digits.onnx --data digits.csv --sensors 2x2 \\
           --method distil --values 8 --out plan.json
     """
-    check_plan_file(out)
+    if out:
+        check_new(out, "--out", ".json")
     if plot:
         check_page(plot)
     setting = {"prune": sparsity, "collapse": ""}.get(method or "", values)
@@ -128,7 +128,8 @@ def run_command(
       umbel split run plan.json --loss 10%
       umbel split run plan.json --data digits.csv --epochs 1 --out trained.json
     """
-    check_plan_file(out)
+    if out:
+        check_new(out, "--out", ".json")
     result = run_split(
         plan,
         data_file(data, label, drop, decimal, header, skip_broken_rows),

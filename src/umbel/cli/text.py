@@ -1,4 +1,4 @@
-"""Text from users and apps, made fit for a terminal."""
+"""Plain lines of output, with text from users and apps made fit for a terminal."""
 
 import re
 import sys
@@ -18,9 +18,24 @@ def note(*remarks: str) -> None:
         print(printable(f"note: {remark}"), file=sys.stderr)
 
 
+def print_json(result: object) -> None:
+    """Print what `--json` asks for."""
+    from umbel.runs.folder import to_json
+
+    print(to_json(result))
+
+
 def wrote(file: Path) -> None:
     """Say so, apart from the result."""
     print(printable(f"Wrote {file}"), file=sys.stderr)
+
+
+def print_result(result: object, text: str, *, as_json: bool) -> None:
+    """For a result that one line tells."""
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(text))
 
 
 def short_path(path: Path) -> str:

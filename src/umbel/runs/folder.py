@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,16 +30,27 @@ _LOCK_SECONDS = 2.0  # the processes of a run that was killed may need a moment 
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Write strict JSON, in which NaN and infinity are null."""
-    return json.dumps(_finite(value), default=str, indent=indent)
+    """Write strict JSON, in which NaN and infinity are null.
+
+    A dataclass is its fields, but for those whose metadata says `json=False`.
+    """
+    return json.dumps(_plain(value), default=str, indent=indent)
 
 
-def _finite(value: object) -> object:
+def _plain(value: Any) -> object:
     if isinstance(value, Mapping):
-        return {str(key): _finite(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if is_dataclass(value):
+        names = (field.name for field in fields(value) if field.metadata.get("json", True))
+        return {name: _plain(getattr(value, name)) for name in names}
+    if hasattr(value, "dtype") and hasattr(value, "tolist"):
+        is_whole = getattr(value.dtype, "kind", None) in ("i", "u")  # a plan has millions of them
+        return value.tolist() if is_whole else _plain(value.tolist())
+    return value
 
 
 @dataclass(frozen=True, slots=True)

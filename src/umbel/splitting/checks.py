@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Any, Literal
 
 from umbel.errors import InputError
-from umbel.files import File, check_new, user_path
 from umbel.splitting.packets import LEAST_PACKET_BYTES, MOST_PACKET_BYTES
 from umbel.units import parse_bytes, parse_choice, whole_number
 
@@ -67,12 +66,3 @@ def packet_bytes_of(size: int | str) -> int:
 def seed_of(seed: int) -> int:
     """A seed that numpy takes."""
     return whole_number(seed, "--seed", 0, 2**31)
-
-
-def check_plan_file(out: File | None) -> None:
-    """Refuse now what saving a plan would refuse after the work is done."""
-    if out is None:
-        return
-    if user_path(out, "--out").suffix.lower() != ".json":
-        raise InputError(f"--out is {out}; the name of a plan ends in .json")
-    check_new(out)

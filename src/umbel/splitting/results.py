@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from umbel.splitting.arrays import Floats, Ints
     from umbel.splitting.plan import Plan
 
+_NOT_IN_JSON = {"json": False}  # a plan has a file of its own
+
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
@@ -65,7 +67,7 @@ class SplitPlan:
     assignment: tuple[Ints, ...] = field(repr=False)
     """For each layer, an (outputs x inputs) matrix of node numbers, with -1 for a pruned weight."""
     remarks: tuple[str, ...]
-    _plan: Plan = field(repr=False)
+    _plan: Plan = field(repr=False, metadata=_NOT_IN_JSON)
 
     def save(self, file: File) -> None:
         """Write it, with the network's weights, to a new JSON file."""
@@ -123,7 +125,7 @@ class SemanticPoint:
     """None unless the examples have classes."""
     deviation: float
     """The root mean square of its outputs' difference from the whole network's."""
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """The sensors, and then the node that merges their values."""
 
 
@@ -169,7 +171,7 @@ class SplitRun:
     passes: int
     motes: tuple[MoteTraffic, ...]
     sink: MoteTraffic
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """With the weights that the motes hold at the end."""
     remarks: tuple[str, ...]
 
@@ -192,7 +194,7 @@ class Firmware:
 
     folder: Path
     files: tuple[str, ...]
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """With flash and RAM for the precision that was exported."""
     agreement: float | None
     """For int8 and two or more outputs: the share of examples with the same best output."""

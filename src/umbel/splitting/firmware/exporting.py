@@ -12,6 +12,8 @@ from umbel.splitting.fitting import refuse_overflow
 from umbel.splitting.plan import Plan
 from umbel.splitting.results import Firmware
 
+_MOST_OBSTACLES = 3
+
 
 def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
     """`samples` set the ranges of an int8 network."""
@@ -25,7 +27,7 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
         largest_error = float(np.abs(exact - rounded).max())
         if exact.shape[1] > 1:
             agreement = float(np.mean(decide(exact) == decide(rounded)))
-    texts = sources(plan, integers)
+    texts, obstacles = sources(plan, integers)
     _write(folder, texts)
     return Firmware(
         folder=folder,
@@ -33,7 +35,7 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
         plan=summary,
         agreement=agreement,
         largest_error=largest_error,
-        remarks=samples.remarks if samples else (),
+        remarks=(*(samples.remarks if samples else ()), *obstacles[:_MOST_OBSTACLES]),
     )
 
 

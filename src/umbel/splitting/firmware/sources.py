@@ -18,11 +18,13 @@ from umbel.splitting.routes import NOBODY
 
 _BANK_BYTES = 32_000  # avr-gcc allows no array of 32 KiB
 _MOST_ROUTES = 65_535
+_MOST_AVR_ROUTES, _MOST_AVR_SLOTS = 4095, 8190  # of 8 and of 4 bytes, in one array each
 _HEADS = {None: 0, "softmax": 1, "log_softmax": 2}
 
 
-def sources(plan: Plan, integers: IntegerNetwork | None) -> dict[str, str]:
-    """Every file of the firmware, by name."""
+def sources(plan: Plan, integers: IntegerNetwork | None) -> tuple[dict[str, str], list[str]]:
+    """Every file of the firmware by name, and why any of them cannot be built for an AVR."""
+    obstacles = []
     made = {
         file.name: file.read_text(encoding="utf-8")
         for file in sorted((files(__package__) / "c").iterdir(), key=lambda file: file.name)
@@ -41,8 +43,25 @@ def sources(plan: Plan, integers: IntegerNetwork | None) -> dict[str, str]:
         kept = [np.flatnonzero(each[node]) for each in slots]
         own_roles = np.concatenate([f[node, k] for f, k in zip(flags, kept, strict=True)])
         made[name] = "\n".join(_node(plan, integers, node, kept, own_roles, its_routes))
+        if obstacle := _too_much_for_avr(len(its_routes), len(own_roles)):
+            obstacles.append(f"{name} {obstacle}")
+            made[name] = f'#ifdef __AVR__\n#error "{obstacles[-1]}"\n#endif\n{made[name]}'
     made["umbel_plan.h"] = _plan_header(plan, list(made.values()))
-    return made
+    return made, obstacles
+
+
+def _too_much_for_avr(route_count: int, slot_count: int) -> str | None:
+    if route_count > _MOST_AVR_ROUTES:
+        return (
+            f"receives {route_count:,} runs of values, and an AVR can take {_MOST_AVR_ROUTES:,}; "
+            "plan it with a larger --packet-size, or with --protocol owner"
+        )
+    if slot_count > _MOST_AVR_SLOTS:
+        return (
+            f"touches {slot_count:,} neurons, and an AVR can hold {_MOST_AVR_SLOTS:,}; "
+            "plan it on more nodes"
+        )
+    return None
 
 
 def _plan_header(plan: Plan, other_files: list[str]) -> str:
