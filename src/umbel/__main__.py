@@ -1,5 +1,18 @@
-"""`python -m umbel` is the `umbel` command."""
+"""Where the `umbel` command, and `python -m umbel`, begin."""
 
-from umbel.cli.main import main
+import sys
 
-main()
+
+def main() -> None:
+    """Run the command line. Ctrl-C may come while it is still being imported."""
+    try:
+        from umbel.cli import main as cli
+
+        cli.main()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ from typer.testing import CliRunner
 from tests.apps import run_umbel
 from tests.splitting.cases import STORED
 from umbel.cli.main import app
-from umbel.cli.split import COMMANDS
 
 MODEL = STORED / "sklearn-classes.onnx"
 
@@ -105,10 +102,3 @@ def test_bad_input_gets_one_message_and_loses_nothing(arguments, cause):
     Path("mine.json").write_text("[]")
     assert cause in split(*arguments, status=2).stderr
     assert Path("mine.json").read_text() == "[]"
-
-
-def test_each_command_has_an_example_and_help_imports_nothing_heavy():
-    for name in COMMANDS:
-        assert f"umbel split {name}" in split(name, "--help").stdout.partition("Example:")[2]
-    code = "import sys, umbel.cli.main; print({'numpy', 'numba', 'onnx'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -163,6 +163,13 @@ async def test_only_one_of_two_claims_wins(one, other):
     assert (await books[0].read()).term == winner.term
 
 
+@contract
+async def test_run_in_a_later_format_is_refused(one, other):
+    await one.write({}, Put("runs/run/manifest", b'{"format": 2}'))
+    with pytest.raises(umbel.InputError, match=r"the run in the ledger has format 2.*upgrade"):
+        await Book(other, "run").read()
+
+
 @pytest.mark.parametrize("how", ["its lease has ended", "it has been replaced"])
 def test_former_aggregator_is_fenced(folder, how):
     @contract

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import options
 from umbel.cli.text import print_json, print_result, printable
-from umbel.cluster import api
 from umbel.errors import InputError, RunError
 from umbel.files import check_new, write_new
 from umbel.units import format_some
@@ -52,9 +52,9 @@ def init_command(
       umbel cluster init lab --node pi-1=10.0.0.1:7100 --node pi-2=10.0.0.2:7100 \\
           --node pi-3=10.0.0.3:7100 --node laptop
     """
-    from umbel.cli.cluster_tables import print_new_cluster  # Rich is slow to import
+    from umbel.cli.cluster_tables import print_new_cluster
 
-    nodes = api.init_cluster(
+    nodes = umbel.init_cluster(
         directory,
         map(_name_and_address, node),
         ledger=ledger,
@@ -84,7 +84,7 @@ def add_command(
       umbel cluster add lab --node phone
       umbel cluster add lab --node pi-4=10.0.0.4:7100 --voter
     """
-    change = api.add_node(directory, *_name_and_address(node), voter=voter)
+    change = umbel.add_node(directory, *_name_and_address(node), voter=voter)
     if voter and len(change.told + change.unreached) == 1:
         print(
             "warning: with two voters, training stops if either does; add a third", file=sys.stderr
@@ -106,7 +106,7 @@ def revoke_command(
     Example:
       umbel cluster revoke lab phone
     """
-    change = api.revoke_node(directory, name)
+    change = umbel.revoke_node(directory, name)
     if not change.told:
         raise RunError(
             f"{name} is revoked in {directory}, but no voter has heard of that, since none "
@@ -143,9 +143,9 @@ def status_command(
     from umbel.cli.cluster_tables import print_status, watch_status
 
     if watch:
-        watch_status(lambda: api.cluster_status(folder, run=run))
+        watch_status(lambda: umbel.cluster_status(folder, run=run))
         return
-    status = api.cluster_status(folder, run=run)
+    status = umbel.cluster_status(folder, run=run)
     if export:
         write_new(export, status.fleet_file(), "--export")
         print(printable(f"Wrote {export}"), file=sys.stderr if as_json else sys.stdout)
@@ -167,7 +167,7 @@ def pull_command(
     Example:
       umbel cluster pull lab/pi-1 --out model.safetensors
     """
-    weights = api.pull_weights(folder, out, run=run)
+    weights = umbel.pull_weights(folder, out, run=run)
     digest = (weights.weights_sha256 or "")[:16]
     text = f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}"
     print_result(weights, text, as_json=as_json)
@@ -188,7 +188,7 @@ def demo_command(
     """
     from umbel.cli.cluster_tables import print_story
 
-    api.cluster_demo(ledger=ledger, show=print_story)
+    umbel.cluster_demo(ledger=ledger, show=print_story)
 
 
 def _name_and_address(text: str) -> tuple[str, str | None]:

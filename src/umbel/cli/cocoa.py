@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Argument
 
+import umbel
 from umbel.cli import plan_options as shared
 from umbel.cli.options import Decimal, Drop, Header, Json, Label, SkipBrokenRows
 from umbel.cli.plan_options import Text, given, text_option
 from umbel.cli.text import note, print_json
 from umbel.errors import RunError
-from umbel.planning.api import train_cocoa
 from umbel.units import format_count
 
 _PROGRESS_SECONDS = 2.0
@@ -75,11 +75,11 @@ def cocoa_command(
             print(f"round {rounds:,}: objective {objective:.8g}, gap {gap:.2g}", file=sys.stderr)
             shown = time.monotonic()
 
-    training = train_cocoa(**flags, on_round=show_round, on_remark=note)
+    training = umbel.train_cocoa(**flags, on_round=show_round, on_remark=note)
     if as_json:
         print_json(training)
     else:
-        from umbel.cli.plan_tables import print_training  # Rich is slow to import
+        from umbel.cli.plan_tables import print_training
 
         print_training(training)
     if not training.is_converged:

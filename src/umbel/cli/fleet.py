@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli.options import Json
 from umbel.cli.options import UnitOption as UnitOption
 from umbel.cli.text import note, print_json, printable
 from umbel.errors import InputError
 from umbel.files import check_new, suggest, user_path, write_new
-from umbel.fleet.api import describe_fleet, fleet_presets, import_pings
 
 
 def show_command(
@@ -28,12 +28,12 @@ def show_command(
     Example:
       umbel fleet show four-pis
     """
-    summary = describe_fleet(file, unit=unit, at=at)
+    summary = umbel.describe_fleet(file, unit=unit, at=at)
     note(*summary.remarks)
     if as_json:
         print_json(summary)
     else:
-        from umbel.cli.fleet_tables import print_fleet  # Rich is slow to import
+        from umbel.cli.fleet_tables import print_fleet
 
         print_fleet(summary)
 
@@ -66,7 +66,9 @@ def import_command(
         else _pair(item, "NODE=FILE")
         for item in captures
     ]
-    text = import_pings(sources, names=dict(_pair(item, "ADDRESS=NODE") for item in name or ()))
+    text = umbel.import_pings(
+        sources, names=dict(_pair(item, "ADDRESS=NODE") for item in name or ())
+    )
     if out:
         write_new(out, text)
         print(printable(f"Wrote {out}"))
@@ -83,7 +85,7 @@ def presets_command(
     Example:
       umbel fleet presets phones > fleet.toml
     """
-    presets = fleet_presets()
+    presets = umbel.fleet_presets()
     if name is None:
         for key, text in presets.items():
             print(f"{key:<10}{text.splitlines()[0].removeprefix('# ')}")

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+import umbel
 from umbel.cli.text import printable
-from umbel.scaffold.writer import new
 
 
 def new_command(
@@ -25,7 +25,7 @@ def new_command(
     Example:
       umbel new my-app --template pytorch
     """
-    new(directory, template)
+    umbel.new(directory, template)
     print(printable(f"Wrote a Flower app to {directory}. To run it:\n"))
     if template == "pytorch" and not importlib.util.find_spec("torch"):
         print("  pip install torch")

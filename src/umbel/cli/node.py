@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import options
 from umbel.cli.text import print_json, printable, short_path
-from umbel.cluster.api import run_node
 from umbel.errors import InputError
 from umbel.simulation.result import NO_WEIGHTS
 from umbel.units import format_count
@@ -68,11 +68,11 @@ def node_command(
     Example:
       umbel node pi-1 --app my-app --node-config 'data="/mnt/sensors"'
     """
-    from umbel.cli.node_display import NodeDisplay  # Rich is slow to import
+    from umbel.cli.node_display import NodeDisplay
 
     if no_seed and seed:
         raise InputError("--seed has no use with --no-seed; leave out one of them")
-    weights = run_node(
+    weights = umbel.run_node(
         folder,
         app,
         run_config=run_config,

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import plan_options as shared
 from umbel.cli.options import (
     Decimal,
@@ -22,12 +23,8 @@ from umbel.cli.options import (
 from umbel.cli.plan_options import Text, given, text_option
 from umbel.cli.text import note, print_json, print_result, wrote
 from umbel.errors import InputError
-from umbel.planning.api import plan, sweep_plan
-from umbel.planning.results import AppPlan, Pilot, Plan, Sweep
 from umbel.planning.scenario import flag_of
 from umbel.report.charts import check_page
-from umbel.report.plans import draw_plan, draw_plan_figures
-from umbel.simulation.planning import plan_app
 from umbel.units import format_count, format_seconds
 
 _FOR_APPS = ("target", "clients", "repeats", "run_config", "select", "example_time")
@@ -109,45 +106,47 @@ def plan_command(
     flags = given(locals(), "plot", "figures", "as_json")
     if figures:
         _refuse_others([*flags, *["plot"] * bool(plot)], {"channel"}, "with --figures")
-        draw_plan_figures(figures, **flags)
+        umbel.draw_plan_figures(figures, **flags)
         print_result({"page": figures}, f"Wrote {figures}", as_json=as_json)
         return
     if plot:
         check_page(plot)
     result = _plan_app(flags) if app is not None else _plan_or_sweep(flags)
-    plans = result.plans if isinstance(result, Sweep) else [result]
+    plans = result.plans if isinstance(result, umbel.Sweep) else [result]
     note(*dict.fromkeys(remark for each in plans for remark in each.remarks))
     if as_json:
         print_json(result)
     else:
-        from umbel.cli.plan_tables import print_plan  # Rich is slow to import
+        from umbel.cli.plan_tables import print_plan
 
         print_plan(result)
     if plot:
-        draw_plan(result, plot)
+        umbel.draw_plan(result, plot)
         wrote(plot)
 
 
-def _plan_or_sweep(flags: dict[str, Any]) -> Plan | Sweep:
+def _plan_or_sweep(flags: dict[str, Any]) -> "umbel.Plan | umbel.Sweep":
     _refuse_others(list(flags), set(flags) - set(_FOR_APPS), "without --app")
     if "sweep" not in flags:
-        return plan(**flags)
+        return umbel.plan(**flags)
     sweep, *more = flags.pop("sweep")
     if more:
         raise InputError("--sweep is given twice; sweep one setting at a time")
     setting, _, values = sweep.partition("=")
-    return sweep_plan(setting, [value for value in values.split(",") if value.strip()], **flags)
+    return umbel.sweep_plan(
+        setting, [value for value in values.split(",") if value.strip()], **flags
+    )
 
 
-def _plan_app(flags: dict[str, Any]) -> AppPlan:
-    _refuse_others(list(flags), set(inspect.signature(plan_app).parameters), "with --app")
+def _plan_app(flags: dict[str, Any]) -> "umbel.AppPlan":
+    _refuse_others(list(flags), set(inspect.signature(umbel.plan_app).parameters), "with --app")
     for name, example in (("fleet", "phones"), ("target", "'accuracy>=0.9'")):
         if name not in flags:
             raise InputError(f"--app needs --{name}, as in --{name} {example}")
-    return plan_app(**flags, on_pilot=_show_pilot)
+    return umbel.plan_app(**flags, on_pilot=_show_pilot)
 
 
-def _show_pilot(pilot: Pilot) -> None:
+def _show_pilot(pilot: "umbel.Pilot") -> None:
     print(
         f"pilot with {format_count(pilot.devices, 'client')} a round: "
         f"{'reached' if pilot.is_finished else 'short of'} the target after "

@@ -6,17 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import split_options as options
 from umbel.cli.options import Json, Plot
 from umbel.cli.split_options import listed, model_or_sizes, sensors_of
 from umbel.cli.split_use import demo_command, export_command, run_command, semantic_command
 from umbel.cli.text import note, print_json, wrote
 from umbel.files import check_new
-from umbel.report import splits
 from umbel.report.charts import check_page
-from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
 from umbel.splitting.packets import MICA2_PACKET_BYTES
-from umbel.splitting.results import SplitPlan
 
 
 def plan_command(
@@ -70,7 +68,7 @@ def plan_command(
     """
     if out:
         check_new(out, "--out", ".json")
-    plan = plan_split(
+    plan = umbel.plan_split(
         model_or_sizes(model, layers),
         nodes=nodes,
         fleet=fleet,
@@ -119,7 +117,7 @@ def cost_command(
     Example:
       umbel split cost plan.json --protocol owner
     """
-    plan = cost_split(
+    plan = umbel.cost_split(
         file,
         nodes=nodes,
         protocol=protocol,
@@ -152,7 +150,7 @@ def tradeoff_command(
     """
     if plot:
         check_page(plot)
-    points = split_tradeoff(
+    points = umbel.split_tradeoff(
         model_or_sizes(model, layers),
         nodes=listed(nodes, int, "--nodes", "2,4,8"),
         protocol=protocol,
@@ -168,6 +166,8 @@ def tradeoff_command(
 
         print_tradeoff(points)
     if plot:
+        from umbel.report import splits
+
         splits.write_tradeoff(plot, points)
         wrote(plot)
 
@@ -190,7 +190,7 @@ def figures_command(
     """
     if plot:
         check_page(plot)
-    figures = split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
+    figures = umbel.split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
     if as_json:
         print_json(figures)
     else:
@@ -198,16 +198,18 @@ def figures_command(
 
         print_regular(figures)
     if plot:
+        from umbel.report import splits
+
         splits.write_figures(plot, figures)
         wrote(plot)
 
 
-def _print_plan(plan: SplitPlan, *, as_json: bool) -> None:
+def _print_plan(plan: "umbel.SplitPlan", *, as_json: bool) -> None:
     note(*plan.remarks)
     if as_json:
         print_json(plan)
     else:
-        from umbel.cli.split_tables import print_plan  # Rich is slow to import
+        from umbel.cli.split_tables import print_plan
 
         print_plan(plan)
 

@@ -6,8 +6,8 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
+import umbel
 from umbel.errors import InputError
-from umbel.splitting.results import DataFile
 
 _Number = TypeVar("_Number")
 
@@ -82,10 +82,10 @@ def data_file(
     decimal: str | None,
     header: bool | None,
     skip: bool | None,
-) -> DataFile | None:
+) -> "umbel.DataFile | None":
     """The file, if there is one, with the flags that say how to read it."""
     if path is not None:
-        return DataFile(
+        return umbel.DataFile(
             path,
             label=label,
             drop=drop or (),

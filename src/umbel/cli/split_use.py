@@ -6,17 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import split_options as options
 from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, SkipBrokenRows
 from umbel.cli.split_options import data_file, listed, sensors_of
 from umbel.cli.text import note, print_json, wrote
 from umbel.errors import InputError
 from umbel.files import check_new
-from umbel.report import splits
 from umbel.report.charts import check_page
-from umbel.splitting.firmware.api import export_split
-from umbel.splitting.runtime.api import run_split, split_demo
-from umbel.splitting.semantic.api import semantic_split
 
 
 def semantic_command(
@@ -72,7 +69,7 @@ def semantic_command(
     if out and (method is None or setting is None or "," in setting):
         raise InputError("--out saves one plan; give --method, and one of --values or --sparsity")
     reading = label, drop, decimal, header, skip_broken_rows
-    result = semantic_split(
+    result = umbel.semantic_split(
         model,
         data_file(data, *reading),
         sensors=sensors_of(sensors or []),
@@ -96,6 +93,8 @@ def semantic_command(
         result.points[0].plan.save(out)
         wrote(out)
     if plot:
+        from umbel.report import splits
+
         splits.write_semantic(plot, result)
         wrote(plot)
 
@@ -130,7 +129,7 @@ def run_command(
     """
     if out:
         check_new(out, "--out", ".json")
-    result = run_split(
+    result = umbel.run_split(
         plan,
         data_file(data, label, drop, decimal, header, skip_broken_rows),
         examples=examples,
@@ -176,7 +175,7 @@ def export_command(
       umbel split export plan.json --precision int8 --data digits.csv --out firmware
       make -C firmware host avr
     """
-    firmware = export_split(
+    firmware = umbel.export_split(
         plan,
         out,
         precision=precision,
@@ -206,7 +205,7 @@ def demo_command(
     Example:
       umbel split demo
     """
-    alarms = split_demo(radio=radio, loss=loss)
+    alarms = umbel.split_demo(radio=radio, loss=loss)
     if as_json:
         print_json({alarm.layout: alarm for alarm in alarms})
     else:

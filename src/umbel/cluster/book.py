@@ -39,8 +39,8 @@ class Page:
     def __init__(self, snapshot: Snapshot, run: str) -> None:
         self._snapshot = snapshot
         self._prefix = f"runs/{run}/"
+        self.manifest = self._record("manifest", Manifest)  # first, since it gives the format
         self.term = self._record("term", Term)
-        self.manifest = self._record("manifest", Manifest)
         self.commit = self._record("commit", Commit)
         self.ending = self._record("ending", Ending)
         self.table = self._record("table", Table)
@@ -67,7 +67,7 @@ class Page:
 
 @lru_cache(16)  # most revisions change one record
 def _parse(kind: Any, value: bytes) -> Any:
-    if kind is Manifest:  # it is written with each term, and speaks for all of the run's records
+    if kind is Manifest:
         check_format(json.loads(value).get("format"), FORMAT_VERSION, "the run in the ledger")
     return kind.model_validate_json(value)
 

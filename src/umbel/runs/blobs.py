@@ -1,10 +1,11 @@
 """Documents in files that are named by their SHA-256."""
 
 import hashlib
+import io
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self, cast
 
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 
@@ -38,7 +39,7 @@ class Document(NamedTuple):
 def sha256_of(file: BinaryIO) -> str:
     """The hash of all of an open file, which is left at its start."""
     file.seek(0)
-    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    digest = hashlib.file_digest(cast(io.BufferedIOBase, file), "sha256")
     file.seek(0)
     return digest.hexdigest()
 

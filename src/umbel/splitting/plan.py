@@ -17,7 +17,7 @@ from umbel.files import (
     File,
     check_format,
     parse_json,
-    read_text,
+    read_bytes,
     suggest,
     user_path,
     write_new,
@@ -171,7 +171,7 @@ def open_plan(plan: SplitPlan | File) -> Plan:
 def read_json(file: Path) -> Any:
     """Read a plan or an assignment."""
     try:
-        return parse_json(read_text(file, PLAN))
+        return parse_json(read_bytes(file, PLAN))
     except ValueError as error:
         raise InputError(
             f"{file} is not JSON ({error}); umbel split plan --out writes a plan"

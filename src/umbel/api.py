@@ -1,0 +1,126 @@
+"""The names that `umbel` offers. docs/api.md lists them."""
+
+from umbel.cluster.api import (
+    add_node,
+    cluster_demo,
+    cluster_status,
+    init_cluster,
+    pull_weights,
+    revoke_node,
+    run_node,
+)
+from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus, RosterChange, Weights
+from umbel.errors import InputError, RunError, UmbelError
+from umbel.fleet.api import FleetSummary, describe_fleet, fleet_presets, import_pings
+from umbel.planning.api import plan, sweep_plan, train_cocoa
+from umbel.planning.results import (
+    AppPlan,
+    Cohort,
+    Deadline,
+    Evidence,
+    MonteCarlo,
+    Pilot,
+    Plan,
+    Share,
+    Sweep,
+    Timing,
+    Training,
+)
+from umbel.planning.scenario import Scenario
+from umbel.report.plans import draw_plan, draw_plan_figures
+from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
+from umbel.runs.observer import Observer
+from umbel.scaffold.writer import new
+from umbel.selection.score import Candidate
+from umbel.simulation.api import simulate
+from umbel.simulation.planning import plan_app
+from umbel.simulation.result import Simulation
+from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
+from umbel.splitting.firmware.api import export_split
+from umbel.splitting.results import (
+    DataFile,
+    FireAlarm,
+    Firmware,
+    MoteTraffic,
+    NodeCost,
+    RegularCost,
+    SemanticPoint,
+    SemanticSplit,
+    SplitFigures,
+    SplitPlan,
+    SplitRun,
+    TradeoffPoint,
+)
+from umbel.splitting.runtime.api import run_split, split_demo
+from umbel.splitting.semantic.api import semantic_split
+
+__all__ = [
+    "AppPlan",
+    "CallSummary",
+    "Candidate",
+    "ClusterNode",
+    "ClusterStatus",
+    "Cohort",
+    "DataFile",
+    "Deadline",
+    "Evidence",
+    "Failure",
+    "FireAlarm",
+    "Firmware",
+    "FleetSummary",
+    "InputError",
+    "MonteCarlo",
+    "MoteTraffic",
+    "NodeCost",
+    "NodeStatus",
+    "Notice",
+    "Observer",
+    "Pilot",
+    "Plan",
+    "Progress",
+    "RegularCost",
+    "RosterChange",
+    "Round",
+    "RunError",
+    "Scenario",
+    "SemanticPoint",
+    "SemanticSplit",
+    "Share",
+    "Simulation",
+    "SplitFigures",
+    "SplitPlan",
+    "SplitRun",
+    "Start",
+    "Sweep",
+    "Timing",
+    "TradeoffPoint",
+    "Training",
+    "UmbelError",
+    "Weights",
+    "add_node",
+    "cluster_demo",
+    "cluster_status",
+    "cost_split",
+    "describe_fleet",
+    "draw_plan",
+    "draw_plan_figures",
+    "export_split",
+    "fleet_presets",
+    "import_pings",
+    "init_cluster",
+    "new",
+    "plan",
+    "plan_app",
+    "plan_split",
+    "pull_weights",
+    "revoke_node",
+    "run_node",
+    "run_split",
+    "semantic_split",
+    "simulate",
+    "split_demo",
+    "split_figures",
+    "split_tradeoff",
+    "sweep_plan",
+    "train_cocoa",
+]
