@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,12 +121,21 @@ def parse_toml(text: str) -> dict[str, Any]:
         document = tomllib.loads(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    except tomllib.TOMLDecodeError:
-        raise
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{error}{_lookalike(text, str(error))}") from None
     except ValueError:
         raise ValueError(_TOO_LONG) from None
     check_tree(document)
     return document
+
+
+def _lookalike(text: str, complaint: str) -> str:
+    """Name what a word processor or a web page has put in place of a space, a quote or a minus."""
+    if place := re.search(r"at line (\d+), column (\d+)", complaint):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii() and not found.isalnum():
+            return f"; that is a {unicodedata.name(found, ascii(found)).lower()}, so type it anew"
+    return ""
 
 
 def parse_json(content: bytes | str) -> Any:
@@ -162,9 +172,15 @@ def check_tree(document: object) -> None:
 def check_format(found: object, known: int, owner: object) -> None:
     """Refuse a file in a version of its format that this release does not read."""
     if found != known:
+        fix = "upgrade Umbel" if type(found) is int and found > known else "mend that"
         raise InputError(
-            f"{owner} has format {found!r}, and this Umbel reads format {known}; upgrade Umbel"
+            f"{owner} has format {found!r}, and this Umbel reads format {known}; {fix}"
         )
+
+
+def folded(name: str) -> str:
+    """A name without its case. An accent may be one character with its letter, or follow it."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def suggest(word: str, known: Sequence[str], lead: str) -> str:

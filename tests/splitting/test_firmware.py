@@ -264,7 +264,7 @@ def test_encoding_readings_on_an_avr_takes_no_ram():
 @pytest.mark.parametrize(
     ("sizes", "nodes", "cause"),
     [
-        ([40, 900, 20], 12, r"receives [\d,]+ runs of values, and an AVR can take 4,095"),
+        ([60, 700, 60], 24, r"receives [\d,]+ runs of values, and an AVR can take 4,095"),
         ([9000, 1], 1, "touches 9,001 neurons, and an AVR can hold 8,190"),
     ],
 )

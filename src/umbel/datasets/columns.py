@@ -1,7 +1,6 @@
 """Decides what each column of a table is: a feature, the label, or neither."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from umbel.arrays import Floats
 from umbel.datasets.cells import is_gap, readings
 from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.datasets.rows import Grid, find_grid
-from umbel.files import suggest
+from umbel.files import folded, suggest
 
 _ID = re.compile(
     r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"
@@ -118,7 +117,7 @@ def _is_distinct(values: NDArray[Any]) -> bool:
 
 def _find(wanted: str, names: Sequence[str], flag: str) -> int:
     exact = [index for index, name in enumerate(names) if name == wanted.strip()]
-    loose = [i for i, name in enumerate(names) if _folded(name) == _folded(wanted.strip())]
+    loose = [i for i, name in enumerate(names) if folded(name) == folded(wanted.strip())]
     if len(found := exact or loose) > 1:
         raise ValueError(
             f'{len(found)} columns are named "{wanted}"; give {flag} a column\'s number'
@@ -131,11 +130,6 @@ def _find(wanted: str, names: Sequence[str], flag: str) -> int:
     if any(names):
         hint = suggest(wanted, [name for name in names if name], "it has")
     raise ValueError(f'it has no column "{wanted}" for {flag}; {hint}')
-
-
-def _folded(name: str) -> str:
-    """An accent may be one character with its letter, or follow it."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:

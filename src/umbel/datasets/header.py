@@ -32,6 +32,8 @@ def is_note(cells: list[str], width: int) -> bool:
     filled = [cell for cell in cells if cell]
     if len(cells) != width and cells[0].startswith("#"):
         return True
+    if not "".join(filled).strip("-="):  # a rule, or a row of units where there are none
+        return True
     is_short = 2 * len(filled) <= width and not any(map(is_number, filled))
     is_short &= bool(cells[0]) or len(cells) != width
     return is_short or bool(_COMMENT.match(cells[0])) or cells[0].lower().rstrip(":") in _SUMS

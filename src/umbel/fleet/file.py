@@ -130,7 +130,7 @@ def read_fleet(given: File, unit: str | None = None) -> Fleet:
 
 
 def _from_toml(document: dict[str, Any], file: Path, source: str, unit: str | None) -> Fleet:
-    check_format(whole_number(document.get("format", 1), "format"), FORMAT_VERSION, "it")
+    check_format(document.get("format", 1), FORMAT_VERSION, "it")
     fields = read_keys(document, _FLEET_KEYS, "the fleet")
     fields.pop("format", None)
     kinds = _kinds(fields.pop("device", []))

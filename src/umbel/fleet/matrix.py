@@ -10,7 +10,7 @@ import numpy as np
 
 from umbel.arrays import Floats
 from umbel.errors import InputError
-from umbel.files import MATRIX, read_text
+from umbel.files import MATRIX, folded, read_text
 from umbel.fleet.links import MOST_TABLE_NODES
 from umbel.units import format_count, format_seconds
 
@@ -20,7 +20,10 @@ _SEPARATORS = "\t;|, "
 _GAPS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "-1", "-1.0", "?", "*", "x"}
 _GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null", "inf", "timeout"}
 _NUMBER = re.compile(r"(?P<number>\+?(\d++[.,]?\d*+|[.,]\d++)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}(\s*m?s)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}(\s*m?s)?")
+_GROUPED = re.compile(
+    r"^([1-9]\d{0,2})(?:,(?=\d{3}\.\d)|\.(?=\d{3},\d)|['\u2019\u00a0\u202f](?=\d{3}(?!\d)))"
+)
 _UNIT_WORDS = {
     "ms": re.compile(r"(?<![a-z])(ms|msec|milliseconds)(?![a-z-])"),
     "s": re.compile(r"(?<![a-z])(sec|secs|seconds)(?![a-z-])|[(\[]s[)\]]"),
@@ -92,7 +95,13 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.lower()))
+    return bool(_as_number(cell))
+
+
+def _as_number(cell: str) -> re.Match[str] | None:
+    """A mark between thousands is dropped where it can be nothing else."""
+    text = cell.lower()
+    return _NUMBER.fullmatch(text) or _NUMBER.fullmatch(_GROUPED.sub(r"\1", text))
 
 
 def _holds_numbers(row: _Row) -> bool:
@@ -137,11 +146,16 @@ def _lay_out(rows: list[_Row]) -> _Layout:
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     else:
         labels = None
-    if header and header[-1].lower() in _SUMS:
+    if header and (header[-1].lower() in _SUMS or _ends_in_notes(header, labels, rows)):
         header, rows = header[:-1], [_Row(line, cells[: len(rows)]) for line, cells in rows]
     names = labels or (header if header and len(header) == len(rows) else ())
     words = (cell for row in above + units for cell in row.cells if cell not in names)
     return _Layout(" ".join(words), header, labels, rows)
+
+
+def _ends_in_notes(header: list[str], labels: list[str] | None, rows: list[_Row]) -> bool:
+    is_extra = labels is not None and header[-1] not in labels and set(labels) <= set(header)
+    return is_extra and not any(_is_number(cell) for r in rows for cell in r.cells[len(rows) :])
 
 
 def _is_row_of_units(row: _Row) -> bool:
@@ -171,7 +185,7 @@ def _to_matrix(layout: _Layout, file: Path, unit: str | None, hints: str) -> Mat
         raise ValueError(f"it has {size:,} rows; the most is {MOST_TABLE_NODES:,} nodes")
     rows = _square(layout.rows)
     values = {cell: _value(cell, line) for line, cells in rows for cell in cells}
-    _refuse_doubtful_commas(rows, set(values))
+    _refuse_doubtful_marks(rows, set(values))
     table = np.array([[values[cell] for cell in cells] for _, cells in rows])
     numbers, own_units = table[..., 0], table[..., 1]
     names, columns = _names(layout)
@@ -223,7 +237,7 @@ def _value(cell: str, line: int) -> tuple[float, float]:
     """A cell's number, and its own unit in seconds."""
     if cell.lower() in _GAPS:
         return math.nan, math.nan
-    match = _NUMBER.fullmatch(cell.lower())
+    match = _as_number(cell)
     if not match or (number := float(match["number"].replace(",", "."))) == math.inf:
         raise ValueError(
             f'line {line}: "{cell[:40]}" is not a latency; give a number from 0 up, '
@@ -232,13 +246,15 @@ def _value(cell: str, line: int) -> tuple[float, float]:
     return number, UNITS.get(match["unit"], math.nan)
 
 
-def _refuse_doubtful_commas(rows: list[_Row], distinct: set[str]) -> None:
-    """`1,234` is a decimal only if some other cell has a comma that can be nothing else."""
-    with_comma = {cell for cell in distinct if "," in cell}
-    if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
-        line, cell = next((line, c) for line, cells in rows for c in cells if c in with_comma)
+def _refuse_doubtful_marks(rows: list[_Row], distinct: set[str]) -> None:
+    """`1,234` needs another cell with a decimal comma, and `1.234` needs there to be none."""
+    doubtful = set(filter(_THOUSANDS.fullmatch, distinct))
+    has_commas = any(re.search(r",\d*+(?!\.)", cell) for cell in distinct - doubtful)
+    mark, word = (".", "point") if has_commas else (",", "comma")
+    if refused := {cell for cell in doubtful if mark in cell}:
+        line, cell = next((line, c) for line, cells in rows for c in cells if c in refused)
         raise ValueError(
-            f'line {line}: the comma in "{cell}" could mark thousands or decimals; '
+            f'line {line}: the {word} in "{cell}" could mark thousands or decimals; '
             "write decimals with a point, and thousands with nothing"
         )
 
@@ -254,11 +270,11 @@ def _names(layout: _Layout) -> tuple[tuple[str, ...] | None, list[int]]:
             problem = f'two nodes are named "{name}"' if name else "a node has no name"
             raise ValueError(f"line {layout.rows[index].line}: {problem}")
     columns = list(range(size))
-    known = {name.casefold(): column for column, name in enumerate(header or ())}
-    if labels and any(label.casefold() in known for label in labels):
+    known = {folded(name): column for column, name in enumerate(header or ())}
+    if labels and any(folded(label) in known for label in labels):
         for row, label in zip(layout.rows, labels, strict=True):
-            if label.casefold() not in known:
+            if folded(label) not in known:
                 raise ValueError(f'line {row.line}: "{label}" has a row, but no column')
         exact = {name: column for column, name in enumerate(header or ())}
-        columns = [exact.get(label, known[label.casefold()]) for label in labels]
+        columns = [exact.get(label, known[folded(label)]) for label in labels]
     return (tuple(names) if names else None), columns

@@ -9,7 +9,7 @@ from umbel.errors import InputError
 from umbel.files import PINGS, read_text
 
 _HEADING = re.compile(
-    r"^[ \t]*+(?:PING6?(?:\(.{,200}-->)?|Pinging) ++(?P<target>[^\s(]++)"
+    r"^ ?(?:PING6?(?:\(.{,200}-->)?|Pinging) (?P<target>[^\s(]++)"
     r"(?:(?:\([^\s()]+ | )?[(\[](?P<address>[\w.:%]+)[)\]])?",
     re.MULTILINE,
 )
@@ -36,7 +36,7 @@ class Ping(NamedTuple):
 
 def read_pings(file: Path) -> list[Ping]:
     """Read each run in a file. One that was cut off before its summary will do."""
-    text = read_text(file, PINGS)
+    text = re.sub(r"[^\S\n]+", " ", read_text(file, PINGS))
     headings = list(_HEADING.finditer(text))
     if not headings:
         raise InputError(

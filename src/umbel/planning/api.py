@@ -167,6 +167,7 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     pilot_rounds = whole_number(given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", least=4)
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
+    from umbel.planning.completion import refusing_overflow
     from umbel.planning.pilots import Pilots
     from umbel.planning.planner import make_plan, most_devices
     from umbel.planning.unequal import UnequalDevices
@@ -179,15 +180,16 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
         job = load_job(given["data"], fields, **_only(given, DataSettings))
     scenario = job.scenario if job else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
-    devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
-    most = most_devices(scenario, devices)
-    made = make_plan(
-        scenario,
-        fleet=devices,
-        pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
-        deadline_seconds=deadline,
-        check_seed=seed if given.get("check") else None,
-    )
+    with refusing_overflow():
+        devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
+        most = most_devices(scenario, devices)
+        made = make_plan(
+            scenario,
+            fleet=devices,
+            pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
+            deadline_seconds=deadline,
+            check_seed=seed if given.get("check") else None,
+        )
     return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
 
 

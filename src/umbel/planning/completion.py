@@ -1,6 +1,7 @@
 """The completion time of equal devices, phase by phase (eqs. 9 to 17)."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,21 @@ class EqualDevices:
                 scenario.model_bits / scenario.bandwidth_hz, *self._channel.audience(down, devices)
             ),
         )
+
+
+@contextmanager
+def refusing_overflow() -> Iterator[None]:
+    """Blame the figures for a failure that follows an overflow. Many overflows do no harm."""
+    overflows: list[str] = []
+    try:
+        with np.errstate(all="call", under="ignore", call=lambda kind, _: overflows.append(kind)):
+            yield
+    except (ValueError, ArithmeticError) as error:
+        if overflows or isinstance(error, ArithmeticError):
+            raise InputError(
+                "these figures are too large or too small to compute with; look at their units"
+            ) from None
+        raise
 
 
 def timings(counts: Floats, rounds: Floats, *phases: Floats) -> Iterator[Timing]:

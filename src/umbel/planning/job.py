@@ -15,7 +15,7 @@ from umbel.cocoa.scaling import Scaling, prepare
 from umbel.cocoa.targets import read_targets
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
-from umbel.files import user_path
+from umbel.files import File, user_path
 from umbel.planning.scenario import Scenario
 
 _VALUE_BITS, _INDEX_BITS = 64, 32
@@ -46,7 +46,7 @@ class Job:
 
 
 def load_job(
-    data: str | os.PathLike[str],
+    data: File,
     fields: Mapping[str, Any],
     *,
     label: str | int | None = None,

@@ -18,7 +18,6 @@ from umbel.units import (
     parse_hertz,
     parse_number,
     parse_seconds,
-    whole_number,
 )
 
 FORMAT_VERSION = 1
@@ -114,7 +113,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     document = read_toml(file)
     if "device" in document:
         raise InputError(f"{file} is a fleet, not a scenario; write --fleet {file}")
-    check_format(whole_number(document.pop("format", 1), f"format of {file}"), FORMAT_VERSION, file)
+    check_format(document.pop("format", 1), FORMAT_VERSION, file)
     table = {key.replace("-", "_"): value for key, value in document.items()}
     if len(table) < len(document):
         raise InputError(f'{file} has a key twice, with "-" and with "_"; leave out one of them')

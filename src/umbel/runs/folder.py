@@ -16,7 +16,7 @@ from umbel.errors import InputError
 from umbel.files import RECORD, check_format, parse_json, read_bytes
 from umbel.runs.blobs import sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
-from umbel.runs.lines import read_lines, whole_lines
+from umbel.runs.lines import read_lines
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("umbel-runs")
@@ -147,7 +147,9 @@ class RunFolder:
             version = manifest["format"]
         except InputError as error:
             raise InputError(f"{self.path} is not a run folder: {error}") from None
-        except (ValueError, KeyError, TypeError):
+        except ValueError as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+        except (KeyError, TypeError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
         check_format(version, FORMAT_VERSION, file)
         for key in ("app", "settings"):
@@ -179,7 +181,7 @@ class RunFolder:
 
     def events(self) -> Iterator[dict[str, Any]]:
         """The events, as far as they are whole."""
-        return (line.record for line in whole_lines(self.path / _EVENTS))
+        return (line.record for line in read_lines(self.path / _EVENTS, stops_at_crash=True))
 
     def profiles(self) -> Iterator[tuple[int, Any]]:
         """Each record of the profiles with its line number."""
@@ -190,18 +192,19 @@ class RunFolder:
 
         If the next round `is_trained` already, the records of that training stay.
         """
-        for path in (self.path / _EVENTS, self.profiles_path):
-            kept_bytes = 0
-            for _, end, record in whole_lines(path):
+        kept_bytes = dict.fromkeys([self.path / _EVENTS, self.profiles_path], 0)
+        for path in kept_bytes:
+            for _, end, record in read_lines(path, stops_at_crash=True):
                 kind = record.get("message_type") or record.get("event", "")
                 is_training = kind == "notice" or kind.startswith("train")
                 if kind == "end" or record.get("round", 0) > last_round + (
                     is_trained and is_training
                 ):
                     break
-                kept_bytes = end
+                kept_bytes[path] = end or kept_bytes[path]
+        for path, size_bytes in kept_bytes.items():  # not before both have been read
             with writing(path), suppress(FileNotFoundError):
-                os.truncate(path, kept_bytes)
+                os.truncate(path, size_bytes)
 
     def tidy(self) -> None:
         """Remove what a write that was cut short has left."""

@@ -1,7 +1,6 @@
 """Reads a run's files of JSON lines, whose end a crash may have spoilt."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,37 +12,40 @@ _KINDS = {"event": str, "message_type": str, "round": int}
 
 
 class Line(NamedTuple):
-    """One record, with the offset of its end."""
+    """One record."""
 
     number: int
-    end: int
+    end: int | None
+    """The offset at which another line could follow. None if this one lacks its line end."""
     record: dict[str, Any]
 
 
-def read_lines(path: Path) -> Iterator[Line]:
-    """Each record. Only the last line may be spoilt, and only by being cut short."""
+def read_lines(path: Path, *, stops_at_crash: bool = False) -> Iterator[Line]:
+    """Each record. A last line that is cut short is left out, and any other spoilt one refused.
+
+    With `stops_at_crash`, the records end at the first line that looks like a crash's work: a
+    part of an object, or the zeros that a power cut leaves.
+    """
     for number, end, text in _texts(path):
+        is_ended = text.endswith((b"\n", b"\r"))
         try:
-            yield Line(number, end, _record(text))
-        except ValueError as error:
-            if text.endswith(b"\n"):
-                raise InputError(
-                    f"{path}, line {number}: {error}; mend or delete the line"
-                ) from None
-
-
-def whole_lines(path: Path) -> Iterator[Line]:
-    """Each record up to the first that is spoilt. More lines can be added after any of them."""
-    with suppress(ValueError):
-        for number, end, text in _texts(path):
-            if text.endswith(b"\n"):
-                yield Line(number, end, _record(text))
+            record = parse_json(text.decode("utf-8", "replace").removeprefix("\ufeff"))
+        except ValueError:
+            if not is_ended or (stops_at_crash and text.startswith((b"{", b"\0"))):
+                return
+            fault: str | None = "this is not JSON"
+        else:
+            fault = _fault_in(record)
+        if fault:
+            raise InputError(f"{path}, line {number}: {fault}; mend or delete the line")
+        yield Line(number, end if is_ended else None, record)
 
 
 def _texts(path: Path) -> Iterator[tuple[int, int, bytes]]:
     try:
         with path.open("rb") as file:
-            lines, end = iter(partial(file.readline, RECORD.most_bytes + 1), b""), 0
+            chunks, end = iter(partial(file.readline, RECORD.most_bytes + 1), b""), 0
+            lines = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
             for number, text in enumerate(lines, start=1):
                 check_size(len(text), RECORD, f"line {number} of {path}")
                 end += len(text)
@@ -55,14 +57,8 @@ def _texts(path: Path) -> Iterator[tuple[int, int, bytes]]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _record(text: bytes) -> dict[str, Any]:
-    try:
-        record = parse_json(text.decode("utf-8", "replace").removeprefix("\N{BYTE ORDER MARK}"))
-    except ValueError:
-        raise ValueError("this is not JSON") from None
+def _fault_in(record: object) -> str | None:
     if not isinstance(record, dict):
-        raise ValueError("this is not an object")
-    for key, kind in _KINDS.items():
-        if key in record and not isinstance(record[key], kind):
-            raise ValueError(f'"{key}" is {record[key]!r}')
-    return record
+        return "this is not an object"
+    wrong = (key for key, kind in _KINDS.items() if not isinstance(record.get(key, kind()), kind))
+    return next((f'"{key}" is {record[key]!r}' for key in wrong), None)

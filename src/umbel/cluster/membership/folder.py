@@ -16,7 +16,7 @@ from umbel.errors import InputError
 from umbel.files import CREDENTIAL, check_format, read_text, read_toml
 from umbel.fleet.values import Key, read_keys, text
 from umbel.runs.disk import sync_names, write_whole, writing
-from umbel.units import format_some, parse_bytes, whole_number
+from umbel.units import format_some, parse_bytes
 
 FORMAT_VERSION = 1
 SETTINGS = "node.toml"
@@ -150,5 +150,5 @@ def _read_settings(path: Path) -> NodeSettings:
             else f"{path} has no {SETTINGS}; give a folder that `umbel cluster init` wrote"
         )
     table = read_toml(file)
-    check_format(whole_number(table.get("format", 1), f"format of {file}"), FORMAT_VERSION, file)
+    check_format(table.get("format", 1), FORMAT_VERSION, file)
     return NodeSettings(**read_keys(table, _KEYS, str(file)))
