@@ -14,6 +14,7 @@ from umbel import InputError, files
 from umbel.flower.project import read_config
 from umbel.runs.folder import RunFolder
 from umbel.splitting.models.loading import load_network
+from umbel.units import format_bytes
 
 LIMITS = [value for value in vars(files).values() if isinstance(value, files.Limit)]
 READERS = {
@@ -66,7 +67,8 @@ def test_pipe_is_read_up_to_the_limit():
 def test_docs_give_every_limit():
     page = (Path(__file__).parents[1] / "docs/formats.md").read_text(encoding="utf-8")
     for limit in LIMITS:
-        assert f"| {files.format_bytes(limit.most_bytes)}" in page
+        assert f"| {format_bytes(limit.most_bytes)} |" in page
+    assert f"| {files.MOST_NESTING} levels |" in page
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from umbel.runs.folder import RunFolder
 from umbel.splitting.hardware import sensor_of_each_input
 from umbel.splitting.models.loading import load_network
 from umbel.splitting.packets import Packet
-from umbel.splitting.plan import open_plan, write_plan
+from umbel.splitting.plan_file import open_plan, write_plan
 
 TESTS = Path(__file__).parent
 FLEET = """

@@ -14,7 +14,8 @@ from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.quantising import IntegerNetwork
 from umbel.splitting.network import apply_head
 from umbel.splitting.packets import START, Packet
-from umbel.splitting.plan import Node, open_plan
+from umbel.splitting.plan import Node
+from umbel.splitting.plan_file import open_plan
 
 HERE = Path(__file__).parent
 STRICT = "-Werror -Wconversion -Wshadow -Wstrict-prototypes"

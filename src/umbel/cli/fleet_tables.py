@@ -50,7 +50,8 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
         return None
     table = new_table("Device", "Count", *(_FIGURES[key][0] for key in shown))
     for device in devices:
-        figures = ("" if device[k] is None else _FIGURES[k][1](device[k]) for k in shown)
+        given = {**device} | ({} if device["example_seconds"] is None else {"speed": None})
+        figures = ("" if given[k] is None else _FIGURES[k][1](given[k]) for k in shown)
         add_row(table, device["name"], f"{device['count']:,}", *figures)
     return table
 

@@ -51,7 +51,9 @@ def read_table(
     if len(ids) < len(columns):  # a lone feature may well count up
         reasons |= dict.fromkeys(ids, "it holds row ids")
         columns = [column for column in columns if column not in ids]
-    remarks = [f"the label is the last column, {shown[target]}"] * (label is None)
+    remarks = [
+        f"the label is the last column, {'' if names[target] else 'number '}{shown[target]}"
+    ] * (label is None)
     remarks += [
         f"left out column {shown[c]}: {reasons[c]}" for c in sorted(reasons.keys() - columns)
     ]

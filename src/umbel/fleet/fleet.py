@@ -68,25 +68,25 @@ class Fleet:
         """Whether some device's speed is given only against the machine that simulates it."""
         return any(kind.example_seconds is None for kind in self.kinds)
 
-    def scaled_to(self, clients: int) -> "Fleet":
+    def scaled_to(self, clients: int, flag: str = "--clients") -> "Fleet":
         """The same fleet with this many nodes: counted kinds scale, and others are cut off."""
         if self.changes and clients > self.table_size:
             raise InputError(
-                f"--clients is {clients:,}, but the latency table of {self.source} has only "
-                f"{format_count(self.table_size, 'node')}; lower --clients, or leave it out"
+                f"{flag} is {clients:,}, but the latency table of {self.source} has only "
+                f"{format_count(self.table_size, 'node')}; lower {flag}, or leave it out"
             )
         counts = [kind.count for kind in self.kinds if kind.is_counted]
         singles = len(self.kinds) - len(counts)
         is_fixed = self.has_fixed_nodes or not counts
         if is_fixed and clients > self.size:
             raise InputError(
-                f"--clients is {clients:,}, but {self.source} has only "
-                f"{format_count(self.size, 'device')}; lower --clients, or add devices"
+                f"{flag} is {clients:,}, but {self.source} has only "
+                f"{format_count(self.size, 'device')}; lower {flag}, or add devices"
             )
         if (self.first_aggregator or 0) >= clients:
             raise InputError(
-                f"--clients {clients:,} leaves out the aggregator of {self.source}; "
-                "raise --clients, or name one of the first nodes"
+                f"{flag} {clients:,} leaves out the aggregator of {self.source}; "
+                f"raise {flag}, or name one of the first nodes"
             )
         scaled = iter(counts if is_fixed else apportion(counts, max(0, clients - singles)))
         kinds, room = [], clients

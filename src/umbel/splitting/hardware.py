@@ -33,10 +33,7 @@ def fleet_nodes(
     remarks = list(fleet.remarks)
     if count is None and fleet.size > MOST_NODES:
         raise InputError(f"{source} has {fleet.size:,} nodes; give --nodes, up to {MOST_NODES}")
-    try:
-        fleet = fleet if count is None else fleet.scaled_to(count)
-    except InputError as error:
-        raise InputError(str(error).replace("--clients", "--nodes")) from None
+    fleet = fleet if count is None else fleet.scaled_to(count, "--nodes")
     kinds = [kind for kind in fleet.kinds for _ in range(kind.count)]
     nodes = [
         Node(name=name, flash_bytes=kind.flash_bytes, ram_bytes=kind.ram_bytes)

@@ -71,7 +71,7 @@ class SplitPlan:
 
     def save(self, file: File) -> None:
         """Write it, with the network's weights, to a new JSON file."""
-        from umbel.splitting.plan import write_plan
+        from umbel.splitting.plan_file import write_plan
 
         write_plan(self._plan, file)
 

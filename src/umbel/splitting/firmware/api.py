@@ -36,7 +36,7 @@ def export_split(
 
     from umbel.splitting.examples import Examples, load_examples
     from umbel.splitting.firmware.exporting import export
-    from umbel.splitting.plan import open_plan
+    from umbel.splitting.plan_file import open_plan
 
     found = open_plan(plan)
     if precision is not None:

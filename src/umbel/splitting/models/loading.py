@@ -11,7 +11,8 @@ from umbel.files import user_path
 from umbel.splitting.hardware import plain_nodes
 from umbel.splitting.network import Network
 from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
-from umbel.splitting.plan import Plan, open_plan, placement_from, plan_from, read_json
+from umbel.splitting.plan import Plan
+from umbel.splitting.plan_file import open_plan, placement_from, plan_from, read_json
 from umbel.splitting.results import SplitPlan
 from umbel.splitting.routes import NOBODY
 from umbel.units import whole_number

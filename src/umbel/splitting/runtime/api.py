@@ -46,7 +46,7 @@ def run_split(
     import numpy as np
 
     from umbel.splitting.examples import Examples, load_examples
-    from umbel.splitting.plan import open_plan
+    from umbel.splitting.plan_file import open_plan
     from umbel.splitting.runtime.running import open_radio, run
 
     epochs, rate = whole_number(epochs, "--epochs", 0), checks.number(rate, "--rate")

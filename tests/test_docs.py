@@ -1,0 +1,37 @@
+import inspect
+import re
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+
+import umbel
+import umbel.estimators
+import umbel.stock
+
+ROOT = Path(__file__).parents[1]
+API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_api_page_lists_the_public_names_and_no_others():
+    modules = umbel, umbel.stock, umbel.estimators
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert set(re.findall(r"`(umbel\.[\w.]+)", API)) == public
+    assert set(umbel.__all__) <= set(dir(umbel))
+
+
+def test_api_page_gives_each_functions_first_arguments():
+    for name, arguments in re.findall(r"`(umbel\.[\w.]+)\((.+?)\)`", API):
+        listed = arguments.split(", ")
+        assert list(inspect.signature(resolve_name(name)).parameters)[: len(listed)] == listed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        file = page.parent / (target or page.name)
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
