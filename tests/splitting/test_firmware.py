@@ -14,7 +14,8 @@ from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.quantising import IntegerNetwork
 from umbel.splitting.network import apply_head
 from umbel.splitting.packets import START, Packet
-from umbel.splitting.plan import Node, open_plan
+from umbel.splitting.plan import Node
+from umbel.splitting.plan_file import open_plan
 
 HERE = Path(__file__).parent
 STRICT = "-Werror -Wconversion -Wshadow -Wstrict-prototypes"
@@ -259,3 +260,20 @@ def test_encoding_readings_on_an_avr_takes_no_ram():
     high, low = (ord(letter) - ord("a") for letter in re.search("=(..)", printed)[1])
     steps = IntegerNetwork.of(plan.network, inputs).inputs.encode(np.full(784, 0.25))
     assert 16 * high + low == steps[700] % 256
+
+
+@pytest.mark.parametrize(
+    ("sizes", "nodes", "cause"),
+    [
+        ([60, 700, 60], 24, r"receives [\d,]+ runs of values, and an AVR can take 4,095"),
+        ([9000, 1], 1, "touches 9,001 neurons, and an AVR can hold 8,190"),
+    ],
+)
+def test_node_that_no_avr_can_hold_says_why_on_export_and_on_build(sizes, nodes, cause):
+    plan = scattered(sizes=sizes, nodes=nodes, packet_bytes=20)
+    remark = export_split(plan.summary(), "firmware").remarks[0]
+    assert re.search(cause, remark)
+    target = remark.split()[0].replace(".c", ".avr.o")
+    built = subprocess.run(["make", "-C", "firmware", target], capture_output=True, text=True)
+    assert built.returncode != 0
+    assert remark in built.stderr.splitlines()[0]

@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import options
-from umbel.cli.text import printable
-from umbel.cluster import api
-from umbel.cluster.results import RosterChange
+from umbel.cli.text import print_json, print_result, printable
 from umbel.errors import InputError, RunError
-from umbel.files import write_new
-from umbel.runs.folder import to_json
+from umbel.files import check_new, write_new
 from umbel.units import format_some
 
 _Directory = Annotated[Path, Argument(metavar="DIR", hidden=True)]
@@ -55,9 +52,9 @@ def init_command(
       umbel cluster init lab --node pi-1=10.0.0.1:7100 --node pi-2=10.0.0.2:7100 \\
           --node pi-3=10.0.0.3:7100 --node laptop
     """
-    from umbel.cli.cluster_tables import print_new_cluster  # Rich is slow to import
+    from umbel.cli.cluster_tables import print_new_cluster
 
-    nodes = api.init_cluster(
+    nodes = umbel.init_cluster(
         directory,
         map(_name_and_address, node),
         ledger=ledger,
@@ -69,7 +66,7 @@ def init_command(
         etcd_key=etcd_key,
     )
     if as_json:
-        print(to_json({"nodes": list(map(asdict, nodes))}))
+        print_json({"nodes": nodes})
     else:
         print_new_cluster(directory, nodes, has_own_etcd=ledger == "etcd" and not etcd)
 
@@ -87,13 +84,15 @@ def add_command(
       umbel cluster add lab --node phone
       umbel cluster add lab --node pi-4=10.0.0.4:7100 --voter
     """
-    change = api.add_node(directory, *_name_and_address(node), voter=voter)
+    change = umbel.add_node(directory, *_name_and_address(node), voter=voter)
     if voter and len(change.told + change.unreached) == 1:
         print(
             "warning: with two voters, training stops if either does; add a third", file=sys.stderr
         )
     text = f"Wrote {change.node.folder}, for partition {change.node.partition}."
-    _print(change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json)
+    print_result(
+        change, f"{text} Copy it to its device, and start `umbel node` there.", as_json=as_json
+    )
 
 
 def revoke_command(
@@ -107,13 +106,15 @@ def revoke_command(
     Example:
       umbel cluster revoke lab phone
     """
-    change = api.revoke_node(directory, name)
+    change = umbel.revoke_node(directory, name)
     if not change.told:
         raise RunError(
             f"{name} is revoked in {directory}, but no voter has heard of that, since none "
             f"answers ({format_some(change.unreached)}); run this again once one is up"
         )
-    _print(change, f"Revoked {name}, and told {format_some(change.told, 7)}.", as_json=as_json)
+    print_result(
+        change, f"Revoked {name}, and told {format_some(change.told, 7)}.", as_json=as_json
+    )
 
 
 def status_command(
@@ -137,19 +138,19 @@ def status_command(
     """
     if watch and (as_json or export):
         raise InputError("--watch has no use with --json or --export; leave out one of them")
-    if export and export.suffix.lower() != ".toml":
-        raise InputError(f"--export is {export}; the name of a fleet file ends in .toml")
+    if export:
+        check_new(export, "--export", ".toml")
     from umbel.cli.cluster_tables import print_status, watch_status
 
     if watch:
-        watch_status(lambda: api.cluster_status(folder, run=run))
+        watch_status(lambda: umbel.cluster_status(folder, run=run))
         return
-    status = api.cluster_status(folder, run=run)
+    status = umbel.cluster_status(folder, run=run)
     if export:
         write_new(export, status.fleet_file(), "--export")
         print(printable(f"Wrote {export}"), file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print(to_json(asdict(status)))
+        print_json(status)
     elif not export:
         print_status(status)
 
@@ -166,10 +167,10 @@ def pull_command(
     Example:
       umbel cluster pull lab/pi-1 --out model.safetensors
     """
-    weights = api.pull_weights(folder, out, run=run)
+    weights = umbel.pull_weights(folder, out, run=run)
     digest = (weights.weights_sha256 or "")[:16]
-    text = printable(f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}")
-    print(to_json(asdict(weights)) if as_json else text)
+    text = f"Wrote {out}: round {weights.round:,}, SHA-256 {digest}"
+    print_result(weights, text, as_json=as_json)
 
 
 def demo_command(
@@ -187,7 +188,7 @@ def demo_command(
     """
     from umbel.cli.cluster_tables import print_story
 
-    api.cluster_demo(ledger=ledger, show=print_story)
+    umbel.cluster_demo(ledger=ledger, show=print_story)
 
 
 def _name_and_address(text: str) -> tuple[str, str | None]:
@@ -197,10 +198,13 @@ def _name_and_address(text: str) -> tuple[str, str | None]:
     return name.strip(), address if equals else None
 
 
-def _print(change: RosterChange, text: str, *, as_json: bool) -> None:
-    print(to_json(asdict(change)) if as_json else printable(text))
+HELP = """Set up real devices, and look at their training.
 
-
+\b
+Example:
+  umbel cluster init lab --node pi-1=10.0.0.1:7100 --node laptop
+  umbel cluster status lab/laptop
+"""
 COMMANDS: dict[str, Callable[..., None]] = {
     "init": init_command,
     "add": add_command,

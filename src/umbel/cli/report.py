@@ -1,15 +1,13 @@
 """`umbel report`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli.options import Json
-from umbel.cli.text import printable, wrote
-from umbel.report.runs.api import write_report
-from umbel.runs.folder import to_json
+from umbel.cli.text import print_json, printable, wrote
 
 
 def report_command(
@@ -34,9 +32,9 @@ def report_command(
       umbel report night
       umbel report random utility --out compared.html --csv metrics.csv
     """
-    report = write_report(runs, out, csv=csv)
+    report = umbel.write_report(runs, out, csv=csv)
     if as_json:
-        print(to_json(asdict(report)))
+        print_json(report)
     else:
         for finding in report.findings:
             print(printable(f"- {finding}"), flush=True)

@@ -6,18 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import umbel
 from umbel.cli import split_options as options
 from umbel.cli.options import Json, Plot
-from umbel.cli.split_json import print_json
 from umbel.cli.split_options import listed, model_or_sizes, sensors_of
 from umbel.cli.split_use import demo_command, export_command, run_command, semantic_command
-from umbel.cli.text import note, wrote
-from umbel.report import splits
+from umbel.cli.text import note, print_json, wrote
+from umbel.files import check_new
 from umbel.report.page import check_page
-from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
-from umbel.splitting.checks import check_plan_file
 from umbel.splitting.packets import MICA2_PACKET_BYTES
-from umbel.splitting.results import SplitPlan
 
 
 def plan_command(
@@ -70,10 +67,11 @@ def plan_command(
       umbel split plan --layers 64,32,10 --nodes 4
       umbel split plan model.onnx --fleet motes --fewest --precision int8 --out plan.json
     """
-    check_plan_file(out)
+    if out:
+        check_new(out, "--out", ".json")
     if plot:
         check_page(plot)
-    plan = plan_split(
+    plan = umbel.plan_split(
         model_or_sizes(model, layers),
         nodes=nodes,
         fleet=fleet,
@@ -125,7 +123,7 @@ def cost_command(
     """
     if plot:
         check_page(plot)
-    plan = cost_split(
+    plan = umbel.cost_split(
         file,
         nodes=nodes,
         protocol=protocol,
@@ -158,7 +156,7 @@ def tradeoff_command(
     """
     if plot:
         check_page(plot)
-    points = split_tradeoff(
+    points = umbel.split_tradeoff(
         model_or_sizes(model, layers),
         nodes=listed(nodes, int, "--nodes", "2,4,8"),
         protocol=protocol,
@@ -174,6 +172,8 @@ def tradeoff_command(
 
         print_tradeoff(points)
     if plot:
+        from umbel.report import splits
+
         splits.write_tradeoff(plot, points)
         wrote(plot)
 
@@ -196,7 +196,7 @@ def figures_command(
     """
     if plot:
         check_page(plot)
-    figures = split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
+    figures = umbel.split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
     if as_json:
         print_json(figures)
     else:
@@ -204,23 +204,32 @@ def figures_command(
 
         print_regular(figures)
     if plot:
+        from umbel.report import splits
+
         splits.write_figures(plot, figures)
         wrote(plot)
 
 
-def _show_plan(plan: SplitPlan, plot: Path | None, *, as_json: bool) -> None:
+def _show_plan(plan: "umbel.SplitPlan", plot: Path | None, *, as_json: bool) -> None:
     note(*plan.remarks)
     if as_json:
         print_json(plan)
     else:
-        from umbel.cli.split_tables import print_plan  # Rich is slow to import
+        from umbel.cli.split_tables import print_plan
 
         print_plan(plan)
     if plot:
-        splits.draw_split(plan, plot)
+        umbel.draw_split(plan, plot)
         wrote(plot)
 
 
+HELP = """Split a neural network across tiny nodes.
+
+\b
+Example:
+  umbel split plan --layers 64,32,10 --nodes 4 --out plan.json
+  umbel split run plan.json
+"""
 COMMANDS: dict[str, Callable[..., None]] = {
     "plan": plan_command,
     "cost": cost_command,

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.arrays import Floats
 from umbel.datasets.cells import is_gap, readings
 from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.datasets.rows import Grid, find_grid
-from umbel.files import suggest
-
-Floats = NDArray[np.float64]
+from umbel.files import folded, suggest
 
 _ID = re.compile(
     r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"
@@ -52,7 +51,9 @@ def read_table(
     if len(ids) < len(columns):  # a lone feature may well count up
         reasons |= dict.fromkeys(ids, "it holds row ids")
         columns = [column for column in columns if column not in ids]
-    remarks = [f"the label is the last column, {shown[target]}"] * (label is None)
+    remarks = [
+        f"the label is the last column, {'' if names[target] else 'number '}{shown[target]}"
+    ] * (label is None)
     remarks += [
         f"left out column {shown[c]}: {reasons[c]}" for c in sorted(reasons.keys() - columns)
     ]
@@ -118,14 +119,14 @@ def _is_distinct(values: NDArray[Any]) -> bool:
 
 def _find(wanted: str, names: Sequence[str], flag: str) -> int:
     exact = [index for index, name in enumerate(names) if name == wanted.strip()]
-    loose = [i for i, name in enumerate(names) if name.casefold() == wanted.strip().casefold()]
+    loose = [i for i, name in enumerate(names) if folded(name) == folded(wanted.strip())]
     if len(found := exact or loose) > 1:
         raise ValueError(
             f'{len(found)} columns are named "{wanted}"; give {flag} a column\'s number'
         )
     if found:
         return found[0]
-    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+    if wanted.isdecimal() and len(wanted) < 10 and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
     hint = f"it has no header, so give a number from 1 to {len(names)}"
     if any(names):

@@ -1,20 +1,16 @@
 """`umbel.plan`, `umbel.sweep_plan` and `umbel.train_cocoa`."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from umbel.cocoa.method import MOST_ROUNDS
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.files import File, suggest
 from umbel.planning.results import Plan, Sweep, Training
 from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
 from umbel.units import format_count, parse_seconds, whole_number
-
-File = str | os.PathLike[str]
 
 PILOT_ROUNDS = 50
 _MOST_SWEPT = 1000
@@ -171,11 +167,12 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     pilot_rounds = whole_number(given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", least=4)
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
+    from umbel.planning.completion import refusing_overflow
     from umbel.planning.pilots import Pilots
     from umbel.planning.planner import make_plan, most_devices
     from umbel.planning.unequal import UnequalDevices
 
-    fleet = read_fleet(Path(given["fleet"]), given.get("unit")) if "fleet" in given else None
+    fleet = read_fleet(given["fleet"], given.get("unit")) if "fleet" in given else None
     job = None
     if "data" in given:
         from umbel.planning.job import load_job
@@ -183,15 +180,16 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
         job = load_job(given["data"], fields, **_only(given, DataSettings))
     scenario = job.scenario if job else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
-    devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
-    most = most_devices(scenario, devices)
-    made = make_plan(
-        scenario,
-        fleet=devices,
-        pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
-        deadline_seconds=deadline,
-        check_seed=seed if given.get("check") else None,
-    )
+    with refusing_overflow():
+        devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
+        most = most_devices(scenario, devices)
+        made = make_plan(
+            scenario,
+            fleet=devices,
+            pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
+            deadline_seconds=deadline,
+            check_seed=seed if given.get("check") else None,
+        )
     return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
 
 

@@ -1,13 +1,15 @@
 """The completion time of equal devices, phase by phase (eqs. 9 to 17)."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.planning.channels.blocks import Blocks
-from umbel.planning.channels.fading import Channel, Floats, Leg, Transfer, capacity, power_ratio
+from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, power_ratio
 from umbel.planning.channels.jensen import Jensen
 from umbel.planning.channels.retransmit import Retransmit
 from umbel.planning.percentile import percentile
@@ -61,6 +63,21 @@ class EqualDevices:
                 scenario.model_bits / scenario.bandwidth_hz, *self._channel.audience(down, devices)
             ),
         )
+
+
+@contextmanager
+def refusing_overflow() -> Iterator[None]:
+    """Blame the figures for a failure that follows an overflow. Many overflows do no harm."""
+    overflows: list[str] = []
+    try:
+        with np.errstate(all="call", under="ignore", call=lambda kind, _: overflows.append(kind)):
+            yield
+    except (ValueError, ArithmeticError) as error:
+        if overflows or isinstance(error, ArithmeticError):
+            raise InputError(
+                "these figures are too large or too small to compute with; look at their units"
+            ) from None
+        raise
 
 
 def timings(counts: Floats, rounds: Floats, *phases: Floats) -> Iterator[Timing]:

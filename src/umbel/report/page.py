@@ -7,7 +7,7 @@ from pathlib import Path
 
 from umbel.errors import InputError
 from umbel.extras import require
-from umbel.files import write_new
+from umbel.files import user_path, write_new
 from umbel.report.parts import Page
 from umbel.runs.folder import to_json
 
@@ -19,14 +19,14 @@ def check_name(file: Path, flag: str) -> None:
     require("plots", "plotly", "jinja2")
     if file.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{flag} is {file}; the name of a page ends in .html")
-    if not file.expanduser().parent.is_dir():
+    if not user_path(file, flag).parent.is_dir():
         raise InputError(f"cannot write {file}: there is no folder {file.parent}")
 
 
 def check_page(file: Path, flag: str = "--plot") -> None:
     """Refuse now what `write_page` would refuse after the work is done."""
     check_name(file, flag)
-    if file.expanduser().exists():
+    if user_path(file, flag).exists():
         raise InputError(f"{file} exists already; give {flag} a new name")
 
 

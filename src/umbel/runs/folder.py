@@ -1,6 +1,5 @@
 """The folder that keeps one run. docs/run-folder.md describes the format."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -9,13 +8,15 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import InputError
-from umbel.files import check_format
+from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.runs.blobs import sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
+from umbel.runs.lines import read_lines
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("umbel-runs")
@@ -29,16 +30,27 @@ _LOCK_SECONDS = 2.0  # the processes of a run that was killed may need a moment 
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Write strict JSON, in which NaN and infinity are null."""
-    return json.dumps(_finite(value), default=str, indent=indent)
+    """Write strict JSON, in which NaN and infinity are null.
+
+    A dataclass is its fields, but for those whose metadata says `json=False`.
+    """
+    return json.dumps(_plain(value), default=str, indent=indent)
 
 
-def _finite(value: object) -> object:
+def _plain(value: Any) -> object:
     if isinstance(value, Mapping):
-        return {str(key): _finite(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if is_dataclass(value):
+        names = (field.name for field in fields(value) if field.metadata.get("json", True))
+        return {name: _plain(getattr(value, name)) for name in names}
+    if hasattr(value, "dtype") and hasattr(value, "tolist"):
+        is_whole = getattr(value.dtype, "kind", None) in ("i", "u")  # a plan has millions of them
+        return value.tolist() if is_whole else _plain(value.tolist())
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,15 +165,18 @@ class RunFolder:
         """What `describe` was given."""
         file = self.path / _MANIFEST
         try:
-            manifest: dict[str, Any] = json.loads(file.read_bytes())
+            manifest: dict[str, Any] = parse_json(read_bytes(file, RECORD))
             version = manifest["format"]
-        except OSError as error:
-            raise InputError(
-                f"{self.path} is not a run folder: cannot read {_MANIFEST} in it ({error.strerror})"
-            ) from None
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except InputError as error:
+            raise InputError(f"{self.path} is not a run folder: {error}") from None
+        except ValueError as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+        except (KeyError, TypeError):
             raise InputError(f"{file} is damaged: it gives no format version") from None
         check_format(version, FORMAT_VERSION, file)
+        for key in ("app", "settings"):
+            if not isinstance(manifest.get(key, {}), dict):
+                raise InputError(f'{file} is damaged: its "{key}" is not an object')
         return manifest
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
@@ -183,49 +198,35 @@ class RunFolder:
     def weights_sha256(self) -> str | None:
         """The hash of the final weights, if there are any."""
         with suppress(OSError), self.weights_path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return sha256_of(file)
         return None
 
     def events(self) -> Iterator[dict[str, Any]]:
         """The events, as far as they are whole."""
-        return (record for _, record in _whole_lines(self.path / _EVENTS))
+        return (line.record for line in read_lines(self.path / _EVENTS, stops_at_crash=True))
 
     def profiles(self) -> Iterator[tuple[int, Any]]:
         """Each record of the profiles with its line number."""
-        try:
-            with self.profiles_path.open(encoding="utf-8-sig", errors="replace") as file:
-                for number, line in enumerate(file, start=1):
-                    try:
-                        if line.strip():
-                            yield number, json.loads(line)
-                    except ValueError:
-                        if line.endswith("\n"):  # else the run was killed while it wrote this
-                            raise InputError(
-                                f"{self.profiles_path}, line {number}: this is not JSON; "
-                                "mend or delete the line"
-                            ) from None
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InputError(f"cannot read {self.profiles_path}: {error.strerror}") from None
+        return ((line.number, line.record) for line in read_lines(self.profiles_path))
 
     def rewind(self, last_round: int, *, is_trained: bool) -> None:
         """Cut off the events and profiles of what is about to be done again.
 
         If the next round `is_trained` already, the records of that training stay.
         """
-        for path in (self.path / _EVENTS, self.profiles_path):
-            kept_bytes = 0
-            for end, record in _whole_lines(path):
+        kept_bytes = dict.fromkeys([self.path / _EVENTS, self.profiles_path], 0)
+        for path in kept_bytes:
+            for _, end, record in read_lines(path, stops_at_crash=True):
                 kind = record.get("message_type") or record.get("event", "")
                 is_training = kind == "notice" or kind.startswith("train")
                 if kind == "end" or record.get("round", 0) > last_round + (
                     is_trained and is_training
                 ):
                     break
-                kept_bytes = end
+                kept_bytes[path] = end or kept_bytes[path]
+        for path, size_bytes in kept_bytes.items():  # not before both have been read
             with writing(path), suppress(FileNotFoundError):
-                os.truncate(path, kept_bytes)
+                os.truncate(path, size_bytes)
 
     def tidy(self) -> None:
         """Remove what a write that was cut short has left."""
@@ -251,19 +252,6 @@ class RunFolder:
         if data:
             with writing(self.path / name), (self.path / name).open("ab") as file:
                 file.write(data)
-
-
-def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record with the offset of its end, up to the first that a crash has spoilt."""
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        end = 0
-        for line in file:
-            end += len(line)
-            if not line.strip():
-                continue
-            if not (line.endswith(b"\n") and isinstance(record := json.loads(line), dict)):
-                return
-            yield end, record
 
 
 def _lock(fd: int, path: Path) -> None:

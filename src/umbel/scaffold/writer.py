@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.files import user_path
 from umbel.units import parse_choice
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -23,7 +24,7 @@ def new(directory: str | os.PathLike[str], template: str = "numpy") -> Path:
     "batched", which is "pytorch" with clients that can be trained together, and "cocoa", which
     tells odd from even digits by CoCoA.
     """
-    target = Path(directory).expanduser()
+    target = user_path(directory, "DIRECTORY")
     names = sorted(path.parent.name for path in _TEMPLATES.glob("*/pyproject.toml"))
     template = parse_choice(template, "--template", names)
     package = _package_name(target.resolve().name)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from umbel.errors import InputError
 from umbel.extras import require
+from umbel.files import user_path
 from umbel.flower.project import Overrides, read_project
 from umbel.rounds.rules import read_rules
 from umbel.runs.events import Notice
@@ -154,7 +155,7 @@ def simulate(
     cores, is_here = usable_cores(), ray_address is None
     memory_bytes = _budget(memory, observer, is_here=is_here)
     settings = Settings(
-        project=read_project(Path(app).expanduser(), run_config),
+        project=read_project(user_path(app, "APP"), run_config),
         clients=clients,
         seed=whole_number(seed, "--seed", least=0),
         threads=whole_number(threads, "--threads", most=1024),
@@ -172,7 +173,9 @@ def simulate(
         ray_address=ray_address,
         batching=batching,
         profiling=profiling,
-        profiles=None if profiles is None else RunFolder.open(Path(profiles).expanduser()).path,
+        profiles=None
+        if profiles is None
+        else RunFolder.open(user_path(profiles, "--profiles")).path,
         verbose=verbose,
         fleet=devices,
         example_time=parse_example_time(example_time),
@@ -181,7 +184,7 @@ def simulate(
         resume=resume,
     )
     _refuse_conflicts(settings, has_out=out is not None, force=force)
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else user_path(out, "--out")
     with RunFolder.claim(path, settings.project.name, resume=resume) as (folder, claim):
         resumption = _prepare(folder, settings, force=force)
         if resumption.is_done:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from umbel.files import File
+
 if TYPE_CHECKING:
     from umbel.splitting.arrays import Floats, Ints
     from umbel.splitting.plan import Plan
+
+_NOT_IN_JSON = {"json": False}  # a plan has a file of its own
 
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
     """A table or a LIBSVM file of examples, and how to read it."""
 
-    path: str | os.PathLike[str]
+    path: File
     label: str | None = field(default=None, kw_only=True)
     """The column of labels, by name or by number from 1. By default the last."""
     drop: Sequence[str] = field(default=(), kw_only=True)
@@ -64,13 +67,13 @@ class SplitPlan:
     assignment: tuple[Ints, ...] = field(repr=False)
     """For each layer, an (outputs x inputs) matrix of node numbers, with -1 for a pruned weight."""
     remarks: tuple[str, ...]
-    _plan: Plan = field(repr=False)
+    _plan: Plan = field(repr=False, metadata=_NOT_IN_JSON)
 
-    def save(self, file: str | os.PathLike[str]) -> None:
+    def save(self, file: File) -> None:
         """Write it, with the network's weights, to a new JSON file."""
-        from umbel.splitting.plan import write_plan
+        from umbel.splitting.plan_file import write_plan
 
-        write_plan(self._plan, Path(file))
+        write_plan(self._plan, file)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,7 +125,7 @@ class SemanticPoint:
     """None unless the examples have classes."""
     deviation: float
     """The root mean square of its outputs' difference from the whole network's."""
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """The sensors, and then the node that merges their values."""
 
 
@@ -168,7 +171,7 @@ class SplitRun:
     passes: int
     motes: tuple[MoteTraffic, ...]
     sink: MoteTraffic
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """With the weights that the motes hold at the end."""
     remarks: tuple[str, ...]
 
@@ -191,7 +194,7 @@ class Firmware:
 
     folder: Path
     files: tuple[str, ...]
-    plan: SplitPlan = field(repr=False)
+    plan: SplitPlan = field(repr=False, metadata=_NOT_IN_JSON)
     """With flash and RAM for the precision that was exported."""
     agreement: float | None
     """For int8 and two or more outputs: the share of examples with the same best output."""

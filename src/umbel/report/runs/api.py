@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.files import File, user_path
 from umbel.report.page import render
 from umbel.report.runs.outputs import GENERATOR, check_report, check_table, replace
 from umbel.report.runs.results import Report, ReportedRun
 
-_Path = str | os.PathLike[str]
-
 
 def write_report(
-    runs: _Path | Iterable[_Path], out: _Path | None = None, *, csv: _Path | None = None
+    runs: File | Iterable[File], out: File | None = None, *, csv: File | None = None
 ) -> Report:
     """Write one HTML page, which needs no network, on a run or on several to compare.
 
@@ -32,12 +31,14 @@ def write_report(
     from umbel.report.runs.single import run_page
     from umbel.report.runs.spreadsheet import to_csv
 
-    paths = [_path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    given = [runs] if isinstance(runs, str | os.PathLike) else runs
+    paths = [user_path(run, "RUN") for run in given]
     if not paths:
         raise InputError("there is no run to report; give the folder of one")
     read = open_runs(paths)
     default = read[0].folder / "report.html" if len(read) == 1 else Path("comparison.html")
-    file, table = default if out is None else _path(out), None if csv is None else _path(csv)
+    file = default if out is None else user_path(out, "--out")
+    table = None if csv is None else user_path(csv, "--csv")
     check_report(file)
     if table:
         check_table(table, rows := to_csv(read))
@@ -61,7 +62,3 @@ def write_report(
             for run, own in zip(read, pages, strict=True)
         ),
     )
-
-
-def _path(path: _Path) -> Path:
-    return Path(path).expanduser()

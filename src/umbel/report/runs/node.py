@@ -9,7 +9,7 @@ from umbel.cluster.membership.folder import ROSTER, read_roster
 from umbel.cluster.results import ClusterStatus
 from umbel.cluster.status import status_of
 from umbel.errors import InputError
-from umbel.files import read_bytes
+from umbel.files import CREDENTIAL, read_bytes
 from umbel.report.runs.records import (
     Events,
     FailureLine,
@@ -30,7 +30,7 @@ def read_node(path: Path, run: str | None, label: str) -> Run:
         raise InputError(f"{path} has not taken part in a run; start it with `umbel node`")
     if (view := home.read_view()) is None:
         raise InputError(f"cannot read status.json in {home.path}; give another node's folder")
-    _, roster = read_roster(path / ROSTER, read_bytes(path / "ca.crt"))
+    _, roster = read_roster(path / ROSTER, read_bytes(path / "ca.crt", CREDENTIAL))
     status, names, remarks = status_of(roster, {}, view), roster.names, list[str]()
     events = Events(RunFolder(home.path).events_path, remarks)
     rounds, terms = events.rounds(), events.of(TermLine)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from umbel.errors import InputError
+from umbel.runs.lines import split_lines
 from umbel.units import format_count
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
@@ -117,24 +118,15 @@ def read_lines(file: Path, parse: Callable[[bytes], _Line], remarks: list[str]) 
     A last line without an end is still being written, so it gets no remark.
     """
     good, bad, first_problem = 0, 0, ""
-    try:
-        with file.open("rb") as stream:
-            if stream.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
-                stream.seek(0)
-            for number, line in enumerate(stream, start=1):
-                try:
-                    yield parse(line)
-                    good += 1
-                except (ValueError, RecursionError) as error:
-                    if not (line.endswith(b"\n") or b"\r" in line):
-                        break  # its rest, if that came now, would look like a line of its own
-                    if line.strip():
-                        bad += 1
-                        first_problem = first_problem or f"line {number}: {problem_in(error)}"
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    for number, _, line in split_lines(file):
+        try:
+            yield parse(line.removeprefix(codecs.BOM_UTF8))
+            good += 1
+        except (ValueError, RecursionError) as error:
+            if not line.endswith((b"\n", b"\r")):
+                break  # its rest, if that came now, would look like a line of its own
+            bad += 1
+            first_problem = first_problem or f"line {number}: {problem_in(error)}"
     if bad and not good:
         raise InputError(f"{file}, {first_problem}; it must hold a JSON object a line, in UTF-8")
     if bad:

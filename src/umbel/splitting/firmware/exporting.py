@@ -12,6 +12,8 @@ from umbel.splitting.fitting import refuse_overflow
 from umbel.splitting.plan import Plan
 from umbel.splitting.results import Firmware
 
+_MOST_OBSTACLES = 3
+
 
 def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
     """`samples` set the ranges of an int8 network."""
@@ -25,7 +27,7 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
         largest_error = float(np.abs(exact - rounded).max())
         if exact.shape[1] > 1:
             agreement = float(np.mean(decide(exact) == decide(rounded)))
-    texts = sources(plan, integers)
+    texts, obstacles = sources(plan, integers)
     _write(folder, texts)
     return Firmware(
         folder=folder,
@@ -33,22 +35,21 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
         plan=summary,
         agreement=agreement,
         largest_error=largest_error,
-        remarks=samples.remarks if samples else (),
+        remarks=(*(samples.remarks if samples else ()), *obstacles[:_MOST_OBSTACLES]),
     )
 
 
 def _write(folder: Path, texts: dict[str, str]) -> None:
-    path = folder.expanduser()
     try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists already; give --out a new or empty folder")
-        path.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
     try:
         for name, text in texts.items():
-            (path / name).write_text(text, encoding="utf-8")
+            (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
         for name in texts:  # part of a firmware is of no use, and would block the next try
-            (path / name).unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
         raise DiskError(f"cannot write {folder}: {error.strerror}") from None

@@ -32,7 +32,8 @@ class _Machine:
     @property
     def runs_dry(self) -> bool:
         """Whether all its work may end before more could reach it."""
-        ahead = max(_AHEAD_SECONDS, 2 * self.batch_seconds) * self.whole.cores
+        busy_cores = self.whole.cores - max(0, self.free.cores)  # a GPU may keep others idle
+        ahead = max(_AHEAD_SECONDS, 2 * self.batch_seconds) * busy_cores
         return bool(self.jobs) and not (self.unknown or self.is_stuck) and self.seconds < ahead
 
 
