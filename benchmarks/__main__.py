@@ -9,14 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import chaos
+from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
 from benchmarks.report import report
+from benchmarks.scheduling import scheduling
 from benchmarks.selection import selection
 from benchmarks.splitting import semantic, splitting
 from benchmarks.suites import SUITES, Table
+from umbel.profiling.cards import visible_cards
 from umbel.profiling.machine import usable_cores
 
 ONCE: dict[str, Callable[[Path], Table]] = {
@@ -30,8 +34,16 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "advice": advice,
     "splitting": splitting,
     "semantic": semantic,
+    "scheduling": scheduling,
 }
-REPEATED = {**SUITES, "plan": plan_speed, "cocoa": cocoa_speed, "report": report}
+REPEATED: dict[str, Callable[[Path, int], Table]] = {
+    **SUITES,
+    "batched": batched,
+    "gpu": gpu,
+    "plan": plan_speed,
+    "cocoa": cocoa_speed,
+    "report": report,
+}
 
 
 def prepare(source: Path, target: Path) -> None:
@@ -50,7 +62,9 @@ def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     known = [*REPEATED, *ONCE, "selection"]
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(known)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seattle", type=Path, help="SeattleData_1, which selection needs")
@@ -59,7 +73,10 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
-    names = arguments.suites or (known if arguments.seattle else known[:-1])
+    if "gpu" in arguments.suites and not visible_cards():
+        parser.error("gpu needs an NVIDIA GPU, and NVML shows none")
+    can_run = {"selection": arguments.seattle, "gpu": visible_cards()}
+    names = arguments.suites or [name for name in known if can_run.get(name, True)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:

@@ -15,8 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
 
 from benchmarks.isolation import loopback_only, quiet_environment
+from umbel.profiling.cards import Card
 from umbel.profiling.machine import usable_cores
 from umbel.workers.environment import app_environment
 
@@ -33,6 +36,8 @@ class Workload:
     per_round: int
     data: Path
     rounds: int = 3
+    batched: bool = False
+    gpu: bool = False
 
     def run_config(self, scratch: Path) -> dict[str, str | int]:
         """The app's run config."""
@@ -40,6 +45,8 @@ class Workload:
             "workload": self.name,
             "per-round": self.per_round,
             "rounds": self.rounds,
+            "batched": self.batched,
+            "gpu": self.gpu,
             "data": str(self.data),
             "log": str(scratch / "log.json"),
         }
@@ -54,11 +61,17 @@ class Timing:
     start: float = 0.0
     """From the end of the app's import to the start of the first client."""
     peak_bytes: int = 0
+    gpu_load: float = 0.0
+    """The mean over the GPUs, from the first round's start to the last one's end."""
 
     @property
     def steady(self) -> float:
         """The mean of the rounds after the first."""
         return statistics.mean(self.rounds[1:])
+
+
+class FailedRunError(Exception):
+    """An engine crashed or lost replies, so its run cannot be timed."""
 
 
 Engine = Callable[[Workload, Path], list[str]]
@@ -81,28 +94,51 @@ def umbel(*flags: str) -> Engine:
     return command
 
 
-def flower(cpus: int) -> Engine:
-    """Flower's engine, with `num_cpus` for each client."""
+def flower(cpus: int, gpus: float = 0.0) -> Engine:
+    """Flower's engine, with `num_cpus` and `num_gpus` for each client."""
+    return script("benchmarks.stock", json.dumps({"num_cpus": cpus, "num_gpus": gpus}))
+
+
+def script(module: str, *arguments: str) -> Engine:
+    """A module that takes the app, the number of clients and the run config, and writes the log."""
     return lambda workload, scratch: [
-        *(sys.executable, "-m", "benchmarks.stock", str(APP), str(workload.clients), str(cpus)),
-        json.dumps(workload.run_config(scratch)),
+        *(sys.executable, "-m", module, str(APP), str(workload.clients)),
+        *(json.dumps(workload.run_config(scratch)), *arguments),
     ]
 
 
-def measure(engine: Engine, workload: Workload, *, watch_memory: bool = False) -> Timing:
+def measure(
+    engine: Engine, workload: Workload, *, watch_memory: bool = False, cards: Sequence[Card] = ()
+) -> Timing:
     """Run once. Watching memory slows a run, so such a run's times are not to be used."""
+    peak_bytes = 0
+    loads: list[tuple[float, float]] = []
+
+    def look(process: psutil.Process) -> None:
+        nonlocal peak_bytes
+        if watch_memory:
+            peak_bytes = max(peak_bytes, _tree_bytes(process))
+        loads.extend((time.time(), card.read().load or 0.0) for card in cards)
+
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
         began = time.perf_counter()
-        peak_bytes = _run([*loopback_only(), *engine(workload, scratch)], scratch, watch_memory)
+        log = _run(engine, workload, Path(name), look if watch_memory or cards else None)
         whole = time.perf_counter() - began
-        log = json.loads((scratch / "log.json").read_text())
-        if log["replies"] != [workload.per_round] * workload.rounds:
-            raise SystemExit(
-                f"{workload.name} lost replies, so it cannot be timed: {log['replies']}"
-            )
-        rounds = [end - start for start, end in itertools.pairwise(log["ends"])]
-        return Timing(whole, rounds, log["first_call_at"] - log["imported_at"], peak_bytes)
+    ends = log["ends"]
+    return Timing(
+        whole,
+        rounds=[end - start for start, end in itertools.pairwise(ends)],
+        start=log["first_call_at"] - log["imported_at"],
+        peak_bytes=peak_bytes,
+        gpu_load=statistics.fmean([load for at, load in loads if ends[0] <= at <= ends[-1]] or [0]),
+    )
+
+
+def final_weights(engine: Engine, workload: Workload) -> dict[str, NDArray[Any]]:
+    """What a run of `umbel` ends with."""
+    with tempfile.TemporaryDirectory() as name:
+        _run(engine, workload, Path(name), None)
+        return load_file(Path(name, "run", "weights.safetensors"))
 
 
 def floor(workload: Workload) -> Timing:
@@ -130,19 +166,27 @@ def _in_one_process(module: str, workload: Workload, *arguments: str) -> Any:
     return json.loads(finished.stdout)
 
 
-def _run(command: Sequence[str], scratch: Path, watch_memory: bool) -> int:
-    peak_bytes = 0
+def _run(
+    engine: Engine,
+    workload: Workload,
+    scratch: Path,
+    look: Callable[[psutil.Process], None] | None,
+) -> Any:
+    command = [*loopback_only(), *engine(workload, scratch)]
     with (scratch / "output").open("w+") as output:
         process = psutil.Popen(
             command, env=quiet_environment(scratch), cwd=ROOT, stdout=output, stderr=output
         )
-        while watch_memory and process.poll() is None:
-            peak_bytes = max(peak_bytes, _tree_bytes(process))
+        while look and process.poll() is None:
+            look(process)
             time.sleep(0.02)
         if process.wait():
             output.seek(0)
-            raise SystemExit(f"{command} failed:\n{output.read()}")
-    return peak_bytes
+            raise FailedRunError(f"{command} failed:\n{output.read()}")
+    log = json.loads((scratch / "log.json").read_text())
+    if log["replies"] != [workload.per_round] * workload.rounds:
+        raise FailedRunError(f"{workload.name} lost replies: {log['replies']}")
+    return log
 
 
 def _tree_bytes(root: psutil.Process) -> int:

@@ -1,6 +1,6 @@
 """Run an app on Flower's own simulation engine, with no SuperLink before it.
 
-    python -m benchmarks.stock APP CLIENTS CPUS_FOR_A_CLIENT RUN_CONFIG_AS_JSON
+    python -m benchmarks.stock APP CLIENTS RUN_CONFIG_AS_JSON CLIENT_RESOURCES_AS_JSON
 
 This is the call that `flwr run` ends in. The public `run_simulation` makes it too, but has no way
 to pass a run config.
@@ -20,7 +20,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.supercore.telemetry import EventType
 
 
-def main(app: str, clients: str, cpus: str, run_config: str) -> None:
+def main(app: str, clients: str, run_config: str, resources: str) -> None:
     """Run the app to its end."""
     run = Run.create_empty(run_id=1)
     run.override_config = json.loads(run_config)
@@ -31,7 +31,7 @@ def main(app: str, clients: str, cpus: str, run_config: str) -> None:
     _run_simulation(
         num_supernodes=int(clients),
         exit_event=EventType.PYTHON_API_RUN_SIMULATION_LEAVE,
-        backend_config={"client_resources": {"num_cpus": int(cpus), "num_gpus": 0}},
+        backend_config={"client_resources": json.loads(resources)},
         client_app_attr=components["clientapp"],
         server_app_attr=components["serverapp"],
         server_app_context=Context(run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), config),

@@ -2,49 +2,52 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.runners import Timing, Workload, floor, flower, measure, overhead, umbel
+from benchmarks.runners import Workload, floor, flower, measure, overhead, umbel
+from benchmarks.samples import in_turn, median, spread
 from umbel.profiling.machine import usable_cores
 from umbel.units import MB
 
 MIXED_BUDGET_BYTES = 2000 * MB
 _HOPELESS = 1.5  # a setting of Flower that is this much slower than the other is not repeated
 
-Samples = dict[str, list[Timing]]
 Table = Iterator[list[str]]
 
 
 def speed(name: str, clients: int, per_round: int, data: Path, repeats: int) -> Table:
-    """Umbel, Flower with one and with two cores for a client, and the floor."""
+    """Umbel on both backends, Flower with one and with two cores for a client, and the floor."""
     workload = Workload(name, clients, per_round, data)
     runs = {
         "Flower, num_cpus=1": partial(measure, flower(1), workload),
         "Flower, num_cpus=2": partial(measure, flower(2), workload),
         "Umbel": partial(measure, umbel(), workload),
+        "Umbel on Ray": partial(measure, umbel("--backend", "ray"), workload),
         "Floor": partial(floor, workload),
     }
-    samples = _in_turn(runs, 1)
+    samples = in_turn(runs, 1)
     trials = {label: samples[label][0].whole for label in runs if label.startswith("Flower")}
     for label, seconds in trials.items():
         if seconds > _HOPELESS * min(trials.values()):
             del runs[label]
-    for label, timings in _in_turn(runs, repeats - 1).items():
+    for label, timings in in_turn(runs, repeats - 1).items():
         samples[label] += timings
-    whole = {label: _median(timings, "whole") for label, timings in samples.items()}
+    whole = {label: median(timings, "whole") for label, timings in samples.items()}
     fastest = min(seconds for label, seconds in whole.items() if label.startswith("Flower"))
-    least = _median(samples["Floor"], "steady")
-    yield [f"`{name}`", "Whole run, s", "Speed-up", "Steady round, s", "Over the floor"]
+    steady = min(median(samples[label], "steady") for label in trials)
+    least = median(samples["Floor"], "steady")
+    yield [f"`{name}`", "Whole run, s", "Speed-up", "Steady round, s", "Speed-up", "Over the floor"]
     for label, timings in samples.items():
-        ratio = [_spread(timings, "whole"), f"{fastest / whole[label]:.1f}x"]
+        ratio = [spread(timings, "whole"), f"{fastest / whole[label]:.1f}x"]
         yield [
             label,
             *(["", ""] if label == "Floor" else ratio),
-            _spread(timings, "steady"),
-            f"{_median(timings, 'steady') / least:.2f}x",
+            spread(timings, "steady"),
+            f"{steady / median(timings, 'steady'):.1f}x",
+            f"{median(timings, 'steady') / least:.2f}x",
         ]
 
 
@@ -72,19 +75,19 @@ def mixed(data: Path, repeats: int) -> Table:
     rivals = [label for label in keepers if label.startswith("Flower")]
     if not rivals:
         raise SystemExit("no setting of Flower keeps the budget on this machine")
-    samples = _in_turn({k: partial(measure, engines[k], workload) for k in keepers}, repeats)
-    fastest = min(_median(samples[label], "steady") for label in rivals)
+    samples = in_turn({k: partial(measure, engines[k], workload) for k in keepers}, repeats)
+    fastest = min(median(samples[label], "steady") for label in rivals)
     yield ["`mixed`", "Peak, MB", "Steady round, s", "Speed-up"]
     for label, peak in peaks.items():
         cells = ["breaks the budget" * (peak > MIXED_BUDGET_BYTES), ""]
         if runs := samples.get(label):
-            cells = [_spread(runs, "steady"), f"{fastest / _median(runs, 'steady'):.2f}x"]
+            cells = [spread(runs, "steady"), f"{fastest / median(runs, 'steady'):.2f}x"]
         yield [label, f"{peak / MB:,.0f}", *cells]
 
 
 def scale(data: Path, repeats: int) -> Table:
     """Many clients and many rounds. `empty` clients do nothing, so only the engine's cost shows."""
-    samples = _in_turn(
+    samples = in_turn(
         {
             "start": partial(measure, umbel(), Workload("tiny", 100_000, 1000, data, rounds=2)),
             "many": partial(measure, umbel(), Workload("empty", 100_000, 1000, data, rounds=205)),
@@ -98,7 +101,7 @@ def scale(data: Path, repeats: int) -> Table:
         return f"{statistics.median(seconds):.3f}"
 
     yield ["1,000 clients a round", "Seconds"]
-    yield ["`tiny`, 100,000 clients: from import to first call", _spread(samples["start"], "start")]
+    yield ["`tiny`, 100,000 clients: from import to first call", spread(samples["start"], "start")]
     yield ["`empty`, 1,000 clients: round 10", around("few", 10)]
     yield ["`empty`, 100,000 clients: round 10", around("many", 10)]
     yield ["`empty`, 100,000 clients: round 200", around("many", 200)]
@@ -114,13 +117,13 @@ def memory(data: Path, repeats: int) -> Table:
         "`large`, Flower, num_cpus=2": (flower(2), large),
         "`large`, Umbel": (umbel(), large),
     }
-    samples = _in_turn(
+    samples = in_turn(
         {label: partial(measure, *run, watch_memory=True) for label, run in runs.items()}, repeats
     )
-    few, _, *flowers, _ = (_median(timings, "peak_bytes") for timings in samples.values())
+    few, _, *flowers, _ = (median(timings, "peak_bytes") for timings in samples.values())
     yield ["Memory", "Peak, MB", "Ratio"]
     for label, timings in samples.items():
-        peak, base = _median(timings, "peak_bytes"), min(flowers) if "large" in label else few
+        peak, base = median(timings, "peak_bytes"), min(flowers) if "large" in label else few
         low, high = (pick(run.peak_bytes for run in timings) / MB for pick in (min, max))
         yield [label, f"{peak / MB:,.0f} ({low:,.0f} to {high:,.0f})", f"{peak / base:.2f}x"]
 
@@ -142,26 +145,3 @@ SUITES: dict[str, Callable[[Path, int], Table]] = {
     "memory": memory,
     "profiler": profiler,
 }
-
-
-def _in_turn(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> Samples:
-    samples: Samples = {label: [] for label in runs}
-    for _ in range(repeats):
-        for label, run in runs.items():
-            samples[label].append(timing := run())
-            print(f"{label}: {timing.whole:.1f} s, {timing.steady:.2f} s a round", file=sys.stderr)
-    return samples
-
-
-def _median(runs: list[Timing], figure: str) -> float:
-    return float(statistics.median(getattr(run, figure) for run in runs))
-
-
-def _spread(runs: list[Timing], figure: str) -> str:
-    values = [getattr(run, figure) for run in runs]
-    digits = 1 if min(values) >= 5 else 2
-    if len(values) == 1:
-        return f"{values[0]:.{digits}f} (one run)"
-    return (
-        f"{_median(runs, figure):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-    )

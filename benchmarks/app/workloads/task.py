@@ -8,9 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from workloads.resnet import resnet18
+
 
 def build_model(workload: str) -> nn.Module:
-    """A fresh model for `tiny`, `cnn`, `mixed` or `largest`."""
+    """A fresh model for a workload that trains."""
+    if workload.startswith("resnet"):
+        return resnet18()
     if workload == "tiny":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
     width = 16 if workload == "cnn" else 32
@@ -46,6 +50,8 @@ def examples_and_batch(workload: str, client: int) -> tuple[int, int]:
         return 20 + client * 7919 % 181, 20
     if workload == "cnn":
         return 600, 20
+    if workload == "resnet":
+        return 500, 32
     if workload == "largest":
         return 2048, 2048
     return 2048, (32, 1024, 2048)[client % 3]

@@ -1,0 +1,1 @@
+"""Batched clients, against Flower, a plain training loop and pfl."""

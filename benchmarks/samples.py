@@ -1,0 +1,35 @@
+"""Repeats timed runs, and sums them up."""
+
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+
+from benchmarks.runners import Timing
+
+Samples = dict[str, list[Timing]]
+
+
+def in_turn(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> Samples:
+    """Alternate the runs, so that all meet the same changes in the machine's speed."""
+    samples: Samples = {label: [] for label in runs}
+    for _ in range(repeats):
+        for label, run in runs.items():
+            samples[label].append(timing := run())
+            print(f"{label}: {timing.whole:.1f} s, {timing.steady:.2f} s a round", file=sys.stderr)
+    return samples
+
+
+def median(runs: list[Timing], figure: str) -> float:
+    """Of one attribute of the runs."""
+    return float(statistics.median(getattr(run, figure) for run in runs))
+
+
+def spread(runs: list[Timing], figure: str) -> str:
+    """The median and the range, as a cell of a table."""
+    values = [getattr(run, figure) for run in runs]
+    digits = 1 if min(values) >= 5 else 2
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f} (one run)"
+    return (
+        f"{median(runs, figure):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    )
