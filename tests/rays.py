@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import command, wait_until
+from tests.apps import command, heed_signals, wait_until
 from umbel.workers.processes import kill_each
 
 # As `ray.cluster_utils` starts a node. `ray start` joins no head while Ray is kept to loopback.
@@ -67,7 +67,9 @@ class Cluster:
 
     def start(self, line):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*self.prefix, *line], env=self.environment, **pipes)
+        return subprocess.Popen(
+            [*self.prefix, *line], env=self.environment, preexec_fn=heed_signals, **pipes
+        )
 
     def kill(self, node):
         """As a power cut would."""

@@ -178,3 +178,38 @@ def test_app_without_a_gpu_is_not_held_back_by_a_full_one(make_app, install):
     install(gpu("a", 4000, foreign=4000))
     app = make_app(train="note(f'{round}'); wait_until(lambda: round < 2 or len(notes('2')) == 4)")
     assert most_at_once(in_round(app.simulate(4, **ROOMY), 2)) == 4
+
+
+def test_clients_that_load_data_first_do_not_all_start_on_one_gpu(make_app, install):
+    install(gpu("a", 8000))
+    app = make_app(
+        top="import cuda",
+        train="compute(0.8 * first_time('load'))\nwith cuda.tensor(3000): compute(0.2)",
+    )
+    result = app.simulate(5, run_config={"rounds": 1}, **ROOMY)
+    first, *others = sorted(profiles(result), key=lambda call: call["started"])
+    assert others[0]["started"] >= first["started"] + 0.8
+    assert not app.heard.failures
+
+
+def test_vram_that_nothing_reports_is_learnt_once_it_has_run_out(make_app, install):
+    install(gpu("a", 8000, hidden=True))
+    app = make_app(
+        top="import cuda; del sys.modules['torch.cuda']",
+        train="with cuda.tensor(3000): compute(0.2)\ncuda.empty_cache()",
+    )
+    result = app.simulate(4, run_config={"rounds": 4}, **ROOMY)
+    assert not app.final_failures()
+    assert max(failure.round for failure in app.heard.failures) < 4
+    assert all(call["peak_vram_bytes"] for call in in_round(result, 4))
+
+
+def test_app_that_starts_cuda_on_import_is_not_forked(make_app, install):
+    install(gpu("a", 4000))
+    app = make_app(
+        top="import cuda\nwith cuda.tensor(1): importer = os.getpid()",
+        train="assert importer == os.getpid()",
+    )
+    app.simulate(2, verbose=True)
+    assert not app.heard.failures
+    assert "importing the app starts CUDA" in app.heard.output

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -131,6 +132,23 @@ def test_machine_that_cannot_import_the_app_is_named_with_the_cause(cluster, tmp
     assert f"on {os.uname().nodename}/" in errors
 
 
+def test_interrupted_run_ends_its_clients_and_resumes_to_the_local_weights(cluster, tmp_path):
+    train = """
+    if round == 2 and "MACHINE" in os.environ and first_time("hung"):
+        note("pid", os.getpid())
+        hang()
+    """
+    app = stateful_app(tmp_path, train)
+    cluster.add("only")
+    run = cluster.simulate(app, "--clients", 4, "--out", "run")
+    wait_until(lambda: app.notes("pid"))
+    run.send_signal(signal.SIGINT)
+    finish(run, status=130)
+    wait_until(lambda: not is_running(app.notes("pid")[0]))
+    result, _ = finish(cluster.simulate(app, "--clients", 4, "--out", "run", "--resume"))
+    assert result["weights_sha256"] == app.simulate(4).weights_sha256
+
+
 def test_shared_arrays_go_to_each_machine_once(cluster):
     script = f"""
 import ray
@@ -152,6 +170,10 @@ assert depot.consign([again], held) == ({{}}, [])
 depot.release(again)
 depot.sweep()
 assert depot.consign([], held).gone == list(sent[0].new)
+own = depot.deposit([bytes(10**6)])
+sent = depot.consign([own], held)
+depot.release(own)
+assert depot.consign([], held).gone == list(sent.new)
 """
     finish(cluster.start([sys.executable, "-c", script]))
 

@@ -87,3 +87,27 @@ def test_client_under_which_machines_keep_dying_is_given_up():
         assert dealt(dealer) == {name: [0]}
         verdicts.append(len(dealer.lose(name)[1]))
     assert verdicts == [0] * (LOSSES - 1) + [1]
+
+
+def test_full_gpu_is_tried_although_a_machine_without_one_is_idle():
+    dealer = dealer_of([None], full=machine(4, fast=-100), plain=machine(4))
+    assert dealt(dealer) == {"full": [0]}
+
+
+def test_gpu_client_that_lacks_memory_is_not_retried_for_a_machine_without_a_gpu():
+    dealer = dealer_of([call(vram=500)], small=machine(1, fast=8000), plain=machine(1, 4000))
+    assert dealt(dealer) == {"small": [0]}
+    assert dealer.finish("small", 0, "memory")
+
+
+def test_client_that_never_came_to_its_gpu_may_move_to_a_machine_without_one():
+    dealer = dealer_of([None], small=machine(1, fast=8000), plain=machine(1, 4000))
+    assert dealt(dealer) == {"small": [0]}
+    assert not dealer.finish("small", 0, "memory")
+    assert dealt(dealer) == {"plain": [0]}
+
+
+def test_early_failure_does_not_show_that_clients_need_no_gpu():
+    (estimates := Estimates()).learn(0, "train", call(), has_failed=True)
+    dealer = dealer_of([None] * 3, estimates, plain=machine(4), card=machine(4, fast=8000))
+    assert dealt(dealer) == {"card": [0, 1, 2]}

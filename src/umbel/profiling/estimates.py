@@ -66,6 +66,7 @@ class _Crowd:
     """All calls with one message type."""
 
     calls: int = 0
+    has_succeeded: bool = False
     glimpses: int = 0
     load: float = 0.0
     seconds: float = 0.0
@@ -78,15 +79,17 @@ class _Crowd:
     glimpsed_load: float = 0.0
 
     def typical(self, threads: int) -> History:
+        vram_bytes = self.vram_bytes
+        # The calls under way may not have reached their peak.
+        if not self.has_succeeded:
+            vram_bytes = max(vram_bytes, SOME_VRAM, 2 * self.glimpsed_vram_bytes)
         if not self.calls:
-            # The calls under way may not have reached their peak.
             load = self.glimpsed_load if self.glimpses else threads
-            vram_bytes = max(SOME_VRAM, 2 * self.glimpsed_vram_bytes)
             return History(load, 2 * self.glimpsed_bytes, 0.0, vram_bytes)
         # The worst peak, since too little memory kills and too much only delays. What a call
         # keeps is averaged, or a data set that each worker loads once would be charged to all.
         memory_bytes = self.passing_bytes + self.kept_bytes
-        return History(self.load, memory_bytes, self.seconds, self.vram_bytes)
+        return History(self.load, memory_bytes, self.seconds, vram_bytes)
 
 
 class Estimates:
@@ -112,16 +115,25 @@ class Estimates:
         """Estimates with the same figures from the user, that have learnt nothing."""
         return Estimates(self._threads, self._cores, self._memory_bytes, self._vram_bytes)
 
-    def learn(self, client: int, message_type: str, profile: Profile, gpu_kind: str = "") -> None:
-        """Take in a call that has ended."""
+    def learn(
+        self,
+        client: int,
+        message_type: str,
+        profile: Profile,
+        gpu_kind: str = "",
+        *,
+        has_failed: bool = False,
+    ) -> None:
+        """Take in a call that has ended. One that failed may not have come as far as the GPU."""
         vram_bytes = profile.own_vram_bytes
+        least_vram_bytes = self._judged(client, message_type).vram_bytes if has_failed else 0
         # A client that waits for its GPU is not idle: more of them would only fight over VRAM.
         load = max(profile.cpu_load, 1.0) if vram_bytes else profile.cpu_load
         seen = History(
             load,
             profile.peak_ram_bytes,
             profile.wall_seconds,
-            vram_bytes,
+            max(vram_bytes, least_vram_bytes),
             profile.gpu_load,
             gpu_kind,
         )
@@ -135,6 +147,7 @@ class Estimates:
         crowd.kept_bytes += weight * (profile.kept_ram_bytes - crowd.kept_bytes)
         crowd.passing_bytes = max(crowd.passing_bytes, seen.memory_bytes - profile.kept_ram_bytes)
         crowd.vram_bytes = max(crowd.vram_bytes, vram_bytes)
+        crowd.has_succeeded |= not has_failed
         if profile.gpu_load is not None:
             mean = crowd.gpu_loads.get(gpu_kind, profile.gpu_load)
             crowd.gpu_loads[gpu_kind] = mean + weight * (profile.gpu_load - mean)

@@ -66,7 +66,7 @@ class GroupSizes:
         self._sizes[message_type] = ladder.best()
 
     def failed(self, message_type: str, size: int) -> None:
-        """A group was too large for the memory, or for its clients' timeout."""
+        """A group was too large for the memory."""
         ladder = self._ladders[message_type]
         ladder.most = min(ladder.most, size // 2)
         self._sizes[message_type] = ladder.best()

@@ -1,5 +1,6 @@
 """What a machine has room for. Pure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from umbel.profiling.estimates import SOME_VRAM, Need
@@ -48,9 +49,9 @@ class Capacity:
             return False
         return not (self.gpus and need.vram_bytes) or any(gpu.holds(need) for gpu in self.gpus)
 
-    def share_of(self, need: Need, *, counts_vram: bool) -> float:
+    def share_of(self, need: Need) -> float:
         """How much of a need it covers, in the resource that it is shortest of."""
-        vram = self.vram_bytes / need.vram_bytes if counts_vram and need.vram_bytes else 1
+        vram = self.vram_bytes / need.vram_bytes if self.gpus and need.vram_bytes else 1
         return min(1, self.cores / need.cores, self.memory_bytes / max(1, need.memory_bytes), vram)
 
     def gpu_for(self, need: Need) -> GpuRoom | None:
@@ -78,3 +79,9 @@ class Capacity:
                 calls=gpu.calls + 1,
             )
         return Capacity(self.cores - need.cores, self.memory_bytes - need.memory_bytes, tuple(gpus))
+
+
+def suited(need: Need, machines: Sequence[Capacity]) -> Sequence[Capacity]:
+    """Those with a GPU, if the call may want one and any has one. Otherwise all."""
+    with_gpus = [machine for machine in machines if machine.gpus] if need.vram_bytes else []
+    return with_gpus or machines

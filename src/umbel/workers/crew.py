@@ -38,6 +38,7 @@ class Crew:
         self.busy: list[Worker] = []
         self.idle: list[Worker] = []
         self.most_workers = 0
+        self.has_run_out_of_vram = False
         self._nursery = nursery
         self._selector = selector
         self._hired = 0
@@ -95,7 +96,7 @@ class Crew:
 
     def assign(self, attempt: Attempt, gpu: int | None, *, spare_bytes: int) -> Worker:
         """A worker for a call. The other idle ones stay while they fit in `spare_bytes`."""
-        while attempt.job.alone and self.idle:
+        while attempt.job.alone and not attempt.job.least_vram_bytes and self.idle:
             self.dismiss(self.idle[0])
         suitable = [w for w in self.idle if w.gpu == gpu or not attempt.grant.vram_bytes]
         worker = suitable[-1] if suitable else self._hire(gpu)

@@ -72,6 +72,7 @@ class GpuAccount:
         self._learn_context(workers, reading)
         unseen = [worker for worker in workers if worker.pid not in reading.process_bytes]
         rest = reading.used_bytes - sum(reading.process_bytes.get(w.pid, 0) for w in workers)
+        self._share_out(unseen, rest - self._foreign_bytes)
         rest -= sum(map(self._claimed_bytes, unseen))
         if any(worker.attempt for worker in unseen):
             self._surplus_bytes = max(0, rest - self._foreign_bytes)
@@ -107,6 +108,14 @@ class GpuAccount:
             least, most = _CONTEXT_RANGE_BYTES
             self.context_bytes = min(max(rest // len(holdings), least), most)
             self._knows_context = True
+
+    def _share_out(self, unseen: Sequence[Worker], held_bytes: int) -> None:
+        """Divide what nobody accounts for among the calls that no allocator speaks for either."""
+        held_bytes -= sum(self._claimed_bytes(worker) for worker in unseen if worker.holding)
+        attempts = [worker.attempt for worker in unseen if worker.attempt and not worker.holding]
+        claims = [attempt.grant.vram_bytes + self.context_bytes for attempt in attempts]
+        for attempt, claim in zip(attempts, claims, strict=True):
+            attempt.see_vram(held_bytes * claim // sum(claims) - self.context_bytes, is_sure=False)
 
     def _claimed_bytes(self, worker: Worker) -> int:
         holding, attempt = worker.holding, worker.attempt

@@ -233,7 +233,7 @@ class Pool:
             self._groups.allow(attempt.job.message_type)
         if profile:
             attempt.started = report.at - profile.wall_seconds  # by its own clock, which is finer
-            profile = attempt.completed(profile)
+            profile = attempt.completed(profile, guesses_vram=self._crew.has_run_out_of_vram)
         if isinstance(outcome, Answer):
             outcome = self._crew.replies.take_in(outcome, report.receipt, worker.spill)
         elif self._chose_own_gpu(worker, outcome):
@@ -241,6 +241,7 @@ class Pool:
             return attempt
         else:
             worker.is_spent |= is_spoilt(outcome)
+            self._crew.has_run_out_of_vram |= outcome.cause == "vram"
             outcome = self._explained(worker, outcome)
         self._end(worker, attempt, outcome, profile, group=group)
         return attempt
@@ -280,7 +281,7 @@ class Pool:
         code = self._crew.dismiss(worker, _TIMEOUT_GRACE_SECONDS if is_timeout else 0)
         if attempt and worker.is_group:  # nobody can tell whose fault it was
             jobs = [attempt.job, *worker.following]
-            if fault:
+            if fault and fault.cause == "memory":
                 self._groups.failed(attempt.job.message_type, len(jobs))
             self._requeue([replace(job, solo=True) for job in jobs])
             return
@@ -310,7 +311,10 @@ class Pool:
         job, call = attempt.job, self._calls[attempt.job.number]
         kind = "" if worker.gpu is None else self._crew.gpus[worker.gpu].card.kind
         if profile:
-            self._estimates.learn(job.client, job.message_type, profile, kind)
+            has_failed = isinstance(outcome, Fault)
+            self._estimates.learn(
+                job.client, job.message_type, profile, kind, has_failed=has_failed
+            )
         again = None
         if isinstance(outcome, Fault):
             had_bytes = max(

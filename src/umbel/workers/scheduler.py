@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from umbel.profiling.estimates import SOME_VRAM, Estimates, Need
 from umbel.units import MB
-from umbel.workers.capacity import Capacity
+from umbel.workers.capacity import Capacity, suited
 
 _BATCH_SECONDS = 0.05
 _LARGEST_BATCH = 64
+_SHARE_OF_TIMEOUT = 0.5  # for a group, whose clients all end together
 _BULKY_SHARE = 0.45  # half, less something for the workers themselves
 _SMALL_BYTES = 32 * MB  # differences below this do not matter to packing
 ABOUT_AS_LARGE = 0.9
@@ -56,16 +57,15 @@ class Offer(NamedTuple):
 
     def takes(self, need: Need, *, alone: bool) -> bool:
         """An idle machine takes even a job that seems too large, unless another suits it better."""
-        fits = not alone and self.free.holds(need)
-        if fits and (self.whole.gpus or not need.vram_bytes):
-            return True
-        if not fits and not self.is_idle:
+        suitable = suited(need, self.others)
+        if need.vram_bytes and not self.whole.gpus and any(other.gpus for other in suitable):
             return False
-        has_gpus = any(machine.gpus for machine in (self.whole, *self.others))
-        if fits:
-            return not has_gpus
-        own = self.whole.share_of(need, counts_vram=has_gpus)
-        best = max((m.share_of(need, counts_vram=has_gpus) for m in self.others), default=own)
+        if not alone and self.free.holds(need):
+            return True
+        if not self.is_idle:
+            return False
+        own = self.whole.share_of(need)
+        best = max((machine.share_of(need) for machine in suitable), default=own)
         return own >= best or (best < 1 and own >= ABOUT_AS_LARGE * best)
 
     def is_bulky(self, need: Need) -> bool:
@@ -171,10 +171,12 @@ class Scheduler:
         need = self._estimates.need(job.client, job.message_type)
         if not (job.least_memory_bytes or job.least_vram_bytes):
             return need
+        # A mere guess that it wants a GPU must not keep it from the machine with enough memory.
+        vram_bytes = need.vram_bytes if need.vram_bytes > SOME_VRAM else 0
         return replace(
             need,
             memory_bytes=max(need.memory_bytes, job.least_memory_bytes),
-            vram_bytes=max(need.vram_bytes, job.least_vram_bytes),
+            vram_bytes=max(vram_bytes, job.least_vram_bytes),
         )
 
     def _advance(self, client: int) -> None:
@@ -223,7 +225,10 @@ class Scheduler:
         most = min(best, math.ceil(len(self._backlogs) / places))
         while len(batch.jobs) < most and (job := self._next_beside(first, lane)):
             larger = need.beside(self.need(job))
-            if job.message_type != first.message_type or not offer.free.holds(larger):
+            is_in_time = larger.seconds <= _SHARE_OF_TIMEOUT * first.limit_seconds
+            if not (job.message_type == first.message_type and is_in_time):
+                break
+            if not offer.free.holds(larger):
                 break
             batch.jobs.append(self._start(lane))
             need = larger

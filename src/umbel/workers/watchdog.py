@@ -13,6 +13,7 @@ LOOK_SECONDS = 0.1
 """How often a running call is looked at."""
 
 _SETTLED_SECONDS = 0.3
+_PRELUDE_SECONDS = 10.0  # in which a client may still turn from loading its data to its GPU
 _SHORTEST_PAUSE_SECONDS = 0.002
 _FILL_BYTES_PER_SECOND = 8e9  # how fast one core can fill new memory
 
@@ -64,6 +65,9 @@ class Watchdog:
         uses_gpu = max(attempt.grant.vram_bytes, attempt.seen_vram_bytes) > SOME_VRAM
         attempt.cores = self._estimates.cores_at(max(load, 1.0) if uses_gpu else load)
         attempt.cpu_seconds, attempt.looked_at = cpu_seconds, now
+        may_use_gpu = attempt.grant.vram_bytes == SOME_VRAM and not attempt.seen_vram_bytes
+        if may_use_gpu and now - attempt.started < _PRELUDE_SECONDS:
+            return
         if now - attempt.grew_at >= _SETTLED_SECONDS:
             sizes = attempt.seen_bytes, attempt.seen_vram_bytes
             self._estimates.glimpse(attempt.job.message_type, load, *sizes)

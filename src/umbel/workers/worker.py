@@ -75,8 +75,14 @@ class Attempt:
         self.seen_vram_bytes = max(self.seen_vram_bytes, held_bytes)
         self.sure_vram_bytes = max(self.sure_vram_bytes, held_bytes * is_sure)
 
-    def completed(self, profile: Profile) -> Profile:
-        """Add to a worker's own profile what can only be seen from outside."""
+    def completed(self, profile: Profile, *, guesses_vram: bool) -> Profile:
+        """Add to a worker's own profile what can only be seen from outside.
+
+        VRAM that appeared while it ran may be a stranger's. So it is ascribed to the call only if
+        `guesses_vram`, and if neither NVML nor an allocator has a figure.
+        """
+        if guesses_vram and self.seen_vram_bytes and profile.peak_vram_bytes is None:
+            profile = profile._replace(peak_vram_bytes=self.seen_vram_bytes)
         if self.helper_bytes:
             profile = profile._replace(peak_ram_bytes=profile.peak_ram_bytes + self.helper_bytes)
         if profile.own_vram_bytes and profile.gpu_load is None and any(self.gpu_loads):

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from umbel.profiling.estimates import Estimates
 from umbel.runs.events import Cause
-from umbel.workers.capacity import Capacity
+from umbel.workers.capacity import Capacity, suited
 from umbel.workers.scheduler import ABOUT_AS_LARGE, Batch, Job, Offer, Scheduler
 
 LOSSES = 5
@@ -87,7 +87,7 @@ class Dealer(Generic[_Name]):
             again = replace(job, least_vram_bytes=max(least, job.least_vram_bytes + 1))
         else:
             again = None
-        if again and any(_has_least(whole, again) for whole in self._wholes):
+        if again and self._has_machine_for(again):
             self._scheduler.retry(again)
             return False
         self._scheduler.finish(job)
@@ -112,6 +112,13 @@ class Dealer(Generic[_Name]):
                 self._scheduler.finish(job)
                 given_up.append(job)
         return len(machine.jobs), given_up
+
+    def _has_machine_for(self, job: Job) -> bool:
+        return any(
+            whole.memory_bytes >= job.least_memory_bytes
+            and (not job.least_vram_bytes or whole.vram_bytes >= job.least_vram_bytes)
+            for whole in suited(self._scheduler.need(job), self._wholes)
+        )
 
     def _resize(self) -> None:
         self._wholes = [machine.whole for machine in self._machines.values()]
@@ -152,7 +159,3 @@ class Dealer(Generic[_Name]):
         machine.seconds -= seconds
         machine.unknown -= not seconds
         return job
-
-
-def _has_least(whole: Capacity, job: Job) -> bool:
-    return whole.memory_bytes >= job.least_memory_bytes and whole.vram_bytes >= job.least_vram_bytes

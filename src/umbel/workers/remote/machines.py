@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from umbel.errors import RunError, UmbelError
@@ -18,6 +18,7 @@ from umbel.workers.limits import Limits
 from umbel.workers.remote.outpost import Commission, Outpost, Share, versions
 
 _SURVEY_SECONDS = 0.5
+_START_SECONDS = 120.0
 _ENLISTMENTS = 3  # of one machine, whose outpost may die while it lives on
 
 
@@ -112,7 +113,8 @@ class Recruiter:
             .remote()
         )
         try:
-            has_app = ray.get(actor.has_app.remote(versions(), self._commission.inventory))
+            asked = actor.has_app.remote(versions(), self._commission.inventory)
+            has_app = ray.get(asked, timeout=_START_SECONDS)
             with self._packing:
                 archive = None if has_app else self._archive
             limits = ray.get(actor.open.remote(self._commission, share, archive))
@@ -134,6 +136,8 @@ def explain(error: BaseException) -> UmbelError:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, UmbelError):
         return cause
+    if isinstance(cause, GetTimeoutError):
+        return RunError("Ray did not give what it showed as free there; other jobs may hold parts")
     if "No module named 'umbel'" in str(cause):
         return RunError("Umbel is not installed in the Python environment that Ray runs in there")
     return RunError(f"{type(cause).__name__}: {cause}")

@@ -19,6 +19,7 @@ class _Parcel:
     """Held, since they are known by their `id`."""
     reference: Any
     calls: int = 0
+    is_shared: bool = False
 
 
 class Consignment(NamedTuple):
@@ -45,19 +46,22 @@ class Depot:
             self._labels |= {key: (number, place) for place, key in enumerate(new)}
         labels = [self._labels.get(id(blob), blob) for blob in blobs]
         for number in _parcels_in(labels):
-            self._parcels[number].calls += 1
+            parcel = self._parcels[number]
+            parcel.is_shared |= parcel.calls > 0
+            parcel.calls += 1
         return labels
 
     def release(self, labels: Sequence[Label]) -> None:
-        """A call has ended for good."""
+        """A call has ended for good. What was for it alone goes now, lest a round pile it up."""
         for number in _parcels_in(labels):
             self._parcels[number].calls -= 1
+            if not self._parcels[number].is_shared:
+                self._drop(number)
 
     def sweep(self) -> None:
         """Drop what no call needs. Done after new calls, since they often bring the same model."""
         for number in [number for number, parcel in self._parcels.items() if not parcel.calls]:
-            for blob in self._parcels.pop(number).blobs:
-                del self._labels[id(blob)]
+            self._drop(number)
 
     def consign(self, calls: Sequence[Sequence[Label]], held: set[int]) -> Consignment:
         """What a machine lacks for these calls. `held`, what it has, is brought up to date."""
@@ -66,6 +70,10 @@ class Depot:
         held.difference_update(gone)
         held.update(lacking)
         return Consignment({number: self._parcels[number].reference for number in lacking}, gone)
+
+    def _drop(self, number: int) -> None:
+        for blob in self._parcels.pop(number).blobs:
+            del self._labels[id(blob)]
 
 
 class Shelf:

@@ -189,13 +189,15 @@ class RayPool:
     def _end(self, machine: Machine, result: Result) -> None:
         number, outcome, retried, place, started, profile = result
         call = self._open[number].task.call
+        cause = outcome.cause if isinstance(outcome, Fault) else None
         if profile:
-            self._estimates.learn(call.client, call.message_type, profile, place.gpu_kind)
+            self._estimates.learn(
+                call.client, call.message_type, profile, place.gpu_kind, has_failed=bool(cause)
+            )
         if isinstance(outcome, Answer):
             self._nodes.put(call.client, outcome.node)
             lightened = put_aside(outcome, self._spill.fd, self._replies.spill_from_bytes)
             outcome = self._replies.take_in(*lightened, self._spill)
-        cause = outcome.cause if isinstance(outcome, Fault) else None
         if not (retried := retried or not self._dealer.finish(machine, number, cause)):
             self._depot.release(self._open.pop(number).labels)
         worker = self._worker_numbers.setdefault(
@@ -211,6 +213,7 @@ class RayPool:
         self._changed_at = time.monotonic()
         if has_died:
             self._recruiter.dismiss(machine, may_return=True)
+            self._refusal = None  # another machine's, which is no reason not to wait
         else:
             machine.actor.close.remote()
             self._refuse(machine.name, explain(error))

@@ -1,7 +1,9 @@
 """Brings the app's folder to a machine that does not have it."""
 
+import hashlib
 import io
 import os
+import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +16,9 @@ from umbel.units import MB, format_bytes
 
 MOST_BYTES = 500 * MB
 
+_LARGEST_HASHED_BYTES = 1 * MB
+_MOST_HASHED = 2000
+_SKEW_SECONDS = 60.0  # of a file server's clock
 _MARKS_OF_FOREIGN_FOLDERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _LEFT_OUT = {".git", ".hg", "__pycache__", "node_modules", "umbel-runs"}
 
@@ -24,28 +29,30 @@ class Inventory(NamedTuple):
     directory: Path
     sizes: dict[str, int]
     sources: dict[str, str]
+    digests: dict[str, bytes]
+    """Of small files, such as settings. A data set is known by its sizes alone."""
+    taken_at: float
 
     @classmethod
     def take(cls, directory: Path) -> Self:
         """List a folder."""
-        sizes = {}
+        sizes, taken_at = {}, time.time()
         for path in _files(directory):
             with suppress(OSError):  # such as a link to nowhere
                 if path.is_file():
                     sizes[str(path.relative_to(directory))] = path.stat().st_size
         sources = {name: digest for name, digest in source_hashes(directory) if name in sizes}
-        return cls(directory, sizes, sources)
+        small = [name for name, size in sizes.items() if size <= _LARGEST_HASHED_BYTES]
+        small.sort(key=lambda name: name.count(os.sep))
+        digests = {name: _digest(directory / name) for name in small[:_MOST_HASHED]}
+        return cls(directory, sizes, sources, digests, taken_at)
 
     def is_here(self) -> bool:
         """Whether this machine has the folder at the same path: the same code, and all files."""
         try:
-            if any(
-                (self.directory / name).stat().st_size < size for name, size in self.sizes.items()
-            ):
-                return False  # a file may be longer, since an app may log there
+            return all(map(self._has_file, self.sizes)) and self._has_sources(self.directory)
         except OSError:
             return False
-        return self._has_sources(self.directory)
 
     def pack(self) -> bytes:
         """The files, as an archive."""
@@ -75,8 +82,22 @@ class Inventory(NamedTuple):
         if not self._has_sources(target):
             raise RunError("the app's code has changed since the run began")
 
+    def _has_file(self, name: str) -> bool:
+        status = (path := self.directory / name).stat()
+        if self.taken_at < status.st_mtime <= time.time() + _SKEW_SECONDS:
+            return True  # the app itself has written to it, as to a log
+        is_as_long = status.st_size == self.sizes[name]
+        return is_as_long and (name not in self.digests or self.digests[name] == _digest(path))
+
     def _has_sources(self, directory: Path) -> bool:
         return self.sources.items() <= dict(source_hashes(directory)).items()
+
+
+def _digest(path: Path) -> bytes:
+    try:
+        return hashlib.sha256(path.read_bytes()).digest()
+    except OSError:  # the app may have no need to read it
+        return b""
 
 
 def _files(directory: Path) -> Iterator[Path]:
