@@ -93,3 +93,21 @@ def test_cpu_time_includes_a_child_that_lives_on():
         monitor.start()
         child.communicate(b"\n")
     assert monitor.stop().cpu_seconds < 0.25
+
+
+def test_small_group_is_not_charged_the_heap_that_a_large_one_left():
+    script = """
+from umbel.profiling.monitor import Monitor
+monitor = Monitor()
+for members in (100, 100, 2):
+    monitor.start(members)
+    blocks = [b"x" * 10**6 for _ in range(members)]
+    del blocks
+    print(monitor.stop().peak_ram_bytes / 10**6)
+    monitor.tidy()
+"""
+    first, second, small = map(
+        float, subprocess.check_output([sys.executable, "-c", script]).split()
+    )
+    assert 95 < first <= 1.05 * second < 120
+    assert small < 10

@@ -138,3 +138,16 @@ def test_every_job_runs_once_and_company_never_overfills_the_machine(history, ra
             assert machine.free().memory_bytes >= 0
         ended += machine.end(random.choice(list(machine.running)))
     assert sorted(job.client for job in ended) == list(range(len(history)))
+
+
+def test_group_joins_known_and_new_clients_but_keeps_to_half_their_timeout():
+    estimates = Estimates()
+    estimates.group_sizes["train"] = 64
+    for client in range(4):
+        estimates.learn(client, "train", Profile(1, 1, 1, MB))
+    scheduler, room = Scheduler(estimates, 1), Capacity(1, 1000 * MB)
+    for client in range(9):
+        scheduler.add(Job(client, client, "train", limit_seconds=14))
+    batch = scheduler.admit(Offer(room, room, is_idle=True))
+    assert batch.is_group
+    assert [job.client for job in batch.jobs] == list(range(7))

@@ -8,7 +8,7 @@ import random
 import secrets
 import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -90,6 +90,30 @@ def restore_random_state(state: Mapping[str, Any]) -> None:
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(state["numpy"])
     _ENTROPY.restart(state["entropy"])
+
+
+def bookmark_sources() -> Callable[[], None]:
+    """Note where the sources stand, and return what puts them back.
+
+    It does the job of the two functions above at half the cost, since nothing is to be stored.
+    """
+    if _ENTROPY.is_secret:
+        return use_system_entropy
+    python, entropy, torch = random.getstate(), _ENTROPY.state, importlib.import_module("torch")
+    numpy: Any = np.random.get_state(legacy=False)
+    if "key" in numpy["state"]:
+        numpy["state"]["key"] = memoryview(numpy["state"]["key"])  # it is read word by word
+    cpu = torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def go_back() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        _ENTROPY.restart(entropy)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(cuda)
+
+    return go_back
 
 
 @cache

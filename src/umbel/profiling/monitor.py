@@ -11,12 +11,16 @@ import psutil
 
 from umbel.profiling.gpu import GpuMonitor, Holding
 from umbel.profiling.profile import Profile
-from umbel.profiling.ram import Gauge, best_gauge, release_free_memory
+from umbel.profiling.ram import Gauge, best_gauge, keep_free_memory, release_free_memory
 from umbel.units import MB
 
 # Freed heap that may stay with the process between calls. A call can reuse it unseen, so it counts
 # toward the next peak. Handing it back after every call would cost small clients dearly.
 _SLACK_BYTES = 8 * MB
+# A group of clients would spend a quarter of its time on filling fresh pages, so the next one of
+# about its size may reuse much more. Only every so often, then, is a leak seen.
+_GROUP_SLACK_BYTES = 400 * MB
+_GROUPS_ON_ONE_HEAP = 16
 
 
 class _Clocks(NamedTuple):
@@ -42,6 +46,8 @@ class Monitor:
             self._schedstat = os.open("/proc/self/schedstat", os.O_RDONLY)
         self._start = self._clocks()
         self._is_untidy = False
+        self._members = 1
+        self._heirs: list[int] = []  # the sizes of the groups since memory was last given back
         self.resting_bytes = self._gauge.read()[0]
         """What the process holds between calls."""
         self.cpu_seconds = self._start.cpu
@@ -57,8 +63,14 @@ class Monitor:
         if self._gpu:
             self._gpu.free_cache()
 
-    def start(self) -> None:
-        """Begin to measure."""
+    def start(self, members: int = 1) -> None:
+        """Begin to measure a call, or a group of so many."""
+        self._members = members
+        if members > 1:
+            keep_free_memory()
+        if self._heirs and 2 * members <= max(self._heirs):
+            self._heirs.clear()
+            release_free_memory()  # or it would be charged the larger group's peak
         if self._enabled:
             self._gauge.reset_peak()
             if self._gpu:
@@ -86,14 +98,18 @@ class Monitor:
 
     def tidy(self) -> None:
         """Give back what has been freed since `stop`."""
-        if self._is_untidy:
+        if self._is_untidy or self._heirs:
             gc.collect(1)  # each of Flower's views of a message is a cycle that keeps it alive
+        if self._is_untidy:
             release_free_memory()
 
     def _rest(self, held_bytes: int, leaving_bytes: int) -> int:
         """Give freed memory back if there is much, and return how much the process has grown."""
         before = self.resting_bytes
-        self._is_untidy = abs(held_bytes - before) > _SLACK_BYTES
+        is_kept = self._members > 1 and len(self._heirs) < _GROUPS_ON_ONE_HEAP
+        slack_bytes = _GROUP_SLACK_BYTES if is_kept else _SLACK_BYTES
+        self._is_untidy = abs(held_bytes - before) > slack_bytes
+        self._heirs = [*self._heirs, self._members] if is_kept and not self._is_untidy else []
         if self._is_untidy:
             release_free_memory()
             self.resting_bytes = self._gauge.read()[0] - leaving_bytes

@@ -12,12 +12,21 @@ import psutil
 
 _HELD = re.compile(rb"\nRss(?:Anon|Shmem):\s*(\d+)")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 
 
 def release_free_memory() -> None:
     """Hand the freed parts of the C heap back to the system, where the C library can."""
     if _malloc_trim:
         _malloc_trim(0)
+
+
+def keep_free_memory() -> None:
+    """From now on, have the C library reuse freed blocks, and hand them back only when told to."""
+    if _malloc_trim and _mallopt:
+        _mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class Gauge(Protocol):

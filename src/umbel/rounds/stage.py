@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Result
 
 from umbel.errors import RunError, UmbelError
 from umbel.flower.arrays import install_fast_arrays
+from umbel.flower.dicts import install_fast_dicts
 from umbel.flower.identity import act_as, server_context
 from umbel.flower.legacy import install_legacy, weights_in_state
 from umbel.flower.loading import app_traceback, configure_logging
@@ -46,6 +47,7 @@ class Stage:
         install_seam(start, self._keep)
         install_legacy(self._tracker, self._keep, sieve_for)
         install_fast_arrays()
+        install_fast_dicts()
         install_spilled_arrays()
         watch_for_local_privacy()
         refuse_waits_for_more_than(most_nodes, await_nodes)

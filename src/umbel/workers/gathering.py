@@ -16,7 +16,7 @@ from greenlet import getcurrent, greenlet
 
 from umbel.batched.training import Lesson, Trained, teachers, train_plainly
 from umbel.flower.identity import act_as, acting_as
-from umbel.flower.seeding import random_state, restore_random_state
+from umbel.flower.seeding import bookmark_sources
 
 _Outcome = TypeVar("_Outcome")
 
@@ -82,11 +82,15 @@ class Gathering:
     def _wait(self, hub: greenlet, lesson: Lesson) -> Trained | None:
         import torch
 
-        node, sources, has_gradients = acting_as(), random_state(), torch.is_grad_enabled()
+        node, restore_sources, has_gradients = (
+            acting_as(),
+            bookmark_sources(),
+            torch.is_grad_enabled(),
+        )
         torch.set_grad_enabled(True)
         trained: Trained | None = hub.switch(lesson)
         torch.set_grad_enabled(has_gradients)
-        restore_random_state(sources)
+        restore_sources()
         act_as(node)
         return trained
 

@@ -55,17 +55,18 @@ class Offer(NamedTuple):
     others: Sequence[Capacity] = ()
     """The whole of each machine of the run, if there are several."""
 
+    def fits(self, need: Need) -> bool:
+        """Whether a job can start here now."""
+        return self.free.holds(need) and not self._lacks_gpu(need)
+
     def takes(self, need: Need, *, alone: bool) -> bool:
         """An idle machine takes even a job that seems too large, unless another suits it better."""
-        suitable = suited(need, self.others)
-        if need.vram_bytes and not self.whole.gpus and any(other.gpus for other in suitable):
-            return False
-        if not alone and self.free.holds(need):
+        if not alone and self.fits(need):
             return True
-        if not self.is_idle:
+        if not self.is_idle or self._lacks_gpu(need):
             return False
         own = self.whole.share_of(need)
-        best = max((machine.share_of(need) for machine in suitable), default=own)
+        best = max((machine.share_of(need) for machine in suited(need, self.others)), default=own)
         return own >= best or (best < 1 and own >= ABOUT_AS_LARGE * best)
 
     def is_bulky(self, need: Need) -> bool:
@@ -73,6 +74,10 @@ class Offer(NamedTuple):
         whole = self.whole
         has_much_vram = bool(whole.gpus) and need.vram_bytes >= _BULKY_SHARE * whole.vram_bytes
         return has_much_vram or need.memory_bytes >= _BULKY_SHARE * whole.memory_bytes
+
+    def _lacks_gpu(self, need: Need) -> bool:
+        is_wanting = bool(need.vram_bytes) and not self.whole.gpus
+        return is_wanting and any(machine.gpus for machine in self.others)
 
 
 class Batch(NamedTuple):
@@ -223,15 +228,15 @@ class Scheduler:
         places = gpus if gpus and need.vram_bytes > SOME_VRAM else self.cores
         best = self._estimates.group_sizes[first.message_type]
         most = min(best, math.ceil(len(self._backlogs) / places))
-        while len(batch.jobs) < most and (job := self._next_beside(first, lane)):
-            larger = need.beside(self.need(job))
-            is_in_time = larger.seconds <= _SHARE_OF_TIMEOUT * first.limit_seconds
-            if not (job.message_type == first.message_type and is_in_time):
-                break
-            if not offer.free.holds(larger):
-                break
-            batch.jobs.append(self._start(lane))
-            need = larger
+        for source in dict.fromkeys([lane, *self._lanes]):
+            while len(batch.jobs) < most and (job := self._next_beside(first, source)):
+                larger = need.beside(self.need(job))
+                is_alike = job.message_type == first.message_type and not (job.solo or job.alone)
+                is_in_time = larger.seconds <= _SHARE_OF_TIMEOUT * first.limit_seconds
+                if not (is_alike and is_in_time and offer.fits(larger)):
+                    break
+                batch.jobs.append(self._start(source))
+                need = larger
         return Batch(batch.jobs, need, is_group=len(batch.jobs) > 1)
 
     def _next_beside(self, first: Job, lane: Hashable) -> Job | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.client import Answer, Call, Client, Fault, NodeState
+from umbel.flower.dicts import install_fast_dicts
 from umbel.flower.loading import configure_logging
 from umbel.flower.project import Project
 from umbel.flower.spill import Receipt
@@ -83,6 +84,7 @@ def serve(setup: Setup, channel: WorkerEnd, spill: int) -> None:
     faulthandler.enable(2)  # a segmentation fault then says where it was
     configure_logging(verbose=setup.verbose)
     install_fast_arrays()
+    install_fast_dicts()
     disown_inheritance()
     try:
         with suppress(ClosedError, KeyboardInterrupt):
@@ -146,7 +148,7 @@ class _Service:
 
     def _run_group(self, orders: list[Order]) -> list[Report]:
         """Each call is charged the share of the time that it has of the steps."""
-        self._monitor.start()
+        self._monitor.start(len(orders))
         at = time.monotonic()
         results = self._gathering.run([self._prepare(order) for order in orders])
         seconds = time.monotonic() - at
