@@ -2,12 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+QUICK := test_units.py test_files.py test_docs.py datasets fleet flower profiling runs selection workers \
+	rounds/test_screening.py rounds/test_tracker.py planning/test_scenario.py report/test_findings.py \
+	splitting/test_plan.py cluster/test_latency.py cli/test_main.py simulation/test_api.py
 
-.PHONY: demo test lint bench clean
+.PHONY: demo quick test lint bench clean
 
 demo: $(VENV)/.base
 	@app="$$(mktemp -d)" && trap 'rm -rf "$$app"' EXIT && \
 	$(BIN)/umbel new "$$app/demo" >/dev/null && $(BIN)/umbel simulate "$$app/demo" --clients 100
+
+quick: $(VENV)/.dev
+	$(PYTEST) $(addprefix tests/,$(QUICK))
 
 test: lint
 	@scripts/require ip iproute2 --linux-only
@@ -17,7 +24,7 @@ test: lint
 	@scripts/require /usr/lib/avr/include/stdint.h avr-libc
 	@scripts/require simavr simavr
 	@scripts/require chromium chromium
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

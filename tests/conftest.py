@@ -18,9 +18,9 @@ def own_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def make_app(tmp_path, monkeypatch):
+def make_app(tmp_path, tmp_path_factory, monkeypatch):
     """Writes apps. Afterwards, their runs must have left no child and no temporary file."""
-    (temporary_files := tmp_path / "temporary").mkdir()
+    temporary_files = tmp_path_factory.mktemp("t")  # short, since sockets go there
     monkeypatch.setenv("TMPDIR", str(temporary_files))
     numbers = itertools.count(1)
     children = set(psutil.Process().children(recursive=True))

@@ -100,7 +100,7 @@ def test_killed_run_loses_only_its_torn_line_and_damage_is_told():
     [
         ("run.json", "", "has not begun|is damaged"),
         ("run.json", '{"format": 2}', "upgrade Umbel"),
-        ("run.json", '{"format": 1, "app": 3}', 'run.json is damaged: "app"'),
+        ("run.json", '{"format": 1, "app": 3}', 'run.json is damaged: its "app"'),
         ("events.jsonl", "round,loss\n", "events.jsonl, line 1: this is not JSON"),
         ("events.jsonl", "{}\r{}", "events.jsonl, line 1: .* a JSON object a line"),
         ("profiles.jsonl", "{}\n", 'profiles.jsonl, line 1: "round": field required'),

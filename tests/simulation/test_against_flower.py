@@ -80,9 +80,10 @@ APPS = {
 def test_weights_match_stock_flowers_to_rounding(make_app, parts):
     app = make_app(**parts)
     (weights,) = app.simulate(4).weights().values()
+    arguments = app.path, "4", "{}", '{"num_cpus": 1, "num_gpus": 0}'
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's socket paths must be short
         subprocess.run(
-            [*loopback_only(), sys.executable, "-m", "benchmarks.stock", app.path, "4", "1", "{}"],
+            [*loopback_only(), sys.executable, "-m", "benchmarks.stock", *arguments],
             env={**quiet_environment(Path(home)), "TMPDIR": home},
             cwd=Path(__file__).parents[2],
             check=True,

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -95,13 +96,13 @@ IN_A_FOLDER = """
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_running_clients_get_to_remove_their_temporary_files(make_app, tmp_path, ending):
+def test_running_clients_get_to_remove_their_temporary_files(make_app, ending):
     process, family = start_until_stuck(make_app(train=IN_A_FOLDER))
-    assert len(list((tmp_path / "temporary").iterdir())) == 2
+    assert len(list(Path(os.environ["TMPDIR"]).iterdir())) == 2
     process.send_signal(ending)
     process.communicate()
     wait_until(lambda: not any(map(is_running, family)))
-    assert list((tmp_path / "temporary").iterdir()) == []
+    assert list(Path(os.environ["TMPDIR"]).iterdir()) == []
 
 
 @pytest.mark.parametrize("when", ["top", "train"])

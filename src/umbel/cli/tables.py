@@ -64,7 +64,8 @@ def print_summary(result: Simulation) -> None:
         f"{format_seconds(result.wall_seconds)}, on {format_count(result.workers, 'worker')}",
         "bold",
     )
-    console.print(headline.append(f"; {format_count(failed, 'call')} failed" * bool(failed), "red"))
+    failures = f"; {format_count(failed, 'update')} failed"
+    console.print(headline.append(failures * bool(failed), "red"))
     if result.calls:
         console.print()
         console.print(_profile_table(result.calls), soft_wrap=False)
