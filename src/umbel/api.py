@@ -7,9 +7,17 @@ from umbel.cluster.api import (
     init_cluster,
     pull_weights,
     revoke_node,
+    run_local_cluster,
     run_node,
 )
-from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus, RosterChange, Weights
+from umbel.cluster.results import (
+    ClusterNode,
+    ClusterStatus,
+    LocalRun,
+    NodeStatus,
+    RosterChange,
+    Weights,
+)
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.fleet.api import FleetSummary, describe_fleet, fleet_presets, import_pings
 from umbel.planning.api import plan, sweep_plan, train_cocoa
@@ -72,6 +80,7 @@ __all__ = [
     "Firmware",
     "FleetSummary",
     "InputError",
+    "LocalRun",
     "MonteCarlo",
     "MoteTraffic",
     "NodeCost",
@@ -120,6 +129,7 @@ __all__ = [
     "plan_split",
     "pull_weights",
     "revoke_node",
+    "run_local_cluster",
     "run_node",
     "run_split",
     "semantic_split",

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import umbel
 from umbel.cli import options
+from umbel.cli.plan_options import given
 from umbel.cli.text import print_json, print_result, printable
 from umbel.errors import InputError, RunError
 from umbel.files import check_new, write_new
@@ -17,6 +18,12 @@ from umbel.units import format_some
 _Directory = Annotated[Path, Argument(metavar="DIR", hidden=True)]
 _Folder = Annotated[Path, Argument(metavar="DIR/NAME", hidden=True)]
 _Run = Annotated[str | None, Option(metavar="NAME", help="An earlier run.  [default: the last]")]
+_Voters = Annotated[
+    int | None, Option(metavar="N", help="How many of the first nodes vote.  [default: 1, 3 or 5]")
+]
+_LocalLedger = Annotated[
+    str | None, Option(metavar="etcd|sqlite", help="[default: etcd, if it is installed]")
+]
 
 
 def init_command(
@@ -28,10 +35,7 @@ def init_command(
     ledger: Annotated[
         str, Option(metavar="etcd|sqlite", help="With sqlite, the voters are on one machine.")
     ] = "etcd",
-    voters: Annotated[
-        int | None,
-        Option(metavar="N", help="How many of the first nodes vote.  [default: 1, 3 or 5]"),
-    ] = None,
+    voters: _Voters = None,
     lease: Annotated[
         str, Option(metavar="TIME", help="How long a silent aggregator keeps its role.")
     ] = "3s",
@@ -173,11 +177,52 @@ def pull_command(
     print_result(weights, text, as_json=as_json)
 
 
-def demo_command(
-    ledger: Annotated[
-        str | None, Option(metavar="etcd|sqlite", help="[default: etcd, if it is installed]")
+def local_command(
+    directory: _Directory,
+    app: Annotated[Path, Option("--app", metavar="APP", help="The Flower app.")],
+    nodes: Annotated[
+        int | None, Option(metavar="N", help="How many there are.  [default: the fleet's, or 4]")
     ] = None,
+    latency: Annotated[
+        str | None, Option(metavar="TIME", help="The round trip between any two.  [default: 0]")
+    ] = None,
+    fleet: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Take the links from a fleet file or a latency matrix."),
+    ] = None,
+    unit: options.UnitOption = None,
+    voters: _Voters = None,
+    ledger: _LocalLedger = None,
+    run_config: options.RunConfig = None,
+    seed: options.Seed = 0,
+    select: options.NodeSelect = None,
+    max_latency: options.MaxLatency = None,
+    deadline: options.Deadline = None,
+    over_select: options.OverSelect = None,
+    move_above: options.MoveAbove = None,
+    as_json: options.Json = False,
 ) -> None:
+    """Run your app on real nodes on this machine, with delayed links.
+
+    DIR is a new folder, which gets a folder and a log for each node. It needs no root.
+
+    \b
+    Example:
+      umbel cluster local lab --app my-app --nodes 5 --latency 80ms
+      umbel cluster local lab --app my-app --fleet round-trips.csv --run-config 'rounds=10'
+    """
+    flags = given(locals(), "as_json")
+    from umbel.cli.cluster_tables import print_local_run
+    from umbel.cli.node_display import NodeDisplay
+
+    run = umbel.run_local_cluster(**flags, observer=NodeDisplay())
+    if as_json:
+        print_json(run)
+    else:
+        print_local_run(run)
+
+
+def demo_command(ledger: _LocalLedger = None) -> None:
     """Watch four nodes move their aggregator, and outlive its death.
 
     They are real processes on this machine, with delayed links. It takes under a minute.
@@ -211,5 +256,6 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "revoke": revoke_command,
     "status": status_command,
     "pull": pull_command,
+    "local": local_command,
     "demo": demo_command,
 }

@@ -12,11 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from umbel.cli.fleet_tables import latency_table
-from umbel.cli.layout import add_row, new_table, wide_console
+from umbel.cli.layout import add_row, new_table, show, wide_console
 from umbel.cli.tables import numbers_in
-from umbel.cli.text import printable
-from umbel.cluster.results import ClusterNode, ClusterStatus, NodeStatus
-from umbel.units import format_bytes, format_rate, format_seconds
+from umbel.cli.text import printable, short_path
+from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, NodeStatus
+from umbel.simulation.result import NO_WEIGHTS
+from umbel.units import format_bytes, format_count, format_rate, format_seconds
 
 _WATCH_SECONDS = 1.0
 _STATES = {
@@ -81,6 +82,21 @@ def watch_status(look: Callable[[], ClusterStatus]) -> None:
             if status.state in ("done", "failed"):
                 return
             time.sleep(_WATCH_SECONDS)
+
+
+def print_local_run(run: LocalRun) -> None:
+    """Say how long it took, and what can be done with its folder."""
+    seconds, status = sum(run.round_seconds), run.status
+    between = max(seconds - sum(finished.wall_seconds for finished in run.rounds), 0)
+    node = shlex.quote(short_path(run.folder / (status.aggregator or status.nodes[0].name)))
+    digest = status.weights_sha256
+    show(
+        f"\nFinished {format_count(len(run.rounds), 'round')} in {format_seconds(seconds)}, of "
+        f"which {format_seconds(between)} went to the commits between them",
+        f"Weights: SHA-256 {digest[:16]}" if digest else f"note: {NO_WEIGHTS}",
+        "To simulate what was measured, or to see it:\n"
+        f"  umbel cluster status {node} --export fleet.toml\n  umbel report {node}",
+    )
 
 
 def print_story(item: str | ClusterStatus) -> None:

@@ -15,6 +15,8 @@ _MOST_COLUMNS = 8
 _MOST_ROWS = 10
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "example_seconds": ("An example", format_seconds, None),
+    "evaluation_seconds": ("To evaluate", format_seconds, None),
+    "overhead_seconds": ("Overhead", format_seconds, None),
     "speed": ("Speed", "{:g}x".format, 1),
     "ram_bytes": ("RAM", format_bytes, None),
     "flash_bytes": ("Flash", format_bytes, None),
@@ -36,6 +38,9 @@ def print_fleet(fleet: FleetSummary) -> None:
     first, devices = fleet.first_aggregator, _device_table(fleet.devices)
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
     parts: list[Table | str] = [devices] if devices else []
+    costs = {"the server's own work": fleet.server_seconds, "its commit": fleet.commit_seconds}
+    if given := [f"{format_seconds(time)} for {what}" for what, time in costs.items() if time]:
+        parts.append(f"Each round also takes {' and '.join(given)}.")
     if first is not None and fleet.latency_ms is not None:
         gaps = sum(row.count(None) for row in fleet.latency_ms)
         lack = f"{format_count(gaps, 'link')} not measured, or down\n" if gaps else ""

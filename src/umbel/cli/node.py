@@ -35,13 +35,7 @@ def node_command(
     ] = False,
     threads: options.Threads = 1,
     no_screening: options.NoScreening = False,
-    select: Annotated[
-        str | None,
-        Option(
-            metavar="POLICY",
-            help="Which clients train: random, latency or utility.  [default: utility]",
-        ),
-    ] = None,
+    select: options.NodeSelect = None,
     score: options.Score = None,
     max_latency: options.MaxLatency = None,
     deadline: options.Deadline = None,

@@ -16,6 +16,13 @@ Threads = Annotated[
 NoScreening = Annotated[
     bool, Option("--no-screening", help="Let replies with NaN or odd shapes through.")
 ]
+NodeSelect = Annotated[
+    str | None,
+    Option(
+        metavar="POLICY",
+        help="Which clients train: random, latency or utility.  [default: utility]",
+    ),
+]
 Score = Annotated[
     str | None, Option(metavar="MODULE:NAME", help="Your own factor in a client's utility.")
 ]

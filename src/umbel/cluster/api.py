@@ -3,8 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from umbel.cluster.results import ClusterNode, ClusterStatus, RosterChange, Weights
+from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, RosterChange, Weights
 from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.flower.project import Overrides, read_config, read_project
@@ -179,6 +180,75 @@ def pull_weights(folder: File, out: File, *, run: str | None = None) -> Weights:
     if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise InputError(f"--out is {target}; give a file in a folder that you can write to")
     return run_to_end(pull(NodeFolder(user_path(folder, "the node")), run, target))
+
+
+def run_local_cluster(
+    directory: File,
+    app: File,
+    *,
+    nodes: int | None = None,
+    latency: float | str | None = None,
+    fleet: File | None = None,
+    unit: str | None = None,
+    voters: int | None = None,
+    ledger: str | None = None,
+    run_config: Overrides | None = None,
+    seed: int = 0,
+    select: str | None = None,
+    max_latency: float | str | None = None,
+    deadline: float | str | None = None,
+    over_select: float | str | None = None,
+    move_above: float | str | None = None,
+    observer: Observer | None = None,
+) -> LocalRun:
+    """Run an app to its end on real nodes, each a process of this machine, over delayed links.
+
+    It needs no root. The arguments that are not listed here are those of `run_node`.
+
+    Args:
+        directory: A new or empty folder, which gets a folder and a log for each node.
+        app: The folder with the app's `pyproject.toml`.
+        nodes: How many there are, up to 50. By default the fleet's, or else 4.
+        latency: The round trip between any two.
+        fleet: In place of `latency`, a fleet file, a latency matrix or a preset. It gives the
+            nodes' names, and each link's round trip, jitter and loss.
+        unit: That of a latency matrix: "ms" or "s".
+        voters: How many of the first nodes vote. By default 1, 3 or 5.
+        ledger: By default "etcd" if that is installed, and else "sqlite".
+
+    Raises:
+        InputError: A file or a setting is wrong.
+        RunError: The app or a node failed.
+    """
+    if sys.platform == "win32":
+        raise InputError("umbel cluster local needs Linux or macOS; on Windows, run it in WSL 2")
+    if fleet is not None and latency is not None:
+        raise InputError("--latency has no use with --fleet; leave out one of them")
+    if fleet is None and unit is not None:
+        raise InputError("--unit has no use without --fleet; leave it out")
+    from umbel.cluster.demo.local import LocalCluster
+    from umbel.cluster.demo.rehearsal import equal_delays, fleet_delays, found, rehearse
+
+    project, observer = read_project(app, run_config), observer or Observer()
+    rules: dict[str, Any] = {
+        "select": select,
+        "max_latency": max_latency,
+        "deadline": deadline,
+        "over_select": over_select,
+        "move_above": move_above,
+    }
+    # Each node would refuse these too, but only after the folder is written.
+    read_rules(**rules | {"select": select or "random"}, score=None, screening=True)
+    given = rules | {"seed": whole_number(seed, "--seed", least=0)}
+    flags = [f"--{key.replace('_', '-')}={v}" for key, v in given.items() if v is not None]
+    delays = (
+        equal_delays(nodes, latency)
+        if fleet is None
+        else fleet_delays(fleet, unit, nodes, observer)
+    )
+    with LocalCluster(user_path(directory, "the cluster").absolute()) as cluster:
+        found(cluster, delays, voters, ledger, observer)
+        return rehearse(cluster, list(delays), project, flags, observer)
 
 
 def cluster_demo(

@@ -23,17 +23,28 @@ def fleet_file(status: ClusterStatus) -> str:
     top: dict[str, object] = {"format": FORMAT_VERSION}
     if links and any(node.name == status.aggregator for node in status.nodes):
         top["aggregator"] = status.aggregator
+    top |= _measured(server_time=_ms(status.server_seconds), commit_time=_ms(status.commit_seconds))
     parts = [tomli_w.dumps(top)]
     parts += ["[[device]]\n" + tomli_w.dumps(_device(node)) for node in status.nodes]
     parts += ["[[link]]\n" + tomli_w.dumps(link) for link in links]
     return "\n".join(parts)
 
 
-def _device(node: NodeStatus) -> dict[str, str]:
-    figures = {
-        "compute": node.example_seconds and f"{node.example_seconds * 1000:.4g}ms",
-        "ram": node.ram_bytes and f"{node.ram_bytes / 2**20:.0f}MiB",
-        "uplink": node.uplink_bps and f"{node.uplink_bps / 1e6:.4g}Mbit/s",
-        "downlink": node.downlink_bps and f"{node.downlink_bps / 1e6:.4g}Mbit/s",
-    }
-    return {"name": node.name} | {key: text for key, text in figures.items() if text}
+def _device(node: NodeStatus) -> dict[str, object]:
+    return _measured(
+        name=node.name,
+        compute=_ms(node.example_seconds),
+        evaluate=_ms(node.evaluation_seconds),
+        overhead=_ms(node.overhead_seconds),
+        ram=node.ram_bytes and f"{node.ram_bytes / 2**20:.0f}MiB",
+        uplink=node.uplink_bps and f"{node.uplink_bps / 1e6:.4g}Mbit/s",
+        downlink=node.downlink_bps and f"{node.downlink_bps / 1e6:.4g}Mbit/s",
+    )
+
+
+def _ms(seconds: float | None) -> str | None:
+    return f"{seconds * 1000:.4g}ms" if seconds else None
+
+
+def _measured(**figures: str | float | None) -> dict[str, object]:
+    return {key: text for key, text in figures.items() if text}

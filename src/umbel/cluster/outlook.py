@@ -15,7 +15,7 @@ from umbel.cluster.tasks import Changes
 from umbel.cluster.transport.peer import Peer
 from umbel.cluster.transport.transfers import Transfers
 from umbel.errors import InputError
-from umbel.runs.events import Failure, Notice, Round
+from umbel.runs.events import Failure, Notice, Round, from_record
 from umbel.runs.observer import Observer
 
 _LASTING = {"term", "ending", "informed"}
@@ -93,12 +93,7 @@ class Outlook:
         if number > self.view.round and finished:
             self.update(round=number, finished=finished)
             self.log("round", {**finished, **more})
-            known = (field.name for field in dataclasses.fields(Round) if field.name in finished)
-            values = {name: finished[name] for name in known}
-            lists: dict[str, Any] = {
-                name: tuple(v) for name, v in values.items() if isinstance(v, list)
-            }
-            self.observer.round_ended(Round(**values | lists))
+            self.observer.round_ended(from_record(Round, finished))
 
     def hear_ending(self, ending: Ending | None) -> None:
         """Take in that this very run has ended. With --retry, an earlier failure is no news."""

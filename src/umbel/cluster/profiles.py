@@ -1,5 +1,7 @@
 """How a node's profile follows what it measures."""
 
+from functools import partial
+
 from umbel.cluster.records import Profile
 from umbel.profiling import profile as calls
 from umbel.units import MB
@@ -9,11 +11,8 @@ _LEAST_TIMED_BYTES = 2 * MB  # a shorter transfer measures latency and buffers, 
 
 
 def after_training(profile: Profile, call: calls.Profile, examples: float | None) -> Profile:
-    """Take in a call. The first is forgotten once there is a second, since it loads the data."""
-
-    def blend(old: float | None, new: float) -> float:
-        return new if old is None or profile.calls < 2 else old + _GAIN * (new - old)
-
+    """Take in a call that trained."""
+    blend = partial(_blend, profile.calls)
     changes = {
         "calls": profile.calls + 1,
         "train_seconds": blend(profile.train_seconds, call.wall_seconds),
@@ -23,6 +22,21 @@ def after_training(profile: Profile, call: calls.Profile, examples: float | None
     if examples and examples >= 1:
         changes["example_seconds"] = blend(profile.example_seconds, call.wall_seconds / examples)
     return profile.model_copy(update=changes)
+
+
+def after_evaluating(profile: Profile, call: calls.Profile, examples: float | None) -> Profile:
+    """Take in a call that evaluated."""
+    if not examples or examples < 1:
+        return profile
+    seconds = _blend(profile.evaluations, profile.evaluation_seconds, call.wall_seconds / examples)
+    return profile.model_copy(
+        update={"evaluations": profile.evaluations + 1, "evaluation_seconds": seconds}
+    )
+
+
+def _blend(earlier_calls: int, old: float | None, new: float) -> float:
+    """The first call is forgotten once there is a second, since it loads the data."""
+    return new if old is None or earlier_calls < 2 else old + _GAIN * (new - old)
 
 
 def after_transfer(profile: Profile, field: str, size_bytes: int, seconds: float) -> Profile:

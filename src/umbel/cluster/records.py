@@ -84,12 +84,23 @@ class Profile(Record):
     cores: Count | None = None
     ram_bytes: Count | None = None
     calls: Count = 0
+    evaluations: Count = 0
     train_seconds: Amount | None = None
     example_seconds: Amount | None = None
+    evaluation_seconds: Amount | None = None
+    """For one example, as `example_seconds` is in training."""
     cpu_load: Amount | None = None
     peak_ram_bytes: Count | None = None
     uplink_bps: Amount | None = None
     downlink_bps: Amount | None = None
+
+
+class Overheads(Record):
+    """What the aggregator has measured beyond the links and the ClientApp."""
+
+    server_seconds: Amount | None = None
+    commit_seconds: Amount | None = None
+    call_seconds: dict[Name, Amount] = Field(default_factory=dict)
 
 
 class Table(Record):
@@ -98,6 +109,7 @@ class Table(Record):
     links: dict[Name, Row] = Field(default_factory=dict)
     profiles: dict[Name, Profile] = Field(default_factory=dict)
     online: tuple[Name, ...] = ()
+    overheads: Overheads = Overheads()
 
 
 class View(Record):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from umbel.runs.events import Round
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterNode:
@@ -57,6 +59,10 @@ class NodeStatus:
     peak_ram_bytes: int | None
     uplink_bps: float | None
     downlink_bps: float | None
+    evaluation_seconds: float | None = None
+    """For one example, as `example_seconds` is in training."""
+    overhead_seconds: float | None = None
+    """What a call to it takes beyond its link and the ClientApp."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,9 +89,26 @@ class ClusterStatus:
     jitter_ms: tuple[tuple[float | None, ...], ...]
     loss: tuple[tuple[float | None, ...], ...]
     """The share of probes that got no answer."""
+    server_seconds: float | None = None
+    """The part of a round in which the aggregator waits for no client."""
+    commit_seconds: float | None = None
+    """From the end of a round until it counts."""
 
     def fleet_file(self) -> str:
         """The text of a fleet file with what has been measured, for `umbel.simulate`."""
         from umbel.cluster.exporting import fleet_file
 
         return fleet_file(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LocalRun:
+    """A finished run of real nodes on one machine."""
+
+    rounds: tuple[Round, ...]
+    round_seconds: tuple[float, ...]
+    """The length of each, with its commit. This is what `simulated_seconds` foretells."""
+    status: ClusterStatus
+    """At the end, with the hash of the weights and all that was measured."""
+    folder: Path
+    """It has a folder and a log for each node."""

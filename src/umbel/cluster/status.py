@@ -29,7 +29,8 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
             is_online=name in online,
             waiting=live[name].waiting if name in live else None,
             mean_latency_ms=_ms(means[name]) or None,
-            **dict(table.profiles.get(name, Profile())),
+            overhead_seconds=table.overheads.call_seconds.get(name),
+            **table.profiles.get(name, Profile()).model_dump(exclude={"evaluations"}),
         )
 
     def matrix(figure: Callable[[Link], float | None]) -> tuple[tuple[float | None, ...], ...]:
@@ -51,6 +52,8 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
         latency_ms=matrix(lambda link: _ms(link.rtt_seconds) if link.loss < 1 else None),
         jitter_ms=matrix(lambda link: _ms(link.jitter_seconds) if link.loss < 1 else None),
         loss=matrix(lambda link: link.loss),
+        server_seconds=table.overheads.server_seconds,
+        commit_seconds=table.overheads.commit_seconds,
     )
 
 

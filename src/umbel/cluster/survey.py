@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from umbel.cluster.app.notes import Scene
+from umbel.cluster.app.notes import Scene, Timed
 from umbel.cluster.book import Claim
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.latency import Trend, means_of
 from umbel.cluster.outlook import Outlook
+from umbel.cluster.overheads import OverheadGauge
 from umbel.cluster.prober import MOST_NODES_FOR_ALL_PAIRS, Prober
 from umbel.cluster.records import CUT, Link, Table
 
@@ -25,6 +26,7 @@ class Survey:
         self._dispatcher = dispatcher
         self._trend = Trend(outlook.me.name, outlook.roster.silence_seconds)
         self._looked_at = 0.0
+        self._overheads = OverheadGauge(outlook.me.name)
 
     def table(self) -> Table:
         """A silent node has no row, but keeps its profile."""
@@ -52,7 +54,12 @@ class Survey:
             links=links,
             profiles={name: profiles[name] for name in names if name in profiles},
             online=tuple(member.name for member in self._dispatcher.online()),
+            overheads=self._overheads.figures,
         )
+
+    def take_times(self, timed: Timed) -> None:
+        """Take in where a round's time went."""
+        self._overheads.add(timed, self._outlook.roster.names, self.table())
 
     async def keep_table(self, publish: Callable[[Table], Awaitable[None]]) -> None:
         """For ever, when its outline changes and else only now and then, to spare an SD card."""

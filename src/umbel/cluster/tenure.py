@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
-from umbel.cluster.app.notes import Begin, Dispatch, Finished, GoOn, Move, Unfit, Waiting
+from umbel.cluster.app.notes import Begin, Dispatch, Finished, GoOn, Move, Timed, Unfit, Waiting
 from umbel.cluster.app.processes import Child, DiedError
 from umbel.cluster.book import Book, Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
@@ -127,7 +127,6 @@ class Tenure:
 
     async def _handle(self, note: object) -> bool:
         """Act on a note of the engine's, and say whether the term goes on."""
-        outlook = self._outlook
         match note:
             case Dispatch():
                 self.dispatcher.dispatch(note)
@@ -137,14 +136,6 @@ class Tenure:
             case Move():
                 await self._offer(note)
                 self._engine.send(GoOn())
-            case Waiting():
-                self.waiting = note.text
-            case Notice():
-                outlook.observer.noticed(note)
-                outlook.log("notice", asdict(note))
-            case Failure():
-                outlook.show_failure(note)
-                outlook.log("failure", asdict(note))
             case Unfit():
                 await self._crashed(note.text)
             case Finished():
@@ -153,7 +144,23 @@ class Tenure:
                 await self._end(
                     error=_abridged(str(note)), is_bad_input=isinstance(note, InputError)
                 )
+            case _:
+                self._take_in(note)
         return not isinstance(note, Unfit | Finished | UmbelError)
+
+    def _take_in(self, note: object) -> None:
+        outlook = self._outlook
+        match note:
+            case Timed():
+                self._survey.take_times(note)
+            case Waiting():
+                self.waiting = note.text
+            case Notice():
+                outlook.observer.noticed(note)
+                outlook.log("notice", asdict(note))
+            case Failure():
+                outlook.show_failure(note)
+                outlook.log("failure", asdict(note))
 
     @property
     def _next_number(self) -> int:

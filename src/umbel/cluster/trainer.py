@@ -163,6 +163,10 @@ class Trainer:
             outlook.profile = profiles.after_training(
                 outlook.profile, worked.profile, worked.examples
             )
+        elif worked.profile and order.message_type.startswith("evaluate"):
+            outlook.profile = profiles.after_evaluating(
+                outlook.profile, worked.profile, worked.examples
+            )
         if trouble and not outlook.view.is_aggregator:  # which shows every client's failures
             is_new = trouble.place not in self._places
             self._places.add(trouble.place or "")

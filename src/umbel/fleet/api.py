@@ -29,6 +29,9 @@ class FleetSummary:
     """The figures of each kind of device, in base units, with None for those that are not given."""
     remarks: tuple[str, ...]
     """What had to be assumed to read the file."""
+    server_seconds: float | None = None
+    commit_seconds: float | None = None
+    """What each round takes beyond its calls, where the fleet gives that."""
 
 
 def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0) -> FleetSummary:
@@ -63,6 +66,8 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
         first_aggregator=None if first is None else found.names[first],
         devices=tuple(kind.summary(moment) for kind in found.kinds),
         remarks=found.remarks,
+        server_seconds=found.server_seconds,
+        commit_seconds=found.commit_seconds,
     )
 
 

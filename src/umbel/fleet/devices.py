@@ -20,6 +20,8 @@ class Kind:
     is_counted: bool = False
     """Whether it stands for many, and so scales with `--clients`."""
     example_seconds: float | None = None
+    evaluation_seconds: float | None = None
+    overhead_seconds: float | None = None
     speed: float = 1.0
     compute_spread: float = 0.0
     ram_bytes: int | None = None
@@ -57,6 +59,9 @@ class Devices:
     kind: NDArray[np.intp]
     example_seconds: Floats
     """NaN where the fleet gives a `speed` instead."""
+    evaluation_seconds: Floats
+    """For one example. NaN where the fleet leaves it to follow from training."""
+    overhead_seconds: Floats
     speed: Floats
     uplink_bps: Floats
     downlink_bps: Floats
@@ -80,6 +85,8 @@ class Devices:
         return cls(
             kind=kind,
             example_seconds=each("example_seconds") * slowness,
+            evaluation_seconds=each("evaluation_seconds") * slowness,
+            overhead_seconds=np.nan_to_num(each("overhead_seconds")),
             speed=each("speed") / slowness,
             uplink_bps=each("uplink_bps") * bandwidth,
             downlink_bps=each("downlink_bps") * bandwidth,

@@ -22,6 +22,9 @@ from umbel.fleet.links import (
 )
 from umbel.units import format_count
 
+_ROUND_COSTS = ("server_seconds", "commit_seconds")
+_CALL_COSTS = ("evaluation_seconds", "overhead_seconds")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fleet:
@@ -44,6 +47,9 @@ class Fleet:
     first_aggregator: int | None = None
     server_uplink_bps: float = math.inf
     server_downlink_bps: float = math.inf
+    server_seconds: float | None = None
+    commit_seconds: float | None = None
+    """Each round takes these two beyond its calls."""
     availability_seconds: float = 60.0
     seed: int = 0
     remarks: tuple[str, ...] = ()
@@ -134,7 +140,7 @@ class Fleet:
                 digest.update(np.nan_to_num(np.asarray(figures, "<f8"), nan=-1).tobytes())
         return {
             "device": {
-                kind.name: {k: v for k, v in asdict(kind).items() if not k.startswith("snr_")}
+                kind.name: {k: v for k, v in asdict(kind).items() if _is_decisive(k, v)}
                 for kind in self.kinds
             },
             "latency_sha256": digest.hexdigest() if self.changes else None,
@@ -143,7 +149,7 @@ class Fleet:
             "server_downlink_bps": self.server_downlink_bps,
             "availability_seconds": self.availability_seconds,
             "seed": self.seed,
-        }
+        } | {key: value for key in _ROUND_COSTS if (value := getattr(self, key)) is not None}
 
     @cached_property
     def _moments(self) -> list[float]:
@@ -158,6 +164,11 @@ class Fleet:
         devices = self.devices
         medians = np.array([kind.latency_at(moment) for kind in self.kinds])[devices.kind]
         return Links(medians * devices.latency_factor, devices.jitter_seconds, devices.loss)
+
+
+def _is_decisive(key: str, value: object) -> bool:
+    """A cost that is not given is left out, so that a run from before it existed can resume."""
+    return not (key.startswith("snr_") or (key in _CALL_COSTS and value is None))
 
 
 def _in_series(*hops: Links) -> Links:

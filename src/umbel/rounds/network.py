@@ -87,6 +87,9 @@ class Network:
     def close(self, seconds: float, stopped: Collection[int]) -> None:
         """End the exchange this long after its send. The `stopped` clients never finished."""
 
+    def end_round(self) -> None:
+        """Hear that a round's work is done, and that only its commit is left."""
+
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
         return {}

@@ -162,6 +162,7 @@ class RoundTracker:
             if tally:
                 if "train" in tally.asked:
                     self._had_survivors.add(tally.failed["train"] < tally.asked["train"])
+                self._network.end_round()
                 finished = tally.summary(self._network)
                 if commit:
                     commit(finished)

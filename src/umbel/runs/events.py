@@ -1,7 +1,8 @@
 """What a run reports while it goes on."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
 
 Metrics = dict[str, object]
 Cause = Literal["raised", "error", "crashed", "memory", "vram", "timeout", "screened", "dropout"]
@@ -110,3 +111,13 @@ class CallSummary:
     mean_cpu_load: float
     peak_ram_bytes: int
     peak_vram_bytes: int | None
+
+
+_Event = TypeVar("_Event", Round, Notice, Failure)
+
+
+def from_record(kind: type[_Event], record: Mapping[str, Any]) -> _Event:
+    """An event as it reads back from JSON. Keys that are not its fields are left out."""
+    known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
+    known |= {name: tuple(v) for name, v in known.items() if isinstance(v, list)}
+    return kind(**known)

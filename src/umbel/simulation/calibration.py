@@ -15,7 +15,7 @@ from umbel.runs.disk import write_whole
 from umbel.runs.folder import RunFolder
 from umbel.units import format_seconds
 
-_WORK = {"train": 1.0, "evaluate": 1 / 3}  # a backward pass costs about two forward ones
+WORK = {"train": 1.0, "evaluate": 1 / 3}  # a backward pass costs about two forward ones
 _GUESSED_SECONDS = 1e-3
 
 
@@ -34,7 +34,7 @@ class Calibration:
 
     def work_in(self, reply: Message) -> float:
         """What a call computed, in examples trained."""
-        share = _WORK.get(category(reply.metadata.message_type))
+        share = WORK.get(category(reply.metadata.message_type))
         if not share or not reply.has_content():
             return 0.0
         if (examples := examples_in(reply.content, self.examples_key)) is None:

@@ -17,9 +17,10 @@ from umbel.flower.client import Fault, NodeState
 from umbel.flower.identity import client_of
 from umbel.flower.replies import size_of, sizes_of
 from umbel.rounds.network import Arrival, Network
+from umbel.rounds.tracker import category
 from umbel.selection.history import Clients, History
 from umbel.selection.stragglers import Cutoff
-from umbel.simulation.calibration import Calibration
+from umbel.simulation.calibration import WORK, Calibration
 from umbel.workers.states import NodeStates
 
 _PROBES = 4
@@ -33,7 +34,7 @@ def transfer_seconds(size_bytes: Any, rate_bps: Any, loss: Any) -> Any:
 
 
 class VirtualNetwork(Network):
-    """Each call takes a round trip, its download, its computing and its upload.
+    """Each call takes a round trip, its download, its computing, its upload and its overhead.
 
     Nothing here depends on the host: chance comes from the seed, the exchange and the node.
     """
@@ -47,6 +48,8 @@ class VirtualNetwork(Network):
         self.now: float = 0.0
         self.aggregator = fleet.first_aggregator
         self.is_exchanging = False
+        self.own_seconds = 0.0
+        """All that this process has charged for the server's own work, and for commits."""
         self._fleet = fleet
         self._seed = seed
         self._calibration = calibration
@@ -93,6 +96,7 @@ class VirtualNetwork(Network):
         calibrated_seconds = self._calibration.guess(has_begun=self._usual_examples is not None)
         examples = self._usual_examples or _GUESSED_EXAMPLES
         computing = examples * self._example_seconds(nodes, calibrated_seconds)
+        computing += self._fleet.devices.overhead_seconds
         with np.errstate(divide="ignore", invalid="ignore"):
             seconds: Floats = computing + self._link_seconds(nodes, model_bytes, model_bytes, count)
         return seconds
@@ -143,6 +147,12 @@ class VirtualNetwork(Network):
             self._nodes.put(client, self._before.get(client))
         self._before = {}
 
+    def end_round(self) -> None:
+        """Charge the server's own time, and the commit."""
+        seconds = (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
+        self.now += seconds
+        self.own_seconds += seconds
+
     def next_send(self) -> int:
         """A number for messages that go out together."""
         self._sends += 1
@@ -160,9 +170,8 @@ class VirtualNetwork(Network):
             rtt *= tries * _wobble(chance.gauss(), rtt, jitter)
         reply_bytes = size_of(reply.content) if reply.has_content() else 0
         seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
-        if work := self._calibration.work_in(reply):
-            seconds += work * self._example_seconds(client, self._calibration.seconds())
-        return float(seconds)
+        overhead_seconds = self._fleet.devices.overhead_seconds[client]
+        return float(seconds + self._computing_seconds(client, reply) + overhead_seconds)
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
@@ -194,6 +203,14 @@ class VirtualNetwork(Network):
             up_bytes, np.minimum(devices.uplink_bps[nodes], hub_down / count), loss
         )
         return (down + up) * (nodes != hub)
+
+    def _computing_seconds(self, client: int, reply: Message) -> Any:
+        if not (work := self._calibration.work_in(reply)):
+            return 0.0
+        evaluation_seconds = self._fleet.devices.evaluation_seconds[client]
+        if category(reply.metadata.message_type) == "evaluate" and not np.isnan(evaluation_seconds):
+            return work / WORK["evaluate"] * evaluation_seconds
+        return work * self._example_seconds(client, self._calibration.seconds())
 
     def _example_seconds(self, nodes: Any, calibrated_seconds: float) -> Any:
         devices = self._fleet.devices

@@ -42,7 +42,7 @@ class FleetGrid(UmbelGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Start the calls, and return the ids with which to pull their replies."""
-        batch, at = list(messages), self._network.now
+        batch, at = list(messages), self._network.now - self._network.own_seconds
         ids = super().push_messages(batch)
         self._departures |= self._depart(batch, at)
         return ids
@@ -55,13 +55,14 @@ class FleetGrid(UmbelGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Make the calls and wait."""
-        batch, at = list(messages), self._network.now
+        batch, at = list(messages), self._network.now - self._network.own_seconds
         replies = super().send_and_receive(batch, timeout=timeout)
         return self._arrive(replies, self._depart(batch, at), timeout)
 
     def _depart(self, messages: list[Message], at: float) -> dict[str, _Departure]:
         if self._network.is_exchanging:
             return {}
+        at += self._network.own_seconds  # the send may have ended a round, and waits for that
         send, sizes = self._network.next_send(), sizes_by_client(messages)
         return {
             m.message_id: _Departure(send, at, sizes[client_of(m.dst_node_id)], len(messages))

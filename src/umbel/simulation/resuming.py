@@ -1,14 +1,13 @@
 """Makes a run folder ready to go on, or says why it cannot."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 from umbel.errors import InputError
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.runs.checkpoints import Recovery, examine
 from umbel.runs.disk import writing
-from umbel.runs.events import Notice, Round
+from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
 from umbel.simulation.manifest import changed_settings, changed_sources
 from umbel.simulation.result import Closing
@@ -85,13 +84,9 @@ def _is_done(folder: RunFolder) -> bool:
 
 def recall(folder: RunFolder) -> tuple[tuple[Round, ...], Closing]:
     """What a complete run came to, from its records."""
-    names = {field.name for field in fields(Round)}
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
-        rounds = tuple(
-            Round(**{k: tuple(v) if isinstance(v, list) else v for k, v in r.items() if k in names})  # type: ignore[arg-type]
-            for r in records
-        )
+        rounds = tuple(from_record(Round, record) for record in records)
     except TypeError:
         raise InputError(f"a round in the events of {folder.path} is damaged") from None
     profiles = ProfileLog(folder)

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from flwr.app import Error, Message, Metadata, RecordDict
 
-from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup
-from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order
+from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup, TimedCall
+from umbel.cluster.app.stopwatch import Stopwatch
+from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order, Outcome
 from umbel.errors import DiskError
 from umbel.flower import spill, wire
 from umbel.flower.client import Fault, reply_with
@@ -69,6 +70,8 @@ class Errand:
     seconds: float = math.inf
     is_usable: bool = True
     is_cut_off: bool = False
+    was_queued: bool = False
+    """Whether it had to wait for an earlier call to its client."""
     last_online: float = field(default_factory=time.monotonic)
 
 
@@ -95,6 +98,7 @@ class Courier:
         """How many the strategy needs. With fewer online, nothing is won by giving one up."""
         self.watched = threading.local()
         """Where the round loop's thread leaves a `cutoff` for a send, and finds its `errands`."""
+        self.stopwatch = Stopwatch()
         self._setup = setup
         self._begin = begin
         self._tracker = tracker
@@ -142,9 +146,11 @@ class Courier:
         replies = [errand.reply for errand in batch.errands if errand.reply]
         with self.changed:
             self._readers.update(errand.content for errand in batch.errands)
+            self.stopwatch.set_waiting(True)
             for errand in batch.errands:
                 self._queues[errand.client].append(errand)
-                if len(self._queues[errand.client]) == 1:
+                errand.was_queued = len(self._queues[errand.client]) > 1
+                if not errand.was_queued:
                     self._dispatch(errand)
         return replies
 
@@ -163,6 +169,7 @@ class Courier:
                 body = Fault(**dict(trouble)) if trouble else self._read(errand, path)
                 if not isinstance(body, Fault):
                     self.states.set(client, outcome.state)
+                    self._time(errand, outcome)
                 self._settle(errand, body)
         path.unlink(missing_ok=True)
 
@@ -202,6 +209,12 @@ class Courier:
         )
         self._tell(Dispatch(errand.client, order, errand.content))
 
+    def _time(self, errand: Errand, outcome: Outcome) -> None:
+        if outcome.app_seconds is not None and not errand.was_queued:
+            seconds = time.monotonic() - errand.batch.sent_at - outcome.app_seconds
+            sizes = errand.size_bytes, outcome.size_bytes
+            self.stopwatch.add(TimedCall(errand.client, seconds, *sizes, len(errand.batch.errands)))
+
     def _read(self, errand: Errand, path: Path) -> RecordDict | Error | Fault:
         def place(blobs: Sequence[bytes]) -> Sequence[bytes | spill.Extent]:
             if sum(map(len, blobs)) * len(errand.batch.errands) <= _MOST_HELD_BYTES:
@@ -232,6 +245,7 @@ class Courier:
         if not self._readers[errand.content]:
             del self._readers[errand.content]
             errand.content.unlink()
+        self.stopwatch.set_waiting(self.is_busy)
 
         reply = reply_with(metadata, body)
         fault = body if isinstance(body, Fault) else fault_in(client, reply)

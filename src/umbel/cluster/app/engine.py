@@ -154,6 +154,10 @@ class Engine:
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
             self._shelf.note(event)
+            with (courier := self._network.courier).changed:
+                timed = courier.stopwatch.lap(event.wall_seconds)
+            if timed:
+                self._tell(timed)
             self._trained.update(event.participants)
             self._failed.update({*event.clients} - {*event.participants, *event.late})
         elif isinstance(event, Notice | Failure):

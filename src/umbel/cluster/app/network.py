@@ -72,6 +72,7 @@ class RealNetwork(Network):
             if courier.scene.online == scene.online:
                 self.while_waiting()
         if told:
+            courier.stopwatch.spoil()
             self._tell(Waiting(None))
         self._counted |= scene.online
         self.clients = len(scene.names)
@@ -99,6 +100,7 @@ class RealNetwork(Network):
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """This returns only if the other node does not take the role."""
         self._ask(Move(node, reason))
+        self.courier.stopwatch.spoil()
 
     def exchange(
         self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff

@@ -105,6 +105,26 @@ class Waiting(NamedTuple):
     text: str | None
 
 
+class TimedCall(NamedTuple):
+    """A call that was answered."""
+
+    client: int
+    seconds: float
+    """From its send to its reply, less the time in the ClientApp."""
+    down_bytes: int
+    up_bytes: int
+    recipients: int
+    """How many were sent a message together with it."""
+
+
+class Timed(NamedTuple):
+    """From the engine: where the last round's time went."""
+
+    server_seconds: float
+    commit_seconds: float
+    calls: list[TimedCall]
+
+
 class Finished(NamedTuple):
     """From the engine: the ServerApp has returned. If it raised, that error is sent."""
 

@@ -75,7 +75,13 @@ class _Worker:
         }
         name = self._states.put(node.state, changes)
         self._states.keep_only({name, order.state, *order.kept_states})
-        outcome = Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=name)
+        outcome = Outcome(
+            epoch=order.epoch,
+            id=order.id,
+            size_bytes=size_bytes,
+            state=name,
+            app_seconds=profile.wall_seconds if profile else None,
+        )
         return Worked(
             outcome, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
         )

@@ -5,8 +5,9 @@ import random
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +19,7 @@ from umbel.cluster.demo.proxy import Proxy
 from umbel.cluster.membership.folder import SETTINGS
 from umbel.errors import RunError
 from umbel.runs.folder import RunFolder
-from umbel.workers.processes import kill_group, tie
+from umbel.workers.processes import kill_group, raise_descriptor_limit, tie
 
 _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
 
@@ -42,6 +43,9 @@ class LocalCluster:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.proxy: Proxy | None = None
         self._lifelines: dict[str, int] = {}
+        self._owners: dict[int, str] = {}
+        self._looking = threading.Lock()
+        self._looked_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +67,7 @@ class LocalCluster:
             with (self.directory / name / SETTINGS).open("a") as settings:
                 settings.write(f'listen = "127.0.0.1:{port + 3}"\n')
         routes = {port + n: (name, port + n + 3) for name, port in ports.items() for n in (0, 2)}
+        raise_descriptor_limit()
         self.proxy = Proxy(routes, self._owner_of)
         return self.proxy
 
@@ -115,14 +120,28 @@ class LocalCluster:
         return [event for event in events if event["event"] == kind]
 
     def _owner_of(self, port: int) -> str | None:
-        for name in list(self.processes):
-            for process in self.family(name):
-                with suppress(psutil.Error):
-                    if any(
-                        c.raddr and c.laddr.port == port for c in process.net_connections("tcp")
-                    ):
-                        return name
-        return None
+        """One look serves all who wait for it. If each took its own, they would time out and redial."""
+        asked_at = time.monotonic()
+        with self._looking:
+            if self._looked_at <= asked_at:
+                self._looked_at = time.monotonic()
+                names = {p.pid: name for name in list(self.processes) for p in self.family(name)}
+                self._owners = {port: names[pid] for port, pid in _dialling_ports(names)}
+            return self._owners.get(port)
+
+
+def _dialling_ports(pids: Collection[int]) -> Iterator[tuple[int, int]]:
+    """The local port of each connection of these processes, with its process."""
+    if psutil.LINUX:  # where each call reads the table of the whole machine
+        connections = psutil.net_connections("tcp")
+        yield from (
+            (c.laddr[1], c.pid) for c in connections if c.laddr and c.raddr and c.pid in pids
+        )
+        return
+    for pid in pids:
+        with suppress(psutil.Error):
+            own = psutil.Process(pid).net_connections("tcp")
+            yield from ((c.laddr.port, pid) for c in own if c.raddr)
 
 
 def _is_running(process: psutil.Process) -> bool:

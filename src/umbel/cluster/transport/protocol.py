@@ -128,6 +128,8 @@ class Outcome(Record):
     state: Sha256 | None = None
     trouble: Trouble | None = None
     profile: Profile | None = None
+    app_seconds: Amount | None = None
+    """How long the ClientApp took."""
 
 
 class BlobName(Record):

@@ -1,0 +1,41 @@
+"""Where a round's time goes on the aggregator, apart from the clients' computing."""
+
+import time
+
+from umbel.cluster.app.notes import Timed, TimedCall
+
+
+class Stopwatch:
+    """A lap runs from one commit to the next."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        """None for a lap that is not like the others, as the first is not."""
+        self._waiting_since: float | None = None
+        self._waited_seconds = 0.0
+        self._calls: list[TimedCall] = []
+
+    def set_waiting(self, is_waiting: bool) -> None:
+        """Hear whether any call is open."""
+        now = time.monotonic()
+        if self._waiting_since is not None:
+            self._waited_seconds += now - self._waiting_since
+        self._waiting_since = now if is_waiting else None
+
+    def add(self, call: TimedCall) -> None:
+        """Hear of a call that was answered."""
+        self._calls.append(call)
+
+    def spoil(self) -> None:
+        """Leave this lap out."""
+        self._began = None
+
+    def lap(self, round_seconds: float) -> Timed | None:
+        """Hear that a round, which took this long without its commit, is committed."""
+        self.set_waiting(self._waiting_since is not None)
+        began, self._began = self._began, time.monotonic()
+        waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
+        calls, self._calls = self._calls, []
+        if began is None:
+            return None
+        return Timed(round_seconds - waited_seconds, self._began - began - round_seconds, calls)
