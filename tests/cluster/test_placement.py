@@ -1,11 +1,16 @@
 """The role moves when it should, and only then."""
 
+import asyncio
 import re
+import ssl
 
 import umbel
 from tests.apps import run_umbel
 from tests.cluster.labs import telltale
 from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.ledger.etcd import EtcdLedger
+from umbel.cluster.ledger.member import client_address, leader_of
+from umbel.cluster.membership.folder import LEDGER_FILES, NodeFolder
 
 
 def test_demo_plays_the_papers_story(etcd):
@@ -36,6 +41,28 @@ def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, m
     ]
     assert digest == lab.simulated()
     assert fleet["latency_ms"][1][0] >= 60 > fleet["latency_ms"][1][2]
+
+
+def test_each_aggregators_member_comes_to_lead_etcd(make_app, make_lab):
+    async def leader(folder):
+        tls = ssl.create_default_context(cafile=folder.path / LEDGER_FILES[0])
+        tls.load_cert_chain(*(folder.path / name for name in LEDGER_FILES[1:]))
+        ledger = EtcdLedger([f"https://{client_address(folder.listen)}"], tls, "/", 20)
+        try:
+            return (await leader_of(ledger, folder.roster)).name
+        finally:
+            await ledger.close()
+
+    lab = make_lab(telltale(make_app, needs=2), "abcde", rounds=4)
+    lab.allow(0)
+    lab.up()
+    for number in (1, 2, 3):
+        lab.run_to(number)
+        name = lab.aggregator
+        assert asyncio.run(leader(NodeFolder(lab.directory / name))) == name
+        if number < 3:
+            lab.kill(name)
+    assert len(lab.terms()) >= 3
 
 
 def test_long_lossy_links_cause_no_election_or_move(make_app, make_lab):

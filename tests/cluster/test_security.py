@@ -89,6 +89,7 @@ def check_what_a_client_may_not(a, client):
         (protocol.OFFER, protocol.Offer(epoch=1, commits=1, reason="")),
         (protocol.BLOB, protocol.BlobName(name=digest)),
         (protocol.ADMIT, Nothing()),
+        (protocol.LEAD, Nothing()),
     ):
         assert (
             str(refusal(a.me, client.credentials, method, request)) == "only a voter may ask that"

@@ -105,14 +105,15 @@ class _Node:
         server.answer(protocol.ROSTER, prober.news.swap_rosters)
         server.answer(protocol.VIEW, self._view)
         server.send(protocol.WEIGHTS, self._weights)
-        if ledger:
-            self._voter = Voter(outlook, prober, ledger, host, engine)
-            self._voter.serve(server)
-            jobs.append(self._voter.follow)
+        steward = None
         if member and isinstance(ledger, EtcdLedger):
             steward = Steward(outlook, prober, member, ledger)
             steward.serve(server)
             jobs.append(steward.run)
+        if ledger:
+            self._voter = Voter(outlook, prober, ledger, host, engine, steward)
+            self._voter.serve(server)
+            jobs.append(self._voter.follow)
         if listen:
             await stack.enter_async_context(server.listening(listen))
         return jobs

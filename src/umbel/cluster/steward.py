@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from umbel.cluster.ledger.base import UnavailableError
 from umbel.cluster.ledger.etcd import EtcdLedger
-from umbel.cluster.ledger.member import EtcdMember, Peers, admit, reconcile
+from umbel.cluster.ledger.member import EtcdMember, Peers, admit, leader_of, pass_lead, reconcile
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
 from umbel.cluster.tasks import race
 from umbel.cluster.transport.peer import PeerError
-from umbel.cluster.transport.protocol import ADMIT, Admission, Nothing
+from umbel.cluster.transport.protocol import ADMIT, LEAD, Admission, Nothing
 from umbel.cluster.transport.server import RefusedError, Server
 
 _RETRY_SECONDS = 1.0
@@ -29,8 +29,20 @@ class Steward:
         self._ledger = ledger
 
     def serve(self, server: Server) -> None:
-        """Answer the voters that are new."""
+        """Answer the voters that are new, and those that begin a term."""
         server.answer(ADMIT, self._admit)
+        server.answer(LEAD, self._pass_lead)
+
+    async def take_lead(self) -> None:
+        """Try to make this voter's member lead etcd.
+
+        Else each write goes by way of whichever member has won the election, however far that is.
+        """
+        outlook = self._outlook
+        with suppress(UnavailableError, PeerError):
+            leader = await leader_of(self._ledger, outlook.roster)
+            if leader and leader != outlook.me:
+                await outlook.peer(leader).ask(LEAD, Nothing(), outlook.roster.lease_seconds)
 
     async def run(self) -> None:
         """For ever."""
@@ -68,3 +80,10 @@ class Steward:
             return Admission(peers=await admit(self._ledger, newcomer, self._outlook.roster))
         except UnavailableError as error:
             raise RefusedError(str(error)) from None
+
+    async def _pass_lead(self, aggregator: Member, _request: Nothing) -> Nothing:
+        try:
+            await pass_lead(self._ledger, aggregator)
+        except UnavailableError as error:
+            raise RefusedError(str(error)) from None
+        return Nothing()

@@ -17,6 +17,7 @@ from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
 from umbel.cluster.records import Checkpoint, Commit, Ending, Table
 from umbel.cluster.replicas import Replicas
+from umbel.cluster.steward import Steward
 from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
@@ -57,16 +58,24 @@ class Tenure:
         self.ledger_trouble: str | None = None
         self._survey = Survey(outlook, prober, self.dispatcher)
         self._has_begun = False
+        self._may_write = asyncio.Event()
         self._last, self._revision = claim.page.commit, claim.page.revision_of("commit")
         self._crashes = 0 if claim.page.ending else claim.page.crashes
 
-    async def run(self) -> None:
+    async def run(self, steward: Steward | None) -> None:
         """Return when the role has passed on, or the run has ended."""
         outlook, epoch = self._outlook, self._claim.term.epoch
         is_replaced = outlook.changes.until(lambda: outlook.epoch > epoch)
         with suppress(FencedError):
             keepers = self._keep_lease(), self._survey.keep_table(self._publish), self._keep_scene()
-            await race(is_replaced, self._host(self._claim.page), *keepers)
+            await race(is_replaced, self._host(self._claim.page), self._lead(steward), *keepers)
+
+    async def _lead(self, steward: Steward | None) -> None:
+        """etcd drops a write while its lead passes on, so those wait. The first round does not."""
+        if steward:
+            await steward.take_lead()
+        self._may_write.set()
+        await asyncio.Event().wait()
 
     async def _keep_lease(self) -> None:
         roster, renewed_at = self._outlook.roster, time.monotonic()
@@ -252,6 +261,7 @@ class Tenure:
 
     async def _insist(self, step: Callable[[], Awaitable[_T]]) -> _T:
         """Try until the ledger answers. If it is out of reach, the lease ends the term."""
+        await self._may_write.wait()
         try:
             while True:
                 try:

@@ -15,6 +15,7 @@ from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
 from umbel.cluster.records import Term
 from umbel.cluster.replicas import Replicas
+from umbel.cluster.steward import Steward
 from umbel.cluster.succession import place_in_line
 from umbel.cluster.tasks import race
 from umbel.cluster.tenure import Tenure
@@ -33,13 +34,14 @@ class Voter:
     """`engine` stands by with the ServerApp imported."""
 
     def __init__(
-        self, outlook: Outlook, prober: Prober, ledger: Ledger, host: Host, engine: Child | None
+        self, outlook: Outlook, prober: Prober, ledger: Ledger, host: Host, engine: Child | None, steward: Steward | None
     ) -> None:
         self._outlook = outlook
         self._prober = prober
         self._book = Book(ledger, outlook.settings.run)
         self.replicas = Replicas(outlook, prober, lambda: self._page)
         self._host = host
+        self._steward = steward
         self._engine = engine
         self._page: Page | None = None
         self._trouble: str | None = "it has not answered yet"
@@ -218,7 +220,7 @@ class Voter:
         outlook.hear_term(claim.term)
         outlook.took_part(claim.term.epoch)
         try:
-            await tenure.run()
+            await tenure.run(self._steward)
         finally:
             self._tenure = None
             outlook.update(is_aggregator=False)

@@ -120,7 +120,7 @@ class LocalCluster:
         return [event for event in events if event["event"] == kind]
 
     def _owner_of(self, port: int) -> str | None:
-        """One look serves all who wait for it. If each took its own, they would time out and redial."""
+        """One look serves all who wait. If each took its own, they would time out and redial."""
         asked_at = time.monotonic()
         with self._looking:
             if self._looked_at <= asked_at:
@@ -133,10 +133,9 @@ class LocalCluster:
 def _dialling_ports(pids: Collection[int]) -> Iterator[tuple[int, int]]:
     """The local port of each connection of these processes, with its process."""
     if psutil.LINUX:  # where each call reads the table of the whole machine
-        connections = psutil.net_connections("tcp")
-        yield from (
-            (c.laddr[1], c.pid) for c in connections if c.laddr and c.raddr and c.pid in pids
-        )
+        for c in psutil.net_connections("tcp"):
+            if c.laddr and c.raddr and c.pid and c.pid in pids:
+                yield c.laddr.port, c.pid
         return
     for pid in pids:
         with suppress(psutil.Error):

@@ -234,6 +234,20 @@ async def dismiss_the_revoked(ledger: EtcdLedger, roster: Roster) -> None:
             await ledger.call("cluster/member/remove", {"ID": member["ID"]})
 
 
+async def leader_of(ledger: EtcdLedger, roster: Roster) -> Member | None:
+    """The voter whose member leads etcd's Raft, as far as this one's knows."""
+    leader = (await ledger.call("maintenance/status", {}) or {}).get("leader")
+    urls = [member["peerURLs"][0] for member in await _members(ledger) if member["ID"] == leader]
+    return next((voter for voter in roster.voters if peer_url(voter) in urls), None)
+
+
+async def pass_lead(ledger: EtcdLedger, successor: Member) -> None:
+    """Have this voter's member, which leads, give that up to another's."""
+    for member in await _members(ledger):
+        if peer_url(successor) in member["peerURLs"]:
+            await ledger.call("maintenance/transfer-leadership", {"targetID": member["ID"]})
+
+
 async def _members(ledger: EtcdLedger) -> list[Any]:
     if not (answer := await ledger.call("cluster/member/list", {})):
         raise UnavailableError("etcd does not list its members")

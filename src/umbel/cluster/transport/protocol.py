@@ -198,3 +198,5 @@ BLOB = Method("Blob", BlobName, File, Access.VOTER)
 HOLD = Method("Hold", Holding, Nothing, Access.VOTER)
 OFFER = Method("Offer", Offer, Term, Access.VOTER)
 ADMIT = Method("Admit", Nothing, Admission, Access.VOTER)
+LEAD = Method("Lead", Nothing, Nothing, Access.VOTER)
+"""Asks the voter whose member leads etcd to pass that on to the sender's."""
