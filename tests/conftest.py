@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 
 import psutil
 import pytest
@@ -28,6 +29,13 @@ def make_app(tmp_path, monkeypatch):
     assert set(psutil.Process().children(recursive=True)) <= children
     # PyTorch keeps a cache there under any engine.
     assert [p for p in temporary_files.iterdir() if not p.name.startswith("torchinductor")] == []
+
+
+@pytest.fixture(scope="session")
+def etcd():
+    if not shutil.which("etcd"):
+        lack = pytest.fail if os.environ.get("CI") else pytest.skip
+        lack("needs etcd, which `make test` installs")
 
 
 @pytest.fixture

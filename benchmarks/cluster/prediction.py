@@ -18,7 +18,7 @@ _LINKS_MS = {
     "150 ms": [[150] * _NODES] * _NODES,
     "20 to 190 ms": [[0, 20, 60, 160], [20, 0, 70, 170], [60, 70, 0, 190], [160, 170, 190, 0]],
 }
-_FIXED_COSTS = re.compile(r"^(server_time|commit_time|overhead|evaluate) = .*\n", re.MULTILINE)
+_COSTS = re.compile(r"^(server_time|commit_time|overhead|warmup|evaluate) = .*\n", re.MULTILINE)
 
 
 class _Case(NamedTuple):
@@ -38,15 +38,7 @@ def prediction(data: Path) -> Table:
     cnn = Workload("cnn", _NODES, 2, data, rounds=12).run_config(data)
     cases = [_Case("digits", digits, links, everyone, half) for links in _LINKS_MS]
     cases += [_Case("`cnn`", APP, links, cnn, {}) for links in ("50 ms", "150 ms")]
-    yield [
-        "App",
-        "Round trips",
-        "Real, s",
-        "Simulated, s",
-        "Error",
-        "With round 1",
-        "With links and training alone",
-    ]
+    yield ["App", "Round trips", "Real, s", "Simulated, s", "Error", "Error without the five costs"]
     for number, case in enumerate(cases):
         (scratch := data / f"prediction-{number}").mkdir()
         yield [case.label, case.links, *_compare(case, scratch)]
@@ -68,21 +60,10 @@ def _compare(case: _Case, scratch: Path) -> list[str]:
 
     second: dict[str, Any] = {"run_config": {**case.config, **case.changes}, "seed": 1}
     exported = run("first", run_config=case.config, seed=0).status.fleet_file()
-    full, bare = simulate("full", exported), simulate("bare", _FIXED_COSTS.sub("", exported))
+    full, bare = simulate("full", exported), simulate("bare", _COSTS.sub("", exported))
     real = run("second", **second)
     if [r.clients for r in real.rounds] != [r.clients for r in full.rounds]:
         raise RuntimeError("the cluster and the simulator have not run the same rounds")
-
-    # The first round also loads the clients' data, and whatever their libraries import late.
-    seconds = sum(real.round_seconds[1:])
-    return [
-        f"{seconds:.2f}",
-        f"{_seconds(full, 1):.2f}",
-        f"{_seconds(full, 1) / seconds - 1:+.1%}",
-        f"{_seconds(full, 0) / sum(real.round_seconds) - 1:+.1%}",
-        f"{_seconds(bare, 1) / seconds - 1:+.1%}",
-    ]
-
-
-def _seconds(simulation: umbel.Simulation, skipped_rounds: int) -> float:
-    return sum(finished.simulated_seconds or 0 for finished in simulation.rounds[skipped_rounds:])
+    seconds, simulated = sum(real.round_seconds), full.simulated_seconds or 0
+    errors = (f"{(s.simulated_seconds or 0) / seconds - 1:+.1%}" for s in (full, bare))
+    return [f"{seconds:.2f}", f"{simulated:.2f}", *errors]

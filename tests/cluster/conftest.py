@@ -1,7 +1,5 @@
 import itertools
-import os
 import re
-import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -9,13 +7,6 @@ import pytest
 from tests.cluster.labs import TrialLab
 
 _OWN_TRACEBACK = re.compile(r'File ".*(umbel/cluster/(?!app/)|asyncio|grpc)|Exception ignored')
-
-
-@pytest.fixture(scope="session")
-def etcd():
-    if not shutil.which("etcd"):
-        lack = pytest.fail if os.environ.get("CI") else pytest.skip
-        lack("needs etcd, which `make test` installs")
 
 
 @pytest.fixture

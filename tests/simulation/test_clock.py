@@ -19,6 +19,17 @@ COUNTING = """
     calls["count"] += 1
     note("calls", [client, calls["count"]])
 """
+EVALUATING = """
+    app = ClientApp()
+
+    @app.train()
+    @app.evaluate()
+    def answer(message, context):
+        content = RecordDict({"metrics": MetricRecord({"num-examples": 10})})
+        if message.metadata.message_type == "train":
+            content["arrays"] = message.content["arrays"]
+        return Message(content, reply_to=message)
+"""
 
 
 def seconds(result):
@@ -47,6 +58,42 @@ def test_without_a_fleet_there_are_bytes_and_participants_but_no_time(make_app):
     result = make_app().simulate(3)
     assert (result.simulated_seconds, seconds(result)) == (None, [None, None])
     assert all(r.participants == (0, 1, 2) and r.upload_bytes > 3 * 24 for r in result.rounds)
+
+
+def test_overhead_is_charged_for_each_call_and_warm_up_for_the_first_training(make_app):
+    app = make_app(main="FedAvg(1, 1, 1, 1, 1).start(grid, model(), 3)", client=EVALUATING)
+    device = 'name = "a", compute = 3, overhead = "1min", warmup = 1000'
+    result = app.simulate(fleet=fleet_file(f"device = [{{{device}}}]"))
+    assert seconds(result) == [1000 + 120 + 30 + 10, 160, 160]
+    result = app.simulate(fleet=fleet_file(f'device = [{{{device}, evaluate = "0.5s"}}]'))
+    assert seconds(result) == [1000 + 120 + 30 + 5, 155, 155]
+
+
+def test_resumed_run_does_not_warm_up_again(make_app):
+    app = make_app(
+        main="""
+        def stop_once(number, arrays):
+            if number == 2 and not notes("stopped"):
+                note("stopped")
+                raise ValueError
+        FedAvg(1, 0, 1, 0, 1).start(grid, model(), 3, evaluate_fn=stop_once)
+        """
+    )
+    fleet = fleet_file('commit_time = 10\ndevice = [{name = "a", compute = 1, warmup = 100}]')
+    with pytest.raises(umbel.RunError):
+        app.simulate(fleet=fleet, out="run")
+    assert seconds(app.simulate(fleet=fleet, out="run", resume=True)) == [111, 11, 11]
+    fleet_file('commit_time = 20\ndevice = [{name = "a", compute = 1, warmup = 100}]')
+    with pytest.raises(umbel.InputError, match=r"commit_seconds was 10.* and is now 20"):
+        app.simulate(fleet=fleet, out="run", resume=True)
+
+
+@pytest.mark.parametrize(
+    "own_loop", [{}, {"main": 'for r in "12": grid.send_and_receive(ask(grid, group_id=r))'}]
+)
+def test_each_round_is_charged_the_servers_time_and_its_commit(make_app, own_loop):
+    fleet = fleet_file(f'server_time = "2s"\ncommit_time = "500ms"\n{FOUR}')
+    assert seconds(make_app(**own_loop).simulate(fleet=fleet)) == [102.5, 102.5]
 
 
 def test_clients_share_the_servers_link(make_app):

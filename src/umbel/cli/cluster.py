@@ -10,7 +10,7 @@ from typer import Argument, Option
 import umbel
 from umbel.cli import options
 from umbel.cli.plan_options import given
-from umbel.cli.text import print_json, print_result, printable
+from umbel.cli.text import note, print_json, print_result, printable
 from umbel.errors import InputError, RunError
 from umbel.files import check_new, write_new
 from umbel.units import format_some
@@ -153,6 +153,11 @@ def status_command(
     if export:
         write_new(export, status.fleet_file(), "--export")
         print(printable(f"Wrote {export}"), file=sys.stderr if as_json else sys.stdout)
+        if unsure := [node.name for node in status.nodes if node.calls < 2]:
+            note(
+                f"the speed of {format_some(unsure)} is not known well, since that takes two "
+                "rounds of training; export after more rounds, or with more clients in each"
+            )
     if as_json:
         print_json(status)
     elif not export:

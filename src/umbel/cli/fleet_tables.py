@@ -17,6 +17,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "example_seconds": ("An example", format_seconds, None),
     "evaluation_seconds": ("To evaluate", format_seconds, None),
     "overhead_seconds": ("Overhead", format_seconds, None),
+    "warmup_seconds": ("Warm-up", format_seconds, None),
     "speed": ("Speed", "{:g}x".format, 1),
     "ram_bytes": ("RAM", format_bytes, None),
     "flash_bytes": ("Flash", format_bytes, None),

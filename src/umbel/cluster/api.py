@@ -246,7 +246,7 @@ def run_local_cluster(
         if fleet is None
         else fleet_delays(fleet, unit, nodes, observer)
     )
-    with LocalCluster(user_path(directory, "the cluster").absolute()) as cluster:
+    with LocalCluster(user_path(directory, "the cluster")) as cluster:
         found(cluster, delays, voters, ledger, observer)
         return rehearse(cluster, list(delays), project, flags, observer)
 

@@ -36,6 +36,7 @@ def _device(node: NodeStatus) -> dict[str, object]:
         compute=_ms(node.example_seconds),
         evaluate=_ms(node.evaluation_seconds),
         overhead=_ms(node.overhead_seconds),
+        warmup=_ms(node.warmup_seconds),
         ram=node.ram_bytes and f"{node.ram_bytes / 2**20:.0f}MiB",
         uplink=node.uplink_bps and f"{node.uplink_bps / 1e6:.4g}Mbit/s",
         downlink=node.downlink_bps and f"{node.downlink_bps / 1e6:.4g}Mbit/s",

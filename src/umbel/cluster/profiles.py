@@ -16,6 +16,7 @@ def after_training(profile: Profile, call: calls.Profile, examples: float | None
     changes = {
         "calls": profile.calls + 1,
         "train_seconds": blend(profile.train_seconds, call.wall_seconds),
+        "first_train_seconds": profile.first_train_seconds or call.wall_seconds,
         "cpu_load": blend(profile.cpu_load, call.cpu_load),
         "peak_ram_bytes": max(profile.peak_ram_bytes or 0, call.peak_ram_bytes),
     }
@@ -32,6 +33,13 @@ def after_evaluating(profile: Profile, call: calls.Profile, examples: float | No
     return profile.model_copy(
         update={"evaluations": profile.evaluations + 1, "evaluation_seconds": seconds}
     )
+
+
+def warmup_seconds(profile: Profile) -> float | None:
+    """How much longer the first training took than the later ones."""
+    if profile.calls < 2 or not (profile.first_train_seconds and profile.train_seconds):
+        return None
+    return max(profile.first_train_seconds - profile.train_seconds, 0)
 
 
 def _blend(earlier_calls: int, old: float | None, new: float) -> float:

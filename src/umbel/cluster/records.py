@@ -89,6 +89,7 @@ class Profile(Record):
     example_seconds: Amount | None = None
     evaluation_seconds: Amount | None = None
     """For one example, as `example_seconds` is in training."""
+    first_train_seconds: Amount | None = None
     cpu_load: Amount | None = None
     peak_ram_bytes: Count | None = None
     uplink_bps: Amount | None = None

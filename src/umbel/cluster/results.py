@@ -63,6 +63,8 @@ class NodeStatus:
     """For one example, as `example_seconds` is in training."""
     overhead_seconds: float | None = None
     """What a call to it takes beyond its link and the ClientApp."""
+    warmup_seconds: float | None = None
+    """How much longer its first training took than the later ones."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from umbel.cluster.latency import means_of
 from umbel.cluster.membership.roster import Member, Roster
+from umbel.cluster.profiles import warmup_seconds
 from umbel.cluster.records import Link, Profile, Table, View
 from umbel.cluster.results import ClusterStatus, NodeStatus
 
@@ -21,6 +22,7 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
 
     def describe(member: Member) -> NodeStatus:
         name, is_aggregator = member.name, term and term.node == member.name
+        profile = table.profiles.get(name, Profile())
         return NodeStatus(
             name=name,
             partition=member.partition,
@@ -30,7 +32,8 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
             waiting=live[name].waiting if name in live else None,
             mean_latency_ms=_ms(means[name]) or None,
             overhead_seconds=table.overheads.call_seconds.get(name),
-            **table.profiles.get(name, Profile()).model_dump(exclude={"evaluations"}),
+            warmup_seconds=warmup_seconds(profile),
+            **profile.model_dump(exclude={"evaluations", "first_train_seconds"}),
         )
 
     def matrix(figure: Callable[[Link], float | None]) -> tuple[tuple[float | None, ...], ...]:

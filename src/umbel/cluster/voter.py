@@ -34,7 +34,13 @@ class Voter:
     """`engine` stands by with the ServerApp imported."""
 
     def __init__(
-        self, outlook: Outlook, prober: Prober, ledger: Ledger, host: Host, engine: Child | None, steward: Steward | None
+        self,
+        outlook: Outlook,
+        prober: Prober,
+        ledger: Ledger,
+        host: Host,
+        engine: Child | None,
+        steward: Steward | None,
     ) -> None:
         self._outlook = outlook
         self._prober = prober

@@ -22,6 +22,7 @@ class Kind:
     example_seconds: float | None = None
     evaluation_seconds: float | None = None
     overhead_seconds: float | None = None
+    warmup_seconds: float | None = None
     speed: float = 1.0
     compute_spread: float = 0.0
     ram_bytes: int | None = None
@@ -62,6 +63,7 @@ class Devices:
     evaluation_seconds: Floats
     """For one example. NaN where the fleet leaves it to follow from training."""
     overhead_seconds: Floats
+    warmup_seconds: Floats
     speed: Floats
     uplink_bps: Floats
     downlink_bps: Floats
@@ -87,6 +89,7 @@ class Devices:
             example_seconds=each("example_seconds") * slowness,
             evaluation_seconds=each("evaluation_seconds") * slowness,
             overhead_seconds=np.nan_to_num(each("overhead_seconds")),
+            warmup_seconds=np.nan_to_num(each("warmup_seconds")),
             speed=each("speed") / slowness,
             uplink_bps=each("uplink_bps") * bandwidth,
             downlink_bps=each("downlink_bps") * bandwidth,

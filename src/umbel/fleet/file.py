@@ -74,6 +74,7 @@ _DEVICE_KEYS = {
     "compute": Key("example_seconds", _moment),
     "evaluate": Key("evaluation_seconds", _moment),
     "overhead": Key("overhead_seconds", _moment),
+    "warmup": Key("warmup_seconds", _moment),
     "speed": Key("speed", partial(amount, least=1e-9)),
     "compute_spread": Key("compute_spread", _spread),
     "ram": Key("ram_bytes", parse_bytes),

@@ -23,7 +23,7 @@ from umbel.fleet.links import (
 from umbel.units import format_count
 
 _ROUND_COSTS = ("server_seconds", "commit_seconds")
-_CALL_COSTS = ("evaluation_seconds", "overhead_seconds")
+_CALL_COSTS = ("evaluation_seconds", "overhead_seconds", "warmup_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,11 +94,13 @@ def app_headline(plan: AppPlan) -> str:
 def app_findings(plan: AppPlan) -> list[str]:
     """All that there is to say after the headline."""
     count = plan.best.devices
+    settings = f"min_train_nodes={count} and fraction_train={count / plan.clients:.3g} or less"
+    if count == plan.clients:
+        settings = "fraction_train=1.0"
     return [
         f"Within 5% of the best time: {_near_best(plan, 'client')}.",
         _evidence(plan.evidence, "client"),
-        f"To follow it, give the strategy min_train_nodes={count} and "
-        f"fraction_train={count / plan.clients:.3g} or less.",
+        f"To follow it, give the strategy {settings}.",
     ]
 
 

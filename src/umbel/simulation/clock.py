@@ -56,6 +56,7 @@ class VirtualNetwork(Network):
         self._nodes = nodes
         self._sends = 0
         self._usual_examples: float | None = None
+        self._warm: set[int] = set()
         self._before: dict[int, NodeState | None] = {}
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
@@ -170,8 +171,8 @@ class VirtualNetwork(Network):
             rtt *= tries * _wobble(chance.gauss(), rtt, jitter)
         reply_bytes = size_of(reply.content) if reply.has_content() else 0
         seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
-        overhead_seconds = self._fleet.devices.overhead_seconds[client]
-        return float(seconds + self._computing_seconds(client, reply) + overhead_seconds)
+        seconds += self._computing_seconds(client, reply)
+        return float(seconds + self._charge_overhead(client, reply))
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
@@ -180,12 +181,14 @@ class VirtualNetwork(Network):
             "aggregator": self.aggregator,
             "sends": self._sends,
             "usual_examples": self._usual_examples,
+            "warm": np.fromiter(sorted(self._warm), np.int64),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
         self.now, self.aggregator = state["now"], state["aggregator"]
         self._sends, self._usual_examples = state["sends"], state["usual_examples"]
+        self._warm = set(map(int, state.get("warm", ())))
 
     def _links(self) -> Links:
         return self._links_in(self._fleet.epoch_at(self.now), self.aggregator)
@@ -203,6 +206,14 @@ class VirtualNetwork(Network):
             up_bytes, np.minimum(devices.uplink_bps[nodes], hub_down / count), loss
         )
         return (down + up) * (nodes != hub)
+
+    def _charge_overhead(self, client: int, reply: Message) -> Any:
+        """A client's first training has its warm-up too."""
+        devices, is_training = self._fleet.devices, category(reply.metadata.message_type) == "train"
+        if is_training and devices.warmup_seconds[client] and client not in self._warm:
+            self._warm.add(client)
+            return devices.overhead_seconds[client] + devices.warmup_seconds[client]
+        return devices.overhead_seconds[client]
 
     def _computing_seconds(self, client: int, reply: Message) -> Any:
         if not (work := self._calibration.work_in(reply)):

@@ -1,6 +1,6 @@
 """Where a round's time goes on the aggregator, apart from the clients' computing."""
 
-import time
+from time import monotonic
 
 from umbel.cluster.app.notes import Timed, TimedCall
 
@@ -17,7 +17,7 @@ class Stopwatch:
 
     def set_waiting(self, is_waiting: bool) -> None:
         """Hear whether any call is open."""
-        now = time.monotonic()
+        now = monotonic()
         if self._waiting_since is not None:
             self._waited_seconds += now - self._waiting_since
         self._waiting_since = now if is_waiting else None
@@ -33,7 +33,7 @@ class Stopwatch:
     def lap(self, round_seconds: float) -> Timed | None:
         """Hear that a round, which took this long without its commit, is committed."""
         self.set_waiting(self._waiting_since is not None)
-        began, self._began = self._began, time.monotonic()
+        began, self._began = self._began, monotonic()
         waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
         calls, self._calls = self._calls, []
         if began is None:

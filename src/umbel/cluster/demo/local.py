@@ -80,7 +80,7 @@ class LocalCluster:
             "-m",
             "umbel",
             "node",
-            self.directory / name,
+            (self.directory / name).absolute(),
             *arguments,
         ]
         theirs, self._lifelines[name] = os.pipe()

@@ -122,7 +122,14 @@ def rehearse(
     for name in names:
         # All will come or fail, however slowly they start on shared cores.
         cluster.start(
-            name, "--app", project.directory, "--run-config", config, "--wait-for-all", "1h", *flags
+            name,
+            "--app",
+            project.directory,
+            "--run-config",
+            config.absolute(),
+            "--wait-for-all",
+            "1h",
+            *flags,
         )
     observer.started(
         Start(
@@ -132,11 +139,13 @@ def rehearse(
             memory_bytes=psutil.virtual_memory().total,
         )
     )
+    logs = f"the nodes are starting; what each prints goes to {cluster.log_path('NAME')}"
+    observer.noticed(Notice(round=0, text=logs, is_warning=False))
     follower = _Follower(cluster, observer)
     follower.follow()
     return LocalRun(
         rounds=tuple(follower.rounds),
-        round_seconds=tuple(round(b - a, 3) for a, b in itertools.pairwise(follower.moments)),
+        round_seconds=follower.round_seconds(),
         status=cluster_status(cluster.directory / names[0]),
         folder=cluster.directory,
     )
@@ -147,13 +156,12 @@ class _Follower:
 
     def __init__(self, cluster: LocalCluster, observer: Observer) -> None:
         self.rounds: list[Round] = []
-        self.moments: list[float] = []
-        """The start of the first round, and then each round's commit."""
         self._cluster = cluster
         self._observer = observer
         self._offsets = dict.fromkeys(cluster.processes, 0)
         self._epoch = 0
-        self._commit_seconds = 0.0
+        self._ends: list[float] = []
+        self._first_commit_seconds = 0.0
 
     def follow(self) -> None:
         while True:
@@ -166,6 +174,11 @@ class _Follower:
             if None not in codes.values():
                 return
             time.sleep(_LOOK_SECONDS)
+
+    def round_seconds(self) -> tuple[float, ...]:
+        first = [finished.wall_seconds + self._first_commit_seconds for finished in self.rounds[:1]]
+        later = (end - before for before, end in itertools.pairwise(self._ends))
+        return tuple(round(seconds, 3) for seconds in (*first, *later))
 
     def _news_of(self, name: str) -> Iterator[dict[str, Any]]:
         path = RunFolder(Home(self._cluster.directory / name, "default").path).events_path
@@ -182,12 +195,10 @@ class _Follower:
                 self._observer.noticed(
                     Notice(round=len(self.rounds), text=event["reason"], is_warning=False)
                 )
-            case "commit":
-                self._commit_seconds = event["seconds"]
+            case "commit" if event["round"] == 1:
+                self._first_commit_seconds = event["seconds"]
             case "round" if event["round"] > (self.rounds[-1].round if self.rounds else 0):
-                if not self.moments:
-                    self.moments.append(event["at"] - self._commit_seconds - event["wall_seconds"])
-                self.moments.append(event["at"])
+                self._ends.append(event["at"])
                 self.rounds.append(from_record(Round, event))
                 self._observer.round_ended(self.rounds[-1])
             case "notice":

@@ -39,7 +39,11 @@ def read_node(path: Path, run: str | None, label: str) -> Run:
             f"This node did not hear of {unheard:,} of {format_count(view.round, 'round')}, so "
             "they are left out. An aggregator's folder has all of its own."
         )
-    began = terms[0].at if terms else (rounds[0].at or 0) - rounds[0].wall_seconds if rounds else 0
+    # The wait for nodes to start would decide a race between two short runs.
+    has_start = rounds and (not terms or (rounds[0].round == 1 and rounds[0].at))
+    began = (
+        (rounds[0].at or 0) - rounds[0].wall_seconds if has_start else terms[0].at if terms else 0
+    )
     settings = {
         name.replace("the run config's", "run config:"): value.strip('"')
         for name, value in (view.manifest.shared | view.manifest.rules).items()

@@ -1,0 +1,63 @@
+"""Does what docs/tutorial.md says, with the commands that are on the page."""
+
+import re
+import shlex
+import subprocess
+import tomllib
+from pathlib import Path
+
+import umbel
+from tests.apps import command, events
+
+PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text(encoding="utf-8")
+STEPS = re.findall(r"^## \d\. .*?(?=^## )", PAGE, re.MULTILINE | re.DOTALL)
+
+
+def do(step):
+    """What the step prints. Each line that the page shows must be there, but for its figures."""
+    (commands,) = re.findall(r"```sh\n(.*?)```", step, re.DOTALL)
+    script = f'umbel() {{ {shlex.join(command())} "$@"; }}\n{commands}'
+    done = subprocess.run(
+        ["sh", "-ec", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    )
+    assert done.returncode == 0, done.stdout
+    assert not re.search("warning|Traceback|not known well", done.stdout), done.stdout
+    for shown in re.findall(r"```text\n(.*?)```", step, re.DOTALL):
+        assert outline(shown) <= outline(done.stdout), done.stdout
+    return done.stdout
+
+
+def outline(text):
+    figures = r"\b[0-9a-f]{16}\b|\d[\d.,]*(e-\d+)?( ?(ms|s|kB|GB)\b)?|\N{FULL BLOCK}|#"
+    lines = (line for line in text.splitlines() if "wall time" not in line and line != "...")
+    return {" ".join(re.sub(figures, "", line).split()) for line in lines}
+
+
+def weights_in(printed):
+    return re.search(r"SHA-256 (\w+)", printed)[1]
+
+
+def rounds_to(accuracy, cluster):
+    rounds = events(f"{cluster}/lab/runs/default", "round")
+    return next(r["round"] for r in rounds if r["metrics"]["server"]["accuracy"] >= accuracy)
+
+
+def test_tutorial_closes_the_loop(etcd):
+    _, first, _, simulated, plan, _, report = map(do, STEPS)
+
+    written, measured = umbel.describe_fleet("sites.csv"), umbel.describe_fleet("fleet.toml")
+    assert measured.nodes == written.nodes
+    for delays, round_trips in zip(written.latency_ms, measured.latency_ms, strict=True):
+        assert all(ms >= delay for delay, ms in zip(delays, round_trips, strict=True))
+    fleet = tomllib.loads(Path("fleet.toml").read_text())
+    assert all({"compute", "overhead"} <= set(device) for device in fleet["device"])
+    assert measured.server_seconds > 0
+    assert measured.commit_seconds >= 2 * 0.02  # the blobs and the ledger's write, each to `office`
+
+    assert weights_in(simulated) == weights_in(first)
+    advice = re.search(r"give the strategy fraction_train=(\d\.\d+)", plan)[1]
+    assert f"fraction-train={advice}'" in STEPS[5]
+    target, planned = re.search(r">= (\S+) in about .*, and (\d+) rounds", plan).groups()
+    assert rounds_to(float(target), "second") == int(planned) < rounds_to(float(target), "first")
+    assert re.search(r"reached .* first: after .* of wall time", report)
+    assert "second/lab" in Path("report.html").read_text(encoding="utf-8")
