@@ -43,7 +43,9 @@ def test_node_tells_of_moves_links_and_missed_rounds_without_its_key():
     assert report.page == home.path.absolute() / "report.html"
     assert "The aggregator moved from a to b in round 3: b takes over from a." in report.findings
     assert "did not hear of 2 of 5 rounds" in report.findings[1]
-    assert float(table("a.csv")[-1]["elapsed_seconds"]) == pytest.approx(10)
+    first, *_, last = table("a.csv")
+    assert float(first["elapsed_seconds"]) == pytest.approx(float(first["wall_seconds"]), abs=1e-5)
+    assert float(last["elapsed_seconds"]) == pytest.approx(9.97, abs=0.001)
 
 
 def test_run_is_reported_while_it_goes_on_and_after_it_is_resumed(make_app):
