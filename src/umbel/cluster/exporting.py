@@ -44,7 +44,7 @@ def _device(node: NodeStatus) -> dict[str, object]:
 
 
 def _ms(seconds: float | None) -> str | None:
-    return f"{seconds * 1000:.4g}ms" if seconds else None
+    return None if seconds is None else f"{seconds * 1000:.4g}ms"
 
 
 def _measured(**figures: str | float | None) -> dict[str, object]:
