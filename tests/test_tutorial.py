@@ -29,6 +29,7 @@ def do(step):
 
 def outline(text):
     figures = r"\b[0-9a-f]{16}\b|\d[\d.,]*(e-\d+)?( ?(ms|s|kB|GB)\b)?|\N{FULL BLOCK}|#"
+    # Which run wins the race rests on the clock.
     lines = (line for line in text.splitlines() if "wall time" not in line and line != "...")
     return {" ".join(re.sub(figures, "", line).split()) for line in lines}
 
