@@ -43,7 +43,7 @@ commit_time = 0.1
 device = [
     { name = "a", speed = 2, ram = "1GB", loss = "1%", snr = 9, traits = { senses = "0-1" } },
     { name = "b", compute = "4ms", uplink = "1Mbit/s", latency = { 0s = "6ms", 1min = 0.3 } },
-    { name = "c", count = 1, link_spread = 0.5, jitter = 0.1, evaluate = 0, overhead = 1, warmup = 2 },
+    { name = "c", count = 1, link_spread = 0.5, jitter = 0.1, evaluate = 0, overhead = 1 },
 ]
 latency = [{ ms = [[0, 45, 9], [47, 0, "-"], [5, 6, 0]] }]
 link = [{ at = "5min", from = "a", to = "b", latency = "400ms", loss = 0.1 }]

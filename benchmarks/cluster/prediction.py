@@ -37,6 +37,7 @@ def prediction(data: Path) -> Table:
     everyone, half = {"rounds": 20, "fraction-train": 1.0}, {"fraction-train": 0.5}
     cnn = Workload("cnn", _NODES, 2, data, rounds=12).run_config(data)
     cases = [_Case("digits", digits, links, everyone, half) for links in _LINKS_MS]
+    cases += [_Case("digits, all four again", digits, "10 ms", everyone, {})]
     cases += [_Case("`cnn`", APP, links, cnn, {}) for links in ("50 ms", "150 ms")]
     yield ["App", "Round trips", "Real, s", "Simulated, s", "Error", "Error without the five costs"]
     for number, case in enumerate(cases):
