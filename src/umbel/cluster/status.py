@@ -6,6 +6,7 @@ from typing import Literal
 
 from umbel.cluster.latency import means_of
 from umbel.cluster.membership.roster import Member, Roster
+from umbel.cluster.profiles import warmup_seconds
 from umbel.cluster.records import Link, Profile, Table, View
 from umbel.cluster.results import ClusterStatus, NodeStatus
 
@@ -21,6 +22,7 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
 
     def describe(member: Member) -> NodeStatus:
         name, is_aggregator = member.name, term and term.node == member.name
+        profile = table.profiles.get(name, Profile())
         return NodeStatus(
             name=name,
             partition=member.partition,
@@ -29,7 +31,9 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
             is_online=name in online,
             waiting=live[name].waiting if name in live else None,
             mean_latency_ms=_ms(means[name]) or None,
-            **dict(table.profiles.get(name, Profile())),
+            overhead_seconds=table.overheads.call_seconds.get(name),
+            warmup_seconds=warmup_seconds(profile),
+            **profile.model_dump(exclude={"evaluations", "first_train_seconds"}),
         )
 
     def matrix(figure: Callable[[Link], float | None]) -> tuple[tuple[float | None, ...], ...]:
@@ -51,6 +55,8 @@ def status_of(roster: Roster, live: Mapping[str, View], stored: View | None) -> 
         latency_ms=matrix(lambda link: _ms(link.rtt_seconds) if link.loss < 1 else None),
         jitter_ms=matrix(lambda link: _ms(link.jitter_seconds) if link.loss < 1 else None),
         loss=matrix(lambda link: link.loss),
+        server_seconds=table.overheads.server_seconds,
+        commit_seconds=table.overheads.commit_seconds,
     )
 
 

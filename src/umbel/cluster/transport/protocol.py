@@ -128,6 +128,8 @@ class Outcome(Record):
     state: Sha256 | None = None
     trouble: Trouble | None = None
     profile: Profile | None = None
+    app_seconds: Amount | None = None
+    """How long the ClientApp took."""
 
 
 class BlobName(Record):
@@ -196,3 +198,5 @@ BLOB = Method("Blob", BlobName, File, Access.VOTER)
 HOLD = Method("Hold", Holding, Nothing, Access.VOTER)
 OFFER = Method("Offer", Offer, Term, Access.VOTER)
 ADMIT = Method("Admit", Nothing, Admission, Access.VOTER)
+LEAD = Method("Lead", Nothing, Nothing, Access.VOTER)
+"""Asks the voter whose member leads etcd to pass that on to the sender's."""
