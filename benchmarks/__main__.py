@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import chaos
+from benchmarks.cluster.prediction import prediction
 from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
@@ -31,6 +32,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "idle": costs.idle,
     "fifty": costs.fifty,
     "far": costs.far,
+    "prediction": prediction,
     "advice": advice,
     "splitting": splitting,
     "semantic": semantic,
