@@ -6,7 +6,10 @@ import pytest
 
 from tests.cluster.labs import TrialLab
 
-_OWN_TRACEBACK = re.compile(r'File ".*(umbel/cluster/(?!app/)|asyncio|grpc)|Exception ignored')
+# gRPC itself prints one frame of _schedule_rpc_coro if a call is cancelled just as the node ends.
+_OWN_TRACEBACK = re.compile(
+    r'File "(?!.*_schedule_rpc_coro).*(umbel/cluster/(?!app/)|asyncio|grpc)|Exception ignored'
+)
 
 
 @pytest.fixture

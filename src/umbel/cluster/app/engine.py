@@ -154,9 +154,7 @@ class Engine:
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
             self._shelf.note(event)
-            with (courier := self._network.courier).changed:
-                timed = courier.stopwatch.lap(event.wall_seconds)
-            if timed:
+            if timed := self._network.courier.stopwatch.lap(event.wall_seconds):
                 self._tell(timed)
             self._trained.update(event.participants)
             self._failed.update({*event.clients} - {*event.participants, *event.late})

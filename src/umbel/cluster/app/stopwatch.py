@@ -1,14 +1,20 @@
 """Where a round's time goes on the aggregator, apart from the clients' computing."""
 
+import threading
 from time import monotonic
 
 from umbel.cluster.app.notes import Timed, TimedCall
 
 
 class Stopwatch:
-    """A lap runs from one commit to the next."""
+    """A lap runs from one commit to the next.
+
+    It has a lock of its own. A lap ends under the tracker's lock, which a reply takes while it
+    holds the courier's.
+    """
 
     def __init__(self) -> None:
+        self._lock = threading.RLock()
         self._began: float | None = None
         """None for a lap that is not like the others, as the first is not."""
         self._waiting_since: float | None = None
@@ -17,14 +23,16 @@ class Stopwatch:
 
     def set_waiting(self, is_waiting: bool) -> None:
         """Hear whether any call is open."""
-        now = monotonic()
-        if self._waiting_since is not None:
-            self._waited_seconds += now - self._waiting_since
-        self._waiting_since = now if is_waiting else None
+        with self._lock:
+            now = monotonic()
+            if self._waiting_since is not None:
+                self._waited_seconds += now - self._waiting_since
+            self._waiting_since = now if is_waiting else None
 
     def add(self, call: TimedCall) -> None:
         """Hear of a call that was answered."""
-        self._calls.append(call)
+        with self._lock:
+            self._calls.append(call)
 
     def spoil(self) -> None:
         """Leave this lap out."""
@@ -32,10 +40,11 @@ class Stopwatch:
 
     def lap(self, round_seconds: float) -> Timed | None:
         """Hear that a round, which took this long without its commit, is committed."""
-        self.set_waiting(self._waiting_since is not None)
-        began, self._began = self._began, monotonic()
-        waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
-        calls, self._calls = self._calls, []
+        with self._lock:
+            self.set_waiting(self._waiting_since is not None)
+            began, self._began = self._began, monotonic()
+            waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
+            calls, self._calls = self._calls, []
         if began is None:
             return None
         return Timed(round_seconds - waited_seconds, self._began - began - round_seconds, calls)
