@@ -25,3 +25,12 @@ def test_size_that_ran_out_of_memory_is_not_tried_again():
     groups.failed("train", 100)
     groups.learn("train", 32, 320, 10)
     assert sizes == {"train": 32}
+
+
+def test_only_a_size_that_was_no_better_is_tried_twice():
+    groups, tried = GroupSizes(sizes := {}), []
+    groups.allow("train")
+    for seconds in (8, 4, 5, 2, 1):
+        tried.append(sizes["train"])
+        groups.learn("train", tried[-1], 1, seconds)
+    assert tried == [2, 4, 8, 8, 16]

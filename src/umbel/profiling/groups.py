@@ -27,10 +27,12 @@ class _Ladder:
         costs: dict[int, float] = {}
         size, cheapest = 2, 1
         while size <= self.most:
-            if (rung := self.rungs[size]).tries < _TRIES:
+            if not (rung := self.rungs[size]).tries:
                 return size
             costs[size] = rung.seconds / rung.steps
             cheapest = min(costs, key=costs.__getitem__)
+            if size != cheapest and rung.tries < _TRIES:  # it may have had bad luck
+                return size
             if size >= 4 * cheapest and costs[size] > _WORSE * costs[cheapest]:
                 break
             size *= 2
