@@ -75,9 +75,9 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
-    if "gpu" in arguments.suites and not visible_cards():
-        parser.error("gpu needs an NVIDIA GPU, and NVML shows none")
     can_run = {"selection": arguments.seattle, "gpu": visible_cards()}
+    if "gpu" in arguments.suites and not can_run["gpu"]:
+        parser.error("gpu needs an NVIDIA GPU, and NVML shows none")
     names = arguments.suites or [name for name in known if can_run.get(name, True)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")

@@ -70,8 +70,8 @@ class Timing:
         return statistics.mean(self.rounds[1:])
 
 
-class FailedRunError(Exception):
-    """An engine crashed or lost replies, so its run cannot be timed."""
+class FailedRunError(SystemExit):
+    """An engine crashed or lost replies. Unless a suite expects that, it ends the benchmark."""
 
 
 Engine = Callable[[Workload, Path], list[str]]

@@ -1,7 +1,7 @@
 """Faster methods for the base class of Flower's records, with the same checks and results.
 
 Flower's own build a generic type such as `Callable[[K], None]` at each call, only to hand it to
-`cast`. That takes ten times as long as the rest of the method, and a reply makes dozens of calls.
+`cast`. That is most of what the method costs, and a reply makes dozens of calls.
 """
 
 from typing import Any
