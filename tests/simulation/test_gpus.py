@@ -54,12 +54,18 @@ def test_as_many_share_a_gpu_as_fit_with_their_contexts(make_app, install, hidde
     assert call["gpu"] == 0
 
 
-@SEEN_OR_HIDDEN
-def test_busy_gpu_gets_no_more_clients_however_much_vram_is_free(make_app, install, hidden):
-    install(gpu("a", 80_000, hidden=hidden))
+def test_busy_gpu_gets_no_more_clients_however_much_vram_is_free(make_app, install):
+    install(gpu("a", 80_000))
     result = holding(make_app, 100, load=100, seconds=0.25).simulate(2, **ROOMY)
     assert most_at_once(in_round(result, 2)) == 1
-    assert in_round(result, 2)[-1]["gpu_load"] > 0.5
+    assert {call["gpu_load"] for call in in_round(result, 2)} == {1.0}
+
+
+def test_call_that_nvml_cannot_see_is_charged_the_load_of_its_gpu(make_app, install):
+    install(gpu("a", 80_000, hidden=True))
+    result = holding(make_app, 100, load=80, seconds=0.5).simulate(1, **ROOMY)
+    # It is a mean of looks from outside, and one may fall before or after the work.
+    assert 0.4 <= in_round(result, 2)[0]["gpu_load"] <= 0.8 + 1e-9
 
 
 def test_large_clients_get_the_large_gpu_while_small_ones_use_the_other(make_app, install):
