@@ -1,6 +1,7 @@
 """The role moves when it should, and only then."""
 
 import asyncio
+import os
 import re
 import ssl
 
@@ -11,6 +12,21 @@ from umbel.cluster.demo.proxy import Delay
 from umbel.cluster.ledger.etcd import EtcdLedger
 from umbel.cluster.ledger.member import client_address, leader_of
 from umbel.cluster.membership.folder import LEDGER_FILES, NodeFolder
+
+SLOW_TO_HEAR_OF_ITS_CLAIM = """
+import sys
+
+if "node" in sys.orig_argv:
+    import asyncio
+    from umbel.cluster.book import Book
+
+    async def claim(*arguments, claim=Book.claim):
+        landed = await claim(*arguments)
+        await asyncio.sleep(0.5)
+        return landed
+
+    Book.claim = claim
+"""
 
 
 def test_demo_plays_the_papers_story(etcd):
@@ -41,6 +57,19 @@ def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, m
     ]
     assert digest == lab.simulated()
     assert fleet["latency_ms"][1][0] >= 60 > fleet["latency_ms"][1][2]
+
+
+def test_successor_takes_the_role_even_if_it_is_the_last_to_hear_that_it_has_it(
+    make_app, make_lab, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_TO_HEAR_OF_ITS_CLAIM)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    flags = ["--move-above", "45ms"]
+    lab = make_lab(telltale(make_app, needs=3), rounds=500, shaped=True, lease="4s", flags=flags)
+    lab.shape(Delay(0.06), "a")
+    lab.up()
+    lab.wait_until(lambda: any(commit["epoch"] > 1 for commit in lab.everywhere("commit")))
+    assert "the aggregator moves from a" in lab.terms()[-1]["reason"]
 
 
 def test_each_aggregators_member_comes_to_lead_etcd(make_app, make_lab):

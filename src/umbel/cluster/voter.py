@@ -17,7 +17,7 @@ from umbel.cluster.records import Term
 from umbel.cluster.replicas import Replicas
 from umbel.cluster.steward import Steward
 from umbel.cluster.succession import place_in_line
-from umbel.cluster.tasks import race
+from umbel.cluster.tasks import race, stop
 from umbel.cluster.tenure import Tenure
 from umbel.cluster.transport import protocol
 from umbel.cluster.transport.protocol import Nothing, Offer, Outcome, Receipt, Subscription, Voters
@@ -53,6 +53,7 @@ class Voter:
         self._trouble: str | None = "it has not answered yet"
         self._tenure: Tenure | None = None
         self._accepted: Claim | None = None
+        self._accepting: asyncio.Task[Claim | None] | None = None
         self._round_at_start = outlook.view.round
 
     def serve(self, server: Server) -> None:
@@ -82,6 +83,7 @@ class Voter:
                     self._engine = await self._host.spawn("engine")
                 await self._hold(await self._win(), self._engine)
         finally:
+            await stop(self._accepting)
             if self._engine:
                 await self._engine.kill()
 
@@ -181,7 +183,8 @@ class Voter:
             if time.monotonic() - vacant_since >= self._seconds_left_to_others(page):
                 me, former = outlook.me.name, page.term.node if page.term else outlook.me.name
                 reason = f"{me} aggregates" if former == me else f"{me} takes over from {former}"
-                self._accepted = await self._claim(page, reason)
+                if claim := await self._claim(page, reason):
+                    return claim
             if not self._accepted:
                 await outlook.changes.next(_RETRY_SECONDS)
         self._accepted = None
@@ -252,12 +255,18 @@ class Voter:
 
         await outlook.changes.within(outlook.roster.lease_seconds, offered_page)
         if (page := offered_page()) and self._engine and self._engine.is_alive:
-            has_round = not page.commit or await self.replicas.fetch(page.commit.checkpoint)
-            if has_round and (claim := await self._claim(page, offer.reason)):
-                self._accepted = claim._replace(is_offered=True)
-                outlook.changes.notify()
-                return claim.term
+            if not page.commit or await self.replicas.fetch(page.commit.checkpoint):
+                # The holder may see the claim land before this node does, and then it hangs up.
+                self._accepting = asyncio.create_task(self._claim_offered(page, offer))
+                if claim := await asyncio.shield(self._accepting):
+                    return claim.term
         raise RefusedError("it cannot take the role now")
+
+    async def _claim_offered(self, page: Page, offer: Offer) -> Claim | None:
+        if claim := await self._claim(page, offer.reason):
+            self._accepted = claim._replace(is_offered=True)
+            self._outlook.changes.notify()
+        return claim
 
     async def _voters(self, _sender: Member, _request: Nothing) -> Voters:
         counted = tuple(voter.serial for voter in self.replicas.counted_voters())
