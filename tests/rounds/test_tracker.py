@@ -1,6 +1,7 @@
 import numpy as np
 
-from umbel.rounds.tracker import RoundTracker, Sending
+from umbel.rounds.tally import Sending
+from umbel.rounds.tracker import RoundTracker
 
 
 def rounds_of(*sends):
@@ -50,7 +51,8 @@ def test_failed_training_and_failed_evaluation_are_counted_apart():
 def test_two_messages_to_a_client_in_one_round_get_different_seed_keys():
     tracker = RoundTracker(lambda _: None)
     with tracker.round():
-        assert tracker.sent([Sending(7, "train", "")] * 2) == (1, [(1, 1), (1, 2)])
+        _, keys = tracker.sent([Sending(7, "train", "")] * 2)
+    assert keys == [(7, "train", 1, 1), (7, "train", 1, 2)]
 
 
 def test_late_failure_is_not_charged_to_the_next_round():

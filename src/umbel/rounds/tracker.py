@@ -1,96 +1,20 @@
 """Keeps the account of the present round, also for apps that run a loop of their own."""
 
 import threading
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from flwr.app import Message
 
 from umbel.flower.client import Fault
 from umbel.flower.identity import client_of
-from umbel.flower.replies import size_of, sizes_of
+from umbel.flower.replies import size_of
 from umbel.rounds.network import Network
-from umbel.runs.events import Failure, Metrics, Notice, Progress, Replay, Round
+from umbel.rounds.tally import Sending, Tally, category
+from umbel.runs.events import Failure, Notice, Progress, Replay, Round
 from umbel.units import format_count
-
-_SAVED = (
-    "began_at",
-    "asked",
-    "failed",
-    "late",
-    "metrics",
-    "turns",
-    "download_bytes",
-    "upload_bytes",
-    "straggler",
-    "straggler_seconds",
-)
-
-
-class Sending(NamedTuple):
-    """The parts of a message that tell which round it belongs to, and its size."""
-
-    client: int
-    message_type: str
-    group: str
-    size_bytes: int = 0
-
-
-def sendings_of(messages: Sequence[Message]) -> list[Sending]:
-    """What the tracker must know of these messages."""
-    return [
-        Sending(client_of(m.metadata.dst_node_id), m.metadata.message_type, m.metadata.group_id, n)
-        for m, n in zip(messages, sizes_of(messages), strict=True)
-    ]
-
-
-@dataclass(slots=True)
-class _Tally:
-    number: int
-    began_at: float | None
-    """On the network's clock."""
-    group: str = ""
-    looped: bool = False
-    began: float = field(default_factory=time.monotonic)
-    asked: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    failed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    late: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    metrics: dict[str, Metrics] = field(default_factory=dict)
-    turns: Counter[tuple[int, str]] = field(default_factory=Counter)
-    sent: int = 0
-    answered: int = 0
-    download_bytes: int = 0
-    upload_bytes: int = 0
-    straggler: int | None = None
-    straggler_seconds: float | None = None
-
-    def summary(self, network: Network) -> Round:
-        categories = ["train"] if "train" in self.asked else list(self.asked)
-        asked, failed, late = (
-            {client for name in categories for client in clients[name]}
-            for clients in (self.asked, self.failed, self.late)
-        )
-        now, aggregator = network.now, network.aggregator
-        return Round(
-            round=self.number,
-            clients=tuple(sorted(asked)),
-            failed=len(failed),
-            failed_evaluations=len(self.failed["evaluate"]),
-            wall_seconds=time.monotonic() - self.began,
-            metrics=self.metrics,
-            simulated_seconds=None if now is None else round(now - (self.began_at or 0), 9),
-            participants=tuple(sorted(asked - failed)),
-            late=tuple(sorted(late)),
-            download_bytes=self.download_bytes,
-            upload_bytes=self.upload_bytes,
-            aggregator=None if aggregator is None else network.describe(aggregator)[0],
-            straggler=self.straggler,
-            straggler_seconds=self.straggler_seconds,
-        )
 
 
 class RoundTracker:
@@ -107,7 +31,7 @@ class RoundTracker:
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
-        self._tally: _Tally | None = None
+        self._tally: Tally | None = None
         self._expected: int | None = None
         self._loose_turns: Counter[tuple[int, str]] = Counter()
         self._calls: Counter[str] = Counter()
@@ -174,12 +98,12 @@ class RoundTracker:
         self.has_looped = True
         self._report(Replay(tuple(rounds)))
 
-    def sent(self, batch: Sequence[Sending]) -> tuple[int, list[tuple[int, int]]]:
+    def sent(self, batch: Sequence[Sending]) -> tuple[int, list[tuple[int, str, int, int]]]:
         """Account for messages that are sent together.
 
-        Returns their round, and for each a key that no other message of its type to its client
-        shares: the round, and its turn in it. A round that is only guessed could depend on the
-        order of the app's threads, so there the key is 0 and the turn in the whole run.
+        Returns their round, and for each a key to seed its call with: its client, its type, the
+        round, and its turn in it. A round that is only guessed could depend on the order of the
+        app's threads, so there the key has 0 and the turn in the whole run.
         """
         with self._lock:
             if self._begins_round(batch):
@@ -190,7 +114,8 @@ class RoundTracker:
             keys = []
             for client, message_type, _, size_bytes in batch:
                 turns[client, message_type] += 1
-                keys.append((stated.number if stated else 0, turns[client, message_type]))
+                turn = turns[client, message_type]
+                keys.append((client, message_type, stated.number if stated else 0, turn))
                 if tally:
                     tally.asked[category(message_type)].add(client)
                     tally.sent += 1
@@ -262,8 +187,7 @@ class RoundTracker:
         """Add metrics to the present round. Flower lets an app return anything as such."""
         with self._lock:
             if self._tally and isinstance(metrics, Mapping) and metrics:
-                plain = {str(name): _plain(value) for name, value in metrics.items()}
-                self._tally.metrics.setdefault(source, {}).update(plain)
+                self._tally.measured(source, metrics)
 
     def notify(self, text: str, *, topic: Hashable = None, is_warning: bool = True) -> None:
         """Tell the user something, once in a run for each topic, which by default is the text."""
@@ -290,7 +214,7 @@ class RoundTracker:
             "calls": self._calls,
             "usable": self._usable,
             "had_survivors": self._had_survivors,
-            "open_round": tally and {k: getattr(tally, k) for k in _SAVED},
+            "open_round": tally and tally.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -298,7 +222,7 @@ class RoundTracker:
         self.number, self._had_survivors = state["number"], state["had_survivors"]
         self._calls, self._usable = state["calls"], state["usable"]
         if fields := state["open_round"]:
-            self._tally = _Tally(self.number, looped=True, **fields)
+            self._tally = Tally(self.number, looped=True, **fields)
 
     def _is_first(self, topic: Hashable) -> bool:
         with self._lock:
@@ -311,7 +235,7 @@ class RoundTracker:
             self.finish()
             self.number += 1
             self.has_looped |= looped
-            self._tally = _Tally(self.number, self._network.now, group, looped)
+            self._tally = Tally(self.number, self._network.now, group, looped)
 
     def _begins_round(self, batch: Sequence[Sending]) -> bool:
         tally, group = self._tally, batch[0].group
@@ -323,16 +247,3 @@ class RoundTracker:
         if group:
             return group != tally.group
         return "train" in categories or ("query" in categories and "train" not in tally.asked)
-
-
-def category(message_type: str) -> str:
-    """The "train" of "train.fast"."""
-    return message_type.partition(".")[0]
-
-
-def _plain(value: object) -> object:
-    if hasattr(value, "tolist"):  # numpy's and PyTorch's numbers and arrays
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if type(value) in (bool, int, float, str) else str(value)

@@ -10,7 +10,7 @@ from flwr.app import Message
 from umbel.errors import InputError
 from umbel.files import RECORD, parse_json, read_bytes
 from umbel.flower.replies import examples_in
-from umbel.rounds.tracker import category
+from umbel.rounds.tally import category
 from umbel.runs.disk import write_whole
 from umbel.runs.folder import RunFolder
 from umbel.units import format_seconds

@@ -17,7 +17,7 @@ from umbel.flower.client import Fault, NodeState
 from umbel.flower.identity import client_of
 from umbel.flower.replies import size_of, sizes_of
 from umbel.rounds.network import Arrival, Network
-from umbel.rounds.tracker import category
+from umbel.rounds.tally import category
 from umbel.selection.history import Clients, History
 from umbel.selection.stragglers import Cutoff
 from umbel.simulation.calibration import WORK, Calibration

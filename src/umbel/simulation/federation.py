@@ -17,7 +17,8 @@ from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
 from umbel.rounds.screening import fault_in
-from umbel.rounds.tracker import RoundTracker, Sending, sendings_of
+from umbel.rounds.tally import Sending, sendings_of
+from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.simulation.backends import OpenPool
@@ -90,15 +91,12 @@ class Federation:
         contents = {key: pack(content) for key, content in distinct.items()}
         sendings = sendings_of(messages)
         self._check_loop(sendings)
-        number, turns = self._tracker.sent(sendings)
+        number, keys = self._tracker.sent(sendings)
         tasks, awaited = [], {}
-        for message, (client, message_type, *_), turn in zip(
-            messages, sendings, turns, strict=True
-        ):
-            metadata = copy.copy(message.metadata)
-            seed_key = (self._settings.seed, client, message_type, *turn)
+        for message, sending, key in zip(messages, sendings, keys, strict=True):
+            metadata, seed_key = copy.copy(message.metadata), (self._settings.seed, *key)
             limit = metadata.ttl if timeout is None else min(timeout, metadata.ttl)
-            call = Call(client, metadata, contents[id(message.content)], seed_key)
+            call = Call(sending.client, metadata, contents[id(message.content)], seed_key)
             tasks.append(Task(call, limit))
             awaited[metadata.message_id] = _Awaited(PendingReply(), number, limit < metadata.ttl)
         with self._lock:

@@ -23,7 +23,8 @@ from umbel.flower.replies import size_of
 from umbel.flower.seeding import uses_system_entropy
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
 from umbel.rounds.screening import fault_in
-from umbel.rounds.tracker import RoundTracker, sendings_of
+from umbel.rounds.tally import sendings_of
+from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
 from umbel.selection.stragglers import Cutoff, closing_time
@@ -120,22 +121,19 @@ class Courier:
             refuse_without_loop(settings.rules.loop_flags)
             self._tracker.notify(f"{OWN_LOOP}, so it starts over if the aggregator is lost")
         files = {}
-        for key, content in {id(m.content): m.content for m in messages}.items():
+        for content in {id(m.content): m.content for m in messages}.values():
             path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
-            files[key] = path, wire.encode(content).write(path)
-        number, turns = self._tracker.sent(sendings)
+            files[id(content)] = path, wire.encode(content).write(path)
+        number, keys = self._tracker.sent(sendings)
         cutoff = getattr(self.watched, "cutoff", None)
         batch = Batch(math.inf if timeout is None else timeout, cutoff or Cutoff())
-        for message, (client, message_type, *_), turn in zip(
-            messages, sendings, turns, strict=True
-        ):
-            seed_key = (settings.seed or 0, client, message_type, *turn)
+        for message, sending, key in zip(messages, sendings, keys, strict=True):
             errand = Errand(
                 id=next(self._ids),
-                client=client,
+                client=sending.client,
                 round=number,
                 metadata=copy.copy(message.metadata),
-                seed_key=None if uses_system_entropy() else seed_key,
+                seed_key=None if uses_system_entropy() else (settings.seed or 0, *key),
                 content=files[id(message.content)][0],
                 size_bytes=files[id(message.content)][1],
                 batch=batch,
