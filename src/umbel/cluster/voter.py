@@ -254,12 +254,12 @@ class Voter:
             return page if is_holder and is_current and is_same else None
 
         await outlook.changes.within(outlook.roster.lease_seconds, offered_page)
-        if (page := offered_page()) and self._engine and self._engine.is_alive:
-            if not page.commit or await self.replicas.fetch(page.commit.checkpoint):
-                # The holder may see the claim land before this node does, and then it hangs up.
-                self._accepting = asyncio.create_task(self._claim_offered(page, offer))
-                if claim := await asyncio.shield(self._accepting):
-                    return claim.term
+        page = offered_page() if self._engine and self._engine.is_alive else None
+        if page and (not page.commit or await self.replicas.fetch(page.commit.checkpoint)):
+            # The holder may see the claim land before this node does, and then it hangs up.
+            self._accepting = asyncio.create_task(self._claim_offered(page, offer))
+            if claim := await asyncio.shield(self._accepting):
+                return claim.term
         raise RefusedError("it cannot take the role now")
 
     async def _claim_offered(self, page: Page, offer: Offer) -> Claim | None:
