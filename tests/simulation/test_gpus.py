@@ -135,6 +135,21 @@ def test_client_that_fits_on_no_gpu_fails_with_the_figures(make_app, install):
     assert "GPU 0 (a) has 4 GB, and others hold 1 GB" in app.heard.failures[-1].reason
 
 
+def test_last_try_for_vram_costs_no_worker_that_is_out_of_its_way(make_app, install):
+    install(gpu("a", 4000))
+    train = """
+    note("pid", [round, os.getpid()])
+    wait_until(lambda: round < 2 or len({pid for r, pid in notes("pid") if r >= 2}) >= 3)
+    if (round, client) == (3, 0):
+        raise RuntimeError("CUDA out of memory")
+    """
+    app = make_app(train=train)
+    app.simulate(3, run_config={"rounds": 3}, **ROOMY)
+    assert app.final_failures() == [(3, 0, "vram")]
+    pids = [{pid for r, pid in app.notes("pid") if r == number} for number in (2, 3)]
+    assert pids[1] <= pids[0]
+
+
 @SEEN_OR_HIDDEN
 def test_cache_that_blocks_another_client_is_freed_and_its_worker_kept(make_app, install, hidden):
     install(gpu("a", 6200, hidden=hidden))

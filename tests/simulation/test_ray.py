@@ -124,6 +124,38 @@ def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
     assert {(f["round"], f["retried"]) for f in events("run", "failure")} <= {(1, True)}
 
 
+def test_app_that_names_a_gpu_by_number_stays_on_the_machine_with_gpus(cluster, tmp_path):
+    train = "with cuda.tensor(9, device=1): compute(0.05)"
+    app = App(tmp_path / "app", top="import cuda", train=train)
+    board = board_of(tmp_path / "two", [gpu("a", 4000), gpu("b", 4000)])
+    cluster.add("two-gpus", gpus=2, **board)
+    cluster.add("no-gpu", **board_of(tmp_path / "none", []))
+    cluster.environment, plain = cluster.environment | board, cluster.environment
+    run = cluster.simulate(app, "--clients", 6, "--out", "run")
+    cluster.environment = plain
+    assert "names GPUs by number" in finish(run)[1]
+    assert events("run", "failure") == []
+
+
+def test_run_waits_for_a_new_machine_although_one_was_once_unfit(cluster, tmp_path):
+    top = 'if os.environ.get("MACHINE") == "bare": import not_installed_there'
+    train = """
+    if os.environ["MACHINE"] == "doomed":
+        note("doomed")
+        hang()
+    """
+    app = App(tmp_path / "app", top=top, train=train)
+    doomed = cluster.add("doomed")
+    run = cluster.simulate(app, "--clients", 2)
+    wait_until(lambda: app.notes("doomed"))
+    cluster.add("bare")
+    assert any("cannot take part" in line for line in run.stderr)
+    cluster.kill(doomed)
+    assert any("waiting for one" in line for line in run.stderr)
+    cluster.add("new")
+    assert [finished["failed"] for finished in finish(run)[0]["rounds"]] == [0, 0]
+
+
 def test_machine_that_cannot_import_the_app_is_named_with_the_cause(cluster, tmp_path):
     app = App(tmp_path / "app", top='if "MACHINE" in os.environ: import not_installed_there')
     cluster.add("bare")

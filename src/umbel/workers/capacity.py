@@ -13,7 +13,8 @@ _SATURATED = 0.95
 class GpuRoom:
     """What one GPU has left."""
 
-    index: int
+    index: int | None
+    """None stands for all of a machine's, if the app chooses among them itself."""
     kind: str
     vram_bytes: int
     """For one more call, whose worker's CUDA context is taken off already."""

@@ -9,7 +9,7 @@ from umbel.profiling.cards import visible_cards
 from umbel.profiling.census import Census, Usage
 from umbel.profiling.ram import release_free_memory
 from umbel.units import MB, format_bytes
-from umbel.workers.capacity import Capacity
+from umbel.workers.capacity import Capacity, GpuRoom
 from umbel.workers.gpus import GpuAccount
 from umbel.workers.limits import Limits
 from umbel.workers.nursery import Nursery
@@ -42,6 +42,7 @@ class Crew:
         self._nursery = nursery
         self._selector = selector
         self._hired = 0
+        self._unbound: tuple[GpuRoom, ...] = ()
         self._newcomer_bytes = 16 * MB
         self._base_bytes = self.census.usage().base_bytes
 
@@ -90,8 +91,9 @@ class Crew:
         for worker in self.busy:
             cores -= worker.attempt.cores if worker.attempt else 0
             taken += worker.claimed_bytes
-        rooms = tuple(gpu.room(_bound_to(gpu, self.busy)) for gpu in self.gpus)
-        whole = Capacity(self.limits.cores, self.room_bytes, tuple(g.room([]) for g in self.gpus))
+        rooms = tuple(gpu.room(_bound_to(gpu, self.busy)) for gpu in self.gpus) or self._unbound
+        whole_rooms = tuple(gpu.room([]) for gpu in self.gpus) or self._unbound
+        whole = Capacity(self.limits.cores, self.room_bytes, whole_rooms)
         return Offer(Capacity(cores, self.room_bytes - taken, rooms), whole, not self.busy)
 
     def assign(self, attempt: Attempt, gpu: int | None, *, spare_bytes: int) -> Worker:
@@ -114,6 +116,7 @@ class Crew:
 
     def unbind(self) -> None:
         """Let new workers see all GPUs, for an app that chooses among them itself."""
+        self._unbound = (GpuRoom(None, "", sum(gpu.card.total_bytes for gpu in self.gpus)),)
         self.gpus = []
         for worker in (*self.busy, *self.idle):
             worker.is_spent |= worker.gpu is not None
