@@ -35,6 +35,21 @@ def test_unequal_clients_each_get_what_they_would_alone(sizes):
         torch.testing.assert_close(together, train_together([own])[0], rtol=0, atol=0)
 
 
+def test_tensors_stay_on_their_device_and_no_value_is_read():
+    """PyTorch's meta device holds no values, and refuses to mix with the CPU."""
+
+    def moved(own):
+        weights = {name: tensor.to("meta") for name, tensor in own.weights.items()}
+        batches = [tuple(part.to("meta") for part in batch) for batch in own.batches]
+        return own._replace(weights=weights, batches=batches)
+
+    lessons = [moved(lesson(examples)) for examples in (3, 9, 14)]
+    assert likeness(lessons[0]) != likeness(lesson(3))
+    trained = train_together(lessons)
+    assert [len(losses) for _, losses in trained] == [1, 3, 4]
+    assert all(t.is_meta for weights, losses in trained for t in (*weights.values(), losses))
+
+
 def test_only_equal_settings_are_joined():
     assert likeness(lesson(3)) == likeness(lesson(9))
     assert likeness(lesson(3)) != likeness(lesson(3, rate=0.2))
