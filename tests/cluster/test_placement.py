@@ -28,6 +28,27 @@ if "node" in sys.orig_argv:
     Book.claim = claim
 """
 
+REFUSES_THE_ROLE = """
+import sys
+
+if "node" in sys.orig_argv:
+    from umbel.cluster.ledger.member import leader_of
+    from umbel.cluster.tenure import Tenure
+    from umbel.cluster.voter import Voter
+
+    async def note(node, event):
+        outlook = node._outlook
+        leader = await leader_of(node._book.ledger, outlook.roster)
+        outlook.log(event, {"leads": leader == outlook.me})
+
+    async def offer(tenure, move, real=Tenure._offer):
+        await real(tenure, move)
+        await note(tenure, "refused")
+
+    Voter._claim_offered = lambda voter, page, offer: note(voter, "offered")
+    Tenure._offer = offer
+"""
+
 
 def test_demo_plays_the_papers_story(etcd):
     done = run_umbel("cluster", "demo")
@@ -72,6 +93,23 @@ def test_successor_takes_the_role_even_if_it_is_the_last_to_hear_that_it_has_it(
     lab.up()
     lab.wait_until(lambda: any(commit["epoch"] > 1 for commit in lab.everywhere("commit")))
     assert "the aggregator moves from a" in lab.terms()[-1]["reason"]
+
+
+def test_etcds_lead_goes_ahead_of_the_role_and_comes_back_if_that_is_refused(
+    make_app, make_lab, tmp_path, monkeypatch
+):
+    def led(event):
+        return {found["on"] for found in lab.everywhere(event) if found["leads"]}
+
+    (tmp_path / "sitecustomize.py").write_text(REFUSES_THE_ROLE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    app, flags = telltale(make_app, needs=3), ["--move-above", "45ms"]
+    lab = make_lab(app, rounds=500, ledger="etcd", shaped=True, lease="3s", flags=flags)
+    lab.shape(Delay(0.06), "a")
+    lab.up()
+    lab.wait_until(lambda: led("offered") and led("refused") == {"a"})
+    lab.run_to(lab.round + 2)
+    assert len(lab.terms()) == 1
 
 
 def test_each_aggregators_member_comes_to_lead_etcd(make_app, make_lab):

@@ -44,6 +44,11 @@ class Steward:
             if leader and leader != outlook.me:
                 await outlook.peer(leader).ask(LEAD, Nothing(), outlook.roster.lease_seconds)
 
+    async def give_lead(self, successor: Member) -> None:
+        """Try to make another voter's member lead, or its claim goes by way of this slow one."""
+        with suppress(UnavailableError):
+            await pass_lead(self._ledger, successor)
+
     async def run(self) -> None:
         """For ever."""
 

@@ -46,12 +46,14 @@ class Tenure:
         replicas: Replicas,
         claim: Claim,
         engine: Child,
+        steward: Steward | None,
     ) -> None:
         self._outlook = outlook
         self._book = book
         self._replicas = replicas
         self._claim = claim
         self._engine = engine
+        self._steward = steward
         self.dispatcher = Dispatcher(outlook, prober, claim.term.epoch)
         self.dispatcher.on_reply = engine.send
         self.waiting: str | None = None
@@ -62,20 +64,23 @@ class Tenure:
         self._last, self._revision = claim.page.commit, claim.page.revision_of("commit")
         self._crashes = 0 if claim.page.ending else claim.page.crashes
 
-    async def run(self, steward: Steward | None) -> None:
+    async def run(self) -> None:
         """Return when the role has passed on, or the run has ended."""
         outlook, epoch = self._outlook, self._claim.term.epoch
         is_replaced = outlook.changes.until(lambda: outlook.epoch > epoch)
         with suppress(FencedError):
             keepers = self._keep_lease(), self._survey.keep_table(self._publish), self._keep_scene()
-            await race(is_replaced, self._host(self._claim.page), self._lead(steward), *keepers)
+            await race(is_replaced, self._host(self._claim.page), self._lead(), *keepers)
 
-    async def _lead(self, steward: Steward | None) -> None:
-        """etcd drops a write while its lead passes on, so those wait. The first round does not."""
-        if steward:
-            await steward.take_lead()
-        self._may_write.set()
+    async def _lead(self) -> None:
+        await self._take_lead()
         await asyncio.Event().wait()
+
+    async def _take_lead(self) -> None:
+        """etcd drops a write while its lead passes on, so those wait. The first round does not."""
+        if self._steward:
+            await self._steward.take_lead()
+        self._may_write.set()
 
     async def _keep_lease(self) -> None:
         roster, renewed_at = self._outlook.roster, time.monotonic()
@@ -203,12 +208,16 @@ class Tenure:
         outlook = self._outlook
         if successor := outlook.roster.named(outlook.roster.names[move.node]):
             self.waiting = f"for {successor.name} to fetch the last round, and to take the role"
+            self._may_write.clear()
+            if self._steward:
+                await self._steward.give_lead(successor)
             with suppress(PeerError):
                 offer = Offer(
                     epoch=self._claim.term.epoch, commits=self._next_number - 1, reason=move.reason
                 )
                 outlook.hear_term(await outlook.peer(successor).ask(OFFER, offer, None))
                 raise FencedError
+            await self._take_lead()
             self.waiting = None
 
     async def _finish(self, finished: Finished) -> None:

@@ -223,13 +223,13 @@ class Voter:
     async def _hold(self, claim: Claim, engine: Child) -> None:
         outlook = self._outlook
         self._tenure = tenure = Tenure(
-            outlook, self._prober, self._book, self.replicas, claim, engine
+            outlook, self._prober, self._book, self.replicas, claim, engine, self._steward
         )
         outlook.update(is_aggregator=True)
         outlook.hear_term(claim.term)
         outlook.took_part(claim.term.epoch)
         try:
-            await tenure.run(self._steward)
+            await tenure.run()
         finally:
             self._tenure = None
             outlook.update(is_aggregator=False)
