@@ -15,6 +15,8 @@ from umbel.cluster.transport.protocol import ADMIT, LEAD, Admission, Nothing
 from umbel.cluster.transport.server import RefusedError, Server
 
 _RETRY_SECONDS = 1.0
+_LEAD_SECONDS = 1.0
+_LOOK_SECONDS = 0.01
 
 
 class Steward:
@@ -48,6 +50,19 @@ class Steward:
         """Try to make another voter's member lead, or its claim goes by way of this slow one."""
         with suppress(UnavailableError):
             await pass_lead(self._ledger, successor)
+
+    async def expect_lead(self) -> None:
+        """Wait a little for the lead that comes with an offer, since etcd drops a write meanwhile.
+
+        Its giver would learn that it has passed only a round trip and a heartbeat later.
+        """
+        outlook = self._outlook
+        with suppress(UnavailableError, TimeoutError):
+            async with asyncio.timeout(_LEAD_SECONDS):
+                while True:
+                    if await leader_of(self._ledger, outlook.roster) == outlook.me:
+                        return
+                    await asyncio.sleep(_LOOK_SECONDS)
 
     async def run(self) -> None:
         """For ever."""

@@ -13,6 +13,7 @@ from umbel.cluster.app.processes import Child, DiedError
 from umbel.cluster.book import Book, Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.ledger.base import UnavailableError
+from umbel.cluster.membership.roster import Member
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
 from umbel.cluster.records import Checkpoint, Commit, Ending, Table
@@ -81,6 +82,11 @@ class Tenure:
         if self._steward:
             await self._steward.take_lead()
         self._may_write.set()
+
+    async def _give_lead(self, successor: Member) -> None:
+        self._may_write.clear()
+        if self._steward:
+            await self._steward.give_lead(successor)
 
     async def _keep_lease(self) -> None:
         roster, renewed_at = self._outlook.roster, time.monotonic()
@@ -205,20 +211,24 @@ class Tenure:
         self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
 
     async def _offer(self, move: Move) -> None:
-        outlook = self._outlook
-        if successor := outlook.roster.named(outlook.roster.names[move.node]):
+        roster = self._outlook.roster
+        if successor := roster.named(roster.names[move.node]):
             self.waiting = f"for {successor.name} to fetch the last round, and to take the role"
-            self._may_write.clear()
-            if self._steward:
-                await self._steward.give_lead(successor)
-            with suppress(PeerError):
-                offer = Offer(
-                    epoch=self._claim.term.epoch, commits=self._next_number - 1, reason=move.reason
-                )
-                outlook.hear_term(await outlook.peer(successor).ask(OFFER, offer, None))
+            _, is_taken = await asyncio.gather(
+                self._give_lead(successor), self._is_taken_by(successor, move.reason)
+            )
+            if is_taken:
                 raise FencedError
             await self._take_lead()
             self.waiting = None
+
+    async def _is_taken_by(self, successor: Member, reason: str) -> bool:
+        offer = Offer(epoch=self._claim.term.epoch, commits=self._next_number - 1, reason=reason)
+        try:
+            self._outlook.hear_term(await self._outlook.peer(successor).ask(OFFER, offer, None))
+        except PeerError:
+            return False
+        return True
 
     async def _finish(self, finished: Finished) -> None:
         if not (weights := finished.weights):

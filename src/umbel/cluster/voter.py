@@ -253,6 +253,8 @@ class Voter:
             is_same = page.manifest.digest == outlook.manifest.digest
             return page if is_holder and is_current and is_same else None
 
+        if self._steward:
+            await self._steward.expect_lead()
         await outlook.changes.within(outlook.roster.lease_seconds, offered_page)
         page = offered_page() if self._engine and self._engine.is_alive else None
         if page and (not page.commit or await self.replicas.fetch(page.commit.checkpoint)):
