@@ -57,11 +57,12 @@ class Steward:
         Its giver would learn that it has passed only a round trip and a heartbeat later.
         """
         outlook = self._outlook
-        with suppress(UnavailableError, TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(_LEAD_SECONDS):
                 while True:
-                    if await leader_of(self._ledger, outlook.roster) == outlook.me:
-                        return
+                    with suppress(UnavailableError):  # while the lead passes, no member has it
+                        if await leader_of(self._ledger, outlook.roster) == outlook.me:
+                            return
                     await asyncio.sleep(_LOOK_SECONDS)
 
     async def run(self) -> None:
