@@ -198,7 +198,9 @@ def test_worker_whose_context_is_broken_is_replaced(make_app, install):
 def test_app_without_a_gpu_is_not_held_back_by_a_full_one(make_app, install):
     install(gpu("a", 4000, foreign=4000))
     app = make_app(train="note(f'{round}'); wait_until(lambda: round < 2 or len(notes('2')) == 4)")
-    assert most_at_once(in_round(app.simulate(4, **ROOMY), 2)) == 4
+    result = app.simulate(4, **ROOMY)
+    assert not app.heard.failures  # each client ends only once all four have begun
+    assert len({call["worker"] for call in in_round(result, 2)}) == 4
 
 
 def test_clients_that_load_data_first_do_not_all_start_on_one_gpu(make_app, install):
