@@ -53,6 +53,14 @@ def finish(run, status=0):
     return json.loads(output or "null"), errors
 
 
+def read_until(run, text):
+    said = ""
+    while text not in said:
+        line = run.stderr.readline()
+        assert line, said
+        said += line
+
+
 def test_machines_give_the_local_weights_even_one_that_lacks_the_app(cluster, tmp_path):
     (apps := tmp_path / "apps").mkdir()
     train = """
@@ -137,8 +145,13 @@ def test_app_that_names_a_gpu_by_number_stays_on_the_machine_with_gpus(cluster, 
     assert events("run", "failure") == []
 
 
-def test_run_waits_for_a_new_machine_although_one_was_once_unfit(cluster, tmp_path):
-    top = 'if os.environ.get("MACHINE") == "bare": import not_installed_there'
+@pytest.mark.parametrize("first", ["refusal", "loss"])
+def test_run_waits_for_a_new_machine_although_another_is_unfit(cluster, tmp_path, first):
+    top = """
+    if os.environ.get("MACHINE") == "bare":
+        wait_until(lambda: notes("fail"))
+        import not_installed_there
+    """
     train = """
     if os.environ["MACHINE"] == "doomed":
         note("doomed")
@@ -149,9 +162,18 @@ def test_run_waits_for_a_new_machine_although_one_was_once_unfit(cluster, tmp_pa
     run = cluster.simulate(app, "--clients", 2)
     wait_until(lambda: app.notes("doomed"))
     cluster.add("bare")
-    assert any("cannot take part" in line for line in run.stderr)
-    cluster.kill(doomed)
-    assert any("waiting for one" in line for line in run.stderr)
+
+    def refuse():
+        (app.path / "notes" / "fail").write_text("true\n")
+        read_until(run, "not_installed_there")
+
+    def lose():
+        cluster.kill(doomed)
+        read_until(run, "was lost")
+
+    for happen in [refuse, lose] if first == "refusal" else [lose, refuse]:
+        happen()
+    read_until(run, "waiting for one")
     cluster.add("new")
     assert [finished["failed"] for finished in finish(run)[0]["rounds"]] == [0, 0]
 

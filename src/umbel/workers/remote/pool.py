@@ -65,6 +65,7 @@ class RayPool:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._mustered: Future[list[Limits]] = Future()
         self._refusal: UmbelError | None = None
+        self._awaits_successor = False  # to a machine that died, however unfit the others are
         self._changed_at = time.monotonic()
         self._closing = False
         self._recruiter = Recruiter(
@@ -120,7 +121,7 @@ class RayPool:
         if self._machines:
             if not self._mustered.done() and (not is_opening or seconds > _MUSTER_SECONDS):
                 self._mustered.set_result([machine.limits for machine in self._machines])
-        elif self._refusal and not is_opening:
+        elif self._refusal and not (is_opening or self._awaits_successor):
             raise self._refusal
         elif seconds > _PATIENCE_SECONDS:
             raise RunError(f"Ray has had no machine with a free CPU for {format_seconds(seconds)}")
@@ -163,7 +164,7 @@ class RayPool:
 
     def _refuse(self, name: str, error: UmbelError) -> None:
         self._refusal = type(error)(f"on {name}: {error}")
-        if self._machines or self._recruiter.is_opening:
+        if self._machines or self._recruiter.is_opening or self._awaits_successor:
             self._listener.noticed(f"{name} cannot take part: {error}")
 
     def _hear(self, machine: Machine, answer: Future[News]) -> None:
@@ -207,13 +208,12 @@ class RayPool:
         self._listener.ended(Ending(call, outcome, retried, place, started, profile))
 
     def _lose(self, machine: Machine, error: RayError) -> None:
-        has_died = not isinstance(error, RayTaskError)
+        has_died = self._awaits_successor = not isinstance(error, RayTaskError)
         self._machines.remove(machine)
         self.workers -= machine.workers
         self._changed_at = time.monotonic()
         if has_died:
             self._recruiter.dismiss(machine, may_return=True)
-            self._refusal = None  # another machine's, which is no reason not to wait
         else:
             machine.actor.close.remote()
             self._refuse(machine.name, explain(error))
