@@ -28,6 +28,7 @@ from umbel.units import format_some
 _TURN_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _RELEASE_SECONDS = 0.5
+_RECONNECT_SECONDS = 1.0
 
 
 class Voter:
@@ -271,6 +272,8 @@ class Voter:
         return claim
 
     async def _voters(self, _sender: Member, _request: Nothing) -> Voters:
+        # A ledger that is just back takes commits before this node's watch has found it again.
+        await self._outlook.changes.within(_RECONNECT_SECONDS, lambda: not self._trouble)
         counted = tuple(voter.serial for voter in self.replicas.counted_voters())
         return Voters(counted=counted, is_certain=not self._trouble)
 
