@@ -103,6 +103,11 @@ class App:
         self.heard = Recorder()
         return umbel.simulate(self.path, clients, observer=self.heard, **options)
 
+    def note(self, name, value=True):
+        """Leave a value for the app."""
+        with (self.path / "notes" / name).open("a") as file:
+            file.write(json.dumps(value) + "\n")
+
     def notes(self, name):
         return read_lines(self.path / "notes" / name)
 

@@ -75,8 +75,7 @@ class TrialLab(Lab):
 
     def allow(self, last_round):
         """The round after it is trained, but does not end."""
-        with (self.app.path / "notes" / "allowed").open("a") as file:
-            file.write(f"{last_round}\n")
+        self.app.note("allowed", last_round)
 
     def run_to(self, last_round):
         self.allow(last_round)

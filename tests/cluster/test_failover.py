@@ -117,7 +117,7 @@ def test_client_dies_and_rejoins_and_a_slow_one_is_waited_for(make_app, make_lab
     lab.kill("c")
     # By then, b has trained for longer than it takes to give up a silent node.
     lab.wait_for_line("a", "client 2 is offline")
-    (lab.app.path / "notes" / "slow enough").write_text("true\n")
+    lab.app.note("slow enough")
     lab.run_to(3)
     lab.up("c")
     lab.wait_until(lambda: "c" in lab.view("a").table.online)

@@ -143,7 +143,7 @@ def test_bad_requests_are_refused_and_harm_nothing(make_app, make_lab, tmp_path)
     assert stat.S_IMODE((d.path / "node.key").stat().st_mode) == 0o600
     assert "others could read node.key" in lab.printed("d")
 
-    (lab.app.path / "notes" / "go on").write_text("true\n")
+    lab.app.note("go on")
     assert lab.finish() == lab.simulated()
     assert len(lab.terms()) == 1
 

@@ -66,7 +66,7 @@ def test_run_is_reported_while_it_goes_on_and_after_it_is_resumed(make_app):
         def round_ended(self, finished):
             if finished.round == 2:
                 seen.extend(umbel.write_report("run", csv="run.csv").runs)
-                (app.path / "notes" / "reported").write_text("true\n")
+                app.note("reported")
 
     options = {"fleet": "four-pis", "example_time": "1ms", "out": "run"}
     with pytest.raises(umbel.RunError, match="SIGKILL"):

@@ -96,7 +96,7 @@ def test_machine_that_joins_and_dies_in_a_round_loses_no_client(cluster, tmp_pat
     doomed = cluster.add("doomed", cores=2)
     wait_until(lambda: app.notes("doomed"))
     cluster.kill(doomed)
-    (app.path / "notes" / "killed").write_text("true\n")
+    app.note("killed")
     result, errors = finish(run)
     assert result["weights_sha256"] == app.simulate(8).weights_sha256
     assert "has joined, with 2 cores" in errors
@@ -164,7 +164,7 @@ def test_run_waits_for_a_new_machine_although_another_is_unfit(cluster, tmp_path
     cluster.add("bare")
 
     def refuse():
-        (app.path / "notes" / "fail").write_text("true\n")
+        app.note("fail")
         read_until(run, "not_installed_there")
 
     def lose():

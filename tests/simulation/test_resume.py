@@ -356,7 +356,7 @@ def test_two_processes_cannot_write_to_one_run(make_app):
     wait_until(lambda: app.notes("began"))
     with pytest.raises(umbel.InputError, match="another process is running in run"):
         app.simulate(1, out="run", resume=True)
-    (app.path / "notes" / "go on").write_text("true")
+    app.note("go on")
     assert first.wait() == 0
     assert len(events("run", "round")) == 2
 
