@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from umbel.errors import RunError, UmbelError
 from umbel.workers.limits import Limits
 from umbel.workers.remote.outpost import Commission, Outpost, Share, versions
+from umbel.workers.tasks import Vacancy
 
 _SURVEY_SECONDS = 0.5
 _START_SECONDS = 120.0
@@ -42,7 +43,7 @@ class Recruiter:
     def __init__(
         self,
         commission: Commission,
-        joined: Callable[[Machine], None],
+        joined: Callable[[Machine, Vacancy], None],
         refused: Callable[[str, UmbelError], None],
     ) -> None:
         self._commission = commission
@@ -117,14 +118,14 @@ class Recruiter:
             has_app = ray.get(asked, timeout=_START_SECONDS)
             with self._packing:
                 archive = None if has_app else self._archive
-            limits = ray.get(actor.open.remote(self._commission, share, archive))
+            limits, vacancy = ray.get(actor.open.remote(self._commission, share, archive))
         except Exception as error:
             if not self._closed.is_set():
                 ray.kill(actor)
                 if self._enlistments[node_id] == 1:  # a dead machine passes for alive a while
                     self._refused(name, explain(error))
         else:
-            self._joined(Machine(node_id, name, actor, limits))
+            self._joined(Machine(node_id, name, actor, limits), vacancy)
 
     @cached_property
     def _archive(self) -> Any:

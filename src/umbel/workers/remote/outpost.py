@@ -110,8 +110,10 @@ class Outpost:
             raise InputError(f"it has {found}, and the server {wanted}; install the same")
         return inventory.is_here()
 
-    def open(self, commission: Commission, share: Share, archive: bytes | None) -> Limits:
-        """Load the app, and make ready to run its clients."""
+    def open(
+        self, commission: Commission, share: Share, archive: bytes | None
+    ) -> tuple[Limits, Vacancy]:
+        """Load the app, and say what room there is for its clients."""
         setup, wishes, estimates, inventory, directory, environment = commission
         if not share.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -140,9 +142,9 @@ class Outpost:
         self._pool = Pool(
             nursery, limits, replies, estimates, self._nodes, self, profiling=setup.profiling
         )
-        return self._pool.muster()[0]
+        return self._pool.muster()[0], self._vacancy()
 
-    def exchange(self, errands: list[Errand], consignment: Consignment, *, waits: bool) -> News:
+    def exchange(self, errands: list[Errand], consignment: Consignment) -> News:
         """Take new calls, and answer when there is something to tell."""
         self._shelf.stock(consignment)
         tasks = []
@@ -153,12 +155,10 @@ class Outpost:
         if tasks:
             self._pool.submit(tasks)
         with self._changed:
-            if waits:
-                self._await_news()
+            self._await_news()
             results, self._results, self._is_woken = self._results, [], False
             notices, self._notices = self._notices, []
-        asked = self._pool.vacancy()
-        vacancy = wait([asked, self._failure], return_when=FIRST_COMPLETED).done.pop().result()
+        vacancy = self._vacancy()
         returned = [self._forget(call.client) for call in vacancy.returned]
         vacancy = vacancy._replace(returned=[])
         return News(time.monotonic(), results, returned, vacancy, notices, self._whole_lines())
@@ -195,6 +195,10 @@ class Outpost:
         """Make the present exchange fail."""
         self._failure.set_exception(error)
         self.wake()
+
+    def _vacancy(self) -> Vacancy:
+        asked = self._pool.vacancy()
+        return wait([asked, self._failure], return_when=FIRST_COMPLETED).done.pop().result()
 
     def _await_news(self) -> None:
         """While calls are queued here, results are gathered for a moment, to go together."""

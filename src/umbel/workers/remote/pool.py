@@ -26,7 +26,7 @@ from umbel.workers.remote.parcels import Depot, Label
 from umbel.workers.replies import Replies, put_aside
 from umbel.workers.scheduler import Job
 from umbel.workers.states import NodeStates
-from umbel.workers.tasks import Ending, Listener, Place, Task
+from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
 
 _PATIENCE_SECONDS = 300.0  # without any machine; a cloud takes minutes to bring a new one
 _MUSTER_SECONDS = 20.0  # for the other machines, once the first is ready
@@ -70,7 +70,7 @@ class RayPool:
         self._closing = False
         self._recruiter = Recruiter(
             commission,
-            joined=lambda machine: self._inbox.put(partial(self._join, machine)),
+            joined=lambda machine, vacancy: self._inbox.put(partial(self._join, machine, vacancy)),
             refused=lambda name, error: self._inbox.put(partial(self._refuse, name, error)),
         )
         self._thread = threading.Thread(target=self._run, name="umbel-pool", daemon=True)
@@ -140,24 +140,25 @@ class RayPool:
             self._dealer.add(Job(number, call.client, call.message_type, wave))
         self._depot.sweep()
 
-    def _ask(self, machine: Machine, jobs: Sequence[Job] | None = None) -> None:
+    def _ask(self, machine: Machine) -> None:
         errands = []
-        for job in self._dealer.collect(machine) if jobs is None else jobs:
+        for job in self._dealer.collect(machine):
             (call, limit_seconds, _), labels = self._open[job.number]
             history = self._estimates.history(job.client, job.message_type)
             task = Task(call.with_blobs(()), limit_seconds, history)
             errands.append(Errand(job.number, task, labels, self._nodes.get(job.client)))
         consignment = self._depot.consign([errand.labels for errand in errands], machine.parcels)
         machine.is_asked, machine.is_woken = True, False
-        news = machine.actor.exchange.remote(errands, consignment, waits=jobs is None).future()
+        news = machine.actor.exchange.remote(errands, consignment).future()
         news.add_done_callback(lambda done: self._inbox.put(partial(self._hear, machine, done)))
 
-    def _join(self, machine: Machine) -> None:
+    def _join(self, machine: Machine, vacancy: Vacancy) -> None:
+        """The dealer learns of it at once, or calls that need it could go to a lesser machine."""
         if not self._machines:
             self._changed_at = time.monotonic()
         self._machines.add(machine)
         self._refusal = None
-        self._ask(machine, jobs=())
+        self._dealer.update(machine, vacancy.free, vacancy.whole, vacancy.places)
         if self._mustered.done():
             cores = format_count(machine.limits.cores, "core")
             self._listener.noticed(f"{machine.name} has joined, with {cores}", is_warning=False)
