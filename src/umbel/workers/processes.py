@@ -9,6 +9,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,8 @@ from typing import Any
 import psutil
 
 _MOST_DESCRIPTORS = 65_536
-_TRACKER_SECONDS = 0.3
+_TRACKER_SECONDS = 3.0  # they need milliseconds, unless the machine is overloaded
+_POLL_SECONDS = 0.005
 _USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 # The child must find Umbel, and the app's dependencies, wherever this process found them.
@@ -140,8 +142,20 @@ def kill_each(processes: Iterable[psutil.Process]) -> None:
                 trackers.append(process)
                 continue
         _kill(process)
-    for process in psutil.wait_procs(trackers, _TRACKER_SECONDS)[1]:
+    deadline = time.monotonic() + _TRACKER_SECONDS
+    for process in trackers:
+        while is_running(process) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
         _kill(process)
+
+
+def is_running(process: psutil.Process) -> bool:
+    """Whether it has not ended, though nobody may have reaped it yet."""
+    with suppress(psutil.Error):
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    return False
 
 
 def _kill(process: psutil.Process) -> None:

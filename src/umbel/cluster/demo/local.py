@@ -19,7 +19,7 @@ from umbel.cluster.demo.proxy import Proxy
 from umbel.cluster.membership.folder import SETTINGS
 from umbel.errors import RunError
 from umbel.runs.folder import RunFolder
-from umbel.workers.processes import kill_group, raise_descriptor_limit, tie
+from umbel.workers.processes import is_running, kill_group, raise_descriptor_limit, tie
 
 _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
 
@@ -103,7 +103,7 @@ class LocalCluster:
                 kill_group(process.pid)
             process.wait()
             os.close(self._lifelines.pop(name))
-            while any(map(_is_running, family)):
+            while any(map(is_running, family)):
                 time.sleep(0.01)
 
     def family(self, name: str) -> list[psutil.Process]:
@@ -141,14 +141,6 @@ def _dialling_ports(pids: Collection[int]) -> Iterator[tuple[int, int]]:
         with suppress(psutil.Error):
             own = psutil.Process(pid).net_connections("tcp")
             yield from ((c.laddr.port, pid) for c in own if c.raddr)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    return False
 
 
 def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
