@@ -86,7 +86,7 @@ def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
     gate.touch()
     config = {"rounds": rounds, "gate": str(gate)}
     done: Counter[str] = Counter()
-    arguments = ["--app", WITNESS, *run_config(config)]
+    arguments = ["--app", WITNESS, "--seed", 0, *run_config(config)]
     with Lab(scratch / "chaos", arguments, "abc", "de", shaped=True) as lab:
         lab.up()
         lab.wait_until(lambda: lab.events("a", "begin"))

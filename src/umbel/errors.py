@@ -16,5 +16,9 @@ class RunError(UmbelError):
     """The run failed. The command exits with status 1."""
 
 
+class RuinedError(RunError):
+    """Training has ruined the model, or has never succeeded. Resuming would not mend that."""
+
+
 class DiskError(RunError):
     """A file could not be written."""

@@ -68,9 +68,10 @@ def telltale(make_app, needs, *, train="", aggregate="", size=3):
 
 
 class TrialLab(Lab):
-    def __init__(self, directory, app, *names, rounds=3, flags=(), lease="2s", **options):
+    def __init__(self, directory, app, *names, rounds=3, flags=(), seed=0, lease="2s", **options):
         self.app, self.rounds = app, rounds
         arguments = ["--app", app.path, "--run-config", f"rounds={rounds}", *flags]
+        arguments += [] if seed is None else ["--seed", seed]
         super().__init__(directory, arguments, *names, lease=lease, **options)
 
     def allow(self, last_round):

@@ -86,7 +86,7 @@ def test_legacy_app_runs_and_is_told_what_it_lacks(make_app, pair):
     lab = pair(make_app(client=LEGACY_CLIENT, server=LEGACY_SERVER))
     lab.up()
     assert lab.finish() == lab.simulated()
-    assert "so it starts over if the aggregator is lost" in lab.printed("a")
+    assert "so it has no checkpoints" in lab.printed("a")
     assert lab.round == 3
 
 
@@ -133,7 +133,7 @@ def test_node_with_other_code_or_settings_is_turned_away(make_app, pair, tmp_pat
     assert umbel.pull_weights(lab.directory / "b", "w", run="default").weights_sha256 == first
 
 
-def test_deadline_cuts_off_a_client_whose_state_then_goes_back(make_app, pair):
+def test_deadline_cuts_off_a_client_which_then_keeps_its_old_state(make_app, pair):
     train = """
         record = context.state.setdefault("calls", MetricRecord({"count": 0}))
         record["count"] += 1
@@ -161,7 +161,7 @@ def test_aggregator_can_be_spared_the_training(make_app, pair):
 
 
 @pytest.mark.parametrize("kind", ["central", "local"])
-def test_noise_for_privacy_comes_from_no_seed(make_app, pair, kind):
+def test_noise_for_privacy_comes_from_no_seed_even_if_one_is_given(make_app, pair, kind):
     main = """
         from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping as Private
         Private(FedAvg(1.0, 0.0), 1.0, 10.0, 2).start(grid, model(), 1)
@@ -178,7 +178,7 @@ def test_noise_for_privacy_comes_from_no_seed(make_app, pair, kind):
     weights = []
     for run in ("one", "two"):
         lab.up(flags=["--run", run])
-        assert lab.exits() == {"a": 0, "b": 0}  # so the default is not "utility", which is refused
+        assert lab.exits() == {"a": 0, "b": 0}
         weights.append(load_file(lab.directory / "b" / "runs" / run / "weights.safetensors")["w"])
     assert not np.isclose(*weights).any()
 
@@ -203,7 +203,8 @@ def test_worker_that_is_replaced_draws_no_noise_again(make_app, pair, way):
     """
     app = make_app(top="NOISE = np.random.default_rng()", train=train)
     (app.path / "opacus.py").touch()
-    lab = pair(app, flags=["--run-config", "fraction=0.99"] if way == "opacus" else [way])
+    flags, seed = (["--run-config", "fraction=0.99"], 0) if way == "opacus" else ([way], None)
+    lab = pair(app, flags=flags, seed=seed)
     for run in ("one", "two"):
         lab.up(flags=["--run", run])
         assert lab.exits() == {"a": 0, "b": 0}

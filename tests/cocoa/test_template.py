@@ -42,7 +42,9 @@ def test_gap_stays_true_when_replies_are_lost():
 def test_cluster_ends_with_the_simulators_weights(tmp_path):
     app = umbel.new(tmp_path / "app", "cocoa")
     simulated = umbel.simulate(app, 2, run_config="rounds=4")
-    with Lab(tmp_path / "lab", ["--app", app, "--run-config", "rounds=4"], "a", "b") as lab:
+    with Lab(
+        tmp_path / "lab", ["--app", app, "--run-config", "rounds=4", "--seed", 0], "a", "b"
+    ) as lab:
         lab.up()
         assert set(lab.exits().values()) == {0}
     pulled = umbel.pull_weights(tmp_path / "lab" / "a", tmp_path / "weights.safetensors")

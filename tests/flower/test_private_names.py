@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 import umbel
+from umbel.flower.aggregation import guarded_names
 from umbel.flower.client import set_message_id
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import act_as
@@ -29,6 +30,7 @@ IMPORTS = sorted(
     for alias in node.names
 )
 GATHER = "client_instructions max_workers timeout"
+MEAN = "records weighting_metric_name"
 REPLACED = {
     "flwr.server.server:fit_clients": f"{GATHER} group_id",
     "flwr.server.server:evaluate_clients": f"{GATHER} group_id",
@@ -38,6 +40,19 @@ REPLACED = {
     "flwr.server:SimpleClientManager.wait_for": "self num_clients timeout",
     "flwr.server:History.add_loss_distributed": "self server_round loss",
     "flwr.server:History.add_metrics_centralized": "self server_round metrics",
+    "flwr.server:Server.fit_round": "self server_round timeout",
+    "flwr.server.strategy.aggregate:aggregate": "results",
+    "flwr.server.strategy.aggregate:aggregate_inplace": "results",
+    "flwr.server.strategy.aggregate:aggregate_median": "results",
+    "flwr.server.strategy.aggregate:aggregate_trimmed_avg": "results proportiontocut",
+    "flwr.server.strategy.aggregate:weighted_loss_avg": "results",
+    "flwr.serverapp.strategy:FedAvg._check_and_log_replies": "self replies is_train validate",
+    "flwr.serverapp.strategy.fedavg:validate_message_reply_consistency": (
+        "replies weighted_by_key check_arrayrecord"
+    ),
+    "flwr.serverapp.strategy.strategy_utils:aggregate_arrayrecords": MEAN,
+    "flwr.serverapp.strategy.strategy_utils:aggregate_metricrecords": MEAN,
+    "flwr.supercore.differential_privacy:get_norm": "input_arrays",
     "flwr.serverapp.strategy.strategy_utils:sample_nodes": "grid min_available_nodes sample_size",
 }
 
@@ -54,6 +69,15 @@ def test_imported_name_is_still_there(name):
 @pytest.mark.parametrize("name", REPLACED)
 def test_function_that_umbel_replaces_takes_the_same_arguments(name):
     assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == REPLACED[name]
+
+
+def test_screened_methods_take_the_arguments_that_their_guards_pass_on():
+    methods = [getattr(o, name) for o, name, _ in guarded_names() if isinstance(o, type)]
+    assert {" ".join(inspect.signature(method).parameters) for method in methods} == {
+        "self server_round replies",
+        "self server_round results failures",
+        "self replies is_train validate",
+    }
 
 
 def test_only_the_guarded_modules_hold_sample_nodes():

@@ -1,19 +1,19 @@
+"""Screening under Flower's own strategies, and under an app's."""
+
+from functools import partial
+
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
-from flwr.server.strategy import FedAvg as LegacyFedAvg
-from flwr.serverapp.strategy import (
-    DifferentialPrivacyServerSideFixedClipping,
-    FedAvg,
-    FedXgbBagging,
-    QFedAvg,
-)
+from flwr.app import MetricRecord
+from flwr.serverapp import strategy as strategies
+from flwr.serverapp.exception import InconsistentMessageReplies
+from flwr.serverapp.strategy import FedAvg, QFedAvg, strategy_utils
 
-from umbel.flower.identity import act_as, node_of
+from tests.rounds.bench import MODEL, content, filled
 from umbel.flower.strategies import central_privacy
-from umbel.rounds.screening import Screen
 
-MODEL = {"w": np.zeros((2, 3)), "steps": np.array(0)}
+ServerClipping = strategies.DifferentialPrivacyServerSideFixedClipping
+ClientClipping = strategies.DifferentialPrivacyClientSideFixedClipping
 
 
 class Logging(FedAvg):
@@ -21,116 +21,304 @@ class Logging(FedAvg):
         return super().aggregate_train(server_round, replies)
 
 
+class CallsTheMean(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        contents = [reply.content for reply in replies if reply.has_content()]
+        return strategy_utils.aggregate_arrayrecords(contents, "num-examples"), None
+
+
 class OfItsOwn(FedAvg):
     def aggregate_train(self, server_round, replies):
+        self.got = [reply for reply in replies if reply.has_content()]
+        return None, None
+
+
+class ChecksFirst(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.got, _ = self._check_and_log_replies(replies, is_train=True)
         return None, None
 
 
 class Padding(FedAvg):
     def aggregate_train(self, server_round, replies):
-        for reply in replies:
-            reply.content = content(MODEL)
+        self.got = [reply for reply in replies if reply.has_content()]
+        for reply in self.got:
+            reply.content = content()
         return super().aggregate_train(server_round, replies)
 
 
-def content(arrays, metrics=None):
-    records = RecordDict(
-        {"metrics": MetricRecord({"num-examples": 1} if metrics is None else metrics)}
-    )
-    if arrays is not None:
-        records["arrays"] = ArrayRecord({key: Array(value) for key, value in arrays.items()})
-    return records
+class ByWidth(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.got = [reply for reply in replies if reply.has_content()]
+        for shape in {reply.content["arrays"]["w"].shape for reply in self.got}:
+            alike = [reply for reply in self.got if reply.content["arrays"]["w"].shape == shape]
+            assert super().aggregate_train(server_round, alike)[0]["w"].shape == shape
+        return None, None
 
 
-def reasons(screen, *replies, model=MODEL):
-    act_as(1)
-    messages = [Message(content(model), node_of(c), "train") for c in range(len(replies))]
-    bodies = [reply if isinstance(reply, RecordDict) else content(reply) for reply in replies]
-    answers = [Message(body, reply_to=sent) for body, sent in zip(bodies, messages, strict=True)]
-    faults = screen.faults(messages, answers, is_training=True)
-    return [fault.reason.removesuffix(", so its reply is dropped") for fault in faults.values()]
+def weights(result):
+    return result.arrays["w"].numpy()
 
 
-PRIVATE = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 2)
+UNFIT = [
+    (MODEL | {"w": np.full((2, 3), np.nan)}, 'sent NaN or infinity in "w"'),
+    (MODEL | {"w": np.full((3, 2), -np.inf, "f2").T}, 'sent NaN or infinity in "w"'),
+    (MODEL | {"w": np.zeros(3)}, 'sent "w" with the shape (3,) in place of (2, 3)'),
+    ({"w": MODEL["w"]}, 'left out the array "steps"'),
+    (MODEL | {"v": np.ones(1)}, 'sent an array "v" that the model does not have'),
+    (MODEL | {"steps": np.array("a")}, 'sent "steps" that is not numbers in place of ()'),
+    (MODEL | {"w": np.ones((2, 3), "c8")}, 'sent "w" as complex numbers, unlike the model'),
+    (None, "sent no arrays"),
+    (partial(content, examples=float("nan")), 'gave "num-examples" as nan'),
+    (partial(content, examples=-1), 'gave "num-examples" as -1'),
+    (partial(content, examples=[1]), 'gave "num-examples" as a list'),
+    (partial(content, examples=None), 'left out the metric "num-examples"'),
+    (partial(filled, 1, 10**6), 'gave "num-examples" as 1e+06, where the others give 1'),
+    (partial(filled, 1e6), "sent an update with the norm 2.45e+06, where the others have 2.45"),
+    (
+        MODEL | {"w": np.full((2, 3), 3e38, "f4")},
+        "sent an update with the norm 7.35e+38, where the others have 2.45",
+    ),
+]
 
 
-@pytest.mark.parametrize("strategy", [FedAvg(), Logging(), PRIVATE])
+@pytest.mark.parametrize("kind", [FedAvg, Logging, CallsTheMean, strategies.FedMedian])
+@pytest.mark.parametrize(("reply", "reason"), UNFIT)
+def test_unfit_reply_is_dropped_and_its_sender_named(bench, kind, reply, reason):
+    odd = reply() if callable(reply) else reply
+    result = bench.start(kind(), [odd, filled(1), filled(1), filled(1)])
+    assert bench.dropped == [f"client 0 {reason}"]
+    np.testing.assert_allclose(weights(result), 1)
+
+
+@pytest.mark.parametrize("wrapper", [ServerClipping, ClientClipping])
+@pytest.mark.parametrize(("reply", "reason"), UNFIT)
+def test_wrapper_for_privacy_discards_a_round_with_an_unfit_reply(bench, wrapper, reply, reason):
+    odd, model = reply() if callable(reply) else reply, MODEL | {"steps": np.array(0.0)}
+    replies = [odd, filled(1), filled(1), filled(1)]
+    assert not bench.start(wrapper(FedAvg(), 1, 9, 4), replies, model=model).arrays
+    assert bench.dropped == [f"client 0 {reason}"]
+    assert "nothing was trained" in bench.tracker.total_failure()
+
+
 @pytest.mark.parametrize(
-    ("reply", "reason"),
+    "name", ["FedAdam", "FedYogi", "FedAdagrad", "FedAvgM", "FedTrimmedAvg", "Krum", "MultiKrum"]
+)
+def test_other_strategies_give_the_model_that_the_sound_replies_alone_give(bench, name):
+    def sound():
+        return [filled(value) for value in (1, 2, 3, 5)]
+
+    alone = bench.start(getattr(strategies, name)(), sound())
+    odd = [filled(1e9), {"w": np.ones(1)}, filled(0, examples=0)]
+    np.testing.assert_array_equal(
+        weights(bench.start(getattr(strategies, name)(), sound() + odd)), weights(alone)
+    )
+    assert len(bench.dropped) == 2
+
+
+def test_bulyan_keeps_the_outlier_that_it_is_made_for(bench):
+    replies = [filled(1e9), *(filled(1) for _ in range(6))]
+    np.testing.assert_allclose(
+        weights(bench.start(strategies.Bulyan(num_malicious_nodes=1), replies)), 1
+    )
+    assert bench.dropped == []
+
+
+@pytest.mark.parametrize(
+    ("model", "replies"),
     [
-        (MODEL | {"w": np.full((2, 3), np.nan)}, 'sent NaN or infinity in "w"'),
-        (MODEL | {"w": np.full((3, 2), -np.inf, "f2").T}, 'sent NaN or infinity in "w"'),
-        (MODEL | {"w": np.zeros(3)}, 'sent "w" with the shape (3,) in place of (2, 3)'),
-        ({"w": MODEL["w"]}, 'left out the array "steps"'),
-        (MODEL | {"v": np.ones(1)}, 'sent an array "v" that the model does not have'),
-        (MODEL | {"steps": np.array("a")}, 'sent "steps" that is not numbers in place of ()'),
-        (None, "sent no arrays"),
-        (content(MODEL, {"num-examples": float("nan")}), 'gave "num-examples" as nan'),
-        (content(MODEL, {"num-examples": -1}), 'gave "num-examples" as -1'),
+        (0, [(1, 1), (1, 1), (1, 1), (1000, 1000)]),
+        (0, [(0, 1), (0, 1), (0, 1), (0, 1), (0, 1), (5, 1)]),
+        (1, [(1 + 1e-12, 1), (1 - 1e-12, 1), (1 + 1e-12, 1), (1.5, 1)]),
+        (1, [(4e9, 1), (-3e9, 1), (1e9, 1), (-2e9, 1)]),
+        (1, [(2, 1), (2, 1), (1e9, 1)]),
+    ],
+    ids=["a large site", "one moves from zero", "most have converged", "masks", "too few to tell"],
+)
+def test_reply_that_is_merely_unusual_passes(bench, model, replies):
+    start = MODEL | {"w": np.full((2, 3), float(model))}
+    result = bench.start(FedAvg(), [filled(*reply) for reply in replies], model=start)
+    values, counts = zip(*replies, strict=True)
+    np.testing.assert_allclose(weights(result), np.average(values, weights=counts), atol=1e-6)
+    assert bench.dropped == []
+
+
+def test_outlier_is_judged_by_its_step_from_the_model(bench):
+    replies = [filled(1 + 1e-5), filled(1 - 1e-5), filled(1 + 2e-5), filled(11)]
+    bench.start(FedAvg(), replies, model=MODEL | {"w": np.ones((2, 3))})
+    assert [reason[:23] for reason in bench.dropped] == ["client 3 sent an update"]
+
+
+def test_model_that_was_sent_decides_even_against_a_majority(bench):
+    wrong = MODEL | {"w": np.zeros(1)}
+    bench.start(FedAvg(), [wrong, wrong, wrong, MODEL])
+    assert len(bench.dropped) == 3
+
+
+@pytest.mark.parametrize(("kind", "count"), [(FedAvg, 5), (Logging, 1)])
+def test_wrong_replies_alone_cannot_replace_a_model_that_clients_have_mirrored(bench, kind, count):
+    result = bench.start(kind(), [MODEL] * count, [{"w": np.zeros(1)}] * count)
+    assert (len(bench.dropped), weights(result).shape) == (count, (2, 3))
+
+
+def test_replies_that_agree_may_differ_from_a_placeholder(bench):
+    bench.start(FedAvg(), [MODEL, {"w": np.zeros(1)}, MODEL], model={})
+    assert bench.dropped == ['client 1 left out the array "steps"']
+
+
+def test_types_and_the_order_of_keys_do_not_count(bench):
+    bench.start(FedAvg(), [MODEL, {"steps": np.array(4.0), "w": np.ones((2, 3), "f4")}])
+    assert bench.dropped == []
+
+
+@pytest.mark.parametrize("kind", [OfItsOwn, ChecksFirst, Padding, ByWidth])
+def test_apps_own_code_gets_replies_of_any_shapes_but_no_nan(bench, kind):
+    def replies():
+        narrow, poisoned = (MODEL | {"w": np.array([value])} for value in (1, np.nan))
+        return [filled(1), filled(1), filled(1), narrow, poisoned]
+
+    bench.start(strategy := kind(), replies(), replies())
+    assert len(strategy.got) == 4
+    assert bench.dropped == ['client 4 sent NaN or infinity in "w"'] * 2
+
+
+def test_apps_own_code_gets_an_outlier_and_the_user_is_told(bench):
+    bench.start(strategy := OfItsOwn(), [filled(1), filled(1), filled(1), filled(1e9)])
+    bench.screen.name_used_outliers()
+    assert (len(strategy.got), bench.dropped) == (4, [])
+    assert "client 3 sent an update with the norm 2.45e+09" in bench.notices
+
+
+def test_flowers_check_drops_the_reply_over_which_it_would_raise(bench):
+    bench.start(strategy := ChecksFirst(), [MODEL, {"w": MODEL["w"]}, MODEL])
+    assert (len(strategy.got), bench.dropped) == (2, ['client 1 left out the array "steps"'])
+
+
+def test_trees_may_have_any_size(bench):
+    trees = [{"0": np.zeros(size, np.uint8)} for size in (3, 4, 4)]
+    strategy = strategies.FedXgbCyclic()
+    replies = bench.ask(trees, model={"0": np.zeros(4, np.uint8)})
+    assert strategy.aggregate_train(1, replies)[0]["0"].shape == (3,)
+
+
+def test_flowers_mean_is_screened_in_a_loop_of_the_apps_own(bench):
+    replies = bench.ask([filled(1), filled(np.nan), filled(3), {"w": np.ones(1)}])
+    own = filled(8)  # such as the server's own model, which is not Umbel's to judge
+    contents = [*(reply.content for reply in replies), own]
+    np.testing.assert_allclose(
+        strategy_utils.aggregate_arrayrecords(contents, "num-examples")["w"].numpy(), 4
+    )
+    assert [reason[:8] for reason in bench.dropped] == ["client 1", "client 3"]
+
+
+def test_infinity_that_the_model_had_is_no_fault(bench):
+    mask = {"mask": np.array([0, -np.inf])}
+    bench.start(FedAvg(), [mask, {"mask": np.array([np.inf, -np.inf])}], model=mask)
+    assert bench.dropped == ['client 1 sent NaN or infinity in "mask"']
+
+
+@pytest.mark.parametrize(
+    ("metrics", "reason"),
+    [({"train_loss": np.nan}, 'gave "train_loss" as nan'), ({}, 'gave no number as "train_loss"')],
+)
+def test_loss_by_which_qfedavg_weighs_is_screened(bench, metrics, reason):
+    model = {"w": np.zeros(3)}
+    replies = [content(model, **metrics), content(model, train_loss=1.0)]
+    bench.start(QFedAvg(0.1), replies, model=model)
+    assert bench.dropped == [f"client 0 {reason}"]
+
+
+def test_app_whose_clients_all_lack_the_weight_gets_flowers_error(bench):
+    with pytest.raises(InconsistentMessageReplies, match="Missing required key"):
+        bench.start(FedAvg(), [content(examples=None)] * 2)
+
+
+def own_mean(contents, _key):
+    rows = [content["metrics"]["recall"] for content in contents]
+    return MetricRecord({"recall": np.mean(rows, axis=0).tolist()})
+
+
+@pytest.mark.parametrize("mean", [None, own_mean], ids=["Flower's", "the app's"])
+@pytest.mark.parametrize(
+    ("odd", "said"),
+    [
+        ({"recall": [9.0]}, 'sent the metric "recall" as a list of 1 in place of a list of 2'),
+        ({"recall": 9.0}, 'sent the metric "recall" as a number in place of a list of 2'),
+        ({}, 'left out the metric "recall"'),
+        ({"recall": [np.nan, np.nan]}, 'sent NaN in the metric "recall"'),
     ],
 )
-def test_unfit_reply_is_dropped_and_its_sender_named(strategy, reply, reason):
-    assert reasons(Screen(strategy), reply, MODEL) == [f"client 0 {reason}"]
+def test_odd_metric_costs_the_metric_and_not_the_update(bench, mean, odd, said):
+    replies = [filled(6, **odd), filled(0, recall=[1.0, 2.0]), filled(0, recall=[3.0, 4.0])]
+    result = bench.start(FedAvg(train_metrics_aggr_fn=mean), replies)
+    np.testing.assert_allclose(weights(result), 2)
+    assert dict(result.train_metrics_clientapp[1]) == {"recall": [2, 3]}
+    assert (bench.dropped, bench.notices) == ([], f"client 0 {said}")
 
 
-def test_model_that_was_sent_decides_even_against_a_majority():
-    wrong = MODEL | {"w": np.zeros(1)}
-    assert len(reasons(Screen(FedAvg()), wrong, wrong, wrong, MODEL)) == 3
-
-
-@pytest.mark.parametrize(("strategy", "count"), [(FedAvg(), 5), (Logging(), 1)])
-def test_wrong_replies_alone_cannot_replace_a_model_that_clients_have_mirrored(strategy, count):
-    screen = Screen(strategy)
-    assert reasons(screen, MODEL) == []
-    assert len(reasons(screen, *[{"w": np.zeros(1)}] * count)) == count
-
-
-def test_replies_that_agree_may_differ_from_a_placeholder():
-    assert reasons(Screen(FedAvg()), MODEL, {"w": np.zeros(1)}, MODEL, model={}) == [
-        'client 1 left out the array "steps"'
+def test_nan_costs_only_its_own_entry_of_the_metrics(bench):
+    replies = [
+        filled(0, 1, loss=4.0, recall=[np.nan, 4.0]),
+        filled(0, 3, loss=8.0, recall=[1.0, 8.0], extra=5),
     ]
+    metrics = bench.start(FedAvg(), replies).train_metrics_clientapp[1]
+    assert dict(metrics) == {"loss": 7, "recall": [1, 7], "extra": 5}
 
 
-def test_types_and_the_order_of_keys_do_not_count():
-    assert reasons(Screen(FedAvg()), {"steps": np.array(4.0), "w": np.ones((2, 3), "f4")}) == []
+def test_apps_function_gets_metrics_of_any_length_if_it_can_use_them(bench):
+    def count(contents, _key):
+        return MetricRecord({"scores": sum(len(c["metrics"]["scores"]) for c in contents)})
+
+    replies = [filled(0, scores=[1.0] * length) for length in (1, 1, 5)]
+    result = bench.start(strategy := FedAvg(train_metrics_aggr_fn=count), replies)
+    assert (result.train_metrics_clientapp[1]["scores"], bench.notices) == (7, "")
+    assert strategy.train_metrics_aggr_fn is count
 
 
-@pytest.mark.parametrize("strategy", [OfItsOwn(), Padding(), FedXgbBagging()])
-def test_strategy_that_does_not_average_may_get_any_shapes_but_no_nan(strategy):
-    replies = MODEL, MODEL, {"w": np.zeros(1)}, {"w": np.array([np.nan])}
-    assert reasons(Screen(strategy), *replies) == ['client 3 sent NaN or infinity in "w"']
+@pytest.mark.parametrize("kind", [FedAvg, Logging, CallsTheMean, strategies.FedMedian])
+def test_client_without_examples_does_no_harm_and_neither_does_a_round_of_them(bench, kind):
+    def empty():
+        return filled(0, 0, loss=np.nan)
+
+    rounds = [empty(), empty(), filled(3, loss=2.0)], [empty(), empty(), empty()]
+    result = bench.start(kind(), *rounds)
+    np.testing.assert_allclose(weights(result), 3)
+    assert kind is CallsTheMean or result.train_metrics_clientapp == {1: MetricRecord({"loss": 2})}
+    assert (bench.dropped, bench.tracker.total_failure()) == ([], None)
+    assert "clients 0, 1 had no examples to train on" in bench.notices
+    assert "round 2 leaves the model as it was: no client that replied" in bench.notices
 
 
-def test_strategy_that_unpacks_replies_before_averaging_may_get_any_shapes():
-    assert reasons(Screen(Logging()), *({"top": np.zeros(size)} for size in (1, 1, 2))) == []
+def test_evaluation_leaves_out_clients_without_examples_and_absurd_counts(bench):
+    scores = [(0, np.nan), (2**62, 0.0), (1, 1.0), (1, 1.0), (2, 4.0)]
+    replies = bench.ask([content(None, n, accuracy=value) for n, value in scores], "evaluate")
+    assert dict(FedAvg().aggregate_evaluate(1, replies)) == {"accuracy": 2.5}
+    assert FedAvg().aggregate_evaluate(1, replies[:1]) is None
 
 
-def test_infinity_that_the_model_had_is_no_fault():
-    mask = {"mask": np.array([0, -np.inf])}
-    replies = mask, {"mask": np.array([np.inf, -np.inf])}
-    assert reasons(Screen(FedAvg()), *replies, model=mask) == [
-        'client 1 sent NaN or infinity in "mask"'
-    ]
+def test_noise_is_scaled_for_the_updates_that_are_averaged(bench):
+    model = {"w": np.zeros(20_000)}
+    replies = [
+        content(model, count) for count in (0, 0, 1, 1)
+    ]  # zeros, whose norm Flower divides by
+    result = bench.start(strategy := ServerClipping(FedAvg(), 1, 1, 4), replies, model=model)
+    assert weights(result).std() == pytest.approx(1 / 2, rel=0.05)
+    assert strategy.num_sampled_clients == 4
 
 
-def test_metric_that_is_nan_counts_only_if_it_weighs_the_reply():
-    reply = content(MODEL, {"num-examples": 1, "train_loss": float("nan")})
-    assert reasons(Screen(FedAvg()), reply) == []
-    assert reasons(Screen(QFedAvg(0.1)), reply) == ['client 0 gave "train_loss" as nan']
-
-
-def test_one_reply_with_other_metrics_does_not_end_the_run():
-    assert reasons(Screen(FedAvg()), content(MODEL, {}), MODEL) == [
-        'client 0 left out the metric "num-examples"'
-    ]
-
-
-def test_legacy_count_of_examples_is_screened_too():
-    reply = content(MODEL, {"num_examples": -29})
-    assert reasons(Screen(LegacyFedAvg()), reply) == ['client 0 gave "num_examples" as -29']
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ServerClipping(FedAvg(), 1, 1, 2),
+        lambda: strategies.DifferentialPrivacyServerSideAdaptiveClipping(FedAvg(), 0.1, 2),
+    ],
+)
+def test_wrapper_for_privacy_discards_a_round_without_examples(bench, make):
+    assert not bench.start(make(), [filled(0, 0), filled(0, 0)]).arrays
+    assert "had any examples" in bench.tracker.total_failure()
 
 
 def test_privacy_is_seen_through_a_wrapper_of_the_apps_own():
-    wrapper = Logging()
-    wrapper.inner, wrapper.itself = PRIVATE, wrapper
-    assert central_privacy(wrapper) is PRIVATE
+    wrapper, private = Logging(), ServerClipping(FedAvg(), 1, 1, 2)
+    wrapper.inner, wrapper.itself = private, wrapper
+    assert central_privacy(wrapper) is private

@@ -1,7 +1,10 @@
 """Apps run unchanged: each part of Flower's API behaves as Flower documents it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from flwr.common.constant import ErrorCode
 
 import umbel
 
@@ -321,7 +324,38 @@ def test_strategy_with_a_start_of_its_own_gives_its_weights(make_app):
     assert app.simulate(4).weights()["w"].tolist() == [3, 3, 3]
 
 
-def test_message_for_a_node_that_does_not_exist_is_an_error(make_app):
+def test_grid_answers_unknown_nodes_and_ids_as_flowers_does(make_app):
+    app = make_app(
+        main="""
+        note("status", [node.status for node in grid.get_nodes()])
+        stray = Message(RecordDict(), 5, "train")
+        note("ids", len(grid.push_messages([stray])))
+        note("replies", len(grid.send_and_receive([stray, *ask(grid)])))
+        (reply,) = grid.pull_messages(["never sent"])
+        note("unknown", [reply.metadata.reply_to_message_id, reply.error.code])
+        """
+    )
+    app.simulate(2)
+    assert app.notes("status") == [["online", "online"]]
+    assert (app.notes("ids"), app.notes("replies")) == ([0], [2])
+    assert app.notes("unknown") == [["never sent", ErrorCode.MESSAGE_UNAVAILABLE]]
+    assert "there is no node 5" in app.heard.output
+
+
+def test_app_runs_in_its_own_folder_wherever_umbel_is_started(make_app):
+    app = make_app(
+        top='STEP = float(Path("data/step.txt").read_text())',
+        train='weights += STEP + float(Path("data/step.txt").read_text())',
+        main='FedAvg(1, 0, 1, 0, 1).start(grid, model(), 1); Path("mine.txt").write_text("done")',
+    )
+    (app.path / "data").mkdir()
+    (app.path / "data" / "step.txt").write_text("2")
+    assert app.simulate(1, out="run").weights()["w"].tolist() == [4] * 3
+    assert (app.path / "mine.txt").read_text() == "done"
+    assert Path("run/weights.safetensors").exists()
+
+
+def test_run_whose_training_reaches_no_node_is_an_error(make_app):
     with pytest.raises(umbel.RunError, match="there is no node 5"):
         make_app(main="grid.send_and_receive([Message(RecordDict(), 5, 'train')])").simulate(9)
 

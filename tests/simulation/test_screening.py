@@ -189,5 +189,6 @@ def test_nodes_that_are_offline_do_not_leave_the_noise_too_small(make_app):
     fleet = """device = [
         {name = "on", count = 3, compute = 1}, {name = "off", compute = 1, availability = 0}
     ]"""
-    assert app.simulate(fleet=fleet_file(fleet)).weights_sha256 is None
+    with pytest.raises(umbel.RunError, match=r"nothing was trained.*Clipping discarded the round"):
+        app.simulate(fleet=fleet_file(fleet))
     assert "discards the round, since only 3 of the 4" in app.heard.notices

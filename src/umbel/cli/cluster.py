@@ -199,7 +199,8 @@ def local_command(
     voters: _Voters = None,
     ledger: _LocalLedger = None,
     run_config: options.RunConfig = None,
-    seed: options.Seed = 0,
+    seed: options.NodeSeed = None,
+    no_seed: options.NoSeed = False,
     select: options.NodeSelect = None,
     max_latency: options.MaxLatency = None,
     deadline: options.Deadline = None,
@@ -216,7 +217,8 @@ def local_command(
       umbel cluster local lab --app my-app --nodes 5 --latency 80ms
       umbel cluster local lab --app my-app --fleet round-trips.csv --run-config 'rounds=10'
     """
-    flags = given(locals(), "as_json")
+    flags = given(locals(), "as_json", "no_seed")
+    options.refuse_both_seeds(seed, no_seed)
     from umbel.cli.cluster_tables import print_local_run
     from umbel.cli.node_display import NodeDisplay
 

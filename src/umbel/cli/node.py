@@ -8,7 +8,6 @@ from typer import Argument, Option
 import umbel
 from umbel.cli import options
 from umbel.cli.text import print_json, printable, short_path
-from umbel.errors import InputError
 from umbel.simulation.result import NO_WEIGHTS
 from umbel.units import format_count
 
@@ -29,10 +28,8 @@ def node_command(
     retry: Annotated[
         bool, Option("--retry", help="Go on although the run has failed, or its code has changed.")
     ] = False,
-    seed: options.Seed = 0,
-    no_seed: Annotated[
-        bool, Option("--no-seed", help="Take all randomness from the system, as for private noise.")
-    ] = False,
+    seed: options.NodeSeed = None,
+    no_seed: options.NoSeed = False,
     threads: options.Threads = 1,
     no_screening: options.NoScreening = False,
     select: options.NodeSelect = None,
@@ -64,8 +61,7 @@ def node_command(
     """
     from umbel.cli.node_display import NodeDisplay
 
-    if no_seed and seed:
-        raise InputError("--seed has no use with --no-seed; leave out one of them")
+    options.refuse_both_seeds(seed, no_seed)
     weights = umbel.run_node(
         folder,
         app,
@@ -73,7 +69,7 @@ def node_command(
         node_config=node_config,
         run=run,
         retry=retry,
-        seed=None if no_seed else seed,
+        seed=seed,
         threads=threads,
         screening=not no_screening,
         select=select,

@@ -5,22 +5,33 @@ from typing import Annotated
 
 from typer import Option
 
+from umbel.errors import InputError
+
 RunConfig = Annotated[
     list[str] | None,
     Option(metavar="PAIRS", help="Changes to the app's run config, or a TOML file of them."),
 ]
 Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same weights.")]
+NodeSeed = Annotated[
+    int | None,
+    Option(
+        metavar="S", help="Repeat the simulator's weights. The app's own noise is then no secret."
+    ),
+]
+NoSeed = Annotated[
+    bool, Option("--no-seed", help="Take all randomness from the system. This is the default.")
+]
 Threads = Annotated[
     int, Option(metavar="N", help="Threads for each client. It changes the rounding.")
 ]
 NoScreening = Annotated[
-    bool, Option("--no-screening", help="Let replies with NaN or odd shapes through.")
+    bool, Option("--no-screening", help="Let every reply through, and let the model diverge.")
 ]
 NodeSelect = Annotated[
     str | None,
     Option(
         metavar="POLICY",
-        help="Which clients train: random, latency or utility.  [default: utility]",
+        help="Which clients train: random, latency or utility.  [default: random]",
     ),
 ]
 Score = Annotated[
@@ -66,3 +77,9 @@ Header = Annotated[
 SkipBrokenRows = Annotated[
     bool | None, Option("--skip-broken-rows", help="Leave out rows that cannot be read.")
 ]
+
+
+def refuse_both_seeds(seed: int | None, no_seed: bool) -> None:
+    """`--no-seed` only names the default, but it must not be overruled in silence."""
+    if no_seed and seed is not None:
+        raise InputError("--seed has no use with --no-seed; leave out one of them")

@@ -10,6 +10,7 @@ from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.flower.project import Overrides, read_config, read_project
 from umbel.rounds.rules import read_rules
+from umbel.runs.events import Notice
 from umbel.runs.observer import Observer
 from umbel.units import parse_seconds, whole_number
 
@@ -83,7 +84,7 @@ def run_node(
     node_config: Overrides | None = None,
     run: str = "default",
     retry: bool = False,
-    seed: int | None = 0,
+    seed: int | None = None,
     threads: int = 1,
     screening: bool = True,
     select: str | None = None,
@@ -109,8 +110,9 @@ def run_node(
         node_config: What this node's ClientApp finds in `context.node_config`.
         run: The name of the run. A new name trains anew.
         retry: Go on from the last round although the run has failed, or its code has changed.
-        seed: None takes all randomness from the system, as noise for privacy must be.
-        select: By default "utility", or "random" under differential privacy or QFedAvg.
+        seed: By default, all randomness comes from the system. A seed gives the simulator's
+            weights, and lets anyone who knows it predict the noise that the app adds by itself.
+        select: By default "random", or "utility" if there is a `score`.
         aggregator_trains: Whether the aggregator's own client is called too.
         wait_for_all: How long the first round waits for nodes that have not connected.
         linger: How long a voter stays after the end, for nodes that have not heard of it.
@@ -143,7 +145,6 @@ def run_node(
             move_above=move_above,
             screening=screening,
         ),
-        is_select_given=select is not None,
         aggregator_trains=aggregator_trains,
         wait_for_all_seconds=parse_seconds(wait_for_all, "--wait-for-all", allow_zero=True),
         linger_seconds=parse_seconds(linger, "--linger", allow_zero=True),
@@ -193,7 +194,7 @@ def run_local_cluster(
     voters: int | None = None,
     ledger: str | None = None,
     run_config: Overrides | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     select: str | None = None,
     max_latency: float | str | None = None,
     deadline: float | str | None = None,
@@ -228,6 +229,7 @@ def run_local_cluster(
         raise InputError("--unit has no use without --fleet; leave it out")
     from umbel.cluster.demo.local import LocalCluster
     from umbel.cluster.demo.rehearsal import equal_delays, fleet_delays, found, rehearse
+    from umbel.cluster.settings import PREDICTABLE_NOISE
 
     project, observer = read_project(app, run_config), observer or Observer()
     rules: dict[str, Any] = {
@@ -239,7 +241,7 @@ def run_local_cluster(
     }
     # Each node would refuse these too, but only after the folder is written.
     read_rules(**rules | {"select": select or "random"}, score=None, screening=True)
-    given = rules | {"seed": whole_number(seed, "--seed", least=0)}
+    given = rules | {"seed": None if seed is None else whole_number(seed, "--seed", least=0)}
     flags = [f"--{key.replace('_', '-')}={v}" for key, v in given.items() if v is not None]
     delays = (
         equal_delays(nodes, latency)
@@ -248,6 +250,8 @@ def run_local_cluster(
     )
     with LocalCluster(user_path(directory, "the cluster")) as cluster:
         found(cluster, delays, voters, ledger, observer)
+        if seed is not None:
+            observer.noticed(Notice(round=0, text=PREDICTABLE_NOISE))
         return rehearse(cluster, list(delays), project, flags, observer)
 
 

@@ -36,10 +36,11 @@ class Claim(NamedTuple):
 class Page:
     """One run's records at one revision."""
 
-    def __init__(self, snapshot: Snapshot, run: str) -> None:
+    def __init__(self, snapshot: Snapshot, run: str, ours: Manifest | None = None) -> None:
         self._snapshot = snapshot
         self._prefix = f"runs/{run}/"
-        self.manifest = self._record("manifest", Manifest)  # first, since it gives the format
+        stored = self._record("manifest", Manifest)  # first, since it gives the format
+        self.manifest = stored.migrated_for(ours) if stored and ours else stored
         self.term = self._record("term", Term)
         self.commit = self._record("commit", Commit)
         self.ending = self._record("ending", Ending)
@@ -48,6 +49,11 @@ class Page:
         """Whether the lease of the last term still runs."""
         self.crashes = int(self._value("crashes") or 0)
         """How often the ServerApp's process has died since the last commit."""
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether any training is committed."""
+        return bool(self.commit and self.commit.checkpoint.has_trained)
 
     def revision_of(self, key: str) -> int:
         """When a record was last written, or 0."""
@@ -73,22 +79,23 @@ def _parse(kind: Any, value: bytes) -> Any:
 
 
 class Book:
-    """Reads and writes the records of one run."""
+    """Reads and writes the records of one run. `manifest` is this node's."""
 
-    def __init__(self, ledger: Ledger, run: str) -> None:
+    def __init__(self, ledger: Ledger, run: str, manifest: Manifest | None = None) -> None:
+        self._manifest = manifest
         self.ledger = ledger
         self._run = run
 
     async def read(self) -> Page:
         """The records as they are now."""
-        return Page(await self.ledger.read(), self._run)
+        return Page(await self.ledger.read(), self._run, self._manifest)
 
     async def follow(self, see: Callable[[Page], None], miss: Callable[[str], None]) -> None:
         """Pass on each page for ever, and the cause whenever the ledger is out of reach."""
         while True:
             try:
                 async for snapshot in self.ledger.watch():
-                    see(Page(snapshot, self._run))
+                    see(Page(snapshot, self._run, self._manifest))
             except UnavailableError as error:
                 miss(str(error))
             await asyncio.sleep(_RETRY_SECONDS)

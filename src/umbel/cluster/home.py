@@ -21,6 +21,7 @@ class Home:
         self.path = node / "runs" / run
         self.blobs = self.path / "checkpoints"
         self.states = self.path / "states"
+        self.replies = self.path / "replies"
         self.spool = self.path / "spool"
         self.weights = RunFolder(self.path).weights_path
         self._view = self.path / "status.json"
@@ -36,12 +37,17 @@ class Home:
         """Make the folders, and clear away what an earlier process had on its way."""
         self.clear_spool()
         with writing(self.path):
-            for directory in (self.path.parent, self.path, self.blobs, self.states, self.spool):
+            folders = self.blobs, self.states, self.replies, self.spool
+            for directory in (self.path.parent, self.path, *folders):
                 directory.mkdir(mode=0o700, exist_ok=True)
 
     def clear_spool(self) -> None:
         """Remove the messages."""
         shutil.rmtree(self.spool, ignore_errors=True)
+
+    def clear_replies(self) -> None:
+        """Remove the replies that were kept in case an aggregator would ask for them again."""
+        shutil.rmtree(self.replies, ignore_errors=True)
 
     def new_spool_file(self, owner: str = "node") -> Path:
         """A name for something that is on its way."""

@@ -14,7 +14,10 @@ from umbel.rounds.rules import Rules
 from umbel.units import format_some
 
 FORMAT_VERSION = 1
+PROTOCOL_VERSION = 2
+"""Nodes of version 1 answer a repeated round a second time, so they cannot take part."""
 
+PROTOCOL = "Umbel's protocol"
 _HASH_DIGITS = 16
 
 
@@ -39,6 +42,7 @@ class Manifest(Record):
             "the ClientApp": project.client_app,
             **{f"the run config's {key}": value for key, value in project.run_config.items()},
             "--seed": "off" if settings.seed is None else settings.seed,
+            PROTOCOL: PROTOCOL_VERSION,
         }
         return cls(
             run=settings.run,
@@ -46,6 +50,23 @@ class Manifest(Record):
             shared={name: json.dumps(v) for name, v in shared.items()},
             rules=_rules_as_typed(settings),
         )
+
+    def migrated_for(self, ours: Self) -> Self:
+        """A stored manifest, as a node that is started with the same command describes the run now.
+
+        Version 1 of the protocol had the seed 0 by default, and did not record a `--select` that
+        was left out. Its run goes on with today's defaults, or with its own if those are given.
+        """
+        if PROTOCOL in self.shared:
+            return self
+        shared, rules = self.shared | {PROTOCOL: ours.shared[PROTOCOL]}, dict(self.rules)
+        if shared.get("--seed") == "0" and ours.shared["--seed"] == json.dumps("off"):
+            shared["--seed"] = ours.shared["--seed"]
+        if rules.get("--select") == "random":
+            del rules["--select"]
+        elif "--select" not in rules and ours.rules.get("--select") == "utility":
+            rules["--select"] = "utility"
+        return type(self)(run=self.run, sources=self.sources, shared=shared, rules=rules)
 
     @cached_property
     def app_digest(self) -> str:
@@ -97,7 +118,7 @@ def _rules_as_typed(settings: Settings) -> dict[str, str]:
     rules = settings.rules
     is_implied = rules.move_above == (rules.max_latency or Rules().move_above)
     flags = {
-        "--select": settings.is_select_given and rules.select,
+        "--select": rules.select != "random" and rules.select,
         "--score": rules.score,
         "--max-latency": time(rules.max_latency),
         "--deadline": time(rules.deadline),

@@ -19,7 +19,7 @@ from umbel.cluster.outlook import Outlook
 from umbel.cluster.parting import Parting
 from umbel.cluster.prober import Prober
 from umbel.cluster.records import Profile, View
-from umbel.cluster.settings import Settings
+from umbel.cluster.settings import PREDICTABLE_NOISE, Settings
 from umbel.cluster.steward import Steward
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.trainer import Trainer
@@ -45,6 +45,8 @@ async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Ou
         outlook = Outlook(folder, settings, observer)
         if exposed := folder.hide_keys():
             outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
+        if settings.seed is not None:
+            outlook.tell(PREDICTABLE_NOISE, is_warning=True)
         outlook.home.prepare()
         node = _Node(outlook)
         if not node.parting.is_over():
@@ -52,6 +54,8 @@ async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Ou
                 await node.run()
             finally:
                 outlook.home.clear_spool()
+        if (ending := outlook.view.ending) and not ending.error:
+            outlook.home.clear_replies()
     return outlook
 
 

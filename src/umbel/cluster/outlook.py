@@ -155,12 +155,12 @@ class Outlook:
         )
 
     def _take_up(self, stored: View) -> None:
-        ending = stored.ending
-        is_same = stored.manifest.app_digest == self.manifest.app_digest and (
-            stored.manifest.digest == self.manifest.digest or not self.me.is_voter
+        ending, theirs = stored.ending, stored.manifest.migrated_for(self.manifest)
+        is_same = theirs.app_digest == self.manifest.app_digest and (
+            theirs.digest == self.manifest.digest or not self.me.is_voter
         )
         if ending and not ending.error and not is_same:
-            raise self.ended_otherwise(stored.manifest)
+            raise self.ended_otherwise(theirs)
         if ending and ending.error and (self.settings.retry or not is_same):
             self._retried_epoch = ending.epoch
             stored = stored.model_copy(update={"ending": None, "informed": ()})

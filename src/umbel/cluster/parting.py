@@ -43,7 +43,7 @@ class Parting:
             fetch = partial(self._fetch, ending.weights, ending.weights_bytes, store)
             if not await prober.ask_until_in_vain(fetch):
                 raise RunError(
-                    "the run is complete, but no voter has its weights any longer; to train "
+                    "the run has ended, but no voter has its weights any longer; to train "
                     "again, give every node --run with a new name"
                 )
         if not outlook.me.is_voter:

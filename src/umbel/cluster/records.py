@@ -38,7 +38,16 @@ class Checkpoint(Record):
     """The size of each blob that those name."""
     model: Model | None = None
     states: dict[int, dict[int, Sha256]] = Field(default_factory=dict)
-    """For each call, the name of each client's state. The state itself stays on the client."""
+    """For the last call, the name of each client's state. The state itself stays on the client."""
+    own_sends: tuple[str, ...] = ()
+    """The hashes of what the app has sent by itself, outside the rounds of `Strategy.start`."""
+    own_sends_in_round: tuple[str, ...] = ()
+    """The same within a round, since the last of `heads`."""
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether any training counts yet, and not only the messages that ask for it."""
+        return self.round > 0 or any(number > 0 for (_, number, _), _ in self.heads)
 
 
 class Commit(Record):
@@ -51,7 +60,10 @@ class Commit(Record):
 
 
 class Ending(Record):
-    """How a run has ended: with an error, or else with weights if the app left any."""
+    """How a run has ended: with weights if the app left any, and perhaps with an error.
+
+    The weights of a run that was ruined are those of its last good round.
+    """
 
     epoch: Count
     node: Name
@@ -122,7 +134,7 @@ class View(Record):
     round: Count = 0
     finished: dict[str, Any] | None = None
     model: Model | None = None
-    """The newest that this node holds."""
+    """The last whole round that this node holds."""
     ending: Ending | None = None
     table: Table = Table()
     is_aggregator: bool = False

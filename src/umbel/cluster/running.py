@@ -35,8 +35,9 @@ def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer
     ending = outlook.view.ending
     assert ending, "a node only returns once its run has ended"
     if ending.error:
+        kept = f". The last good model is in {outlook.home.weights}" if ending.weights else ""
         error = (InputError if ending.is_bad_input else RunError)(
-            f"on {ending.node}, {ending.error}"
+            f"on {ending.node}, {ending.error}{kept}"
         )
         start = f"go on after round {ending.round}" if ending.round else "try again"
         start, flag = ("train again", "a new --run") if ending.is_final else (start, "--retry")

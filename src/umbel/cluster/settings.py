@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from umbel.flower.project import Project, RunConfig
 from umbel.rounds.rules import Rules
 
+PREDICTABLE_NOISE = (
+    "with --seed, any noise that the app adds by itself can be predicted and subtracted, and so "
+    "protects nobody; leave out --seed if the data is private"
+)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
@@ -16,8 +21,6 @@ class Settings:
     seed: int | None
     threads: int
     rules: Rules
-    is_select_given: bool
-    """If not, `rules` says "random", and the policy is chosen once the strategy is known."""
     aggregator_trains: bool
     wait_for_all_seconds: float
     linger_seconds: float

@@ -104,16 +104,20 @@ class Tenure:
 
     async def _host(self, page: Page) -> None:
         outlook = self._outlook
-        checkpoint = page.commit.checkpoint if page.commit else Checkpoint()
+        is_changed = bool(page.manifest and page.manifest.digest != outlook.manifest.digest)
+        # The first round's messages are of no use to an app that has been mended since.
+        commit = page.commit if page.has_trained or not is_changed else None
+        checkpoint = commit.checkpoint if commit else Checkpoint()
         if not await self._replicas.recover(checkpoint):
             await self._end(
                 error=f"no voter has an intact copy of round {checkpoint.round}", is_final=True
             )
             return
-        await self._gather(page)
+        await self._gather(is_first=not (commit or self._crashes))
         grace_seconds = _GRACE_LEASES * outlook.roster.lease_seconds
         scene = self._survey.scene(self._survey.table())
-        self._engine.send(Begin(self._claim.term.epoch, checkpoint, scene, grace_seconds))
+        is_retry = is_changed or bool(page.ending)
+        self._engine.send(Begin(self._claim.term.epoch, checkpoint, scene, grace_seconds, is_retry))
         self._has_begun = True
         outlook.log("begin", {"epoch": self._claim.term.epoch, "round": checkpoint.round + 1})
         try:
@@ -129,9 +133,9 @@ class Tenure:
         while await self._handle(await self._engine.receive()):
             pass
 
-    async def _gather(self, page: Page) -> None:
+    async def _gather(self, *, is_first: bool) -> None:
         """Give the clients time to find this aggregator, or a round is left to the quick."""
-        outlook, is_first = self._outlook, not page.commit and not self._crashes
+        outlook = self._outlook
         seconds = outlook.roster.silence_seconds
         seconds = outlook.settings.wait_for_all_seconds if is_first else seconds
         expected = self._survey.expected(self._claim, is_first=is_first)
@@ -204,9 +208,15 @@ class Tenure:
         self._revision = await self._insist(
             partial(self._book.commit, self._claim, commit, self._revision)
         )
+        ends_round = checkpoint.round > (self._last.checkpoint.round if self._last else 0)
         self._last, self._crashes = commit, 0
-        fields = {"number": number, "epoch": commit.epoch, "round": checkpoint.round}
-        self._outlook.log("commit", fields | {"seconds": round(time.monotonic() - began, 6)})
+        fields: dict[str, float] = {
+            "number": number,
+            "epoch": commit.epoch,
+            "round": checkpoint.round,
+        }
+        fields["seconds"] = round(time.monotonic() - began, 6)
+        self._outlook.log("commit" if ends_round else "partial_commit", fields)
         self._replicas.settle(commit)
         self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
 
@@ -231,11 +241,12 @@ class Tenure:
         return True
 
     async def _finish(self, finished: Finished) -> None:
+        error = finished.failure and _abridged(finished.failure)
         if not (weights := finished.weights):
-            await self._end(error=finished.failure, is_final=True)
+            await self._end(error=error, is_final=True)
             return
         blobs, _ = await self._replicas.spread([weights], self._next_number)
-        await self._end(weights=weights, weights_bytes=blobs[weights])
+        await self._end(weights=weights, weights_bytes=blobs[weights], error=error, is_final=True)
 
     async def _crashed(self, text: str) -> None:
         """Another voter gets a try, but the role does not go round for ever."""

@@ -45,7 +45,7 @@ class Voter:
     ) -> None:
         self._outlook = outlook
         self._prober = prober
-        self._book = Book(ledger, outlook.settings.run)
+        self._book = Book(ledger, outlook.settings.run, outlook.manifest)
         self.replicas = Replicas(outlook, prober, lambda: self._page)
         self._host = host
         self._steward = steward
@@ -138,13 +138,13 @@ class Voter:
         outlook.changes.notify()
 
     def _check_other_manifest(self, page: Page) -> None:
-        """Until something is committed, a majority may still settle on other code or settings."""
+        """Until training is committed, a majority may still settle on other code or settings."""
         outlook, theirs = self._outlook, page.manifest
         if not theirs or outlook.view.ending:
             return
         if page.ending and not page.ending.error:
             raise outlook.ended_otherwise(theirs)
-        if not page.commit:
+        if not page.has_trained:
             return
         there = "in the rounds so far"
         if changes := outlook.manifest.other_settings(theirs, there):

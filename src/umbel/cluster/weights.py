@@ -23,7 +23,7 @@ from umbel.workers.processes import start_python
 
 def open_weights(home: Home, view: View) -> tuple[File, BinaryIO]:
     """The newest weights in a node's folder, as safetensors. This takes a while."""
-    if (ending := view.ending) and not ending.error:
+    if (ending := view.ending) and (ending.weights or not ending.error):
         if not ending.weights:
             raise RunError("the ServerApp left no weights")
         for path in (home.weights, Blobs(home.blobs).path(ending.weights)):

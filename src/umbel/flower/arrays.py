@@ -30,6 +30,10 @@ class Facts(NamedTuple):
     shape: tuple[int, ...] | None
     """None if it is not numbers in numpy's format."""
     is_finite: bool
+    kind: str
+    """numpy's letter for its type, such as "f". Empty if it is not numbers."""
+    norm: float
+    """The Euclidean norm of its finite values."""
 
 
 def install_fast_arrays() -> None:
@@ -72,10 +76,28 @@ def values_of(data: bytes) -> NDArray[Any] | None:
 
 
 def facts_of(data: bytes) -> Facts:
+    """Look at all the values of a serialised array."""
+    return facts_of_values(values_of(data))
+
+
+def facts_of_values(values: NDArray[Any] | None) -> Facts:
     """Look at all of an array's values."""
-    if (values := values_of(data)) is None or values.dtype.kind not in _PLAIN_KINDS:
-        return Facts(None, True)
-    return Facts(values.shape, values.dtype.kind not in "fc" or bool(np.isfinite(values).all()))
+    if values is None or values.dtype.kind not in _PLAIN_KINDS:
+        return Facts(None, True, "", 0.0)
+    norm, is_finite = norm_of(values)
+    return Facts(values.shape, is_finite, values.dtype.kind, norm)
+
+
+def norm_of(values: NDArray[Any]) -> tuple[float, bool]:
+    """The Euclidean norm of the finite values, and whether all are finite. Usually one pass."""
+    if values.dtype.char not in "fdFD":
+        values = values.astype(np.promote_types(values.dtype, np.float32))
+    if math.isfinite(squares := float(np.vdot(values, values).real)):
+        return math.sqrt(squares), True
+    finite = np.abs(values[np.isfinite(values)])
+    largest = finite.max(initial=0)  # the squares may have overflowed
+    norm = float(largest) * float(np.linalg.norm(finite / largest)) if largest else 0.0
+    return norm, finite.size == values.size
 
 
 def _view(data: bytes) -> NDArray[Any] | None:

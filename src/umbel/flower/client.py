@@ -1,17 +1,21 @@
 """One call of a ClientApp, and the reply that the server gets for it."""
 
 import re
+import time
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from flwr.app import Context, Error, Message, Metadata, RecordDict, UserConfig
-from flwr.common.constant import ErrorCode
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.constant import SYSTEM_MESSAGE_TYPE
 
+from umbel.flower.clipping import allow_zero_updates
 from umbel.flower.codec import Packed, pack, unpack
-from umbel.flower.identity import act_as, client_context
+from umbel.flower.identity import RUN_ID, act_as, client_context
 from umbel.flower.loading import app_traceback, load_client_app
 from umbel.flower.project import Project
+from umbel.flower.replies import legacy_metrics_in
 from umbel.flower.seeding import seed_everything
 from umbel.flower.spill import Extent
 from umbel.runs.events import Cause
@@ -89,6 +93,7 @@ class Client:
 
     def __init__(self, project: Project, clients: int, seed: int) -> None:
         seed_everything(seed, "import")  # for a model that is built when its module is imported
+        allow_zero_updates()
         self._app = load_client_app(project)
         self._project = project
         self._clients = clients
@@ -120,6 +125,12 @@ class Client:
                 f"the ClientApp returned {type(reply).__name__}; "
                 "return Message(content, reply_to=message)"
             )
+        for key, value in legacy_metrics_in(reply.content).items() if reply.has_content() else ():
+            if isinstance(value, list):  # the server could not read any of the reply
+                raise TypeError(
+                    f'the metric "{key}" is a list, and the legacy API carries only single '
+                    "numbers, text and bytes"
+                )
         if context.run_config != self._project.run_config:
             raise ValueError("Flower does not let a ClientApp change context.run_config")
 
@@ -145,6 +156,16 @@ def reply_with(asked: Metadata, body: RecordDict | Error | Fault) -> Message:
 def in_place_of(reply: Message, fault: Fault) -> Message:
     """The error reply that the strategy gets instead of a client's own."""
     return _message(reply.metadata, Error(_ERROR_CODES[fault.cause], fault.reason))
+
+
+def reply_to_unknown(message_id: str) -> Message:
+    """What Flower's SuperLink answers when asked for the reply to a message that it lacks."""
+    ids = SUPERLINK_NODE_ID, SUPERLINK_NODE_ID
+    metadata = Metadata(RUN_ID, "", *ids, message_id, "", time.time(), 0, SYSTEM_MESSAGE_TYPE)
+    reason = "no message with this id has been sent"
+    reply = _message(metadata, Error(ErrorCode.MESSAGE_UNAVAILABLE, reason))
+    set_message_id(reply, f"{message_id}-unknown")
+    return reply
 
 
 def set_message_id(message: Message, message_id: str) -> None:

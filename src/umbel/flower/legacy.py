@@ -6,11 +6,10 @@ caps the clients in flight, and sums their updates in another order each time.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from logging import WARNING
 from typing import Any, Protocol
 
 from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
-from flwr.common import Code, FitRes, Parameters, log
+from flwr.common import Code, FitRes, Parameters
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import History, Server, ServerConfig
 from flwr.server import server as server_module
@@ -18,12 +17,14 @@ from flwr.server.compat import app as compat_app
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 
+from umbel.errors import RunError
+from umbel.flower.client import Fault
+from umbel.flower.identity import client_of
+from umbel.flower.intake import NothingToAverageError
 from umbel.flower.spill import is_spilled
 
 _Pairs = list[tuple[Any, Any]]
 _Gather = Callable[..., tuple[_Pairs, list[Any]]]
-Sieve = Callable[[list[Message], list[Message]], list[Message]]
-"""Takes messages to train and their replies, and turns the replies that are unfit into errors."""
 
 
 class Scorekeeper(Protocol):
@@ -34,6 +35,19 @@ class Scorekeeper(Protocol):
 
     def measured(self, source: str, metrics: object) -> None:
         """The present round has these metrics."""
+
+    def dropped(self, reply: Message, fault: Fault | None, *, has_arrived: bool) -> None:
+        """The strategy does not get this reply."""
+
+
+class Sieve(Protocol):
+    """Screens the replies before the strategy gets them."""
+
+    def begin(self, strategy: object) -> None:
+        """The next rounds are for this strategy."""
+
+    def sieve(self, replies: Sequence[Message], *, is_training: bool) -> list[Message]:
+        """The replies, with an error in place of each that is unfit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,24 +119,37 @@ _EVALUATE = _Phase(
 
 
 def install_legacy(
-    score: Scorekeeper, keep: Callable[[ArrayRecord], None], sieve_for: Callable[[object], Sieve]
+    score: Scorekeeper,
+    sieve: Sieve | None,
+    check: Callable[[ArrayRecord], None],
+    keep: Callable[[ArrayRecord], None],
 ) -> None:
-    """Adapt the legacy server. `keep` is given its final weights, and `sieve_for` its strategy."""
-    run_fl = server_module.run_fl
-    sieves: list[Sieve] = [_let_through]
+    """Adapt the legacy server. `check` is given each round's weights, and `keep` the final ones."""
+    run_fl, fit_round = server_module.run_fl, Server.fit_round
 
     def run_and_keep(server: Server, config: ServerConfig) -> History:
         score.expect(config.num_rounds)
-        sieves[0] = sieve_for(server.strategy)
+        if sieve:
+            sieve.begin(server.strategy)
         history = run_fl(server, config)
         if server.parameters.tensors:
             keep(compat.parameters_to_arrayrecord(server.parameters, keep_input=True))
         return history
 
+    def fit_and_check(self: Server, server_round: int, timeout: float | None) -> Any:
+        try:
+            result = fit_round(self, server_round, timeout)
+        except NothingToAverageError:
+            return None
+        if result and isinstance(result[0], Parameters):
+            check(compat.parameters_to_arrayrecord(result[0], keep_input=True))
+        return result
+
     vars(compat_app)["run_fl"] = run_and_keep
+    Server.fit_round = fit_and_check  # type: ignore[method-assign]
     vars(server_module).update(
-        fit_clients=_gather(_FIT, server_module.fit_clients, lambda *sent: sieves[0](*sent)),
-        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients, _let_through),
+        fit_clients=_gather(_FIT, server_module.fit_clients, score, sieve),
+        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients, score, sieve),
         reconnect_clients=_reconnect_clients,
     )
     for method, source in {
@@ -142,6 +169,11 @@ def weights_in_state(context: Context) -> ArrayRecord | None:
     return next((records[name] for name in names if name in records), None)
 
 
+def is_fit_result(content: RecordDict) -> bool:
+    """Whether it is what a legacy client's `fit` has returned."""
+    return "fitres.parameters" in content
+
+
 def refusal_in(content: RecordDict) -> str | None:
     """What a legacy client says if its status is not OK, as when it has no `fit`."""
     status = content.get("fitres.status") or content.get("evaluateres.status")
@@ -150,16 +182,19 @@ def refusal_in(content: RecordDict) -> str | None:
     return None
 
 
-def _let_through(_messages: list[Message], replies: list[Message]) -> list[Message]:
-    return replies
+def tensors_of(parameters: object) -> dict[str, Array | bytes]:
+    """A result's arrays, under the keys that a message has for them. None is read from the disk."""
+    tensors = getattr(parameters, "tensors", [])
+    held = list.__iter__(tensors) if isinstance(tensors, list) else tensors
+    return {str(index): tensor for index, tensor in enumerate(held)}
 
 
-def _gather(phase: _Phase, stock: _Gather, sieve: Sieve) -> _Gather:
+def _gather(phase: _Phase, stock: _Gather, score: Scorekeeper, sieve: Sieve | None) -> _Gather:
     def gather(
         client_instructions: _Pairs, max_workers: int | None, timeout: float | None, group_id: int
     ) -> tuple[_Pairs, list[Any]]:
         if client_instructions and all(type(p) is GridClientProxy for p, _ in client_instructions):
-            return _call_together(phase, sieve, client_instructions, timeout, group_id)
+            return _call_together(phase, score, sieve, client_instructions, timeout, group_id)
         # The app's own proxies may do anything, so they are called as Flower calls them.
         results, failures = stock(client_instructions, max_workers, timeout, group_id)
         return sorted(results, key=lambda result: result[0].cid), failures
@@ -168,7 +203,12 @@ def _gather(phase: _Phase, stock: _Gather, sieve: Sieve) -> _Gather:
 
 
 def _call_together(
-    phase: _Phase, sieve: Sieve, instructions: _Pairs, timeout: float | None, group_id: int
+    phase: _Phase,
+    score: Scorekeeper,
+    sieve: Sieve | None,
+    instructions: _Pairs,
+    timeout: float | None,
+    group_id: int,
 ) -> tuple[_Pairs, list[Any]]:
     group = str(group_id) if group_id else ""
     proxies = {proxy.node_id: proxy for proxy, _ in instructions}
@@ -184,16 +224,23 @@ def _call_together(
         messages.append(
             Message(content, proxy.node_id, phase.message_type, group_id=group, ttl=timeout)
         )
-    if failures and not messages:
-        log(WARNING, "No client was called: %s", failures[0])  # Flower would never say why
-    for reply in sieve(messages, instructions[0][0].grid.send_and_receive(messages)):
+    if failures and not messages:  # Flower would go on, and never say why
+        raise RunError(f"no client can be sent its config to {phase.message_type}: {failures[0]}")
+    replies = instructions[0][0].grid.send_and_receive(messages)
+    if sieve:
+        replies = sieve.sieve(replies, is_training=phase is _FIT)
+    for reply in replies:
         try:
             if reply.has_error():
                 raise ValueError(f"Message contains an Error (reason: {reply.error.reason}).")
             result = phase.decode(reply.content)
         except Exception as error:
             if not reply.has_error():
-                log(WARNING, "A reply cannot be read: %r", error)
+                client = client_of(reply.metadata.src_node_id)
+                fault = Fault(
+                    "error", f"client {client} sent a reply that cannot be read: {error!r}"
+                )
+                score.dropped(reply, fault, has_arrived=True)
             failures.append(error)
             continue
         pair = (proxies[reply.metadata.src_node_id], result)

@@ -1,7 +1,7 @@
 """What can be read from a message, on either of Flower's APIs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,11 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
     """All its metrics."""
     records = (record for record in content.values() if isinstance(record, MetricRecord))
     return {key: value for record in records for key, value in record.items()}
+
+
+def legacy_metrics_in(content: RecordDict) -> Mapping[str, Any]:
+    """The metrics of a legacy client's `fit` or `evaluate`, which travel as a config."""
+    return content.get("fitres.metrics") or content.get("evaluateres.metrics") or {}
 
 
 def examples_in(content: RecordDict, key: str) -> float | None:

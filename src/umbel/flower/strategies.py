@@ -1,10 +1,6 @@
 """What can be told about a strategy by looking at it, on either of Flower's APIs."""
 
-import ast
-import enum
 import functools
-import inspect
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from importlib.abc import MetaPathFinder
@@ -18,24 +14,17 @@ from flwr.serverapp.strategy import QFedAvg
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
+LEGACY_WEIGHT_KEY = "num_examples"
+
 _WRAPPERS = (DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase)
-_LEGACY_WRAPPERS = ("DifferentialPrivacy", "DPFedAvg")
+_ALL_WRAPPERS = _WRAPPERS + tuple(
+    kind
+    for name, kind in vars(legacy_strategies).items()
+    if name.startswith(("DifferentialPrivacy", "DPFedAvg"))
+)
 _METHODS = ("aggregate_train", "aggregate_fit")
-_AVERAGES = {*_METHODS, "aggregate_arrayrecords", "aggregate_inplace", "aggregate"}
-_BUILDERS = {"Array", "ArrayRecord", "Message", "FitRes", "ndarrays_to_parameters"}
-_REPLACES = re.compile(r"\.(content|parameters)\b")
 
 _local_mods: set[str] = set()
-
-
-class Averaging(enum.Enum):
-    """Whose code combines the replies, and so whether they must all have one shape."""
-
-    FLOWERS = enum.auto()
-    FLOWERS_AFTER_OWN = enum.auto()
-    """The app's code calls Flower's, and may have changed the replies first."""
-    OWN = enum.auto()
-    """The app's code averages, or builds new replies before Flower's does."""
 
 
 def layers(strategy: Any) -> Iterator[Any]:
@@ -57,43 +46,23 @@ def train_with(strategy: object, count: int) -> None:
             setattr(layer, name, settings[name])
 
 
-def averaging_of(strategy: object) -> Averaging:
-    """Follow `aggregate_train`, or the legacy `aggregate_fit`, as far as it hands on."""
-    method = "aggregate_train" if hasattr(strategy, "aggregate_train") else "aggregate_fit"
-    averaging = Averaging.FLOWERS
-    for layer in layers(strategy):
-        for kind in (kind for kind in type(layer).__mro__ if method in vars(kind)):
-            if kind.__module__.startswith("flwr."):
-                if "Xgb" in kind.__name__:  # trees grow
-                    return Averaging.OWN
-                break
-            if not _hands_replies_on(vars(kind)[method]):
-                return Averaging.OWN
-            averaging = Averaging.FLOWERS_AFTER_OWN
-    return averaging
+def runs_only_flowers(strategy: object, *methods: str) -> bool:
+    """Whether these methods are Flower's own, in a strategy and in all that it wraps."""
+    found = [getattr(layer, name, None) for layer in layers(strategy) for name in methods]
+    return any(found) and all(
+        str(getattr(m, "__module__", "")).startswith("flwr.") for m in found if m
+    )
 
 
-def _hands_replies_on(method: Any) -> bool:
-    """Whether it calls Flower's averaging, and has not built or replaced any arrays by then."""
-    try:
-        tree = ast.parse(f"if True:\n{inspect.getsource(method)}")
-    except (OSError, TypeError, SyntaxError):
-        return False
-    steps: list[tuple[int, bool]] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            name = ast.unparse(node.func).rpartition(".")[2]
-            if name in _AVERAGES | _BUILDERS:
-                steps.append((node.lineno, name in _AVERAGES))
-        elif isinstance(node, ast.Assign) and _REPLACES.search(ast.unparse(node.targets[0])):
-            steps.append((node.lineno, False))
-    return min(steps, default=(0, False))[1]
+def is_privacy_wrapper(kind: type) -> bool:
+    """Whether it is one of Flower's wrappers that add noise on the server, on either API."""
+    return issubclass(kind, _ALL_WRAPPERS)
 
 
 def weight_key(strategy: object) -> str:
     """The metric by which replies are weighed."""
     keys = (getattr(layer, "weighted_by_key", None) for layer in layers(strategy))
-    usual = "num-examples" if hasattr(strategy, "aggregate_train") else "num_examples"
+    usual = "num-examples" if hasattr(strategy, "aggregate_train") else LEGACY_WEIGHT_KEY
     return next((key for key in keys if isinstance(key, str)), usual)
 
 
@@ -118,8 +87,7 @@ def watch_for_local_privacy() -> None:
 def watch_for_noise(hear: Callable[[], object]) -> None:
     """Call `hear` whenever the app makes one of Flower's parts for privacy, or imports Opacus."""
     sys.meta_path.insert(0, _OpacusWatch(hear))
-    legacy = [v for name, v in vars(legacy_strategies).items() if name.startswith(_LEGACY_WRAPPERS)]
-    _before_each((LocalDpMod, LegacyLocalDpMod, *_WRAPPERS, *legacy), hear)
+    _before_each((LocalDpMod, LegacyLocalDpMod, *_ALL_WRAPPERS), hear)
 
 
 class _OpacusWatch(MetaPathFinder):

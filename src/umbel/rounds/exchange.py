@@ -1,9 +1,10 @@
 """One phase of a round: send, screen, and stop waiting."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple, TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -12,12 +13,21 @@ from umbel.flower.client import Fault, in_place_of
 from umbel.flower.identity import client_of
 from umbel.flower.replies import metrics_in, worth_of
 from umbel.rounds.network import Arrival, Network
-from umbel.rounds.privacy import missing_replies
-from umbel.rounds.screening import Screen
+from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
 from umbel.selection.history import Outcome
 from umbel.selection.stragglers import Cutoff, closing_time
+
+_T = TypeVar("_T")
+
+
+class _Returns(NamedTuple):
+    """The replies for the strategy, and what the selector is to learn of each client."""
+
+    replies: list[Message]
+    outcomes: list[Outcome]
+    metrics: Mapping[int, Mapping[str, object]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,17 +44,34 @@ class Exchange:
     """The number of replies for which a wrapper for differential privacy scales its noise."""
     needs_worth: bool
 
-    def __call__(self, sent: Iterable[Message], *, is_training: bool) -> list[Message]:
-        """The replies that the strategy is to aggregate. One that is dropped becomes an error.
+    def train(self, messages: Sequence[Message], aggregate: Callable[[list[Message]], _T]) -> _T:
+        """Have the clients train, and return what `aggregate` makes of their replies."""
+        replies, outcomes, metrics = self._exchange(messages, is_training=True)
+        result = aggregate(replies)
+        failed = self.tracker.failed_in_training()  # the aggregation may have dropped more
+        self.selector.learn(
+            [
+                o._replace(is_usable=False, worth=None) if o.client in failed else o
+                for o in outcomes
+            ],
+            {client: values for client, values in metrics.items() if client not in failed},
+        )
+        return result
+
+    def evaluate(self, messages: Sequence[Message]) -> list[Message]:
+        """Have the clients evaluate, and return their replies."""
+        return self._exchange(messages, is_training=False).replies
+
+    def _exchange(self, messages: Sequence[Message], *, is_training: bool) -> _Returns:
+        """A reply that is dropped becomes an error.
 
         One that is late is left out, as after Flower's timeout, and is never seen again.
         """
-        messages = list(sent)
         some_are_offline = self.noisy_replies and len(self.network.online()) < self.network.clients
         phase = "train" if is_training else "evaluate"
         cutoff = self.selector.cutoff(phase, len(messages), self.timeout or math.inf)
         arrivals = self.network.exchange(self.grid, messages, self.timeout, cutoff)
-        faults = self._faults(messages, arrivals, is_training)
+        faults = self._faults(arrivals, is_training)
         is_usable = [
             a.is_cut_off or (a.reply.has_content() and i not in faults)
             for i, a in enumerate(arrivals)
@@ -74,9 +101,11 @@ class Exchange:
             # An app that asks too few of all its nodes is as Flower would run it.
             wanted = self.noisy_replies if some_are_offline else min(cutoff.enough, len(messages))
             replies = self._keep_private(replies, withheld, int(wanted))
-        if is_training:
-            self._teach(messages, usable, {arrivals[index].client for index in late}, closing)
-        return replies
+        if not is_training:
+            return _Returns(replies, [], {})
+        late_clients = {arrivals[index].client for index in late}
+        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_worth}
+        return _Returns(replies, self._outcomes(messages, usable, late_clients, closing), metrics)
 
     def _keep_private(
         self, replies: list[Message], late: list[Message], wanted: int
@@ -86,33 +115,32 @@ class Exchange:
         if len(usable) >= wanted:
             return usable
         replies += [in_place_of(reply, Fault("timeout", "the reply came late")) for reply in late]
-        if replies and len(replies) == len(usable) and self.network.has_absences:
-            replies[0] = in_place_of(replies[0], Fault("dropout", "too few nodes are online"))
-        is_discarded = not all(reply.has_content() for reply in replies)
-        text = missing_replies(len(usable), wanted, is_discarded=is_discarded)
-        self.tracker.notify(text, topic=("noise", self.tracker.number))
+        if replies and len(replies) == len(usable):
+            replies[0] = in_place_of(replies[0], Fault("dropout", "too few clients have replied"))
+        self.tracker.notify(
+            f"differential privacy discards the round, since only {len(usable):,} of the "
+            f"{wanted:,} replies that it needs are usable",
+            topic=("noise", self.tracker.number),
+        )
         return replies
 
-    def _faults(
-        self, messages: Sequence[Message], arrivals: Sequence[Arrival], is_training: bool
-    ) -> dict[int, Fault]:
+    def _faults(self, arrivals: Sequence[Arrival], is_training: bool) -> dict[int, Fault]:
         lost = {index: arrival.lost for index, arrival in enumerate(arrivals) if arrival.lost}
         if not self.screen:
             return lost
         replies = [arrival.reply for arrival in arrivals]
-        return self.screen.faults(messages, replies, is_training=is_training) | lost
+        return self.screen.faults(replies, is_training=is_training) | lost
 
-    def _teach(
+    def _outcomes(
         self, messages: Sequence[Message], usable: Sequence[Arrival], late: set[int], closing: float
-    ) -> None:
+    ) -> list[Outcome]:
         sent = {client_of(message.metadata.dst_node_id): message.content for message in messages}
         outcomes = {client: Outcome(client, closing, False, client in late) for client in sent}
         for arrival in (arrival for arrival in usable if arrival.client in sent):
             client, content = arrival.client, arrival.reply.content
             worth = worth_of(content, sent[client]) if self.needs_worth else None
             outcomes[client] = Outcome(client, arrival.seconds, True, worth=worth)
-        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_worth}
-        self.selector.learn(list(outcomes.values()), metrics)
+        return list(outcomes.values())
 
 
 def _late(

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp.strategy import Result
 
 from umbel.errors import InputError
@@ -49,6 +49,14 @@ class Training:
         }
 
 
+class Restored(NamedTuple):
+    """Where a call of `start` goes on."""
+
+    position: Position
+    outgoing: list[Message] | None
+    """The messages of the phase that follows, if they were committed."""
+
+
 class Keeper:
     """`roots` and `nearby` are the app's own objects, as `State` takes them."""
 
@@ -76,35 +84,53 @@ class Keeper:
         }
         self._state = State(self._roots, {**nearby, "initial_arrays": training.arrays})
         self._rounds: dict[int, Round] = {}
+        self._weights: list[tuple[str, bytes]] | None = None
+        """Those of the last commit."""
         self._rounds_table = f"rounds-{call}"
 
-    def commit(self, number: int, finished: Round | None) -> None:
-        """Commit a round, or with no `finished`, its training alone."""
+    def commit_before_training(self, number: int, outgoing: list[Message]) -> None:
+        """Commit the messages that begin a round, with the strategy as it is after making them."""
+        self._commit(Position(self._call, number - 1), outgoing, None)
+
+    def commit_training(self, number: int, outgoing: list[Message] | None = None) -> None:
+        """Commit a round's training, and the messages for its evaluation if those are made."""
+        self._commit(Position(self._call, number, is_whole=False), outgoing, None)
+
+    def commit_round(self, number: int, finished: Round) -> None:
+        """Commit a round that has ended."""
+        self._rounds[number] = finished
+        self._commit(Position(self._call, number), None, finished)
+
+    def _commit(
+        self, position: Position, outgoing: list[Message] | None, finished: Round | None
+    ) -> None:
         training = self._training
-        if finished:
-            self._rounds[number] = finished
+        # Round 0 is the server's evaluation of the first weights.
+        rounds = {0, position.round} if position.round <= 1 else {position.round}
+        weights = [(key, array.data) for key, array in training.arrays.items()]
+        has_same_weights, self._weights = weights == self._weights, weights
         state = self._state.save(
             {
                 **self._roots,
                 "strategy_class": type(self._roots["strategy"]).__qualname__,
                 "arrays": training.arrays,
                 "is_trained": training.arrays is training.result.arrays,
+                "outgoing": outgoing,
                 "random": random_state(),
                 **{name: part.state() for name, part in self._parts.items()},
             }
         )
         self._checkpoints.commit(
-            Position(self._call, number, is_whole=bool(finished)),
+            position,
             self._tracker.number - (not finished),
             state,
             {
                 "clients": Changes(self._nodes.take_changed(), self._encode_clients),
-                self._rounds_table: Changes(
-                    {number, 0} if number == 1 else {number}, self._encode_rounds
-                ),
+                self._rounds_table: Changes(rounds, self._encode_rounds),
             },
             lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
             finished,
+            may_borrow=has_same_weights,
         )
         if unsaved := self._state.unsaved:
             self._tracker.notify(
@@ -113,7 +139,7 @@ class Keeper:
                 topic=("unsaved", len(unsaved).bit_length()),
             )
 
-    def restore(self, most_rounds: int) -> Position | None:
+    def restore(self, most_rounds: int) -> Restored | None:
         """Put everything back as the call's last checkpoint has it, if there is one."""
         if not (checkpoint := self._checkpoints.load(self._call)):
             return None
@@ -124,12 +150,11 @@ class Keeper:
                 f"now asks for {most_rounds} rounds of {given.__qualname__}; start a new run"
             )
         try:
-            self._restore(checkpoint)
+            return Restored(checkpoint.position, self._restore(checkpoint))
         except RestoreError as error:
             raise InputError(f"the checkpoint does not fit the app: {error}") from None
-        return checkpoint.position
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> list[Message] | None:
         training = self._training
         rows = {
             table: {key: row for keys, layer in layers for key, row in self._decode(keys, layer)}
@@ -155,6 +180,7 @@ class Keeper:
         for name, part in self._parts.items():
             part.restore(state[name])
         restore_random_state(state["random"])
+        return state.get("outgoing")
 
     def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
         return list(zip(keys, State().restore(layer).values(), strict=True))

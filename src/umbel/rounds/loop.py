@@ -1,26 +1,28 @@
 """The loop that stands in for `Strategy.start`: select, send, screen, aggregate, commit."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from umbel.flower.intake import NothingToAverageError
 from umbel.flower.replies import size_of
 from umbel.flower.sampling import steering
 from umbel.flower.seeding import uses_system_entropy
 from umbel.flower.state import State
-from umbel.flower.strategies import central_privacy, least_nodes, privacy_of
+from umbel.flower.strategies import central_privacy, least_nodes, privacy_of, runs_only_flowers
 from umbel.rounds.exchange import Exchange
 from umbel.rounds.keeper import Keeper, Remembering, Training
 from umbel.rounds.network import Network
 from umbel.rounds.placement import Placement
 from umbel.rounds.privacy import check_rules
+from umbel.rounds.ruin import ModelWatch
 from umbel.rounds.rules import Rules
-from umbel.rounds.screening import Screen
+from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import Selector
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints, Position
@@ -41,6 +43,8 @@ class RoundLoop:
         checkpoints: Checkpoints | None,
         nodes: NodeStates,
         server_state: RecordDict,
+        screen: Screen | None = None,
+        watch: ModelWatch | None = None,
     ) -> None:
         self.rules = rules
         self.network = network
@@ -50,6 +54,8 @@ class RoundLoop:
         self.placement = Placement(rules.move_above, network, tracker, self.selector.forget_links)
         self._checkpoints = checkpoints
         self._server_state = server_state
+        self._screen = screen
+        self._watch = watch
         self._calls = itertools.count(1)
 
     def start(
@@ -72,92 +78,134 @@ class RoundLoop:
             train_config=ConfigRecord() if train_config is None else train_config,
             evaluate_config=ConfigRecord() if evaluate_config is None else evaluate_config,
         )
-        screen = Screen(strategy)
         exchange = Exchange(
             grid=grid,
             timeout=timeout,
             network=self.network,
             selector=self.selector,
             tracker=tracker,
-            screen=screen if self.rules.screening else None,
+            screen=self._screen,
             noisy_replies=getattr(central_privacy(strategy), "num_sampled_clients", None),
             needs_worth=self.rules.select == "utility",
         )
-        call = _Call(strategy, training, exchange, evaluate_fn)
+        keeper = self._keeper(strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid})
+        call = _Call(strategy, training, exchange, evaluate_fn, keeper, self._watch)
         self.placement.handover_bytes = call.handover_bytes
-        roots = {
-            "strategy": strategy,
-            "context.state": self._server_state,
-        }
-        nearby = {"evaluate_fn": evaluate_fn, "grid": grid}
+        if self._screen:
+            self._screen.begin(strategy)
+
+        strategy.summary()
+        tracker.expect(num_rounds)
+        restored = keeper.restore(num_rounds) if keeper else None
+        done, outgoing = restored or (Position(0, 0), None)
+        if self._watch:
+            self._watch.start_from(training.arrays)
+        if not restored:
+            call.evaluate_on_server(0)
+        for number in range(done.round + done.is_whole, num_rounds + 1):
+            with tracker.round(commit=partial(keeper.commit_round, number) if keeper else None):
+                if number > done.round:
+                    if outgoing is None:
+                        self.placement.review()
+                    call.train(number, outgoing)
+                    outgoing = None
+                call.evaluate(number, outgoing, is_committed=number == done.round)
+                outgoing = None
+                self.selector.warn_of_unused_data(is_last_round=number == num_rounds)
+        return training.result
+
+    def _keeper(
+        self, strategy: Strategy, training: Training, nearby: Mapping[str, object]
+    ) -> Keeper | None:
+        if not self._checkpoints:
+            return None
         parts: dict[str, Remembering] = {
             "selector": self.selector,
             "placement": self.placement,
             "network": self.network,
-            "screen": screen,
         }
-        keeper = self._checkpoints and Keeper(
-            self._checkpoints,
-            next(self._calls),
-            training,
-            roots,
-            nearby,
-            parts,
-            self.nodes,
-            tracker,
+        if self._screen:
+            parts["screen"] = self._screen
+        roots = {"strategy": strategy, "context.state": self._server_state}
+        call = next(self._calls)
+        return Keeper(
+            self._checkpoints, call, training, roots, nearby, parts, self.nodes, self.tracker
         )
-
-        strategy.summary()
-        tracker.expect(num_rounds)
-        done = (keeper and keeper.restore(num_rounds)) or Position(0, 0)
-        if not done.round:
-            call.evaluate_on_server(0)
-        for number in range(done.round + done.is_whole, num_rounds + 1):
-            with tracker.round(commit=partial(keeper.commit, number) if keeper else None):
-                if number > done.round:
-                    self.placement.review()
-                    call.train(number)
-                    # Two noisy models from one round would give the noise away, so a model that
-                    # has been sent out is never trained again.
-                    if keeper and (privacy_of(strategy) or uses_system_entropy()):
-                        keeper.commit(number, None)
-                call.evaluate(number)
-                self.selector.warn_of_unused_data(is_last_round=number == num_rounds)
-        return training.result
 
 
 @dataclass(frozen=True, slots=True)
 class _Call:
+    """The phases of the rounds of one call of `start`.
+
+    A phase's `messages` are given if a checkpoint has brought them back, and are else None.
+    """
+
     strategy: Strategy
     training: Training
     exchange: Exchange
     evaluate_fn: Evaluate | None
+    keeper: Keeper | None
+    watch: ModelWatch | None
 
-    def train(self, number: int) -> None:
-        training, selector = self.training, self.exchange.selector
-        model_bytes = size_of(RecordDict({"arrays": training.arrays}))
-        self.exchange.network.begin_phase(least_nodes(self.strategy, "train"))
-        with steering(partial(selector.sample, model_bytes)):
-            messages = list(
-                self.strategy.configure_train(
-                    number, training.arrays, training.train_config, self.exchange.grid
+    def train(self, number: int, messages: list[Message] | None) -> None:
+        training, network = self.training, self.exchange.network
+        network.begin_phase(least_nodes(self.strategy, "train"))
+        if messages is None:
+            model_bytes = size_of(RecordDict({"arrays": training.arrays}))
+            with steering(partial(self.exchange.selector.sample, model_bytes)):
+                messages = list(
+                    self.strategy.configure_train(
+                        number, training.arrays, training.train_config, self.exchange.grid
+                    )
                 )
-            )
-        trained, metrics = self.strategy.aggregate_train(
-            number, self.exchange(messages, is_training=True)
-        )
+            if messages and self.keeper and network.clients_outlive_server:
+                self.keeper.commit_before_training(number, messages)
+        trained, metrics = self.exchange.train(messages, partial(self._aggregate, number))
         if trained is not None:
+            if self.watch:
+                self.watch.check(trained)
             training.arrays = training.result.arrays = trained
         self._record("train", number, metrics)
 
-    def evaluate(self, number: int) -> None:
-        self.exchange.network.begin_phase(least_nodes(self.strategy, "evaluate"))
-        messages = self.strategy.configure_evaluate(
-            number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
-        )
-        replies = self.exchange(messages, is_training=False)
+    def _aggregate(
+        self, number: int, replies: list[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        try:
+            return self.strategy.aggregate_train(number, replies)
+        except NothingToAverageError:
+            return None, None
+
+    def evaluate(self, number: int, messages: list[Message] | None, *, is_committed: bool) -> None:
+        if messages is None:
+            messages = self._prepare_evaluation(number, is_committed=is_committed)
+        else:
+            self.exchange.network.begin_phase(least_nodes(self.strategy, "evaluate"))
+        replies = self.exchange.evaluate(messages)
         self._record("evaluate", number, self.strategy.aggregate_evaluate(number, replies))
         self.evaluate_on_server(number)
+
+    def _prepare_evaluation(self, number: int, *, is_committed: bool) -> list[Message]:
+        """Make the messages, and commit what must not be made a second time once it has gone out.
+
+        That is a noisy model, since two from one round would give the noise away, and on a cluster
+        the messages too. One commit does for both, unless the app's own code could send the model
+        while it makes the messages.
+        """
+        strategy, keeper, network = self.strategy, self.keeper, self.exchange.network
+        is_due = not is_committed and bool(privacy_of(strategy) or uses_system_entropy())
+        keeps_messages = network.clients_outlive_server
+        can_wait = keeps_messages and runs_only_flowers(strategy, "configure_evaluate")
+        if keeper and is_due and not can_wait:
+            keeper.commit_training(number)
+        network.begin_phase(least_nodes(strategy, "evaluate"))
+        messages = list(
+            strategy.configure_evaluate(
+                number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
+            )
+        )
+        if keeper and ((messages and keeps_messages) or (is_due and can_wait)):
+            keeper.commit_training(number, messages)
+        return messages
 
     def evaluate_on_server(self, number: int) -> None:
         if self.evaluate_fn:

@@ -35,8 +35,9 @@ class Network:
     A subclass gives it a clock, and links that can be probed.
     """
 
-    has_absences = False
-    """Whether nodes may be offline."""
+    clients_outlive_server = False
+    """Whether the clients remember their calls when the ServerApp has to go on from a checkpoint.
+    A round must then be repeated with the very same messages."""
 
     def __init__(self, clients: int) -> None:
         self.clients = clients

@@ -36,11 +36,3 @@ def refuse_leaking_selection(select: str, privacy: str | None, spelling: str) ->
             f"leak, since it picks clients by their loss; use {spelling.format('latency')}, "
             "or pick them at random"
         )
-
-
-def missing_replies(usable: int, wanted: int, *, is_discarded: bool) -> str:
-    """The warning for a round that lacks replies, under a wrapper that adds noise."""
-    lack = f"only {usable:,} of the {wanted:,} replies that it needs are usable"
-    if is_discarded:
-        return f"differential privacy discards the round, since {lack}"
-    return f"the noise of differential privacy is too small, since {lack}"

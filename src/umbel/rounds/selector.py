@@ -28,9 +28,6 @@ class Selector:
 
     def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:
         self.score: Score | None = None
-        self.yields_to_flower = False
-        """Whether Flower draws a sample of all nodes, as it would with no policy. The draw moves
-        the global random source, on which a strategy's results may rest."""
         self._rules = rules
         self._seed = seed
         self._network = network
@@ -61,8 +58,6 @@ class Selector:
         available = np.array([client_of(node) for node in nodes], np.intp)
         wanted = math.ceil(round(count * (1 + rules.over_select), 6))
         self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
-        if self.yields_to_flower and count >= len(nodes):
-            return None
         ballot = Ballot(
             round=number,
             seed=self._seed,
@@ -116,7 +111,7 @@ class Selector:
                 self._tracker.number, outcomes, self._guesses, is_last_chance=self._is_catching_up
             )
             self._turns += len(outcomes)
-        elif self._history and outcomes and not self.yields_to_flower:
+        elif self._history and outcomes:
             self._tracker.notify(
                 "the strategy picks its clients by itself, without Flower's sample_nodes, so "
                 f"{' and '.join(self._rules.steering_flags)} changed nothing"
@@ -159,14 +154,19 @@ class Selector:
             "was_used": self._was_used,
             "was_late": self._was_late,
             "turns": self._turns,
+            "sample": (self._guesses, self._wanted, self._spare, self._is_catching_up),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state` gave."""
-        self._history = state["history"] and History(**state["history"])
+        """Go on from what `state` gave. A history counts only under rules that keep one."""
         self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
-        self._was_used, self._was_late = state["was_used"], state["was_late"]
         self._turns = state["turns"]
+        if self._history and state["history"]:
+            self._history = History(**state["history"])
+        if self._rules.loop_flags and len(state["was_used"]):
+            self._was_used, self._was_late = state["was_used"], state["was_late"]
+        if sample := state.get("sample"):
+            self._guesses, self._wanted, self._spare, self._is_catching_up = sample
 
     def _make_room(self) -> None:
         """For the nodes that have joined a cluster."""

@@ -24,6 +24,7 @@ _SAVED = (
     "upload_bytes",
     "straggler",
     "straggler_seconds",
+    "aggregations",
 )
 
 
@@ -70,6 +71,8 @@ class Tally:
     upload_bytes: int = 0
     straggler: int | None = None
     straggler_seconds: float | None = None
+    aggregations: list[str | None] = field(default_factory=list)
+    """For each time that Flower's code has aggregated its training, why no model came of that."""
 
     def measured(self, source: str, metrics: Mapping[Any, object]) -> None:
         """Add metrics, as values that JSON has."""

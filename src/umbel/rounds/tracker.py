@@ -1,7 +1,7 @@
 """Keeps the account of the present round, also for apps that run a loop of their own."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +14,10 @@ from umbel.flower.replies import size_of
 from umbel.rounds.network import Network
 from umbel.rounds.tally import Sending, Tally, category
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
-from umbel.units import format_count
+from umbel.units import format_count, format_some
+
+_MAX_NOTICES_A_PROBLEM = 10
+_AGGREGATION = "aggregation"
 
 
 class RoundTracker:
@@ -38,12 +41,21 @@ class RoundTracker:
         self._usable: Counter[str] = Counter()
         self._late_calls = 0
         self._had_survivors: set[bool] = set()
+        """For each round with training, whether any came of it."""
+        self._last_causes: dict[str, str] = {}
+        """For each category of call, and for the aggregation, why it has last been in vain."""
         self._topics: set[Hashable] = set()
+        self._named: dict[str, list[set[int]]] = defaultdict(list)
 
     @property
     def is_looping(self) -> bool:
         """Whether a round of Umbel's loop is going on."""
         return bool(self._tally and self._tally.looped)
+
+    @property
+    def has_sent_training(self) -> bool:
+        """Whether any round that has ended has asked a client to train."""
+        return bool(self._had_survivors)
 
     def is_own_training(self, batch: Sequence[Sending]) -> bool:
         """Whether these messages train in an app that has not used Umbel's loop."""
@@ -52,16 +64,26 @@ class RoundTracker:
     def total_failure(self) -> str | None:
         """Say so if nothing was trained, or, in a run without training, nothing answered at all."""
         names = ["train"] if "train" in self._calls else list(self._calls)
+        rounds = "round 1" if self.number == 1 else f"rounds 1 to {self.number:,}"
+        cause = next((f". In the last, {c}" for n in names if (c := self._last_causes.get(n))), "")
         if names and not any(self._usable[name] for name in names):
             calls = format_count(sum(self._calls[name] for name in names), "call")
+            purpose = " to train" if names == ["train"] else ""
             late = (
                 f"; {self._late_calls:,} came after --deadline or the timeout of Strategy.start"
-                * bool(self._late_calls)
+                if self._late_calls
+                else ""
             )
-            return f"no reply to {calls}{' to train' * (names == ['train'])} was usable{late}"
-        if self._had_survivors == {False}:  # as under SecAgg+, whose key exchange is training too
-            return "none came to the end of a round's training"
-        return None
+            where = f" in {rounds}" if self.number else ""
+            return (
+                f"every client failed: no reply to {calls}{purpose} was usable{where}{late}{cause}"
+            )
+        if self._had_survivors != {False}:
+            return None
+        if void := self._last_causes.get(_AGGREGATION):
+            return f"nothing was trained in {rounds}. In the last, {void}"
+        # Under SecAgg+, the exchange of keys is training too.
+        return f"every client failed: none came to the end of its training in {rounds}{cause}"
 
     def expect(self, rounds: int) -> None:
         """Note that this many more rounds are to come."""
@@ -85,7 +107,7 @@ class RoundTracker:
             tally, self._tally = self._tally, None
             if tally:
                 if "train" in tally.asked:
-                    self._had_survivors.add(tally.failed["train"] < tally.asked["train"])
+                    self._judge_training(tally)
                 self._network.end_round()
                 finished = tally.summary(self._network)
                 if commit:
@@ -138,14 +160,40 @@ class RoundTracker:
     def dropped(self, reply: Message, fault: Fault | None, *, has_arrived: bool) -> None:
         """Take back a reply that the strategy will not get: for this fault, or else as late."""
         client, message_type = client_of(reply.metadata.src_node_id), reply.metadata.message_type
+        is_unseen = not has_arrived and reply.has_content()
+        self._take_back(client, message_type, fault, size_of(reply.content) if is_unseen else 0)
+
+    def screened(self, client: int, message_type: str, fault: Fault) -> None:
+        """Take back a reply that Flower's aggregation will not get."""
+        self._take_back(client, message_type, fault, 0)
+
+    def failed_in_training(self) -> set[int]:
+        """The clients that have given no usable update in the present round."""
+        return set(self._tally.failed["train"]) if self._tally else set()
+
+    def aggregated(self, failure: str | None) -> None:
+        """Note that Flower's code has made a model of the round's training, or else why not."""
+        if self._tally:
+            self._tally.aggregations.append(failure)
+
+    def _judge_training(self, tally: Tally) -> None:
+        has_replies = tally.failed["train"] < tally.asked["train"]
+        is_void = bool(tally.aggregations) and all(tally.aggregations)
+        self._had_survivors.add(has_replies and not is_void)
+        if has_replies and is_void:
+            cause = self._last_causes[_AGGREGATION] = str(tally.aggregations[-1])
+            self.notify(f"round {tally.number} leaves the model as it was: {cause}", topic=cause)
+
+    def _take_back(
+        self, client: int, message_type: str, fault: Fault | None, unseen_bytes: int
+    ) -> None:
         name = category(message_type)
         with self._lock:
             if not (tally := self._tally) or client in tally.failed[name]:
                 return
             self._usable[name] -= 1
             tally.failed[name].add(client)
-            if not has_arrived and reply.has_content():
-                tally.upload_bytes -= size_of(reply.content)
+            tally.upload_bytes -= unseen_bytes
             if not fault:
                 tally.late[name].add(client)
                 self._late_calls += name == "train"
@@ -160,6 +208,7 @@ class RoundTracker:
         self, number: int, client: int, message_type: str, fault: Fault, *, retried: bool = False
     ) -> None:
         """Report a call that went wrong. A traceback goes with the first from each place."""
+        self._last_causes[category(message_type)] = fault.reason
         is_new = not retried and bool(fault.place) and self._is_first(("place", fault.place))
         self._report(
             Failure(
@@ -194,6 +243,19 @@ class RoundTracker:
         if self._is_first(topic or text):
             self._report(Notice(round=self.number, text=text, is_warning=is_warning))
 
+    def name_clients(
+        self, clients: Sequence[int], problem: str, *, is_warning: bool = True
+    ) -> None:
+        """Tell the user that these clients, unless they have been named for it, have a problem."""
+        with self._lock:
+            named = self._named[problem]
+            new = set(clients).difference(*named)
+            if not new or len(named) == _MAX_NOTICES_A_PROBLEM:
+                return
+            named.append(new)
+        who = f"{'client' if len(new) == 1 else 'clients'} {format_some(sorted(new))}"
+        self.notify(f"{who} {problem}", is_warning=is_warning)
+
     def progress(self, workers: int) -> Progress | None:
         """How far the present round is."""
         if not (tally := self._tally):
@@ -214,6 +276,7 @@ class RoundTracker:
             "calls": self._calls,
             "usable": self._usable,
             "had_survivors": self._had_survivors,
+            "last_causes": self._last_causes,
             "open_round": tally and tally.state(),
         }
 
@@ -221,6 +284,7 @@ class RoundTracker:
         """Go on from what `state` gave."""
         self.number, self._had_survivors = state["number"], state["had_survivors"]
         self._calls, self._usable = state["calls"], state["usable"]
+        self._last_causes = state.get("last_causes", {})
         if fields := state["open_round"]:
             self._tally = Tally(self.number, looped=True, **fields)
 

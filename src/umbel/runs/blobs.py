@@ -23,6 +23,10 @@ class Document(NamedTuple):
         head = {"sizes": [len(part) for part in self.parts], "tree": self.tree}
         return [json.dumps(head, separators=(",", ":")).encode() + b"\n", *self.parts]
 
+    def sha256(self) -> str:
+        """The hash of what `serialise` gives."""
+        return _sha256(self.serialise())
+
     def write(self, path: Path) -> int:
         """Write a file that is only on its way, and so is not synced. Returns its size."""
         with writing(path), path.open("wb") as file:
@@ -34,6 +38,13 @@ class Document(NamedTuple):
         """Read what `serialise` gave."""
         head = json.loads(file.readline(most_json_bytes))
         return cls(head["tree"], [file.read(size) for size in head["sizes"]])
+
+
+def _sha256(parts: Sequence[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def sha256_of(file: BinaryIO) -> str:
@@ -60,11 +71,9 @@ class Blobs:
 
     def put_bytes(self, parts: Sequence[bytes]) -> str:
         """Store any bytes, and return their name."""
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part)
-        write_whole(self.path(digest.hexdigest()), parts)
-        return digest.hexdigest()
+        name = _sha256(parts)
+        write_whole(self.path(name), parts)
+        return name
 
     def get(self, name: str) -> Document:
         """Load a document that `is_intact` has passed."""

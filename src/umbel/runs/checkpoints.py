@@ -23,6 +23,7 @@ from umbel.runs.events import Round
 FORMAT_VERSION = 1
 
 _KEPT = 2  # of the present call; of each earlier one, only the last
+_BORROWED = "borrowed"
 _NAME = re.compile(r"call-(\d+)-round-(\d+)(-trained)?\.json")
 
 
@@ -64,15 +65,18 @@ class Head:
     state: str
     tables: dict[str, list[str]]
     unsaved: Sequence[str]
+    base: str | None = None
+    """An earlier state with the same weights, from which this one borrows its large parts."""
 
     @property
     def blobs(self) -> list[str]:
         """All that it names."""
-        return [self.state, *(name for layers in self.tables.values() for name in layers)]
+        layers = (name for layers in self.tables.values() for name in layers)
+        return [self.state, *layers, *filter(None, [self.base])]
 
     def write(self, path: Path) -> None:
         """Store it, with a hash of its own."""
-        fields = asdict(self)
+        fields = {key: value for key, value in asdict(self).items() if value is not None}
         write_whole(path, [json.dumps(fields | {"sha256": _digest(fields)}, indent=2).encode()])
 
     @classmethod
@@ -140,6 +144,8 @@ class Shelf(Protocol):
     heads: dict[Position, Head]
     if_unsaved: str
     """What it means for the user that some state is left out."""
+    borrows: bool
+    """Whether a state should borrow from the one before it, to spare a network the same bytes."""
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         """Make a checkpoint count. Its blobs are written."""
@@ -149,6 +155,7 @@ class _FolderShelf:
     """Keeps the heads beside the blobs, and deletes what is no longer needed."""
 
     if_unsaved = "resuming this run will need --force"
+    borrows = False
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -173,6 +180,8 @@ class Checkpoints:
         self._directory = directory
         self._blobs = Blobs(directory)
         self._layers: dict[str, list[tuple[str, set[int]]]] = {}
+        self._base: tuple[str, dict[bytes, int]] | None = None
+        """The last state that borrows nothing, and the index of each of its parts."""
 
     def load(self, call: int) -> Checkpoint | None:
         """The last checkpoint of a call. The next commit builds on it."""
@@ -186,7 +195,7 @@ class Checkpoints:
                 tree, parts = self._blobs.get(name)
                 tables[table].append((tree["keys"], Document(tree["rows"], parts)))
                 self._layers[table].append((name, set(tree["keys"])))
-        return Checkpoint(position, self._blobs.get(head.state), tables)
+        return Checkpoint(position, self._get_state(head), tables)
 
     def commit(
         self,
@@ -196,23 +205,48 @@ class Checkpoints:
         tables: Mapping[str, Changes],
         unsaved: Callable[[], Sequence[str]],
         finished: Round | None = None,
+        *,
+        may_borrow: bool = False,
     ) -> None:
         """Store a checkpoint.
 
         `run_round` is the last whole round, counted over all calls. `unsaved` is asked, once the
-        tables are written, for the names of what had to be left out.
+        tables are written, for the names of what had to be left out. `may_borrow` says that the
+        weights are those of the commit before.
         """
         with writing(self._directory):
             # It holds clients' states, and sums that have had no noise added yet.
             self._directory.mkdir(mode=0o700, exist_ok=True)
             self._layers = {name: self._stack(name, changes) for name, changes in tables.items()}
+            state_name, base = self._put_state(state, may_borrow=may_borrow)
             head = Head(
                 run_round=run_round,
-                state=self._blobs.put(state),
+                state=state_name,
+                base=base,
                 tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
                 unsaved=unsaved(),
             )
             self.shelf.add(position, head, finished)
+
+    def _put_state(self, state: Document, *, may_borrow: bool) -> tuple[str, str | None]:
+        """Store a state, and give its name and that of its base."""
+        if may_borrow and self._base:
+            base, known = self._base
+            borrowed = [(i, known[part]) for i, part in enumerate(state.parts) if part in known]
+            own = [b"" if part in known else part for part in state.parts]
+            return self._blobs.put(Document(state.tree | {_BORROWED: borrowed}, own)), base
+        name = self._blobs.put(state)
+        if self.shelf.borrows:
+            self._base = name, {part: index for index, part in enumerate(state.parts)}
+        return name, None
+
+    def _get_state(self, head: Head) -> Document:
+        tree, parts = self._blobs.get(head.state)
+        if head.base:
+            parts, lent = list(parts), self._blobs.get(head.base).parts
+            for index, source in tree.pop(_BORROWED):
+                parts[index] = lent[source]
+        return Document(tree, parts)
 
     def _stack(self, table: str, changes: Changes) -> list[tuple[str, set[int]]]:
         """Add a layer. It swallows those not much larger than itself, so there are O(log n)."""

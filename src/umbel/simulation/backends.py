@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from umbel.flower.loading import load_client_app, modules_to_preload
 from umbel.flower.seeding import seed_everything
@@ -54,9 +53,7 @@ def _on_ray(settings: Settings, environment: dict[str, str]) -> OpenPool:
     def open_pool(
         replies: Replies, estimates: Estimates, nodes: NodeStates, listener: Listener
     ) -> Backend:
-        commission = Commission(
-            setup, _wishes(settings), estimates.blank(), inventory, Path.cwd(), environment
-        )
+        commission = Commission(setup, _wishes(settings), estimates.blank(), inventory, environment)
         return RayPool(commission, replies, estimates, nodes, listener)
 
     return open_pool

@@ -39,8 +39,6 @@ class VirtualNetwork(Network):
     Nothing here depends on the host: chance comes from the seed, the exchange and the node.
     """
 
-    has_absences = True
-
     def __init__(
         self, fleet: Fleet, seed: int, calibration: Calibration, nodes: NodeStates
     ) -> None:

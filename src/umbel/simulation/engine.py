@@ -11,16 +11,15 @@ import io
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from flwr.app import ArrayRecord
-from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.errors import RunError, UmbelError
+from umbel.errors import RuinedError, RunError, UmbelError
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import describe_run
 from umbel.flower.loading import (
@@ -76,8 +75,20 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
 
 
 def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], None]) -> Closing:
-    project, rules = settings.project, settings.rules
     stage, loop, calibration = _prepare(settings, folder, emit)
+    with _keeping_last_good(stage, folder):
+        return _run(settings, folder, emit, stage, loop, calibration)
+
+
+def _run(
+    settings: Settings,
+    folder: RunFolder,
+    emit: Callable[[object], None],
+    stage: Stage,
+    loop: RoundLoop,
+    calibration: Calibration,
+) -> Closing:
+    project, rules = settings.project, settings.rules
     tracker, network = loop.tracker, loop.network
     with (
         backend_for(settings) as open_pool,
@@ -103,18 +114,30 @@ def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], No
             )
         )
         if isinstance(network, VirtualNetwork):
-            grid: Grid = FleetGrid(project, federation, network, tracker)
+            grid: UmbelGrid = FleetGrid(project, federation, network, tracker)
         else:
             grid = UmbelGrid(describe_run(project), settings.clients, federation)
         try:
             stage.play(server_app, grid)
-        except RunError:
-            with suppress(RunError):  # a full disk must not hide the first error
-                _save(stage.trained, folder)  # the training may well have ended
+        except RunError as error:
+            if not isinstance(error, RuinedError):
+                with suppress(RunError):  # a full disk must not hide the first error
+                    _save(stage.trained, folder)  # the training may well have ended
             raise
     return Closing(
         _save(stage.result(), folder), federation.pool.most_workers, federation.summaries()
     )
+
+
+@contextmanager
+def _keeping_last_good(stage: Stage, folder: RunFolder) -> Iterator[None]:
+    """If the run is ruined, save the model from before that, and say where it is."""
+    try:
+        yield
+    except RuinedError as error:
+        if _save(stage.last_good, folder):
+            raise RuinedError(f"{error}. The last good model is in {folder.weights_path}") from None
+        raise
 
 
 def _prepare(
@@ -133,7 +156,15 @@ def _prepare(
     stage = Stage(settings.project, settings.rules, tracker)
     checkpoints = Checkpoints(folder.checkpoints_path) if settings.checkpoints else None
     loop = RoundLoop(
-        settings.rules, settings.seed, network, tracker, checkpoints, nodes, stage.context.state
+        settings.rules,
+        settings.seed,
+        network,
+        tracker,
+        checkpoints,
+        nodes,
+        stage.context.state,
+        stage.screen,
+        stage.watch,
     )
 
     def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:

@@ -16,7 +16,7 @@ from umbel.flower.spill import real_disk
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
-from umbel.rounds.screening import fault_in
+from umbel.rounds.screening.screen import fault_in
 from umbel.rounds.tally import Sending, sendings_of
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop

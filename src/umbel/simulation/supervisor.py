@@ -9,7 +9,7 @@ from multiprocessing.connection import Pipe, wait
 
 import psutil
 
-from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
+from umbel.errors import RESUMABLE, InputError, RuinedError, RunError, UmbelError
 from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
@@ -43,7 +43,7 @@ def supervise(
     except BaseException as error:
         if not (isinstance(error, InputError) and folder.discard_if_unused()):
             error.add_note(f"What the run did so far is in {folder.path}")
-            if not isinstance(error, InputError) and not why_not_resumable(folder):
+            if not isinstance(error, InputError | RuinedError) and not why_not_resumable(folder):
                 vars(error)[RESUMABLE] = folder.path
             with suppress(RunError):  # a full disk must not hide the first error
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -76,6 +76,7 @@ class _Engine:
             [their_events.fileno(), their_lifeline, claim],
             stdout=their_output,
             stderr=their_output,
+            cwd=settings.project.directory,
             env=app_environment(os.environ, settings.threads),
             start_new_session=True,
         )

@@ -6,24 +6,25 @@ import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup, TimedCall
+from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.stopwatch import Stopwatch
 from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order, Outcome
-from umbel.errors import DiskError
+from umbel.errors import DiskError, RunError
 from umbel.flower import spill, wire
 from umbel.flower.client import Fault, reply_with
 from umbel.flower.grid import PendingReply
 from umbel.flower.replies import size_of
 from umbel.flower.seeding import uses_system_entropy
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
-from umbel.rounds.screening import fault_in
-from umbel.rounds.tally import sendings_of
+from umbel.rounds.screening.screen import fault_in
+from umbel.rounds.tally import Sending, sendings_of
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
@@ -33,28 +34,6 @@ from umbel.units import MB, format_seconds
 _MOST_HELD_BYTES = 100 * MB  # the replies to one send go to the disk beyond this
 
 
-@dataclass(slots=True)
-class StateNames:
-    """Which version of its state each client goes on from."""
-
-    committed: Mapping[int, Mapping[int, str]]
-    present: dict[int, str] = field(default_factory=dict)
-    before: dict[int, str] = field(default_factory=dict)
-    """At the start of the present exchange."""
-
-    def needed_by(self, client: int) -> tuple[str, ...]:
-        """The versions that a client may yet be told to go back to."""
-        tables = (*self.committed.values(), self.before)
-        return tuple(sorted({table[client] for table in tables if client in table}))
-
-    def set(self, client: int, name: str | None) -> None:
-        """None is the empty state."""
-        if name:
-            self.present[client] = name
-        else:
-            self.present.pop(client, None)
-
-
 @dataclass(slots=True, kw_only=True, eq=False)
 class Errand:
     """One message, from its send until its reply."""
@@ -62,6 +41,8 @@ class Errand:
     id: int
     client: int
     round: int
+    is_in_round: bool
+    ordinal: int
     metadata: Metadata
     seed_key: tuple[int | str, ...] | None
     content: Path
@@ -90,10 +71,14 @@ class Courier:
     """Each client has one open call, since a call begins with the state that the last one left."""
 
     def __init__(
-        self, setup: Setup, begin: Begin, tracker: RoundTracker, tell: Callable[[object], None]
+        self,
+        setup: Setup,
+        begin: Begin,
+        tracker: RoundTracker,
+        shelf: LedgerShelf,
+        tell: Callable[[object], None],
     ) -> None:
         self.scene = begin.scene
-        self.states = StateNames(begin.checkpoint.states)
         self.changed = threading.Condition()
         self.least_nodes = 0
         """How many the strategy needs. With fewer online, nothing is won by giving one up."""
@@ -103,7 +88,11 @@ class Courier:
         self._setup = setup
         self._begin = begin
         self._tracker = tracker
+        self._shelf = shelf
         self._tell = tell
+        self._ever_online = set(begin.scene.online)
+        self._ordinals: Counter[tuple[int, str]] = Counter()
+        """The calls from outside a round, by client and type."""
         self._ids = itertools.count(1)
         self._queues: dict[int, deque[Errand]] = defaultdict(deque)
         self._readers: Counter[Path] = Counter()
@@ -119,19 +108,28 @@ class Courier:
         settings, sendings = self._setup.settings, sendings_of(messages)
         if self._tracker.is_own_training(sendings):
             refuse_without_loop(settings.rules.loop_flags)
-            self._tracker.notify(f"{OWN_LOOP}, so it starts over if the aggregator is lost")
-        files = {}
-        for content in {id(m.content): m.content for m in messages}.values():
-            path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
-            files[id(content)] = path, wire.encode(content).write(path)
+            self._tracker.notify(
+                f"{OWN_LOOP}, so it has no checkpoints: if the aggregator is lost, the run goes on "
+                "only if the app sends the very same messages again"
+            )
+        contents = {id(message.content): message.content for message in messages}
+        documents = {key: wire.encode(content) for key, content in contents.items()}
+        cutoff, is_in_round = getattr(self.watched, "cutoff", None), self._tracker.is_looping
         number, keys = self._tracker.sent(sendings)
-        cutoff = getattr(self.watched, "cutoff", None)
+        if not cutoff:  # else the round loop has committed these messages
+            self._commit_own_send(documents.values(), is_in_round=is_in_round)
+        files = {}
+        for content_id, document in documents.items():
+            path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
+            files[content_id] = path, document.write(path)
         batch = Batch(math.inf if timeout is None else timeout, cutoff or Cutoff())
         for message, sending, key in zip(messages, sendings, keys, strict=True):
             errand = Errand(
                 id=next(self._ids),
                 client=sending.client,
                 round=number,
+                is_in_round=is_in_round,
+                ordinal=key[-1] if is_in_round else self._next_ordinal(sending),
                 metadata=copy.copy(message.metadata),
                 seed_key=None if uses_system_entropy() else (settings.seed or 0, *key),
                 content=files[id(message.content)][0],
@@ -152,10 +150,23 @@ class Courier:
                     self._dispatch(errand)
         return replies
 
+    def _commit_own_send(self, contents: Iterable[Document], *, is_in_round: bool) -> None:
+        try:
+            self._shelf.before_own_send([c.sha256() for c in contents], is_in_round=is_in_round)
+        except RunError as error:
+            self._tell(error)  # the run ends, even if the app catches this
+            raise
+
+    def _next_ordinal(self, sending: Sending) -> int:
+        with self.changed:
+            self._ordinals[sending.client, sending.message_type] += 1
+            return self._ordinals[sending.client, sending.message_type]
+
     def see(self, scene: Scene) -> None:
         """Take in how the cluster is now."""
         with self.changed:
             self.scene = scene
+            self._ever_online |= scene.online
             self.changed.notify_all()
 
     def deliver(self, replied: Replied) -> None:
@@ -166,7 +177,7 @@ class Courier:
                 trouble = outcome.trouble
                 body = Fault(**dict(trouble)) if trouble else self._read(errand, path)
                 if not isinstance(body, Fault):
-                    self.states.set(client, outcome.state)
+                    self._shelf.states[client] = outcome.state
                     self._time(errand, outcome)
                 self._settle(errand, body)
         path.unlink(missing_ok=True)
@@ -179,9 +190,12 @@ class Courier:
             closings = {batch: _closing(batch) for batch in {errand.batch for errand in errands}}
             for errand in errands:
                 client, batch, waited = errand.client, errand.batch, now - errand.batch.sent_at
-                if client in scene.online or len(scene.online) < self.least_nodes:
+                is_awaited = client in scene.online or len(scene.online) < self.least_nodes
+                if is_awaited:
                     errand.last_online = now
-                is_gone = now - errand.last_online > self._begin.grace_seconds
+                # A repeated round may call the lost aggregator, for which this term has waited.
+                grace_seconds = self._begin.grace_seconds if client in self._ever_online else 0
+                is_gone = not is_awaited and now - errand.last_online >= grace_seconds
                 if is_gone or client not in scene.members:
                     self._settle(errand, Fault("dropout", f"client {client} is offline"))
                 elif waited >= (limit := min(closings[batch], errand.metadata.ttl, batch.timeout)):
@@ -202,8 +216,10 @@ class Courier:
             ttl=metadata.ttl if math.isfinite(metadata.ttl) else None,
             partitions=len(self.scene.names),
             seed_key=errand.seed_key,
-            state=self.states.present.get(errand.client),
-            kept_states=self.states.needed_by(errand.client),
+            state=self._shelf.states.get(errand.client),
+            is_in_round=errand.is_in_round,
+            ordinal=errand.ordinal,
+            is_retry=self._begin.is_retry,
         )
         self._tell(Dispatch(errand.client, order, errand.content))
 

@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.cluster.app.courier import Courier
@@ -27,10 +27,9 @@ from umbel.cluster.app.notes import (
     Unfit,
 )
 from umbel.cluster.app.shelf import LedgerShelf
-from umbel.errors import DiskError, RunError, UmbelError
+from umbel.errors import DiskError, RuinedError, UmbelError
 from umbel.flower.loading import load_function, load_server_app
 from umbel.flower.seeding import uses_system_entropy
-from umbel.flower.strategies import fairness_key
 from umbel.flower.weights import to_safetensors
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.stage import Stage
@@ -78,8 +77,8 @@ class Engine:
             self._score = load_function(settings.project, settings.rules.score, "--score")
         line.send(Ready())
         begin: Begin = line.receive()
-        courier = Courier(self._setup, begin, self._tracker, self._dispatch)
-        self._shelf = LedgerShelf(begin.checkpoint, courier.states, self._ask)
+        self._shelf = LedgerShelf(begin, self._ask)
+        courier = Courier(self._setup, begin, self._tracker, self._shelf, self._dispatch)
         self._network.connect(courier)
         for job in (self._listen, partial(self._deliver, courier)):
             threading.Thread(target=job, daemon=True).start()
@@ -88,42 +87,42 @@ class Engine:
             self._stage.play(server_app, NodeGrid(settings.project, self._network, self._tracker))
             word = self._finish()
             put_away()
+        except RuinedError as error:
+            word = Finished(self._put(self._stage.last_good), str(error))
         except UmbelError as error:
             word = Unfit(str(error)) if isinstance(error, DiskError) else error
         flush_output()
         line.send(word)
 
     def _finish(self) -> Finished:
-        try:
-            weights = self._stage.result()
-        except RunError as error:
-            return Finished(None, str(error))
+        weights = self._stage.result()
         if unused := sorted(self._failed - self._trained):
             names = format_some([self._network.describe(client)[0] for client in unused])
             self._tracker.notify(f"this aggregator has never had a usable update from {names}")
+        return Finished(self._put(weights))
+
+    def _put(self, weights: ArrayRecord | None) -> str | None:
         blobs = Blobs(self._setup.home.blobs)
-        return Finished(blobs.put_bytes([to_safetensors(weights)]) if weights else None)
+        return blobs.put_bytes([to_safetensors(weights)]) if weights else None
 
     def _start(self, strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
-        self._loop = self._loop or self._new_loop(strategy)
+        self._loop = self._loop or self._new_loop()
         return self._loop.start(strategy, *args, **kwargs)
 
-    def _new_loop(self, strategy: Strategy) -> RoundLoop:
+    def _new_loop(self) -> RoundLoop:
         settings = self._setup.settings
-        rules, is_secret = settings.rules, uses_system_entropy()
-        if not (settings.is_select_given or is_secret or fairness_key(strategy)):
-            rules = replace(rules, select="utility")
         loop = RoundLoop(
-            rules,
-            secrets.randbits(63) if is_secret else settings.seed or 0,
+            settings.rules,
+            secrets.randbits(63) if uses_system_entropy() else settings.seed or 0,
             self._network,
             self._tracker,
             Checkpoints(self._setup.home.blobs, self._shelf),
             NodeStates(),
             self._stage.context.state,
+            self._stage.screen,
+            self._stage.watch,
         )
         loop.selector.score = self._score
-        loop.selector.yields_to_flower = not settings.is_select_given
         self._network.while_waiting = loop.placement.review
         return loop
 

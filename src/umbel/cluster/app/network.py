@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from umbel.units import format_some
 class RealNetwork(Network):
     """It takes the cluster as it is when a phase begins, so a strategy counts what it samples."""
 
-    has_absences = True
+    clients_outlive_server = True
 
     def __init__(
         self, me: int, tell: Callable[[object], None], ask: Callable[[object], None]
@@ -106,8 +106,7 @@ class RealNetwork(Network):
         self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
         """Send messages, and gather the replies that come before `cutoff`."""
-        watched, states = self.courier.watched, self.courier.states
-        states.before = dict(states.present)
+        watched = self.courier.watched
         watched.cutoff, watched.errands = cutoff, []
         try:
             replies = grid.send_and_receive(messages, timeout=timeout)
@@ -121,20 +120,12 @@ class RealNetwork(Network):
             for reply in replies
         ]
 
-    def close(self, seconds: float, stopped: Collection[int]) -> None:
-        """A client whose reply is not used goes on from the state that it had."""
-        states = self.courier.states
-        for client in stopped:
-            states.set(client, states.before.get(client))
-        states.before = {}
-
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
-        return {"states": dict(self.courier.states.present), "clients": self.clients}
+        return {"clients": self.clients}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
-        self.courier.states.present = state["states"]
         with self.courier.changed:  # a newer roster is on its way
             self.courier.changed.wait_for(lambda: len(self.courier.scene.names) >= state["clients"])
         self.clients = len(self.courier.scene.names)

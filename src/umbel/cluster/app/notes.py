@@ -70,6 +70,8 @@ class Begin(NamedTuple):
     checkpoint: Checkpoint
     scene: Scene
     grace_seconds: float
+    is_retry: bool
+    """Whether the user has started the run again, after a failure or with other code."""
 
 
 class Dispatch(NamedTuple):
@@ -130,7 +132,7 @@ class Finished(NamedTuple):
 
     weights: str | None
     failure: str | None = None
-    """Why its rounds have all been in vain."""
+    """Why its rounds have been in vain. `weights` are then the last good ones, if any."""
 
 
 class Unfit(NamedTuple):

@@ -102,6 +102,7 @@ class Host:
                 "umbel.cluster.app.host",
                 [theirs.fileno(), their_lifeline],
                 stdout=2,
+                cwd=self._setup.settings.project.directory,
                 env=app_environment(os.environ, self._setup.settings.threads),
                 process_group=0,
             )

@@ -1,11 +1,13 @@
 """Keeps the heads of the checkpoints in the ledger."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
-from umbel.cluster.app.courier import StateNames
+from umbel.cluster.app.notes import Begin
+from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.records import Checkpoint, Model
 from umbel.runs.checkpoints import Head, Position
 from umbel.runs.events import Round
@@ -18,34 +20,54 @@ class LedgerShelf:
     """`commit` returns once a majority of the voters holds a checkpoint, and the ledger has it."""
 
     if_unsaved = "another aggregator would go on without that"
+    borrows = True
 
-    def __init__(
-        self, last: Checkpoint, states: StateNames, commit: Callable[[Checkpoint], None]
-    ) -> None:
+    def __init__(self, begin: Begin, commit: Callable[[Checkpoint], None]) -> None:
+        last = self._last = begin.checkpoint
         self.heads = {Position(*position): Head(**fields) for position, fields in last.heads}
-        self._last = last
-        self._states = states
+        self.states: dict[int, str | None] = (
+            {**last.states[max(last.states)]} if last.states else {}
+        )
+        """The name of each client's state, as of its last reply."""
         self._commit = commit
+        self._lock = threading.RLock()  # an app may send from any thread
+        self._sends = OwnSends(() if begin.is_retry else last.own_sends)
+        self._sends_in_round = OwnSends(() if begin.is_retry else last.own_sends_in_round)
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         """Make a checkpoint count."""
-        self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
-        self.heads[position] = replace(head, unsaved=())
-        states = {call: s for call, s in self._last.states.items() if call < position.call}
-        self._add(
-            finished,
-            heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
-            blobs={name: 0 for kept in self.heads.values() for name in kept.blobs},
-            model=Model(round=head.run_round + (not position.is_whole), blob=head.state),
-            states=states | {position.call: dict(self._states.present)},
-        )
+        with self._lock:
+            self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
+            self.heads[position] = replace(head, unsaved=())
+            model = self._last.model
+            if finished:
+                model = Model(round=head.run_round, blob=head.base or head.state)
+            blobs = [name for kept in self.heads.values() for name in kept.blobs]
+            self._sends.caught_up()
+            self._sends_in_round = OwnSends()
+            self._add(
+                finished,
+                heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
+                blobs=dict.fromkeys([*blobs, model.blob] if model else blobs, 0),
+                model=model,
+                states={position.call: {c: name for c, name in self.states.copy().items() if name}},
+            )
 
     def note(self, finished: Round) -> None:
         """Let all nodes know of a round of the app's own loop, which has no checkpoint."""
-        if finished.round > self._last.round:
-            self._add(finished)
+        with self._lock:
+            if finished.round > self._last.round:
+                self._add(finished)
+
+    def before_own_send(self, contents: Collection[str], *, is_in_round: bool) -> None:
+        """Commit the hashes of messages that the app sends by itself, or raise if it may not."""
+        with self._lock:
+            if (self._sends_in_round if is_in_round else self._sends).add(contents):
+                self._add(None)
 
     def _add(self, finished: Round | None, **fields: Any) -> None:
+        fields["own_sends"] = self._sends.digests
+        fields["own_sends_in_round"] = self._sends_in_round.digests
         if finished:
             metrics = {source: _brief(values) for source, values in finished.metrics.items()}
             fields |= {
@@ -54,7 +76,7 @@ class LedgerShelf:
             }
         checkpoint = self._last.model_copy(update=fields)
         self._commit(checkpoint)
-        self._last, self._states.committed = checkpoint, checkpoint.states
+        self._last = checkpoint
 
 
 def _brief(metrics: Mapping[str, object]) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """A client's `Context.state`, which never leaves its node.
 
-Each version has a name, and the aggregator's checkpoints hold only those. A call says which version
-it begins with. So a round that is repeated, or a reply that came too late, leaves no trace.
+Each version has a name, by which the aggregator can tell a client that has lost its disk from one
+that has never had a state.
 """
 
 import secrets
@@ -51,6 +51,11 @@ class OwnStates:
             self._last = self._blobs.put(wire.encode(unpack(state))._replace(tree=tree)), node
             sync_names(self._directory)
         return self._last[0]
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing is stored, as on a device that has taken another's place."""
+        return not any(self._directory.iterdir())
 
     def keep_only(self, names: Collection[str | None]) -> None:
         """Delete the other versions."""

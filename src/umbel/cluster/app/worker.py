@@ -1,11 +1,13 @@
 """The process in which a node's ClientApp runs, one call at a time."""
 
 import math
+import shutil
 import signal
 from contextlib import suppress
 
 from flwr.app import RecordDict
 
+from umbel.cluster.app.answered import AnsweredCalls, damaged_state
 from umbel.cluster.app.notes import Line, Ready, Setup, Work, Worked
 from umbel.cluster.app.states import LostStateError, OwnStates
 from umbel.cluster.transport.protocol import MOST_TEXT, Order, Outcome, Trouble
@@ -18,6 +20,7 @@ from umbel.flower.replies import examples_in
 from umbel.flower.seeding import use_system_entropy
 from umbel.profiling.monitor import Monitor
 from umbel.runs.blobs import Document
+from umbel.runs.disk import writing
 from umbel.runs.events import Notice
 from umbel.workers.leaving import put_away
 from umbel.workers.processes import flush_output
@@ -39,6 +42,7 @@ class _Worker:
         self._line = line
         self._client = Client(setup.settings.project, 0, setup.settings.seed or 0)
         self._states = OwnStates(setup.home.states)
+        self._answered = AnsweredCalls(setup.home, setup.settings.project)
         self.monitor = Monitor()
 
     def do(self, work: Work) -> Worked:
@@ -50,13 +54,28 @@ class _Worker:
             return _failed(order, Fault("error", f"client {self._setup.partition}: {cause}"))
 
     def _do(self, work: Work) -> Worked:
+        order = work.order
+        with work.content.open("rb") as file:
+            content = Document.read(file)
+        with suppress(OSError):
+            work.content.unlink()
+        digest = content.sha256()
+        if earlier := self._answered.earlier_reply(order, digest):
+            with writing(work.reply):
+                size_bytes = shutil.copyfile(earlier, work.reply).stat().st_size
+            state = self._answered.state_for(order)
+            return Worked(
+                Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
+            )
+        return self._compute(work, _call_of(order, content, self._setup.partition), digest)
+
+    def _compute(self, work: Work, call: Call, digest: str) -> Worked:
         order, setup = work.order, self._setup
         if order.seed_key is None:
             use_system_entropy()
         context = client_context(setup.settings.project, setup.partition, order.partitions)
         config = {**context.node_config, **setup.settings.node_config}
         state, changes = self._state_for(order)
-        call = _read_call(work, setup.partition)
         self.monitor.start()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -68,13 +87,15 @@ class _Worker:
         if not isinstance(answer, Answer):
             return _failed(order, answer)
         body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
-        size_bytes = wire.encode(body).write(work.reply)
+        reply = wire.encode(body)
+        size_bytes = reply.write(work.reply)
         node = answer.node or NodeState(pack(RecordDict()), config)
         changes = {
             key: value for key, value in node.node_config.items() if config.get(key) != value
         }
         name = self._states.put(node.state, changes)
-        self._states.keep_only({name, order.state, *order.kept_states})
+        self._answered.add(order, digest, reply, name)
+        self._states.keep_only({name})
         outcome = Outcome(
             epoch=order.epoch,
             id=order.id,
@@ -88,19 +109,17 @@ class _Worker:
 
     def _state_for(self, order: Order) -> NodeState:
         try:
-            return self._states.get(order.state)
+            return self._states.get(self._answered.state_for(order))
         except LostStateError:
-            text = "this node's Context.state is missing or damaged on its disk, and starts empty"
+            if not self._states.is_blank:
+                raise RunError(damaged_state(self._setup.home.states)) from None
+            text = "this node's Context.state is missing from its disk, and starts empty"
             self._line.send(Notice(round=0, text=text))
             return self._states.get(None)
 
 
-def _read_call(work: Work, client: int) -> Call:
-    order = work.order
-    with work.content.open("rb") as file:
-        content = wire.decode(Document.read(file))
-    with suppress(OSError):
-        work.content.unlink()
+def _call_of(order: Order, document: Document, client: int) -> Call:
+    content = wire.decode(document)
     if not isinstance(content, RecordDict):
         raise RunError("the message has no content")
     ttl = math.inf if order.ttl is None else order.ttl

@@ -105,9 +105,13 @@ class Order(Record):
     partitions: Count
     seed_key: tuple[int | str, ...] | None
     state: Sha256 | None
-    """The client's state with which the call begins."""
-    kept_states: tuple[Sha256, ...]
-    """Those that a round may yet be repeated from."""
+    """The client's state as the aggregator last heard of it. The client's own record decides."""
+    is_in_round: bool
+    """Whether it belongs to a round of `Strategy.start`."""
+    ordinal: Count
+    """It is the client's n-th call of this type: in that round, or else outside all rounds."""
+    is_retry: bool
+    """Whether the user has started this term after a failure, so that the call may have changed."""
 
 
 class Trouble(Record):

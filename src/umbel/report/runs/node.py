@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from umbel.cluster.home import Home
+from umbel.cluster.manifest import PROTOCOL
 from umbel.cluster.membership.folder import ROSTER, read_roster
 from umbel.cluster.results import ClusterStatus
 from umbel.cluster.status import status_of
@@ -47,6 +48,7 @@ def read_node(path: Path, run: str | None, label: str) -> Run:
     settings = {
         name.replace("the run config's", "run config:"): value.strip('"')
         for name, value in (view.manifest.shared | view.manifest.rules).items()
+        if name != PROTOCOL
     }
     return Run(
         label=label,

@@ -41,7 +41,6 @@ class Commission(NamedTuple):
     wishes: Wishes
     estimates: Estimates
     inventory: Inventory
-    working_directory: Path
     environment: Mapping[str, str]
 
 
@@ -114,7 +113,7 @@ class Outpost:
         self, commission: Commission, share: Share, archive: bytes | None
     ) -> tuple[Limits, Vacancy]:
         """Load the app, and say what room there is for its clients."""
-        setup, wishes, estimates, inventory, directory, environment = commission
+        setup, wishes, estimates, inventory, environment = commission
         if not share.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         try:
@@ -122,8 +121,6 @@ class Outpost:
                 self._copy = Path(tempfile.mkdtemp(prefix="umbel-app-")).resolve()
                 inventory.unpack(archive, self._copy)
                 setup = replace(setup, project=replace(setup.project, directory=self._copy))
-                if directory.is_relative_to(inventory.directory):
-                    directory = self._copy / directory.relative_to(inventory.directory)
             limits = wishes.on(share.cores, min(usable_memory_bytes(), share.memory_bytes))
             reading, self._writing = os.pipe()
             self._listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
@@ -131,7 +128,7 @@ class Outpost:
             nursery = Nursery.with_app(
                 setup,
                 env=app_environment({**os.environ, **environment}, wishes.threads),
-                cwd=directory if directory.is_dir() else setup.project.directory,
+                cwd=setup.project.directory,
                 stdout=self._writing,
                 stderr=self._writing,
             )

@@ -1,0 +1,1 @@
+"""Keeps one odd reply from ending a run or ruining its model."""

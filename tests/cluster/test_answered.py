@@ -1,0 +1,104 @@
+"""What a client remembers of its calls, and an aggregator of what the app has sent by itself."""
+
+import pytest
+
+from umbel.cluster.app import answered
+from umbel.cluster.app.answered import AnsweredCalls
+from umbel.cluster.app.own_sends import OwnSends
+from umbel.cluster.home import Home
+from umbel.cluster.transport.protocol import Order
+from umbel.errors import RunError
+from umbel.flower.project import read_project
+from umbel.runs.blobs import Document
+
+ONE, TWO, STATE = "1" * 64, "2" * 64, "5" * 64
+REPLY = Document({}, [b"noisy"])
+
+
+def order(round_, ordinal=1, **fields):
+    usual = {"message_type": "train", "is_in_round": round_ > 0, "is_retry": False, "state": None}
+    return Order.model_construct(round=round_, ordinal=ordinal, **usual | fields)
+
+
+@pytest.fixture
+def home(tmp_path):
+    (home := Home(tmp_path, "run")).prepare()
+    return home
+
+
+@pytest.fixture
+def restart(make_app, home):
+    app = make_app()
+    return lambda **config: AnsweredCalls(home, read_project(app.path, config))
+
+
+def test_same_call_gets_the_same_bytes_and_other_content_is_refused(restart):
+    restart().add(order(4), ONE, REPLY, STATE)
+    calls = restart()
+    assert calls.earlier_reply(order(4), ONE).read_bytes() == b"".join(REPLY.serialise())
+    with pytest.raises(RunError, match="answered this call before with other content"):
+        calls.earlier_reply(order(4), TWO)
+    for other in (order(4, 2), order(5), order(0), order(4, message_type="evaluate")):
+        assert calls.earlier_reply(other, TWO) is None
+
+
+def test_state_does_not_go_back_whatever_the_aggregator_knows(restart):
+    assert restart().state_for(order(4, state=ONE)) == ONE
+    restart().add(order(4), ONE, REPLY, STATE)
+    assert restart().state_for(order(4, state=ONE)) == STATE
+
+
+def test_reply_goes_once_its_round_is_committed_and_that_round_is_never_answered_again(
+    restart, home
+):
+    calls = restart()
+    for round_ in (0, 4, 5):
+        calls.add(order(round_), ONE, Document({}, [bytes(round_)]), None)
+    assert len(list(home.replies.iterdir())) == 2
+    assert calls.earlier_reply(order(0), ONE)
+    with pytest.raises(RunError, match="no longer has the reply"):
+        calls.earlier_reply(order(4), ONE)
+
+
+def test_reply_that_is_damaged_or_found_no_room_is_not_made_again(restart, home, monkeypatch):
+    monkeypatch.setattr(answered, "_MAX_LASTING_REPLIES", 1)
+    calls = restart()
+    calls.add(order(0, 1), ONE, REPLY, None)
+    calls.add(order(0, 2), ONE, REPLY, None)
+    calls.earlier_reply(order(0, 1), ONE).write_bytes(b"rot")
+    for ordinal, problem in (1, "lost the reply"), (2, "no longer has the reply"):
+        with pytest.raises(RunError, match=problem):
+            calls.earlier_reply(order(0, ordinal), ONE)
+    assert calls.earlier_reply(order(0, 3), ONE) is None
+
+
+def test_retry_or_a_changed_app_allows_a_new_reply(restart):
+    restart().add(order(1), ONE, REPLY, None)
+    assert restart().earlier_reply(order(1, is_retry=True), ONE)
+    assert restart().earlier_reply(order(1, is_retry=True), TWO) is None
+    assert restart(rounds=9).earlier_reply(order(1), ONE) is None
+
+
+def test_damaged_index_is_not_taken_for_a_new_client(restart, home):
+    (home.states / "answered.json").write_text("{")
+    with pytest.raises(RunError, match="damaged on its disk"):
+        restart().state_for(order(1))
+
+
+def test_successor_may_send_something_new_only_after_all_that_was_sent_before():
+    first = OwnSends()
+    assert [first.add([content]) for content in (ONE, ONE, TWO)] == [True, False, True]
+    successor = OwnSends(first.digests)
+    assert not successor.add([ONE])
+    with pytest.raises(RunError, match="sends other messages than before"):
+        successor.add([STATE])
+    assert (successor.add([TWO]), successor.add([STATE])) == (False, True)
+
+
+def test_successor_stops_where_the_record_of_sends_ends():
+    first, contents = OwnSends(), [f"{number:016}" for number in range(1002)]
+    assert sum(first.add([content]) for content in contents) == 1001
+    successor = OwnSends(first.digests)
+    assert not successor.add(contents[:1000])
+    with pytest.raises(RunError):
+        successor.add([contents[1000]])

@@ -1,0 +1,232 @@
+"""Noise that cannot be predicted, and rounds that are repeated without a second update."""
+
+import shutil
+from collections import defaultdict
+
+import pytest
+from safetensors.numpy import load_file
+
+import umbel
+from tests.apps import Recorder, run_umbel
+
+# Each update is noise, and tells how many updates its client's accountant has counted.
+NOISY = """
+    record = context.state.setdefault("accountant", MetricRecord({"spent": 0}))
+    metrics["spent"] = record["spent"] = record["spent"] + 1
+    weights = np.random.default_rng().normal(size=3)
+    note("trained", [client, round, record["spent"], message.content["arrays"]["w"].data.hex()])
+"""
+# The first weights, the clients and the config are drawn anew by each aggregator.
+CRASHING = """
+    class Watching(FedAvg):
+        def configure_train(self, round, arrays, config, grid):
+            config["salt"] = random.random()
+            return super().configure_train(round, arrays, config, grid)
+
+        def aggregate_train(self, round, replies):
+            for reply in replies:
+                update = reply.content["arrays"]["w"].data.hex()
+                note("seen", [reply.content["metrics"]["client"], round, update])
+            crash_once(f"crash {round}")
+            return super().aggregate_train(round, replies)
+
+    Watching(0.7, 0, min_available_nodes=3).start(grid, model(np.random.rand(3)), 2)
+"""
+OWN_LOOP = """
+    weights = %s
+    wait_until(lambda: len(grid.get_node_ids()) == 2)
+    for round in range(1, 5):
+        config = ConfigRecord({"server-round": round})
+        content = RecordDict({"arrays": model(weights), "config": config})
+        replies = grid.send_and_receive([Message(content, n, "train") for n in grid.get_node_ids()])
+        weights = np.mean([reply.content["arrays"]["w"].numpy() for reply in replies], 0)
+        round == 3 and crash_once("crash")
+"""
+
+
+@pytest.fixture
+def cluster(make_lab):
+    def make(app, clients="b", **options):
+        return make_lab(app, "a", clients, ledger="sqlite", seed=None, **options)
+
+    return make
+
+
+def counts(app):
+    """For each client that has trained, its rounds and what its accountant then said."""
+    found = defaultdict(list)
+    for client, round_, spent, _ in app.notes("trained"):
+        found[client].append((round_, spent))
+    return dict(found)
+
+
+def test_noise_is_fresh_in_each_run_unless_a_seed_is_given_and_then_that_is_said(make_app):
+    app, heard, weights = make_app(train=NOISY), Recorder(), defaultdict(set)
+    for number, seed in enumerate([None, None, 0]):
+        options = {} if seed is None else {"seed": seed}
+        assert "can be predicted" not in heard.notices
+        run = umbel.run_local_cluster(
+            f"lab{number}", app.path, nodes=1, ledger="sqlite", observer=heard, **options
+        )
+        weights[seed].add(run.status.weights_sha256)
+    assert len(weights[None]) == 2
+    assert weights[0] == {app.simulate(1).weights_sha256}
+    assert heard.notices.count("can be predicted") == 1
+    assert (run.folder / "node-0.log").read_text().count("can be predicted") == 1
+
+
+@pytest.mark.parametrize("command", [["node"], ["cluster", "local"]])
+def test_seed_and_no_seed_exclude_each_other(command):
+    done = run_umbel(*command, "lab", "--app", "app", "--seed", 0, "--no-seed")
+    assert (done.returncode, "leave out one of them" in done.stderr) == (2, True)
+
+
+def test_repeated_round_has_the_same_clients_and_updates_and_is_counted_once(make_app, cluster):
+    lab = cluster(app := make_app(train=NOISY, main=CRASHING), "bc")
+    lab.up()
+    lab.finish()
+    assert len(lab.terms()) == 3
+    first, again, second, once_more = (app.notes("seen")[i : i + 2] for i in range(0, 8, 2))
+    assert (first, second) == (again, once_more)
+    assert len(app.notes("trained")) == 4
+    for calls in counts(app).values():
+        assert [spent for _, spent in calls] == list(range(1, len(calls) + 1))
+    assert not (lab.directory / "b" / "runs" / "default" / "replies").exists()
+
+
+def test_client_that_is_killed_gives_the_reply_that_it_has_given(make_app, cluster):
+    main = CRASHING.replace("0.7", "1").replace("nodes=3", "nodes=2")
+    main = main.replace('crash_once(f"crash {round}")', 'first_time("held") and hang()')
+    lab = cluster(app := make_app(train=NOISY, main=main))
+    lab.up()
+    lab.wait_until((app.path / "notes" / "held").exists)
+    lab.kill("a")
+    lab.kill("b")
+    lab.up()
+    lab.finish()
+    assert app.notes("seen")[:2] == app.notes("seen")[2:4]
+    assert counts(app) == {client: [(1, 1), (2, 2)] for client in (0, 1)}
+
+
+def test_noisy_model_goes_out_in_one_version_and_is_evaluated_once(make_app, cluster):
+    top = """
+        class ClientApp(ClientApp):
+            def __init__(self):
+                super().__init__()
+
+                @self.evaluate()
+                def evaluate(message, context):
+                    note("evaluated", message.content["arrays"]["w"].data.hex())
+                    metrics = MetricRecord({"num-examples": 1, "noise": random.random()})
+                    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+    """
+    main = """
+        class Noisy(FedAvg):
+            def configure_evaluate(self, round, arrays, config, grid):
+                noisy = model(arrays["w"].numpy() + np.random.rand())
+                return super().configure_evaluate(round, noisy, config, grid)
+
+            def aggregate_evaluate(self, round, replies):
+                note("scores", describe(replies))
+                crash_once("crash")
+
+        Noisy().start(grid, model(), 1)
+    """
+    lab = cluster(app := make_app(top=top, main=main))
+    lab.up()
+    lab.finish()
+    assert (len(app.notes("evaluated")), len(set(app.notes("evaluated")))) == (2, 1)
+    before, after = app.notes("scores")
+    assert before == after
+
+
+def test_own_loop_that_repeats_goes_on_with_the_replies_that_it_has_had(make_app, cluster):
+    lab = cluster(app := make_app(train=NOISY, main=OWN_LOOP % "np.zeros(3)"))
+    lab.up()
+    assert lab.exits() == {"a": 0, "b": 0}
+    assert len(lab.terms()) == 2
+    assert counts(app) == {client: [(n, n) for n in range(1, 5)] for client in (0, 1)}
+
+
+def test_own_loop_that_sends_something_else_stops_until_it_is_retried(make_app, cluster):
+    lab = cluster(app := make_app(train=NOISY, main=OWN_LOOP % "np.random.rand(3)"))
+    lab.up()
+    assert lab.exits() == {"a": 1, "b": 1}
+    assert "it sends other messages than before" in lab.printed("b")
+    assert counts(app)[1] == [(1, 1), (2, 2), (3, 3)]
+    lab.up(flags=["--retry"])
+    assert lab.exits() == {"a": 0, "b": 0}
+    assert counts(app)[1][3:] == [(1, 4), (2, 5), (3, 6), (4, 7)]
+
+
+def test_app_that_is_mended_in_its_first_round_begins_with_its_new_model(make_app, cluster):
+    app = make_app(train='del metrics["num-examples"]')
+    lab = cluster(app, rounds=1)
+    lab.up()
+    assert lab.exits() == {"a": 1, "b": 1}
+    for name, old, new in ("client", "del metrics", "metrics"), ("server", "l()", "l(np.ones(2))"):
+        file = app.path / f"{name}.py"
+        file.write_text(file.read_text().replace(old, new))
+    lab.up(flags=["--retry"])
+    lab.finish()
+    assert (
+        load_file(lab.directory / "b/runs/default/weights.safetensors")["w"].tolist() == [1.5] * 2
+    )
+
+
+def test_client_with_a_damaged_state_does_not_go_on_with_an_empty_one(make_app, cluster):
+    main = """
+        hold = lambda round, arrays: wait_until(lambda: round <= max(notes("allowed"))) and None
+        FedAvg(1, 0).start(grid, model(), 3, evaluate_fn=hold)
+    """
+    lab = cluster(app := make_app(train=NOISY, main=main))
+    states = lab.directory / "b" / "runs" / "default" / "states"
+    lab.allow(0)
+    lab.up()
+    lab.wait_until(lambda: len(lab.events("a", "partial_commit")) == 2)  # round 1 is trained
+    lab.kill("b")
+    for blob in states.glob("*.blob"):
+        blob.write_bytes(b"rot")
+    lab.up("b")
+    lab.allow(1)
+    lab.wait_for_line("a", "its Context.state is damaged")
+    lab.kill("b")
+    shutil.rmtree(states)
+    lab.up("b")
+    lab.finish()
+    assert counts(app)[1] == [(1, 1), (3, 1)]
+    assert "Context.state is missing from its disk, and starts empty" in lab.printed("b")
+
+
+def test_clients_are_drawn_as_in_the_simulator(make_app, make_lab):
+    app = make_app(train='metrics["loss"] = 100.0 ** client')
+    flags = ["--run-config", "fraction=0.34"]
+    lab = make_lab(app, "a", "bc", ledger="sqlite", rounds=8, flags=flags)
+    lab.up()
+    lab.finish()
+    simulated = app.simulate(3, run_config="rounds=8 fraction=0.34").rounds
+    assert lab.clients_by_round() == {r.round: list(r.participants) for r in simulated}
+
+
+def test_ruined_run_fails_on_every_node_and_leaves_the_last_good_model(make_app, cluster):
+    main = """
+        class Careless(FedAvg):
+            def aggregate_train(self, round, replies):
+                return model(np.full(3, round) / np.float64(round != 3)), None
+
+        Careless(1, 0).start(grid, model(), 5)
+    """
+    lab = cluster(make_app(main=main))
+    lab.up()
+    assert lab.exits() == {"a": 1, "b": 1}
+    path = lab.directory / "b" / "runs" / "default" / "weights.safetensors"
+    assert "round 3 has ruined the model" in lab.printed("b")
+    assert f"The last good model is in {path}" in lab.printed("b")
+    assert load_file(path)["w"].tolist() == [2] * 3
+
+
+def test_app_runs_in_its_own_folder(make_app):
+    app = make_app(train='weights += float(Path("step.txt").read_text())')
+    (app.path / "step.txt").write_text("2")
+    run = umbel.run_local_cluster("lab", app.path.name, nodes=1, ledger="sqlite")
+    assert load_file(umbel.pull_weights(run.folder / "node-0", "w").path)["w"].tolist() == [4] * 3

@@ -1,0 +1,21 @@
+import sys
+
+import pytest
+from flwr.supercore import differential_privacy
+
+from tests.rounds.bench import Bench
+from umbel.flower.aggregation import guard_aggregation, guarded_names
+from umbel.flower.clipping import allow_zero_updates
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """A run's screening, with Flower changed for this test alone."""
+    modules = [module for name, module in sys.modules.items() if ".strategy" in name]
+    for owner, name, _ in guarded_names():
+        for holder in (holder for holder in (owner, *modules) if name in vars(holder)):
+            monkeypatch.setattr(holder, name, vars(holder)[name])
+    monkeypatch.setattr(differential_privacy, "get_norm", differential_privacy.get_norm)
+    guard_aggregation((bench := Bench()).screen)
+    allow_zero_updates()
+    return bench
