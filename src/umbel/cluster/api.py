@@ -251,7 +251,7 @@ def run_local_cluster(
     with LocalCluster(user_path(directory, "the cluster")) as cluster:
         found(cluster, delays, voters, ledger, observer)
         if seed is not None:
-            observer.noticed(Notice(round=0, text=PREDICTABLE_NOISE))
+            observer.noticed(Notice(round=0, text=PREDICTABLE_NOISE, is_warning=False))
         return rehearse(cluster, list(delays), project, flags, observer)
 
 

@@ -46,7 +46,7 @@ async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Ou
         if exposed := folder.hide_keys():
             outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
         if settings.seed is not None:
-            outlook.tell(PREDICTABLE_NOISE, is_warning=True)
+            outlook.tell(PREDICTABLE_NOISE)
         outlook.home.prepare()
         node = _Node(outlook)
         if not node.parting.is_over():
@@ -95,7 +95,7 @@ class _Node:
         if ledger:
             stack.push_async_callback(ledger.close)
         setup = Setup(outlook.settings, outlook.home, outlook.me.partition)
-        host, engine = Host(setup, outlook.manifest.sources), None
+        host, engine = Host(setup, outlook.manifest.sources, is_voter=outlook.me.is_voter), None
         stack.callback(host.close)
         if not outlook.view.ending:
             self._trainer = Trainer(outlook, prober, host, await host.spawn("worker"))

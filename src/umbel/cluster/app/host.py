@@ -2,9 +2,13 @@
 
 So they share its memory, and a new one is there in milliseconds: a node that takes the role has
 no PyTorch to import first. The steps are the simulator's, so that the random sources end up alike.
+
+Without a seed, each process must import the app for itself, or all would share the draws of a
+generator that the import has made. They then share only its largest libraries.
 """
 
 import faulthandler
+import importlib
 import io
 import os
 import signal
@@ -32,6 +36,8 @@ from umbel.workers.leaving import disown_inheritance
 from umbel.workers.processes import die_with, finish_importing, fork, keep_from_children
 
 _NICENESS = 5  # on a busy device, heartbeats must still go out
+# These draw only from the global random sources, which each fork seeds anew from the system.
+_LARGE_LIBRARIES = ("torch", "sklearn", "scipy", "pandas")
 
 
 def main(control_fd: int, lifeline: int) -> None:
@@ -43,7 +49,7 @@ def main(control_fd: int, lifeline: int) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     control = Line(control_fd)
     keep_from_children(control_fd)
-    setup, (preloads, is_secret) = control.receive()
+    setup, (preloads, is_secret, libraries) = control.receive()
     engine = Engine(setup)
     watch_for_noise(use_system_entropy)
     if is_secret:
@@ -54,10 +60,14 @@ def main(control_fd: int, lifeline: int) -> None:
     except UmbelError as error:
         control.send(error)
         return
+    for name in libraries:
+        with suppress(ImportError):  # the app's own import will tell
+            importlib.import_module(name)
     finish_importing()
     # Each fork would repeat the draws of a generator that the import has made.
     is_secret = uses_system_entropy()
-    control.send(Ready(may_fork=not (obstacle or is_secret), is_secret=is_secret))
+    shared = () if obstacle else _large_libraries()
+    control.send(Ready(not (obstacle or is_secret), is_secret, shared))
     prepare: Callable[[], None] | None = None if preloads else load
     with suppress(EOFError, OSError):
         while True:
@@ -73,6 +83,16 @@ def main(control_fd: int, lifeline: int) -> None:
                 os.close(fd)
             # A fork moves the random sources, and the simulator's engine has made just one.
             prepare = prepare or partial(restore_random_state, random_state())
+
+
+def _large_libraries() -> tuple[str, ...]:
+    """Those that are imported, with their public packages."""
+    names = (name.split(".") for name in sys.modules)
+    return tuple(
+        ".".join(parts)
+        for parts in names
+        if parts[0] in _LARGE_LIBRARIES and len(parts) <= 2 and not parts[-1].startswith("_")
+    )
 
 
 def _load(setup: Setup) -> None:

@@ -31,6 +31,8 @@ class Ready(NamedTuple):
     """If not, each process imports the app for itself."""
     is_secret: bool = False
     """Whether nothing may be seeded."""
+    libraries: tuple[str, ...] = ()
+    """The modules that those processes can share all the same."""
 
 
 class Work(NamedTuple):

@@ -27,12 +27,12 @@ class DiedError(RunError):
 class Host:
     """The process from which the others are forked. It is replaced if it dies."""
 
-    def __init__(self, setup: Setup, sources: Mapping[str, str]) -> None:
+    def __init__(self, setup: Setup, sources: Mapping[str, str], *, is_voter: bool) -> None:
         self._setup = setup
         self._sources = sources
-        self._way = (
-            Ready(may_fork=False, is_secret=True) if setup.settings.seed is None else Ready()
-        )
+        is_secret = setup.settings.seed is None
+        # A voter has two processes, so it is worth one more import to learn what they can share.
+        self._way = Ready(may_fork=is_voter or not is_secret, is_secret=is_secret)
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = asyncio.Lock()
 
