@@ -93,7 +93,8 @@ def test_utility_wrapper_leaves_no_node_out(make_app):
 def test_wrapper_does_not_select_by_loss_under_differential_privacy():
     private = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 2)
     with pytest.raises(umbel.InputError, match=r'would leak.*select="latency"'):
-        SelectByResponseTime(private)
+        SelectByResponseTime(private, select="utility")
+    assert SelectByResponseTime(private).strategy is private
     assert SelectByResponseTime(private, select="latency").strategy is private
 
 

@@ -30,14 +30,14 @@ class SelectByResponseTime(Strategy):
 
     Args:
         strategy: One that samples as `FedAvg` does. A privacy wrapper goes inside this one.
-        select: "utility" weighs time against what a client's data is worth, and starves no one.
-            "latency" always takes the quickest.
-        seed: For the draws of "utility".
+        select: "speed" favours the quick, and starves no one. "utility" also favours clients with
+            a high loss, so its choice tells of their data. "latency" always takes the quickest.
+        seed: For the draws of "speed" and "utility".
     """
 
-    def __init__(self, strategy: Strategy, *, select: str = "utility", seed: int = 0) -> None:
-        if select not in ("utility", "latency"):
-            raise InputError(f'select is {select!r}; give "utility" or "latency"')
+    def __init__(self, strategy: Strategy, *, select: str = "speed", seed: int = 0) -> None:
+        if select not in ("speed", "utility", "latency"):
+            raise InputError(f'select is {select!r}; give "speed", "utility" or "latency"')
         if type(strategy).start is not Strategy.start:
             raise InputError(
                 f"{type(strategy).__name__} has a start of its own, which a wrapper would not run"
@@ -112,7 +112,8 @@ class SelectByResponseTime(Strategy):
         is_due = (last_asked == 0) | ((self._rounds - last_asked) * count > len(places))
         is_new = is_due & np.isnan(self._history.rtt_seconds[places])
         newcomers = self._choose("random", places[is_new], count)
-        others = self._choose(self._select, places[~is_new], count - len(newcomers))
+        policy = "utility" if self._select == "speed" else self._select  # with no worth known
+        others = self._choose(policy, places[~is_new], count - len(newcomers))
         known = list(self._places)
         return [known[place] for place in newcomers + others], nodes
 
