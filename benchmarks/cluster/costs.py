@@ -5,6 +5,7 @@ import random
 import re
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def moves(data: Path, count: int = 7) -> Table:
 
 
 def replication(data: Path) -> Table:
-    """All that lies between two rounds: writing the checkpoint, replicating it, and the commit."""
+    """A round's commits: those within it, and all that lies between it and the next round."""
     yield ["Replication of `cnn`", "Round, ms", "Of that, replication, ms", "Share"]
     for nodes, rounds in ((20, 12), (3, 40)):
         clients = [f"client-{number}" for number in range(nodes - 3)]
@@ -70,8 +71,12 @@ def replication(data: Path) -> Table:
             _require_success(lab)
         pairs = list(itertools.pairwise(lab.events("a", "round")))[1:]
         whole = [1000 * (later["at"] - earlier["at"]) for earlier, later in pairs]
+        within: dict[int, float] = defaultdict(float)
+        for commit in lab.events("a", "partial_commit"):
+            within[commit["round"] + 1] += commit["seconds"]
         gaps = [
-            ms - 1000 * later["wall_seconds"] for ms, (_, later) in zip(whole, pairs, strict=True)
+            ms - 1000 * (later["wall_seconds"] - within[later["round"]])
+            for ms, (_, later) in zip(whole, pairs, strict=True)
         ]
         share = f"{sum(gaps) / sum(whole):.1%}"
         yield [f"{nodes} nodes", _spread(whole, ",.0f"), _spread(gaps, ".0f"), share]
@@ -100,7 +105,7 @@ def idle(scratch: Path) -> Table:
 def fifty(scratch: Path, rounds: int = 30) -> Table:
     """Five voters and 45 clients, all of which train and evaluate in every round."""
     config = {"rounds": rounds, "nodes": 50}
-    arguments = ["--app", WITNESS, *run_config(config), "--wait-for-all", "10min"]
+    arguments = ["--app", WITNESS, *run_config(config), "--seed", 0, "--wait-for-all", "10min"]
     with Lab(scratch / "fifty", arguments, "abcde", [f"n{n}" for n in range(45)]) as lab:
         began = time.time()
         lab.up()

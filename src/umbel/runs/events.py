@@ -49,7 +49,7 @@ class Round:
     simulated_seconds: float | None = None
     """Its length on the fleet, or None without one."""
     participants: tuple[int, ...] = ()
-    """Those of `clients` whose replies the strategy was given."""
+    """Those of `clients` whose replies were usable."""
     late: tuple[int, ...] = ()
     """Those of `clients` that a deadline or over-selection cut off."""
     download_bytes: int = 0

@@ -101,7 +101,7 @@ def simulate(
         resume: Go on with the run in `out` from its last checkpoint, or start it if there is none.
         force: Resume although the app's code has changed, or some state could not be saved.
         checkpoints: Whether to commit each round.
-        screening: Whether to drop replies that hold NaN or have the wrong shapes.
+        screening: Whether to drop the replies that would ruin the model, and to end a ruined run.
         fleet: A fleet file, a latency matrix or a preset, on which the run is timed.
         unit: "ms" or "s", for a latency matrix that does not say. By default it is inferred.
         example_time: What an example takes on a device of speed 1, such as "2ms". By default,
@@ -118,7 +118,7 @@ def simulate(
 
     Raises:
         InputError: A file or a setting is wrong.
-        RunError: The ServerApp failed, or every client did.
+        RunError: The ServerApp failed, the model was ruined, or nothing was trained.
     """
     began = time.monotonic()
     refuse_windows()
