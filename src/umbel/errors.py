@@ -1,7 +1,11 @@
 """The errors that Umbel raises on purpose."""
 
+import re
+
 RESUMABLE = "resumable_run"
 """The attribute, on whatever ended a run, that holds its folder if the run can be resumed."""
+
+_LONG_LINE = re.compile(r"^(.{1000}).{100,}(.{500})$", re.MULTILINE)
 
 
 class UmbelError(Exception):
@@ -10,6 +14,10 @@ class UmbelError(Exception):
 
 class InputError(UmbelError):
     """A file or a setting is wrong. The command exits with status 2."""
+
+    def __init__(self, message: str) -> None:
+        # A message may quote a key or a value, which may be as long as its file.
+        super().__init__(_LONG_LINE.sub(r"\1 ... \2", message))
 
 
 class RunError(UmbelError):
