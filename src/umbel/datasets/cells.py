@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ def is_gap(cell: str) -> bool:
     return cell.lower() in _GAPS
 
 
+@lru_cache(4096)
 def is_number(cell: str) -> bool:
     """Whether it is one with either decimal mark."""
     return not all(map(math.isnan, readings(cell)))
@@ -54,9 +56,8 @@ def _number(cell: str, mark: str) -> float:
     return value / (100 if match["percent"] else 1) if math.isfinite(value) else math.nan
 
 
-def as_labels(cells: Sequence[str], mark: str) -> NDArray[Any]:
-    """Numbers if all are numbers, and else the texts."""
-    texts, codes = np.unique(np.array(cells, object), return_inverse=True)
-    numbers = np.array([_number(text, mark) for text in texts])
-    labels: NDArray[Any] = (texts if np.isnan(numbers).any() else numbers)[codes]
+def as_labels(texts: Sequence[str], codes: NDArray[Any]) -> NDArray[Any]:
+    """The text that each code stands for, or its number if all that are used are numbers."""
+    numbers = np.array([_number(text, ".") for text in texts])[codes]
+    labels: NDArray[Any] = np.array(texts, object)[codes] if np.isnan(numbers).any() else numbers
     return labels

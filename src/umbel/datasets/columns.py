@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _ID = re.compile(
 
 
 def read_table(
-    lines: Sequence[str],
+    text: str,
     label: str | None,
     drop: Sequence[str],
     decimal: str | None,
@@ -29,12 +30,12 @@ def read_table(
     broken: BrokenRows,
 ) -> Dataset:
     """Read CSV or the like. Every column that is left out gets a remark."""
-    grid = find_grid(lines, label, has_header, broken)
-    both = np.array([readings(text) for text in grid.texts]).reshape(-1, 2)
+    grid = find_grid(text, label, has_header, broken)
+    both = np.fromiter(chain.from_iterable(map(readings, grid.texts)), float).reshape(-1, 2)
     grid = _without_total(grid, np.fmin(*both.T))
     is_number = ~np.isnan(both).all(axis=1)
-    is_missing = np.array([is_gap(text) for text in grid.texts], bool)
-    if {"+", "-"} <= set(grid.texts):  # two classes
+    is_missing = np.fromiter(map(is_gap, grid.texts), bool)
+    if "+" in grid.texts and "-" in grid.texts:  # two classes
         is_missing[grid.texts.index("-")] = False
     numbers, gaps = is_number[grid.codes].sum(axis=0), is_missing[grid.codes].sum(axis=0)
     is_empty, is_numeric = gaps == len(grid.codes), 2 * numbers > len(grid.codes) - gaps
@@ -50,7 +51,7 @@ def read_table(
     ids = [c for c in columns if _holds_ids(names[c], both[grid.codes[:, c], 0], c == usable[0])]
     if len(ids) < len(columns):  # a lone feature may well count up
         reasons |= dict.fromkeys(ids, "it holds row ids")
-        columns = [column for column in columns if column not in ids]
+        columns = sorted(set(columns) - set(ids))
     remarks = [
         f"the label is the last column, {'' if names[target] else 'number '}{shown[target]}"
     ] * (label is None)
@@ -64,8 +65,9 @@ def read_table(
     is_bad = np.isnan(values)[grid.codes[:, [*columns, target]]]
     if not is_numeric[target]:
         is_bad[:, -1] = is_missing[grid.codes[:, target]]
+    checked = [*columns, target]
     for row in np.flatnonzero(is_bad.any(axis=1)):
-        column = [*columns, target][is_bad[row].argmax()]
+        column = checked[is_bad[row].argmax()]
         cell = grid.texts[grid.codes[row, column]]
         fault = "no value" if is_gap(cell) else f'"{cell[:40]}", which is no number,'
         broken.add(int(grid.lines[row]), f"has {fault} in column {shown[column]}")

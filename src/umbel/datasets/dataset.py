@@ -1,9 +1,14 @@
 """Examples with their labels, as a reader returns them."""
 
+from bisect import insort
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
+
+from umbel.units import format_count
+
+_MAX_LISTED = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,14 +28,23 @@ class Dataset:
 
 
 class BrokenRows:
-    """Refuses the first row that cannot be used, or collects all if they are to be skipped."""
+    """Refuses the first row that cannot be used, or counts all if they are to be skipped."""
 
     def __init__(self, *, skip: bool) -> None:
         self._skip = skip
-        self.causes: dict[int, str] = {}
+        self._first: list[tuple[int, str]] = []
+        self.count = 0
 
     def add(self, line: int, cause: str) -> None:
-        """Note what is wrong with a line."""
+        """Note what is wrong with a line. Each line is added once at most."""
         if not self._skip:
             raise ValueError(f"line {line} {cause}; mend it, or add --skip-broken-rows")
-        self.causes.setdefault(line, cause)
+        self.count += 1
+        insort(self._first, (line, cause))
+        del self._first[_MAX_LISTED:]
+
+    def remark(self) -> str:
+        """How many were skipped, and why the first few were."""
+        causes = ", ".join(f"line {line} {cause}" for line, cause in self._first)
+        more = f" and {self.count - _MAX_LISTED:,} more" if self.count > _MAX_LISTED else ""
+        return f"skipped {format_count(self.count, 'broken row')}: {causes}{more}"

@@ -1,92 +1,143 @@
 """LIBSVM's format: a label, and then `index:value` for each feature that is not zero."""
 
 import io
+import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import islice
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
 from umbel.datasets.cells import as_labels, is_gap, is_number
 from umbel.datasets.dataset import BrokenRows, Dataset
+from umbel.memory import check_memory
+from umbel.scanning import SAMPLE_LINES, NumberedLine, filled_blocks, filled_lines
 
 MOST_FEATURES = 100_000_000
 
-_PAIR = r"\s+(qid|\d+):([^\s:,;]+|-?\d+,\d+)"
-_EXAMPLE = re.compile(rf"\s*[^\s:]+({_PAIR})+\s*")
+_PAIR = r" (qid|\d+):([^\s:,;]+|-?\d+,\d+)"
+_EXAMPLE = re.compile(rf"[^\s:]+({_PAIR})+")
+_SAMPLE_ROWS, _SAMPLE_PAIRS = 20, 1000
+_BYTES_A_PAIR, _BYTES_A_ROW = 40, 50  # of memory, at the peak
+_BYTES_A_WORD = 200  # as Python's objects: a distinct label, or a pair of the line being parsed
 _Row = tuple[int, str, str]
 """A line's number, its label and its pairs."""
 
 
-def is_libsvm(lines: Sequence[str]) -> bool:
+def is_libsvm(text: str) -> bool:
     """Whether most of the first lines with more than a label look like it."""
+    rows = (row for row in _rows(islice(filled_lines(text), SAMPLE_LINES)) if row[2])
     sample = [
-        f"{label} {pairs}" for _, label, pairs in islice((r for r in _rows(lines) if r[2]), 20)
+        " ".join([label, *pairs.split(maxsplit=_SAMPLE_PAIRS)[:_SAMPLE_PAIRS]])
+        for _, label, pairs in islice(rows, _SAMPLE_ROWS)
     ]
     return 2 * sum(bool(_EXAMPLE.fullmatch(line)) for line in sample) >= max(len(sample), 1)
 
 
-def read_libsvm(lines: Sequence[str], broken: BrokenRows) -> Dataset:
-    """Read the lines. Indices count from 1, unless one of them is 0."""
-    rows = list(_rows(lines))
-    counts = Counter(label for _, label, pairs in rows if pairs)
-    are_numbers = 2 * sum(n for label, n in counts.items() if is_number(label)) > counts.total()
-    is_label = cache(is_number) if are_numbers else lambda word: word in counts and not is_gap(word)
-    for line, label, _ in rows:
-        if not is_label(label):
-            broken.add(line, f'begins with "{label[:40]}", which is no label')
-    rows = [row for row in rows if row[0] not in broken.causes]
-    try:
-        features = _parse(rows)
-    except ValueError:
-        for line, cause in _faults(rows):
-            broken.add(line, cause)
-        rows = [row for row in rows if row[0] not in broken.causes]
-        features = _parse(rows)
+def read_libsvm(text: str, broken: BrokenRows) -> Dataset:
+    """Read the text, a block of lines at a time. Indices count from 1, unless one of them is 0."""
+    from scipy import sparse
+
+    pair_count = text.count(":")
+    check_memory(
+        pair_count * _BYTES_A_PAIR + min(text.count("\n"), pair_count) * _BYTES_A_ROW, "it"
+    )
+    is_label, parts = _label_test(text), []
+    names: defaultdict[str, int] = defaultdict(count().__next__)
+    lines, codes = array("q"), array("i")
+    for block in filled_blocks(text):
+        rows = list(_labelled(_rows(block), is_label, broken))
+        try:
+            parts.append(_parse(rows))
+        except (ValueError, OverflowError):
+            rows = list(_sound(rows, broken))
+            parts.append(_parse(rows))
+        lines.extend([line for line, _, _ in rows])
+        codes.extend([names[label] for _, label, _ in rows])
+    width = max(part.shape[1] for part in parts)
+    for part in parts:
+        part.resize(part.shape[0], width)
+    features = sparse.vstack(parts, "csr")
+    if features.nnz and features.indices.min() > 0:
+        arrays = features.data, features.indices - 1, features.indptr
+        features = sparse.csr_matrix(arrays, shape=(len(lines), width - 1))
     return Dataset(
         features=features,
-        labels=as_labels([label for _, label, _ in rows], "."),
-        lines=np.array([line for line, _, _ in rows]),
+        labels=as_labels(list(names), np.asarray(codes)),
+        lines=np.asarray(lines),
         feature_names=None,
     )
 
 
-def _rows(lines: Sequence[str]) -> Iterator[_Row]:
-    for number, line in enumerate(lines, start=1):
-        if words := line.partition("#")[0].split(maxsplit=1):
-            yield number, words[0], "".join(words[1:])
+def _rows(lines: Iterable[NumberedLine]) -> Iterator[_Row]:
+    for number, line in lines:
+        if words := line.partition("#")[0].split(None, 1):
+            yield number, words[0], words[1] if len(words) > 1 else ""
+
+
+def _label_test(text: str) -> Callable[[str], bool]:
+    """Labels are numbers if most are. Otherwise they are the words that come before pairs."""
+    counts = Counter[str]()
+    for block in filled_blocks(text):
+        counts.update([label for _, label, pairs in _rows(block) if pairs])
+        check_memory(len(counts) * _BYTES_A_WORD, "it")
+    if 2 * sum(n for label, n in counts.items() if is_number(label)) > counts.total():
+        return is_number
+    return lambda word: word in counts and not is_gap(word)
+
+
+def _labelled(
+    rows: Iterable[_Row], is_label: Callable[[str], bool], broken: BrokenRows
+) -> Iterator[_Row]:
+    for row in rows:
+        line, label, _ = row
+        if not is_label(label):
+            broken.add(line, f'begins with "{label[:40]}", which is no label')
+        elif ":" in label:
+            broken.add(line, "is not a LIBSVM example: it has no label")
+        else:
+            yield row
 
 
 def _parse(rows: Sequence[_Row]) -> Any:
+    """A sparse matrix in which a pair's index is its column."""
     from sklearn.datasets import load_svmlight_file
 
-    if any(":" in label for _, label, _ in rows):
-        raise ValueError("it has no label")
-    text = "".join(f"0 {pairs}\n" for _, _, pairs in rows)  # the library reads no text as a label
-    try:
-        features, _ = load_svmlight_file(io.BytesIO(text.encode()), zero_based="auto")
-    except OverflowError:
-        features = None
-    if features is None or features.shape[1] > MOST_FEATURES:
-        raise ValueError(f"an index is above {MOST_FEATURES:,}")
-    if not np.isfinite(features.data).all():
-        raise ValueError("a value is not finite")
+    # The library reads no text as a label.
+    content = "".join([f"0 {pairs}\n" for _, _, pairs in rows]).encode()
+    check_memory(content.count(b" ") * _BYTES_A_WORD // 2, "it")
+    features, _ = load_svmlight_file(io.BytesIO(content), zero_based=True)
+    if features.shape[1] > MOST_FEATURES + 1 or not np.isfinite(features.data).all():
+        raise ValueError("an index or a value is too large")
     return features
 
 
-def _faults(rows: Sequence[_Row]) -> Iterator[tuple[int, str]]:
-    """The library names no line, so halve the rows until it refuses just one."""
-    try:
-        _parse(rows)
-    except ValueError as error:
-        if len(rows) > 1:
-            yield from _faults(rows[: len(rows) // 2])
-            yield from _faults(rows[len(rows) // 2 :])
-            return
-        ((line, _, pairs),) = rows
-        odd = [pair for pair in pairs.split() if not re.fullmatch(r"\w+:[-+.\w]+", pair)]
-        cause = f'"{odd[0][:40]}" is not index:value' if odd else str(error).rstrip(".")
-        yield line, f"is not a LIBSVM example: {cause}"
+def _sound(rows: Iterable[_Row], broken: BrokenRows) -> Iterator[_Row]:
+    """The library names no line, and asking it about each one takes a hundred times as long."""
+    for row in rows:
+        if cause := _fault_in(row[2]):
+            broken.add(row[0], f"is not a LIBSVM example: {cause}")
+        else:
+            yield row
+
+
+def _fault_in(pairs: str) -> str | None:
+    last = -1
+    for place, pair in enumerate(pairs.encode().split()):
+        key, colon, number = pair.partition(b":")
+        if colon and not place and key.startswith(b"qid"):
+            continue
+        try:
+            index, value = int(key), float(number)
+        except ValueError:
+            return f'"{pair.decode()[:40]}" is not index:value'
+        if index <= last:
+            return "its indices must be sorted and distinct, from 0 or 1 up"
+        if (last := index) > MOST_FEATURES:
+            return f"an index is above {MOST_FEATURES:,}"
+        if not math.isfinite(value):
+            return "a value is not finite"
+    return None

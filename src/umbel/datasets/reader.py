@@ -8,7 +8,7 @@ from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.datasets.libsvm import is_libsvm, read_libsvm
 from umbel.errors import InputError
 from umbel.files import EXAMPLES, File, read_text, user_path
-from umbel.units import format_count, format_some
+from umbel.memory import refusing_memory_errors
 
 
 def read_dataset(
@@ -27,23 +27,21 @@ def read_dataset(
     file = user_path(source, "the data")
     if decimal not in (None, ".", ","):
         raise InputError(f'--decimal is "{decimal}"; give "." or ","')
-    lines = read_text(file, EXAMPLES).split("\n")
-    broken = BrokenRows(skip=skip_broken_rows)
+    text, broken = read_text(file, EXAMPLES), BrokenRows(skip=skip_broken_rows)
     try:
-        if not is_libsvm(lines):
-            dataset = read_table(lines, label, drop, decimal, header, broken)
-        elif label is not None or drop or decimal or header:
-            raise ValueError(
-                "it is in LIBSVM's format, where --label and the flags for tables have no use"
-            )
-        else:
-            dataset = read_libsvm(lines, broken)
-    except ValueError as error:
+        with refusing_memory_errors("it"):
+            if not is_libsvm(text):
+                dataset = read_table(text, label, drop, decimal, header, broken)
+            elif label is not None or drop or decimal or header:
+                raise ValueError(
+                    "it is in LIBSVM's format, where --label and the flags for tables have no use"
+                )
+            else:
+                dataset = read_libsvm(text, broken)
+    except (ValueError, InputError) as error:
         raise InputError(f"{file}: {error}") from None
-    if broken.causes:
-        causes = [f"line {line} {cause}" for line, cause in sorted(broken.causes.items())]
-        skipped = f"skipped {format_count(len(causes), 'broken row')}: {format_some(causes, 3)}"
+    if broken.count:
         if not len(dataset.labels):
-            raise InputError(f"{file} has no example left; {skipped}")
-        dataset = replace(dataset, remarks=(*dataset.remarks, skipped))
-    return replace(dataset, remarks=tuple(f"{file.name}: {text}" for text in dataset.remarks))
+            raise InputError(f"{file} has no example left; {broken.remark()}")
+        dataset = replace(dataset, remarks=(*dataset.remarks, broken.remark()))
+    return replace(dataset, remarks=tuple(f"{file.name}: {each}" for each in dataset.remarks))

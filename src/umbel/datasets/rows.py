@@ -6,7 +6,7 @@ import itertools
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,25 @@ from numpy.typing import NDArray
 from umbel.datasets.cells import is_number
 from umbel.datasets.dataset import BrokenRows
 from umbel.datasets.header import Row, find_top, is_note, trimmed
+from umbel.errors import InputError
+from umbel.memory import check_memory
+from umbel.scanning import (
+    SAMPLE_LINES,
+    SEPARATORS,
+    NumberedLine,
+    blocks,
+    filled_lines,
+    has_more_cells,
+)
 from umbel.units import format_count, format_some
 
-_SEPARATORS = "\t;|, "
-_SAMPLE_ROWS = 200
+MAX_COLUMNS = 1_000_000
+
+_MAX_CELL_CHARACTERS = 2**17  # the csv module refuses more
+_SAMPLE_ROWS, _MIN_SAMPLE_ROWS = 200, 5
+_SAMPLE_CELLS, _SAMPLE_COLUMNS = 10**6, 1000
+_CELLS_A_MEMORY_CHECK = 10**6
+_BYTES_A_CELL, _BYTES_A_ROW, _BYTES_A_TEXT = 20, 30, 100  # of memory, once the cells are split
 _MEANS = {"mean", "average"}
 
 
@@ -34,13 +49,18 @@ class Grid(NamedTuple):
     remarks: list[str]
 
 
-def find_grid(
-    lines: Sequence[str], label: str | None, has_header: bool | None, broken: BrokenRows
-) -> Grid:
+class _Table(NamedTuple):
+    separator: str
+    header: list[str] | None
+    width: int
+    first_line: int
+    """Where the examples begin."""
+
+
+def find_grid(text: str, label: str | None, has_header: bool | None, broken: BrokenRows) -> Grid:
     """Split the lines into cells, and keep the rows that are examples."""
-    separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator))
-    rows = _split(lines, separator)
-    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    separator = max(SEPARATORS, key=lambda separator: _fit(text, separator))
+    sample = list(_sample(_split(filled_lines(text), separator), _SAMPLE_ROWS))
     width = _usual_width(sample)
     if width < 2:
         raise ValueError(
@@ -49,14 +69,18 @@ def find_grid(
         )
     top, first = find_top(sample, width, label, has_header)
     header = trimmed(top.cells, width) if top else None
-    titles = [row.line for row in sample[:first] if row is not top]
+    height = min(text.count("\n") + 1, text.count(separator) // (width - 1))
+    check_memory(height * (width * _BYTES_A_CELL + _BYTES_A_ROW), "it")
+    titles = array("q", [row.line for row in sample[:first] if row is not top])
+    table = _Table(separator, header, width, sample[first].line)
     codes: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-    cells, kept = array("i"), []
-    for line, row in _examples(
-        itertools.chain(sample[first:], rows), header, width, titles, broken
-    ):
-        cells.extend(map(codes.__getitem__, row))
-        kept.append(line)
+    cells, kept, next_check = array("i"), array("q"), _CELLS_A_MEMORY_CHECK
+    for lines, own_cells in _example_cells(text, table, titles, broken):
+        cells.extend(map(codes.__getitem__, own_cells))
+        kept.extend(lines)
+        if len(cells) > next_check:  # how many cells are distinct shows only now
+            check_memory(len(cells) * _BYTES_A_CELL + len(codes) * _BYTES_A_TEXT, "it")
+            next_check += _CELLS_A_MEMORY_CHECK
     texts, matrix = list(codes), np.frombuffer(cells, np.intc).reshape(len(kept), width)
     # "average" can be a class too, but then it is not only in the last row.
     if kept and texts[last := matrix[-1, 0]].lower() in _MEANS and last not in matrix[:-1, 0]:
@@ -67,38 +91,92 @@ def find_grid(
     return Grid(names, texts, matrix, np.array(kept, np.intp), separator, remarks)
 
 
-def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
+def _example_cells(
+    text: str, table: _Table, notes: MutableSequence[int], broken: BrokenRows
+) -> Iterator[tuple[Iterable[int], Iterable[str]]]:
+    """The lines of some examples at a time, and all their cells."""
+    separator, header, width, first_line = table
+    # Most of a large file is blocks of plain rows, which are split at once.
+    cell = r"\S{1,1000}+" if separator == " " else rf"[^{separator}\n]{{0,1000}}+"
+    row = rf"(?=-?[0-9]){cell}(?:[{separator}]{cell}){{{width - 1}}}"
+    plain_rows = re.compile(rf"{row}(?:\n{row})*+")
+    has_quotes = '"' in text and text.count("\n", 0, text.rfind('"')) + 1 >= first_line
+    # A quoted cell may span two blocks, and a repeated header of years looks like a plain row.
+    is_by_blocks = not (has_quotes or (header and _begins_like_a_number(header[0])))
+    for first, block in blocks(text) if is_by_blocks else [(1, text)]:
+        if is_by_blocks and first >= first_line and plain_rows.fullmatch(block):
+            cells = block.replace("\n", separator).split(separator)
+            yield range(first, first + len(cells) // width), map(str.strip, cells)
+            continue
+        lines = itertools.dropwhile(lambda line: line[0] < first_line, filled_lines(block, first))
+        for line, cells in _examples(_split(lines, separator), header, width, notes, broken):
+            yield (line,), cells
+
+
+def _begins_like_a_number(cell: str) -> bool:
+    return cell.lstrip("-")[:1].isdigit()
+
+
+def _split(lines: Iterable[NumberedLine], separator: str) -> Iterator[Row]:
     """The rows that are not blank. A quoted cell may span lines."""
-    texts = (" ".join(line.split()) for line in lines) if separator == " " else lines
-    reader = csv.reader(itertools.chain(texts, [""]), delimiter=separator, skipinitialspace=True)
-    line = 1
-    with contextlib.suppress(csv.Error):  # a cell of 128 kB
-        for cells in reader:
-            if reader.line_num > len(lines):
-                if cells:
-                    break
-                return
-            # Two stray quotes make one cell of all between them, though each line is a whole row.
-            ends = (lines[line - 1], lines[reader.line_num - 1]) if reader.line_num > line else ()
-            if ends and all(end.count(separator) + 1 >= len(cells) for end in ends):
-                break
-            if any(cells := list(map(str.strip, cells))):
-                yield Row(line, cells)
-            line = reader.line_num + 1
-    raise ValueError(f"line {line} opens a quote that it does not close, or has a cell over 128 kB")
+    lines = iter(lines)
+    for number, line in lines:
+        if '"' in line or len(line) > _MAX_CELL_CHARACTERS:
+            cells = _csv_cells(number, line, lines, separator)
+        else:
+            cells = line.split(None if separator == " " else separator)
+        if any(cells := list(map(str.strip, cells))):
+            yield Row(number, cells)
 
 
-def _fit(lines: Sequence[str], separator: str) -> tuple[float, int, int]:
+def _csv_cells(number: int, first: str, rest: Iterator[NumberedLine], separator: str) -> list[str]:
+    """A row that is long or has quotes. It takes as many more lines as its quotes span."""
+    taken: list[str] = []
+
+    def row_lines() -> Iterator[str]:
+        for place, line in itertools.chain([(number, first)], itertools.islice(rest, SAMPLE_LINES)):
+            if has_more_cells(line, MAX_COLUMNS):
+                raise InputError(
+                    f"line {place} has over {MAX_COLUMNS:,} values; give each example a line of "
+                    "its own, and use LIBSVM's format for more features than that"
+                )
+            taken.append(line)
+            yield line
+        raise csv.Error("the quote is not closed")
+
+    texts = (" ".join(line.split()) for line in row_lines()) if separator == " " else row_lines()
+    with contextlib.suppress(csv.Error):
+        cells = next(csv.reader(texts, delimiter=separator, skipinitialspace=True))
+        # Two stray quotes make one cell of all between them, though each line is a whole row.
+        ends = (first, taken[-1]) if len(taken) > 1 else ()
+        if not (ends and all(end.count(separator) + 1 >= len(cells) for end in ends)):
+            return cells
+    raise ValueError(
+        f"line {number} opens a quote that it does not close, or has a cell over 128 kB"
+    )
+
+
+def _sample(rows: Iterable[Row], count: int) -> Iterator[Row]:
+    """The first rows: `count` of them, or fewer if they are very wide."""
+    cells = 0
+    for taken, row in enumerate(itertools.islice(rows, count), start=1):
+        yield row
+        if (cells := cells + len(row.cells)) > _SAMPLE_CELLS and taken >= _MIN_SAMPLE_ROWS:
+            return
+
+
+def _fit(text: str, separator: str) -> tuple[float, int, int]:
     """How well a separator splits the first rows into equally many numbers."""
     rows: list[Row] = []
+    lines = itertools.islice(filled_lines(text), SAMPLE_LINES)
     with contextlib.suppress(ValueError):
-        rows.extend(itertools.islice(_split(lines, separator), _SAMPLE_ROWS // 4))
+        rows.extend(_sample(_split(lines, separator), _SAMPLE_ROWS // 4))
     width = _usual_width(rows)
     regular = [cells for _, cells in rows if len(cells) == width > 1]
     # Split at its decimal commas, "1,5;2,5" leaves a cell with the true separator in it.
-    stronger = _SEPARATORS[: _SEPARATORS.index(separator)].replace(",", "")
-    torn = re.compile(rf"\d\s*[{stronger}\0]|[{stronger}\0]\s*-?\d")
-    clean = [cells for cells in regular if not any(map(torn.search, cells))]
+    stronger = SEPARATORS[: SEPARATORS.index(separator)].replace(",", "")
+    torn = re.compile(rf"\d\s{{,20}}[{stronger}\0]|[{stronger}\0]\s{{,20}}-?\d")
+    clean = [cells for cells in regular if not any(map(torn.search, cells[:_SAMPLE_COLUMNS]))]
     numbers = sum(is_number(cell) for cells in clean for cell in cells[:50])
     return round(len(clean) / max(len(rows), 1), 1) * bool(numbers), numbers, -width
 
@@ -109,16 +187,18 @@ def _usual_width(rows: Sequence[Row]) -> int:
 
 
 def _examples(
-    rows: Iterable[Row], header: list[str] | None, width: int, notes: list[int], broken: BrokenRows
+    rows: Iterable[Row],
+    header: list[str] | None,
+    width: int,
+    notes: MutableSequence[int],
+    broken: BrokenRows,
 ) -> Iterator[Row]:
     """Leave out repeated headers, and add the lines of titles and sums to `notes`."""
     for line, cells in rows:
         cells = trimmed(cells, width)
         if cells == header:
             continue
-        if not (len(cells) == width and cells[0].lstrip("-")[:1].isdigit()) and is_note(
-            cells, width
-        ):
+        if not (len(cells) == width and _begins_like_a_number(cells[0])) and is_note(cells, width):
             notes.append(line)
         elif len(cells) == width - 1 and header and len(header) == width and not header[-1]:
             yield Row(line, [*cells, ""])
