@@ -45,7 +45,7 @@ Ping statistics for 192.0.2.1:\r
 
 def read(text, encoding="utf-8"):
     Path("ping.txt").write_bytes(text.encode(encoding))
-    return read_pings(Path("ping.txt"))
+    return list(read_pings(Path("ping.txt")))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ _Row = Sequence[float | None]
 
 _MOST_COLUMNS = 8
 _MOST_ROWS = 10
+_MAX_DEVICE_ROWS = 1000
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "example_seconds": ("An example", format_seconds, None),
     "evaluation_seconds": ("To evaluate", format_seconds, None),
@@ -55,10 +56,12 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
     if not shown:
         return None
     table = new_table("Device", "Count", *(_FIGURES[key][0] for key in shown))
-    for device in devices:
+    for device in devices[:_MAX_DEVICE_ROWS]:
         given = {**device} | ({} if device["example_seconds"] is None else {"speed": None})
         figures = ("" if given[k] is None else _FIGURES[k][1](given[k]) for k in shown)
         add_row(table, device["name"], f"{device['count']:,}", *figures)
+    if len(devices) > _MAX_DEVICE_ROWS:
+        table.add_row(f"({len(devices) - _MAX_DEVICE_ROWS:,} more, with --json)", style="dim")
     return table
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.fleet.ping import read_pings
+from umbel.memory import check_memory
 
+_BYTES_A_MEAN = 40  # a float in a tuple
 _LEAST_MS = 0.001  # zero would mean "not measured"
 
 
@@ -58,10 +60,12 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
         links = found.measured_links(moment)
         table = tuple(map(in_ms, np.where(links.loss == 1, np.nan, links.rtt_seconds).tolist()))
     first = found.first_aggregator
+    check_memory(found.size * _BYTES_A_MEAN, found.source)
+    mean_latency_ms = in_ms(map(float, means))
     return FleetSummary(
         nodes=found.names,
         latency_ms=table,
-        mean_latency_ms=in_ms(means.tolist()),
+        mean_latency_ms=mean_latency_ms,
         best_aggregator=found.names[int(means.argmin())],
         first_aggregator=None if first is None else found.names[first],
         devices=tuple(kind.summary(moment) for kind in found.kinds),
@@ -93,9 +97,11 @@ def import_pings(
     import tomli_w
 
     from umbel.fleet.file import FORMAT_VERSION
+    from umbel.fleet.links import MOST_TABLE_NODES
 
     names, used = names or {}, set()
     links: dict[tuple[str, str], dict[str, str]] = {}
+    seen: set[str] = set()
     for source, file in captures:
         for ping in read_pings(user_path(file, "a capture")):
             used |= {ping.target, ping.address}
@@ -104,6 +110,12 @@ def import_pings(
                 raise InputError(
                     f'{file} has a second ping from "{source}" to "{target}"; keep one of them, '
                     "or say which node ran it, as in NODE=FILE"
+                )
+            seen |= {source, target}
+            if len(seen) > MOST_TABLE_NODES:
+                raise InputError(
+                    f"with {file}, there are over {MOST_TABLE_NODES:,} nodes, the most for a fleet "
+                    "with links; give a part of it"
                 )
             if source != target:
                 link = links[source, target] = {"from": source, "to": target}

@@ -103,7 +103,8 @@ class Devices:
 
 def apportion(counts: Sequence[int], total: int) -> list[int]:
     """Scale counts to a new total. Those with the largest remainders are rounded up."""
-    shares = [divmod(count * total, sum(counts)) for count in counts]
+    before = sum(counts)
+    shares = [divmod(count * total, before) for count in counts]
     by_remainder = sorted(range(len(counts)), key=lambda i: -shares[i][1])
     raised = set(by_remainder[: total - sum(whole for whole, _ in shares)])
     return [whole + (i in raised) for i, (whole, _) in enumerate(shares)]

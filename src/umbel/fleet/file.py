@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
 from umbel.fleet.matrix import UNITS, Matrix, read_matrix
 from umbel.fleet.values import Key, amount, read_keys, sections, snr_both_ways, text
+from umbel.memory import check_memory, refusing_memory_errors
 from umbel.units import (
     format_count,
     parse_bytes,
@@ -123,12 +124,12 @@ def read_fleet(given: File, unit: str | None = None) -> Fleet:
     if not file.exists():
         hint = suggest(str(source), preset_names(), "the presets are")
         raise InputError(f"there is no fleet file or preset {source}; {hint}")
-    if file.suffix.lower() != ".toml":
-        return _with_tables(
-            Fleet(source=str(source), kinds=(), size=0), {0: read_matrix(file, unit)}
-        )
     try:
-        return _from_toml(read_toml(file, FLEET), file, str(source), unit)
+        with refusing_memory_errors(file):
+            if file.suffix.lower() == ".toml":
+                return _from_toml(read_toml(file, FLEET), file, str(source), unit)
+            bare = Fleet(source=str(source), kinds=(), size=0)
+            return _with_tables(bare, {0: read_matrix(file, unit)})
     except InputError as error:
         named = str(file) in str(error)
         raise InputError(str(error) if named else f"{source}: {error}") from None
@@ -184,6 +185,7 @@ def _kinds(devices: Sequence[dict[str, Any]]) -> tuple[Kind, ...]:
 
 def _tables(entries: list[dict[str, Any]], folder: Path, unit: str | None) -> dict[float, Matrix]:
     tables: dict[float, Matrix] = {}
+    read_once = cache(read_matrix)  # a daily cycle names the same files again and again
     for number, entry in enumerate(entries, start=1):
         where = f"[[latency]] {number}"
         fields = read_keys(entry, _TABLE_KEYS, where)
@@ -195,7 +197,7 @@ def _tables(entries: list[dict[str, Any]], folder: Path, unit: str | None) -> di
             tables[at] = _inline_matrix(fields["ms"], f"ms of {where}")
         else:
             path = folder / user_path(fields["file"].replace("\\", "/"), f"file of {where}")
-            tables[at] = read_matrix(path, fields.get("unit", unit))
+            tables[at] = read_once(path, fields.get("unit", unit))
     return tables
 
 
@@ -252,16 +254,19 @@ def _in_order(matrix: Matrix, names: list[str]) -> Floats:
         )
     if matrix.names is None:
         return matrix.rtt_seconds
-    order = [_node(name, matrix.names, "a latency table") for name in names]
+    numbers = _numbered(matrix.names)
+    order = [_node(name, numbers, "a latency table") for name in names]
+    check_memory(matrix.rtt_seconds.nbytes, "it")
     return matrix.rtt_seconds[np.ix_(order, order)]
 
 
 def _with_links(fleet: Fleet, entries: list[dict[str, Any]], aggregator: str | None) -> Fleet:
     links: dict[tuple[float, int, int], Link] = {}
+    numbers = _numbered(fleet.names)
     for number, entry in enumerate(entries, start=1):
         where = f"[[link]] {number}"
         fields = read_keys(entry, _LINK_KEYS, where)
-        source, target = (_node(fields[end], fleet.names, "it") for end in ("from", "to"))
+        source, target = (_node(fields[end], numbers, "it") for end in ("from", "to"))
         if source == target:
             raise InputError(f'{where} goes from "{fields["to"]}" to itself; name two nodes')
         if "latency" not in fields and fields.get("loss") != 1:
@@ -275,12 +280,17 @@ def _with_links(fleet: Fleet, entries: list[dict[str, Any]], aggregator: str | N
     changes = sorted([*fleet.changes, *links.values()], key=lambda change: change.at)
     if changes[0].at > 0:
         raise InputError('all its latencies begin later; leave out "at" for those at the start')
-    first = 0 if aggregator is None else _node(aggregator, fleet.names, "it")
+    first = 0 if aggregator is None else _node(aggregator, numbers, "it")
     is_fixed = fleet.has_fixed_nodes or bool(links) or aggregator is not None
     return replace(fleet, changes=tuple(changes), first_aggregator=first, has_fixed_nodes=is_fixed)
 
 
-def _node(name: str, names: Sequence[str], owner: str) -> int:
-    if name not in names:
-        raise InputError(f'{owner} has no node "{name}"; {suggest(name, names, "there are")}')
-    return names.index(name)
+def _numbered(names: Sequence[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(names)}
+
+
+def _node(name: str, numbers: Mapping[str, int], owner: str) -> int:
+    if name not in numbers:
+        hint = suggest(name, list(numbers), "there are")
+        raise InputError(f'{owner} has no node "{name}"; {hint}')
+    return numbers[name]

@@ -20,8 +20,10 @@ from umbel.fleet.links import (
     fill_gaps,
     mean_latencies,
 )
+from umbel.memory import check_memory
 from umbel.units import format_count
 
+_BYTES_A_DEVICE, _BYTES_A_NAME, _BYTES_A_PAIR = 150, 70, 80  # of memory, at the peak
 _ROUND_COSTS = ("server_seconds", "commit_seconds")
 _CALL_COSTS = ("evaluation_seconds", "overhead_seconds", "warmup_seconds")
 
@@ -58,11 +60,14 @@ class Fleet:
     @cached_property
     def devices(self) -> Devices:
         """The figures of each node."""
+        check_memory(self.size * _BYTES_A_DEVICE, self.source)
         return Devices.draw(self.kinds, self.seed)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The name of each node."""
+        characters = sum(kind.count * len(kind.name) for kind in self.kinds)
+        check_memory(self.size * _BYTES_A_NAME + characters, self.source)
         return self.table_names[: self.size] or tuple(
             f"{kind.name}-{number}" if kind.is_counted else kind.name
             for kind in self.kinds
@@ -108,6 +113,7 @@ class Fleet:
 
     def measured_links(self, moment: float) -> Links:
         """The links between all pairs, each node's own link included, with the table's gaps."""
+        check_memory(self.size**2 * _BYTES_A_PAIR, self.source)
         own = self._own_links(moment)
         links = _in_series(self._table(moment), Links(*(f[:, None] for f in own)), own)
         for matrix in links:

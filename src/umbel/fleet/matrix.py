@@ -3,6 +3,8 @@
 import csv
 import math
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +14,22 @@ from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.files import MATRIX, folded, read_text
 from umbel.fleet.links import MOST_TABLE_NODES
+from umbel.memory import check_memory
+from umbel.scanning import SEPARATORS, NumberedLine, filled_lines, has_more_cells
 from umbel.units import format_count, format_seconds
 
 UNITS = {"ms": 1e-3, "s": 1.0}
 
-_SEPARATORS = "\t;|, "
+MAX_LINES = 100_000
+MAX_COLUMNS = 20_000
+MAX_CELLS = 12_000_000
+"""These leave room for comments, and for the empty cells that a spreadsheet saves."""
+
+_BYTES_A_CELL = 110
 _GAPS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "-1", "-1.0", "?", "*", "x"}
 _GAPS |= {"n/a", "#n/a", "na", "nan", "none", "null", "inf", "timeout"}
 _NUMBER = re.compile(r"(?P<number>\+?(\d++[.,]?\d*+|[.,]\d++)(e[+-]?\d{1,3})?)\s*(?P<unit>m?s)?")
+_PLAIN = re.compile(r"[0-9]{1,20}+(?:[.,][0-9]*+)?")  # most cells of a large table
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}(\s*m?s)?")
 _GROUPED = re.compile(
     r"^([1-9]\d{0,2})(?:,(?=\d{3}\.\d)|\.(?=\d{3},\d)|['\u2019\u00a0\u202f](?=\d{3}(?!\d)))"
@@ -56,33 +66,56 @@ class _Layout(NamedTuple):
 
 def read_matrix(file: Path, unit: str | None = None) -> Matrix:
     """Read the file. `unit` is that of its bare numbers; without one it is inferred."""
-    text = read_text(file, MATRIX)
-    filled = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    filled = _lines(file)
     lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     hints = " ".join([file.stem, *(line for _, line in filled if _COMMENT.match(line))])
     if len(lines) > 2 * MOST_TABLE_NODES:
         raise InputError(f"{file} has {len(lines):,} rows; the most is {MOST_TABLE_NODES:,} nodes")
-    errors = []
-    for separator in sorted(_SEPARATORS, key=lambda s: -_fit(_split(lines[-_SAMPLE_ROWS:], s))):
+    for number in (number for number, line in lines if has_more_cells(line, MAX_COLUMNS)):
+        raise InputError(
+            f"{file}: line {number} has over {MAX_COLUMNS:,} values; give each node a line of "
+            f"its own, for up to {MOST_TABLE_NODES:,} nodes"
+        )
+    sample, causes = lines[-_SAMPLE_ROWS:], []
+    for separator in sorted(SEPARATORS, key=lambda s: -_fit(list(_split(sample, s)))):
         try:
-            return _to_matrix(_lay_out(_split(lines, separator)), file, unit, hints)
+            return _to_matrix(_lay_out(_all_rows(lines, separator, file)), file, unit, hints)
         except (ValueError, csv.Error) as error:
-            errors.append(error)
-    raise InputError(f"{file}: {errors[0]}")
+            causes.append(str(error))
+    raise InputError(f"{file}: {causes[0]}")
 
 
-def _split(lines: list[tuple[int, str]], separator: str) -> list[_Row]:
-    rows = []
+def _lines(file: Path) -> list[NumberedLine]:
+    lines = list(islice(filled_lines(read_text(file, MATRIX)), MAX_LINES + 1))
+    if len(lines) > MAX_LINES:
+        raise InputError(
+            f"{file} has over {MAX_LINES:,} lines; a latency matrix has a row for each node, "
+            f"and the most is {MOST_TABLE_NODES:,} nodes"
+        )
+    return lines
+
+
+def _all_rows(lines: list[NumberedLine], separator: str, file: Path) -> list[_Row]:
+    cells = sum(
+        len(line.split()) if separator == " " else line.count(separator) for _, line in lines
+    )
+    # A cell such as "5 ms" is two words.
+    if cells > MAX_CELLS * (2 if separator == " " else 1):
+        raise ValueError(f"it has over {MAX_CELLS:,} cells; the most is {MOST_TABLE_NODES:,} nodes")
+    check_memory(cells * _BYTES_A_CELL + sum(len(line) for _, line in lines), file)
+    return list(_split(lines, separator))
+
+
+def _split(lines: list[NumberedLine], separator: str) -> Iterator[_Row]:
     for number, line in lines:
         if separator == " ":
-            line = re.sub(r"(?<=\d) (?=m?s\b)", "", " ".join(line.split()))
+            line = re.sub(r" (?=m?s\b)(?<=\d )", "", " ".join(line.split()))
         try:
             (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
         except csv.Error:
             cells = [line]
         if any(cells := [cell.strip() for cell in cells]):
-            rows.append(_Row(number, cells))
-    return rows
+            yield _Row(number, cells)
 
 
 def _fit(rows: list[_Row]) -> float:
@@ -95,7 +128,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(_as_number(cell))
+    return not cell[:1].isalpha() and bool(_as_number(cell))
 
 
 def _as_number(cell: str) -> re.Match[str] | None:
@@ -119,24 +152,25 @@ def _counts_nodes(cells: list[str]) -> bool:
 def _lay_out(rows: list[_Row]) -> _Layout:
     """Tell the titles, the header and the row labels from the numbers."""
     units = [row for row in rows if _is_row_of_units(row)]
-    rows = [row for row in rows if row not in units and not _is_row_of_sums(row, rows[0])]
-    body = [index for index, row in enumerate(rows) if _holds_numbers(row)]
+    skipped = {row.line for row in units}
+    rows = [row for row in rows if row.line not in skipped and not _is_row_of_sums(row, rows[0])]
+    first = next((index for index, row in enumerate(rows) if _holds_numbers(row)), None)
     if rows and [cell.lower() for cell in rows[0].cells[:2]] in _PAIR_HEADINGS:
         raise ValueError("it is a list of pairs; give a square table, or [[link]]s in a fleet file")
-    if not body or len(rows) < 2:
+    if first is None or len(rows) < 2:
         raise ValueError("it holds no table of latencies; give a row and a column for each node")
-    first = body[0]
-    titles = [i for i in range(first) if sum(not _is_value(c) for c in rows[i].cells) > 1]
-    if titles and len(rows[titles[-1]].cells) >= len(rows[first].cells) - 1:
-        first = titles[-1] + 1  # the rows between may be of nodes that measured nothing
+    titles = (i for i in reversed(range(first)) if sum(not _is_value(c) for c in rows[i].cells) > 1)
+    title = next(titles, None)
+    if title is not None and len(rows[title].cells) >= len(rows[first].cells) - 1:
+        first = title + 1  # the rows between may be of nodes that measured nothing
     above, rows = rows[:first], rows[first:]
     while len(rows[-1].cells) == 1 and not _is_value(rows[-1].cells[0]):
         rows.pop()  # a note under the table
     header = [cell for cell in above[-1].cells if cell] if above else None
     if _is_numbered_header(rows[0].cells, rows[1:]):
         header, rows = [cell for cell in rows[0].cells if cell], rows[1:]
-    while not any(cells[0] for _, cells in rows) and min(len(r.cells) for r in rows) > len(rows):
-        rows = [_Row(line, cells[1:]) for line, cells in rows]
+    if (margin := min(_margin(cells, len(rows)) for _, cells in rows)) > 0:
+        rows = [_Row(line, cells[margin:]) for line, cells in rows]
     labels: list[str] | None = [cells[0] for _, cells in rows]
     assert labels is not None
     is_wide = all(len(cells) > len(rows) for _, cells in rows) and any(r.cells[-1] for r in rows)
@@ -148,9 +182,14 @@ def _lay_out(rows: list[_Row]) -> _Layout:
         labels = None
     if header and (header[-1].lower() in _SUMS or _ends_in_notes(header, labels, rows)):
         header, rows = header[:-1], [_Row(line, cells[: len(rows)]) for line, cells in rows]
-    names = labels or (header if header and len(header) == len(rows) else ())
+    names = set(labels or (header if header and len(header) == len(rows) else ()))
     words = (cell for row in above + units for cell in row.cells if cell not in names)
     return _Layout(" ".join(words), header, labels, rows)
+
+
+def _margin(cells: list[str], size: int) -> int:
+    """How many empty cells a row begins with, of those that it has beyond `size`."""
+    return min(next(index for index, cell in enumerate(cells) if cell), len(cells) - size)
 
 
 def _ends_in_notes(header: list[str], labels: list[str] | None, rows: list[_Row]) -> bool:
@@ -184,9 +223,10 @@ def _to_matrix(layout: _Layout, file: Path, unit: str | None, hints: str) -> Mat
     if size > MOST_TABLE_NODES:
         raise ValueError(f"it has {size:,} rows; the most is {MOST_TABLE_NODES:,} nodes")
     rows = _square(layout.rows)
-    values = {cell: _value(cell, line) for line, cells in rows for cell in cells}
-    _refuse_doubtful_marks(rows, set(values))
-    table = np.array([[values[cell] for cell in cells] for _, cells in rows])
+    table = np.empty((size, size, 2))
+    for values, (line, cells) in zip(table, rows, strict=True):
+        values.reshape(-1)[:] = list(chain.from_iterable([_value(cell, line) for cell in cells]))
+    _refuse_doubtful_marks(rows)
     numbers, own_units = table[..., 0], table[..., 1]
     names, columns = _names(layout)
     numbers, own_units = numbers[:, columns], own_units[:, columns]
@@ -235,6 +275,8 @@ def _square(rows: list[_Row]) -> list[_Row]:
 
 def _value(cell: str, line: int) -> tuple[float, float]:
     """A cell's number, and its own unit in seconds."""
+    if _PLAIN.fullmatch(cell):
+        return float(cell.replace(",", ".")), math.nan
     if cell.lower() in _GAPS:
         return math.nan, math.nan
     match = _as_number(cell)
@@ -246,13 +288,18 @@ def _value(cell: str, line: int) -> tuple[float, float]:
     return number, UNITS.get(match["unit"], math.nan)
 
 
-def _refuse_doubtful_marks(rows: list[_Row], distinct: set[str]) -> None:
+def _refuse_doubtful_marks(rows: list[_Row]) -> None:
     """`1,234` needs another cell with a decimal comma, and `1.234` needs there to be none."""
-    doubtful = set(filter(_THOUSANDS.fullmatch, distinct))
-    has_commas = any(re.search(r",\d*+(?!\.)", cell) for cell in distinct - doubtful)
+
+    def cells_with(mark: str) -> Iterator[tuple[int, str]]:
+        return ((line, cell) for line, cells in rows for cell in cells if mark in cell)
+
+    has_commas = any(
+        re.search(r",\d*+(?!\.)", cell) and not _THOUSANDS.fullmatch(cell)
+        for _, cell in cells_with(",")
+    )
     mark, word = (".", "point") if has_commas else (",", "comma")
-    if refused := {cell for cell in doubtful if mark in cell}:
-        line, cell = next((line, c) for line, cells in rows for c in cells if c in refused)
+    for line, cell in (found for found in cells_with(mark) if _THOUSANDS.fullmatch(found[1])):
         raise ValueError(
             f'line {line}: the {word} in "{cell}" could mark thousands or decimals; '
             "write decimals with a point, and thousands with nothing"

@@ -2,12 +2,18 @@
 
 import re
 import statistics
+from array import array
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from umbel.errors import InputError
 from umbel.files import PINGS, read_text
+from umbel.memory import refusing_memory_errors
 
+_PIECE = re.compile(r".{1,100000}\s*", re.DOTALL)  # `sub` keeps an object for each replacement
+_ODD_SPACE = re.compile(r"[^\S\n](?:[^\S\n]+|(?<! ))")
 _HEADING = re.compile(
     r"^ ?(?:PING6?(?:\(.{,200}-->)?|Pinging) (?P<target>[^\s(]++)"
     r"(?:(?:\([^\s()]+ | )?[(\[](?P<address>[\w.:%]+)[)\]])?",
@@ -15,8 +21,9 @@ _HEADING = re.compile(
 )
 _COUNT = r"(?<!\d)(\d{1,12})(?!\d)"
 _MS = r"\d{1,9}(?:[.,]\d{1,9})?"
-_TIME = re.compile(rf"\btime(?P<sign>[=<])(?P<ms>{_MS}) ?ms(?!.{{,80}}DUP!)")
+_TIME = re.compile(rf"time(?<!\wtime)(?P<sign>[=<])(?P<ms>{_MS}) ?ms(?!.{{,80}}DUP!)")
 _SEQUENCE = re.compile(rf"seq[= ]{_COUNT}")
+_TOTALS = re.compile("transmitted|received|Sent = ")
 _SENT = re.compile(rf"{_COUNT} packets transmitted|Sent = {_COUNT}")
 _RECEIVED = re.compile(rf"{_COUNT} (?:packets )?received")
 _SUMMARY = re.compile(rf"min/avg/max\S{{,20}} = {_MS}/({_MS})/{_MS}(?:/({_MS}))? ms")
@@ -34,29 +41,40 @@ class Ping(NamedTuple):
     loss: float
 
 
-def read_pings(file: Path) -> list[Ping]:
+def read_pings(file: Path) -> Iterator[Ping]:
     """Read each run in a file. One that was cut off before its summary will do."""
-    text = re.sub(r"[^\S\n]+", " ", read_text(file, PINGS))
-    headings = list(_HEADING.finditer(text))
-    if not headings:
+    with refusing_memory_errors(file):
+        pieces = _PIECE.finditer(read_text(file, PINGS))
+        text = "".join([_ODD_SPACE.sub(" ", piece[0]) for piece in pieces])
+        del pieces  # it holds the text as it was read
+        yield from _pings(text, file)
+
+
+def _pings(text: str, file: Path) -> Iterator[Ping]:
+    if not _HEADING.search(text):
         raise InputError(
             f'{file} has no line that begins with "PING"; give it the whole output, '
             "in English, as from `LC_ALL=C ping -c 20 HOST > FILE`"
         )
-    ends = [heading.start() for heading in headings[1:]] + [len(text)]
-    return [_ping(h, text[h.end() : end], file) for h, end in zip(headings, ends, strict=True)]
+    for heading, following in pairwise(chain(_HEADING.finditer(text), [None])):
+        assert heading is not None
+        yield _ping(heading, text[heading.end() : following.start() if following else None], file)
 
 
 def _ping(heading: re.Match[str], output: str, file: Path) -> Ping:
     # Windows says only "time<1ms" for a fast link.
-    times = [_number(m["ms"]) / (2 if m["sign"] == "<" else 1) for m in _TIME.finditer(output)]
-    received = int(match[1]) if (match := _RECEIVED.search(output)) else len(times)
-    if match := _SENT.search(output):
+    replies = _TIME.finditer(output)
+    times = array("d", (_number(m["ms"]) / (2 if m["sign"] == "<" else 1) for m in replies))
+    # The counts are slow to search for, so the search begins at the line with their words.
+    start = output.rfind("\n", 0, found.start()) + 1 if (found := _TOTALS.search(output)) else None
+    totals = "" if start is None else output[start:]
+    received = int(match[1]) if (match := _RECEIVED.search(totals)) else len(times)
+    if match := _SENT.search(totals):
         sent = int(match[1] or match[2])
-    elif numbers := [int(number) for number in _SEQUENCE.findall(output)]:
+    elif numbers := array("q", (int(found[1]) for found in _SEQUENCE.finditer(output))):
         sent = max(numbers) + (min(numbers) == 0)
     else:
-        sent = len(times) + len(_WINDOWS_LOST.findall(output))
+        sent = len(times) + sum(1 for _ in _WINDOWS_LOST.finditer(output))
     rtt_ms = statistics.fmean(times) if times else None
     jitter_ms = statistics.pstdev(times) if times else 0.0
     if summary := _SUMMARY.search(output):  # it has more digits, and `ping -q` prints no more
