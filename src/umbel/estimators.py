@@ -19,6 +19,7 @@ from umbel.cocoa.method import MOST_ROUNDS, read_method
 from umbel.cocoa.problem import Problem
 from umbel.cocoa.scaling import prepare
 from umbel.errors import InputError
+from umbel.memory import check_memory
 from umbel.units import parse_number, whole_number
 
 __all__ = ["CoCoAClassifier", "CoCoARegressor"]
@@ -73,12 +74,13 @@ class _CoCoA(BaseEstimator):
             features, scaling = prepare(features, scale=self.scale, intercept=self.fit_intercept)
             offset = scaling.offset(loss, targets[0])
             problems = [Problem(features, labels - offset, method) for labels in targets]
+            gap, seed = gap or problems[0].default_gap, self.random_state
+            if not isinstance(seed, int | np.integer):
+                seed = check_random_state(seed).randint(2**31)
+            check_memory(8 * len(problems) * scaling.width * 2, "the model")
+            ends = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
         except InputError as error:
             raise ValueError(str(error)) from None
-        gap, seed = gap or problems[0].default_gap, self.random_state
-        if not isinstance(seed, int | np.integer):
-            seed = check_random_state(seed).randint(2**31)
-        ends = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
         if (worst := max(end.gap for end in ends)) > gap:
             warnings.warn(
                 f"the gap is still {worst:.3g} after {rounds:,} rounds; raise max_rounds or "

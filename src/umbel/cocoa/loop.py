@@ -12,10 +12,12 @@ from umbel.cocoa.losses import LOSSES
 from umbel.cocoa.problem import Problem
 from umbel.cocoa.server import MomentumServer, Server
 from umbel.cocoa.solvers import Examples, Indices, Task, train_devices
+from umbel.memory import check_memory
 from umbel.profiling.machine import usable_cores
 
 _TEAMS = 8  # devices are summed in fixed teams, so that no result depends on the threads
 _VALUES_FOR_A_THREAD = 200_000
+_ROW_VECTORS, _SERVER_VECTORS = 6, 10  # held at once: a value for each example, or for each feature
 
 
 class State(NamedTuple):
@@ -38,6 +40,8 @@ def train(
 ) -> Iterator[State]:
     """Yield the state after 0, 1, 2... rounds, until the gap or the last round is reached."""
     method, size = problem.method, problem.size
+    vectors = _SERVER_VECTORS + 2 * min(devices, _TEAMS)
+    check_memory(8 * (_ROW_VECTORS * size + vectors * problem.width), "training on these examples")
     rng = np.random.default_rng(seed)
     rows = rng.permutation(size)
     bounds = np.arange(devices + 1) * size // devices

@@ -3,9 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from umbel.arrays import Floats
+from umbel.memory import check_memory
+
+_MAX_WIDTH_KEPT_WHOLE = 10_000
 
 
 class Scaling(NamedTuple):
@@ -14,6 +18,10 @@ class Scaling(NamedTuple):
     centres: Floats
     scales: Floats
     has_intercept: bool
+    width: int
+    """Of the features as they were given."""
+    kept: NDArray[Any] | None = None
+    """The columns that the trainer sees, if it does not see all. The others hold only zeros."""
 
     def offset(self, loss: str, labels: Floats) -> float:
         """What moves from the labels to the intercept, so that ridge does not shrink it."""
@@ -22,7 +30,12 @@ class Scaling(NamedTuple):
     def undo(self, weights: Floats) -> tuple[Floats, float]:
         """The weights and the intercept that give the same scores on the features as they were."""
         own = weights[: len(self.scales)] / self.scales
-        return own, float(weights[-1] - own @ self.centres) if self.has_intercept else 0.0
+        intercept = float(weights[-1] - own @ self.centres) if self.has_intercept else 0.0
+        if self.kept is None:
+            return own, intercept
+        full = np.zeros(self.width)
+        full[self.kept] = own
+        return full, intercept
 
 
 def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
@@ -31,15 +44,10 @@ def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scalin
     With an intercept, dense columns are centred. Sparse ones would lose their zeros.
     """
     size, width = features.shape
-    centres, scales = np.zeros(width), np.ones(width)
     if sparse.issparse(features):
-        features = sparse.csr_array(features)
-        if scale:
-            scales = _scales(features.power(2).mean(axis=0))
-            features = features @ sparse.diags_array(1 / scales)
-        if intercept:
-            features = sparse.hstack([features, sparse.csr_array(np.ones((size, 1)))], "csr")
-        return features, Scaling(centres, scales, intercept)
+        return _prepare_sparse(sparse.csr_array(features), scale=scale, intercept=intercept)
+    check_memory(features.nbytes * (scale + intercept), "scaling or centring the examples")
+    centres, scales = np.zeros(width), np.ones(width)
     if intercept:  # the mean of a constant column can be off by a rounding
         centres = np.where(np.ptp(features, axis=0) == 0, features[0], features.mean(axis=0))
         features = features - centres
@@ -48,7 +56,24 @@ def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scalin
         features = features / scales
     if intercept:
         features = np.column_stack([features, np.ones(size)])
-    return features, Scaling(centres, scales, intercept)
+    return features, Scaling(centres, scales, intercept, width)
+
+
+def _prepare_sparse(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
+    (size, width), kept = features.shape, None
+    # Each round handles several vectors as long as a row. An empty column's weight stays zero, so
+    # leaving those out makes time and memory follow the values, and not the largest index.
+    if width > max(features.nnz, _MAX_WIDTH_KEPT_WHOLE):
+        kept, columns = np.unique(features.indices, return_inverse=True)
+        arrays = features.data, columns.astype(features.indices.dtype), features.indptr
+        features = sparse.csr_array(arrays, shape=(size, len(kept)))
+    centres, scales = np.zeros(features.shape[1]), np.ones(features.shape[1])
+    if scale:
+        scales = _scales(features.power(2).mean(axis=0))
+        features = features @ sparse.diags_array(1 / scales)
+    if intercept:
+        features = sparse.hstack([features, sparse.csr_array(np.ones((size, 1)))], "csr")
+    return features, Scaling(centres, scales, intercept, width, kept)
 
 
 def _scales(mean_squares: Floats) -> Floats:

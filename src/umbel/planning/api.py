@@ -8,12 +8,14 @@ from typing import Any, TypedDict, Unpack
 from umbel.cocoa.method import MOST_ROUNDS
 from umbel.errors import InputError
 from umbel.files import File, suggest
+from umbel.memory import check_memory, refusing_memory_errors
 from umbel.planning.results import Plan, Sweep, Training
 from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
 from umbel.units import format_count, parse_seconds, whole_number
 
 PILOT_ROUNDS = 50
 _MOST_SWEPT = 1000
+_BYTES_A_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
 
 
 class DataSettings(TypedDict, total=False):
@@ -87,6 +89,7 @@ def sweep_plan(
     return Sweep(setting=key, values=tuple(texts), plans=plans)
 
 
+@refusing_memory_errors("training on these examples")
 def train_cocoa(
     data: File,
     devices: int = 1,
@@ -133,6 +136,8 @@ def train_cocoa(
             f"--devices is {devices:,}, but {data} has only "
             f"{format_count(problem.size, 'example')}; lower it"
         )
+    width = job.scaling.width
+    check_memory(width * _BYTES_A_WEIGHT, f"a model for the {width:,} features of {data}")
     if on_remark:
         for remark in job.remarks:
             on_remark(remark)
@@ -161,6 +166,7 @@ def train_cocoa(
     )
 
 
+@refusing_memory_errors("this plan")
 def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     fields, seed = read_fields(file, _only(given, Settings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None

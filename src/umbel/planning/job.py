@@ -92,11 +92,11 @@ def load_job(
     features, scaling = prepare(dataset.features, scale=scale, intercept=intercept)
     offset = scaling.offset(targets.loss, targets.values)
     problem = Problem(features, targets.values - offset, replace(method, loss=targets.loss))
-    row_bits = problem.width * _VALUE_BITS
+    row_bits = (scaling.width + intercept) * _VALUE_BITS
     example_bits: float = row_bits
     if sparse.issparse(features):
         example_bits = min(row_bits, features.nnz / problem.size * (_VALUE_BITS + _INDEX_BITS))
-    defaults = {
+    defaults: dict[str, Any] = {
         "gap": problem.default_gap,
         "example_bits": example_bits + _VALUE_BITS,
         "update_bits": row_bits,
