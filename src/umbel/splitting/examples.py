@@ -10,6 +10,7 @@ from scipy import sparse
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
 from umbel.files import user_path
+from umbel.memory import check_memory
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.models.chain import class_name
 from umbel.splitting.network import Network
@@ -21,6 +22,7 @@ _TAKEN_AS_NUMBERS = (
     "logit, end the model with a sigmoid"
 )
 _MOST_VALUES = 2 * 10**8
+_BYTES_A_VALUE = 24  # a network's sums, its values, and one more array of either
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,8 +54,18 @@ def decide(outputs: Floats) -> Ints:
     return np.asarray(outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0.5, int)
 
 
-def load_examples(data: Any, network: Network, *, needs_labels: bool = False) -> Examples:
-    """From a file, an array of inputs, or a pair of inputs and labels."""
+def check_room(rows: int, network: Network, owner: str) -> None:
+    """Refuse examples that the whole network cannot compute at once in the free memory."""
+    check_memory(
+        rows * sum(network.sizes) * _BYTES_A_VALUE,
+        f"{owner}, with {rows:,} examples for {sum(network.sizes):,} neurons,",
+    )
+
+
+def load_examples(
+    data: Any, network: Network, *, needs_labels: bool = False, count: int | None = None
+) -> Examples:
+    """From a file, an array of inputs, or a pair of inputs and labels. `count` takes the first."""
     width, name, remarks = network.sizes[0], "the data", list[str]()
     if isinstance(data, str | os.PathLike | DataFile):
         file = data if isinstance(data, DataFile) else DataFile(data)
@@ -61,14 +73,19 @@ def load_examples(data: Any, network: Network, *, needs_labels: bool = False) ->
     else:
         inputs, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     examples = Examples(_checked(inputs, width, name), remarks=tuple(remarks))
+    check_room(min(len(examples), count or len(examples)), network, name)
+    check_memory(len(examples) * network.sizes[-1] * 9, name)  # the targets, as flags and floats
     try:
         if labels is None and needs_labels:
             raise ValueError("it has no labels; give a pair of inputs and labels")
-        return examples if labels is None else _labelled(examples, np.asarray(labels), network)
+        if labels is not None:
+            examples = _labelled(examples, np.asarray(labels), network)
     except ValueError as error:
         if needs_labels:
             raise InputError(f"{name}: {error}") from None
-        return replace(examples, remarks=(*remarks, f"{name}: the labels are not used: {error}"))
+        unused = f"{name}: the labels are not used: {error}"
+        examples = replace(examples, remarks=(*remarks, unused))
+    return examples.take(slice(count))
 
 
 def _read(file: DataFile, width: int, needs_labels: bool) -> tuple[Any, Any, list[str]]:
@@ -105,6 +122,7 @@ def _checked(given: Any, width: int, name: str) -> Floats:
         )
     if rows * columns > _MOST_VALUES:
         raise InputError(f"{name} has over {_MOST_VALUES:,} values; give a sample of it")
+    check_memory(rows * columns * (17 if sparse.issparse(inputs) else 9), name)  # with the test
     table: Floats = inputs.toarray() if sparse.issparse(inputs) else inputs.reshape(rows, width)
     if not (is_fine := np.abs(table) < np.finfo(np.float32).max).all():
         row = np.argwhere(~is_fine)[0, 0] + 1

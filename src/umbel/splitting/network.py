@@ -99,8 +99,8 @@ def apply_head(head: Head | None, scores: Floats) -> Floats:
     return np.exp(log_softmax(scores)) if head == "softmax" else log_softmax(scores)
 
 
-def check_sizes(sizes: Sequence[int]) -> None:
-    """Refuse a network that is too large to plan."""
+def check_sizes(sizes: Sequence[int], *, is_whole: bool = True) -> None:
+    """Refuse a network that is too large to plan. If it is not whole, these are its first sizes."""
     if len(sizes) < 2 or min(sizes) < 1:
         raise InputError("a network needs two or more sizes above zero, such as 64,32,10")
     for count, most, noun in (
@@ -110,6 +110,6 @@ def check_sizes(sizes: Sequence[int]) -> None:
     ):
         if count > most:
             raise InputError(
-                f"the network has {count:,} {noun}, and Umbel splits up to {most:,}; "
-                "use a smaller network"
+                f"the network has {count:,} {noun}{'' if is_whole else ' or more'}, "
+                f"and Umbel splits up to {most:,}; use a smaller network"
             )

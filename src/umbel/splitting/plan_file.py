@@ -14,8 +14,7 @@ from umbel.files import (
     PLAN,
     File,
     check_format,
-    parse_json,
-    read_bytes,
+    read_json,
     suggest,
     user_path,
     write_new,
@@ -51,10 +50,10 @@ class _StoredPlan(_Strict):
     memory_weight: Annotated[float, Field(ge=0)]
     precision: Precision
     packet_bytes: Annotated[int, Field(ge=LEAST_PACKET_BYTES, le=MOST_PACKET_BYTES)]
-    nodes: Annotated[list[Node], Field(min_length=1, max_length=MOST_NODES)]
+    nodes: Annotated[list[Node], Field(min_length=1, max_length=MOST_NODES, fail_fast=True)]
     head: Head | None
-    classes: list[str]
-    layers: list[_StoredLayer]
+    classes: Annotated[list[str], Field(fail_fast=True)]
+    layers: Annotated[list[_StoredLayer], Field(fail_fast=True)]
 
 
 def write_plan(plan: Plan, file: File) -> None:
@@ -96,13 +95,13 @@ def open_plan(plan: SplitPlan | File) -> Plan:
     if isinstance(plan, SplitPlan):
         return plan._plan
     file = user_path(plan, "the plan")
-    return plan_from(read_json(file), file)
+    return plan_from(read_document(file), file)
 
 
-def read_json(file: Path) -> Any:
+def read_document(file: Path) -> Any:
     """Read a plan or an assignment."""
     try:
-        return parse_json(read_bytes(file, PLAN))
+        return read_json(file, PLAN)
     except ValueError as error:
         raise InputError(
             f"{file} is not JSON ({error}); umbel split plan --out writes a plan"
@@ -154,8 +153,8 @@ def placement_from(document: dict[str, Any], nodes: int | None) -> Placement:
         assignment.append(
             _numbers(matrix, (None, inputs), limit, f'layer {number} of "assignment"')
         )
-    sizes = [assignment[0].shape[1], *map(len, assignment)]
-    check_sizes(sizes)
+        sizes = [assignment[0].shape[1], *map(len, assignment)]
+        check_sizes(sizes, is_whole=number == len(matrices))
     nodes = nodes or max(1, *(int(layer.max()) + 1 for layer in assignment))
     sensors, owners = document.get("sensors"), document.get("owners")
     sensors = [NOBODY] * sizes[0] if sensors is None else sensors
@@ -177,7 +176,11 @@ def placement_from(document: dict[str, Any], nodes: int | None) -> Placement:
 def _numbers(
     given: Any, shape: tuple[int | None, ...], nodes: int, name: str, least: int = NOBODY
 ) -> Ints:
+    whole_numbers = f"{name} must hold whole numbers from {least} to {nodes - 1}"
     try:
+        # With one long text among the numbers, numpy would make each of them as long.
+        if str in set(map(type, np.asarray(given, object).ravel())):
+            raise InputError(whole_numbers)
         array = np.asarray(given)
     except ValueError:
         raise InputError(f"the rows of {name} differ in length; make them equal") from None
@@ -186,7 +189,7 @@ def _numbers(
         form = "a list of" if len(shape) == 1 else "a row for each output, each with"
         raise InputError(f"{name} must be {form} {shape[-1] or 'some'} node numbers")
     if array.dtype.kind not in "iuf" or not np.isin(array, np.arange(least, nodes)).all():
-        raise InputError(f"{name} must hold whole numbers from {least} to {nodes - 1}")
+        raise InputError(whole_numbers)
     return array.astype(np.int16)
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.files import File, user_path
+from umbel.memory import refusing_memory_errors
 from umbel.splitting import checks
 from umbel.splitting.results import Firmware, SplitPlan
 
 _RANDOM_EXAMPLES = 2000
 
 
+@refusing_memory_errors("exporting this plan")
 def export_split(
     plan: SplitPlan | File,
     out: File,
@@ -34,7 +36,7 @@ def export_split(
     """
     import numpy as np
 
-    from umbel.splitting.examples import Examples, load_examples
+    from umbel.splitting.examples import Examples, check_room, load_examples
     from umbel.splitting.firmware.exporting import export
     from umbel.splitting.plan_file import open_plan
 
@@ -54,6 +56,7 @@ def export_split(
         if len(input_range) != 2 or not -1e30 < input_range[0] < input_range[1] < 1e30:
             raise InputError("--input-range is the least input and the greatest, such as 0,1")
         low, high = input_range
+        check_room(_RANDOM_EXAMPLES, found.network, "--input-range")
         # Rows with every mix of low and high inputs reach further than uniform noise does.
         rng, shape = np.random.default_rng(0), (_RANDOM_EXAMPLES, found.network.sizes[0])
         shares = np.clip(rng.uniform(-1, 2, (shape[0], 1)) + rng.uniform(-2, 2, shape), 0, 1)

@@ -37,6 +37,9 @@ class Chain:
                 f"layer {len(self._layers) + 1} does not take all {self.width:,} values of an "
                 "example at once; Umbel splits only fully connected layers"
             )
+        # One matrix of a file may serve any number of layers, and each gets a copy.
+        inputs = [layer.weights.shape[1] for layer in self._layers]
+        check_sizes([*inputs, self.width, len(weights)], is_whole=False)
         bias = np.zeros(len(weights)) + bias
         if self._pending:
             (scale, shift), self._pending = self._pending, None

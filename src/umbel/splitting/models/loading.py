@@ -12,7 +12,7 @@ from umbel.splitting.hardware import plain_nodes
 from umbel.splitting.network import Network
 from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
 from umbel.splitting.plan import Plan
-from umbel.splitting.plan_file import open_plan, placement_from, plan_from, read_json
+from umbel.splitting.plan_file import open_plan, placement_from, plan_from, read_document
 from umbel.splitting.results import SplitPlan
 from umbel.splitting.routes import NOBODY
 from umbel.units import whole_number
@@ -57,7 +57,7 @@ def load_assignment(given: Any, nodes: int | None) -> Plan:
 
 
 def _read_assignment(file: Path, nodes: int | None) -> Plan:
-    if isinstance(document := read_json(file), dict) and "format" in document:
+    if isinstance(document := read_document(file), dict) and "format" in document:
         return plan_from(document, file)
     try:
         return _around(document if isinstance(document, dict) else {"assignment": document}, nodes)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from umbel.errors import InputError
+from umbel.memory import refusing_memory_errors
 from umbel.splitting.activations import Activation
 from umbel.splitting.models.chain import Chain, class_name
 from umbel.splitting.models.onnx_graph import FLOATS, evaluate, load_model
@@ -34,8 +35,9 @@ def read_onnx(file: Path) -> tuple[Network, list[str]]:
     """The network, and remarks on how it differs from the file."""
     model = load_model(file)
     try:
-        reader = _Reader(model)
-        return reader.read(), reader.chain.remarks
+        with refusing_memory_errors("it"):
+            reader = _Reader(model)
+            return reader.read(), reader.chain.remarks
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 

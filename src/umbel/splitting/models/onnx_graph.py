@@ -13,33 +13,32 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 from onnx.reference import ReferenceEvaluator
 
 from umbel.errors import InputError
 from umbel.files import NETWORK, check_size, read_bytes
+from umbel.memory import check_memory
 from umbel.splitting.models.chain import probe_inputs
+from umbel.splitting.models.protobuf_fields import has_more_fields
 from umbel.splitting.network import MOST_NEURONS
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 MOST_OPERATORS = 5000
 MOST_VALUES = 5 * 10**8
 """Of all tensors together. A small file can ask for any number, by broadcasting."""
+MAX_FIELDS = 1_000_000
+MAX_MULTIPLICATIONS = 10**11
 
 _MOST_BATCH_VALUES = 10**7
+_BYTES_A_VALUE = 16  # a double, and the evaluator's copy of it
 
 
 def load_model(file: Path) -> onnx.ModelProto:
     """The model, with the weights that it keeps in files beside it."""
     try:
-        model = onnx.load_model_from_string(read_bytes(file, NETWORK))
-        beside = {
-            file.parent / entry.value
-            for tensor in model.graph.initializer
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
-        check_size(sum(path.stat().st_size for path in beside if path.is_file()), NETWORK, file)
-        onnx.load_external_data_for_model(model, str(file.absolute().parent))
+        model = _parse(read_bytes(file, NETWORK), file)
+        _load_beside(model.graph, file)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror}") from None
     except DecodeError:
@@ -51,9 +50,38 @@ def load_model(file: Path) -> onnx.ModelProto:
     return model
 
 
+def _parse(content: bytes, file: Path) -> onnx.ModelProto:
+    if has_more_fields(content, onnx.ModelProto.DESCRIPTOR, MAX_FIELDS):
+        raise InputError(
+            f"{file} has over {MAX_FIELDS:,} fields, the most for {NETWORK.kind}; {NETWORK.advice}"
+        )
+    model = onnx.load_model_from_string(content)
+    if (count := len(model.graph.node)) > MOST_OPERATORS:
+        raise InputError(
+            f"{file} has {count:,} operators, and Umbel reads up to {MOST_OPERATORS:,}"
+        )
+    return model
+
+
+def _load_beside(graph: onnx.GraphProto, file: Path) -> None:
+    """Many tensors may name the same bytes, so the limit is on what is loaded."""
+    constants = (entry.t for node in graph.node for entry in node.attribute)
+    tensors = list(filter(uses_external_data, (*graph.initializer, *constants)))
+    size_bytes = 0
+    for tensor in tensors:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        path = file.parent / place.get("location", "")
+        rest = max(path.stat().st_size - int(place.get("offset", 0)), 0) if path.is_file() else 0
+        size_bytes += length if (length := int(place.get("length", 0))) > 0 else rest
+    check_size(size_bytes, NETWORK, f"what {file} keeps in files beside it")
+    for tensor in tensors:
+        load_external_data_for_tensor(tensor, str(file.absolute().parent))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+
+
 def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[str, Any]]:
     """The name of the input, and every tensor's value for one batch."""
-    _check_operators(graph)
+    _refuse_cycles(graph)
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [entry for entry in graph.input if entry.name not in constants]
     if len(inputs) != 1:
@@ -68,7 +96,7 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
         raise InputError(f"its input of {shape} is too large; Umbel takes {MOST_NEURONS:,} neurons")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     values, doing = {inputs[0].name: probe_inputs(*shape).astype(dtype)}, "its weights"
-    room = MOST_VALUES
+    room, multiplications = MOST_VALUES, 0
     try:
         values |= {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         for node in (node for node in graph.node if node.op_type != "ZipMap"):
@@ -77,11 +105,18 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
             # Before opset 14, the evaluator mixes the batch's own statistics in.
             versions = opsets | {"": 15} if node.op_type == "BatchNormalization" else opsets
             step = _alone(node)
-            if (room := room - _result_size(step, feeds, versions)) < 0:
+            size = _result_size(step, feeds, versions)
+            if (room := room - size) < 0:
                 raise ValueError(f"the model's tensors would hold over {MOST_VALUES:,} values")
+            multiplications += size * _inner_size(node, feeds)
+            if multiplications > MAX_MULTIPLICATIONS:
+                raise ValueError(f"it would take over {MAX_MULTIPLICATIONS:,} multiplications")
+            check_memory(size * _BYTES_A_VALUE, doing)
             with np.errstate(all="ignore"):
                 results: Any = ReferenceEvaluator(step, opsets=versions).run(None, feeds)
             values.update(zip(node.output, results, strict=False))
+    except (InputError, MemoryError):
+        raise
     except Exception as error:  # the evaluator raises whatever numpy does
         cause = str(error.__cause__ or error).partition("\n")[0][:200]
         raise InputError(f"ONNX cannot evaluate {doing} ({cause}); export it again") from None
@@ -97,15 +132,19 @@ def _alone(node: onnx.NodeProto) -> onnx.GraphProto:
     return onnx.helper.make_graph([node], "step", inputs, outputs)
 
 
-def _check_operators(graph: onnx.GraphProto) -> None:
-    if len(graph.node) > MOST_OPERATORS:
-        raise InputError(
-            f"it has {len(graph.node):,} operators, and Umbel reads up to {MOST_OPERATORS:,}"
-        )
+def _refuse_cycles(graph: onnx.GraphProto) -> None:
     made = Counter({entry.name for entry in (*graph.input, *graph.initializer)})
     made.update(name for node in graph.node for name in node.output if name)
     for name in (name for name, count in made.items() if count > 1):
         raise InputError(f'it computes "{name}" twice; export it again')
+
+
+def _inner_size(node: onnx.NodeProto, feeds: Mapping[str, Any]) -> int:
+    """How many products make up each value of a step's result."""
+    if node.op_type not in ("MatMul", "Gemm"):
+        return 0
+    is_transposed = any(entry.name == "transA" and entry.i for entry in node.attribute)
+    return int(np.shape(feeds[node.input[0]])[0 if is_transposed else -1])
 
 
 def _result_size(step: onnx.GraphProto, feeds: Mapping[str, Any], opsets: dict[str, int]) -> int:

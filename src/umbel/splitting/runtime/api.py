@@ -5,6 +5,7 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.files import File
+from umbel.memory import refusing_memory_errors
 from umbel.splitting import checks
 from umbel.splitting.results import FireAlarm, SplitPlan, SplitRun
 from umbel.units import parse_choice, parse_share, whole_number
@@ -13,6 +14,7 @@ _RADIOS = ("udp", "memory")
 _RANDOM_EXAMPLES = 10
 
 
+@refusing_memory_errors("running these examples")
 def run_split(
     plan: SplitPlan | File,
     data: Any = None,
@@ -45,7 +47,7 @@ def run_split(
     """
     import numpy as np
 
-    from umbel.splitting.examples import Examples, load_examples
+    from umbel.splitting.examples import Examples, check_room, load_examples
     from umbel.splitting.plan_file import open_plan
     from umbel.splitting.runtime.running import open_radio, run
 
@@ -54,10 +56,11 @@ def run_split(
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     found, rng = open_plan(plan), np.random.default_rng(checks.seed_of(seed))
     if data is not None:
-        given = load_examples(data, found.network, needs_labels=epochs > 0).take(slice(count))
+        given = load_examples(data, found.network, needs_labels=epochs > 0, count=count)
     elif epochs:
         raise InputError("--epochs needs examples with labels; give --data")
     else:
+        check_room(count or _RANDOM_EXAMPLES, found.network, "--examples")
         given = Examples(rng.random((count or _RANDOM_EXAMPLES, found.network.sizes[0])))
     motes = open_radio(found, given, kind, share, seed)
     return run(found, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from umbel.errors import InputError
+from umbel.memory import refusing_memory_errors
 from umbel.splitting import checks
 from umbel.splitting.checks import Sensors
 from umbel.splitting.results import SemanticSplit
 from umbel.units import parse_choice, parse_share, whole_number
 
 
+@refusing_memory_errors("a study of these examples")
 def semantic_split(
     model: Any,
     data: Any,
