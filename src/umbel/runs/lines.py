@@ -1,13 +1,15 @@
 """Reads a run's files of JSON lines, whose end a crash may have spoilt."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from umbel.errors import InputError
-from umbel.files import RECORD, check_size, parse_json
+from umbel.files import RECORD, check_json_size, check_size, parse_json
+from umbel.memory import check_memory, refusing_memory_errors
+from umbel.units import MB
 
+_COPIES = 3  # of a line, beside its pieces: joined, decoded and parsed
 _KINDS = {"event": str, "message_type": str, "round": int}
 
 
@@ -44,18 +46,29 @@ def read_lines(path: Path, *, stops_at_crash: bool = False) -> Iterator[Line]:
 def split_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """The number, the end's offset and the bytes of each line that is not blank."""
     try:
-        with path.open("rb") as file:
-            chunks, end = iter(partial(file.readline, RECORD.most_bytes + 1), b""), 0
-            lines = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
-            for number, text in enumerate(lines, start=1):
-                check_size(len(text), RECORD, f"line {number} of {path}")
+        with path.open("rb") as file, refusing_memory_errors(path):
+            end = 0
+            for number, text in enumerate(_lines(file, path), start=1):
                 end += len(text)
-                if text.strip():
+                if not text.isspace():
+                    if len(text) > MB:
+                        check_json_size(text, RECORD, f"line {number} of {path}")
                     yield number, end, text
     except FileNotFoundError:
         return
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
+    """Each line with its end. One that never ends is refused once it passes a limit."""
+    while chunk := file.readline(MB):
+        pieces = [chunk]
+        while len(pieces[-1]) == MB and not pieces[-1].endswith(b"\n"):
+            check_size(len(pieces) * MB, RECORD, f"a line of {path}")
+            check_memory(_COPIES * len(pieces) * MB, f"a line of {path}")
+            pieces.append(file.readline(MB))
+        yield from b"".join(pieces).splitlines(keepends=True)
 
 
 def _fault_in(record: object) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.memory import refusing_memory_errors
 from umbel.report.runs.run import Run
 from umbel.report.runs.simulated import read_simulation
 from umbel.units import format_some
@@ -18,7 +19,8 @@ def open_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         distinct.setdefault(os.path.realpath(path), path)
     paths = list(distinct.values())
-    return [_open(path, label) for path, label in zip(paths, _labels(paths), strict=True)]
+    with refusing_memory_errors(format_some(paths)):
+        return [_open(path, label) for path, label in zip(paths, _labels(paths), strict=True)]
 
 
 def _open(path: Path, label: str) -> Run:

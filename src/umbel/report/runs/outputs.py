@@ -28,7 +28,7 @@ def check_table(file: Path, content: bytes) -> None:
             raise InputError(f"--csv is {file}; the name of a table ends in .csv")
         if not file.parent.is_dir():
             raise InputError(f"cannot write {file}: there is no folder {file.parent}")
-        if file.exists() and not (file.is_file() and content.startswith(file.read_bytes())):
+        if file.exists() and not (file.is_file() and _is_start_of(content, file)):
             raise InputError(f"{file} exists already, with other contents; give --csv a new name")
 
 
@@ -43,6 +43,10 @@ def replace(file: Path, content: bytes, flag: str) -> None:
         finally:
             if partial.exists():
                 partial.unlink()
+
+
+def _is_start_of(content: bytes, file: Path) -> bool:
+    return file.stat().st_size <= len(content) and content.startswith(file.read_bytes())
 
 
 def _is_report(file: Path) -> bool:

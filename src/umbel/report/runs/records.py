@@ -15,16 +15,21 @@ from umbel.units import format_count
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
 _Line = TypeVar("_Line")
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list whose check ends at the first wrong item. An error for each of millions fills memory."""
+
+MAX_DAMAGED_LINES = 100_000
 
 
 class RoundLine(BaseModel):
     """A finished round. The earliest runs name no participants."""
 
     round: Count
-    clients: list[Count]
+    clients: Items[Count]
     failed: Count = 0
-    participants: list[Count] | None = None
-    late: list[Count] = []
+    participants: Items[Count] | None = None
+    late: Items[Count] = []
     wall_seconds: Amount
     simulated_seconds: Amount | None = None
     metrics: dict[str, dict[str, Any]] = {}
@@ -60,9 +65,9 @@ class LatencyLine(BaseModel):
     """The round trips between some nodes."""
 
     round: Count
-    nodes: list[Count]
-    latency_ms: list[list[Amount | None]]
-    mean_latency_ms: list[Amount | None]
+    nodes: Items[Count]
+    latency_ms: Items[Items[Amount | None]]
+    mean_latency_ms: Items[Amount | None]
 
     def model_post_init(self, context: object) -> None:
         """Refuse a table that is not square."""
@@ -127,7 +132,9 @@ def read_lines(file: Path, parse: Callable[[bytes], _Line], remarks: list[str]) 
                 break  # its rest, if that came now, would look like a line of its own
             bad += 1
             first_problem = first_problem or f"line {number}: {problem_in(error)}"
-    if bad and not good:
+            if bad > MAX_DAMAGED_LINES:
+                break
+    if bad > MAX_DAMAGED_LINES or (bad and not good):
         raise InputError(f"{file}, {first_problem}; it must hold a JSON object a line, in UTF-8")
     if bad:
         remarks.append(

@@ -16,6 +16,7 @@ from umbel.report.runs.records import (
     EndLine,
     Events,
     FailureLine,
+    Items,
     LatencyLine,
     NoticeLine,
     RoundLine,
@@ -53,7 +54,7 @@ class _Manifest(BaseModel):
     app: _App
     settings: _Settings
     fleet: _Fleet | None = None
-    names: list[str] | None = None
+    names: Items[str] | None = None
 
 
 def read_simulation(path: Path, label: str) -> Run:
