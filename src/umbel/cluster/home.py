@@ -9,7 +9,7 @@ from typing import Self
 
 from umbel.cluster.records import VIEW_FORMAT_VERSION, View
 from umbel.errors import InputError
-from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.files import RECORD, check_format, read_json
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 from umbel.runs.folder import RunFolder
 
@@ -54,7 +54,7 @@ class Home:
     def read_view(self) -> View | None:
         """What the node last knew. The other nodes can tell it all again, so damage is no error."""
         try:
-            fields = parse_json(read_bytes(self._view, RECORD))
+            fields = read_json(self._view, RECORD)
         except (InputError, ValueError):
             return None
         with suppress(ValueError, KeyError, TypeError):

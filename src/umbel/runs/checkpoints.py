@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.files import RECORD, check_format, read_json
 from umbel.runs.blobs import Blobs, Document
 from umbel.runs.disk import sync_names, write_whole, writing
 from umbel.runs.events import Round
@@ -79,7 +79,7 @@ class Head:
     def read(cls, path: Path) -> Self | None:
         """None if it is damaged."""
         try:
-            fields = parse_json(read_bytes(path, RECORD))
+            fields = read_json(path, RECORD)
             if fields.pop("sha256") != _digest(fields):
                 return None
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import InputError
-from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.files import RECORD, check_format, read_json
 from umbel.runs.blobs import sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
 from umbel.runs.lines import read_lines
@@ -165,7 +165,7 @@ class RunFolder:
         """What `describe` was given."""
         file = self.path / _MANIFEST
         try:
-            manifest: dict[str, Any] = parse_json(read_bytes(file, RECORD))
+            manifest: dict[str, Any] = read_json(file, RECORD)
             version = manifest["format"]
         except InputError as error:
             raise InputError(f"{self.path} is not a run folder: {error}") from None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from flwr.app import Message
 
 from umbel.errors import InputError
-from umbel.files import RECORD, parse_json, read_bytes
+from umbel.files import RECORD, read_json
 from umbel.flower.replies import examples_in
 from umbel.rounds.tally import category
 from umbel.runs.disk import write_whole
@@ -73,7 +73,7 @@ def read_calibration(folder: RunFolder) -> float | None:
     if not path.exists():
         return None
     try:
-        seconds = parse_json(read_bytes(path, RECORD))["example_seconds"]
+        seconds = read_json(path, RECORD)["example_seconds"]
         if 0 <= seconds < math.inf:
             return float(seconds)
     except (ValueError, KeyError, TypeError, OverflowError):
