@@ -6,6 +6,7 @@ from pathlib import Path
 
 from umbel.errors import InputError
 from umbel.memory import refusing_memory_errors
+from umbel.report.runs.redaction import without_secrets
 from umbel.report.runs.run import Run
 from umbel.report.runs.simulated import read_simulation
 from umbel.units import format_some
@@ -20,7 +21,8 @@ def open_runs(paths: Sequence[Path]) -> list[Run]:
         distinct.setdefault(os.path.realpath(path), path)
     paths = list(distinct.values())
     with refusing_memory_errors(format_some(paths)):
-        return [_open(path, label) for path, label in zip(paths, _labels(paths), strict=True)]
+        runs = [_open(path, label) for path, label in zip(paths, _labels(paths), strict=True)]
+    return without_secrets(runs)
 
 
 def _open(path: Path, label: str) -> Run:
