@@ -52,7 +52,9 @@ def plan_command(
         Text, text_option("E", "The duality gap to reach.", "0.01; 1e-4 with --data")
     ] = None,
     compute_cost: shared.ComputeCost = None,
-    max_devices: Annotated[Text, text_option("K", "The most to try.", "100")] = None,
+    max_devices: Annotated[
+        Text, text_option("K", "The most to try.", "100, or more if the last is best")
+    ] = None,
     deadline: Annotated[Text, text_option("TIME", "Find the fewest devices that meet it.")] = None,
     check: Annotated[bool | None, Option("--check", help="Repeat the best by Monte Carlo.")] = None,
     sweep: Annotated[

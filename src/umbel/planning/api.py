@@ -9,12 +9,13 @@ from umbel.cocoa.method import MOST_ROUNDS
 from umbel.errors import InputError
 from umbel.files import File, suggest
 from umbel.memory import check_memory, refusing_memory_errors
-from umbel.planning.results import Plan, Sweep, Training
+from umbel.planning.results import MOST_TRIED, Plan, Sweep, Training
 from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
 from umbel.units import format_count, parse_seconds, whole_number
 
 PILOT_ROUNDS = 50
 _MOST_SWEPT = 1000
+_WIDENING = 4  # how many times as many counts are tried, when the best was the last of them
 _BYTES_A_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
 
 
@@ -187,15 +188,21 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     scenario = job.scenario if job else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
     with refusing_overflow():
-        devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
-        most = most_devices(scenario, devices)
-        made = make_plan(
-            scenario,
-            fleet=devices,
-            pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed) if job else None,
-            deadline_seconds=deadline,
-            check_seed=seed if given.get("check") else None,
-        )
+        while True:
+            devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
+            most = most_devices(scenario, devices)
+            made = make_plan(
+                scenario,
+                fleet=devices,
+                pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed)
+                if job
+                else None,
+                deadline_seconds=deadline,
+                check_seed=seed if given.get("check") else None,
+            )
+            if MOST_TRIED not in made.remarks or "max_devices" in fields or most == MOST_DEVICES:
+                break
+            scenario = replace(scenario, max_devices=min(_WIDENING * most, MOST_DEVICES))
     return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
 
 
