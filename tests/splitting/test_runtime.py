@@ -1,4 +1,5 @@
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import dump_svmlight_file
 
 from tests.splitting.cases import plans, scattered
 from umbel.errors import InputError, RunError
@@ -174,3 +176,20 @@ def test_the_fire_alarm_sounds_for_a_fire_alone_and_costs_more_with_two_brains()
     assert two.losses == pytest.approx(one.losses, rel=1e-3)
     assert list(two.packets) == ["discover", "gather", "train", "operate"]
     assert two.packets["train"] > 1.3 * one.packets["train"]
+
+
+def test_libsvm_from_zero_with_no_index_zero_is_not_read_one_input_off(digits):
+    model, _, (inputs, labels) = digits
+    plan = plan_split(model, nodes=2, layout="vertical")
+
+    def accuracy(rows, *, is_from_zero, first_pair=""):
+        dump_svmlight_file(rows, labels[:100], "d.svm", zero_based=is_from_zero)
+        Path("d.svm").write_text(Path("d.svm").read_text().replace(" ", f" {first_pair} ", 1))
+        return run_split(plan, "d.svm", radio="memory").accuracy
+
+    rows = inputs[:100] * (np.arange(64) < 63)  # so that counting from 1 leaves the same doubt
+    right = model.score(rows, labels[:100])
+    assert accuracy(rows, is_from_zero=False) == right
+    assert accuracy(rows, is_from_zero=True, first_pair="0:0") == right
+    with pytest.raises(InputError, match="far better if its indices count from 0"):
+        accuracy(rows, is_from_zero=True)

@@ -23,6 +23,8 @@ class Dataset:
     """The line of the file that each example stands on."""
     feature_names: tuple[str, ...] | None
     """None if the file does not name its columns."""
+    is_from_one: bool = False
+    """Whether it is LIBSVM with no index 0, whose indices were therefore taken to count from 1."""
     remarks: tuple[str, ...] = ()
     """What was left out or assumed, for the user to hear."""
 

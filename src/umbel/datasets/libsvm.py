@@ -61,7 +61,7 @@ def read_libsvm(text: str, broken: BrokenRows) -> Dataset:
     for part in parts:
         part.resize(part.shape[0], width)
     features = sparse.vstack(parts, "csr")
-    if features.nnz and features.indices.min() > 0:
+    if is_from_one := bool(features.nnz and features.indices.min() > 0):
         arrays = features.data, features.indices - 1, features.indptr
         features = sparse.csr_matrix(arrays, shape=(len(lines), width - 1))
     return Dataset(
@@ -69,6 +69,7 @@ def read_libsvm(text: str, broken: BrokenRows) -> Dataset:
         labels=as_labels(list(names), np.asarray(codes)),
         lines=np.asarray(lines),
         feature_names=None,
+        is_from_one=is_from_one,
     )
 
 

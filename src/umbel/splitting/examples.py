@@ -1,12 +1,15 @@
 """The user's examples, matched to a network, and how outputs are judged on them."""
 
+import math
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
+from umbel.datasets.dataset import Dataset
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
 from umbel.files import user_path
@@ -22,6 +25,7 @@ _TAKEN_AS_NUMBERS = (
     "logit, end the model with a sigmoid"
 )
 _MOST_VALUES = 2 * 10**8
+_MIN_COMPARED, _MAX_COMPARED = 10, 500  # examples, to tell where the indices count from
 _BYTES_A_VALUE = 24  # a network's sums, its values, and one more array of either
 
 
@@ -67,9 +71,21 @@ def load_examples(
 ) -> Examples:
     """From a file, an array of inputs, or a pair of inputs and labels. `count` takes the first."""
     width, name, remarks = network.sizes[0], "the data", list[str]()
+    may_be_from_zero = False
     if isinstance(data, str | os.PathLike | DataFile):
         file = data if isinstance(data, DataFile) else DataFile(data)
-        name, (inputs, labels, remarks) = str(file.path), _read(file, width, needs_labels)
+        path = user_path(file.path, "the data")
+        found = read_dataset(
+            path,
+            file.label,
+            drop=file.drop,
+            decimal=file.decimal,
+            header=file.header,
+            skip_broken_rows=file.skip_broken_rows,
+        )
+        may_be_from_zero = found.is_from_one and found.features.shape[1] < width
+        has_labels = bool(file.label) or needs_labels
+        name, (inputs, labels, remarks) = str(file.path), _parts(found, path, width, has_labels)
     else:
         inputs, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
     examples = Examples(_checked(inputs, width, name), remarks=tuple(remarks))
@@ -85,24 +101,46 @@ def load_examples(
             raise InputError(f"{name}: {error}") from None
         unused = f"{name}: the labels are not used: {error}"
         examples = replace(examples, remarks=(*remarks, unused))
+    if may_be_from_zero:
+        _refuse_if_from_zero(examples, network, name)
     return examples.take(slice(count))
 
 
-def _read(file: DataFile, width: int, needs_labels: bool) -> tuple[Any, Any, list[str]]:
-    path = user_path(file.path, "the data")
-    found = read_dataset(
-        path,
-        file.label,
-        drop=file.drop,
-        decimal=file.decimal,
-        header=file.header,
-        skip_broken_rows=file.skip_broken_rows,
-    )
+def _refuse_if_from_zero(examples: Examples, network: Network, name: str) -> None:
+    """Refuse LIBSVM whose labels the network fits far better with each index one input later.
+
+    A file that counts from 0 has no index 0 if its first input is always zero, as an image's corner
+    is. It then looks like one that counts from 1, and whose last input is always zero.
+    """
+    if examples.targets is None or len(examples) < _MIN_COMPARED:
+        return
+    step = math.ceil(len(examples) / _MAX_COMPARED)
+    inputs, targets = examples.inputs[::step], examples.targets[::step]
+    check_room(len(inputs), network, name)
+
+    def errors(outputs: Floats) -> Any:
+        if examples.has_classes:
+            return (decide(outputs) != decide(targets)).astype(float)
+        return np.abs(outputs - targets).mean(axis=1)
+
+    as_read, from_zero = errors(network(inputs)), errors(network(np.roll(inputs, 1, axis=1)))
+    gains = as_read - from_zero
+    is_beyond_chance = gains.mean() > 3 * gains.std() / math.sqrt(len(gains))
+    if is_beyond_chance and from_zero.mean() < as_read.mean() / 2:
+        raise InputError(
+            f"{name} has no index 0, but the network fits its labels far better if its indices "
+            'count from 0; if they do, put "0:0" before the first pair of a line, and if they '
+            f'count from 1, put "{network.sizes[0]}:0" after the last'
+        )
+
+
+def _parts(found: Dataset, path: Path, width: int, has_labels: bool) -> tuple[Any, Any, list[str]]:
+    """The inputs, the labels if there are any, and remarks."""
     inputs, (rows, columns) = found.features, found.features.shape
     if sparse.issparse(inputs):
         if columns < width:  # LIBSVM leaves out zeros, even whole last columns of them
             inputs.resize(rows, width)
-    elif columns == width - 1 and found.labels.dtype == float and not (file.label or needs_labels):
+    elif columns == width - 1 and found.labels.dtype == float and not has_labels:
         remarks = [remark for remark in found.remarks if "the label is" not in remark]
         remarks.append(f"{path.name}: all {width:,} columns are inputs, so there are no labels")
         return np.column_stack([inputs, found.labels]), None, remarks
