@@ -127,7 +127,7 @@ class View(Record):
     table: Table = Table()
     is_aggregator: bool = False
     waiting: str | None = None
-    heard: tuple[Name, ...] = ()
+    heard: Annotated[tuple[Name, ...], Field(fail_fast=True)] = ()
     """The nodes whose probes reach this one."""
-    informed: tuple[Name, ...] = ()
+    informed: Annotated[tuple[Name, ...], Field(fail_fast=True)] = ()
     """The nodes that are known to have the ending, and the weights with it."""
