@@ -18,6 +18,7 @@ RunConfig = dict[str, Value]
 Overrides = Mapping[str, object] | str | Path | Sequence[str]
 
 _FILE = "pyproject.toml"
+_MAX_SECTION_CHARACTERS = 1000
 _REFERENCE = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
 _PAIR = re.compile(r"""\s*(?P<key>[^\s=]+)\s*=\s*(?P<value>"(\\.|[^"\\])*"|'[^']*'|\S+)""")
 
@@ -101,6 +102,10 @@ def _reference(components: dict[str, Any], key: str, file: Path) -> str:
 
 
 def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunConfig:
+    if len(prefix) > _MAX_SECTION_CHARACTERS:  # each key in the section repeats it
+        raise InputError(
+            f"{source}: a section's name has over {_MAX_SECTION_CHARACTERS:,} characters; shorten it"
+        )
     flat: RunConfig = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
