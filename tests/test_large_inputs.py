@@ -114,6 +114,8 @@ def test_long_lines_of_a_log_are_read_whole():
         ("examples.csv", "1,2\n" * 300 + "1 " * (10**6 + 1), "line 301 has over 1,000,000 values"),
         ("scenario.toml", "a = [" + "1," * 10**6 + "]", "over 1,000,000 values, lists and tables"),
         ("config.toml", f"[a{'.b' * 9}]\n" * 120_000, "over 1,000,000 values, lists and tables"),
+        ("scenario.toml", "snr = 0." + "1" * 50_000, "a number of over 4,300 digits"),
+        ("config.toml", f"[{'a' * 1001}]\nb = 1", "section's name has over 1,000 characters"),
         ("plan.json", "[" + "[]," * (5 * 10**6) + "0]", "over 10,000,000 values, lists and tables"),
         (
             "ping.txt",
@@ -261,6 +263,12 @@ def test_log_of_too_many_damaged_lines_is_refused(monkeypatch):
     monkeypatch.setattr(records, "MAX_DAMAGED_LINES", 5)
     with pytest.raises(InputError, match=r"events\.jsonl, line 2: "):
         umbel.write_report(write_run("run", [round_(1), *[{}] * 6, DONE]))
+
+
+def test_csv_with_a_new_metric_in_every_round_is_refused():
+    rounds = [round_(n, metrics={"train": {f"loss-{n}": 1}}) for n in range(10_001)]
+    with pytest.raises(InputError, match="10,001 rounds of 10,001 metrics"):
+        umbel.write_report(write_run("run", rounds), csv="metrics.csv")
 
 
 def test_onnx_tensor_that_does_not_fit_is_refused(little_memory):

@@ -44,11 +44,14 @@ MOST_NESTING = 100
 MOST_DIGITS = 4300  # Python neither reads nor writes a longer whole number
 
 _TOO_DEEP = f"it is nested more than {MOST_NESTING} deep"
-_TOO_LONG = f"it has a whole number of over {MOST_DIGITS:,} digits"
+_TOO_LONG = f"it has a number of over {MOST_DIGITS:,} digits"
 _TOO_LARGE = 10**MOST_DIGITS
 _NEXT_KEY = r"[ \t]*+[\w-]++[ \t]*+"
 _DOT_IN_KEY = re.compile(rf"\.(?={_NEXT_KEY}[.=])")
 _DEEP_KEY = re.compile(rf"\.(?:{_NEXT_KEY}\.){{{MOST_NESTING}}}")
+_LONG_NUMBER = re.compile(
+    rf"[0-9](?<!\w.)\w{{{10 * MOST_DIGITS}}}"
+)  # in any base, with underscores
 
 _COPIES = 3  # of a file's content, which are held at once while it is decoded
 _MAX_DEVICE_BYTES = MB  # a terminal gives less, and /dev/zero never ends
@@ -141,6 +144,8 @@ def parse_toml(text: str, limit: Limit = SETTINGS, owner: object = "it") -> dict
     for syntax in toml_syntax(text):
         if _DEEP_KEY.search(syntax):  # tomllib's time and memory grow with the square of its parts
             raise ValueError(_TOO_DEEP)
+        if _LONG_NUMBER.search(syntax):  # tomllib takes 120 bytes for each digit
+            raise ValueError(_TOO_LONG)
         values += syntax.count(",") + syntax.count("=")
         tables += syntax.count("[") - syntax.count("[[") + syntax.count("{")
         tables += len(_DOT_IN_KEY.findall(syntax))

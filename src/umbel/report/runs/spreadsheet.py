@@ -6,7 +6,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from umbel.errors import InputError
 from umbel.report.runs.run import Run
+
+MAX_CELLS = 100_000_000
 
 _HEADINGS = (
     "run",
@@ -37,6 +40,12 @@ def to_csv(runs: Sequence[Run]) -> bytes:
 
 def _rows(runs: Sequence[Run]) -> Iterator[list[object]]:
     metrics = list(dict.fromkeys(metric for run in runs for metric in run.metrics))
+    rounds = sum(len(run.rounds) for run in runs)
+    if rounds * len(metrics) > MAX_CELLS:  # metrics that are named after their round do that
+        raise InputError(
+            f"--csv would have {rounds:,} rounds of {len(metrics):,} metrics, and the most is "
+            f"{MAX_CELLS:,} cells; leave it out, and read events.jsonl"
+        )
     yield [*_HEADINGS, *(f"{source}.{name}" for source, name in metrics)]
     for run in runs:
         for line, used, elapsed in zip(run.rounds, run.used, run.elapsed_seconds, strict=True):
