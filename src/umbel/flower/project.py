@@ -104,7 +104,8 @@ def _reference(components: dict[str, Any], key: str, file: Path) -> str:
 def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunConfig:
     if len(prefix) > _MAX_SECTION_CHARACTERS:  # each key in the section repeats it
         raise InputError(
-            f"{source}: a section's name has over {_MAX_SECTION_CHARACTERS:,} characters; shorten it"
+            f"{source}: a section's name has over {_MAX_SECTION_CHARACTERS:,} characters; "
+            "shorten it"
         )
     flat: RunConfig = {}
     for key, value in table.items():
