@@ -29,7 +29,6 @@ from umbel.units import format_count, format_some
 
 MAX_COLUMNS = 1_000_000
 
-_MAX_CELL_CHARACTERS = 2**17  # the csv module refuses more
 _SAMPLE_ROWS, _MIN_SAMPLE_ROWS = 200, 5
 _SAMPLE_CELLS, _SAMPLE_COLUMNS = 10**6, 1000
 _CELLS_A_MEMORY_CHECK = 10**6
@@ -119,40 +118,35 @@ def _begins_like_a_number(cell: str) -> bool:
 
 def _split(lines: Iterable[NumberedLine], separator: str) -> Iterator[Row]:
     """The rows that are not blank. A quoted cell may span lines."""
-    lines = iter(lines)
-    for number, line in lines:
-        if '"' in line or len(line) > _MAX_CELL_CHARACTERS:
-            cells = _csv_cells(number, line, lines, separator)
-        else:
-            cells = line.split(None if separator == " " else separator)
-        if any(cells := list(map(str.strip, cells))):
-            yield Row(number, cells)
+    row_lines: list[NumberedLine] = []
 
-
-def _csv_cells(number: int, first: str, rest: Iterator[NumberedLine], separator: str) -> list[str]:
-    """A row that is long or has quotes. It takes as many more lines as its quotes span."""
-    taken: list[str] = []
-
-    def row_lines() -> Iterator[str]:
-        for place, line in itertools.chain([(number, first)], itertools.islice(rest, SAMPLE_LINES)):
+    def texts() -> Iterator[str]:
+        for number, line in lines:
             if has_more_cells(line, MAX_COLUMNS):
                 raise InputError(
-                    f"line {place} has over {MAX_COLUMNS:,} values; give each example a line of "
+                    f"line {number} has over {MAX_COLUMNS:,} values; give each example a line of "
                     "its own, and use LIBSVM's format for more features than that"
                 )
-            taken.append(line)
-            yield line
-        raise csv.Error("the quote is not closed")
+            row_lines.append((number, line))
+            if len(row_lines) > SAMPLE_LINES:
+                break
+            yield " ".join(line.split()) if separator == " " else line
+        if row_lines:
+            raise csv.Error("the row does not end")
 
-    texts = (" ".join(line.split()) for line in row_lines()) if separator == " " else row_lines()
-    with contextlib.suppress(csv.Error):
-        cells = next(csv.reader(texts, delimiter=separator, skipinitialspace=True))
-        # Two stray quotes make one cell of all between them, though each line is a whole row.
-        ends = (first, taken[-1]) if len(taken) > 1 else ()
-        if not (ends and all(end.count(separator) + 1 >= len(cells) for end in ends)):
-            return cells
+    with contextlib.suppress(csv.Error):  # that, or a cell of 128 kB
+        for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=True):
+            # Two stray quotes make one cell of all between them, though each line is a whole row.
+            ends = (row_lines[0], row_lines[-1]) if len(row_lines) > 1 else ()
+            if ends and all(line.count(separator) + 1 >= len(cells) for _, line in ends):
+                break
+            if any(cells := list(map(str.strip, cells))):
+                yield Row(row_lines[0][0], cells)
+            row_lines.clear()
+        else:
+            return
     raise ValueError(
-        f"line {number} opens a quote that it does not close, or has a cell over 128 kB"
+        f"line {row_lines[0][0]} opens a quote that it does not close, or has a cell over 128 kB"
     )
 
 
