@@ -1,8 +1,8 @@
 """One call of a ClientApp, and the reply that the server gets for it."""
 
-import re
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from flwr.app import Context, Error, Message, Metadata, RecordDict, UserConfig
@@ -11,6 +11,7 @@ from flwr.common.constant import ErrorCode
 from umbel.flower.codec import Packed, pack, unpack
 from umbel.flower.identity import act_as, client_context
 from umbel.flower.loading import app_traceback, load_client_app
+from umbel.flower.out_of_memory import out_of_memory
 from umbel.flower.project import Project
 from umbel.flower.seeding import seed_everything
 from umbel.flower.spill import Extent
@@ -26,11 +27,6 @@ _ERROR_CODES: dict[Cause, int] = {
     "screened": ErrorCode.UNKNOWN,
     "error": ErrorCode.UNKNOWN,
 }
-_OUT_OF_VRAM = re.compile(
-    r"CUDA (error: )?out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"  # PyTorch
-    r"|OOM when allocating.*GPU|RESOURCE_EXHAUSTED: Out of memory"  # TensorFlow and JAX
-    r"|cupy\S*OutOfMemoryError"
-)
 
 
 class NodeState(NamedTuple):
@@ -82,6 +78,8 @@ class Fault(NamedTuple):
     traceback: str | None = None
     place: str | None = None
     """The same for all errors of one type that were raised along the same lines."""
+    blames_host: bool = False
+    """Whether the machine is the cause, so that the same call could succeed on another."""
 
 
 class Client:
@@ -112,7 +110,7 @@ class Client:
                 NodeState(pack(context.state), context.node_config) if carries else None,
             )
         except BaseException as error:  # `sys.exit()` in a client must not end its worker
-            return _fault(call.client, error)
+            return _fault(call.client, error, self._project.directory)
 
     def _check(self, reply: object, context: Context) -> None:
         if not isinstance(reply, Message):
@@ -161,21 +159,15 @@ def _message(
     return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
 
 
-def _cause(error: BaseException, text: str) -> Cause:
-    if _OUT_OF_VRAM.search(text):
-        return "vram"
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    is_memory = isinstance(error, MemoryError) or "can't allocate memory" in text
-    return "memory" if is_memory else "raised"
-
-
-def _fault(client: int, error: BaseException) -> Fault:
+def _fault(client: int, error: BaseException, app_directory: Path) -> Fault:
     name = type(error).__name__
     lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     text = traceback.format_exception_only(error)[0].strip()
+    shortage = out_of_memory(error, app_directory)
     return Fault(
-        cause=_cause(error, text),
+        cause=shortage.resource if shortage else "raised",
         reason=f"client {client} raised {text}",
         traceback=app_traceback(error),
         place=f"{name} {lines}",
+        blames_host=bool(shortage and shortage.is_real),
     )
