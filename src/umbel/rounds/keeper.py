@@ -80,6 +80,7 @@ class Keeper:
 
     def commit(self, number: int, finished: Round | None) -> None:
         """Commit a round, or with no `finished`, its training alone."""
+        self._tracker.raise_if_aborted()
         training = self._training
         if finished:
             self._rounds[number] = finished

@@ -76,4 +76,5 @@ class Stage:
         return weights_in_state(self.context) if self.trained is None else self.trained
 
     def _keep(self, arrays: ArrayRecord) -> None:
+        self._tracker.raise_if_aborted()
         self.trained = snapshot(arrays)  # the app may go on to empty the record

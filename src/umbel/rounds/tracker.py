@@ -28,6 +28,8 @@ class RoundTracker:
         self.number = 0
         """The present round, or else the last."""
         self.has_looped = False
+        self.fatal_error: BaseException | None = None
+        """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
@@ -63,6 +65,11 @@ class RoundTracker:
             return "none came to the end of a round's training"
         return None
 
+    def raise_if_aborted(self) -> None:
+        """Keep a round that may lack replies from being taken for a whole one."""
+        if self.fatal_error:
+            raise self.fatal_error
+
     def expect(self, rounds: int) -> None:
         """Note that this many more rounds are to come."""
         self._expected = self.number + rounds
@@ -84,6 +91,7 @@ class RoundTracker:
         with self._lock:
             tally, self._tally = self._tally, None
             if tally:
+                self.raise_if_aborted()
                 if "train" in tally.asked:
                     self._had_survivors.add(tally.failed["train"] < tally.asked["train"])
                 self._network.end_round()

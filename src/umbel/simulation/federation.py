@@ -24,6 +24,7 @@ from umbel.runs.folder import RunFolder
 from umbel.simulation.backends import OpenPool
 from umbel.simulation.calibration import Calibration
 from umbel.simulation.settings import Settings
+from umbel.workers.recovery import host_failure
 from umbel.workers.replies import Replies
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Task
@@ -129,6 +130,8 @@ class Federation:
             )
         if ending.retried:
             return
+        if fault and fault.blames_host:  # an error reply would make the weights depend on the host
+            raise host_failure(fault.cause, fault.reason)
         if ending.profile:
             self._calibration.observe(reply, ending.profile.cpu_seconds)
         if not self._replies.can_spill and self._replies.is_full:
@@ -152,7 +155,7 @@ class Federation:
     def aborted(self, error: BaseException) -> None:
         """Wake everyone who waits for a reply."""
         with self._lock:
-            self._stopped = error
+            self._stopped = self._tracker.fatal_error = error
             for awaited in self._awaited.values():
                 awaited.reply.set_exception(error)
 

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import replace
 
+from umbel.errors import RunError
 from umbel.runs.events import Cause
 from umbel.units import MB
 from umbel.workers.scheduler import Job
@@ -11,6 +12,10 @@ ATTEMPTS = 3
 """How many workers one call may kill."""
 
 _ALL_VRAM_BYTES = 1 << 50  # it fits nowhere, so it gets the GPU with the most room
+_REMEDIES: dict[Cause, str] = {
+    "memory": "Raise --memory, or use a machine with more",
+    "vram": "Free the GPU, or use a larger one",
+}
 _LEAK_BYTES = 256 * MB
 _LEAST_LEAK_BYTES = 32 * MB
 
@@ -19,8 +24,8 @@ def second_chance(
     job: Job, cause: Cause, exit_code: int | None = None, vram_bytes: int = 0
 ) -> Job | None:
     """The job to try next, or None if this failure is final. It had `vram_bytes` on this try."""
-    if cause == "vram" and not job.alone:
-        if job.least_vram_bytes or not vram_bytes:
+    if cause == "vram" and job.least_vram_bytes < _ALL_VRAM_BYTES:
+        if job.alone or job.least_vram_bytes or not vram_bytes:
             return replace(job, alone=True, least_vram_bytes=_ALL_VRAM_BYTES)
         return replace(job, least_vram_bytes=2 * vram_bytes)
     if cause == "memory" and not job.alone:
@@ -30,6 +35,14 @@ def second_chance(
         alone = job.alone or exit_code == -signal.SIGKILL
         return replace(job, alone=alone, deaths=job.deaths + 1)
     return None
+
+
+def host_failure(cause: Cause, reason: str) -> RunError:
+    """The error that ends a run when a client has had its last try, and the machine is to blame."""
+    return RunError(
+        f"{reason}\nThe result would differ without this client, so the run stops here. "
+        f"{_REMEDIES.get(cause, 'Mend that')}, and then resume the run or start it again."
+    )
 
 
 def has_leaked(grown_bytes: int, regrown_bytes: int, warm_bytes: int, share_bytes: int) -> bool:
