@@ -56,6 +56,18 @@ def test_client_that_always_kills_its_worker_becomes_an_error_reply(make_app, de
     assert result.rounds[0].failed == 1
 
 
+def test_workers_that_cannot_start_end_the_run_and_are_no_clients_failure(make_app):
+    app = make_app(
+        top="""
+        threading.Thread(target=hang, daemon=True).start()  # so each worker imports the app
+        assert not notes("broken")
+        """,
+        train="if round == 2: note('broken'); os._exit(1)",
+    )
+    with pytest.raises(umbel.RunError, match="while it imported the app"):
+        app.simulate(1)
+
+
 def test_crash_among_short_calls_repeats_none_of_the_others(make_app):
     app = make_app(
         train="""

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import umbel
 from tests.apps import most_at_once, profiles
 from tests.gpus import MB, STAND_INS, board_of, gpu
 
@@ -127,12 +128,13 @@ def test_client_that_outgrows_its_estimate_is_tried_again_with_more(make_app, in
     assert most_at_once(in_round(result, 3)) == 1
 
 
-def test_client_that_fits_on_no_gpu_fails_with_the_figures(make_app, install):
+def test_client_that_fits_on_no_gpu_ends_the_run_which_resumes_on_a_larger_one(make_app, install):
     install(gpu("a", 4000, foreign=1000))
-    app = holding(make_app, "9000 if client == 1 else 100", seconds=0)
-    app.simulate(2, run_config={"rounds": 1}, **ROOMY)
-    assert app.final_failures() == [(1, 1, "vram")]
-    assert "GPU 0 (a) has 4 GB, and others hold 1 GB" in app.heard.failures[-1].reason
+    app = holding(make_app, "9000 if (round, client) == (2, 1) else 100", seconds=0)
+    with pytest.raises(umbel.RunError, match=r"GPU 0 \(a\) has 4 GB, and others hold 1 GB"):
+        app.simulate(2, out="run", **ROOMY)
+    install(gpu("a", 16_000))
+    assert app.simulate(2, out="run", resume=True, **ROOMY).weights()["w"].tolist() == [1, 1, 1]
 
 
 def test_last_try_for_vram_costs_no_worker_that_is_out_of_its_way(make_app, install):
@@ -181,18 +183,18 @@ def test_app_that_names_a_gpu_by_number_still_runs(make_app, install):
     assert "names GPUs by number" in app.heard.notices
 
 
-def test_worker_whose_context_is_broken_is_replaced(make_app, install):
+def test_worker_whose_context_is_broken_is_replaced_and_its_client_tried_again(make_app, install):
     install(gpu("a", 4000))
     app = make_app(
         top="broken = []",
         train="""
-        if broken or first_time("fault"):
+        if broken or first_time("fault") or (round, client) == (2, 3):
             broken.append(True)
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         """,
     )
     app.simulate(4, workers=1)
-    assert len(app.final_failures()) == 1
+    assert app.final_failures() == [(2, 3, "raised")]
 
 
 def test_app_without_a_gpu_is_not_held_back_by_a_full_one(make_app, install):

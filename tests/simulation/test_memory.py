@@ -1,11 +1,12 @@
 """The memory budget, with real allocations."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 import umbel
-from tests.apps import most_at_once, profiles
+from tests.apps import events, most_at_once, profiles, run_umbel
 
 ASK = "grid.send_and_receive(ask(grid))"
 
@@ -66,17 +67,137 @@ def test_memory_error_is_tried_again_alone(make_app):
     assert [(f.client, f.cause, f.retried) for f in app.heard.failures] == [(1, "memory", True)]
 
 
-def test_client_too_big_for_the_budget_is_told_what_it_needs_and_what_there_is(make_app):
-    app = make_app(train="if client == 1: data = fill(2000); hang()")
-    result = app.simulate(3, memory="500MB")
+def test_memory_error_that_the_app_makes_up_stays_that_clients_failure(make_app):
+    app = make_app(train="if client == 1: raise MemoryError('this device is too small')")
+    assert app.simulate(3).weights()["w"].tolist() == [2, 2, 2]
     assert app.final_failures() == [(1, 1, "memory"), (2, 1, "memory")]
-    assert result.weights()["w"].tolist() == [2, 2, 2]
-    assert re.fullmatch(
+
+
+def test_client_too_big_for_the_budget_ends_the_run_with_what_it_needs_and_what_there_is(make_app):
+    app = make_app(train="if client == 1: data = fill(2000); hang()")
+    finished = run_umbel("simulate", app.path, "--clients", 3, "--memory", "500MB")
+    assert finished.returncode == 1
+    assert re.search(
         r"client 1 needs more memory than there is: even alone, it had asked for 2(\.\d+)? GB and "
         r"filled \d+ MB when it was stopped; the budget \(--memory\) is 500 MB, of which \d+ MB "
-        r"is left for clients",
-        app.heard.failures[-1].reason,
+        r"is left for clients.*\n.*Raise --memory(?s:.*)--resume",
+        finished.stderr,
     )
+
+
+def test_run_whose_clients_state_fills_the_budget_resumes_with_more_to_the_same_weights(make_app):
+    app = make_app(
+        train="""
+        context.state[f"round{round}"] = ArrayRecord([fill(1 if round == 1 else 20)])
+        weights = weights + len(context.state) * np.random.rand()
+        """
+    )
+    with pytest.raises(umbel.RunError, match=r"[Rr]aise --memory"):
+        app.simulate(20, memory="400MB", out="run")
+    assert [event["round"] for event in events("run", "round")] == [1]
+    resumed = app.simulate(20, memory="3GB", out="run", resume=True)
+    assert [r.failed for r in resumed.rounds] == [0, 0]
+    assert resumed.weights_sha256 == app.simulate(20).weights_sha256
+
+
+def test_round_is_not_committed_although_the_app_catches_the_error(make_app):
+    app = make_app(
+        train="if (round, client) == (2, 1): data = fill(600); compute(0.3)",
+        main="""
+        send = grid.send_and_receive
+
+        def send_or_skip(messages, **options):
+            try:
+                return send(messages, **options)
+            except Exception:
+                note("caught")
+                return []
+
+        grid.send_and_receive = send_or_skip
+        FedAvg(1.0, 0.0).start(grid, model(), 2)
+        """,
+    )
+    with pytest.raises(umbel.RunError, match="client 1 needs more memory"):
+        app.simulate(3, memory="400MB", out="run")
+    assert app.notes("caught")
+    assert not Path("run/weights.safetensors").exists()
+    resumed = app.simulate(3, memory="3GB", out="run", resume=True)
+    assert resumed.weights()["w"].tolist() == [2, 2, 2]
+
+
+SERVERS = {
+    "own loop": {"main": f"with __import__('contextlib').suppress(Exception): {ASK}"},
+    "legacy": {
+        "server": """
+        from flwr.server import ServerAppComponents
+        app = ServerApp(server_fn=lambda context: ServerAppComponents())
+        """,
+        "client": """
+        from flwr.client import NumPyClient
+        class Client(NumPyClient):
+            def get_parameters(self, config):
+                return [np.zeros(3)]
+            def fit(self, weights, config):
+                if self.number == 1:
+                    data = fill(2000)
+                return weights, 1, {}
+        def make(context):
+            client = Client()
+            client.number = context.node_config["partition-id"]
+            return client.to_client()
+        app = ClientApp(client_fn=make)
+        """,
+    },
+}
+
+
+@pytest.mark.parametrize("parts", SERVERS.values(), ids=SERVERS)
+def test_lack_of_memory_ends_the_run_of_any_kind_of_server(make_app, parts):
+    app = make_app(train="if client == 1: data = fill(2000)", **parts)
+    with pytest.raises(umbel.RunError, match="client 1 needs more memory"):
+        app.simulate(3, memory="500MB", out="run")
+    assert events("run", "round") == []
+
+
+# The kernel's count of its kills is a file of the test's, which `kill` raises.
+OOM_KILLER = """
+    import umbel.profiling.machine
+    umbel.profiling.machine._VMSTAT = vmstat = NOTES / "vmstat"
+    vmstat.write_text("oom_kill 0")
+
+    def kill(pid):
+        vmstat.write_text(f"oom_kill {time.monotonic_ns()}")
+        os.kill(pid, signal.SIGKILL)
+"""
+SHORTAGES = {
+    "allocator refuses": "np.empty(1 << 60, np.uint8)",
+    "kernel kills the worker": "kill(os.getpid())",
+    "kernel kills a helper": "p = subprocess.Popen(['sleep', '99']); kill(p.pid); p.wait(); 1 / 0",
+    "kernel keeps no count": "vmstat.write_text(''); os.kill(os.getpid(), signal.SIGKILL)",
+    "no room for the reply": "__import__('pickle').dump = lambda *_: bytearray(1 << 60)",
+}
+
+
+@pytest.mark.parametrize("shortage", SHORTAGES.values(), ids=SHORTAGES)
+def test_client_for_which_the_system_has_no_memory_ends_the_run(make_app, shortage):
+    app = make_app(top=OOM_KILLER, train=f"if client == 1: {shortage}")
+    with pytest.raises(umbel.RunError, match=r"(?s)^client 1 .*Raise --memory"):
+        app.simulate(2)
+    assert [(f.cause, f.retried) for f in app.heard.failures] == [
+        ("memory", True),
+        ("memory", False),
+    ]
+
+
+def test_kill_of_a_strangers_process_costs_a_failing_client_only_another_try(make_app):
+    train = """
+    if client == 1:
+        vmstat.write_text("oom_kill 1")
+        raise ValueError("no data")
+    """
+    app = make_app(top=OOM_KILLER, train=train)
+    app.simulate(2)
+    assert app.final_failures() == [(1, 1, "raised"), (2, 1, "raised")]
 
 
 def test_memory_of_a_clients_own_processes_counts(make_app):
@@ -87,8 +208,8 @@ def test_memory_of_a_clients_own_processes_counts(make_app):
             subprocess.run([sys.executable, "-c", helper])
         """
     )
-    app.simulate(2, memory="500MB", run_config={"rounds": 1})
-    assert app.final_failures() == [(1, 1, "memory")]
+    with pytest.raises(umbel.RunError, match="client 1 needs more memory"):
+        app.simulate(2, memory="500MB")
 
 
 def test_budget_that_the_server_alone_breaks_is_refused(make_app):
@@ -111,8 +232,8 @@ def test_shared_memory_of_a_client_counts(make_app):
             hang()
         """
     )
-    app.simulate(3, memory="500MB", run_config={"rounds": 1})
-    assert app.final_failures() == [(1, 1, "memory")]
+    with pytest.raises(umbel.RunError, match="client 1 needs more memory"):
+        app.simulate(3, memory="500MB")
 
 
 def test_replies_that_would_fill_the_budget_go_to_disk_and_cost_no_client_its_place(make_app):

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +13,26 @@ DEFAULT_SHARE_OF_MEMORY = 0.9
 """Of what is free, for a run that is given no budget."""
 
 _SELF = Path("/proc/self")
+_VMSTAT = Path("/proc/vmstat")
+
+
+class OomKills:
+    """Follows the kernel's count of the processes that it has killed for lack of memory."""
+
+    def __init__(self) -> None:
+        self._count = _oom_kill_count()
+        self._rose_at = -math.inf
+
+    def any_since(self, moment: float) -> bool | None:
+        """Whether there may have been one since a `time.monotonic()`. None if it does not tell.
+
+        A kill is dated to the first call of this method that sees it.
+        """
+        if (count := _oom_kill_count()) is None:
+            return None
+        if count != self._count:
+            self._count, self._rose_at = count, time.monotonic()
+        return self._rose_at >= moment
 
 
 def usable_cores(proc: Path = _SELF) -> int:
@@ -47,6 +68,11 @@ def usable_memory_bytes(proc: Path = _SELF) -> int:
                 case [limit, use] if limit.isdigit():
                     limits.append(int(limit) - max(0, int(use) - droppable))
     return max(0, min(limits))
+
+
+def _oom_kill_count() -> str | None:
+    words = _words(_VMSTAT)
+    return dict(zip(words[::2], words[1::2], strict=False)).get("oom_kill")
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:

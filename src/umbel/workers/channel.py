@@ -86,7 +86,7 @@ class WorkerEnd(_End):
         # The length goes in last, so the server never reads an object that is not whole.
         written = os.pwrite(self._spool, data + _LENGTH.pack(0), start)
         if written != len(data) + _LENGTH.size:
-            raise OSError("no memory is left for a reply")
+            raise MemoryError("no memory is left for a reply")
         os.pwrite(self._spool, _LENGTH.pack(len(data)), self._position)
         self._position = start + len(data)
 

@@ -60,7 +60,8 @@ class Crew:
         """Say what memory there is, for a client that needs more."""
         return (
             f"the budget (--memory) is {format_bytes(self.limits.memory_bytes)}, of which "
-            f"{format_bytes(max(0, self.room_bytes))} is left for clients"
+            f"{format_bytes(max(0, self.room_bytes))} is left for clients beside what the "
+            "server holds"
         )
 
     def require_room(self) -> None:

@@ -18,13 +18,13 @@ from umbel.flower.client import Answer, Call, Fault, NodeState
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.groups import GroupSizes
 from umbel.profiling.profile import Profile
+from umbel.workers.blame import FaultExplainer
 from umbel.workers.capacity import Capacity
 from umbel.workers.channel import ClosedError
 from umbel.workers.crew import Crew
 from umbel.workers.limits import Limits
 from umbel.workers.nursery import Nursery
-from umbel.workers.processes import describe_exit
-from umbel.workers.recovery import ATTEMPTS, second_chance
+from umbel.workers.recovery import second_chance
 from umbel.workers.replies import Replies
 from umbel.workers.scheduler import Job, Scheduler
 from umbel.workers.service import Report, is_spoilt
@@ -58,6 +58,7 @@ class Pool:
         self._selector = selectors.DefaultSelector()
         self._crew = Crew(nursery, limits, replies, self._selector)
         self._watchdog = Watchdog(self._crew, estimates, profiling=profiling)
+        self._explainer = FaultExplainer(self._crew)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -242,7 +243,7 @@ class Pool:
         else:
             worker.is_spent |= is_spoilt(outcome)
             self._crew.has_run_out_of_vram |= outcome.cause == "vram"
-            outcome = self._explained(worker, outcome)
+            outcome = self._explainer.of_exception(worker, attempt, outcome)
         self._end(worker, attempt, outcome, profile, group=group)
         return attempt
 
@@ -256,15 +257,6 @@ class Pool:
                 'by VRAM; use plain "cuda" to have them packed'
             )
         return worker.is_spent
-
-    def _explained(self, worker: Worker, fault: Fault) -> Fault:
-        if fault.cause == "memory":
-            return fault._replace(reason=f"{fault.reason}; {self._crew.describe_room()}")
-        if fault.cause == "vram" and worker.gpu is not None:
-            return fault._replace(
-                reason=f"{fault.reason}; {self._crew.gpus[worker.gpu].describe()}"
-            )
-        return fault
 
     def _patrol(self) -> None:
         for worker in self._crew.busy:
@@ -287,11 +279,7 @@ class Pool:
             return
         self._requeue(worker.following)
         if attempt:
-            fault = fault or Fault(
-                "crashed",
-                f"client {attempt.job.client} lost its worker, which {describe_exit(code)} "
-                f"(try {attempt.job.deaths + 1} of {ATTEMPTS})",
-            )
+            fault = fault or self._explainer.of_death(worker, attempt, code)
             profile = attempt.outside_profile() if self._profiling else None
             self._end(worker, attempt, fault, profile, code)
 
@@ -320,7 +308,12 @@ class Pool:
             had_bytes = max(
                 attempt.grant.vram_bytes // group, profile.own_vram_bytes if profile else 0
             )
-            again = second_chance(job, outcome.cause, exit_code, had_bytes)
+            cause = outcome.cause
+            if cause == "raised" and is_spoilt(outcome):
+                cause = "crashed"  # CUDA reports late, so the error may be an earlier client's
+            again = second_chance(job, cause, exit_code, had_bytes)
+            if again and not worker.is_ready:
+                again = replace(again, alone=True)  # the others may hold what its import needs
         else:
             self._nodes.put(job.client, outcome.node)
         if again:

@@ -1,6 +1,7 @@
 """What runs inside a worker: take a call, run and profile it, report."""
 
 import faulthandler
+import os
 import signal
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.client import Answer, Call, Client, Fault, NodeState
 from umbel.flower.dicts import install_fast_dicts
 from umbel.flower.loading import configure_logging
+from umbel.flower.out_of_memory import out_of_memory
 from umbel.flower.project import Project
 from umbel.flower.spill import Receipt
 from umbel.profiling.gpu import Holding
@@ -28,6 +30,9 @@ from umbel.workers.replies import put_aside
 
 FREE_VRAM = "free VRAM"
 """Sent in place of a batch, and answered by a report."""
+
+OUT_OF_MEMORY_STATUS = 204
+"""The exit status of a worker that is refused memory outside the app's code, as for a reply."""
 
 _LARGEST_SPOOLED_BYTES = 1 * MB
 
@@ -94,6 +99,10 @@ def serve(setup: Setup, channel: WorkerEnd, spill: int) -> None:
             service.report_ready()
             while True:
                 service.run_batch()
+    except Exception as error:
+        if out_of_memory(error) == ("memory", True):
+            os._exit(OUT_OF_MEMORY_STATUS)
+        raise
     finally:
         put_away()
 

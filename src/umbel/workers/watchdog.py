@@ -75,17 +75,15 @@ class Watchdog:
     def _too_big(self, worker: Worker, attempt: Attempt, held_bytes: int) -> Fault:
         client, held = attempt.job.client, format_bytes(held_bytes)
         if not attempt.job.alone:
-            return Fault("memory", f"client {client} was stopped at {held} to keep the budget")
+            reason = f"client {client} was stopped at {held} to keep the budget"
+            return Fault("memory", reason, blames_host=True)
         unfilled = self._crew.census.unfilled_bytes(worker.pid)
-        # The replies depend on who ran first, so they must not decide who is left out.
-        room_bytes, reply_bytes = self._crew.room_bytes, self._crew.replies.held_bytes
-        if reply_bytes > room_bytes / 10 and held_bytes + unfilled < room_bytes + reply_bytes:
-            raise self._crew.no_room()
         wanted = f"asked for {format_bytes(held_bytes + unfilled)} and " if unfilled else ""
         return Fault(
             "memory",
             f"client {client} needs more memory than there is: even alone, it had {wanted}"
             f"filled {held} when it was stopped; {self._crew.describe_room()}",
+            blames_host=True,
         )
 
 

@@ -10,7 +10,7 @@ from umbel.workers.capacity import Capacity, suited
 from umbel.workers.scheduler import ABOUT_AS_LARGE, Batch, Job, Offer, Scheduler
 
 LOSSES = 5
-"""How many machines may die under one call, before the call is taken for the cause."""
+"""How many machines may die under one call, before the run gives up."""
 
 _Name = TypeVar("_Name", bound=Hashable)
 _AHEAD_SECONDS = 0.15  # longer than news takes to come and new calls to go back

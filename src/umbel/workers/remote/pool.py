@@ -225,7 +225,8 @@ class RayPool:
         for job in given_up:
             (call, *_), labels = self._open.pop(job.number)
             self._depot.release(labels)
-            fault = Fault("crashed", f"client {job.client} lost its machine {LOSSES} times")
+            reason = f"client {job.client} lost its machine {LOSSES} times; Ray's logs say why"
+            fault = Fault("crashed", reason, blames_host=True)
             self._listener.ended(Ending(call, fault, False, Place(0), time.monotonic(), None))
 
     def _disband(self) -> None:
