@@ -159,6 +159,13 @@ def test_lack_of_memory_ends_the_run_of_any_kind_of_server(make_app, parts):
     assert events("run", "round") == []
 
 
+def test_app_that_catches_the_error_and_never_ends_is_stopped(make_app, monkeypatch):
+    monkeypatch.setattr("umbel.simulation.supervisor._EXIT_GRACE_SECONDS", 0.1)
+    app = make_app(train="data = fill(2000)", main=SERVERS["own loop"]["main"] + "\nhang()")
+    with pytest.raises(umbel.RunError, match="client 0 needs more memory"):
+        app.simulate(1, memory="500MB")
+
+
 # The kernel's count of its kills is a file of the test's, which `kill` raises.
 OOM_KILLER = """
     import umbel.profiling.machine

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from flwr.app import Message
 
+from umbel.errors import UmbelError
 from umbel.flower.client import Call, Fault, reply_to
 from umbel.flower.codec import pack
 from umbel.flower.grid import PendingReply
@@ -63,7 +64,7 @@ class Federation:
         self._lock = threading.Lock()
         self._awaited: dict[str, _Awaited] = {}
         self._stopped: BaseException | None = None
-        self._has_own_loop = False
+        self._has_own_loop = self._is_closing = False
         disk = real_disk(folder.path)
         self._replies = Replies(disk or folder.path, settings.memory_bytes, can_spill=bool(disk))
         estimates = _estimates(settings)
@@ -76,7 +77,7 @@ class Federation:
         return self
 
     def __exit__(self, *_: object) -> None:
-        failure = self._stopped
+        failure, self._is_closing = self._stopped, True
         self.pool.close()
         self._profiles.flush()
         if failure:  # even if the app caught it and went on
@@ -158,6 +159,8 @@ class Federation:
             self._stopped = self._tracker.fatal_error = error
             for awaited in self._awaited.values():
                 awaited.reply.set_exception(error)
+        if isinstance(error, UmbelError) and not self._is_closing:
+            self._emit(error)  # the supervisor then stops an app that catches it and goes on
 
     def _check_loop(self, sendings: Sequence[Sending]) -> None:
         """Tell an app that trains without Umbel's loop what it cannot have."""
