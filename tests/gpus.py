@@ -7,9 +7,15 @@ STAND_INS = Path(__file__).with_name("stand_ins")
 MB = 10**6
 
 
-def gpu(name, megabytes, foreign=0, hidden=False):
-    sizes = {"total": megabytes * MB, "foreign": foreign * MB, "peak": 0}
-    return {"name": name, "uuid": f"GPU-{name}", "hidden": hidden, "processes": {}, **sizes}
+def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", kind="GPU"):
+    """`mode` is NVML's compute mode. The `kind` is "GPU", "MIG" or "unreadable".
+
+    A MIG instance has a parent of its own that may not be read, as in a container.
+    """
+    sizes = {"total": megabytes * MB, "foreign": foreign * MB, "reserved": reserved * MB, "peak": 0}
+    uuid = f"MIG-{name}" if kind == "MIG" else f"GPU-{name}"
+    traits = {"hidden": hidden, "mode": mode, "kind": kind}
+    return {"name": name, "uuid": uuid, "processes": {}, **traits, **sizes}
 
 
 def board_of(path, gpus):

@@ -47,7 +47,7 @@ def gpus(monkeypatch):
         "nvmlDeviceGetHandleByUUID": lambda uuid: gpus[0],
         "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpus.index(gpu)}f3",
         "nvmlDeviceGetName": lambda gpu: "Tesla T4",
-        "nvmlDeviceGetMemoryInfo": lambda gpu: pynvml.c_nvmlMemory_t(16_000),
+        "nvmlDeviceGetMemoryInfo": lambda gpu, version=None: pynvml.c_nvmlMemory_v2_t(0, 16_000),
         "nvmlDeviceGetComputeRunningProcesses": Gpu.processes,
         "nvmlDeviceGetProcessUtilization": Gpu.utilization,
     }.items():

@@ -43,7 +43,10 @@ def _reserve(index, size):
     with board() as gpus:
         gpu, pid = gpus[index], str(os.getpid())
         own = gpu["processes"].get(pid, {"bytes": 0, "load": 0, "sampled": 0, "sampled_at": 0})
-        fits = used(gpu) - own["bytes"] + CONTEXT_BYTES + size <= gpu["total"]
+        others = used(gpu) - own["bytes"]
+        if gpu["mode"] == "PROHIBITED" or (gpu["mode"] == "EXCLUSIVE_PROCESS" and others):
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        fits = others + CONTEXT_BYTES + size <= gpu["total"] - gpu["reserved"]
         if fits:
             gpu["processes"][pid] = own | {"bytes": CONTEXT_BYTES + size}
     if not fits:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -112,6 +113,16 @@ class GpuMonitor:
         used = sum(card.process_bytes().get(self._pid, 0) for card in self._cards)
         self._peak_bytes = max(self._peak_bytes, used)
         return used
+
+
+def allocator_figures(cards: Sequence[Card]) -> dict[str, tuple[int, int]]:
+    """What PyTorch holds in this process now and at its peak, by the UUID of each GPU."""
+    if not (cuda := _torch_cuda()):
+        return {}
+    return {
+        card.uuid: (cuda.memory_reserved(index), cuda.max_memory_reserved(index))
+        for index, card in zip(range(cuda.device_count()), cards, strict=False)
+    }
 
 
 def _torch_cuda() -> Any:

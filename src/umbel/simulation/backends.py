@@ -40,7 +40,7 @@ def _local(settings: Settings) -> OpenPool:
     limits = _wishes(settings).within(settings.cores, settings.memory_bytes)
     limits = replace(limits, binds_server=settings.memory_is_given)
     nursery = Nursery(setup, inherit=obstacle is None)
-    return partial(Pool, nursery, limits, profiling=settings.profiling)
+    return partial(Pool, nursery, limits, profiling=settings.profiling, has_server=True)
 
 
 def _on_ray(settings: Settings, environment: dict[str, str]) -> OpenPool:

@@ -2,7 +2,7 @@
 
 import selectors
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.profiling.cards import visible_cards
@@ -17,10 +17,12 @@ from umbel.workers.processes import kill_each, kill_group, members_of_group
 from umbel.workers.recovery import has_leaked
 from umbel.workers.replies import Replies
 from umbel.workers.scheduler import Job, Offer
+from umbel.workers.server_vram import ServerNeed
 from umbel.workers.service import Report
 from umbel.workers.worker import Attempt, Worker
 
 _SMALL_CACHE_BYTES = 64 * MB
+_MAX_CACHED_SHARE = 0.5  # of a GPU, when the server has its turn
 _GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
 _LAST_SECONDS = 30.0  # and for an idle one at the end of the run
 
@@ -29,11 +31,17 @@ class Crew:
     """Hires workers when there is work and room for them, and dismisses them."""
 
     def __init__(
-        self, nursery: Nursery, limits: Limits, replies: Replies, selector: selectors.BaseSelector
+        self,
+        nursery: Nursery,
+        limits: Limits,
+        replies: Replies,
+        selector: selectors.BaseSelector,
+        warn: Callable[[str], object],
     ) -> None:
         self.limits = limits
         self.replies = replies
-        self.gpus = [GpuAccount(*gpu, limits.vram_bytes) for gpu in enumerate(visible_cards())]
+        self.cards = visible_cards(warn)
+        self.gpus = [GpuAccount(*gpu, limits.vram_bytes) for gpu in enumerate(self.cards)]
         self.census = Census(limits.memory_bytes)
         self.busy: list[Worker] = []
         self.idle: list[Worker] = []
@@ -99,9 +107,14 @@ class Crew:
 
     def assign(self, attempt: Attempt, gpu: int | None, *, spare_bytes: int) -> Worker:
         """A worker for a call. The other idle ones stay while they fit in `spare_bytes`."""
-        while attempt.job.alone and not attempt.job.least_vram_bytes and self.idle:
-            self.dismiss(self.idle[0])
+        if attempt.job.alone:
+            for idler in self._in_the_way(attempt.job, gpu):
+                self.dismiss(idler)
         suitable = [w for w in self.idle if w.gpu == gpu or not attempt.grant.vram_bytes]
+        if gpu is not None and self.gpus[gpu].card.is_exclusive:
+            # The one that has the GPU gets the calls that need it, and no others.
+            has_gpu, needs_gpu = self.gpus[gpu].is_used_by, bool(attempt.grant.vram_bytes)
+            suitable.sort(key=lambda worker: has_gpu(worker) == needs_gpu)
         worker = suitable[-1] if suitable else self._hire(gpu)
         if suitable:
             self.idle.remove(worker)
@@ -114,6 +127,25 @@ class Crew:
             return self.assign(attempt, gpu, spare_bytes=spare_bytes)
         self.most_workers = max(self.most_workers, self.size)
         return worker
+
+    def reserve_for(self, server: ServerNeed) -> None:
+        """Plan without the VRAM that the ServerApp has used and given back."""
+        for gpu in self.gpus:
+            if not self.busy:  # the server may have taken some since the last count
+                self._count_gpu(gpu)
+            gpu.server_bytes = server.extra_bytes.get(gpu.card.uuid, 0)
+
+    def make_room_for(self, server: ServerNeed) -> None:
+        """Have the idle workers give back the VRAM that the ServerApp may use next."""
+        self.reserve_for(server)
+        if not server.is_known:
+            for worker in list(self.idle):
+                if worker.holding or any(gpu.is_used_by(worker) for gpu in self.gpus):
+                    self.dismiss(worker)
+        for gpu in self.gpus:
+            if not gpu.card.is_exclusive:  # there, a server that has used it has it for good
+                # Caches are cheap to fill again, and the server may need more than it ever has.
+                self._take_back(gpu, int((1 - _MAX_CACHED_SHARE) * gpu.whole_bytes))
 
     def unbind(self) -> None:
         """Let new workers see all GPUs, for an app that chooses among them itself."""
@@ -189,28 +221,38 @@ class Crew:
     def _count_gpu(self, gpu: GpuAccount) -> None:
         gpu.count(_bound_to(gpu, [*self.busy, *self.idle]))
 
+    def _in_the_way(self, job: Job, gpu: int | None) -> list[Worker]:
+        """The idle workers that must go before a last try. Any may hold what nothing reports."""
+        if not job.least_vram_bytes or gpu is None:
+            return list(self.idle)
+        return _bound_to(self.gpus[gpu], self.idle) if self.gpus[gpu].card.read().used_bytes else []
+
+    def _spare_vram_bytes(self, gpu: GpuAccount) -> int:
+        return gpu.spare_bytes(_bound_to(gpu, [*self.busy, *self.idle]))
+
+    def _take_back(self, gpu: GpuAccount, wished_bytes: int = 0) -> None:
+        """Free idle workers' caches until so much is spare, and their contexts until all fits."""
+        holders = [worker for worker in _bound_to(gpu, self.idle) if gpu.is_used_by(worker)]
+        for worker in sorted(holders, key=_cache_bytes, reverse=True):
+            is_short = self._spare_vram_bytes(gpu) < wished_bytes
+            if is_short and _cache_bytes(worker) and not worker.free_vram():
+                self.dismiss(worker, grace_seconds=0)
+        for worker in holders:
+            if self._spare_vram_bytes(gpu) < 0 and worker in self.idle:
+                self.dismiss(worker)
+
     def _clear_gpu(self, gpu: GpuAccount, starting: Worker, attempt: Attempt) -> bool:
         """Take back the caches, and then the contexts, that are in the way of a call.
 
         A running call cannot give back anything. So its worker keeps a cache that it has no use
         for only if the largest client would still fit. False means that it did not answer.
         """
-
-        def spare_bytes() -> int:
-            return gpu.spare_bytes(_bound_to(gpu, [*self.busy, *self.idle]))
-
-        holders = [worker for worker in _bound_to(gpu, self.idle) if worker.holding]
-        for worker in sorted(holders, key=_cache_bytes, reverse=True):
-            if spare_bytes() < 0 and _cache_bytes(worker) and not worker.free_vram():
-                self.dismiss(worker, grace_seconds=0)
-        for worker in holders:
-            if spare_bytes() < 0 and worker in self.idle:
-                self.dismiss(worker)
+        self._take_back(gpu)
         gpu.largest_bytes = max(
             gpu.largest_bytes, attempt.grant.vram_bytes * (not attempt.job.alone)
         )
         is_hoarding = _cache_bytes(starting) > 1.25 * attempt.grant.vram_bytes + _SMALL_CACHE_BYTES
-        if is_hoarding and spare_bytes() < gpu.largest_bytes + gpu.context_bytes:
+        if is_hoarding and self._spare_vram_bytes(gpu) < gpu.largest_bytes + gpu.context_bytes:
             return starting.free_vram()
         return True
 

@@ -29,18 +29,27 @@ class GpuAccount:
         self.context_bytes = _GUESSED_CONTEXT_BYTES
         self.largest_bytes = 0
         """The most that any call has been given."""
+        self.server_bytes = 0
+        """What is kept free for the ServerApp, beyond what it holds now."""
         self._budget_bytes = card.total_bytes if budget_bytes is None else budget_bytes
         self._knows_context = False
         self._foreign_bytes = self._surplus_bytes = 0
         self._foreign_load = 0.0
+        self._pids: set[int] = set()
         self._counted_at = self._worked_at = -math.inf
         self.count([])
 
     @property
     def whole_bytes(self) -> int:
         """What all the run's workers may hold together."""
-        usable = int(_USABLE_SHARE * self.card.total_bytes) - self._foreign_bytes
-        return min(usable, self._budget_bytes)
+        if self.card.is_exclusive and self._has_others:
+            return 0
+        usable = int(_USABLE_SHARE * (self.card.total_bytes - self.card.reserved_bytes))
+        return min(usable - self._foreign_bytes - self.server_bytes, self._budget_bytes)
+
+    @property
+    def _has_others(self) -> bool:
+        return self._foreign_bytes >= _CONTEXT_RANGE_BYTES[0]
 
     @property
     def is_stale(self) -> bool:
@@ -50,7 +59,7 @@ class GpuAccount:
     def room(self, busy: Sequence[Worker]) -> GpuRoom:
         """What is left beside the running calls. Idle workers can be made to give way."""
         attempts = [worker.attempt for worker in busy if worker.attempt]
-        taken = sum(map(self._claimed_bytes, busy)) + self._surplus_bytes * bool(busy)
+        taken = sum(map(self._blocked_bytes, busy)) + self._surplus_bytes * bool(busy)
         return GpuRoom(
             index=self.index,
             kind=self.card.kind,
@@ -63,12 +72,16 @@ class GpuAccount:
 
     def spare_bytes(self, workers: Sequence[Worker]) -> int:
         """What is left as things are. Below zero, something must be given back."""
-        return self.whole_bytes - self._surplus_bytes - sum(map(self._claimed_bytes, workers))
+        return self.whole_bytes - self._surplus_bytes - sum(map(self._blocked_bytes, workers))
+
+    def is_used_by(self, worker: Worker) -> bool:
+        """Whether the worker or NVML says that it has a CUDA context here."""
+        return bool(worker.holding) or worker.pid in self._pids
 
     def count(self, workers: Sequence[Worker]) -> None:
         """Read the GPU."""
         reading, now = self.card.read(), time.monotonic()
-        self._counted_at = now
+        self._counted_at, self._pids = now, set(reading.process_bytes)
         self._learn_context(workers, reading)
         unseen = [worker for worker in workers if worker.pid not in reading.process_bytes]
         rest = reading.used_bytes - sum(reading.process_bytes.get(w.pid, 0) for w in workers)
@@ -94,9 +107,14 @@ class GpuAccount:
     def describe(self) -> str:
         """Say what VRAM there is, for a client that needs more."""
         others = f", and others hold {format_bytes(self._foreign_bytes)}"
+        if self.card.is_exclusive:
+            others += (
+                ". It is in exclusive-process mode, so no client can use it beside the ServerApp "
+                "or another program: keep those off it, or run `nvidia-smi -c DEFAULT`"
+            )
         return (
             f"GPU {self.index} ({self.card.kind}) has {format_bytes(self.card.total_bytes)}"
-            f"{others * (self._foreign_bytes >= _CONTEXT_RANGE_BYTES[0])}"
+            f"{others if self._has_others else ''}"
         )
 
     def _learn_context(self, workers: Sequence[Worker], reading: Reading) -> None:
@@ -116,6 +134,13 @@ class GpuAccount:
         claims = [attempt.grant.vram_bytes + self.context_bytes for attempt in attempts]
         for attempt, claim in zip(attempts, claims, strict=True):
             attempt.see_vram(held_bytes * claim // sum(claims) - self.context_bytes, is_sure=False)
+
+    def _blocked_bytes(self, worker: Worker) -> int:
+        """What no other worker can have. In exclusive-process mode, any use takes it all."""
+        claimed = self._claimed_bytes(worker)
+        if self.card.is_exclusive and (claimed or self.is_used_by(worker)):
+            return max(claimed, self.whole_bytes)
+        return claimed
 
     def _claimed_bytes(self, worker: Worker) -> int:
         holding, attempt = worker.holding, worker.attempt

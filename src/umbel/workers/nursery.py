@@ -23,6 +23,7 @@ from umbel.errors import RunError, UmbelError
 from umbel.flower.loading import load_client_app
 from umbel.flower.seeding import seed_everything
 from umbel.flower.spill import SpillFile
+from umbel.workers.binding import VISIBLE_DEVICES, bind_to_gpu
 from umbel.workers.channel import ServerEnd, WorkerEnd
 from umbel.workers.forkability import obstacle_to_fork
 from umbel.workers.processes import (
@@ -59,6 +60,8 @@ class Nursery:
     def __init__(self, setup: Setup, *, inherit: bool, **options: Any) -> None:
         self._setup = setup
         self._options = options
+        self.visible_devices: str | None = None
+        """`CUDA_VISIBLE_DEVICES` as the app's import left it, after `with_app`."""
         self._start(inherit=inherit)
 
     @classmethod
@@ -67,7 +70,7 @@ class Nursery:
         nursery = cls(setup, inherit=False, **options)
         try:
             nursery._control.sendall(_REQUEST.pack(_LOAD_APP, b""))
-            verdict = _receive(nursery._control)
+            verdict, nursery.visible_devices = _receive(nursery._control)
         except (OSError, struct.error):
             verdict = RunError("importing the app ended its process")
         if verdict is not None:
@@ -154,7 +157,7 @@ def _run(setup: Setup, control: socket.socket) -> None:
         while (received := socket.recv_fds(control, _REQUEST.size, 4))[0]:
             pid, gpu = _REQUEST.unpack(received[0])
             if pid == _LOAD_APP:
-                _send(control, _load_app(setup))
+                _send(control, (_load_app(setup), os.environ.get(VISIBLE_DEVICES)))
                 continue
             if pid == _NEW_WORKER:
                 uuid = gpu.rstrip(b"\0").decode()
@@ -191,7 +194,7 @@ def _fork_worker(
         os.setpgid(0, 0)  # a group of its own, so that what a client starts is stopped with it
         die_with(theirs)
         if gpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+            bind_to_gpu(gpu)
         *ends, spill = fds
         serve(setup, WorkerEnd(*ends), spill)
 

@@ -27,6 +27,7 @@ from umbel.workers.nursery import Nursery
 from umbel.workers.recovery import second_chance
 from umbel.workers.replies import Replies
 from umbel.workers.scheduler import Job, Scheduler
+from umbel.workers.server_vram import ServerNeed, ServerVram
 from umbel.workers.service import Report, is_spoilt
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
@@ -38,7 +39,10 @@ _STUCK_SECONDS = 0.5
 
 
 class Pool:
-    """Runs calls on as many workers as fit, and keeps each client's state between its calls."""
+    """Runs calls on as many workers as fit, and keeps each client's state between its calls.
+
+    With `has_server`, the ServerApp runs in this very process, and may want a GPU too.
+    """
 
     def __init__(
         self,
@@ -50,13 +54,16 @@ class Pool:
         listener: Listener,
         *,
         profiling: bool,
+        has_server: bool = False,
     ) -> None:
         self._estimates = estimates
         self._listener = listener
         self._profiling = profiling
         self._scheduler = Scheduler(estimates, limits.cores)
         self._selector = selectors.DefaultSelector()
-        self._crew = Crew(nursery, limits, replies, self._selector)
+        self._crew = Crew(nursery, limits, replies, self._selector, listener.noticed)
+        self._server = ServerVram(self._crew.cards) if has_server and self._crew.cards else None
+        self._last_ending: Ending | None = None
         self._watchdog = Watchdog(self._crew, estimates, profiling=profiling)
         self._explainer = FaultExplainer(self._crew)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -96,6 +103,12 @@ class Pool:
         self._post(lambda: future.set_result(self._vacancy()))
         return future
 
+    def make_room_for(self, server: ServerNeed) -> Future[None]:
+        """Free the VRAM that a ServerApp in another process of this machine may use next."""
+        future: Future[None] = Future()
+        self._post(lambda: future.set_result(self._crew.make_room_for(server)))
+        return future
+
     def close(self) -> None:
         """Stop what still runs, and end all processes."""
         self._post(partial(setattr, self, "_closing", True))
@@ -126,6 +139,11 @@ class Pool:
             self._inbox.get()()
         if time.monotonic() >= self._watchdog.due:
             self._patrol()
+        if self._server and (ending := self._last_ending):
+            self._last_ending = None
+            self._server.note_answered()
+            self._crew.make_room_for(self._server.need())
+            self._listener.ended(ending)
         self._start_batches()
 
     def _accept(self, tasks: Sequence[Task]) -> None:
@@ -133,6 +151,9 @@ class Pool:
             self._crew.replies.begin_round()
         if not self._scheduler.has_waiting:
             self._moved_at = time.monotonic()
+        if self._server:
+            self._server.note_sent(task.call.message_type for task in tasks)
+            self._crew.reserve_for(self._server.need())
         wave = next(self._numbers)
         for call, limit_seconds, history in tasks:
             if history:
@@ -259,6 +280,8 @@ class Pool:
         return worker.is_spent
 
     def _patrol(self) -> None:
+        if self._server and not self._calls:
+            self._server.sample()
         for worker in self._crew.busy:
             self._collect(worker)
             if worker.is_ready and time.monotonic() - worker.sent_at > LOOK_SECONDS:
@@ -322,4 +345,8 @@ class Pool:
             del self._calls[job.number]
             self._scheduler.finish(job)
         place = Place(worker.number, worker.gpu, kind, group)
-        self._listener.ended(Ending(call, outcome, bool(again), place, attempt.started, profile))
+        ending = Ending(call, outcome, bool(again), place, attempt.started, profile)
+        if self._server and not self._calls:
+            self._last_ending = ending  # it wakes the server, so the workers must make room first
+        else:
+            self._listener.ended(ending)

@@ -1,5 +1,6 @@
 """Finds the machines of a Ray cluster, as they come, and sets up an outpost on each."""
 
+import socket
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -35,6 +36,11 @@ class Machine:
     workers: int = 0
     is_asked: bool = False
     is_woken: bool = False
+
+    @property
+    def shares_gpus_with_server(self) -> bool:
+        """Whether it is the machine that this process runs on, and has GPUs."""
+        return bool(self.limits.gpus) and self.name.startswith(f"{socket.gethostname()}/")
 
 
 class Recruiter:

@@ -10,13 +10,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from umbel.errors import InputError
 from umbel.flower.client import Answer, Fault, NodeState
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.machine import usable_memory_bytes
 from umbel.profiling.profile import Profile
+from umbel.workers.binding import VISIBLE_DEVICES, narrow_visible_gpus
 from umbel.workers.environment import app_environment
 from umbel.workers.limits import Limits, Wishes
 from umbel.workers.nursery import Nursery
@@ -24,6 +25,7 @@ from umbel.workers.pool import Pool
 from umbel.workers.remote.parcels import Consignment, Label, Shelf
 from umbel.workers.remote.shipping import Inventory
 from umbel.workers.replies import Replies
+from umbel.workers.server_vram import ServerNeed
 from umbel.workers.service import Setup
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Place, Task, Vacancy
@@ -90,7 +92,7 @@ def versions() -> str:
 
 
 class Outpost:
-    """The server has one `exchange` under way at any time, and only `wake` runs beside it."""
+    """The server has one `exchange` under way at any time, and only short calls run beside it."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -99,7 +101,7 @@ class Outpost:
         self._notices: list[str] = []
         self._output = b""
         self._is_woken = False
-        self._failure: Future[Vacancy] = Future()
+        self._failure: Future[Any] = Future()
         self._shelf = Shelf()
         self._nodes = NodeStates()
         self._copy: Path | None = None
@@ -116,7 +118,7 @@ class Outpost:
         """Load the app, and say what room there is for its clients."""
         setup, wishes, estimates, inventory, directory, environment = commission
         if not share.gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.environ[VISIBLE_DEVICES] = ""
         try:
             if archive:
                 self._copy = Path(tempfile.mkdtemp(prefix="umbel-app-")).resolve()
@@ -138,6 +140,8 @@ class Outpost:
         except BaseException:
             self._remove_copy()
             raise
+        if nursery.visible_devices not in (None, os.environ.get(VISIBLE_DEVICES)):
+            narrow_visible_gpus(nursery.visible_devices or "")
         replies = Replies(Path(tempfile.gettempdir()), None, can_spill=False)
         self._pool = Pool(
             nursery, limits, replies, estimates, self._nodes, self, profiling=setup.profiling
@@ -162,6 +166,10 @@ class Outpost:
         returned = [self._forget(call.client) for call in vacancy.returned]
         vacancy = vacancy._replace(returned=[])
         return News(time.monotonic(), results, returned, vacancy, notices, self._whole_lines())
+
+    def make_room_for(self, server: ServerNeed) -> None:
+        """Free the VRAM that the ServerApp, which is on this machine, may use next."""
+        wait([self._pool.make_room_for(server), self._failure], return_when=FIRST_COMPLETED)
 
     def wake(self) -> None:
         """End the exchange that waits, since there are calls for the next."""

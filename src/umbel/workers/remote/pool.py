@@ -16,6 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from umbel.errors import RunError, UmbelError
 from umbel.flower.client import Answer, Fault
+from umbel.profiling.cards import visible_cards
 from umbel.profiling.estimates import Estimates
 from umbel.units import format_count, format_seconds
 from umbel.workers.limits import Limits
@@ -25,6 +26,7 @@ from umbel.workers.remote.outpost import Commission, Errand, News, Result
 from umbel.workers.remote.parcels import Depot, Label
 from umbel.workers.replies import Replies, put_aside
 from umbel.workers.scheduler import Job
+from umbel.workers.server_vram import ServerVram
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
 
@@ -58,6 +60,7 @@ class RayPool:
         self._listener = listener
         self._dealer = Dealer[Machine](estimates)
         self._depot = Depot()
+        self._server = ServerVram(visible_cards())
         self._machines: set[Machine] = set()
         self._open: dict[int, _Open] = {}
         self._worker_numbers: dict[tuple[Machine, int], int] = {}
@@ -114,6 +117,8 @@ class RayPool:
         for machine in self._machines:
             if not machine.is_asked:
                 self._ask(machine)
+        if not self._open:
+            self._server.sample()
         self._check_machines(is_opening=is_opening)
 
     def _check_machines(self, *, is_opening: bool) -> None:
@@ -132,6 +137,7 @@ class RayPool:
         if not self._open:
             self._replies.begin_round()
             self._spill.rewind_if_unused()
+        self._server.note_sent(task.call.message_type for task in tasks)
         wave = next(self._numbers)
         for task in tasks:
             call, number = task.call, next(self._numbers)
@@ -206,7 +212,16 @@ class RayPool:
             (machine, place.worker), len(self._worker_numbers) + 1
         )
         place = place._replace(worker=worker, machine=machine.name)
+        if not self._open:
+            self._make_room_for_server()
         self._listener.ended(Ending(call, outcome, retried, place, started, profile))
+
+    def _make_room_for_server(self) -> None:
+        self._server.note_answered()
+        for machine in self._machines:
+            if machine.shares_gpus_with_server:
+                with suppress(RayError):  # its exchange will tell
+                    ray.get(machine.actor.make_room_for.remote(self._server.need()))
 
     def _lose(self, machine: Machine, error: RayError) -> None:
         has_died = self._awaits_successor = not isinstance(error, RayTaskError)
