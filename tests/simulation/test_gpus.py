@@ -399,3 +399,42 @@ def test_drivers_reserve_is_not_taken_for_what_others_hold(make_app, install):
     install(gpu("a", 4000, reserved=500))
     with pytest.raises(umbel.RunError, match=r"GPU 0 \(a\) has 4 GB\n"):
         holding(make_app, 3400).simulate(1)
+
+
+# Real PyTorch, on a machine that has a GPU's device file or none.
+TORCH_SETTINGS = """
+import umbel.flower.determinism
+umbel.flower.determinism.GPU_DEVICE_FILES[:] = [NOTES / "gpu"]
+import torch
+
+def settings():
+    torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))  # which has no deterministic form
+    return [torch.get_deterministic_debug_mode(), os.environ.get("CUBLAS_WORKSPACE_CONFIG")]
+"""
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "choice", "expected"),
+    [
+        (True, "", [1, ":4096:8"]),
+        (True, "torch.set_deterministic_debug_mode(0)", [0, ":4096:8"]),
+        (False, "", [0, None]),
+    ],
+    ids=["default", "the app's own choice", "no GPU"],
+)
+def test_pytorch_takes_deterministic_algorithms_on_a_gpu(
+    make_app, monkeypatch, has_gpu, choice, expected
+):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    app = make_app(
+        top=TORCH_SETTINGS + choice,
+        train="note('settings', settings())",
+        main="""
+        grid.send_and_receive(ask(grid))
+        note("settings", sys.modules["client"].settings())
+        """,
+    )
+    if has_gpu:
+        app.note("gpu")
+    app.simulate(2)
+    assert app.notes("settings") == [expected] * 3

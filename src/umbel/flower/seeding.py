@@ -16,12 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from umbel.flower.determinism import prefer_deterministic_algorithms
+
 
 def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     """Seed all three from `key`, such as (seed, round, client).
 
     If PyTorch is not imported yet, it is seeded when it is.
     """
+    if torch := sys.modules.get("torch"):
+        prefer_deterministic_algorithms(torch)
     if _ENTROPY.is_secret:
         use_system_entropy()
         return
@@ -30,7 +34,7 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     _ENTROPY.restart(digest)
-    if (torch := sys.modules.get("torch")) is None:
+    if torch is None:
         _LATE_TORCH.seed = torch_seed
         if _LATE_TORCH not in sys.meta_path:
             sys.meta_path.insert(0, _LATE_TORCH)
@@ -167,6 +171,7 @@ class _LateTorch(importlib.abc.MetaPathFinder):
             def execute_and_seed(module: ModuleType) -> None:
                 execute(module)
                 module.manual_seed(self.seed)
+                prefer_deterministic_algorithms(module)
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
