@@ -106,7 +106,8 @@ class Pool:
     def make_room_for(self, server: ServerNeed) -> Future[None]:
         """Free the VRAM that a ServerApp in another process of this machine may use next."""
         future: Future[None] = Future()
-        self._post(lambda: future.set_result(self._crew.make_room_for(server)))
+        self._post(partial(self._crew.make_room_for, server))
+        self._post(partial(future.set_result, None))
         return future
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from umbel.errors import InputError
 from umbel.flower.client import Answer, Fault, NodeState
@@ -30,6 +30,7 @@ from umbel.workers.service import Setup
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Place, Task, Vacancy
 
+_Answer = TypeVar("_Answer")
 _BUSY_SECONDS = 0.25  # between two words of how much room there is
 _IDLE_SECONDS = 2.0
 _LINGER_SECONDS = 0.04
@@ -169,7 +170,7 @@ class Outpost:
 
     def make_room_for(self, server: ServerNeed) -> None:
         """Free the VRAM that the ServerApp, which is on this machine, may use next."""
-        wait([self._pool.make_room_for(server), self._failure], return_when=FIRST_COMPLETED)
+        self._await(self._pool.make_room_for(server))
 
     def wake(self) -> None:
         """End the exchange that waits, since there are calls for the next."""
@@ -205,8 +206,14 @@ class Outpost:
         self.wake()
 
     def _vacancy(self) -> Vacancy:
-        asked = self._pool.vacancy()
-        return wait([asked, self._failure], return_when=FIRST_COMPLETED).done.pop().result()
+        return self._await(self._pool.vacancy())
+
+    def _await(self, asked: Future[_Answer]) -> _Answer:
+        """The pool's answer, or the error that has stopped the pool."""
+        wait([asked, self._failure], return_when=FIRST_COMPLETED)
+        if self._failure.done():
+            self._failure.result()
+        return asked.result()
 
     def _await_news(self) -> None:
         """While calls are queued here, results are gathered for a moment, to go together."""
