@@ -111,3 +111,32 @@ for members in (100, 100, 2):
     )
     assert 95 < first <= 1.05 * second < 120
     assert small < 10
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    """Maps a file of 200 MB, and reads it for long enough to be seen."""
+    (path := tmp_path / "data").write_bytes(bytes(200 * MB))
+
+    def read():
+        data = np.memmap(path, np.uint8, "r")
+        for _ in range(3):
+            data.sum()
+        return data
+
+    return read
+
+
+def test_file_that_a_call_maps_and_drops_is_not_its_memory(mapped):
+    assert profile_of(lambda: mapped().size, KernelGauge()).peak_ram_bytes < 20 * MB
+
+
+def test_file_that_stays_mapped_does_not_hide_an_earlier_peak(mapped):
+    kept = []
+    profile = profile_of(lambda: spike(100, 0.1) or kept.append(mapped()), KernelGauge())
+    assert profile.peak_ram_bytes == pytest.approx(100 * MB, rel=0.1)
+
+
+def test_file_that_an_earlier_call_mapped_is_not_charged_to_the_one_that_drops_it(mapped):
+    kept = [mapped()]
+    assert profile_of(kept.clear, KernelGauge()).peak_ram_bytes < 20 * MB

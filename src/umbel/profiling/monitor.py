@@ -21,6 +21,7 @@ _SLACK_BYTES = 8 * MB
 # about its size may reuse much more. Only every so often, then, is a leak seen.
 _GROUP_SLACK_BYTES = 400 * MB
 _GROUPS_ON_ONE_HEAP = 16
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # the gauge's own sleeps
 
 
 class _Clocks(NamedTuple):
@@ -117,7 +118,7 @@ class Monitor:
 
     def _clocks(self) -> _Clocks:
         cpu = _childrens_cpu_seconds() + time.process_time()
-        sleeps = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        sleeps = resource.getrusage(_THIS_THREAD).ru_nvcsw
         # After the CPU clock, since reading that is where the kernel often takes the core away.
         queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1]) if self._schedstat else 0
         return _Clocks(time.perf_counter(), cpu, queued_ns / 1e9, sleeps)
