@@ -1,6 +1,7 @@
 """Sets up the stand-ins for NVML and for PyTorch's allocator."""
 
 import json
+import os
 from pathlib import Path
 
 STAND_INS = Path(__file__).with_name("stand_ins")
@@ -21,4 +22,5 @@ def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", ki
 def board_of(path, gpus):
     """The variables under which a process has these GPUs."""
     path.write_text(json.dumps(gpus))
-    return {"STAND_IN_GPUS": str(path), "PYTHONPATH": str(STAND_INS)}
+    folders = filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")])
+    return {"STAND_IN_GPUS": str(path), "PYTHONPATH": os.pathsep.join(folders)}

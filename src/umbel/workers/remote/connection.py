@@ -82,6 +82,8 @@ def _start_private(folder: Path, cores: int) -> None:
 
 def _init(**options: Any) -> None:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or it warns at each start
+    # Below `uv run`, Ray would upload the working directory and rebuild the environment from it.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
 
     ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
