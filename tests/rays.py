@@ -65,11 +65,20 @@ class Cluster:
         line = command("simulate", app.path, "--ray-address", self.address, "--json", *flags)
         return self.start(line)
 
-    def start(self, line):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    def start(self, line, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         return subprocess.Popen(
             [*self.prefix, *line], env=self.environment, preexec_fn=heed_signals, **pipes
         )
+
+    def has_actor(self, name):
+        """Whether one of that class runs on any node. Ray names its process after it."""
+        family = [p for node in [self._head, *self.nodes] for p in node.children(recursive=True)]
+        for process in family:
+            with suppress(psutil.Error):
+                if "".join(process.cmdline()).startswith(f"ray::{name}"):
+                    return True
+        return False
 
     def kill(self, node):
         """As a power cut would."""

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -201,6 +202,129 @@ def test_interrupted_run_ends_its_clients_and_resumes_to_the_local_weights(clust
     wait_until(lambda: not is_running(app.notes("pid")[0]))
     result, _ = finish(cluster.simulate(app, "--clients", 4, "--out", "run", "--resume"))
     assert result["weights_sha256"] == app.simulate(4).weights_sha256
+
+
+def test_client_too_big_for_every_machine_ends_the_run_which_resumes_with_more(cluster, tmp_path):
+    app = stateful_app(tmp_path, "    if round == 2: data = fill(700); compute(0.3)")
+    cluster.add("only")
+    flags = ["--clients", 4, "--out", "run"]
+    _, errors = finish(cluster.simulate(app, *flags, "--memory", "700MB"), status=1)
+    assert "Raise --memory" in errors
+    assert [event["round"] for event in events("run", "round")] == [1]
+    result, _ = finish(cluster.simulate(app, *flags, "--resume"))
+    assert result["weights_sha256"] == app.simulate(4).weights_sha256
+
+
+def test_call_that_keeps_losing_its_machine_ends_the_run(cluster, tmp_path):
+    train = "os.kill(psutil.Process().parent().ppid(), signal.SIGKILL); hang()"  # its outpost
+    app = App(tmp_path / "app", train=train)
+    cluster.add("first")
+    cluster.add("second")
+    _, errors = finish(cluster.simulate(app, "--clients", 1), status=1)
+    assert "client 0 lost its machine 5 times" in errors
+    assert "the run stops here" in errors
+
+
+def test_data_that_only_the_servers_machine_has_ends_the_run(cluster, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "1.txt").write_text("1")
+    app = App(tmp_path / "app", train=f"if client: Path(f'{data}/{{client}}.txt').read_text()")
+    cluster.add("bare", without=data)
+    _, errors = finish(cluster.simulate(app, "--clients", 2), status=1)
+    assert "1.txt'; the server's machine has it, so put it on" in errors
+    (data / "1.txt").unlink()  # then it is the client's own failure, as in a local run
+    result, _ = finish(cluster.simulate(app, "--clients", 2))
+    assert [finished["failed"] for finished in result["rounds"]] == [1, 1]
+
+
+def test_apps_choice_of_gpus_holds_and_the_server_gets_its_share(cluster, tmp_path):
+    app = App(
+        tmp_path / "app",
+        top="os.environ['CUDA_VISIBLE_DEVICES'] = '1'; import cuda",
+        train="with cuda.tensor(3000) as name: note('on', name)",
+        main="""
+        import cuda
+
+        def evaluate(round, arrays):
+            if round:
+                with cuda.tensor(3000) as name:
+                    note("on", name)
+                cuda.empty_cache()
+
+        FedAvg(1.0, 0.0).start(grid, model(), 2, evaluate_fn=evaluate)
+        """,
+    )
+    board = board_of(tmp_path / "two", [gpu("a", 8000), gpu("b", 4000)])
+    cluster.add("two-gpus", gpus=2, **board)
+    cluster.environment, plain = cluster.environment | board, cluster.environment
+    run = cluster.simulate(app, "--clients", 2)
+    cluster.environment = plain
+    finish(run)
+    assert app.notes("on") == ["b"] * 6
+
+
+# Prints the number of CPUs that the autoscaler is asked for, whenever it is given a line.
+REQUESTS = """
+import json, sys, ray
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+gcs = ray._raylet.GcsClient(sys.argv[1])
+for _ in sys.stdin:
+    if sys.argv[2] == "2":
+        constraints = get_cluster_resource_state(gcs).cluster_resource_constraints
+        count = sum(r.count for c in constraints for r in c.resource_requests)
+    else:
+        count = len(json.loads(gcs.internal_kv_get(b"autoscaler_resource_request", None) or "[]"))
+    print(count, flush=True)
+"""
+
+
+@pytest.fixture
+def scaling(monkeypatch, version):
+    """A new cluster, which remembers no dead machine, and what reads its request."""
+    monkeypatch.setenv("RAY_enable_autoscaler_v2", str(int(version == 2)))
+    with closing(Cluster()) as cluster:
+        line = [sys.executable, "-c", REQUESTS, cluster.address, str(version)]
+        with cluster.start(line, stdin=subprocess.PIPE) as reader:
+
+            def read():
+                print(file=reader.stdin, flush=True)
+                return int(reader.stdout.readline())
+
+            yield cluster, read
+
+
+@pytest.mark.parametrize(("version", "ending"), [(1, "done"), (2, "killed")])
+def test_autoscaler_is_asked_for_what_the_work_can_use_until_the_run_ends(
+    scaling, tmp_path, ending
+):
+    cluster, requested_cpus = scaling
+    app = App(tmp_path / "app", train="wait_until(lambda: notes('go'))")
+    run = cluster.simulate(app, "--clients", 6, "--client-cpus", 1)
+    wait_until(lambda: requested_cpus() == 1)  # the cluster has no machine at all
+    cluster.add("first")
+    wait_until(lambda: requested_cpus() == 6)
+    wait_until(lambda: cluster.has_actor("_DriverWatcher"))
+    if ending == "done":
+        app.note("go")
+        finish(run)
+        assert requested_cpus() == 0
+    else:
+        run.kill()
+        finish(run, status=-signal.SIGKILL)
+        wait_until(lambda: requested_cpus() == 0)
+    wait_until(lambda: not cluster.has_actor("_DriverWatcher"))
+
+
+def test_run_below_uv_run_keeps_the_environment_that_it_has(cluster, tmp_path):
+    """Ray looks for an ancestor called `uv run`, and would then start its workers through that."""
+    app = App(tmp_path / "app")
+    Path("uv").symlink_to("/bin/sh")
+    Path("run").write_text(f'echo 1 >> "{app.path}/notes/launches"; "$@"; exit $?')
+    cluster.add("only")
+    line = command("simulate", app.path, "--clients", 2, "--ray-address", cluster.address, "--json")
+    finish(cluster.start([tmp_path / "uv", "run", *line]))
+    assert app.notes("launches") == [1]
 
 
 def test_shared_arrays_go_to_each_machine_once(cluster):

@@ -57,7 +57,8 @@ def _on_ray(settings: Settings, environment: dict[str, str]) -> OpenPool:
         commission = Commission(
             setup, _wishes(settings), estimates.blank(), inventory, Path.cwd(), environment
         )
-        return RayPool(commission, replies, estimates, nodes, listener)
+        may_grow = settings.ray_address is not None
+        return RayPool(commission, replies, estimates, nodes, listener, may_grow=may_grow)
 
     return open_pool
 

@@ -32,6 +32,8 @@ class Machine:
     name: str
     actor: Any
     limits: Limits
+    gpu_bytes: int
+    """What its largest GPU has for clients."""
     parcels: set[int] = field(default_factory=set)
     workers: int = 0
     is_asked: bool = False
@@ -120,10 +122,11 @@ class Recruiter:
             .remote()
         )
         try:
-            asked = actor.has_app.remote(versions(), self._commission.inventory)
-            has_app = ray.get(asked, timeout=_START_SECONDS)
+            ray.get(actor.check_versions.remote(versions()), timeout=_START_SECONDS)
+            inventory = self._commission.inventory
+            digests = ray.get(actor.examine_app.remote(inventory))
             with self._packing:
-                archive = None if has_app else self._archive
+                archive = None if inventory.matches(digests) else self._archive
             limits, vacancy = ray.get(actor.open.remote(self._commission, share, archive))
         except Exception as error:
             if not self._closed.is_set():
@@ -131,7 +134,7 @@ class Recruiter:
                 if self._enlistments[node_id] == 1:  # a dead machine passes for alive a while
                     self._refused(name, explain(error))
         else:
-            self._joined(Machine(node_id, name, actor, limits), vacancy)
+            self._joined(Machine(node_id, name, actor, limits, vacancy.whole.vram_bytes), vacancy)
 
     @cached_property
     def _archive(self) -> Any:

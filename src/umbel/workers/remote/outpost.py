@@ -107,11 +107,14 @@ class Outpost:
         self._nodes = NodeStates()
         self._copy: Path | None = None
 
-    def has_app(self, wanted: str, inventory: Inventory) -> bool:
-        """Whether the app's folder is here already."""
+    def check_versions(self, wanted: str) -> None:
+        """Raise unless this machine has the server's Umbel and Flower."""
         if (found := versions()) != wanted:
             raise InputError(f"it has {found}, and the server {wanted}; install the same")
-        return inventory.is_here()
+
+    def examine_app(self, inventory: Inventory) -> dict[str, bytes] | None:
+        """What this machine has at the path of the app's folder."""
+        return inventory.digests_here()
 
     def open(
         self, commission: Commission, share: Share, archive: bytes | None

@@ -20,8 +20,10 @@ from umbel.profiling.cards import visible_cards
 from umbel.profiling.estimates import Estimates
 from umbel.units import format_count, format_seconds
 from umbel.workers.limits import Limits
+from umbel.workers.remote.autoscaling import ResourceRequest
 from umbel.workers.remote.dealer import LOSSES, Dealer
 from umbel.workers.remote.machines import Machine, Recruiter, explain
+from umbel.workers.remote.missing import blame_missing_parts
 from umbel.workers.remote.outpost import Commission, Errand, News, Result
 from umbel.workers.remote.parcels import Depot, Label
 from umbel.workers.replies import Replies, put_aside
@@ -51,6 +53,8 @@ class RayPool:
         estimates: Estimates,
         nodes: NodeStates,
         listener: Listener,
+        *,
+        may_grow: bool,
     ) -> None:
         self.workers = self.most_workers = 0
         self._replies = replies
@@ -60,6 +64,7 @@ class RayPool:
         self._listener = listener
         self._dealer = Dealer[Machine](estimates)
         self._depot = Depot()
+        self._request = ResourceRequest(estimates) if may_grow else None
         self._server = ServerVram(visible_cards())
         self._machines: set[Machine] = set()
         self._open: dict[int, _Open] = {}
@@ -120,6 +125,8 @@ class RayPool:
         if not self._open:
             self._server.sample()
         self._check_machines(is_opening=is_opening)
+        if self._request and (self._mustered.done() or not is_opening):
+            self._request.review((item.task.call for item in self._open.values()), self._machines)
 
     def _check_machines(self, *, is_opening: bool) -> None:
         seconds = time.monotonic() - self._changed_at
@@ -197,6 +204,8 @@ class RayPool:
     def _end(self, machine: Machine, result: Result) -> None:
         number, outcome, retried, place, started, profile = result
         call = self._open[number].task.call
+        if isinstance(outcome, Fault):
+            outcome = blame_missing_parts(outcome, machine.name)
         cause = outcome.cause if isinstance(outcome, Fault) else None
         if profile:
             self._estimates.learn(
@@ -246,6 +255,8 @@ class RayPool:
 
     def _disband(self) -> None:
         self._recruiter.close()
+        if self._request:
+            self._request.withdraw()
         farewells = [machine.actor.close.remote() for machine in self._machines]
         deadline = time.monotonic() + _CLOSING_SECONDS
         for farewell in farewells:

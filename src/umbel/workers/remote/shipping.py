@@ -3,10 +3,10 @@
 import hashlib
 import io
 import os
-import time
+import stat
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -16,56 +16,74 @@ from umbel.units import MB, format_bytes
 
 MOST_BYTES = 500 * MB
 
-_LARGEST_HASHED_BYTES = 1 * MB
-_MOST_HASHED = 2000
-_SKEW_SECONDS = 60.0  # of a file server's clock
 _MARKS_OF_FOREIGN_FOLDERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _LEFT_OUT = {".git", ".hg", "__pycache__", "node_modules", "umbel-runs"}
 
 
+class _Stamp(NamedTuple):
+    """Equal only for the very same file, unchanged: no copy can be given another's `ctime`."""
+
+    size_bytes: int
+    inode: int
+    mtime_ns: int
+    ctime_ns: int
+
+
 class Inventory(NamedTuple):
-    """The app's folder as the run began, without environments, caches and runs."""
+    """The app's folder as the run began, without environments, caches and runs.
+
+    A file is read only to compare it with a copy, so a data set on a shared disk costs no time.
+    """
 
     directory: Path
-    sizes: dict[str, int]
+    stamps: dict[str, _Stamp]
     sources: dict[str, str]
-    digests: dict[str, bytes]
-    """Of small files, such as settings. A data set is known by its sizes alone."""
-    taken_at: float
 
     @classmethod
     def take(cls, directory: Path) -> Self:
         """List a folder."""
-        sizes, taken_at = {}, time.time()
-        for path in _files(directory):
-            with suppress(OSError):  # such as a link to nowhere
-                if path.is_file():
-                    sizes[str(path.relative_to(directory))] = path.stat().st_size
-        sources = {name: digest for name, digest in source_hashes(directory) if name in sizes}
-        small = [name for name, size in sizes.items() if size <= _LARGEST_HASHED_BYTES]
-        small.sort(key=lambda name: name.count(os.sep))
-        digests = {name: _digest(directory / name) for name in small[:_MOST_HASHED]}
-        return cls(directory, sizes, sources, digests, taken_at)
+        stamps = {
+            str(path.relative_to(directory)): stamp
+            for path in _files(directory)
+            if (stamp := _stamp(path))
+        }
+        sources = {name: digest for name, digest in source_hashes(directory) if name in stamps}
+        return cls(directory, stamps, sources)
 
-    def is_here(self) -> bool:
-        """Whether this machine has the folder at the same path: the same code, and all files."""
-        try:
-            return all(map(self._has_file, self.sizes)) and self._has_sources(self.directory)
-        except OSError:
-            return False
+    def digests_here(self) -> dict[str, bytes] | None:
+        """On a machine: the hash of each file that is not the server's own. None for other code."""
+        if not self._has_sources(self.directory):
+            return None
+        digests = {}
+        for name, original in self.stamps.items():
+            if (stamp := _stamp(path := self.directory / name)) != original:
+                may_match = stamp and stamp.size_bytes == original.size_bytes
+                digests[name] = _digest(path, stamp) if may_match else b""
+        return digests
+
+    def matches(self, digests: dict[str, bytes] | None) -> bool:
+        """On the server: whether a machine with these `digests_here` has the same files.
+
+        One that has changed here since the run began does not count: the app writes it, as a log.
+        """
+        return digests is not None and all(
+            (stamp := _stamp(path := self.directory / name)) != self.stamps[name]
+            or (digest and digest == _digest(path, stamp))
+            for name, digest in digests.items()
+        )
 
     def pack(self) -> bytes:
         """The files, as an archive."""
-        if (size := sum(self.sizes.values())) > MOST_BYTES:
-            largest = max(self.sizes, key=self.sizes.__getitem__)
+        if (size := sum(stamp.size_bytes for stamp in self.stamps.values())) > MOST_BYTES:
+            largest = max(self.stamps, key=lambda name: self.stamps[name].size_bytes)
             raise InputError(
                 f"{self.directory} holds {format_bytes(size)}, with {largest} the largest, and no "
                 f"more than {format_bytes(MOST_BYTES)} is sent; keep data outside the app's "
-                "folder, or put the folder at the same path on every machine"
+                "folder, or put the same files at the same path on every machine"
             )
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
-            for name in self.sizes:
+            for name in self.stamps:
                 try:
                     archive.write(self.directory / name, name)
                 except FileNotFoundError:
@@ -82,22 +100,26 @@ class Inventory(NamedTuple):
         if not self._has_sources(target):
             raise RunError("the app's code has changed since the run began")
 
-    def _has_file(self, name: str) -> bool:
-        status = (path := self.directory / name).stat()
-        if self.taken_at < status.st_mtime <= time.time() + _SKEW_SECONDS:
-            return True  # the app itself has written to it, as to a log
-        is_as_long = status.st_size == self.sizes[name]
-        return is_as_long and (name not in self.digests or self.digests[name] == _digest(path))
-
     def _has_sources(self, directory: Path) -> bool:
         return self.sources.items() <= dict(source_hashes(directory)).items()
 
 
-def _digest(path: Path) -> bytes:
+def _stamp(path: Path) -> _Stamp | None:
     try:
-        return hashlib.sha256(path.read_bytes()).digest()
+        status = path.stat()
+    except OSError:  # such as a link to nowhere
+        return None
+    stamp = _Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    return stamp if stat.S_ISREG(status.st_mode) else None
+
+
+@cache
+def _digest(path: Path, _version: _Stamp) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
     except OSError:  # the app may have no need to read it
-        return b""
+        return b"unreadable"
 
 
 def _files(directory: Path) -> Iterator[Path]:
