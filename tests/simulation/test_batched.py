@@ -84,3 +84,30 @@ def test_step_that_vmap_refuses_is_taken_plainly_with_a_word(batched_app):
     result = app.simulate(12)
     assert "vmap cannot take this step" in app.heard.output
     assert result.weights_sha256 == app.simulate(12, batching=False).weights_sha256
+
+
+def test_step_that_draws_from_numpy_gives_each_client_its_own_numbers(batched_app):
+    app = batched_app(step="gradient = gradient * np.random.rand()")
+    result = app.simulate(12)
+    assert "one by one: it draws random numbers" in app.heard.output
+    assert result.weights_sha256 == app.simulate(12, batching=False).weights_sha256
+
+
+def test_clients_that_fill_one_buffer_each_train_on_their_own_data(batched_app):
+    reuse = 'data = globals().setdefault("buffer", torch.empty(13, 3))[: len(data)].copy_(data)'
+    result = batched_app(before=reuse).simulate(30)
+    assert largest_group(result) > 1
+    assert result.weights_sha256 == batched_app().simulate(30).weights_sha256
+
+
+def test_client_that_vmap_refuses_does_not_change_how_the_next_ones_train(batched_app):
+    step = "len(batch[0]) > 1 or loss.item()"
+    app = batched_app(step=step, before="data = data[: 1 if first_time('odd') else 2]")
+    assert largest_group(app.simulate(8, workers=1)) > 1
+
+
+def test_lack_of_memory_under_vmap_is_not_taken_for_a_refusal(batched_app):
+    app = batched_app(step="first_time('short') and torch.empty(1 << 58)")
+    app.simulate(1)
+    assert [(f.cause, f.retried) for f in app.heard.failures] == [("memory", True)]
+    assert "vmap cannot" not in app.heard.output

@@ -5,6 +5,7 @@ in its lesson and is set aside. When all have got there or have ended, the lesso
 each call goes on with its result. Nothing runs in parallel, so no call sees another's seeds.
 """
 
+import pickle
 import sys
 import threading
 from collections import defaultdict
@@ -16,7 +17,8 @@ from greenlet import getcurrent, greenlet
 
 from umbel.batched.training import Lesson, Trained, teachers, train_plainly
 from umbel.flower.identity import act_as, acting_as
-from umbel.flower.seeding import bookmark_sources
+from umbel.flower.out_of_memory import out_of_memory
+from umbel.flower.seeding import bookmark_sources, random_state
 
 _Outcome = TypeVar("_Outcome")
 
@@ -27,7 +29,7 @@ class Gathering:
     def __init__(self, *, enabled: bool) -> None:
         self._steps: dict[greenlet, int] = {}
         self._hub: greenlet | None = None
-        self._unbatchable: set[object] = set()
+        self._refused_steps: set[object] = set()
         if enabled:
             teachers.append(self._teach)
 
@@ -51,10 +53,7 @@ class Gathering:
     def _teach(self, lesson: Lesson) -> Trained:
         import torch
 
-        from umbel.batched.stacking import train_together
-
-        code = getattr(lesson.step, "__code__", type(lesson.step))
-        if code in self._unbatchable or threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
             return train_plainly(lesson)
         member = getcurrent()
         # These modes belong to the thread, and would reach the other calls.
@@ -63,21 +62,27 @@ class Gathering:
         trained = self._wait(self._hub, lesson) if self._hub and may_join else None
         obstacle = None
         try:
-            trained = trained or train_together([lesson])[0]
+            trained = trained or _train_stacked([lesson])[0]
         except Exception as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            if out_of_memory(error):  # the plain loop might fit, but it rounds differently
                 raise
             obstacle = str(error).strip().partition("\n")[0]
         if trained is None:
             trained = train_plainly(lesson)  # if the step is at fault, this tells where
-            self._unbatchable.add(code)
+            self._report_refusal(lesson, obstacle)
+        elif may_join:
+            self._steps[member] += len(lesson.batches)
+        return trained
+
+    def _report_refusal(self, lesson: Lesson, obstacle: str | None) -> None:
+        """The next client still tries, or its rounding would depend on who came before it."""
+        code = getattr(lesson.step, "__code__", type(lesson.step))
+        if code not in self._refused_steps:
+            self._refused_steps.add(code)
             print(
                 f"vmap cannot take this step, so clients train one by one: {obstacle}",
                 file=sys.stderr,
             )
-        elif may_join:
-            self._steps[member] += len(lesson.batches)
-        return trained
 
     def _wait(self, hub: greenlet, lesson: Lesson) -> Trained | None:
         import torch
@@ -87,6 +92,8 @@ class Gathering:
             bookmark_sources(),
             torch.is_grad_enabled(),
         )
+        # The other clients' handlers run meanwhile, and may fill the same buffers.
+        lesson.batches[:] = [tuple(part.clone() for part in batch) for batch in lesson.batches]
         torch.set_grad_enabled(True)
         trained: Trained | None = hub.switch(lesson)
         torch.set_grad_enabled(has_gradients)
@@ -97,7 +104,7 @@ class Gathering:
 
 def _train(lessons: dict[greenlet, Lesson]) -> dict[greenlet, Trained | None]:
     """Where something goes wrong, each client gets None and tries alone, so no other suffers."""
-    from umbel.batched.stacking import likeness, train_together
+    from umbel.batched.stacking import likeness
 
     alike: dict[object, list[greenlet]] = defaultdict(list)
     for member, lesson in lessons.items():
@@ -105,5 +112,25 @@ def _train(lessons: dict[greenlet, Lesson]) -> dict[greenlet, Trained | None]:
     results: dict[greenlet, Trained | None] = dict.fromkeys(lessons)
     for members in alike.values():
         with suppress(Exception):
-            results |= zip(members, train_together([lessons[m] for m in members]), strict=True)
+            results |= zip(members, _train_stacked([lessons[m] for m in members]), strict=True)
     return results
+
+
+def _train_stacked(lessons: Sequence[Lesson]) -> list[Trained]:
+    """`vmap` refuses PyTorch's random numbers, but would give a whole group one draw of numpy's."""
+    from umbel.batched.stacking import train_together
+
+    restore_sources, before = bookmark_sources(), _random_position()
+    try:
+        trained = train_together(lessons)
+        if _random_position() != before:
+            raise RuntimeError("it draws random numbers")
+    except Exception:
+        restore_sources()
+        raise
+    return trained
+
+
+def _random_position() -> bytes:
+    state = random_state()
+    return pickle.dumps([state.get(source) for source in ("python", "numpy", "entropy")])
