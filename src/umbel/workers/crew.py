@@ -68,8 +68,8 @@ class Crew:
         """Say what memory there is, for a client that needs more."""
         return (
             f"the budget (--memory) is {format_bytes(self.limits.memory_bytes)}, of which "
-            f"{format_bytes(max(0, self.room_bytes))} is left for clients beside what the "
-            "server holds"
+            f"{format_bytes(max(0, self.room_bytes))} is left for clients beside the "
+            f"{format_bytes(self._base_bytes)} that the server and the app's imports hold"
         )
 
     def require_room(self) -> None:
