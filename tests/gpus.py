@@ -4,8 +4,14 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
+from tests.apps import profiles
+
 STAND_INS = Path(__file__).with_name("stand_ins")
 MB = 10**6
+SEEN_OR_HIDDEN = pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
+ROOMY = {"client_cpus": 0.1}  # so that cores decide nothing
 
 
 def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", kind="GPU"):
@@ -24,3 +30,21 @@ def board_of(path, gpus):
     path.write_text(json.dumps(gpus))
     folders = filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")])
     return {"STAND_IN_GPUS": str(path), "PYTHONPATH": os.pathsep.join(folders)}
+
+
+def holding(make_app, megabytes, load=10, company=1, seconds=0.12):
+    """In round 2, clients hold their VRAM until so many of them have."""
+    return make_app(
+        top="import cuda",
+        train=f"""
+        with cuda.tensor({megabytes}, {load}) as name:
+            note(f"round{{round}}", [client, name])
+            wait_until(lambda: round < 2 or len(notes("round2")) >= {company})
+            compute({seconds})
+        """,
+    )
+
+
+def in_round(result, number, **keys):
+    calls = [call for call in profiles(result) if call["round"] == number]
+    return [call for call in calls if keys.items() <= call.items()]

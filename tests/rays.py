@@ -115,3 +115,9 @@ class Cluster:
             assert node.poll() is None, output()
             self.address = output().partition("ready at")[2].split()[0]
         return node
+
+
+def finish(run, status=0):
+    output, errors = run.communicate(timeout=200)
+    assert run.returncode == status, errors
+    return json.loads(output or "null"), errors

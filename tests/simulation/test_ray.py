@@ -1,12 +1,10 @@
 """`--backend ray`, on real Ray clusters."""
 
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ import umbel
 from benchmarks.isolation import loopback_only
 from tests.apps import App, command, events, is_running, read_lines, wait_until
 from tests.gpus import board_of, gpu
-from tests.rays import Cluster
+from tests.rays import Cluster, finish
 
 # Each update depends on the client's seeds, on its state and on a file beside the app.
 TRAIN = """
@@ -46,12 +44,6 @@ def stateful_app(path, train=""):
     app = App(path / "app", train=TRAIN + train, main=MAIN)
     (app.path / "rate.txt").write_text("0.9")
     return app
-
-
-def finish(run, status=0):
-    output, errors = run.communicate(timeout=200)
-    assert run.returncode == status, errors
-    return json.loads(output or "null"), errors
 
 
 def read_until(run, text):
@@ -261,59 +253,6 @@ def test_apps_choice_of_gpus_holds_and_the_server_gets_its_share(cluster, tmp_pa
     cluster.environment = plain
     finish(run)
     assert app.notes("on") == ["b"] * 6
-
-
-# Prints the number of CPUs that the autoscaler is asked for, whenever it is given a line.
-REQUESTS = """
-import json, sys, ray
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
-
-gcs = ray._raylet.GcsClient(sys.argv[1])
-for _ in sys.stdin:
-    if sys.argv[2] == "2":
-        constraints = get_cluster_resource_state(gcs).cluster_resource_constraints
-        count = sum(r.count for c in constraints for r in c.resource_requests)
-    else:
-        count = len(json.loads(gcs.internal_kv_get(b"autoscaler_resource_request", None) or "[]"))
-    print(count, flush=True)
-"""
-
-
-@pytest.fixture
-def scaling(monkeypatch, version):
-    """A new cluster, which remembers no dead machine, and what reads its request."""
-    monkeypatch.setenv("RAY_enable_autoscaler_v2", str(int(version == 2)))
-    with closing(Cluster()) as cluster:
-        line = [sys.executable, "-c", REQUESTS, cluster.address, str(version)]
-        with cluster.start(line, stdin=subprocess.PIPE) as reader:
-
-            def read():
-                print(file=reader.stdin, flush=True)
-                return int(reader.stdout.readline())
-
-            yield cluster, read
-
-
-@pytest.mark.parametrize(("version", "ending"), [(1, "done"), (2, "killed")])
-def test_autoscaler_is_asked_for_what_the_work_can_use_until_the_run_ends(
-    scaling, tmp_path, ending
-):
-    cluster, requested_cpus = scaling
-    app = App(tmp_path / "app", train="wait_until(lambda: notes('go'))")
-    run = cluster.simulate(app, "--clients", 6, "--client-cpus", 1)
-    wait_until(lambda: requested_cpus() == 1)  # the cluster has no machine at all
-    cluster.add("first")
-    wait_until(lambda: requested_cpus() == 6)
-    wait_until(lambda: cluster.has_actor("_DriverWatcher"))
-    if ending == "done":
-        app.note("go")
-        finish(run)
-        assert requested_cpus() == 0
-    else:
-        run.kill()
-        finish(run, status=-signal.SIGKILL)
-        wait_until(lambda: requested_cpus() == 0)
-    wait_until(lambda: not cluster.has_actor("_DriverWatcher"))
 
 
 def test_run_below_uv_run_keeps_the_environment_that_it_has(cluster, tmp_path):

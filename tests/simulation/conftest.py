@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from tests.gpus import MB, STAND_INS, board_of
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Gives the test stand-ins for GPUs, and returns what reads their peaks in MB."""
+
+    def install(*gpus):
+        path = tmp_path / "gpus.json"
+        monkeypatch.setenv("STAND_IN_GPUS", board_of(path, gpus)["STAND_IN_GPUS"])
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.syspath_prepend(STAND_INS)
+        return lambda: [gpu["peak"] / MB for gpu in json.loads(path.read_text())]
+
+    return install
