@@ -122,7 +122,7 @@ def test_node_with_other_code_or_settings_is_turned_away(make_app, pair, tmp_pat
 
     again = run_umbel("node", lab.directory / "a", *lab.arguments)
     assert (again.returncode, first[:16] in again.stdout) == (0, True)
-    longer = run_umbel("node", lab.directory / "a", "--app", lab.app.path)
+    longer = run_umbel("node", lab.directory / "a", "--app", lab.app.path, "--seed", 0)
     assert longer.returncode == 2
     assert (
         "rounds is 2 here and 3 in that run; to train again, give every node --run" in longer.stderr

@@ -1,6 +1,5 @@
 """`--backend ray`, on real Ray clusters."""
 
-import json
 import os
 import signal
 import socket
@@ -14,7 +13,7 @@ import umbel
 from benchmarks.isolation import loopback_only
 from tests.apps import App, command, events, is_running, read_lines, wait_until
 from tests.gpus import board_of, gpu
-from tests.rays import Cluster
+from tests.rays import Cluster, finish
 
 # Each update depends on the client's seeds, on its state and on a file beside the app.
 TRAIN = """
@@ -45,12 +44,6 @@ def stateful_app(path, train=""):
     app = App(path / "app", train=TRAIN + train, main=MAIN)
     (app.path / "rate.txt").write_text("0.9")
     return app
-
-
-def finish(run, status=0):
-    output, errors = run.communicate(timeout=200)
-    assert run.returncode == status, errors
-    return json.loads(output or "null"), errors
 
 
 def read_until(run, text):
@@ -201,6 +194,76 @@ def test_interrupted_run_ends_its_clients_and_resumes_to_the_local_weights(clust
     wait_until(lambda: not is_running(app.notes("pid")[0]))
     result, _ = finish(cluster.simulate(app, "--clients", 4, "--out", "run", "--resume"))
     assert result["weights_sha256"] == app.simulate(4).weights_sha256
+
+
+def test_client_too_big_for_every_machine_ends_the_run_which_resumes_with_more(cluster, tmp_path):
+    app = stateful_app(tmp_path, "    if round == 2: data = fill(700); compute(0.3)")
+    cluster.add("only")
+    flags = ["--clients", 4, "--out", "run"]
+    _, errors = finish(cluster.simulate(app, *flags, "--memory", "700MB"), status=1)
+    assert "Raise --memory" in errors
+    assert [event["round"] for event in events("run", "round")] == [1]
+    result, _ = finish(cluster.simulate(app, *flags, "--resume"))
+    assert result["weights_sha256"] == app.simulate(4).weights_sha256
+
+
+def test_call_that_keeps_losing_its_machine_ends_the_run(cluster, tmp_path):
+    train = "os.kill(psutil.Process().parent().ppid(), signal.SIGKILL); hang()"  # its outpost
+    app = App(tmp_path / "app", train=train)
+    cluster.add("first")
+    cluster.add("second")
+    _, errors = finish(cluster.simulate(app, "--clients", 1), status=1)
+    assert "client 0 lost its machine 5 times" in errors
+    assert "the run stops here" in errors
+
+
+def test_data_that_only_the_servers_machine_has_ends_the_run(cluster, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "1.txt").write_text("1")
+    app = App(tmp_path / "app", train=f"if client: Path(f'{data}/{{client}}.txt').read_text()")
+    cluster.add("bare", without=data)
+    _, errors = finish(cluster.simulate(app, "--clients", 2), status=1)
+    assert "1.txt'; the server's machine has it, so put it on" in errors
+    (data / "1.txt").unlink()  # then it is the client's own failure, as in a local run
+    result, _ = finish(cluster.simulate(app, "--clients", 2))
+    assert [finished["failed"] for finished in result["rounds"]] == [1, 1]
+
+
+def test_apps_choice_of_gpus_holds_and_the_server_gets_its_share(cluster, tmp_path):
+    app = App(
+        tmp_path / "app",
+        top="os.environ['CUDA_VISIBLE_DEVICES'] = '1'; import cuda",
+        train="with cuda.tensor(3000) as name: note('on', name)",
+        main="""
+        import cuda
+
+        def evaluate(round, arrays):
+            if round:
+                with cuda.tensor(3000) as name:
+                    note("on", name)
+                cuda.empty_cache()
+
+        FedAvg(1.0, 0.0).start(grid, model(), 2, evaluate_fn=evaluate)
+        """,
+    )
+    board = board_of(tmp_path / "two", [gpu("a", 8000), gpu("b", 4000)])
+    cluster.add("two-gpus", gpus=2, **board)
+    cluster.environment, plain = cluster.environment | board, cluster.environment
+    run = cluster.simulate(app, "--clients", 2)
+    cluster.environment = plain
+    finish(run)
+    assert app.notes("on") == ["b"] * 6
+
+
+def test_run_below_uv_run_keeps_the_environment_that_it_has(cluster, tmp_path):
+    """Ray looks for an ancestor called `uv run`, and would then start its workers through that."""
+    app = App(tmp_path / "app")
+    Path("uv").symlink_to("/bin/sh")
+    Path("run").write_text(f'echo 1 >> "{app.path}/notes/launches"; "$@"; exit $?')
+    cluster.add("only")
+    line = command("simulate", app.path, "--clients", 2, "--ray-address", cluster.address, "--json")
+    finish(cluster.start([tmp_path / "uv", "run", *line]))
+    assert app.notes("launches") == [1]
 
 
 def test_shared_arrays_go_to_each_machine_once(cluster):

@@ -104,6 +104,7 @@ class Keeper:
     def _commit(
         self, position: Position, outgoing: list[Message] | None, finished: Round | None
     ) -> None:
+        self._tracker.raise_if_aborted()
         training = self._training
         # Round 0 is the server's evaluation of the first weights.
         rounds = {0, position.round} if position.round <= 1 else {position.round}

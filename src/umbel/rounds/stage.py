@@ -117,6 +117,7 @@ class Stage:
             self.watch.check(arrays)
 
     def _keep(self, arrays: ArrayRecord) -> None:
+        self._tracker.raise_if_aborted()
         if arrays:
             self._check(arrays)
         self.trained = snapshot(arrays)  # the app may go on to empty the record

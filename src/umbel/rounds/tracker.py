@@ -31,6 +31,8 @@ class RoundTracker:
         self.number = 0
         """The present round, or else the last."""
         self.has_looped = False
+        self.fatal_error: BaseException | None = None
+        """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
@@ -85,6 +87,11 @@ class RoundTracker:
         # Under SecAgg+, the exchange of keys is training too.
         return f"every client failed: none came to the end of its training in {rounds}{cause}"
 
+    def raise_if_aborted(self) -> None:
+        """Keep a round that may lack replies from being taken for a whole one."""
+        if self.fatal_error:
+            raise self.fatal_error
+
     def expect(self, rounds: int) -> None:
         """Note that this many more rounds are to come."""
         self._expected = self.number + rounds
@@ -106,6 +113,7 @@ class RoundTracker:
         with self._lock:
             tally, self._tally = self._tally, None
             if tally:
+                self.raise_if_aborted()
                 if "train" in tally.asked:
                     self._judge_training(tally)
                 self._network.end_round()

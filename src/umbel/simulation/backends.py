@@ -39,7 +39,7 @@ def _local(settings: Settings) -> OpenPool:
     limits = _wishes(settings).within(settings.cores, settings.memory_bytes)
     limits = replace(limits, binds_server=settings.memory_is_given)
     nursery = Nursery(setup, inherit=obstacle is None)
-    return partial(Pool, nursery, limits, profiling=settings.profiling)
+    return partial(Pool, nursery, limits, profiling=settings.profiling, has_server=True)
 
 
 def _on_ray(settings: Settings, environment: dict[str, str]) -> OpenPool:
@@ -54,7 +54,8 @@ def _on_ray(settings: Settings, environment: dict[str, str]) -> OpenPool:
         replies: Replies, estimates: Estimates, nodes: NodeStates, listener: Listener
     ) -> Backend:
         commission = Commission(setup, _wishes(settings), estimates.blank(), inventory, environment)
-        return RayPool(commission, replies, estimates, nodes, listener)
+        may_grow = settings.ray_address is not None
+        return RayPool(commission, replies, estimates, nodes, listener, may_grow=may_grow)
 
     return open_pool
 

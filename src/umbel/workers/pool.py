@@ -18,15 +18,16 @@ from umbel.flower.client import Answer, Call, Fault, NodeState
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.groups import GroupSizes
 from umbel.profiling.profile import Profile
+from umbel.workers.blame import FaultExplainer
 from umbel.workers.capacity import Capacity
 from umbel.workers.channel import ClosedError
 from umbel.workers.crew import Crew
 from umbel.workers.limits import Limits
 from umbel.workers.nursery import Nursery
-from umbel.workers.processes import describe_exit
-from umbel.workers.recovery import ATTEMPTS, second_chance
+from umbel.workers.recovery import second_chance
 from umbel.workers.replies import Replies
 from umbel.workers.scheduler import Job, Scheduler
+from umbel.workers.server_vram import ServerNeed, ServerVram
 from umbel.workers.service import Report, is_spoilt
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
@@ -38,7 +39,10 @@ _STUCK_SECONDS = 0.5
 
 
 class Pool:
-    """Runs calls on as many workers as fit, and keeps each client's state between its calls."""
+    """Runs calls on as many workers as fit, and keeps each client's state between its calls.
+
+    With `has_server`, the ServerApp runs in this very process, and may want a GPU too.
+    """
 
     def __init__(
         self,
@@ -50,14 +54,18 @@ class Pool:
         listener: Listener,
         *,
         profiling: bool,
+        has_server: bool = False,
     ) -> None:
         self._estimates = estimates
         self._listener = listener
         self._profiling = profiling
         self._scheduler = Scheduler(estimates, limits.cores)
         self._selector = selectors.DefaultSelector()
-        self._crew = Crew(nursery, limits, replies, self._selector)
+        self._crew = Crew(nursery, limits, replies, self._selector, listener.noticed)
+        self._server = ServerVram(self._crew.cards) if has_server and self._crew.cards else None
+        self._last_ending: Ending | None = None
         self._watchdog = Watchdog(self._crew, estimates, profiling=profiling)
+        self._explainer = FaultExplainer(self._crew)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -95,6 +103,13 @@ class Pool:
         self._post(lambda: future.set_result(self._vacancy()))
         return future
 
+    def make_room_for(self, server: ServerNeed) -> Future[None]:
+        """Free the VRAM that a ServerApp in another process of this machine may use next."""
+        future: Future[None] = Future()
+        self._post(partial(self._crew.make_room_for, server))
+        self._post(partial(future.set_result, None))
+        return future
+
     def close(self) -> None:
         """Stop what still runs, and end all processes."""
         self._post(partial(setattr, self, "_closing", True))
@@ -125,6 +140,11 @@ class Pool:
             self._inbox.get()()
         if time.monotonic() >= self._watchdog.due:
             self._patrol()
+        if self._server and (ending := self._last_ending):
+            self._last_ending = None
+            self._server.note_answered()
+            self._crew.make_room_for(self._server.need())
+            self._listener.ended(ending)
         self._start_batches()
 
     def _accept(self, tasks: Sequence[Task]) -> None:
@@ -132,6 +152,9 @@ class Pool:
             self._crew.replies.begin_round()
         if not self._scheduler.has_waiting:
             self._moved_at = time.monotonic()
+        if self._server:
+            self._server.note_sent(task.call.message_type for task in tasks)
+            self._crew.reserve_for(self._server.need())
         wave = next(self._numbers)
         for call, limit_seconds, history in tasks:
             if history:
@@ -242,7 +265,7 @@ class Pool:
         else:
             worker.is_spent |= is_spoilt(outcome)
             self._crew.has_run_out_of_vram |= outcome.cause == "vram"
-            outcome = self._explained(worker, outcome)
+            outcome = self._explainer.of_exception(worker, attempt, outcome)
         self._end(worker, attempt, outcome, profile, group=group)
         return attempt
 
@@ -257,16 +280,9 @@ class Pool:
             )
         return worker.is_spent
 
-    def _explained(self, worker: Worker, fault: Fault) -> Fault:
-        if fault.cause == "memory":
-            return fault._replace(reason=f"{fault.reason}; {self._crew.describe_room()}")
-        if fault.cause == "vram" and worker.gpu is not None:
-            return fault._replace(
-                reason=f"{fault.reason}; {self._crew.gpus[worker.gpu].describe()}"
-            )
-        return fault
-
     def _patrol(self) -> None:
+        if self._server and not self._calls:
+            self._server.sample()
         for worker in self._crew.busy:
             self._collect(worker)
             if worker.is_ready and time.monotonic() - worker.sent_at > LOOK_SECONDS:
@@ -287,11 +303,7 @@ class Pool:
             return
         self._requeue(worker.following)
         if attempt:
-            fault = fault or Fault(
-                "crashed",
-                f"client {attempt.job.client} lost its worker, which {describe_exit(code)} "
-                f"(try {attempt.job.deaths + 1} of {ATTEMPTS})",
-            )
+            fault = fault or self._explainer.of_death(worker, attempt, code)
             profile = attempt.outside_profile() if self._profiling else None
             self._end(worker, attempt, fault, profile, code)
 
@@ -320,7 +332,12 @@ class Pool:
             had_bytes = max(
                 attempt.grant.vram_bytes // group, profile.own_vram_bytes if profile else 0
             )
-            again = second_chance(job, outcome.cause, exit_code, had_bytes)
+            cause = outcome.cause
+            if cause == "raised" and is_spoilt(outcome):
+                cause = "crashed"  # CUDA reports late, so the error may be an earlier client's
+            again = second_chance(job, cause, exit_code, had_bytes)
+            if again and not worker.is_ready:
+                again = replace(again, alone=True)  # the others may hold what its import needs
         else:
             self._nodes.put(job.client, outcome.node)
         if again:
@@ -329,4 +346,8 @@ class Pool:
             del self._calls[job.number]
             self._scheduler.finish(job)
         place = Place(worker.number, worker.gpu, kind, group)
-        self._listener.ended(Ending(call, outcome, bool(again), place, attempt.started, profile))
+        ending = Ending(call, outcome, bool(again), place, attempt.started, profile)
+        if self._server and not self._calls:
+            self._last_ending = ending  # it wakes the server, so the workers must make room first
+        else:
+            self._listener.ended(ending)

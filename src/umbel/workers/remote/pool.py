@@ -16,15 +16,19 @@ from ray.exceptions import RayError, RayTaskError
 
 from umbel.errors import RunError, UmbelError
 from umbel.flower.client import Answer, Fault
+from umbel.profiling.cards import visible_cards
 from umbel.profiling.estimates import Estimates
 from umbel.units import format_count, format_seconds
 from umbel.workers.limits import Limits
+from umbel.workers.remote.autoscaling import ResourceRequest
 from umbel.workers.remote.dealer import LOSSES, Dealer
 from umbel.workers.remote.machines import Machine, Recruiter, explain
+from umbel.workers.remote.missing import blame_missing_parts
 from umbel.workers.remote.outpost import Commission, Errand, News, Result
 from umbel.workers.remote.parcels import Depot, Label
 from umbel.workers.replies import Replies, put_aside
 from umbel.workers.scheduler import Job
+from umbel.workers.server_vram import ServerVram
 from umbel.workers.states import NodeStates
 from umbel.workers.tasks import Ending, Listener, Place, Task, Vacancy
 
@@ -49,6 +53,8 @@ class RayPool:
         estimates: Estimates,
         nodes: NodeStates,
         listener: Listener,
+        *,
+        may_grow: bool,
     ) -> None:
         self.workers = self.most_workers = 0
         self._replies = replies
@@ -58,6 +64,8 @@ class RayPool:
         self._listener = listener
         self._dealer = Dealer[Machine](estimates)
         self._depot = Depot()
+        self._request = ResourceRequest(estimates) if may_grow else None
+        self._server = ServerVram(visible_cards())
         self._machines: set[Machine] = set()
         self._open: dict[int, _Open] = {}
         self._worker_numbers: dict[tuple[Machine, int], int] = {}
@@ -114,7 +122,11 @@ class RayPool:
         for machine in self._machines:
             if not machine.is_asked:
                 self._ask(machine)
+        if not self._open:
+            self._server.sample()
         self._check_machines(is_opening=is_opening)
+        if self._request and (self._mustered.done() or not is_opening):
+            self._request.review((item.task.call for item in self._open.values()), self._machines)
 
     def _check_machines(self, *, is_opening: bool) -> None:
         seconds = time.monotonic() - self._changed_at
@@ -132,6 +144,7 @@ class RayPool:
         if not self._open:
             self._replies.begin_round()
             self._spill.rewind_if_unused()
+        self._server.note_sent(task.call.message_type for task in tasks)
         wave = next(self._numbers)
         for task in tasks:
             call, number = task.call, next(self._numbers)
@@ -191,6 +204,8 @@ class RayPool:
     def _end(self, machine: Machine, result: Result) -> None:
         number, outcome, retried, place, started, profile = result
         call = self._open[number].task.call
+        if isinstance(outcome, Fault):
+            outcome = blame_missing_parts(outcome, machine.name)
         cause = outcome.cause if isinstance(outcome, Fault) else None
         if profile:
             self._estimates.learn(
@@ -206,7 +221,16 @@ class RayPool:
             (machine, place.worker), len(self._worker_numbers) + 1
         )
         place = place._replace(worker=worker, machine=machine.name)
+        if not self._open:
+            self._make_room_for_server()
         self._listener.ended(Ending(call, outcome, retried, place, started, profile))
+
+    def _make_room_for_server(self) -> None:
+        self._server.note_answered()
+        for machine in self._machines:
+            if machine.shares_gpus_with_server:
+                with suppress(RayError):  # its exchange will tell
+                    ray.get(machine.actor.make_room_for.remote(self._server.need()))
 
     def _lose(self, machine: Machine, error: RayError) -> None:
         has_died = self._awaits_successor = not isinstance(error, RayTaskError)
@@ -225,11 +249,14 @@ class RayPool:
         for job in given_up:
             (call, *_), labels = self._open.pop(job.number)
             self._depot.release(labels)
-            fault = Fault("crashed", f"client {job.client} lost its machine {LOSSES} times")
+            reason = f"client {job.client} lost its machine {LOSSES} times; Ray's logs say why"
+            fault = Fault("crashed", reason, blames_host=True)
             self._listener.ended(Ending(call, fault, False, Place(0), time.monotonic(), None))
 
     def _disband(self) -> None:
         self._recruiter.close()
+        if self._request:
+            self._request.withdraw()
         farewells = [machine.actor.close.remote() for machine in self._machines]
         deadline = time.monotonic() + _CLOSING_SECONDS
         for farewell in farewells:
