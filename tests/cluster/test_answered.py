@@ -17,6 +17,7 @@ REPLY = Document({}, [b"noisy"])
 
 def order(round_, ordinal=1, **fields):
     usual = {"message_type": "train", "is_in_round": round_ > 0, "is_retry": False, "state": None}
+    usual |= {"epoch": 1, "subject": "" if round_ else "own"}
     return Order.model_construct(round=round_, ordinal=ordinal, **usual | fields)
 
 
@@ -77,6 +78,27 @@ def test_retry_or_a_changed_app_allows_a_new_reply(restart):
     assert restart().earlier_reply(order(1, is_retry=True), ONE)
     assert restart().earlier_reply(order(1, is_retry=True), TWO) is None
     assert restart(rounds=9).earlier_reply(order(1), ONE) is None
+
+
+def test_call_that_may_be_unrecorded_is_refused_under_a_later_aggregator(restart, monkeypatch):
+    monkeypatch.setattr(answered, "_MAX_LASTING_REPLIES", 0)
+    monkeypatch.setattr(answered, "_MAX_NOT_KEPT", 0)
+    restart().add(order(0), ONE, REPLY, None)
+    assert restart().earlier_reply(order(0, subject="next"), TWO) is None
+    with pytest.raises(RunError, match="no longer has the reply"):
+        restart().earlier_reply(order(0, epoch=2), ONE)
+
+
+def test_retry_voids_what_the_app_has_sent_by_itself_for_later_aggregators_too(restart):
+    calls, retry = restart(), order(0, epoch=2, is_retry=True)
+    calls.add(order(0), ONE, REPLY, None)
+    calls.add(order(0, 2), ONE, REPLY, None)
+    assert calls.earlier_reply(retry, ONE) is None
+    calls.add(retry, ONE, REPLY, None)
+    assert (
+        calls.earlier_reply(retry, ONE) == calls.earlier_reply(order(0, epoch=3), ONE) is not None
+    )
+    assert calls.earlier_reply(order(0, 2, epoch=3), ONE) is None
 
 
 def test_damaged_index_is_not_taken_for_a_new_client(restart, home):

@@ -159,6 +159,66 @@ def test_own_loop_that_sends_something_else_stops_until_it_is_retried(make_app, 
     assert counts(app)[1][3:] == [(1, 4), (2, 5), (3, 6), (4, 7)]
 
 
+def test_survey_of_random_nodes_gets_one_answer_from_each_for_a_round(make_app, cluster):
+    top = """
+        class ClientApp(ClientApp):
+            def __init__(self):
+                super().__init__()
+
+                @self.query()
+                def query(message, context):
+                    note("asked", [context.node_id, message.metadata.group_id])
+                    return Message(RecordDict(), reply_to=message)
+    """
+    main = """
+        wait_until(lambda: len(grid.get_node_ids()) == 3)
+        for round in range(1, 13):
+            nodes = random.sample(grid.get_node_ids(), 2)
+            messages = [Message(RecordDict(), n, "query", group_id=str(round)) for n in nodes]
+            assert all(reply.has_content() for reply in grid.send_and_receive(messages))
+            round == 11 and crash_once("crash")
+    """
+    lab = cluster(app := make_app(top=top, main=main), "bc")
+    lab.up()
+    assert lab.exits() == dict.fromkeys("abc", 0)
+    assert len(set(map(tuple, app.notes("asked")))) == len(app.notes("asked")) >= 24
+
+
+def test_what_a_helper_notes_while_the_messages_are_made_outlives_a_failover(make_app, cluster):
+    server = """
+        STEP = {}
+
+        def set_step(round):
+            STEP["size"] = round
+
+        def get_step():
+            return STEP.get("size", 0)
+
+        class Stepping(FedAvg):
+            def configure_train(self, round, arrays, config, grid):
+                set_step(round)
+                self.before = arrays["w"].numpy()
+                return super().configure_train(round, arrays, config, grid)
+
+            def aggregate_train(self, round, replies):
+                round == 2 and crash_once("crash")
+                return model(self.before + get_step()), None
+
+        app = ServerApp()
+
+        @app.main()
+        def main(grid, context):
+            now = RecordDict({"config": ConfigRecord({"at": time.time()})})  # it may well differ
+            grid.send_and_receive([Message(now, node, "query") for node in grid.get_node_ids()])
+            Stepping(1, 0).start(grid, model(), 3)
+    """
+    lab = cluster(make_app(server=server))
+    lab.up()
+    lab.finish()
+    assert len(lab.terms()) == 2
+    assert load_file(lab.directory / "b/runs/default/weights.safetensors")["w"].tolist() == [6] * 3
+
+
 def test_app_that_is_mended_in_its_first_round_begins_with_its_new_model(make_app, cluster):
     app = make_app(train='del metrics["num-examples"]')
     lab = cluster(app, rounds=1)

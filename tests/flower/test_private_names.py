@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 import umbel
-from umbel.flower.aggregation import guarded_names
+from umbel.flower.aggregation.install import guarded_names
 from umbel.flower.client import set_message_id
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import act_as
@@ -23,7 +23,7 @@ from umbel.rounds.loop import RoundLoop
 SOURCE = Path(umbel.__file__).parent
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
 IMPORTS = sorted(
-    (file.parent.name, node.module, alias.name)
+    (file.relative_to(SOURCE).parts[0], node.module, alias.name)
     for file in SOURCE.rglob("*.py")
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
     if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "flwr"
@@ -45,6 +45,11 @@ REPLACED = {
     "flwr.server.strategy.aggregate:aggregate_inplace": "results",
     "flwr.server.strategy.aggregate:aggregate_median": "results",
     "flwr.server.strategy.aggregate:aggregate_trimmed_avg": "results proportiontocut",
+    "flwr.server.strategy.aggregate:aggregate_krum": "results num_malicious to_keep",
+    "flwr.server.strategy.aggregate:aggregate_bulyan": (
+        "results num_malicious aggregation_rule aggregation_rule_kwargs"
+    ),
+    "flwr.server.workflow.default_workflows:default_fit_workflow": "grid context",
     "flwr.server.strategy.aggregate:weighted_loss_avg": "results",
     "flwr.serverapp.strategy:FedAvg._check_and_log_replies": "self replies is_train validate",
     "flwr.serverapp.strategy.fedavg:validate_message_reply_consistency": (

@@ -18,6 +18,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, Re
 from flwr.serverapp.strategy import FedAvg
 
 from umbel.flower.identity import act_as
+from umbel.flower.seeding import reseed_from_system
 from umbel.flower.state import RestoreError, State
 from umbel.runs.blobs import Document
 
@@ -230,3 +231,24 @@ def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone(
     resumed.restore(document)
     assert evaluate(2) == ([5, 2], 5, "second", 10**6, False)
     assert (document.parts, state.unsaved) == ([], {})
+
+
+def test_generators_that_are_restored_can_be_made_to_forget_their_seed():
+    import torch
+
+    def make():
+        return [
+            random.Random(0),
+            np.random.RandomState(0),
+            np.random.default_rng(0),
+            torch.Generator(),
+        ]
+
+    def draws(generators):
+        *others, last = generators
+        return [generator.random() for generator in others] + [torch.rand(1, generator=last).item()]
+
+    saved = State().save({"generators": make()})
+    assert draws(State().restore(saved)["generators"]) == draws(make())
+    fresh = draws(State().restore(saved, reseed_from_system)["generators"])
+    assert not set(fresh) & set(draws(make()))

@@ -4,7 +4,7 @@ import pytest
 from flwr.supercore import differential_privacy
 
 from tests.rounds.bench import Bench
-from umbel.flower.aggregation import guard_aggregation, guarded_names
+from umbel.flower.aggregation.install import guard_aggregation, guarded_names
 from umbel.flower.clipping import allow_zero_updates
 
 

@@ -8,7 +8,7 @@ from flwr.common import parameters_to_ndarrays
 from flwr.server import strategy as strategies
 
 from tests.rounds.bench import evaluate_result, fit_result
-from umbel.flower.intake import NothingToAverageError
+from umbel.flower.aggregation.intake import NothingToAverageError
 
 averages = import_module("flwr.server.strategy.aggregate")
 
@@ -26,6 +26,7 @@ WAYS = {
     "copies": by_strategy(lambda: strategies.FedAvg(inplace=False)),
     "median": by_strategy(strategies.FedMedian),
     "aggregate": lambda results: averages.aggregate(bare(results)),
+    "aggregate_krum": lambda results: averages.aggregate_krum(bare(results), 0, 0),
     "aggregate_inplace": lambda results: averages.aggregate_inplace(results),
 }
 
@@ -48,6 +49,19 @@ def test_odd_result_is_left_out_and_its_sender_named(bench, way, value, examples
     results = bench.legacy_results([fit_result(value, examples), *map(fit_result, [1.5] * 3)])
     np.testing.assert_allclose(*WAYS[way](results), 1.5)
     assert bench.dropped == ([f"client 0 {reason}"] if reason else [])
+
+
+def test_bulyan_keeps_an_empty_client_and_discards_a_round_that_is_too_short(bench):
+    bulyan = strategies.Bulyan(num_malicious_clients=1, to_keep=0)
+    results = bench.legacy_results([fit_result(1, 0), fit_result(1e9), *map(fit_result, [1] * 5)])
+    np.testing.assert_allclose(*by_strategy(lambda: bulyan)(results), 1)
+    results = bench.legacy_results([fit_result(np.nan), *map(fit_result, [1] * 6)])
+    assert bulyan.aggregate_fit(2, results, []) == (None, {})
+
+
+def test_weighted_mean_of_the_loss_takes_arrays_too(bench):
+    recalls = [(1, np.array([0.0, 4.0])), (3, np.array([4.0, 0.0])), (0, np.full(2, np.nan))]
+    assert averages.weighted_loss_avg(recalls).tolist() == [3, 1]
 
 
 def test_results_without_examples_give_no_model(bench):
@@ -88,7 +102,10 @@ def weighted_accuracy(pairs):
     ("odd", "said"),
     [
         (lambda: evaluate_result(np.nan, 0, accuracy=np.nan), "had no examples to evaluate on"),
-        (lambda: evaluate_result(np.nan, 1, accuracy=np.nan), 'sent NaN in the metric "accuracy"'),
+        (
+            lambda: evaluate_result(np.nan, 1, accuracy=np.nan),
+            'sent NaN or infinity in the metric "accuracy"',
+        ),
         (lambda: evaluate_result(2.0, 1), 'left out the metric "accuracy"'),
         (lambda: evaluate_result(2.0, 1, accuracy="n/a"), 'sent the metric "accuracy" as text'),
     ],

@@ -91,8 +91,11 @@ def test_unfit_reply_is_dropped_and_its_sender_named(bench, kind, reply, reason)
     np.testing.assert_allclose(weights(result), 1)
 
 
-@pytest.mark.parametrize("wrapper", [ServerClipping, ClientClipping])
-@pytest.mark.parametrize(("reply", "reason"), UNFIT)
+@pytest.mark.parametrize(
+    ("wrapper", "reply", "reason"),
+    [(ClientClipping, *case) for case in UNFIT]
+    + [(ServerClipping, *case) for case in UNFIT if "norm" not in case[1]],
+)
 def test_wrapper_for_privacy_discards_a_round_with_an_unfit_reply(bench, wrapper, reply, reason):
     odd, model = reply() if callable(reply) else reply, MODEL | {"steps": np.array(0.0)}
     replies = [odd, filled(1), filled(1), filled(1)]
@@ -116,8 +119,66 @@ def test_other_strategies_give_the_model_that_the_sound_replies_alone_give(bench
     assert len(bench.dropped) == 2
 
 
-def test_bulyan_keeps_the_outlier_that_it_is_made_for(bench):
-    replies = [filled(1e9), *(filled(1) for _ in range(6))]
+def test_outlier_that_the_server_clips_is_named_and_costs_no_round(bench):
+    model = {"w": np.zeros(1)}
+    replies = [{"w": np.full(1, value)} for value in (1e30, 1.0, 1.0, 1.0)]
+    result = bench.start(ServerClipping(FedAvg(), 0, 5, 4), replies, model=model)
+    assert (weights(result).tolist(), bench.dropped) == ([2], [])
+    assert "client 0 sent an update with the norm 1e+30" in bench.notices
+
+
+def test_arrays_in_another_order_are_not_paired_by_their_positions(bench):
+    model = {"w": np.zeros(2), "b": np.zeros(2)}
+    step = {"w": np.ones(2), "b": np.full(2, 3.0)}
+    replies = [dict(reversed(step.items())), step, step]
+    result = bench.start(strategies.FedAvgM(server_momentum=0.5), replies, model=model)
+    assert {key: array.numpy().tolist() for key, array in result.arrays.items()} == {
+        "w": [1, 1],
+        "b": [3, 3],
+    }
+
+
+def test_one_reply_of_half_precision_does_not_set_the_models(bench):
+    replies = [{"w": np.ones(1, "f2")}, {"w": np.ones(1, "f4")}, {"w": np.full(1, 4e5, "f4")}]
+    mean = weights(bench.start(FedAvg(), replies, model={"w": np.zeros(1, "f4")}))
+    assert (mean.dtype, bench.dropped) == (np.float32, [])
+    np.testing.assert_allclose(mean, 400_002 / 3, rtol=1e-6)
+
+
+def test_further_record_of_metrics_costs_only_that_record(bench):
+    (odd := filled(3))["timing"] = MetricRecord({"seconds": 1})
+    np.testing.assert_allclose(weights(bench.start(FedAvg(), [odd, filled(0), filled(0)])), 1)
+    assert bench.notices == 'client 0 sent a record "timing" that the others do not'
+
+
+def test_flowers_validation_passes_what_its_mean_will_drop(bench):
+    replies = bench.ask([filled(1), MODEL | {"v": np.ones(1)}, filled(1)])
+    contents = [reply.content for reply in replies]
+    strategy_utils.validate_message_reply_consistency(contents, "num-examples", True)
+    assert "v" not in strategy_utils.aggregate_arrayrecords(contents, "num-examples")
+    with pytest.raises(InconsistentMessageReplies):
+        strategy_utils.validate_message_reply_consistency(
+            [*contents, content({"mine": np.ones(1)})], "num-examples", True
+        )
+
+
+def test_rounds_that_the_apps_own_code_never_completes_have_trained_nothing(bench):
+    class ByGroup(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            means = [
+                strategy_utils.aggregate_arrayrecords([r.content], "num-examples") for r in replies
+            ]
+            return means[0], None
+
+    bench.start(ByGroup(), [filled(1), filled(0, 0)])
+    bench.start(OfItsOwn(), [filled(1), filled(np.nan)])
+    assert "nothing was trained in rounds 1 to 2" in bench.tracker.total_failure()
+    bench.start(OfItsOwn(), [filled(1), filled(1)])  # so it means to return no model
+    assert bench.tracker.total_failure() is None
+
+
+def test_bulyan_keeps_the_replies_that_it_needs_and_withstands(bench):
+    replies = [filled(1e9), filled(1, 0), *(filled(1) for _ in range(5))]
     np.testing.assert_allclose(
         weights(bench.start(strategies.Bulyan(num_malicious_nodes=1), replies)), 1
     )
@@ -245,7 +306,7 @@ def own_mean(contents, _key):
         ({"recall": [9.0]}, 'sent the metric "recall" as a list of 1 in place of a list of 2'),
         ({"recall": 9.0}, 'sent the metric "recall" as a number in place of a list of 2'),
         ({}, 'left out the metric "recall"'),
-        ({"recall": [np.nan, np.nan]}, 'sent NaN in the metric "recall"'),
+        ({"recall": [np.nan, np.inf]}, 'sent NaN or infinity in the metric "recall"'),
     ],
 )
 def test_odd_metric_costs_the_metric_and_not_the_update(bench, mean, odd, said):

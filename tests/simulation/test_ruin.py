@@ -22,7 +22,7 @@ OWN_LOOP = """
     weights = np.zeros(3)
     for round in range(1, 6):
         config = ConfigRecord({"server-round": round})
-        content = RecordDict({"arrays": model(weights), "config": config})
+        content = RecordDict({"control": model(), "arrays": model(weights), "config": config})
         replies = grid.send_and_receive([Message(content, n, "train") for n in grid.get_node_ids()])
         weights = np.mean([r.content["arrays"]["w"].numpy() for r in replies], 0) / (round != 3)
 """

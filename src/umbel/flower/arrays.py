@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     is_finite: bool
     kind: str
     """numpy's letter for its type, such as "f". Empty if it is not numbers."""
+    item_bytes: int
     norm: float
     """The Euclidean norm of its finite values."""
 
@@ -83,9 +84,9 @@ def facts_of(data: bytes) -> Facts:
 def facts_of_values(values: NDArray[Any] | None) -> Facts:
     """Look at all of an array's values."""
     if values is None or values.dtype.kind not in _PLAIN_KINDS:
-        return Facts(None, True, "", 0.0)
+        return Facts(None, True, "", 0, 0.0)
     norm, is_finite = norm_of(values)
-    return Facts(values.shape, is_finite, values.dtype.kind, norm)
+    return Facts(values.shape, is_finite, values.dtype.kind, values.itemsize, norm)
 
 
 def norm_of(values: NDArray[Any]) -> tuple[float, bool]:

@@ -15,12 +15,14 @@ from flwr.server import History, Server, ServerConfig
 from flwr.server import server as server_module
 from flwr.server.compat import app as compat_app
 from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.server.workflow import default_workflows
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
+from flwr.serverapp import Grid
 
 from umbel.errors import RunError
+from umbel.flower.aggregation.intake import NothingToAverageError
 from umbel.flower.client import Fault
 from umbel.flower.identity import client_of
-from umbel.flower.intake import NothingToAverageError
 from umbel.flower.spill import is_spilled
 
 _Pairs = list[tuple[Any, Any]]
@@ -35,6 +37,9 @@ class Scorekeeper(Protocol):
 
     def measured(self, source: str, metrics: object) -> None:
         """The present round has these metrics."""
+
+    def discarded(self, cause: str) -> None:
+        """The present round's training gives no model."""
 
     def dropped(self, reply: Message, fault: Fault | None, *, has_arrived: bool) -> None:
         """The strategy does not get this reply."""
@@ -126,6 +131,7 @@ def install_legacy(
 ) -> None:
     """Adapt the legacy server. `check` is given each round's weights, and `keep` the final ones."""
     run_fl, fit_round = server_module.run_fl, Server.fit_round
+    fit_workflow = default_workflows.default_fit_workflow
 
     def run_and_keep(server: Server, config: ServerConfig) -> History:
         score.expect(config.num_rounds)
@@ -139,13 +145,21 @@ def install_legacy(
     def fit_and_check(self: Server, server_round: int, timeout: float | None) -> Any:
         try:
             result = fit_round(self, server_round, timeout)
-        except NothingToAverageError:
+        except NothingToAverageError as error:
+            score.discarded(str(error))
             return None
         if result and isinstance(result[0], Parameters):
             check(compat.parameters_to_arrayrecord(result[0], keep_input=True))
         return result
 
+    def fit_in_workflow(grid: Grid, context: Context) -> None:
+        try:
+            fit_workflow(grid, context)
+        except NothingToAverageError as error:
+            score.discarded(str(error))
+
     vars(compat_app)["run_fl"] = run_and_keep
+    vars(default_workflows)["default_fit_workflow"] = fit_in_workflow
     Server.fit_round = fit_and_check  # type: ignore[method-assign]
     vars(server_module).update(
         fit_clients=_gather(_FIT, server_module.fit_clients, score, sieve),

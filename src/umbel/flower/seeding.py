@@ -60,6 +60,17 @@ def use_system_entropy() -> None:
         sys.meta_path.insert(0, _LATE_TORCH)
 
 
+def reseed_from_system(value: Any) -> None:
+    """If this is a random generator, give it a state that nobody knows."""
+    torch = sys.modules.get("torch")
+    if isinstance(value, np.random.Generator):
+        value.bit_generator.state = type(value.bit_generator)(secrets.randbits(128)).state
+    elif isinstance(value, random.Random | np.random.RandomState) or (
+        torch and isinstance(value, torch.Generator)
+    ):
+        value.seed()
+
+
 def uses_system_entropy() -> bool:
     """Whether `use_system_entropy` has been called."""
     return _ENTROPY.is_secret

@@ -12,7 +12,7 @@ import logging
 import math
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +31,7 @@ from umbel.flower.forms import (
     is_plain_module,
     name_of,
 )
-from umbel.flower.variables import Variable, variables_of
+from umbel.flower.variables import Variable, variables_behind, variables_of
 from umbel.runs.blobs import Document
 
 _DEEPEST = 64
@@ -82,24 +82,53 @@ class State:
         """The path and the type of each value that has had to be left out."""
         self._paths: dict[int, tuple[str, object]] = {}
         self._constants: set[int] = set()
+        self._scratch: dict[str, Variable] | None = None
+        self._scratch_before: dict[str, Document] = {}
         survey = _Saver(self._paths, self._constants, is_survey=True)
         survey.save_all(roots or {}, _Care.FULL)
         survey.save_all(nearby or {}, _Care.LIGHT)
         self._variables = variables_of([value for _, value in self._paths.values()])
         for name, value in (nearby or {}).items():
             self._variables[name] = Variable(lambda value=value: value, lambda _: None)  # type: ignore[misc]
-        survey.save_all(self._values(), _Care.LIGHT)
+        survey.save_all(_values(self._variables), _Care.LIGHT)
         self._originals = dict(self._paths.values())
-        self._at_first = {name: self._look_at(name, v) for name, v in self._values().items()}
+        self._at_first = {
+            name: self._look_at(name, v) for name, v in _values(self._variables).items()
+        }
 
-    def save(self, values: Mapping[str, object]) -> Document:
+    def watch_scratch(self) -> None:
+        """Also follow the app's calls, and note the variables there as they are now.
+
+        One phase of a round may leave something in them for the next. A snapshot in between
+        then holds those that have changed since, as far as they can be saved.
+        """
+        if self._scratch is None:
+            self._scratch = variables_behind(self._variables)
+            survey = _Saver(self._paths, self._constants, is_survey=True)
+            survey.save_all(_values(self._scratch), _Care.LIGHT)
+            self._originals = dict(self._paths.values())
+        values = _values(self._scratch)
+        self._scratch_before = {name: self._look_at(name, v) for name, v in values.items()}
+
+    def _changed_scratch(self) -> dict[str, object]:
+        changed = {}
+        for name, value in _values(self._scratch or {}).items():
+            saver = _Saver(self._paths, self._constants, is_survey=False)
+            now = Document(saver.save(value, name, 0, _Care.LIGHT), saver.parts)
+            if now != self._scratch_before.get(name) and not saver.unsaved:
+                changed[name] = value
+        return changed
+
+    def save(self, values: Mapping[str, object], *, with_scratch: bool = False) -> Document:
         """Take a snapshot. The names begin the paths of what cannot be saved."""
         # A variable that has not changed is left alone, so it may differ in a resumed process.
         changed = {
             name: value
-            for name, value in self._values().items()
+            for name, value in _values(self._variables).items()
             if self._look_at(name, value) != self._at_first.get(name)
         }
+        if with_scratch:
+            changed |= self._changed_scratch()
         saver = _Saver(self._paths, self._constants, is_survey=False)
         tree = saver.save_all(values, _Care.FULL)
         if changed:
@@ -107,15 +136,24 @@ class State:
         self.unsaved |= saver.unsaved
         return Document(tree, saver.parts)
 
-    def restore(self, document: Document) -> dict[str, Any]:
-        """Put the originals and the variables back as they were saved, and return the values."""
+    def restore(
+        self, document: Document, visit: Callable[[object], None] | None = None
+    ) -> dict[str, Any]:
+        """Put the originals and the variables back as they were saved, and return the values.
+
+        `visit` is then given each mutable object that has been restored.
+        """
         restorer, tree = _Restorer(self._originals, document.parts), dict(document.tree)
         variables = tree.pop(_VARIABLES, {})
         values = {name: restorer.restore(node) for name, node in tree.items()}
+        known = self._variables | (self._scratch or {})
         for name, node in variables.items():
             value = restorer.restore(node)
-            if name in self._variables:
-                self._variables[name].set(value)
+            if name in known:
+                known[name].set(value)
+        if visit:
+            for value in restorer.restored.values():
+                visit(value)
         return values
 
     @staticmethod
@@ -128,16 +166,17 @@ class State:
                 shared[node.get("id")] = node
         return _Restorer({}, document.parts, shared).restore(document.tree[name])
 
-    def _values(self) -> dict[str, object]:
-        values = {}
-        for name, variable in self._variables.items():
-            with suppress(KeyError, ValueError):
-                values[name] = variable.get()
-        return values
-
     def _look_at(self, name: str, value: object) -> Document:
         saver = _Saver(self._paths, self._constants, is_survey=False)
         return Document(saver.save(value, name, 0, _Care.LIGHT), saver.parts)
+
+
+def _values(variables: Mapping[str, Variable]) -> dict[str, object]:
+    values = {}
+    for name, variable in variables.items():
+        with suppress(KeyError, ValueError):
+            values[name] = variable.get()
+    return values
 
 
 class _Saver:
@@ -249,7 +288,7 @@ class _Restorer:
         self._skipped = skipped or {}
         self._originals = originals
         self._parts = parts
-        self._restored: dict[int, object] = {}
+        self.restored: dict[int, object] = {}
 
     def restore(self, node: Any) -> Any:
         match node:
@@ -258,8 +297,8 @@ class _Restorer:
             case {"bytes": index}:
                 return self._parts[index]
             case {"same": number}:
-                is_new = number not in self._restored
-                return self.restore(self._skipped[number]) if is_new else self._restored[number]
+                is_new = number not in self.restored
+                return self.restore(self._skipped[number]) if is_new else self.restored[number]
             case {"code": name}:
                 if (code := find(name)) is None:
                     raise RestoreError(f"{name} cannot be found")
@@ -280,7 +319,7 @@ class _Restorer:
         try:
             value = value if is_twin else form.make(*parts)
             if form.fill:
-                self._restored[node["id"]] = value
+                self.restored[node["id"]] = value
                 parts += [self.restore(part) for part in nodes[len(parts) :]]
                 if is_twin or form.fixed is not None:
                     form.fill(value, *parts)

@@ -3,7 +3,8 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from umbel.flower.forms import is_own_module, name_of
@@ -26,6 +27,30 @@ def variables_of(objects: Iterable[object]) -> dict[str, Variable]:
         suffix = f" {len(found)}" if is_twin else ""
         found |= {name + suffix: variable for name, variable in owned.items()}
     return found
+
+
+def variables_behind(known: Mapping[str, Variable]) -> dict[str, Variable]:
+    """The further ones that code can reach through the app's functions, classes and modules."""
+    found, pending, seen = dict(known), list(known.values()), {}
+    for variable in pending:
+        with suppress(KeyError, ValueError):
+            value = variable.get()
+            is_code = isinstance(
+                value, types.FunctionType | functools.partial | types.ModuleType | type
+            )
+            if id(code := value if is_code else type(value)) not in seen:
+                seen[id(code)] = code
+                new = {name: v for name, v in _reachable(code) if name not in found}
+                found |= new
+                pending += new.values()
+    return {name: variable for name, variable in found.items() if name not in known}
+
+
+def _reachable(code: object) -> Iterator[tuple[str, Variable]]:
+    if isinstance(code, types.ModuleType) and is_own_module(code.__name__):
+        for name in (name for name in list(vars(code)) if not name.startswith("__")):
+            yield f"{code.__name__}:{name}", _attribute(code, name)
+    yield from _variables(code)
 
 
 def _variables(item: object) -> Iterator[tuple[str, Variable]]:

@@ -10,7 +10,12 @@ from flwr.serverapp.strategy import Result
 from umbel.errors import InputError
 from umbel.flower.client import NodeState
 from umbel.flower.codec import pack, unpack
-from umbel.flower.seeding import random_state, restore_random_state
+from umbel.flower.seeding import (
+    random_state,
+    reseed_from_system,
+    restore_random_state,
+    uses_system_entropy,
+)
 from umbel.flower.state import RestoreError, State
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
@@ -58,7 +63,11 @@ class Restored(NamedTuple):
 
 
 class Keeper:
-    """`roots` and `nearby` are the app's own objects, as `State` takes them."""
+    """`roots` and `nearby` are the app's own objects, as `State` takes them.
+
+    With `keeps_scratch`, a commit within a round also holds what the round has so far left in
+    variables that only the app's helpers use, since the phases before it are not run again.
+    """
 
     def __init__(
         self,
@@ -70,6 +79,8 @@ class Keeper:
         parts: Mapping[str, Remembering],
         nodes: NodeStates,
         tracker: RoundTracker,
+        *,
+        keeps_scratch: bool,
     ) -> None:
         self._checkpoints = checkpoints
         self._call = call
@@ -87,6 +98,13 @@ class Keeper:
         self._weights: list[tuple[str, bytes]] | None = None
         """Those of the last commit."""
         self._rounds_table = f"rounds-{call}"
+        self._keeps_scratch = keeps_scratch
+        self.begin_round()
+
+    def begin_round(self) -> None:
+        """Hear that a round is about to make its first messages."""
+        if self._keeps_scratch:
+            self._state.watch_scratch()
 
     def commit_before_training(self, number: int, outgoing: list[Message]) -> None:
         """Commit the messages that begin a round, with the strategy as it is after making them."""
@@ -119,7 +137,8 @@ class Keeper:
                 "outgoing": outgoing,
                 "random": random_state(),
                 **{name: part.state() for name, part in self._parts.items()},
-            }
+            },
+            with_scratch=not finished,
         )
         self._checkpoints.commit(
             position,
@@ -174,7 +193,10 @@ class Keeper:
                 if row
             }
         )
-        state = self._state.restore(checkpoint.state)
+        # A run that was seeded may go on without: the app's generators must then forget the seed.
+        was_seeded = bool(checkpoint.state.tree["random"]["parts"])
+        visit = reseed_from_system if was_seeded and uses_system_entropy() else None
+        state = self._state.restore(checkpoint.state, visit)
         training.arrays = state["arrays"]
         if state["is_trained"]:
             training.result.arrays = training.arrays

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.flower.intake import NothingToAverageError
+from umbel.flower.aggregation.intake import NothingToAverageError
 from umbel.flower.replies import size_of
 from umbel.flower.sampling import steering
 from umbel.flower.seeding import uses_system_entropy
@@ -106,6 +106,8 @@ class RoundLoop:
             with tracker.round(commit=partial(keeper.commit_round, number) if keeper else None):
                 if number > done.round:
                     if outgoing is None:
+                        if keeper:
+                            keeper.begin_round()
                         self.placement.review()
                     call.train(number, outgoing)
                     outgoing = None
@@ -129,7 +131,15 @@ class RoundLoop:
         roots = {"strategy": strategy, "context.state": self._server_state}
         call = next(self._calls)
         return Keeper(
-            self._checkpoints, call, training, roots, nearby, parts, self.nodes, self.tracker
+            self._checkpoints,
+            call,
+            training,
+            roots,
+            nearby,
+            parts,
+            self.nodes,
+            self.tracker,
+            keeps_scratch=self.network.clients_outlive_server,
         )
 
 
@@ -170,10 +180,18 @@ class _Call:
     def _aggregate(
         self, number: int, replies: list[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        tracker = self.exchange.tracker
         try:
-            return self.strategy.aggregate_train(number, replies)
-        except NothingToAverageError:
+            arrays, metrics = self.strategy.aggregate_train(number, replies)
+        except NothingToAverageError as error:
+            tracker.discarded(str(error))
             return None, None
+        if arrays is not None:
+            tracker.aggregated(None)
+        elif self.watch and metrics is None and tracker.failed_in_training():
+            # With no failure to explain it, a strategy may well keep its models to itself.
+            tracker.aggregated(f"{type(self.strategy).__name__} discarded the round")
+        return arrays, metrics
 
     def evaluate(self, number: int, messages: list[Message] | None, *, is_committed: bool) -> None:
         if messages is None:

@@ -1,6 +1,6 @@
 """Ends a run at the first round whose model is ruined, and keeps the model before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from flwr.app import ArrayRecord, Message
@@ -34,24 +34,30 @@ class ModelWatch:
 
     def check(self, arrays: ArrayRecord) -> None:
         """Take in the model that has come of a round, and raise if it is ruined."""
-        self._judge(*self._examine(arrays))
+        arrays, tensors = self._examine(arrays)
+        self._judge(arrays, tensors, tensors.keys())
 
     def sent(self, messages: Sequence[Message]) -> None:
         """Outside Umbel's loop, the model is what goes out to be trained or evaluated."""
         if self.error:
             raise self.error
         first = messages[0]
-        records = list(arrays_in(first.content).values())
+        records = dict(
+            sorted(arrays_in(first.content).items(), key=lambda item: item[0] != "arrays")
+        )
         is_for_model = category(first.metadata.message_type) in ("train", "evaluate")
-        if len(records) == 1 and is_for_model and not self._tracker.is_looping:
-            arrays, tensors = self._examine(records[0])
-            is_same_model = layout_of(tensors) == layout_of(self._tensors)
-            (self._judge if is_same_model else self._accept)(arrays, tensors)
+        if records and is_for_model and not self._tracker.is_looping:
+            arrays, tensors = self._examine(records.pop(next(iter(records))))
+            for name, record in records.items():  # such as SCAFFOLD's control variates
+                tensors |= {f"{name}/{key}": t for key, t in self._examine(record)[1].items()}
+            # Arrays that are unlike those before are something new, and need not be a model.
+            known = {key for key, _, _ in layout_of(tensors) & layout_of(self._tensors)}
+            self._judge(arrays, tensors, known)
 
     def received(self, replies: Sequence[Message]) -> None:
         """Replies are screening's concern."""
 
-    def _examine(self, arrays: ArrayRecord) -> tuple[ArrayRecord, Tensors]:
+    def _examine(self, arrays: ArrayRecord) -> tuple[ArrayRecord, dict[str, Tensor]]:
         arrays = snapshot(arrays)  # the app may go on to empty the record
         sources = {key: array.data for key, array in arrays.items()}
         known = {k: t for k, t in self._tensors.items() if t.source is sources.get(k)}
@@ -61,9 +67,9 @@ class ModelWatch:
     def _accept(self, arrays: ArrayRecord, tensors: Tensors) -> None:
         self.last_good, self._tensors = arrays, tensors
 
-    def _judge(self, arrays: ArrayRecord, tensors: Tensors) -> None:
-        for key, tensor in tensors.items():
-            if not self.error and (damage := _damage(key, tensor, self._tensors.get(key))):
+    def _judge(self, arrays: ArrayRecord, tensors: Tensors, keys: Collection[str]) -> None:
+        for key in sorted(keys):
+            if not self.error and (damage := _damage(key, tensors[key], self._tensors.get(key))):
                 number = self._tracker.number
                 self.error = RuinedError(f"round {number} has ruined the model: {damage}. {GO_ON}")
         if self.error:

@@ -7,13 +7,13 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Result
 
 from umbel.errors import RuinedError, RunError, UmbelError
-from umbel.flower.aggregation import guard_aggregation
+from umbel.flower.aggregation.install import guard_aggregation
+from umbel.flower.aggregation.intake import NothingToAverageError
 from umbel.flower.arrays import install_fast_arrays
 from umbel.flower.clipping import allow_zero_updates
 from umbel.flower.dicts import install_fast_dicts
 from umbel.flower.grid import UmbelGrid
 from umbel.flower.identity import act_as, server_context
-from umbel.flower.intake import NothingToAverageError
 from umbel.flower.legacy import install_legacy, weights_in_state
 from umbel.flower.loading import app_traceback, configure_logging
 from umbel.flower.project import Project

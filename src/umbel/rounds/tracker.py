@@ -184,6 +184,11 @@ class RoundTracker:
         if self._tally:
             self._tally.aggregations.append(failure)
 
+    def discarded(self, cause: str) -> None:
+        """Note that the round's training gave no model after all."""
+        if self._tally:
+            self._tally.aggregations = [cause]
+
     def _judge_training(self, tally: Tally) -> None:
         has_replies = tally.failed["train"] < tally.asked["train"]
         is_void = bool(tally.aggregations) and all(tally.aggregations)

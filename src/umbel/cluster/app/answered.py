@@ -9,7 +9,7 @@ import hashlib
 import json
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from umbel.cluster.home import Home
 from umbel.cluster.manifest import hashes_of
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 # A successor runs the ServerApp from its top, so it repeats every call from outside a round.
 _MAX_LASTING_REPLIES = 256
 _MAX_LASTING_BYTES = 256 * MB
+_MAX_NOT_KEPT = 1000
 _RUN_CONFIG = "the run config"
 
 
@@ -36,12 +37,14 @@ class CallKey(NamedTuple):
     round: int
     """0 for a call from outside the rounds of `Strategy.start`."""
     message_type: str
+    subject: str
     ordinal: int
 
     @classmethod
     def of(cls, order: Order) -> "CallKey":
         """That of an order."""
-        return cls(order.round if order.is_in_round else 0, order.message_type, order.ordinal)
+        number = order.round if order.is_in_round else 0
+        return cls(number, order.message_type, order.subject, order.ordinal)
 
 
 class _Reply(Record):
@@ -61,7 +64,32 @@ class _Index(Record):
     """The last with a reply. Those before it are committed."""
     replies: tuple[_Reply, ...] = ()
     not_kept: dict[str, Count] = {}  # noqa: RUF012 - pydantic copies it
-    """For each message type, the last call from outside a round whose reply found no room."""
+    """For each subject outside the rounds, the last call whose reply has found no room."""
+    full_since: Count | None = None
+    """The epoch in which even `not_kept` ran out of room."""
+    retried: Count = 0
+    """The last epoch that began with --retry."""
+
+    def seen_from(self, order: Order) -> Self:
+        """With --retry the app begins again, so what it has sent by itself before is void."""
+        if not order.is_retry or order.epoch <= self.retried:
+            return self
+        replies = tuple(reply for reply in self.replies if reply.key.round)
+        return type(self)(state=self.state, round=self.round, replies=replies, retried=order.epoch)
+
+    def may_have_answered(self, key: CallKey, epoch: int) -> bool:
+        """Whether a call that has no reply here may have had one."""
+        if key.round:
+            return key.round < self.round
+        is_unrecorded = self.full_since is not None and epoch > self.full_since
+        return is_unrecorded or key.ordinal <= self.not_kept.get(key.subject, 0)
+
+    def noting(self, key: CallKey, epoch: int) -> dict[str, object]:
+        """The fields that record a call whose reply is not kept."""
+        if key.subject in self.not_kept or len(self.not_kept) < _MAX_NOT_KEPT:
+            last = max(key.ordinal, self.not_kept.get(key.subject, 0))
+            return {"not_kept": self.not_kept | {key.subject: last}}
+        return {"full_since": self.full_since or epoch}
 
 
 class AnsweredCalls:
@@ -85,18 +113,14 @@ class AnsweredCalls:
         Raises:
             RunError: It has had one, which cannot be given again.
         """
-        index, key = self._read() or _Index(), CallKey.of(order)
-        if order.is_retry and not key.round:  # the user has asked for the app to begin again
-            return None
+        index, key = (self._read() or _Index()).seen_from(order), CallKey.of(order)
         if reply := next((reply for reply in index.replies if reply.key == key), None):
             if not reply.code.items() <= self._code.items():  # the user has mended the ClientApp
                 return None
             if reply.content == content and self._blobs.is_intact(reply.blob):
                 return self._blobs.path(reply.blob)
             problem = "with other content" if reply.content != content else "and lost the reply"
-        elif 0 < key.round < index.round or (
-            not key.round and key.ordinal <= index.not_kept.get(key.message_type, 0)
-        ):
+        elif index.may_have_answered(key, order.epoch):
             problem = "and no longer has the reply"
         else:
             return None
@@ -108,10 +132,11 @@ class AnsweredCalls:
 
     def add(self, order: Order, content: str, reply: Document, state: str | None) -> None:
         """Sync a reply, and make `state` the present one. Only then may the reply leave."""
-        index, key = self._read() or _Index(), CallKey.of(order)
+        index, key = (self._read() or _Index()).seen_from(order), CallKey.of(order)
         kept = [r for r in index.replies if r.key != key and not 0 < r.key.round < key.round]
         lasting = [r.size_bytes for r in kept if not r.key.round]
-        size_bytes, not_kept = sum(map(len, reply.parts)), index.not_kept
+        size_bytes = sum(map(len, reply.parts))
+        changes: dict[str, object] = {"state": state, "round": max(index.round, key.round)}
         has_room = (
             len(lasting) < _MAX_LASTING_REPLIES and sum(lasting) + size_bytes <= _MAX_LASTING_BYTES
         )
@@ -121,11 +146,8 @@ class AnsweredCalls:
                 _Reply(key=key, content=content, code=code, blob=blob, size_bytes=size_bytes)
             )
         else:
-            last = max(key.ordinal, not_kept.get(key.message_type, 0))
-            not_kept = not_kept | {key.message_type: last}
-        index = _Index(
-            state=state, round=max(index.round, key.round), replies=tuple(kept), not_kept=not_kept
-        )
+            changes |= index.noting(key, order.epoch)
+        index = index.model_copy(update=changes | {"replies": tuple(kept)})
         write_whole(self._path, [index.encode()])
         sync_names(self._path.parent)
         self._index = index

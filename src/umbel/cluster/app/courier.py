@@ -6,13 +6,14 @@ import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup, TimedCall
+from umbel.cluster.app.own_sends import digests_of, subject_of
 from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.stopwatch import Stopwatch
 from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order, Outcome
@@ -24,7 +25,7 @@ from umbel.flower.replies import size_of
 from umbel.flower.seeding import uses_system_entropy
 from umbel.rounds.rules import OWN_LOOP, refuse_without_loop
 from umbel.rounds.screening.screen import fault_in
-from umbel.rounds.tally import Sending, sendings_of
+from umbel.rounds.tally import sendings_of
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
@@ -42,6 +43,7 @@ class Errand:
     client: int
     round: int
     is_in_round: bool
+    subject: str
     ordinal: int
     metadata: Metadata
     seed_key: tuple[int | str, ...] | None
@@ -92,7 +94,7 @@ class Courier:
         self._tell = tell
         self._ever_online = set(begin.scene.online)
         self._ordinals: Counter[tuple[int, str]] = Counter()
-        """The calls from outside a round, by client and type."""
+        """The calls that the app has sent by itself, by client and subject."""
         self._ids = itertools.count(1)
         self._queues: dict[int, deque[Errand]] = defaultdict(deque)
         self._readers: Counter[Path] = Counter()
@@ -102,6 +104,11 @@ class Courier:
     def is_busy(self) -> bool:
         """Whether any call is open."""
         return bool(self._readers)
+
+    @property
+    def may_hand_over(self) -> bool:
+        """Whether another aggregator is sure to be able to go on from the last commit."""
+        return not self._shelf.has_own_sends
 
     def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
         """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
@@ -116,20 +123,21 @@ class Courier:
         documents = {key: wire.encode(content) for key, content in contents.items()}
         cutoff, is_in_round = getattr(self.watched, "cutoff", None), self._tracker.is_looping
         number, keys = self._tracker.sent(sendings)
-        if not cutoff:  # else the round loop has committed these messages
-            self._commit_own_send(documents.values(), is_in_round=is_in_round)
+        # The round loop has committed its own messages, and it alone gives a cutoff.
+        subjects = [""] * len(messages) if cutoff else self._commit_own_send(messages, documents)
         files = {}
         for content_id, document in documents.items():
             path = self._setup.home.spool / f"term-{self._begin.epoch}-{next(self._ids)}"
             files[content_id] = path, document.write(path)
         batch = Batch(math.inf if timeout is None else timeout, cutoff or Cutoff())
-        for message, sending, key in zip(messages, sendings, keys, strict=True):
+        for message, sending, key, subject in zip(messages, sendings, keys, subjects, strict=True):
             errand = Errand(
                 id=next(self._ids),
                 client=sending.client,
                 round=number,
                 is_in_round=is_in_round,
-                ordinal=key[-1] if is_in_round else self._next_ordinal(sending),
+                subject=subject,
+                ordinal=self._next_ordinal(sending.client, subject) if subject else key[-1],
                 metadata=copy.copy(message.metadata),
                 seed_key=None if uses_system_entropy() else (settings.seed or 0, *key),
                 content=files[id(message.content)][0],
@@ -150,17 +158,25 @@ class Courier:
                     self._dispatch(errand)
         return replies
 
-    def _commit_own_send(self, contents: Iterable[Document], *, is_in_round: bool) -> None:
+    def _commit_own_send(
+        self, messages: Sequence[Message], documents: Mapping[int, Document]
+    ) -> list[str]:
+        """Give each message's subject, once the ledger knows what a successor must repeat."""
+        is_in_round = self._tracker.is_looping
+        place = self._shelf.place if is_in_round else ""
+        hashes = {key: document.sha256() for key, document in documents.items()}
+        subjects = [subject_of(m, hashes[id(m.content)], place) for m in messages]
         try:
-            self._shelf.before_own_send([c.sha256() for c in contents], is_in_round=is_in_round)
+            self._shelf.before_own_send(digests_of(messages, subjects), is_in_round=is_in_round)
         except RunError as error:
             self._tell(error)  # the run ends, even if the app catches this
             raise
+        return subjects
 
-    def _next_ordinal(self, sending: Sending) -> int:
+    def _next_ordinal(self, client: int, subject: str) -> int:
         with self.changed:
-            self._ordinals[sending.client, sending.message_type] += 1
-            return self._ordinals[sending.client, sending.message_type]
+            self._ordinals[client, subject] += 1
+            return self._ordinals[client, subject]
 
     def see(self, scene: Scene) -> None:
         """Take in how the cluster is now."""
@@ -218,6 +234,7 @@ class Courier:
             seed_key=errand.seed_key,
             state=self._shelf.states.get(errand.client),
             is_in_round=errand.is_in_round,
+            subject=errand.subject,
             ordinal=errand.ordinal,
             is_retry=self._begin.is_retry,
         )

@@ -54,7 +54,10 @@ class RealNetwork(Network):
 
     def awake(self) -> Clients:
         """The voters that could take the role."""
-        return np.array(sorted(self.courier.scene.successors), np.intp)
+        successors = self.courier.scene.successors
+        if not self.courier.may_hand_over:
+            successors &= {self.aggregator}
+        return np.array(sorted(successors), np.intp)
 
     def begin_phase(self, least_nodes: int) -> None:
         """Wait first, or a strategy that takes all nodes would count too few, and leave one out."""

@@ -2,16 +2,48 @@
 
 Umbel's loop commits the messages that it sends. Those of the legacy server, of a loop of the app's
 own, or of a strategy that uses the Grid itself, are made again by the app's code after a failover.
-So their hashes are committed before they go out, and a successor must send the same, or stop.
+So the hashes of those that train, evaluate or carry arrays are committed before they go out, and a
+successor must send the same, or stop. Any other query that differs is simply a new question.
 """
 
-from collections.abc import Collection
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from flwr.app import Message
 
 from umbel.errors import RunError
+from umbel.flower.arrays import arrays_in
+from umbel.rounds.tally import category
 
 _MAX_DIGESTS = 1000  # the ledger holds only small records
 _DIGITS = 16
 _AND_MORE = "..."
+
+
+def subject_of(message: Message, content_sha256: str, place: str) -> str:
+    """What tells a message from others of its client's, whoever else a successor samples.
+
+    `place` is the same for all that is sent between two commits of a round.
+    """
+    metadata = message.metadata
+    return _digest((place, metadata.message_type, metadata.group_id, content_sha256))
+
+
+def digests_of(messages: Sequence[Message], subjects: Sequence[str]) -> list[str]:
+    """What a successor must repeat of one send. For training, that includes who trains."""
+    trainers: dict[str, list[int]] = defaultdict(list)
+    for message, subject in zip(messages, subjects, strict=True):
+        kind = category(message.metadata.message_type)
+        if kind == "train":
+            trainers[subject].append(message.metadata.dst_node_id)
+        elif kind == "evaluate" or arrays_in(message.content):
+            trainers.setdefault(subject, [])
+    return [_digest((subject, sorted(nodes))) for subject, nodes in trainers.items()]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGITS]
 
 
 class OwnSends:
@@ -21,11 +53,10 @@ class OwnSends:
         self.digests = tuple(digests)
         self._unrepeated = set(digests)
 
-    def add(self, contents: Collection[str]) -> bool:
+    def add(self, sent: Collection[str]) -> bool:
         """Take in the hashes of one send, and say whether `digests` must be committed first."""
-        sent = {content[:_DIGITS] for content in contents}
-        new = sorted(sent.difference(self.digests))
-        self._unrepeated -= sent
+        new = sorted(set(sent).difference(self.digests))
+        self._unrepeated.difference_update(sent)
         if new and self._unrepeated:
             raise RunError(
                 "the aggregator was lost, and the app cannot go on from where it was: outside "

@@ -34,6 +34,16 @@ class LedgerShelf:
         self._sends = OwnSends(() if begin.is_retry else last.own_sends)
         self._sends_in_round = OwnSends(() if begin.is_retry else last.own_sends_in_round)
 
+    @property
+    def place(self) -> str:
+        """Names the last checkpoint, and is the same for an aggregator that goes on from it."""
+        return self.heads[max(self.heads)].state if self.heads else ""
+
+    @property
+    def has_own_sends(self) -> bool:
+        """Whether a successor would have to repeat what the app has sent by itself, and may not."""
+        return bool(self._sends.digests or self._sends_in_round.digests)
+
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         """Make a checkpoint count."""
         with self._lock:
@@ -59,10 +69,10 @@ class LedgerShelf:
             if finished.round > self._last.round:
                 self._add(finished)
 
-    def before_own_send(self, contents: Collection[str], *, is_in_round: bool) -> None:
+    def before_own_send(self, digests: Collection[str], *, is_in_round: bool) -> None:
         """Commit the hashes of messages that the app sends by itself, or raise if it may not."""
         with self._lock:
-            if (self._sends_in_round if is_in_round else self._sends).add(contents):
+            if (self._sends_in_round if is_in_round else self._sends).add(digests):
                 self._add(None)
 
     def _add(self, finished: Round | None, **fields: Any) -> None:

@@ -108,8 +108,10 @@ class Order(Record):
     """The client's state as the aggregator last heard of it. The client's own record decides."""
     is_in_round: bool
     """Whether it belongs to a round of `Strategy.start`."""
+    subject: Name
+    """Empty if the round loop sends it. Else a hash of what the app sends, and of where it is."""
     ordinal: Count
-    """It is the client's n-th call of this type: in that round, or else outside all rounds."""
+    """It is the client's n-th call with this round, type and subject."""
     is_retry: bool
     """Whether the user has started this term after a failure, so that the call may have changed."""
 

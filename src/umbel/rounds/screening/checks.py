@@ -146,6 +146,17 @@ def integer_problems(updates: Updates, models: Mapping[int, Tensors]) -> Problem
     }
 
 
+def first_of_usual_precision(updates: Updates) -> int | None:
+    """Flower sums into the first reply, so one of half precision must not be that."""
+    widths = {
+        index: sum(tensor.facts.item_bytes for tensor in update.tensors.values())
+        for index, update in updates.items()
+    }
+    usual = commonest(sorted(widths.values(), reverse=True)) if widths else 0
+    first = next((index for index, width in widths.items() if width >= usual), None)
+    return None if first == next(iter(widths), None) else first
+
+
 def weight_outliers(updates: Updates, weight_key: str) -> Problems:
     """The replies whose number of examples would drown out all the others."""
     weights = {i: u.weight for i, u in updates.items() if isinstance(u.weight, int | float)}

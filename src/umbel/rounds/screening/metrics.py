@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from umbel.flower.intake import SentMetrics
+from umbel.flower.aggregation.intake import SentMetrics
 from umbel.flower.replies import legacy_metrics_in, metrics_in
 from umbel.rounds.screening.checks import OUTLIER_RATIO, commonest, is_amount, outliers_among
 from umbel.rounds.tracker import RoundTracker
@@ -26,15 +26,15 @@ class MetricScreen:
     def __init__(self, tracker: RoundTracker) -> None:
         self._tracker = tracker
 
-    def name_nan(self, contents: Iterable[tuple[int, RecordDict]]) -> None:
-        """Warn of the clients that have a NaN among their metrics."""
+    def name_not_finite(self, contents: Iterable[tuple[int, RecordDict]]) -> None:
+        """Warn of the clients that have NaN or infinity among their metrics."""
         senders = defaultdict(list)
         for client, content in contents:
             for key, value in (*metrics_in(content).items(), *legacy_metrics_in(content).items()):
-                if _has_nan(value):
+                if _is_not_finite(value):
                     senders[key].append(client)
         for key, clients in senders.items():
-            self._tracker.name_clients(clients, f'sent NaN in the metric "{key}"')
+            self._tracker.name_clients(clients, f'sent NaN or infinity in the metric "{key}"')
 
     def mean_despite_faults(self, replies: SentMetrics, weight_key: str) -> dict[str, Any] | None:
         """The weighted mean of the metrics, or None if Flower's own function will do."""
@@ -48,7 +48,7 @@ class MetricScreen:
         weighed = [replies[index] for index, count in counts.items() if count and index not in odd]
         metrics = [values for _, values in weighed]
         self._name(weighed, problems := _unlike_the_others(metrics))
-        if len(weighed) == len(replies) and not (problems or any(map(_any_nan, metrics))):
+        if len(weighed) == len(replies) and not (problems or any(map(_any_not_finite, metrics))):
             return None
         return _mean_of_the_usable(metrics, weight_key)
 
@@ -60,16 +60,16 @@ class MetricScreen:
         except Exception:
             problems = _unlike_the_others(metrics)
             odd = {index for indices in problems.values() for index in indices}
-            odd |= {index for index in everyone if _any_nan(metrics[index])}
+            odd |= {index for index in everyone if _any_not_finite(metrics[index])}
             if not 0 < len(odd) < len(replies):
                 raise
             self._name(replies, problems)
             return combine([index for index in everyone if index not in odd])
-        if isinstance(result, MutableMapping) and _any_nan(result):
-            sound = [index for index in everyone if not _any_nan(metrics[index])]
+        if isinstance(result, MutableMapping) and _any_not_finite(result):
+            sound = [index for index in everyone if not _any_not_finite(metrics[index])]
             second = combine(sound) if 0 < len(sound) < len(replies) else None
             if isinstance(second, Mapping):
-                result.update({k: v for k, v in second.items() if _has_nan(result.get(k))})
+                result.update({k: v for k, v in second.items() if _is_not_finite(result.get(k))})
         return result
 
     def _name(self, replies: SentMetrics, problems: Mapping[str, Sequence[int]]) -> None:
@@ -78,15 +78,15 @@ class MetricScreen:
             self._tracker.name_clients(clients, problem)
 
 
-def _any_nan(metrics: Metrics) -> bool:
-    return any(map(_has_nan, metrics.values()))
+def _any_not_finite(metrics: Metrics) -> bool:
+    return any(map(_is_not_finite, metrics.values()))
 
 
-def _has_nan(value: object) -> bool:
-    """Whether a metric is NaN, or is a list with NaN in it."""
+def _is_not_finite(value: object) -> bool:
+    """Whether a metric is NaN or infinite, or is a list with such a number in it."""
     if isinstance(value, list | tuple):
-        return any(map(_has_nan, value))
-    return isinstance(value, float | np.floating) and math.isnan(value)
+        return any(map(_is_not_finite, value))
+    return isinstance(value, float | np.floating) and not math.isfinite(value)
 
 
 def _unlike_the_others(replies: Sequence[Metrics]) -> dict[str, list[int]]:
@@ -104,16 +104,19 @@ def _unlike_the_others(replies: Sequence[Metrics]) -> dict[str, list[int]]:
 
 
 def _mean_of_the_usable(replies: Sequence[Metrics], weight_key: str) -> dict[str, Any]:
-    """Each metric's weighted mean over the replies that have its usual kind, without NaN."""
+    """Each metric's weighted mean over the replies that have its usual kind, and are finite."""
     means = {}
     for key in _keys(replies):
         having = [metrics for metrics in replies if key in metrics]
         usual = commonest(_kind(metrics[key]) for metrics in having)
         alike = [metrics for metrics in having if _kind(metrics[key]) == usual]
         values = np.array([metrics[key] for metrics in alike], float).T
-        weights = np.where(np.isnan(values), 0, [float(metrics[weight_key]) for metrics in alike])
+        is_finite = np.isfinite(values)
+        counts = is_finite | ~is_finite.any(axis=-1, keepdims=True)  # all, if none is finite
+        weights = counts * np.array([metrics[weight_key] for metrics in alike], float)
         with np.errstate(all="ignore"):
-            means[key] = (np.nansum(values * weights, axis=-1) / weights.sum(axis=-1)).tolist()
+            total = np.where(counts, values * weights, 0).sum(axis=-1)
+            means[key] = (total / weights.sum(axis=-1)).tolist()
     means.pop(weight_key, None)
     return means
 

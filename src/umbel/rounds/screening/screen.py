@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from flwr.app import Message, RecordDict
 
+from umbel.flower.aggregation.intake import NO_EXAMPLES, Intake, SentMetrics, Verdict
 from umbel.flower.client import Fault, in_place_of
 from umbel.flower.identity import client_of
-from umbel.flower.intake import NO_EXAMPLES, Intake, SentMetrics, Verdict
 from umbel.flower.legacy import refusal_in
 from umbel.flower.strategies import fairness_key, runs_only_flowers, weight_key
 from umbel.flower.updates import Examiner, Tensors, Update
@@ -72,7 +72,7 @@ class Screen:
         ]
         for client, content in contents:
             self._traffic.received(client, content, may_be_unpacked=not self._is_stock)
-        self._metrics.name_nan(contents)
+        self._metrics.name_not_finite(contents)
 
     def faults(self, replies: Sequence[Message], *, is_training: bool) -> dict[int, Fault]:
         """The first pass: the fault of each reply that has one, by its index."""
@@ -94,7 +94,8 @@ class Screen:
             else:
                 self._diverged_rounds = []
         if is_training and not self._is_stock:
-            outliers = self._outlying(sound, self._weight_key, with_arrays=True)
+            outliers = checks.norm_outliers(sound, self._models(sound))
+            outliers |= checks.weight_outliers(sound, self._weight_key)
             self._outliers = {sound[index].client: text for index, text in outliers.items()}
         return _faults(updates, problems)
 
@@ -109,6 +110,8 @@ class Screen:
         """The second pass: screen the replies that a part of Flower is about to use."""
         is_whole_round = {update.client for update in updates.values()} == self._passed
         empty = {i: u for i, u in updates.items() if intake.averages and u.weight == 0}
+        if intake.keeps_empty and len(empty) < len(updates):
+            empty = {}
         problems = self._unfit(_without(updates, empty), intake, is_whole_round=is_whole_round)
         faults = _faults(updates, problems)
         message_type = self._traffic.message_types["train" if intake.is_training else "evaluate"]
@@ -123,16 +126,14 @@ class Screen:
         if empty and len(empty) + len(faults) == len(updates):
             faults |= dict.fromkeys(empty, Fault("screened", NO_EXAMPLES))
             return Verdict(faults, is_all_empty=not problems)
-        return Verdict(faults, frozenset(empty))
+        first = checks.first_of_usual_precision(_without(updates, {**empty, **faults}))
+        return Verdict(faults, frozenset(empty), first=first)
 
     def name_used_outliers(self) -> None:
         """Warn of the outliers that only the app's own code has had, which may have used them."""
         outliers, self._outliers = self._outliers, {}
         for client, problem in outliers.items():
-            self._tracker.notify(
-                f"client {client} {problem}; the app's own aggregation was given it",
-                topic=("outlier", client),
-            )
+            self._name_outlier(client, f"{problem}; the app's own aggregation was given it")
 
     def sender_of(self, content: RecordDict) -> int | None:
         """The client that sent this very object, or None if the app has made it."""
@@ -145,6 +146,11 @@ class Screen:
     def aggregated(self, failure: str | None) -> None:
         """Hear that Flower has made a model from the round's training, or else why it has not."""
         self._tracker.aggregated(failure)
+
+    def name_sender(self, content: RecordDict, problem: str) -> None:
+        """Tell the user of a reply that has been mended."""
+        if (client := self.sender_of(content)) is not None:
+            self._tracker.name_clients([client], problem)
 
     def scaled_noise(self, replies: int, expected: int) -> None:
         """Hear that a wrapper for privacy has had to scale its noise for fewer replies."""
@@ -197,17 +203,27 @@ class Screen:
         if intake.is_legacy and intake.compares_arrays:
             sound = _without(updates, problems)
             problems |= checks.integer_problems(sound, self._models(sound))
-        if intake.averages and not intake.tolerates_outliers:
-            sound = _without(updates, problems)
-            problems |= self._outlying(sound, intake.weight_key, with_arrays=intake.compares_arrays)
+        if intake.averages:
+            problems |= self._harmful_outliers(_without(updates, problems), intake)
         return problems
 
     def _models(self, updates: Updates) -> dict[int, Tensors]:
         return {i: self._traffic.sent_to(u.client).model_for(u.tensors) for i, u in updates.items()}
 
-    def _outlying(self, updates: Updates, weight_key: str, *, with_arrays: bool) -> Problems:
-        far = checks.norm_outliers(updates, self._models(updates)) if with_arrays else {}
-        return far | checks.weight_outliers(updates, weight_key)
+    def _harmful_outliers(self, updates: Updates, intake: Intake) -> Problems:
+        far = checks.norm_outliers(updates, self._models(updates)) if intake.compares_arrays else {}
+        if intake.withstands_outliers:
+            for index, problem in far.items():
+                self._name_outlier(
+                    updates[index].client, f"{problem}, which the strategy withstands"
+                )
+            far = {}
+        return (
+            far if intake.keeps_empty else far | checks.weight_outliers(updates, intake.weight_key)
+        )
+
+    def _name_outlier(self, client: int, text: str) -> None:
+        self._tracker.notify(f"client {client} {text}", topic=("outlier", client))
 
     def _odd_layouts(self, updates: Updates, intake: Intake, is_whole_round: bool) -> Problems:
         """Replies that are like the model decide, and else the commonest."""

@@ -31,8 +31,10 @@ class Intake(NamedTuple):
     """Whether it combines their arrays element by element."""
     loss_key: str | None = None
     """A second metric by which it weighs them."""
-    tolerates_outliers: bool = False
-    """Whether it is made to withstand them, and needs its number of replies for that."""
+    withstands_outliers: bool = False
+    """Whether a huge update does it no harm, as when it clips each one."""
+    keeps_empty: bool = False
+    """Whether it needs its number of replies, and does not weigh them by their examples."""
     is_legacy: bool = False
 
 
@@ -44,10 +46,13 @@ class Verdict(NamedTuple):
     """Those without examples. They are left out, and are no failures."""
     is_all_empty: bool = False
     """Whether no reply had examples. All are then among the `faults`, as a wrapper needs that."""
+    first: int | None = None
+    """The reply to begin with, if not the first. The sum takes on its precision."""
 
     def survivors(self, items: Sequence[_T]) -> list[_T]:
-        """The other items."""
-        return [x for i, x in enumerate(items) if i not in self.faults and i not in self.empty]
+        """The other items, in the order in which they are to be summed."""
+        kept = [i for i in range(len(items)) if i not in self.faults and i not in self.empty]
+        return [items[index] for index in sorted(kept, key=lambda index: index != self.first)]
 
 
 class Gate(Protocol):
@@ -68,6 +73,9 @@ class Gate(Protocol):
 
     def aggregated(self, failure: str | None) -> None:
         """Hear that Flower has made a model from the round's training, or else why it has not."""
+
+    def name_sender(self, content: RecordDict, problem: str) -> None:
+        """Tell the user of a reply that has been mended."""
 
     def scaled_noise(self, replies: int, expected: int) -> None:
         """Hear that a wrapper for privacy has had to scale its noise for fewer replies."""
