@@ -22,6 +22,8 @@ def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
         at(moment).set_waiting(is_waiting)
     watch.add(call)
     assert at(120).lap(12) == Timed(server_seconds=7, commit_seconds=8, calls=[call])
+    at(121).add_commit(3)
+    assert at(130).lap(9) == Timed(server_seconds=6, commit_seconds=4, calls=[])
     watch.spoil()
     assert at(500).lap(370) is None
     assert at(503).lap(2) == Timed(2, 1, [])

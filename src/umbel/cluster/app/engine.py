@@ -27,6 +27,7 @@ from umbel.cluster.app.notes import (
     Unfit,
 )
 from umbel.cluster.app.shelf import LedgerShelf
+from umbel.cluster.records import Checkpoint
 from umbel.errors import DiskError, RuinedError, UmbelError
 from umbel.flower.loading import load_function, load_server_app
 from umbel.flower.seeding import uses_system_entropy
@@ -77,7 +78,7 @@ class Engine:
             self._score = load_function(settings.project, settings.rules.score, "--score")
         line.send(Ready())
         begin: Begin = line.receive()
-        self._shelf = LedgerShelf(begin, self._ask)
+        self._shelf = LedgerShelf(begin, self._commit)
         courier = Courier(self._setup, begin, self._tracker, self._shelf, self._dispatch)
         self._network.connect(courier)
         for job in (self._listen, partial(self._deliver, courier)):
@@ -159,6 +160,12 @@ class Engine:
             self._failed.update({*event.clients} - {*event.participants, *event.late})
         elif isinstance(event, Notice | Failure):
             self._tell(event)
+
+    def _commit(self, checkpoint: Checkpoint, ends_round: bool) -> None:
+        began = time.monotonic()
+        self._ask(checkpoint)
+        if not ends_round:
+            self._network.courier.stopwatch.add_commit(time.monotonic() - began)
 
     def _dispatch(self, note: object) -> None:
         self._tell(note)

@@ -17,12 +17,15 @@ _MOST_NAME = 200
 
 
 class LedgerShelf:
-    """`commit` returns once a majority of the voters holds a checkpoint, and the ledger has it."""
+    """`commit` returns once a majority of the voters holds a checkpoint, and the ledger has it.
+
+    It is also told whether that checkpoint ends a round.
+    """
 
     if_unsaved = "another aggregator would go on without that"
     borrows = True
 
-    def __init__(self, begin: Begin, commit: Callable[[Checkpoint], None]) -> None:
+    def __init__(self, begin: Begin, commit: Callable[[Checkpoint, bool], None]) -> None:
         last = self._last = begin.checkpoint
         self.heads = {Position(*position): Head(**fields) for position, fields in last.heads}
         self.states: dict[int, str | None] = (
@@ -85,7 +88,7 @@ class LedgerShelf:
                 "finished": asdict(replace(finished, metrics=metrics)),
             }
         checkpoint = self._last.model_copy(update=fields)
-        self._commit(checkpoint)
+        self._commit(checkpoint, bool(finished))
         self._last = checkpoint
 
 

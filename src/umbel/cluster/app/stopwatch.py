@@ -7,7 +7,7 @@ from umbel.cluster.app.notes import Timed, TimedCall
 
 
 class Stopwatch:
-    """A lap runs from one commit to the next.
+    """A lap runs from one round's end to the next.
 
     It has a lock of its own. A lap ends under the tracker's lock, which a reply takes while it
     holds the courier's.
@@ -19,6 +19,7 @@ class Stopwatch:
         """None for a lap that is not like the others, as the first is not."""
         self._waiting_since: float | None = None
         self._waited_seconds = 0.0
+        self._committing_seconds = 0.0
         self._calls: list[TimedCall] = []
 
     def set_waiting(self, is_waiting: bool) -> None:
@@ -34,17 +35,24 @@ class Stopwatch:
         with self._lock:
             self._calls.append(call)
 
+    def add_commit(self, seconds: float) -> None:
+        """Hear of a commit within a round."""
+        with self._lock:
+            self._committing_seconds += seconds
+
     def spoil(self) -> None:
         """Leave this lap out."""
         self._began = None
 
     def lap(self, round_seconds: float) -> Timed | None:
-        """Hear that a round, which took this long without its commit, is committed."""
+        """Hear that a round, which took this long without its last commit, is committed."""
         with self._lock:
             self.set_waiting(self._waiting_since is not None)
             began, self._began = self._began, monotonic()
             waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
+            within, self._committing_seconds = self._committing_seconds, 0.0
             calls, self._calls = self._calls, []
         if began is None:
             return None
-        return Timed(round_seconds - waited_seconds, self._began - began - round_seconds, calls)
+        after = self._began - began - round_seconds
+        return Timed(round_seconds - waited_seconds - within, within + after, calls)
