@@ -15,7 +15,7 @@ from typing import Any, Self
 import psutil
 
 from umbel.cluster.api import init_cluster
-from umbel.cluster.demo.proxy import Proxy
+from umbel.cluster.demo.proxy import Ports, Proxy
 from umbel.cluster.membership.folder import SETTINGS
 from umbel.errors import RunError
 from umbel.runs.folder import RunFolder
@@ -43,7 +43,7 @@ class LocalCluster:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.proxy: Proxy | None = None
         self._lifelines: dict[str, int] = {}
-        self._owners: dict[int, str] = {}
+        self._owners: dict[Ports, str] = {}
         self._looking = threading.Lock()
         self._looked_at = 0.0
 
@@ -119,28 +119,28 @@ class LocalCluster:
         events = RunFolder(self.directory / name / "runs" / run).events()
         return [event for event in events if event["event"] == kind]
 
-    def _owner_of(self, port: int) -> str | None:
+    def _owner_of(self, ports: Ports) -> str | None:
         """One look serves all who wait. If each took its own, they would time out and redial."""
         asked_at = time.monotonic()
         with self._looking:
             if self._looked_at <= asked_at:
                 self._looked_at = time.monotonic()
                 names = {p.pid: name for name in list(self.processes) for p in self.family(name)}
-                self._owners = {port: names[pid] for port, pid in _dialling_ports(names)}
-            return self._owners.get(port)
+                self._owners = {ends: names[pid] for ends, pid in _dialling_ports(names)}
+            return self._owners.get(ports)
 
 
-def _dialling_ports(pids: Collection[int]) -> Iterator[tuple[int, int]]:
-    """The local port of each connection of these processes, with its process."""
+def _dialling_ports(pids: Collection[int]) -> Iterator[tuple[Ports, int]]:
+    """The ports of each connection of these processes, with its process."""
     if psutil.LINUX:  # where each call reads the table of the whole machine
         for c in psutil.net_connections("tcp"):
             if c.laddr and c.raddr and c.pid and c.pid in pids:
-                yield c.laddr.port, c.pid
+                yield (c.laddr.port, c.raddr.port), c.pid
         return
     for pid in pids:
         with suppress(psutil.Error):
             own = psutil.Process(pid).net_connections("tcp")
-            yield from ((c.laddr.port, pid) for c in own if c.raddr)
+            yield from (((c.laddr.port, c.raddr.port), pid) for c in own if c.raddr)
 
 
 def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:

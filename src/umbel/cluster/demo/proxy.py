@@ -14,6 +14,10 @@ _CHUNK_BYTES = 1 << 18
 _CHUNKS_IN_FLIGHT = 64
 
 
+Ports = tuple[int, int]
+"""A connection's local port and its remote one. Two connections may share either."""
+
+
 class Delay(NamedTuple):
     """A link. With a `loss` of 1 it is down, and holds its bytes as TCP would."""
 
@@ -30,11 +34,11 @@ class Proxy:
     """Listens on the ports that nodes dial, and passes each connection on after its link's delay.
 
     `ports` gives each such port's owner and true port. `dialler` names the node that has
-    a local port, or gives None for anybody else, who is not delayed.
+    opened a connection, or gives None for anybody else, who is not delayed.
     """
 
     def __init__(
-        self, ports: Mapping[int, tuple[str, int]], dialler: Callable[[int], str | None]
+        self, ports: Mapping[int, tuple[str, int]], dialler: Callable[[Ports], str | None]
     ) -> None:
         self.links: dict[tuple[str, str], Delay] = {}
         """By the node that dials and the node that listens. It may be changed at any time."""
@@ -66,7 +70,7 @@ class Proxy:
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", true_port)
                 with closing(far_writer):
                     dialler = await asyncio.to_thread(
-                        self._dialler, writer.get_extra_info("peername")[1]
+                        self._dialler, (writer.get_extra_info("peername")[1], port)
                     )
                     pair = (dialler or "", owner)
                     await race(
