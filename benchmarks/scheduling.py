@@ -31,7 +31,7 @@ class Outcome:
     """One round."""
 
     seconds: float
-    least_seconds: float
+    min_seconds: float
     """All clients' time over the workers, or the longest client's if that is more."""
     busy: float
     """The share of the workers at work, up to the start of the last client."""
@@ -194,6 +194,6 @@ def scheduling(_data: Path) -> Iterator[list[str]]:
                 str(number),
                 f"{result.busy:.1%}",
                 f"{result.seconds:.1f}",
-                f"{result.least_seconds:.1f}",
+                f"{result.min_seconds:.1f}",
                 f"{result.deciding_seconds / 10:.2f}",
             ]

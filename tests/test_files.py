@@ -44,7 +44,7 @@ TAKERS_OF_PATHS = [
 def test_file_over_its_limit_is_refused(name):
     limit, read = READERS[name]
     with Path(name).open("wb") as file:
-        file.truncate(limit.most_bytes + 1)  # a hole, which takes no room on the disk
+        file.truncate(limit.max_bytes + 1)  # a hole, which takes no room on the disk
     with pytest.raises(InputError, match=f"{name} is over .* the most for {limit.kind}"):
         read(name)
 
@@ -67,8 +67,8 @@ def test_pipe_is_read_up_to_the_limit():
 def test_docs_give_every_limit():
     page = (Path(__file__).parents[1] / "docs/formats.md").read_text(encoding="utf-8")
     for limit in LIMITS:
-        assert f"| {format_bytes(limit.most_bytes)} |" in page
-    assert f"| {files.MOST_NESTING} levels |" in page
+        assert f"| {format_bytes(limit.max_bytes)} |" in page
+    assert f"| {files.MAX_NESTING} levels |" in page
 
 
 @pytest.mark.parametrize(

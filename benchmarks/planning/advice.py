@@ -36,7 +36,7 @@ GAPS = (1e-2, 1e-3, 1e-4)
 BANDWIDTHS_HZ = (1e5, 1e6, 1e7)
 COMPUTE_COSTS = (1e-6, 1e-5, 1e-4, 1e-3)
 JUDGING_SEEDS = (100, 101, 102)  # the pilots have 0, 1 and 2
-_MOST_ROUNDS = 20_000
+_MAX_ROUNDS = 20_000
 
 
 def advice(data: Path) -> Table:
@@ -53,7 +53,7 @@ def advice(data: Path) -> Table:
                 runs = np.array(
                     [
                         [
-                            len(_until(gaps_of(k, seed, _MOST_ROUNDS), scenario.gap)) - 1
+                            len(_until(gaps_of(k, seed, _MAX_ROUNDS), scenario.gap)) - 1
                             for k in COUNTS
                         ]
                         for seed in JUDGING_SEEDS
@@ -135,13 +135,13 @@ def _scenarios(problem: Problem) -> Iterator[Scenario]:
         )
 
 
-def _gaps(problem: Problem, devices: int, seed: int, most_rounds: int) -> Floats:
-    return np.array([s.gap for s in train(problem, devices, seed, GAPS[-1], most_rounds, 1)])
+def _gaps(problem: Problem, devices: int, seed: int, max_rounds: int) -> Floats:
+    return np.array([s.gap for s in train(problem, devices, seed, GAPS[-1], max_rounds, 1)])
 
 
 def _until(gaps: Floats, gap: float) -> Floats:
     return gaps[: int(np.argmax(gaps <= gap)) + 1] if gaps.min() <= gap else gaps
 
 
-def _pilot(gaps_of: Any, gap: float, devices: int, seed: int, most_rounds: int) -> list[float]:
-    return list(_until(gaps_of(devices, seed, most_rounds), gap))
+def _pilot(gaps_of: Any, gap: float, devices: int, seed: int, max_rounds: int) -> list[float]:
+    return list(_until(gaps_of(devices, seed, max_rounds), gap))

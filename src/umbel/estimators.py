@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from umbel.cocoa.loop import train
-from umbel.cocoa.method import MOST_ROUNDS, read_method
+from umbel.cocoa.method import MAX_ROUNDS, read_method
 from umbel.cocoa.problem import Problem
 from umbel.cocoa.scaling import prepare
 from umbel.errors import InputError
@@ -40,7 +40,7 @@ class _CoCoA(BaseEstimator):
         momentum: bool | None = None,
         fit_intercept: bool = False,
         scale: bool = False,
-        max_rounds: int = MOST_ROUNDS,
+        max_rounds: int = MAX_ROUNDS,
         n_jobs: int | None = None,
         random_state: Any = 0,
     ) -> None:
@@ -156,7 +156,7 @@ class CoCoAClassifier(ClassifierMixin, _CoCoA):
         momentum: bool | None = None,
         fit_intercept: bool = False,
         scale: bool = False,
-        max_rounds: int = MOST_ROUNDS,
+        max_rounds: int = MAX_ROUNDS,
         n_jobs: int | None = None,
         random_state: Any = 0,
     ) -> None:

@@ -24,7 +24,7 @@ class Limit(NamedTuple):
     """The largest file of one kind that is read."""
 
     kind: str
-    most_bytes: int
+    max_bytes: int
     advice: str = "check that it is the right file"
     max_items: int | None = None
     """In TOML and JSON: the most values, lists and tables together."""
@@ -40,18 +40,16 @@ NETWORK = Limit("an ONNX model", 200 * MB, "use a smaller network")
 PLAN = Limit("a plan", 500 * MB, max_items=10_000_000)
 RECORD = Limit("a record of a run", 1000 * MB)
 
-MOST_NESTING = 100
-MOST_DIGITS = 4300  # Python neither reads nor writes a longer whole number
+MAX_NESTING = 100
+MAX_DIGITS = 4300  # Python neither reads nor writes a longer whole number
 
-_TOO_DEEP = f"it is nested more than {MOST_NESTING} deep"
-_TOO_LONG = f"it has a number of over {MOST_DIGITS:,} digits"
-_TOO_LARGE = 10**MOST_DIGITS
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+_TOO_LONG = f"it has a number of over {MAX_DIGITS:,} digits"
+_TOO_LARGE = 10**MAX_DIGITS
 _NEXT_KEY = r"[ \t]*+[\w-]++[ \t]*+"
 _DOT_IN_KEY = re.compile(rf"\.(?={_NEXT_KEY}[.=])")
-_DEEP_KEY = re.compile(rf"\.(?:{_NEXT_KEY}\.){{{MOST_NESTING}}}")
-_LONG_NUMBER = re.compile(
-    rf"[0-9](?<!\w.)\w{{{10 * MOST_DIGITS}}}"
-)  # in any base, with underscores
+_DEEP_KEY = re.compile(rf"\.(?:{_NEXT_KEY}\.){{{MAX_NESTING}}}")
+_LONG_NUMBER = re.compile(rf"[0-9](?<!\w.)\w{{{10 * MAX_DIGITS}}}")  # in any base, with underscores
 
 _COPIES = 3  # of a file's content, which are held at once while it is decoded
 _MAX_DEVICE_BYTES = MB  # a terminal gives less, and /dev/zero never ends
@@ -103,9 +101,9 @@ def read_bytes(file: Path, limit: Limit) -> bytes:
 
 def check_size(size_bytes: int, limit: Limit, owner: object) -> None:
     """Refuse what is larger than its kind may be."""
-    if size_bytes > limit.most_bytes:
+    if size_bytes > limit.max_bytes:
         raise InputError(
-            f"{owner} is over {format_bytes(limit.most_bytes)}, the most for {limit.kind}; "
+            f"{owner} is over {format_bytes(limit.max_bytes)}, the most for {limit.kind}; "
             + limit.advice
         )
 
@@ -215,7 +213,7 @@ def parse_json(content: bytes | str) -> Any:
 def check_tree(document: object) -> None:
     """Raise `ValueError` for tables and lists that could not be walked or printed."""
     level = [document]
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         below: list[object] = []
         for item in level:
             if isinstance(item, dict | list):

@@ -39,7 +39,7 @@ _BITS = {
     for unit, bits in {"": 1, "b": 1, "bit": 1, "bits": 1, "byte": 8, "bytes": 8}.items()
 }
 _HERTZ = {prefix + hz: _PREFIXES[prefix] for prefix in ("", *"kmgt") for hz in ("", "hz")}
-_MOST_DECIBELS = 100
+_MAX_DECIBELS = 100
 _SMALLEST, _LARGEST = Decimal("1e-300"), Decimal("1e300")  # well within a float
 
 
@@ -99,10 +99,10 @@ def parse_decibels(level: object, name: str) -> float:
     """Read a ratio of powers such as `-3dB`. A bare number is decibels too."""
     text = str(level).strip().replace("\N{MINUS SIGN}", "-")
     decibels = _amount(re.sub(r"^[+-]", "", text), name, {"": 1, "db": 1})
-    if decibels is not None and decibels <= _MOST_DECIBELS:
+    if decibels is not None and decibels <= _MAX_DECIBELS:
         return float(-decibels if text.startswith("-") else decibels)
     raise InputError(
-        f'{name} is "{level}"; give decibels from -{_MOST_DECIBELS} to {_MOST_DECIBELS}, '
+        f'{name} is "{level}"; give decibels from -{_MAX_DECIBELS} to {_MAX_DECIBELS}, '
         'such as "10dB"'
     )
 

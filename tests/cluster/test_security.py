@@ -16,7 +16,7 @@ from umbel.cluster.membership.folder import LEDGER_FILES, NODE_FILES, NodeFolder
 from umbel.cluster.membership.roster import SignedRoster
 from umbel.cluster.transport import protocol
 from umbel.cluster.transport.peer import Peer, PeerError
-from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Nothing, Outcome
+from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, Nothing, Outcome
 
 WAITS = 'if (client, round) == (3, 2): note("working"); wait_until(lambda: notes("go on"))'
 
@@ -119,7 +119,7 @@ def check_malformed_requests(a, b):
             assert code == "INVALID_ARGUMENT" or method is protocol.REPLY  # see protocol.WANTED
     sneaky = Raw(b'{"name": "../../../node.key"}')
     assert refusal(a.me, b.credentials, protocol.BLOB, sneaky).code == "INVALID_ARGUMENT"
-    huge = Raw(b" " * MOST_FRAME_BYTES + b"{}")
+    huge = Raw(b" " * MAX_FRAME_BYTES + b"{}")
     assert refusal(a.me, b.credentials, protocol.VIEW, huge).code == "RESOURCE_EXHAUSTED"
     with socket.create_connection(a.me.address) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")

@@ -78,9 +78,9 @@ def test_forecast_lies_between_a_geometric_fall_and_a_power_law():
 
 
 def pilot_with(rounds_of):
-    def run(count, seed, most_seconds):
+    def run(count, seed, max_seconds):
         length = 1 + count / 10
-        rounds = min(rounds_of(count) * (1 + (seed - 1) / 50), 100, most_seconds / length)
+        rounds = min(rounds_of(count) * (1 + (seed - 1) / 50), 100, max_seconds / length)
         is_finished = rounds > rounds_of(count) * 0.97
         return umbel.Pilot(
             devices=count,

@@ -1,6 +1,6 @@
 import pytest
 
-from umbel.profiling.estimates import LEAST_CORES, Estimates, Need
+from umbel.profiling.estimates import MIN_CORES, Estimates, Need
 from umbel.profiling.profile import Profile
 
 
@@ -43,7 +43,7 @@ def test_data_that_one_call_loaded_for_good_is_not_charged_to_every_newcomer():
 
 @pytest.mark.parametrize(
     ("load", "threads", "cores"),
-    [(0, 1, LEAST_CORES), (0.2, 1, 0.25), (0.7, 1, 1), (2.8, 1, 3), (1.1, 4, 4)],
+    [(0, 1, MIN_CORES), (0.2, 1, 0.25), (0.7, 1, 1), (2.8, 1, 3), (1.1, 4, 4)],
 )
 def test_only_clients_that_mostly_wait_get_part_of_a_core(load, threads, cores):
     assert Estimates(threads).cores_at(load) == cores

@@ -56,11 +56,11 @@ def scattered(
     )
 
 
-def plans(widest=9, most_layers=3, most_nodes=5):
+def plans(widest=9, most_layers=3, max_nodes=5):
     return st.builds(
         scattered,
         st.lists(st.integers(1, widest), min_size=2, max_size=most_layers + 1),
-        st.integers(1, most_nodes),
+        st.integers(1, max_nodes),
         seed=st.integers(0, 10**6),
         kept=st.sampled_from([1.0, 0.7, 0.3]),
         activations=st.permutations(list(FORMS)),

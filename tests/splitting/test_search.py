@@ -92,7 +92,7 @@ def test_tilings_are_even_and_annealing_never_loses_to_them(plan, imbalance):
 
 @settings(max_examples=40)
 @given(
-    plans(widest=2, most_layers=2, most_nodes=2), st.sampled_from([0, 0.5]), st.sampled_from([0, 9])
+    plans(widest=2, most_layers=2, max_nodes=2), st.sampled_from([0, 0.5]), st.sampled_from([0, 9])
 )
 def test_the_solver_and_the_bound_agree_with_trying_everything(plan, memory_weight, imbalance):
     problem = problem_of(plan, memory_weight=memory_weight, imbalance=imbalance)
@@ -115,7 +115,7 @@ def test_the_solver_and_the_bound_agree_with_trying_everything(plan, memory_weig
 
 
 @settings(max_examples=30)
-@given(plans(widest=3, most_layers=4, most_nodes=3), st.sampled_from([0.03, 0.5]))
+@given(plans(widest=3, most_layers=4, max_nodes=3), st.sampled_from([0.03, 0.5]))
 def test_the_bound_never_passes_the_optimum_of_a_deep_network(plan, imbalance):
     problem = problem_of(plan, imbalance=imbalance)
     assume(problem.weights)

@@ -37,7 +37,7 @@ def test_thousand_workers_are_kept_busy_by_ten_thousand_clients():
     assert sum(CORES) == 1000
     assert unknown.busy > 0.85
     assert known.busy > 0.99
-    assert known.seconds < 1.05 * known.least_seconds
+    assert known.seconds < 1.05 * known.min_seconds
 
 
 def test_large_client_waits_for_the_large_machine_although_a_small_one_is_idle():

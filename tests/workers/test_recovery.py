@@ -50,11 +50,11 @@ def test_leak_is_judged_against_the_warm_size_and_the_budget(grown, regrown, war
 def test_lack_of_vram_gets_a_try_with_twice_as_much_and_then_one_alone():
     second = second_chance(JOB, "vram", vram_bytes=100)
     third = second_chance(second, "vram", vram_bytes=200)
-    assert (second.least_vram_bytes, second.alone, third.alone) == (200, False, True)
+    assert (second.min_vram_bytes, second.alone, third.alone) == (200, False, True)
     assert second_chance(third, "vram", vram_bytes=900) is None
 
 
 def test_client_that_was_alone_for_memory_still_gets_the_largest_gpu():
     last = second_chance(second_chance(JOB, "memory"), "vram", vram_bytes=100)
-    assert last.least_vram_bytes > 10**12
+    assert last.min_vram_bytes > 10**12
     assert second_chance(last, "vram") is None

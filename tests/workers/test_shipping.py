@@ -70,7 +70,7 @@ def test_code_that_changes_during_the_run_is_refused(app, tmp_path):
 
 
 def test_folder_that_is_too_large_is_refused_with_its_largest_file(app, monkeypatch):
-    monkeypatch.setattr(shipping, "MOST_BYTES", 100)
+    monkeypatch.setattr(shipping, "MAX_BYTES", 100)
     (app / "images.bin").write_bytes(bytes(101))
     with pytest.raises(InputError, match=r"images\.bin the largest"):
         Inventory.take(app).pack()

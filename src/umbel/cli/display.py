@@ -14,8 +14,8 @@ from umbel.runs.events import Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.units import format_bytes, format_count
 
-_MOST_TRACEBACKS = 5
-_MOST_FAILURES_A_ROUND = 5
+_MAX_TRACEBACKS = 5
+_MAX_FAILURES_A_ROUND = 5
 
 
 class Display(Observer):
@@ -83,15 +83,15 @@ class Display(Observer):
     def client_failed(self, failure: Failure) -> None:
         """Show each traceback once, and the first few failures that have none."""
         where = f"round {failure.round}: " if failure.round else ""
-        if failure.traceback and self._tracebacks < _MOST_TRACEBACKS:
+        if failure.traceback and self._tracebacks < _MAX_TRACEBACKS:
             self._tracebacks += 1
             self.say(f"{where}client {failure.client} failed in {failure.message_type}:", "red")
             self.say(failure.traceback)
         if failure.cause in ("raised", "dropout"):  # the round's line counts these
             return
         self._failures[failure.round] += 1
-        if self._failures[failure.round] > _MOST_FAILURES_A_ROUND:
-            if self._failures[failure.round] == _MOST_FAILURES_A_ROUND + 1:
+        if self._failures[failure.round] > _MAX_FAILURES_A_ROUND:
+            if self._failures[failure.round] == _MAX_FAILURES_A_ROUND + 1:
                 self.say(f"{where}{self.more_failures}", "dim")
         elif failure.retried:
             self.say(f"{where}{failure.reason}; it will be tried again", "yellow")

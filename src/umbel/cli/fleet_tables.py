@@ -11,8 +11,8 @@ from umbel.units import format_bytes, format_count, format_rate, format_seconds
 
 _Row = Sequence[float | None]
 
-_MOST_COLUMNS = 8
-_MOST_ROWS = 10
+_MAX_COLUMNS = 8
+_MAX_ROWS = 10
 _MAX_DEVICE_ROWS = 1000
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "example_seconds": ("An example", format_seconds, None),
@@ -67,7 +67,7 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
 
 def latency_table(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
     """All round trips, if they fit."""
-    if len(nodes) > _MOST_COLUMNS:
+    if len(nodes) > _MAX_COLUMNS:
         return _ranking(nodes, rows, means)
     table = new_table("Round trip, ms", *nodes, "Mean")
     for index, (name, row) in enumerate(zip(nodes, rows, strict=True)):
@@ -81,12 +81,12 @@ def _ranking(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
     order = sorted(range(len(means)), key=lambda node: (means[node] is None, means[node]))
     table = new_table("Round trip, ms", "Mean", "Nearest", "Farthest")
     for place, node in enumerate(order):
-        if min(place, len(order) - 1 - place) < _MOST_ROWS // 2:
+        if min(place, len(order) - 1 - place) < _MAX_ROWS // 2:
             known = [ms for other, ms in enumerate(rows[node]) if other != node and ms is not None]
             figures = (means[node], min(known, default=None), max(known, default=None))
             add_row(table, nodes[node], *map(_ms, figures))
-        elif place == _MOST_ROWS // 2:
-            table.add_row(f"({len(order) - _MOST_ROWS:,} more)", style="dim")
+        elif place == _MAX_ROWS // 2:
+            table.add_row(f"({len(order) - _MAX_ROWS:,} more)", style="dim")
     return table
 
 

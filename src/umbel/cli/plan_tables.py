@@ -11,7 +11,7 @@ from umbel.units import format_count, format_hertz, format_seconds
 
 _BAR = 30
 _ALL_ROWS_UP_TO = 16
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def print_plan(plan: Plan | Sweep | AppPlan) -> None:
@@ -56,13 +56,13 @@ def print_training(training: Training) -> None:
             f"That is right for {training.accuracy:.1%} of the examples.",
         )
     table = new_table("Feature", "Weight")
-    for index, weight in enumerate(training.weights[:_MOST_LISTED]):
+    for index, weight in enumerate(training.weights[:_MAX_LISTED]):
         add_row(
             table,
             training.features[index] if training.features else str(index + 1),
             f"{weight:.6g}",
         )
-    if (more := len(training.weights) - _MOST_LISTED) > 0:
+    if (more := len(training.weights) - _MAX_LISTED) > 0:
         table.add_row(f"({more:,} more, with --json)", style="dim")
     if training.intercept:
         add_row(table, "(intercept)", f"{training.intercept:.6g}")
@@ -93,11 +93,11 @@ def _phase_table(timing: Timing) -> Table:
 def _share_table(shares: Sequence[Share]) -> Table:
     bands = ["Band for examples", "Band for updates"] * any(share.upload_hz for share in shares)
     table = new_table("Device", "Examples", *bands)
-    for share in sorted(shares, key=lambda share: -share.examples)[:_MOST_LISTED]:
+    for share in sorted(shares, key=lambda share: -share.examples)[:_MAX_LISTED]:
         hertz = (format_hertz(hz) for hz in (share.distribute_hz, share.upload_hz) if hz)
         add_row(table, share.name, f"{share.examples:,}", *hertz)
-    if len(shares) > _MOST_LISTED:
-        table.add_row(f"({len(shares) - _MOST_LISTED:,} more, with --json)", style="dim")
+    if len(shares) > _MAX_LISTED:
+        table.add_row(f"({len(shares) - _MAX_LISTED:,} more, with --json)", style="dim")
     return table
 
 

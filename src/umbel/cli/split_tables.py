@@ -18,7 +18,7 @@ from umbel.splitting.results import (
 )
 from umbel.units import format_count
 
-_MOST_NODES = 16
+_MAX_NODES = 16
 
 
 def print_plan(plan: SplitPlan) -> None:
@@ -157,10 +157,10 @@ def print_firmware(firmware: Firmware) -> None:
 
 
 def _busiest(plan: SplitPlan) -> Sequence[NodeCost]:
-    if len(plan.nodes) <= _MOST_NODES:
+    if len(plan.nodes) <= _MAX_NODES:
         return plan.nodes
     return sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))[
-        : _MOST_NODES // 2
+        : _MAX_NODES // 2
     ]
 
 

@@ -12,8 +12,8 @@ from umbel.runs.events import CallSummary, Metrics, Round
 from umbel.simulation.result import NO_WEIGHTS, Simulation
 from umbel.units import format_bytes, format_count, format_seconds
 
-_MOST_METRICS = 4  # from each source; the run folder has them all
-_MOST_COLUMNS = 10  # beyond this, the columns of metrics that no longer come are dropped
+_MAX_METRICS = 4  # from each source; the run folder has them all
+_MAX_COLUMNS = 10  # beyond this, the columns of metrics that no longer come are dropped
 
 
 class RoundTable:
@@ -38,7 +38,7 @@ class RoundTable:
             cells |= {f"{source} {name}": text for name, text in numbers_in(metrics).items()}
         if new := {k: max(len(k), len(text)) for k, text in cells.items() if k not in self._widths}:
             kept = {heading: width for heading, width in self._widths.items() if heading in cells}
-            self._widths = self._widths | new if len(self._widths) < _MOST_COLUMNS else kept | new
+            self._widths = self._widths | new if len(self._widths) < _MAX_COLUMNS else kept | new
             yield Text(self._row({heading: heading for heading in self._widths}), "dim")
         line = Text(self._row(cells))
         if finished.late:
@@ -124,4 +124,4 @@ def numbers_in(metrics: Metrics) -> dict[str, str]:
         for name, value in metrics.items()
         if isinstance(value, int | float)
     )
-    return dict(itertools.islice(numbers, _MOST_METRICS))
+    return dict(itertools.islice(numbers, _MAX_METRICS))

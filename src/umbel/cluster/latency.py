@@ -11,7 +11,7 @@ from umbel.cluster.records import CUT, Link
 from umbel.fleet.links import Links, mean_latencies
 
 _WINDOW = 9
-_LEAST_SAMPLES = 3
+_MIN_SAMPLES = 3
 _NORMAL_MAD = 1.4826  # makes the median deviation of a normal distribution its standard one
 
 
@@ -26,7 +26,7 @@ class Gauge:
     def link(self) -> Link | None:
         """None until enough is known. A node that does not answer is cut, and never fast."""
         answered = [seconds for seconds in self._samples if seconds is not None]
-        if self._is_cut or len(answered) < _LEAST_SAMPLES:
+        if self._is_cut or len(answered) < _MIN_SAMPLES:
             return CUT if self._is_cut else None
         median = statistics.median(answered)
         deviation = statistics.median(abs(seconds - median) for seconds in answered)

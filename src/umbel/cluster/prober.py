@@ -24,7 +24,7 @@ from umbel.errors import RunError
 _INTERVAL_SECONDS = 1.0
 _FIRST_INTERVAL_SECONDS = 0.1  # until there is a figure
 _RETRY_SECONDS = 0.5
-MOST_NODES_FOR_ALL_PAIRS = 8
+MAX_NODES_FOR_ALL_PAIRS = 8
 
 
 class _Visit(NamedTuple):
@@ -148,7 +148,7 @@ class Prober:
 
     def _targets(self) -> list[Member]:
         roster, me = self._outlook.roster, self._outlook.me
-        is_small = len(roster.members) <= MOST_NODES_FOR_ALL_PAIRS
+        is_small = len(roster.members) <= MAX_NODES_FOR_ALL_PAIRS
         return [m for m in roster.members if m.address and m != me and (m.is_voter or is_small)]
 
     async def _keep_probing(self, member: Member) -> None:

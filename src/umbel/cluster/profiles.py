@@ -7,7 +7,7 @@ from umbel.profiling import profile as calls
 from umbel.units import MB
 
 _GAIN = 0.3  # the weight of a new call against all earlier ones
-_LEAST_TIMED_BYTES = 2 * MB  # a shorter transfer measures latency and buffers, not the rate
+_MIN_TIMED_BYTES = 2 * MB  # a shorter transfer measures latency and buffers, not the rate
 
 
 def after_training(profile: Profile, call: calls.Profile, examples: float | None) -> Profile:
@@ -49,7 +49,7 @@ def _blend(earlier_calls: int, old: float | None, new: float) -> float:
 
 def after_transfer(profile: Profile, field: str, size_bytes: int, seconds: float) -> Profile:
     """Keep the best rate, since a transfer often shares the aggregator's link with others."""
-    if size_bytes < _LEAST_TIMED_BYTES or not seconds:
+    if size_bytes < _MIN_TIMED_BYTES or not seconds:
         return profile
     return profile.model_copy(
         update={field: max(getattr(profile, field) or 0, 8 * size_bytes / seconds)}

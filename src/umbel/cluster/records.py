@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from umbel.cluster.manifest import Manifest
-from umbel.cluster.record import MOST_NODES, Amount, Count, Name, Record, Sha256
+from umbel.cluster.record import MAX_NODES, Amount, Count, Name, Record, Sha256
 
 VIEW_FORMAT_VERSION = 1
 
@@ -87,7 +87,7 @@ class Link(Record):
 
 
 CUT = Link(loss=1)
-Row = Annotated[dict[Name, Link], Field(max_length=MOST_NODES)]
+Row = Annotated[dict[Name, Link], Field(max_length=MAX_NODES)]
 
 
 class Profile(Record):

@@ -19,7 +19,7 @@ from umbel.runs.disk import writing
 from umbel.units import format_count
 
 _SMALL_BYTES = 100_000
-_MOST_ENCLOSED = 4
+_MAX_ENCLOSED = 4
 _RETRY_SECONDS = 0.2
 _NOT_FETCHED = "it could not fetch the blobs"
 
@@ -79,7 +79,7 @@ class Replicas:
         blobs = self.store.trust(names)
         small = [name for name in blobs.keys() - self._spread if blobs[name] <= _SMALL_BYTES]
         with writing(outlook.home.blobs):
-            enclosed = tuple(self.store.path(name).read_bytes() for name in small[:_MOST_ENCLOSED])
+            enclosed = tuple(self.store.path(name).read_bytes() for name in small[:_MAX_ENCLOSED])
         holding, self._spread = Holding(number=number, blobs=blobs, enclosed=enclosed), set(blobs)
         self.store.pin(holding.blobs, number)
         holders = {outlook.me}

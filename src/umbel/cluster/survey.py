@@ -10,7 +10,7 @@ from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.latency import Trend, means_of
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.overheads import OverheadGauge
-from umbel.cluster.prober import MOST_NODES_FOR_ALL_PAIRS, Prober
+from umbel.cluster.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
 from umbel.cluster.records import CUT, Link, Table
 
 _LOOK_SECONDS = 1.0
@@ -40,7 +40,7 @@ class Survey:
             if report.profile.calls or not (name in profiles and profiles[name].calls):
                 profiles[name] = report.profile
         # No row may be larger than the protocol gives it reason to be.
-        is_small = len(names) <= MOST_NODES_FOR_ALL_PAIRS
+        is_small = len(names) <= MAX_NODES_FOR_ALL_PAIRS
         voters = {voter.name for voter in outlook.roster.voters}
         links = {
             name: {

@@ -53,10 +53,10 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
-    async def next(self, most_seconds: float | None = TICK_SECONDS) -> None:
+    async def next(self, max_seconds: float | None = TICK_SECONDS) -> None:
         """Wait for a change. The passing of time is one too."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(most_seconds):
+            async with asyncio.timeout(max_seconds):
                 await self._event.wait()
 
     async def until(self, look: Callable[[], _T | None]) -> _T:

@@ -22,7 +22,7 @@ from umbel.cluster.steward import Steward
 from umbel.cluster.survey import Survey
 from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.transport.peer import PeerError
-from umbel.cluster.transport.protocol import MOST_TEXT, OFFER, Offer
+from umbel.cluster.transport.protocol import MAX_TEXT, OFFER, Offer
 from umbel.errors import DiskError, InputError, RunError, UmbelError
 from umbel.runs.events import Failure, Notice
 from umbel.units import format_seconds, format_some
@@ -31,8 +31,8 @@ _T = TypeVar("_T")
 
 _RENEWALS_A_LEASE = 4
 _GRACE_LEASES = 3  # for a client that drops its connection to come back to its call
-_MOST_CRASHES = 3
-_MOST_COMMIT_BYTES = 1 << 20  # etcd takes requests of 1.5 MiB
+_MAX_CRASHES = 3
+_MAX_COMMIT_BYTES = 1 << 20  # etcd takes requests of 1.5 MiB
 _RETRY_SECONDS = 0.1
 
 
@@ -200,7 +200,7 @@ class Tenure:
             holders=holders,
             checkpoint=checkpoint.model_copy(update={"blobs": blobs}),
         )
-        if len(commit.encode()) > _MOST_COMMIT_BYTES:
+        if len(commit.encode()) > _MAX_COMMIT_BYTES:
             raise RunError(
                 f"the app has called Strategy.start {len(checkpoint.heads):,} times, and "
                 "the ledger cannot hold a checkpoint of each; give one call more rounds"
@@ -251,7 +251,7 @@ class Tenure:
     async def _crashed(self, text: str) -> None:
         """Another voter gets a try, but the role does not go round for ever."""
         self._outlook.tell(f"this node gives up the role: {text}", is_warning=True)
-        if (crashes := self._crashes + 1) < _MOST_CRASHES:
+        if (crashes := self._crashes + 1) < _MAX_CRASHES:
             await self._record("crashes", str(crashes).encode())
         else:
             error = (
@@ -305,5 +305,5 @@ class Tenure:
 
 def _abridged(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode()
-    half = MOST_TEXT // 2
-    return text if len(text) <= MOST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"
+    half = MAX_TEXT // 2
+    return text if len(text) <= MAX_TEXT else f"{text[:half]}\n...\n{text[-half:]}"

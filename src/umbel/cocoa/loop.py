@@ -35,7 +35,7 @@ def train(
     devices: int,
     seed: int,
     gap: float,
-    most_rounds: int,
+    max_rounds: int,
     threads: int | None = None,
 ) -> Iterator[State]:
     """Yield the state after 0, 1, 2... rounds, until the gap or the last round is reached."""
@@ -64,7 +64,7 @@ def train(
     useful = len(problem.values) * method.passes // _VALUES_FOR_A_THREAD
     threads = max(1, min(threads or usable_cores(), len(teams), useful))
     with ThreadPoolExecutor(threads) as pool:
-        for number in range(most_rounds + 1):
+        for number in range(max_rounds + 1):
             reach, order = gamma * devices / (server.convexity * size), int(rng.integers(2**63))
             task = Task(LOSSES[method.loss], is_sdca, method.passes, gamma, reach, order)
             sums = (pool.map if threads > 1 else map)(train_team, range(len(teams)))

@@ -8,7 +8,7 @@ from umbel.errors import InputError
 from umbel.units import parse_choice, parse_number, whole_number
 
 LOSS_NAMES = ("ridge", "logistic", "hinge")
-MOST_ROUNDS = 100_000
+MAX_ROUNDS = 100_000
 _PASSES = {"sdca": 1, "gradient": 100}
 
 

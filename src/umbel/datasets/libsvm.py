@@ -16,7 +16,7 @@ from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.memory import check_memory
 from umbel.scanning import SAMPLE_LINES, NumberedLine, filled_blocks, filled_lines
 
-MOST_FEATURES = 100_000_000
+MAX_FEATURES = 100_000_000
 
 _PAIR = r" (qid|\d+):([^\s:,;]+|-?\d+,\d+)"
 _EXAMPLE = re.compile(rf"[^\s:]+({_PAIR})+")
@@ -111,7 +111,7 @@ def _parse(rows: Sequence[_Row]) -> Any:
     content = "".join([f"0 {pairs}\n" for _, _, pairs in rows]).encode()
     check_memory(content.count(b" ") * _BYTES_A_WORD // 2, "it")
     features, _ = load_svmlight_file(io.BytesIO(content), zero_based=True)
-    if features.shape[1] > MOST_FEATURES + 1 or not np.isfinite(features.data).all():
+    if features.shape[1] > MAX_FEATURES + 1 or not np.isfinite(features.data).all():
         raise ValueError("an index or a value is too large")
     return features
 
@@ -137,8 +137,8 @@ def _fault_in(pairs: str) -> str | None:
             return f'"{pair.decode()[:40]}" is not index:value'
         if index <= last:
             return "its indices must be sorted and distinct, from 0 or 1 up"
-        if (last := index) > MOST_FEATURES:
-            return f"an index is above {MOST_FEATURES:,}"
+        if (last := index) > MAX_FEATURES:
+            return f"an index is above {MAX_FEATURES:,}"
         if not math.isfinite(value):
             return "a value is not finite"
     return None

@@ -10,7 +10,7 @@ from umbel.fleet.ping import read_pings
 from umbel.memory import check_memory
 
 _BYTES_A_MEAN = 40  # a float in a tuple
-_LEAST_MS = 0.001  # zero would mean "not measured"
+_MIN_MS = 0.001  # zero would mean "not measured"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,13 +50,13 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
     import numpy as np
 
     from umbel.fleet.file import read_fleet
-    from umbel.fleet.links import MOST_TABLE_NODES
+    from umbel.fleet.links import MAX_TABLE_NODES
     from umbel.units import parse_seconds
 
     moment = parse_seconds(at, "--at", allow_zero=True)
     found = read_fleet(fleet, unit)
     means, table = found.mean_latencies(moment), None
-    if found.size <= MOST_TABLE_NODES:
+    if found.size <= MAX_TABLE_NODES:
         links = found.measured_links(moment)
         table = tuple(map(in_ms, np.where(links.loss == 1, np.nan, links.rtt_seconds).tolist()))
     first = found.first_aggregator
@@ -97,7 +97,7 @@ def import_pings(
     import tomli_w
 
     from umbel.fleet.file import FORMAT_VERSION
-    from umbel.fleet.links import MOST_TABLE_NODES
+    from umbel.fleet.links import MAX_TABLE_NODES
 
     names, used = names or {}, set()
     links: dict[tuple[str, str], dict[str, str]] = {}
@@ -112,15 +112,15 @@ def import_pings(
                     "or say which node ran it, as in NODE=FILE"
                 )
             seen |= {source, target}
-            if len(seen) > MOST_TABLE_NODES:
+            if len(seen) > MAX_TABLE_NODES:
                 raise InputError(
-                    f"with {file}, there are over {MOST_TABLE_NODES:,} nodes, the most for a fleet "
+                    f"with {file}, there are over {MAX_TABLE_NODES:,} nodes, the most for a fleet "
                     "with links; give a part of it"
                 )
             if source != target:
                 link = links[source, target] = {"from": source, "to": target}
                 if ping.rtt_ms is not None:
-                    link["latency"] = f"{max(ping.rtt_ms, _LEAST_MS):.6g}ms"
+                    link["latency"] = f"{max(ping.rtt_ms, _MIN_MS):.6g}ms"
                     link["jitter"] = f"{ping.jitter_ms:.6g}ms"
                 link["loss"] = f"{ping.loss * 100:.6g}%"
     if unused := sorted(set(names) - used):

@@ -15,7 +15,7 @@ from umbel.errors import InputError
 from umbel.files import FLEET, File, check_format, read_toml, suggest, user_path
 from umbel.fleet.devices import Kind
 from umbel.fleet.fleet import Fleet
-from umbel.fleet.links import MOST_TABLE_NODES, Link, Table
+from umbel.fleet.links import MAX_TABLE_NODES, Link, Table
 from umbel.fleet.matrix import UNITS, Matrix, read_matrix
 from umbel.fleet.values import Key, amount, read_keys, sections, snr_both_ways, text
 from umbel.memory import check_memory, refusing_memory_errors
@@ -32,7 +32,7 @@ from umbel.units import (
 
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).with_name("presets")
-MOST_NODES = 10_000_000
+MAX_NODES = 10_000_000
 
 _moment = partial(parse_seconds, allow_zero=True)
 _spread = partial(amount, most=5)
@@ -71,7 +71,7 @@ _FLEET_KEYS = {
 }
 _DEVICE_KEYS = {
     "name": Key("name", text, required=True),
-    "count": Key("count", partial(whole_number, most=MOST_NODES)),
+    "count": Key("count", partial(whole_number, most=MAX_NODES)),
     "compute": Key("example_seconds", _moment),
     "evaluate": Key("evaluation_seconds", _moment),
     "overhead": Key("overhead_seconds", _moment),
@@ -145,10 +145,10 @@ def _from_toml(document: dict[str, Any], file: Path, source: str, unit: str | No
     if not kinds and not tables:
         raise InputError("it has no [[device]] and no [[latency]]; describe at least one device")
     fleet = Fleet(source=source, kinds=kinds, size=sum(kind.count for kind in kinds), **fields)
-    if fleet.size > (MOST_TABLE_NODES if tables or links else MOST_NODES):
+    if fleet.size > (MAX_TABLE_NODES if tables or links else MAX_NODES):
         raise InputError(
-            f"it has {fleet.size:,} devices; the most is {MOST_NODES:,}, "
-            f"or {MOST_TABLE_NODES:,} with [[latency]] or [[link]]"
+            f"it has {fleet.size:,} devices; the most is {MAX_NODES:,}, "
+            f"or {MAX_TABLE_NODES:,} with [[latency]] or [[link]]"
         )
     if not tables and not links:
         if aggregator is not None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from umbel.arrays import Floats
 
-MOST_TABLE_NODES = 3000
+MAX_TABLE_NODES = 3000
 UNREACHABLE_SECONDS = 10.0
 """What a link that loses everything counts as in a node's mean."""
 

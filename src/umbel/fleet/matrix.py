@@ -13,7 +13,7 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.files import MATRIX, folded, read_text
-from umbel.fleet.links import MOST_TABLE_NODES
+from umbel.fleet.links import MAX_TABLE_NODES
 from umbel.memory import check_memory
 from umbel.scanning import SEPARATORS, NumberedLine, filled_lines, has_more_cells
 from umbel.units import format_count, format_seconds
@@ -69,12 +69,12 @@ def read_matrix(file: Path, unit: str | None = None) -> Matrix:
     filled = _lines(file)
     lines = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     hints = " ".join([file.stem, *(line for _, line in filled if _COMMENT.match(line))])
-    if len(lines) > 2 * MOST_TABLE_NODES:
-        raise InputError(f"{file} has {len(lines):,} rows; the most is {MOST_TABLE_NODES:,} nodes")
+    if len(lines) > 2 * MAX_TABLE_NODES:
+        raise InputError(f"{file} has {len(lines):,} rows; the most is {MAX_TABLE_NODES:,} nodes")
     for number in (number for number, line in lines if has_more_cells(line, MAX_COLUMNS)):
         raise InputError(
             f"{file}: line {number} has over {MAX_COLUMNS:,} values; give each node a line of "
-            f"its own, for up to {MOST_TABLE_NODES:,} nodes"
+            f"its own, for up to {MAX_TABLE_NODES:,} nodes"
         )
     sample, causes = lines[-_SAMPLE_ROWS:], []
     for separator in sorted(SEPARATORS, key=lambda s: -_fit(list(_split(sample, s)))):
@@ -90,7 +90,7 @@ def _lines(file: Path) -> list[NumberedLine]:
     if len(lines) > MAX_LINES:
         raise InputError(
             f"{file} has over {MAX_LINES:,} lines; a latency matrix has a row for each node, "
-            f"and the most is {MOST_TABLE_NODES:,} nodes"
+            f"and the most is {MAX_TABLE_NODES:,} nodes"
         )
     return lines
 
@@ -101,7 +101,7 @@ def _all_rows(lines: list[NumberedLine], separator: str, file: Path) -> list[_Ro
     )
     # A cell such as "5 ms" is two words.
     if cells > MAX_CELLS * (2 if separator == " " else 1):
-        raise ValueError(f"it has over {MAX_CELLS:,} cells; the most is {MOST_TABLE_NODES:,} nodes")
+        raise ValueError(f"it has over {MAX_CELLS:,} cells; the most is {MAX_TABLE_NODES:,} nodes")
     check_memory(cells * _BYTES_A_CELL + sum(len(line) for _, line in lines), file)
     return list(_split(lines, separator))
 
@@ -220,8 +220,8 @@ def _is_numbered_header(cells: list[str], rows: list[_Row]) -> bool:
 
 def _to_matrix(layout: _Layout, file: Path, unit: str | None, hints: str) -> Matrix:
     size = len(layout.rows)
-    if size > MOST_TABLE_NODES:
-        raise ValueError(f"it has {size:,} rows; the most is {MOST_TABLE_NODES:,} nodes")
+    if size > MAX_TABLE_NODES:
+        raise ValueError(f"it has {size:,} rows; the most is {MAX_TABLE_NODES:,} nodes")
     rows = _square(layout.rows)
     table = np.empty((size, size, 2))
     for values, (line, cells) in zip(table, rows, strict=True):

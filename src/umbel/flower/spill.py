@@ -20,7 +20,7 @@ from flwr.app import Array
 
 from umbel.flower.arrays import Facts, facts_of, new_array
 
-LEAST_BYTES = 1024
+MIN_BYTES = 1024
 """Below this, the note of where an array went is about as large as the array."""
 
 _EXTENT = "_umbel_extent"
@@ -51,7 +51,7 @@ def append(fd: int, blobs: Sequence[bytes]) -> Receipt:
     start = offset = _whole_blocks(os.fstat(fd).st_size)
     stored: list[bytes | _Stored] = []
     for blob in blobs:
-        if len(blob) < LEAST_BYTES:
+        if len(blob) < MIN_BYTES:
             stored.append(blob)
             continue
         stored.append(_Stored(offset, len(blob), facts_of(blob)))

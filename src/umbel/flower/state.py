@@ -35,7 +35,7 @@ from umbel.flower.variables import Variable, variables_behind, variables_of
 from umbel.runs.blobs import Document
 
 _DEEPEST = 64
-_MOST_WATCHED_ITEMS = 1000
+_MAX_WATCHED_ITEMS = 1000
 _VARIABLES = "variables"
 _PLAIN = {type(None), bool, int, str}
 _STATELESS = (
@@ -261,8 +261,8 @@ def _looks_constant(value: Any) -> bool:
     if kind is Array or hasattr(kind, "state_dict"):
         return True
     if hasattr(kind, "shape") and form_of(kind, is_original=True):
-        return bool(math.prod(value.shape) > _MOST_WATCHED_ITEMS)
-    return isinstance(value, list | tuple | dict | set) and len(value) > _MOST_WATCHED_ITEMS
+        return bool(math.prod(value.shape) > _MAX_WATCHED_ITEMS)
+    return isinstance(value, list | tuple | dict | set) and len(value) > _MAX_WATCHED_ITEMS
 
 
 def _step(form: Form, parts: Parts, index: int) -> str:

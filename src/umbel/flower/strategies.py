@@ -66,7 +66,7 @@ def weight_key(strategy: object) -> str:
     return next((key for key in keys if isinstance(key, str)), usual)
 
 
-def least_nodes(strategy: object, phase: str) -> int:
+def min_nodes(strategy: object, phase: str) -> int:
     """How many nodes Flower's strategies wait for before they "train" or "evaluate"."""
     names = ("min_available_nodes", f"min_{phase}_nodes")
     active = (s for s in layers(strategy) if getattr(s, f"fraction_{phase}", None))

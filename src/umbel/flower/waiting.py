@@ -16,7 +16,7 @@ from umbel.flower.sampling import Sample, Sampler, hook_sampling
 from umbel.units import format_count
 
 _PATIENCE_SECONDS = 15.0
-_LEAST_ASKS = 5
+_MIN_ASKS = 5
 _LONG_WAIT_SECONDS = 60
 
 
@@ -96,7 +96,7 @@ class WaitDetector:
             self._since, self._cpu_since = now, cpu
         self._asks += 1
         elapsed = now - self._since
-        if self._asks < _LEAST_ASKS or elapsed < _PATIENCE_SECONDS:
+        if self._asks < _MIN_ASKS or elapsed < _PATIENCE_SECONDS:
             return
         sleeps = cpu - self._cpu_since < 0.1 * elapsed
         spins = self._asks > 100 * elapsed

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-from umbel.cocoa.method import MOST_ROUNDS
+from umbel.cocoa.method import MAX_ROUNDS
 from umbel.errors import InputError
 from umbel.files import File, suggest
 from umbel.memory import check_memory, refusing_memory_errors
-from umbel.planning.results import MOST_TRIED, Plan, Sweep, Training
-from umbel.planning.scenario import KEYS, MOST_DEVICES, Scenario, Settings, flag_of, read_fields
+from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
+from umbel.planning.scenario import KEYS, MAX_DEVICES, Scenario, Settings, flag_of, read_fields
 from umbel.units import format_count, parse_seconds, whole_number
 
 PILOT_ROUNDS = 50
-_MOST_SWEPT = 1000
+_MAX_SWEPT = 1000
 _WIDENING = 4  # how many times as many counts are tried, when the best was the last of them
 _BYTES_A_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
 
@@ -80,8 +80,8 @@ def sweep_plan(
         raise InputError(
             f'--sweep has no setting "{setting}"; {suggest(key, list(KEYS), "it has")}'
         )
-    if isinstance(values, str) or not 0 < len(texts) <= _MOST_SWEPT:
-        raise InputError(f"give --sweep from 1 to {_MOST_SWEPT:,} values, as in snr=0,10,20")
+    if isinstance(values, str) or not 0 < len(texts) <= _MAX_SWEPT:
+        raise InputError(f"give --sweep from 1 to {_MAX_SWEPT:,} values, as in snr=0,10,20")
     if key in (given := _given(settings, PlanSettings)):
         raise InputError(f"{flag_of(key)} is both given and swept; leave out one of them")
     for text in texts:
@@ -96,7 +96,7 @@ def train_cocoa(
     devices: int = 1,
     *,
     scenario: File | None = None,
-    max_rounds: int = MOST_ROUNDS,
+    max_rounds: int = MAX_ROUNDS,
     threads: int | None = None,
     on_round: Callable[[int, float, float], object] | None = None,
     on_remark: Callable[[str], object] | None = None,
@@ -120,7 +120,7 @@ def train_cocoa(
         InputError: A file or a setting is wrong.
     """
     given = _given(settings, TrainingSettings)
-    devices = whole_number(devices, "--devices", most=MOST_DEVICES)
+    devices = whole_number(devices, "--devices", most=MAX_DEVICES)
     max_rounds = whole_number(max_rounds, "--max-rounds")
     threads = None if threads is None else whole_number(threads, "--threads")
     seed, fields = _seed(given), read_fields(scenario, _only(given, Settings))
@@ -176,7 +176,7 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     from umbel.fleet.file import read_fleet
     from umbel.planning.completion import refusing_overflow
     from umbel.planning.pilots import Pilots
-    from umbel.planning.planner import make_plan, most_devices
+    from umbel.planning.planner import make_plan, max_devices
     from umbel.planning.unequal import UnequalDevices
 
     fleet = read_fleet(given["fleet"], given.get("unit")) if "fleet" in given else None
@@ -190,7 +190,7 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     with refusing_overflow():
         while True:
             devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
-            most = most_devices(scenario, devices)
+            most = max_devices(scenario, devices)
             made = make_plan(
                 scenario,
                 fleet=devices,
@@ -200,9 +200,9 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
                 deadline_seconds=deadline,
                 check_seed=seed if given.get("check") else None,
             )
-            if MOST_TRIED not in made.remarks or "max_devices" in fields or most == MOST_DEVICES:
+            if MAX_TRIED not in made.remarks or "max_devices" in fields or most == MAX_DEVICES:
                 break
-            scenario = replace(scenario, max_devices=min(_WIDENING * most, MOST_DEVICES))
+            scenario = replace(scenario, max_devices=min(_WIDENING * most, MAX_DEVICES))
     return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
 
 

@@ -15,7 +15,7 @@ RunPilot = Callable[[int, int, float], Pilot]
 """Takes the clients a round, a seed, and the simulated seconds after which to give up."""
 
 _HOPELESS = 3.0  # times the best so far
-_LEAST_SCATTER = 0.05
+_MIN_SCATTER = 0.05
 
 
 def run_pilots(run: RunPilot, most: int, seeds: Sequence[int]) -> list[Pilot]:
@@ -91,7 +91,7 @@ def _smoothed(counts: Floats, rungs: Sequence[int], rounds: Floats) -> Floats:
 
 def _shaken(samples: Floats, rng: np.random.Generator) -> Floats:
     """Each row's mean, off by its standard error. The scatter is pooled over the rows."""
-    scatter = max(math.sqrt(np.log(samples).var(axis=1, ddof=1).mean()), _LEAST_SCATTER)
+    scatter = max(math.sqrt(np.log(samples).var(axis=1, ddof=1).mean()), _MIN_SCATTER)
     errors = rng.normal(0, scatter / math.sqrt(samples.shape[1]), len(samples))
     means: Floats = samples.mean(axis=1) * np.exp(errors)
     return means

@@ -119,10 +119,10 @@ def _evidence(evidence: Evidence, noun: str) -> str:
     )
 
 
-def _deadline(deadline: Deadline, least_seconds: float) -> str:
+def _deadline(deadline: Deadline, min_seconds: float) -> str:
     limit = f"the deadline of {format_seconds(deadline.seconds)}"
     if deadline.devices is None:
-        over = format_seconds(least_seconds - deadline.seconds)
+        over = format_seconds(min_seconds - deadline.seconds)
         return f"No count of devices meets {limit}; the best misses it by {over}."
     surely = "none" if deadline.p95_devices is None else f"{deadline.p95_devices:,}"
     return (

@@ -39,9 +39,9 @@ class Job:
     """With the sizes and the gap that suit the examples, where none were given."""
     remarks: tuple[str, ...]
 
-    def run_pilot(self, devices: int, seed: int, most_rounds: int) -> list[float]:
+    def run_pilot(self, devices: int, seed: int, max_rounds: int) -> list[float]:
         """The gap after 0, 1, 2... rounds."""
-        states = train(self.problem, devices, seed, self.scenario.gap, most_rounds)
+        states = train(self.problem, devices, seed, self.scenario.gap, max_rounds)
         return [state.gap for state in states]
 
 

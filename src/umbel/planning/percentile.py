@@ -12,7 +12,7 @@ from umbel.planning.channels.fading import Transfer
 SHARE = 0.95
 
 _BINS = 1 << 15
-_MOST_EXACT_ROUNDS = 20_000
+_MAX_EXACT_ROUNDS = 20_000
 _DAMPING = 16.0
 
 
@@ -22,7 +22,7 @@ def percentile(transfers: Sequence[Transfer], rounds: int, *, has_mean: bool = T
         return _heavy_tailed(transfers, rounds)
     mean = rounds * sum(t.mean for t in transfers)
     deviation = math.sqrt(rounds * sum(t.chances @ (t.seconds - t.mean) ** 2 for t in transfers))
-    if rounds > _MOST_EXACT_ROUNDS or deviation <= 1e-9 * mean:
+    if rounds > _MAX_EXACT_ROUNDS or deviation <= 1e-9 * mean:
         return float(mean + ndtri(SHARE) * deviation)
     return _within(transfers, rounds, max(mean - 12 * deviation, 0), mean + 30 * deviation)
 

@@ -19,10 +19,10 @@ RunPilot = Callable[[int, int, int], Sequence[float]]
 _GLANCE_ROUNDS = 10
 _PARTITIONS = 3
 _TELLING = 0.4  # the share of the way that a pilot must come, for its forecast to mean much
-_MOST_DOUBLINGS = 5
+_MAX_DOUBLINGS = 5
 _CONTENDING = 1.15
 _HOPE = 1.5  # deviations by which a rung may beat its forecast, and still get a closer look
-_LEAST_SCATTER = 0.08
+_MIN_SCATTER = 0.08
 _DOUBT = 0.4  # the deviation of a log forecast, as a share of how far it reaches past its pilot
 
 
@@ -51,12 +51,10 @@ def is_telling(gaps: Sequence[float], target: float) -> bool:
 class Pilots:
     """The pilots of one plan."""
 
-    def __init__(
-        self, run: RunPilot, gap: float, most_devices: int, rounds: int, seed: int
-    ) -> None:
+    def __init__(self, run: RunPilot, gap: float, max_devices: int, rounds: int, seed: int) -> None:
         self._run, self._gap, self._rounds, self._seed = run, gap, rounds, seed
-        self._counts = np.arange(1.0, most_devices + 1)
-        self._rungs = ladder(most_devices, math.sqrt(2))
+        self._counts = np.arange(1.0, max_devices + 1)
+        self._rungs = ladder(max_devices, math.sqrt(2))
         self._gaps = {rung: [run(rung, seed, min(_GLANCE_ROUNDS, rounds))] for rung in self._rungs}
         self._examined: set[int] = set()
 
@@ -84,7 +82,7 @@ class Pilots:
         """Shake each rung by its scatter between partitions, and by how far it is extrapolated."""
         logs = [np.log([forecast(g, self._gap) for g in runs]) for runs in self._gaps.values()]
         variance = np.mean([x.var(ddof=1) for x in logs if len(x) > 1] or [0])
-        scatter = max(math.sqrt(variance), _LEAST_SCATTER)
+        scatter = max(math.sqrt(variance), _MIN_SCATTER)
         rng = np.random.default_rng(self._seed)
         own, further = rng.standard_normal((2, DRAWS, len(logs)))
         further = (further + rng.standard_normal((DRAWS, 1))) / math.sqrt(2)  # rungs err alike
@@ -111,7 +109,7 @@ class Pilots:
     def _examine(self, rung: int) -> None:
         """A pilot that tells nothing yet is run for longer, and then on one partition only."""
         self._examined.add(rung)
-        for doublings in range(_MOST_DOUBLINGS + 1):
+        for doublings in range(_MAX_DOUBLINGS + 1):
             gaps = self._run(rung, self._seed, self._rounds << doublings)
             if is_telling(gaps, self._gap):
                 break

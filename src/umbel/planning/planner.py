@@ -10,19 +10,19 @@ from umbel.planning.bound import worst_case_rounds
 from umbel.planning.channels.fading import Transfer
 from umbel.planning.completion import EqualDevices, slow_run_seconds, timings
 from umbel.planning.pilots import Pilots
-from umbel.planning.results import MOST_TRIED, PHASES, Deadline, Plan, Timing, near_best
+from umbel.planning.results import MAX_TRIED, PHASES, Deadline, Plan, Timing, near_best
 from umbel.planning.sampling import monte_carlo
 from umbel.planning.scenario import Scenario
 from umbel.planning.subsets import best_subsets
 from umbel.planning.unequal import Members, UnequalDevices
 
 
-def most_devices(scenario: Scenario, fleet: UnequalDevices | None) -> int:
+def max_devices(scenario: Scenario, fleet: UnequalDevices | None) -> int:
     """The largest count to try."""
-    return min(scenario.max_devices, _most_possible(scenario, fleet))
+    return min(scenario.max_devices, _max_possible(scenario, fleet))
 
 
-def _most_possible(scenario: Scenario, fleet: UnequalDevices | None) -> int:
+def _max_possible(scenario: Scenario, fleet: UnequalDevices | None) -> int:
     return min(scenario.examples, len(fleet.usable)) if fleet else scenario.examples
 
 
@@ -35,7 +35,7 @@ def make_plan(
     check_seed: int | None = None,
 ) -> Plan:
     """Try every count. With a `check_seed`, check the best by Monte Carlo."""
-    counts = range(1, most_devices(scenario, fleet) + 1)
+    counts = range(1, max_devices(scenario, fleet) + 1)
     devices = _Chosen(fleet) if fleet else EqualDevices(scenario, counts)
     if pilots:
         pilots.refine(devices.curve(pilots.rounds()))
@@ -47,7 +47,7 @@ def make_plan(
     def slow_seconds(timing: Timing) -> float:
         return slow_run_seconds(timing, devices.transfers(timing.devices), scenario)
 
-    is_cut = best.devices == scenario.max_devices < _most_possible(scenario, fleet)
+    is_cut = best.devices == scenario.max_devices < _max_possible(scenario, fleet)
     plan = Plan(
         scenario=scenario,
         best=best,
@@ -57,7 +57,7 @@ def make_plan(
         curve=curve,
         deadline=None if deadline_seconds is None else _meet(deadline_seconds, curve, slow_seconds),
         evidence=pilots.evidence(curve, best) if pilots else None,
-        remarks=(*[MOST_TRIED] * is_cut, *(pilots.remarks() if pilots else ())),
+        remarks=(*[MAX_TRIED] * is_cut, *(pilots.remarks() if pilots else ())),
     )
     if isinstance(devices, _Chosen):
         members = devices.members[best.devices]

@@ -7,7 +7,7 @@ from umbel.planning.scenario import Scenario
 
 PHASES = ("distribute", "compute", "upload", "multicast")
 NEAR_BEST = 1.05
-MOST_TRIED = "the best count is the most that was tried; raise --max-devices"
+MAX_TRIED = "the best count is the most that was tried; raise --max-devices"
 
 
 @dataclass(frozen=True, slots=True)

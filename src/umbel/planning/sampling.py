@@ -13,9 +13,9 @@ from umbel.planning.percentile import SHARE
 from umbel.planning.results import MonteCarlo, Timing
 
 _FADES = 20_000_000
-_LEAST_ROUNDS, _MOST_ROUNDS = 100, 1_000_000
+_MIN_ROUNDS, _MAX_ROUNDS = 100, 1_000_000
 _RUNS = 4000
-_MOST_RESAMPLED = 5000
+_MAX_RESAMPLED = 5000
 
 
 def monte_carlo(devices: EqualDevices, timing: Timing, seed: int) -> MonteCarlo:
@@ -27,7 +27,7 @@ def monte_carlo(devices: EqualDevices, timing: Timing, seed: int) -> MonteCarlo:
     legs, block = devices.legs(count), scenario.coherence_seconds
     is_blocks = scenario.channel == "blocks"
     fades = count * sum(2 + is_blocks * leg.load / block / capacity(leg.snr) for leg in legs)
-    if (size := min(int(_FADES / fades), _MOST_ROUNDS)) < _LEAST_ROUNDS:
+    if (size := min(int(_FADES / fades), _MAX_ROUNDS)) < _MIN_ROUNDS:
         raise InputError(f"--check would draw {fades:.2g} fades for one round, which is too many")
     upload, multicast = legs
     if is_blocks:
@@ -38,7 +38,7 @@ def monte_carlo(devices: EqualDevices, timing: Timing, seed: int) -> MonteCarlo:
     else:
         rounds = _retransmitted(rng, size, upload) + _retransmitted(rng, size, multicast)
     fixed, mean = timing.distribute_seconds + timing.compute_seconds, float(rounds.mean())
-    length = min(max(round(timing.rounds), 1), _MOST_RESAMPLED)
+    length = min(max(round(timing.rounds), 1), _MAX_RESAMPLED)
     runs = [rng.choice(rounds, length).mean() for _ in range(_RUNS)]
     excess = (float(np.quantile(runs, SHARE)) - mean) * math.sqrt(length / timing.rounds)
     return MonteCarlo(

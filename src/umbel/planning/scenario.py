@@ -21,8 +21,8 @@ from umbel.units import (
 )
 
 FORMAT_VERSION = 1
-MOST_DEVICES = 100_000
-MOST_EXAMPLES = 10**15
+MAX_DEVICES = 100_000
+MAX_EXAMPLES = 10**15
 
 
 class Settings(TypedDict, total=False):
@@ -74,7 +74,7 @@ _accuracy = partial(parse_number, below=1)
 KEYS = {
     "channel": Key("channel", partial(parse_choice, choices=("retransmit", "jensen", "blocks"))),
     "coherence": Key("coherence_seconds", parse_seconds),
-    "examples": Key("examples", partial(parse_count, most=MOST_EXAMPLES)),
+    "examples": Key("examples", partial(parse_count, most=MAX_EXAMPLES)),
     "example_size": Key("example_bits", partial(parse_bits, allow_zero=True)),
     "update_size": Key("update_bits", parse_bits),
     "model_size": Key("model_bits", parse_bits),
@@ -87,7 +87,7 @@ KEYS = {
     "local_accuracy": Key("local_accuracy", _accuracy),
     "gap": Key("gap", _accuracy),
     "compute_cost": Key("compute_cost_seconds", partial(parse_seconds, allow_zero=True)),
-    "max_devices": Key("max_devices", partial(parse_count, most=MOST_DEVICES)),
+    "max_devices": Key("max_devices", partial(parse_count, most=MAX_DEVICES)),
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.planning.unequal import Members, UnequalDevices
 
-MOST_FOR_EXHAUSTIVE = 10
+MAX_FOR_EXHAUSTIVE = 10
 
 _WEIGHTS = (0.0, 0.3, 1.0, 3.0, 30.0)  # of a device's messages, against its examples
 _STARTS = 3
@@ -23,7 +23,7 @@ Cost = Callable[[Members], float]
 
 def best_subsets(devices: UnequalDevices, rounds: Floats) -> list[Members]:
     """The best that was found of each size. `rounds[k - 1]` is what k devices take."""
-    if len(devices.usable) > MOST_FOR_EXHAUSTIVE:
+    if len(devices.usable) > MAX_FOR_EXHAUSTIVE:
         return searched_subsets(devices, rounds)
     return [
         min(

@@ -12,7 +12,7 @@ from umbel.fleet.fleet import Fleet
 from umbel.planning.channels import mixed
 from umbel.planning.channels.fading import Transfer, capacity, power_ratio
 from umbel.planning.results import Share
-from umbel.planning.scenario import MOST_DEVICES, Scenario
+from umbel.planning.scenario import MAX_DEVICES, Scenario
 from umbel.planning.shards import best_shares
 from umbel.units import format_bytes, format_count
 
@@ -46,9 +46,9 @@ class UnequalDevices:
             raise InputError(
                 "--fleet needs --channel retransmit or jensen; blocks is for equal devices"
             )
-        if fleet.size > MOST_DEVICES:
+        if fleet.size > MAX_DEVICES:
             raise InputError(
-                f"{fleet.source} has {fleet.size:,} devices; plan with at most {MOST_DEVICES:,}"
+                f"{fleet.source} has {fleet.size:,} devices; plan with at most {MAX_DEVICES:,}"
             )
         self.scenario, self.fleet = scenario, fleet
         devices, hub = fleet.devices, fleet.first_aggregator

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from umbel.profiling.profile import Profile
 
-LEAST_CORES = 1 / 16
+MIN_CORES = 1 / 16
 """What even a sleeping client is charged, which bounds the workers for each core."""
 
 SOME_VRAM = 1
@@ -126,14 +126,14 @@ class Estimates:
     ) -> None:
         """Take in a call that has ended. One that failed may not have come as far as the GPU."""
         vram_bytes = profile.own_vram_bytes
-        least_vram_bytes = self._judged(client, message_type).vram_bytes if has_failed else 0
+        min_vram_bytes = self._judged(client, message_type).vram_bytes if has_failed else 0
         # A client that waits for its GPU is not idle: more of them would only fight over VRAM.
         load = max(profile.cpu_load, 1.0) if vram_bytes else profile.cpu_load
         seen = History(
             load,
             profile.peak_ram_bytes,
             profile.wall_seconds,
-            max(vram_bytes, least_vram_bytes),
+            max(vram_bytes, min_vram_bytes),
             profile.gpu_load,
             gpu_kind,
         )
@@ -209,7 +209,7 @@ class Estimates:
             return self._cores
         if load >= _BUSY_LOAD:
             return max(self._threads, round(load))
-        return max(LEAST_CORES, load * _LOAD_MARGIN)
+        return max(MIN_CORES, load * _LOAD_MARGIN)
 
     def _judged(self, client: int, message_type: str) -> History:
         own = self._histories.get((message_type, client))

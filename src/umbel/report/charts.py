@@ -11,8 +11,8 @@ from umbel.report.parts import Drawing, Section
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 BLUE, RED, GREEN, _, AMBER = COLOURS[:5]
 _DASHES = ("solid", "dot", "dashdot", "longdash")
-_MOST_DOTS = 40
-_MOST_BARS = 300
+_MAX_DOTS = 40
+_MAX_BARS = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ def stacked(
     traces = []
     for layer in layers:
         look: dict[str, object] = {"type": "bar", "marker": {"color": layer.colour}}
-        if len(x) > _MOST_BARS:
+        if len(x) > _MAX_BARS:
             line = {"shape": "hvh", "width": 0, "color": layer.colour}
             look = {"mode": "lines", "stackgroup": "all", "line": line, "fillcolor": layer.colour}
         traces.append({"name": plain(layer.name), "x": x, "y": layer.heights, **look})
@@ -108,12 +108,12 @@ def whole_ticks(values: Sequence[float]) -> dict[str, Any]:
     return {"dtick": 1} if is_short else {}
 
 
-def time_unit(most_seconds: float) -> tuple[str, float]:
+def time_unit(max_seconds: float) -> tuple[str, float]:
     """The unit for an axis that reaches this far, and its length in seconds."""
     for name, seconds in (("h", 3600.0), ("min", 60.0)):
-        if most_seconds >= 5 * seconds:
+        if max_seconds >= 5 * seconds:
             return name, seconds
-    return ("s", 1.0) if most_seconds >= 1 else ("ms", 0.001)
+    return ("s", 1.0) if max_seconds >= 1 else ("ms", 0.001)
 
 
 def plain(text: str) -> str:
@@ -128,7 +128,7 @@ def _traces(place: int, line: Line) -> list[dict[str, Any]]:
     curve = {
         "x": line.x,
         "y": line.y,
-        "mode": "lines" if len(line.x) > _MOST_DOTS else "lines+markers",
+        "mode": "lines" if len(line.x) > _MAX_DOTS else "lines+markers",
         "line": {"color": colour, "dash": dash},
         "marker": {"size": 5},
     }

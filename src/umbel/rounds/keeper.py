@@ -159,15 +159,15 @@ class Keeper:
                 topic=("unsaved", len(unsaved).bit_length()),
             )
 
-    def restore(self, most_rounds: int) -> Restored | None:
+    def restore(self, max_rounds: int) -> Restored | None:
         """Put everything back as the call's last checkpoint has it, if there is one."""
         if not (checkpoint := self._checkpoints.load(self._call)):
             return None
         saved, given = checkpoint.state.tree["strategy_class"], type(self._roots["strategy"])
-        if saved != given.__qualname__ or checkpoint.position.round > most_rounds:
+        if saved != given.__qualname__ or checkpoint.position.round > max_rounds:
             raise InputError(
                 f"the run had come to round {checkpoint.position.round} of {saved}, but the app "
-                f"now asks for {most_rounds} rounds of {given.__qualname__}; start a new run"
+                f"now asks for {max_rounds} rounds of {given.__qualname__}; start a new run"
             )
         try:
             return Restored(checkpoint.position, self._restore(checkpoint))

@@ -14,7 +14,7 @@ from umbel.flower.replies import size_of
 from umbel.flower.sampling import steering
 from umbel.flower.seeding import uses_system_entropy
 from umbel.flower.state import State
-from umbel.flower.strategies import central_privacy, least_nodes, privacy_of, runs_only_flowers
+from umbel.flower.strategies import central_privacy, min_nodes, privacy_of, runs_only_flowers
 from umbel.rounds.exchange import Exchange
 from umbel.rounds.keeper import Keeper, Remembering, Training
 from umbel.rounds.network import Network
@@ -159,7 +159,7 @@ class _Call:
 
     def train(self, number: int, messages: list[Message] | None) -> None:
         training, network = self.training, self.exchange.network
-        network.begin_phase(least_nodes(self.strategy, "train"))
+        network.begin_phase(min_nodes(self.strategy, "train"))
         if messages is None:
             model_bytes = size_of(RecordDict({"arrays": training.arrays}))
             with steering(partial(self.exchange.selector.sample, model_bytes)):
@@ -197,7 +197,7 @@ class _Call:
         if messages is None:
             messages = self._prepare_evaluation(number, is_committed=is_committed)
         else:
-            self.exchange.network.begin_phase(least_nodes(self.strategy, "evaluate"))
+            self.exchange.network.begin_phase(min_nodes(self.strategy, "evaluate"))
         replies = self.exchange.evaluate(messages)
         self._record("evaluate", number, self.strategy.aggregate_evaluate(number, replies))
         self.evaluate_on_server(number)
@@ -215,7 +215,7 @@ class _Call:
         can_wait = keeps_messages and runs_only_flowers(strategy, "configure_evaluate")
         if keeper and is_due and not can_wait:
             keeper.commit_training(number)
-        network.begin_phase(least_nodes(strategy, "evaluate"))
+        network.begin_phase(min_nodes(strategy, "evaluate"))
         messages = list(
             strategy.configure_evaluate(
                 number, self.training.arrays, self.training.evaluate_config, self.exchange.grid

@@ -60,7 +60,7 @@ class Network:
     def pause(self) -> None:
         """Let enough time pass for other nodes to come online."""
 
-    def begin_phase(self, least_nodes: int) -> None:
+    def begin_phase(self, min_nodes: int) -> None:
         """Hear that a strategy, which needs this many nodes, is about to choose among them."""
 
     def probed(self, history: History, number: int) -> History:

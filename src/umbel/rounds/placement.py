@@ -10,7 +10,7 @@ from umbel.rounds.tracker import RoundTracker
 from umbel.selection.aggregator import Tenure, review_tenure
 from umbel.units import format_seconds
 
-_MOST_PAUSES = 1000
+_MAX_PAUSES = 1000
 
 
 class Placement:
@@ -58,7 +58,7 @@ class Placement:
     def await_nodes(self, count: int) -> None:
         """Return once this many nodes are online. It may be the aggregator that is out of reach."""
         network, most = self._network, 0
-        for _ in range(_MOST_PAUSES):
+        for _ in range(_MAX_PAUSES):
             if (most := max(most, len(network.online()))) >= count:
                 return
             if not self.review():

@@ -43,7 +43,7 @@ class Stage:
     def adapt_flower(
         self,
         start: Callable[..., Result],
-        most_nodes: int,
+        max_nodes: int,
         await_nodes: Callable[[int], object],
         *,
         verbose: bool,
@@ -58,7 +58,7 @@ class Stage:
         install_fast_dicts()
         install_spilled_arrays()
         watch_for_local_privacy()
-        refuse_waits_for_more_than(most_nodes, await_nodes)
+        refuse_waits_for_more_than(max_nodes, await_nodes)
         configure_logging(verbose=verbose)
         act_as(self.context.node_id)
 

@@ -34,9 +34,9 @@ class Document(NamedTuple):
             return file.tell()
 
     @classmethod
-    def read(cls, file: BinaryIO, most_json_bytes: int = -1) -> Self:
+    def read(cls, file: BinaryIO, max_json_bytes: int = -1) -> Self:
         """Read what `serialise` gave."""
-        head = json.loads(file.readline(most_json_bytes))
+        head = json.loads(file.readline(max_json_bytes))
         return cls(head["tree"], [file.read(size) for size in head["sizes"]])
 
 

@@ -9,7 +9,7 @@ from umbel.selection.history import Clients
 
 PATIENCE = 2
 """How many looks in a row must find the aggregator slow."""
-LEAST_GAIN = 0.2
+MIN_GAIN = 0.2
 """How much better its successor must be. Without this, jitter would move the role for ever."""
 
 
@@ -30,6 +30,6 @@ def review_tenure(
     is_cut_off = present == np.inf
     if (is_cut_off or tenure.slow_looks + 1 >= PATIENCE) and len(candidates):
         best = int(candidates[np.argmin(mean_seconds[candidates])])
-        if mean_seconds[best] < (1 - LEAST_GAIN) * present:
+        if mean_seconds[best] < (1 - MIN_GAIN) * present:
             return Tenure(best)
     return Tenure(tenure.node, tenure.slow_looks + 1)

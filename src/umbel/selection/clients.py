@@ -16,7 +16,7 @@ PATIENCE_CYCLES = 3
 _PACE_QUANTILE = 0.3
 _SLOWNESS_POWER = 16
 _WORTH_QUANTILE = 0.9
-_LEAST_WORTH = 0.1
+_MIN_WORTH = 0.1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,7 +127,7 @@ def _relative_worth(worth: Floats) -> Floats:
     top = np.quantile(known, _WORTH_QUANTILE) if len(known) else 0
     if top <= 0:
         return np.ones(len(worth))
-    relative: Floats = np.clip(np.nan_to_num(worth / top, nan=1), _LEAST_WORTH, 1)
+    relative: Floats = np.clip(np.nan_to_num(worth / top, nan=1), _MIN_WORTH, 1)
     return relative
 
 

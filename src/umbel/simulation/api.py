@@ -19,7 +19,7 @@ from umbel.runs.observer import Observer
 from umbel.simulation.manifest import describe
 from umbel.simulation.result import Simulation
 from umbel.simulation.resuming import Resumption, prepare_to_resume, recall
-from umbel.simulation.settings import MOST_CLIENTS, Settings
+from umbel.simulation.settings import MAX_CLIENTS, Settings
 from umbel.units import (
     format_bytes,
     format_count,
@@ -219,7 +219,7 @@ def clients_and_fleet(
 ) -> "tuple[int, Fleet | None]":
     """How many clients there are, and the fleet scaled to that many."""
     if clients is not None:
-        clients = whole_number(clients, "--clients", most=MOST_CLIENTS)
+        clients = whole_number(clients, "--clients", most=MAX_CLIENTS)
     if file is None:
         if clients is None:
             raise InputError("say how many clients there are: give --clients, or a --fleet")

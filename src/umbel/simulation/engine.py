@@ -125,7 +125,7 @@ def _run(
                     _save(stage.trained, folder)  # the training may well have ended
             raise
     return Closing(
-        _save(stage.result(), folder), federation.pool.most_workers, federation.summaries()
+        _save(stage.result(), folder), federation.pool.peak_workers, federation.summaries()
     )
 
 

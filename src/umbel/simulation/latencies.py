@@ -8,7 +8,7 @@ from umbel.runs.events import Round
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-MOST_NODES = 40
+MAX_NODES = 40
 
 
 class LatencyWatch:
@@ -40,8 +40,8 @@ def _table(fleet: "Fleet", moment: float, aggregators: set[int]) -> dict[str, ob
     links = fleet.measured_links(moment)
     means = mean_latencies(links)
     nodes = list(range(fleet.size))
-    if fleet.size > MOST_NODES:  # from the best placed to the worst, in even steps
-        ranks = np.linspace(0, fleet.size - 1, MOST_NODES - len(aggregators)).astype(int)
+    if fleet.size > MAX_NODES:  # from the best placed to the worst, in even steps
+        ranks = np.linspace(0, fleet.size - 1, MAX_NODES - len(aggregators)).astype(int)
         nodes = sorted({*aggregators, *means.argsort(kind="stable")[ranks].tolist()})
     pairs = np.ix_(nodes, nodes)
     rows = np.where(links.loss[pairs] == 1, np.nan, links.rtt_seconds[pairs])

@@ -29,10 +29,10 @@ class AppPilots:
         self.readings: list[float] = []
         self.warnings: dict[str, None] = {}
 
-    def run(self, count: int, seed: int, most_seconds: float) -> Pilot:
+    def run(self, count: int, seed: int, max_seconds: float) -> Pilot:
         """It leaves no folder."""
         settings = replace(self.settings, seed=seed, clients_a_round=count)
-        watch = _Watch(self, count, most_seconds)
+        watch = _Watch(self, count, max_seconds)
         with (
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
             RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
@@ -68,10 +68,10 @@ class _Enough(Exception):  # noqa: N818
 
 
 class _Watch(Observer):
-    def __init__(self, pilots: AppPilots, count: int, most_seconds: float) -> None:
+    def __init__(self, pilots: AppPilots, count: int, max_seconds: float) -> None:
         self.rounds, self.seconds, self.is_finished = 0, 0.0, False
         self.names: set[str] = set()
-        self._pilots, self._count, self._most_seconds = pilots, count, most_seconds
+        self._pilots, self._count, self._max_seconds = pilots, count, max_seconds
         self._is_over = False
 
     def round_ended(self, finished: Round) -> None:
@@ -91,7 +91,7 @@ class _Watch(Observer):
         if (reading := target.reading(finished.metrics)) is not None:
             self._pilots.readings.append(reading)
             self.is_finished = target.is_met(reading)
-        self._is_over = self.is_finished or self.seconds > self._most_seconds
+        self._is_over = self.is_finished or self.seconds > self._max_seconds
         if self._is_over:
             raise _Enough
 

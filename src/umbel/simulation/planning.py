@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from umbel.errors import InputError, RunError
 from umbel.flower.project import Overrides, read_project
-from umbel.planning.results import MOST_TRIED, AppPlan, Pilot, near_best
-from umbel.planning.scenario import MOST_DEVICES
+from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
+from umbel.planning.scenario import MAX_DEVICES
 from umbel.planning.target import read_target
 from umbel.rounds.rules import read_rules
 from umbel.simulation.api import (
@@ -54,7 +54,7 @@ def plan_app(
         RunError: The app failed, or no count reached the target.
     """
     refuse_windows()
-    goal, most = read_target(target), parse_count(max_devices, "--max-devices", MOST_DEVICES)
+    goal, most = read_target(target), parse_count(max_devices, "--max-devices", MAX_DEVICES)
     first = whole_number(seed, "--seed", least=0)
     seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
     from umbel.planning.cohorts import doubts, fit, run_pilots
@@ -86,8 +86,8 @@ def plan_app(
         raise InputError(NEEDLESS_EXAMPLE_TIME)
     runner = AppPilots(settings, goal)
 
-    def run(count: int, seed: int, most_seconds: float) -> Pilot:
-        pilot = runner.run(count, seed, most_seconds)
+    def run(count: int, seed: int, max_seconds: float) -> Pilot:
+        pilot = runner.run(count, seed, max_seconds)
         if on_pilot:
             on_pilot(pilot)
         return pilot
@@ -108,7 +108,7 @@ def plan_app(
     best = min(curve, key=lambda cohort: cohort.seconds)
     remarks = [*devices.remarks, *list(runner.warnings)[:5], *doubts(pilots, best)]
     if best.devices == most < online:
-        remarks.append(MOST_TRIED)
+        remarks.append(MAX_TRIED)
     elif best.devices == online < clients:
         remarks.append(
             f"no more than {online:,} a round were tried, since more are not always online"

@@ -10,7 +10,7 @@ from umbel.rounds.rules import Rules
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-MOST_CLIENTS = 100_000_000
+MAX_CLIENTS = 100_000_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

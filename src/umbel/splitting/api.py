@@ -9,7 +9,7 @@ from umbel.extras import require
 from umbel.files import File
 from umbel.splitting import checks
 from umbel.splitting.checks import Sensors
-from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
+from umbel.splitting.packets import MAX_NODES, MICA2_PACKET_BYTES
 from umbel.splitting.results import SplitFigures, SplitPlan, TradeoffPoint
 from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
 
@@ -66,13 +66,13 @@ def plan_split(
     from umbel.splitting.search.planner import LAYOUTS
     from umbel.splitting.search.problem import Budget
 
-    count = None if nodes is None else whole_number(nodes, "--nodes", most=MOST_NODES)
+    count = None if nodes is None else whole_number(nodes, "--nodes", most=MAX_NODES)
     limit = parse_seconds(seconds, "--seconds")
     budget = Budget(limit) if steps is None else Budget(steps=whole_number(steps, "--steps"))
     if fleet is not None:
         motes, senses, remarks = hardware.fleet_nodes(fleet, count)
     elif count or fewest:
-        motes, senses, remarks = hardware.plain_nodes(count or MOST_NODES), {}, []
+        motes, senses, remarks = hardware.plain_nodes(count or MAX_NODES), {}, []
     else:
         raise InputError("say where the network is to go: give --nodes or --fleet")
     for name, size in (("flash", flash), ("ram", ram)):
@@ -129,7 +129,7 @@ def cost_split(
     from umbel.splitting.models.loading import load_assignment
     from umbel.splitting.search.problem import with_owners
 
-    count = None if nodes is None else whole_number(nodes, "--nodes", most=MOST_NODES)
+    count = None if nodes is None else whole_number(nodes, "--nodes", most=MAX_NODES)
     found, changes = load_assignment(plan, count), dict[str, Any]()
     if protocol is not None and not checks.has_owners(protocol):
         changes["placement"] = replace(found.placement, owners=None)
@@ -180,7 +180,7 @@ def split_tradeoff(
         memory_weight=checks.memory_weight_of(memory_weight),
         seed=seed,
     )
-    return tuple(tradeoff(request, checks.counts(nodes, "--nodes", MOST_NODES), budget))
+    return tuple(tradeoff(request, checks.counts(nodes, "--nodes", MAX_NODES), budget))
 
 
 def split_figures(
@@ -198,12 +198,12 @@ def split_figures(
         InputError: A setting is wrong.
     """
     require("split", "numba")
-    from umbel.splitting.network import MOST_LAYERS
+    from umbel.splitting.network import MAX_LAYERS
     from umbel.splitting.studies import figures
 
     return figures(
         whole_number(width, "--width", most=1000),
-        whole_number(depth, "--depth", most=MOST_LAYERS),
+        whole_number(depth, "--depth", most=MAX_LAYERS),
         whole_number(nodes, "--nodes", most=10**6),
         checks.seed_of(seed),
     )

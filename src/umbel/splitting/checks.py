@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from umbel.errors import InputError
-from umbel.splitting.packets import LEAST_PACKET_BYTES, MOST_PACKET_BYTES
+from umbel.splitting.packets import MAX_PACKET_BYTES, MIN_PACKET_BYTES
 from umbel.units import parse_bytes, parse_choice, whole_number
 
 Sensors = int | str | Mapping[Any, str | Iterable[int]]
@@ -60,7 +60,7 @@ def counts(values: int | Iterable[int], flag: str, most: int) -> list[int]:
 def packet_bytes_of(size: int | str) -> int:
     """The payload of one radio packet."""
     given = parse_bytes(size, "--packet-size")
-    return whole_number(given, "--packet-size", LEAST_PACKET_BYTES, MOST_PACKET_BYTES)
+    return whole_number(given, "--packet-size", MIN_PACKET_BYTES, MAX_PACKET_BYTES)
 
 
 def seed_of(seed: int) -> int:

@@ -24,7 +24,7 @@ _TAKEN_AS_NUMBERS = (
     "the two labels are taken as numbers to predict, with squared error; if the one output is a "
     "logit, end the model with a sigmoid"
 )
-_MOST_VALUES = 2 * 10**8
+_MAX_VALUES = 2 * 10**8
 _MIN_COMPARED, _MAX_COMPARED = 10, 500  # examples, to tell where the indices count from
 _BYTES_A_VALUE = 24  # a network's sums, its values, and one more array of either
 
@@ -158,8 +158,8 @@ def _checked(given: Any, width: int, name: str) -> Floats:
             f"{name} has {rows:,} examples of {columns:,} inputs, and the network takes {width:,}; "
             "give the data that it was trained on, or use --label and --drop"
         )
-    if rows * columns > _MOST_VALUES:
-        raise InputError(f"{name} has over {_MOST_VALUES:,} values; give a sample of it")
+    if rows * columns > _MAX_VALUES:
+        raise InputError(f"{name} has over {_MAX_VALUES:,} values; give a sample of it")
     check_memory(rows * columns * (17 if sparse.issparse(inputs) else 9), name)  # with the test
     table: Floats = inputs.toarray() if sparse.issparse(inputs) else inputs.reshape(rows, width)
     if not (is_fine := np.abs(table) < np.finfo(np.float32).max).all():

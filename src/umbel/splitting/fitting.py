@@ -17,7 +17,7 @@ from umbel.splitting.routes import NOBODY
 from umbel.splitting.search.bound import lower_bound
 from umbel.splitting.search.planner import Found, search
 from umbel.splitting.search.problem import Budget, Problem
-from umbel.splitting.search.tiling import LEAST_SECONDS, tilings
+from umbel.splitting.search.tiling import MIN_SECONDS, tilings
 from umbel.units import format_count, format_some
 
 USUAL_IMBALANCE = 0.03
@@ -122,7 +122,7 @@ def _search(request: Request, budget: Budget, *, until_it_fits: bool = False) ->
                 f"has {fixed - limits.max():,.0f} B too little; use larger nodes"
             )
     is_tight = problem.has_limits or problem.has_private_inputs
-    seconds = max(budget.seconds_left / 5, 0 if until_it_fits else LEAST_SECONDS)
+    seconds = max(budget.seconds_left / 5, 0 if until_it_fits else MIN_SECONDS)
     if given is None and is_tight and problem.score(tilings(problem, seconds)[0]).excess:
         problem = replace(problem, imbalance=math.inf)
     # Annealing would only spread the shortfall about.
@@ -145,7 +145,7 @@ def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
     if np.any(problem.overflow(found.placement)):
         # A search shrinks the total shortfall, perhaps by heaping it on one node. Whoever has to
         # find larger nodes wants the plan in which the worst of them lacks least.
-        spread = tilings(problem, LEAST_SECONDS) if request.layout == "best" else []
+        spread = tilings(problem, MIN_SECONDS) if request.layout == "best" else []
         nearest = min([found.placement, *spread], key=lambda each: np.max(problem.overflow(each)))
         if np.any(problem.overflow(nearest)):
             plan = replace(plan, placement=nearest)
@@ -156,7 +156,7 @@ def _finish(request: Request, found: Found) -> tuple[Plan, list[str]]:
     if not found.fits and request.layout in _BALANCED:
         raise InputError(
             f"within the limits of the nodes, one must hold {fullest:,} weights, and --imbalance "
-            f"{problem.imbalance:g} allows {problem.least_held:,} to {problem.most_held:,}; "
+            f"{problem.imbalance:g} allows {problem.min_held:,} to {problem.max_held:,}; "
             "raise it, or leave it out"
         )
     if not found.fits:  # a baseline keeps its own balance, and the bound must allow for that

@@ -11,7 +11,7 @@ from umbel.files import File, suggest
 from umbel.fleet.file import read_fleet
 from umbel.splitting.arrays import Ints
 from umbel.splitting.checks import Sensors
-from umbel.splitting.packets import MOST_NODES
+from umbel.splitting.packets import MAX_NODES
 from umbel.splitting.plan import Node
 from umbel.splitting.routes import NOBODY
 from umbel.units import format_some, whole_number
@@ -31,8 +31,8 @@ def fleet_nodes(
     """A fleet's nodes, the inputs that their trait `senses` names, and remarks."""
     fleet = read_fleet(source)
     remarks = list(fleet.remarks)
-    if count is None and fleet.size > MOST_NODES:
-        raise InputError(f"{source} has {fleet.size:,} nodes; give --nodes, up to {MOST_NODES}")
+    if count is None and fleet.size > MAX_NODES:
+        raise InputError(f"{source} has {fleet.size:,} nodes; give --nodes, up to {MAX_NODES}")
     fleet = fleet if count is None else fleet.scaled_to(count, "--nodes")
     kinds = [kind for kind in fleet.kinds for _ in range(kind.count)]
     nodes = [
@@ -69,7 +69,7 @@ def sensor_of_each_input(sensors: Sensors | None, inputs: int, names: Sequence[s
 
 def every_input_sensed(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:
     """For sensors that are not among given nodes: each input's sensor, and their names."""
-    most = MOST_NODES - 1
+    most = MAX_NODES - 1
     if not isinstance(sensors, Mapping):
         tied = _shared_out(str(sensors).strip(), inputs)
         count = whole_number(tied.max() + 1, "the number of sensors", most=most)

@@ -11,9 +11,9 @@ from umbel.errors import InputError
 from umbel.splitting.activations import IDENTITY, RELU, Activation
 from umbel.splitting.arrays import Flags, Floats
 
-MOST_WEIGHTS = 5_000_000
-MOST_LAYERS = 24
-MOST_NEURONS = 60_000  # the firmware numbers them in 16 bits
+MAX_WEIGHTS = 5_000_000
+MAX_LAYERS = 24
+MAX_NEURONS = 60_000  # the firmware numbers them in 16 bits
 
 Head = Literal["softmax", "log_softmax"]
 
@@ -104,9 +104,9 @@ def check_sizes(sizes: Sequence[int], *, is_whole: bool = True) -> None:
     if len(sizes) < 2 or min(sizes) < 1:
         raise InputError("a network needs two or more sizes above zero, such as 64,32,10")
     for count, most, noun in (
-        (len(sizes) - 1, MOST_LAYERS, "layers"),
-        (sum(sizes), MOST_NEURONS, "neurons"),
-        (sum(a * b for a, b in pairwise(sizes)), MOST_WEIGHTS, "weights"),
+        (len(sizes) - 1, MAX_LAYERS, "layers"),
+        (sum(sizes), MAX_NEURONS, "neurons"),
+        (sum(a * b for a, b in pairwise(sizes)), MAX_WEIGHTS, "weights"),
     ):
         if count > most:
             raise InputError(

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 WIRE_VERSION = 1
 HEADER = struct.Struct("<HHBBH")
-MOST_NODES = 255  # with the sink, they fill the header's byte for the sender
-LEAST_PACKET_BYTES, MOST_PACKET_BYTES = 20, 255
+MAX_NODES = 255  # with the sink, they fill the header's byte for the sender
+MIN_PACKET_BYTES, MAX_PACKET_BYTES = 20, 255
 MICA2_PACKET_BYTES = 29  # the payload of a TinyOS message
 
 # Kinds below these are stages, and carry values.

@@ -24,7 +24,7 @@ from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.checks import Precision
 from umbel.splitting.costs import Costs
 from umbel.splitting.network import Head, Layer, Network, check_sizes
-from umbel.splitting.packets import LEAST_PACKET_BYTES, MOST_NODES, MOST_PACKET_BYTES
+from umbel.splitting.packets import MAX_NODES, MAX_PACKET_BYTES, MIN_PACKET_BYTES
 from umbel.splitting.plan import Node, Plan, tidy
 from umbel.splitting.results import SplitPlan
 from umbel.splitting.routes import NOBODY, Placement
@@ -49,8 +49,8 @@ class _StoredPlan(_Strict):
     lower_bound: float
     memory_weight: Annotated[float, Field(ge=0)]
     precision: Precision
-    packet_bytes: Annotated[int, Field(ge=LEAST_PACKET_BYTES, le=MOST_PACKET_BYTES)]
-    nodes: Annotated[list[Node], Field(min_length=1, max_length=MOST_NODES, fail_fast=True)]
+    packet_bytes: Annotated[int, Field(ge=MIN_PACKET_BYTES, le=MAX_PACKET_BYTES)]
+    nodes: Annotated[list[Node], Field(min_length=1, max_length=MAX_NODES, fail_fast=True)]
     head: Head | None
     classes: Annotated[list[str], Field(fail_fast=True)]
     layers: Annotated[list[_StoredLayer], Field(fail_fast=True)]
@@ -144,7 +144,7 @@ def plan_from(document: Any, file: Path) -> Plan:
 
 def placement_from(document: dict[str, Any], nodes: int | None) -> Placement:
     """Read "assignment", and "sensors" and "owners" if they are there."""
-    matrices, limit = document.get("assignment"), nodes or MOST_NODES
+    matrices, limit = document.get("assignment"), nodes or MAX_NODES
     if not isinstance(matrices, list | tuple) or not matrices:
         raise InputError('"assignment" must list an (outputs x inputs) matrix for each layer')
     assignment: list[Ints] = []

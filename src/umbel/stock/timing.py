@@ -8,8 +8,8 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-_LEAST_PAUSE_SECONDS = 0.05
-_MOST_PAUSE_SECONDS = 3.0  # Flower's own
+_MIN_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 3.0  # Flower's own
 _PRECISION = 0.02
 
 
@@ -37,7 +37,7 @@ class TimingGrid:
         self.seconds = {}
         waited = 0.0
         while awaited and waited < (math.inf if timeout is None else timeout):
-            time.sleep(min(max(_PRECISION * waited, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS))
+            time.sleep(min(max(_PRECISION * waited, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
             arrived = list(self._grid.pull_messages(awaited))
             waited = time.monotonic() - began
             awaited -= {reply.metadata.reply_to_message_id for reply in arrived}

@@ -45,7 +45,7 @@ class Crew:
         self.census = Census(limits.memory_bytes)
         self.busy: list[Worker] = []
         self.idle: list[Worker] = []
-        self.most_workers = 0
+        self.peak_workers = 0
         self.has_run_out_of_vram = False
         self._nursery = nursery
         self._selector = selector
@@ -125,7 +125,7 @@ class Crew:
         if worker.gpu is not None and not self._clear_gpu(self.gpus[worker.gpu], worker, attempt):
             self.dismiss(worker, grace_seconds=0)
             return self.assign(attempt, gpu, spare_bytes=spare_bytes)
-        self.most_workers = max(self.most_workers, self.size)
+        self.peak_workers = max(self.peak_workers, self.size)
         return worker
 
     def reserve_for(self, server: ServerNeed) -> None:
@@ -223,7 +223,7 @@ class Crew:
 
     def _in_the_way(self, job: Job, gpu: int | None) -> list[Worker]:
         """The idle workers that must go before a last try. Any may hold what nothing reports."""
-        if not job.least_vram_bytes or gpu is None:
+        if not job.min_vram_bytes or gpu is None:
             return list(self.idle)
         return _bound_to(self.gpus[gpu], self.idle) if self.gpus[gpu].card.read().used_bytes else []
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from umbel.profiling.estimates import LEAST_CORES
+from umbel.profiling.estimates import MIN_CORES
 from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY
 from umbel.units import MB
 from umbel.workers.processes import raise_descriptor_limit
@@ -51,7 +51,7 @@ class Wishes:
 
     def within(self, cores: int, budget_bytes: int) -> Limits:
         """The limits on this machine, whose budget is settled."""
-        wanted = self.workers or math.ceil(cores / min(LEAST_CORES, self.client_cpus or 1))
+        wanted = self.workers or math.ceil(cores / min(MIN_CORES, self.client_cpus or 1))
         # Half of the open files are left to the app.
         possible = max(1, raise_descriptor_limit() // 2 // _DESCRIPTORS_FOR_A_WORKER)
         return Limits(cores, budget_bytes, min(wanted, possible), self.vram_bytes)

@@ -85,9 +85,9 @@ class Pool:
         return self._crew.size
 
     @property
-    def most_workers(self) -> int:
+    def peak_workers(self) -> int:
         """The most workers that there have been at once."""
-        return self._crew.most_workers
+        return self._crew.peak_workers
 
     def muster(self) -> list[Limits]:
         """What the one machine gives."""

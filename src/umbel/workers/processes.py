@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-_MOST_DESCRIPTORS = 65_536
+_MAX_DESCRIPTORS = 65_536
 _TRACKER_SECONDS = 3.0  # they need milliseconds, unless the machine is overloaded
 _POLL_SECONDS = 0.005
 _USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
@@ -166,12 +166,12 @@ def _kill(process: psutil.Process) -> None:
 def raise_descriptor_limit() -> int:
     """Allow this process as many open files as it may ask for, and say how many that is."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):  # macOS has a lower limit than it reports
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return wanted
-    return _MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft
+    return _MAX_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft
 
 
 def describe_exit(code: int | None) -> str:

@@ -17,17 +17,17 @@ _REMEDIES: dict[Cause, str] = {
     "vram": "Free the GPU, or use a larger one",
 }
 _LEAK_BYTES = 256 * MB
-_LEAST_LEAK_BYTES = 32 * MB
+_MIN_LEAK_BYTES = 32 * MB
 
 
 def second_chance(
     job: Job, cause: Cause, exit_code: int | None = None, vram_bytes: int = 0
 ) -> Job | None:
     """The job to try next, or None if this failure is final. It had `vram_bytes` on this try."""
-    if cause == "vram" and job.least_vram_bytes < _ALL_VRAM_BYTES:
-        if job.alone or job.least_vram_bytes or not vram_bytes:
-            return replace(job, alone=True, least_vram_bytes=_ALL_VRAM_BYTES)
-        return replace(job, least_vram_bytes=2 * vram_bytes)
+    if cause == "vram" and job.min_vram_bytes < _ALL_VRAM_BYTES:
+        if job.alone or job.min_vram_bytes or not vram_bytes:
+            return replace(job, alone=True, min_vram_bytes=_ALL_VRAM_BYTES)
+        return replace(job, min_vram_bytes=2 * vram_bytes)
     if cause == "memory" and not job.alone:
         return replace(job, alone=True)
     if cause == "crashed" and job.deaths + 1 < ATTEMPTS:
@@ -53,5 +53,5 @@ def has_leaked(grown_bytes: int, regrown_bytes: int, warm_bytes: int, share_byte
     warm-up loaded much is dear to replace, so it may grow by as much again. But none may fill more
     than half of its share of the memory with what it does not use.
     """
-    allowance = max(min(max(_LEAK_BYTES, warm_bytes), share_bytes // 2), _LEAST_LEAK_BYTES)
+    allowance = max(min(max(_LEAK_BYTES, warm_bytes), share_bytes // 2), _MIN_LEAK_BYTES)
     return regrown_bytes > allowance or grown_bytes > max(allowance, share_bytes // 4)

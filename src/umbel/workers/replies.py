@@ -6,11 +6,11 @@ from pathlib import Path
 from umbel.errors import RunError
 from umbel.flower.client import Answer
 from umbel.flower.codec import Packed
-from umbel.flower.spill import LEAST_BYTES, Receipt, SpillFile, append
+from umbel.flower.spill import MIN_BYTES, Receipt, SpillFile, append
 from umbel.runs.disk import writing
 from umbel.units import MB
 
-_MOST_HELD_BYTES = 64 * MB
+_MAX_HELD_BYTES = 64 * MB
 _LARGE_REPLY_BYTES = 4 * MB  # from here on, a file is as quick as the socket
 
 
@@ -30,14 +30,14 @@ class Replies:
     @property
     def is_full(self) -> bool:
         """Whether the server holds as many in memory as it should."""
-        return self.held_bytes > min(_MOST_HELD_BYTES, (self._budget_bytes or 0) // 16)
+        return self.held_bytes > min(_MAX_HELD_BYTES, (self._budget_bytes or 0) // 16)
 
     @property
     def spill_from_bytes(self) -> float:
         """The size from which a reply should now go to disk."""
         if not self.can_spill:
             return math.inf
-        return LEAST_BYTES if self.is_full else _LARGE_REPLY_BYTES
+        return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
 
     def begin_round(self) -> None:
         """The server has all that it waited for, and will have let go of it."""

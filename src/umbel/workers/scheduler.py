@@ -35,14 +35,14 @@ class Job:
     solo: bool = False
     """It joins no group, because one that it was in has failed."""
     deaths: int = 0
-    least_memory_bytes: int = 0
-    least_vram_bytes: int = 0
+    min_memory_bytes: int = 0
+    min_vram_bytes: int = 0
     """What a failed try has shown it to need, whatever the estimates say."""
 
     @property
     def is_retry(self) -> bool:
         """Whether something went wrong when it last ran."""
-        return self.alone or self.solo or bool(self.deaths or self.least_vram_bytes)
+        return self.alone or self.solo or bool(self.deaths or self.min_vram_bytes)
 
 
 class Offer(NamedTuple):
@@ -174,14 +174,14 @@ class Scheduler:
     def need(self, job: Job) -> Need:
         """What to set aside for a job."""
         need = self._estimates.need(job.client, job.message_type)
-        if not (job.least_memory_bytes or job.least_vram_bytes):
+        if not (job.min_memory_bytes or job.min_vram_bytes):
             return need
         # A mere guess that it wants a GPU must not keep it from the machine with enough memory.
         vram_bytes = need.vram_bytes if need.vram_bytes > SOME_VRAM else 0
         return replace(
             need,
-            memory_bytes=max(need.memory_bytes, job.least_memory_bytes),
-            vram_bytes=max(vram_bytes, job.least_vram_bytes),
+            memory_bytes=max(need.memory_bytes, job.min_memory_bytes),
+            vram_bytes=max(vram_bytes, job.min_vram_bytes),
         )
 
     def _advance(self, client: int) -> None:

@@ -81,7 +81,7 @@ class Backend(Protocol):
         """How many workers there are now."""
 
     @property
-    def most_workers(self) -> int:
+    def peak_workers(self) -> int:
         """The most workers that there have been at once."""
 
     def muster(self) -> list[Limits]:

@@ -16,7 +16,7 @@ from umbel.cluster.app.notes import Begin, Dispatch, Replied, Scene, Setup, Time
 from umbel.cluster.app.own_sends import digests_of, subject_of
 from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.stopwatch import Stopwatch
-from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, Order, Outcome
+from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, Order, Outcome
 from umbel.errors import DiskError, RunError
 from umbel.flower import spill, wire
 from umbel.flower.client import Fault, reply_with
@@ -32,7 +32,7 @@ from umbel.runs.disk import writing
 from umbel.selection.stragglers import Cutoff, closing_time
 from umbel.units import MB, format_seconds
 
-_MOST_HELD_BYTES = 100 * MB  # the replies to one send go to the disk beyond this
+_MAX_HELD_BYTES = 100 * MB  # the replies to one send go to the disk beyond this
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -82,7 +82,7 @@ class Courier:
     ) -> None:
         self.scene = begin.scene
         self.changed = threading.Condition()
-        self.least_nodes = 0
+        self.min_nodes = 0
         """How many the strategy needs. With fewer online, nothing is won by giving one up."""
         self.watched = threading.local()
         """Where the round loop's thread leaves a `cutoff` for a send, and finds its `errands`."""
@@ -206,7 +206,7 @@ class Courier:
             closings = {batch: _closing(batch) for batch in {errand.batch for errand in errands}}
             for errand in errands:
                 client, batch, waited = errand.client, errand.batch, now - errand.batch.sent_at
-                is_awaited = client in scene.online or len(scene.online) < self.least_nodes
+                is_awaited = client in scene.online or len(scene.online) < self.min_nodes
                 if is_awaited:
                     errand.last_online = now
                 # A repeated round may call the lost aggregator, for which this term has waited.
@@ -248,7 +248,7 @@ class Courier:
 
     def _read(self, errand: Errand, path: Path) -> RecordDict | Error | Fault:
         def place(blobs: Sequence[bytes]) -> Sequence[bytes | spill.Extent]:
-            if sum(map(len, blobs)) * len(errand.batch.errands) <= _MOST_HELD_BYTES:
+            if sum(map(len, blobs)) * len(errand.batch.errands) <= _MAX_HELD_BYTES:
                 return blobs
             self._spill.rewind_if_unused()
             with writing(path.parent):
@@ -256,7 +256,7 @@ class Courier:
 
         with path.open("rb") as file:
             try:
-                return wire.decode(Document.read(file, MOST_FRAME_BYTES), place)
+                return wire.decode(Document.read(file, MAX_FRAME_BYTES), place)
             except DiskError:
                 raise
             except Exception:

@@ -59,10 +59,10 @@ class RealNetwork(Network):
             successors &= {self.aggregator}
         return np.array(sorted(successors), np.intp)
 
-    def begin_phase(self, least_nodes: int) -> None:
+    def begin_phase(self, min_nodes: int) -> None:
         """Wait first, or a strategy that takes all nodes would count too few, and leave one out."""
-        self.courier.least_nodes, self._counted = least_nodes, frozenset()
-        self.await_nodes(max(least_nodes, 1))
+        self.courier.min_nodes, self._counted = min_nodes, frozenset()
+        self.await_nodes(max(min_nodes, 1))
 
     def await_nodes(self, count: int) -> None:
         """Return once this many nodes are online."""

@@ -12,8 +12,8 @@ from umbel.cluster.records import Checkpoint, Model
 from umbel.runs.checkpoints import Head, Position
 from umbel.runs.events import Round
 
-_MOST_METRICS = 32  # from each source: the ledger holds only small records
-_MOST_NAME = 200
+_MAX_METRICS = 32  # from each source: the ledger holds only small records
+_MAX_NAME = 200
 
 
 class LedgerShelf:
@@ -93,5 +93,5 @@ class LedgerShelf:
 
 
 def _brief(metrics: Mapping[str, object]) -> dict[str, object]:
-    numbers = ((k[:_MOST_NAME], v) for k, v in metrics.items() if isinstance(v, int | float))
-    return dict(islice(numbers, _MOST_METRICS))
+    numbers = ((k[:_MAX_NAME], v) for k, v in metrics.items() if isinstance(v, int | float))
+    return dict(islice(numbers, _MAX_METRICS))

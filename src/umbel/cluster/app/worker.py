@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 from umbel.cluster.app.answered import AnsweredCalls, damaged_state
 from umbel.cluster.app.notes import Line, Ready, Setup, Work, Worked
 from umbel.cluster.app.states import LostStateError, OwnStates
-from umbel.cluster.transport.protocol import MOST_TEXT, Order, Outcome, Trouble
+from umbel.cluster.transport.protocol import MAX_TEXT, Order, Outcome, Trouble
 from umbel.errors import RunError
 from umbel.flower import wire
 from umbel.flower.client import Answer, Call, Client, Fault, NodeState
@@ -131,11 +131,11 @@ def _call_of(order: Order, document: Document, client: int) -> Call:
 
 def _failed(order: Order, fault: Fault) -> Worked:
     def fit(text: str | None) -> str | None:
-        return text and text.encode(errors="backslashreplace").decode()[-MOST_TEXT:]
+        return text and text.encode(errors="backslashreplace").decode()[-MAX_TEXT:]
 
     trouble = Trouble(
         cause=fault.cause,
-        reason=fit(fault.reason[: MOST_TEXT // 8]) or "",
+        reason=fit(fault.reason[: MAX_TEXT // 8]) or "",
         traceback=fit(fault.traceback),
         place=fit(fault.place),
     )

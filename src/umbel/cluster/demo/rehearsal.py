@@ -34,16 +34,16 @@ from umbel.workers.processes import describe_exit
 Delays = dict[str, dict[str, Delay]]
 """For each node, its links to the others."""
 
-_MOST_NODES = 50
+_MAX_NODES = 50
 _USUAL_NODES = 4
-_MOST_RTT_SECONDS = 0.5  # etcd holds no election over slower links
+_MAX_RTT_SECONDS = 0.5  # etcd holds no election over slower links
 _LOOK_SECONDS = 0.1
 _RUN_CONFIG = "_run-config.toml"  # no node's name begins like this
 
 
 def equal_delays(nodes: int | None, latency: float | str | None) -> Delays:
     """Nodes that are all the same round trip apart."""
-    count = whole_number(_USUAL_NODES if nodes is None else nodes, "--nodes", most=_MOST_NODES)
+    count = whole_number(_USUAL_NODES if nodes is None else nodes, "--nodes", most=_MAX_NODES)
     seconds = 0 if latency is None else parse_seconds(latency, "--latency", allow_zero=True)
     _check_reach(seconds, f'--latency is "{latency}"')
     names = [f"node-{number}" for number in range(count)]
@@ -54,11 +54,11 @@ def fleet_delays(file: File, unit: str | None, nodes: int | None, observer: Obse
     """The links that a fleet has at its start."""
     fleet = read_fleet(file, unit)
     if nodes is not None:
-        fleet = fleet.scaled_to(whole_number(nodes, "--nodes", most=_MOST_NODES), "--nodes")
-    if fleet.size > _MOST_NODES:
+        fleet = fleet.scaled_to(whole_number(nodes, "--nodes", most=_MAX_NODES), "--nodes")
+    if fleet.size > _MAX_NODES:
         raise InputError(
             f"{fleet.source} has {fleet.size:,} devices, and each would be a process here; "
-            f"give --nodes, up to {_MOST_NODES}"
+            f"give --nodes, up to {_MAX_NODES}"
         )
     links, names = fleet.measured_links(0), fleet.names
     rtt_seconds = fill_gaps(links.rtt_seconds)
@@ -86,7 +86,7 @@ def fleet_delays(file: File, unit: str | None, nodes: int | None, observer: Obse
 
 
 def _check_reach(rtt_seconds: float, what: str) -> None:
-    if rtt_seconds > _MOST_RTT_SECONDS:
+    if rtt_seconds > _MAX_RTT_SECONDS:
         raise InputError(f'{what}; give a round trip of up to 500ms, with its unit, as in "80ms"')
 
 

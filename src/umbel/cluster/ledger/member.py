@@ -26,8 +26,8 @@ Peers = dict[str, str]
 _VERSIONS = ((3, 4), (3, 5), (3, 6))
 _GO_ARCH = {"aarch64": "arm64", "armv7l": "arm", "armv6l": "arm", "armv8l": "arm", "i686": "386"}
 _STEADY_SECONDS = 10.0  # one that exits sooner has failed to start
-_MOST_FAILED_STARTS = 3
-_MOST_LOG_BYTES = 10**7
+_MAX_FAILED_STARTS = 3
+_MAX_LOG_BYTES = 10**7
 _LOST = re.compile("already been bootstrapped|raft log corrupted|permanently removed")
 _FLAGS = {
     "pre-vote": "true",  # or a member that comes back from a partition unseats the leader
@@ -100,14 +100,14 @@ class EtcdMember:
             began = time.monotonic()
             code = await self._run_once(peers)
             failed_starts = failed_starts + 1 if time.monotonic() - began < _STEADY_SECONDS else 1
-            if failed_starts > _MOST_FAILED_STARTS:
+            if failed_starts > _MAX_FAILED_STARTS:
                 raise RunError(self._why_it_fails(code))
             tell(f"this node's etcd {describe_exit(code)}, and is started again")
             await asyncio.sleep(failed_starts - 1)
 
     async def _run_once(self, peers: Peers | None) -> int:
         theirs, lifeline = os.pipe()
-        is_long = self._log.exists() and self._log.stat().st_size > _MOST_LOG_BYTES
+        is_long = self._log.exists() and self._log.stat().st_size > _MAX_LOG_BYTES
         with self._log.open("wb" if is_long else "ab") as log:
             process = subprocess.Popen(
                 [self._program, *(f"--{k}={v}" for k, v in self._flags(peers).items())],
@@ -122,7 +122,7 @@ class EtcdMember:
             tie(theirs, process.pid)
             while process.poll() is None:
                 await asyncio.sleep(0.5)
-                if os.path.getsize(self._log) > _MOST_LOG_BYTES:  # noqa: PTH202
+                if os.path.getsize(self._log) > _MAX_LOG_BYTES:  # noqa: PTH202
                     os.truncate(self._log, 0)  # it complains all the time while a peer is down
             return process.returncode
         finally:

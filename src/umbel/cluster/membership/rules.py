@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.cluster.membership.roster import Member, Roster, majority_of
-from umbel.cluster.record import MOST_NODES
+from umbel.cluster.record import MAX_NODES
 from umbel.errors import InputError
 from umbel.files import suggest
 from umbel.units import format_count, whole_number
@@ -14,7 +14,7 @@ from umbel.units import format_count, whole_number
 Nodes = Mapping[str, str | None] | Iterable[tuple[str, str | None]]
 
 _USUAL_VOTERS = (1, 3, 5)
-_MOST_VOTERS = 7
+_MAX_VOTERS = 7
 
 
 def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
@@ -25,7 +25,7 @@ def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
         raise InputError("no node has an address; give at least one --node NAME=HOST:PORT")
     if voters is None:
         voters = max(count for count in _USUAL_VOTERS if count <= len(reachable))
-    elif whole_number(voters, "--voters", most=_MOST_VOTERS) > len(reachable):
+    elif whole_number(voters, "--voters", most=_MAX_VOTERS) > len(reachable):
         raise InputError(
             f"--voters is {voters}, but an address is given for only "
             f"{format_count(len(reachable), 'node')}; a voter needs one"
@@ -68,8 +68,8 @@ def without_member(roster: Roster, name: str, counted: Collection[int]) -> Roste
 
 def check(roster: Roster) -> Roster:
     """Refuse a roster whose nodes could not all run, or could not reach each other."""
-    if len(roster.names) > MOST_NODES or len(roster.voters) > _MOST_VOTERS:
-        raise InputError(f"a cluster has at most {MOST_NODES} nodes, and {_MOST_VOTERS} voters")
+    if len(roster.names) > MAX_NODES or len(roster.voters) > _MAX_VOTERS:
+        raise InputError(f"a cluster has at most {MAX_NODES} nodes, and {_MAX_VOTERS} voters")
     for one, other in itertools.combinations(roster.members, 2):
         if one.name.lower() == other.name.lower():
             raise InputError(f'there is a node "{one.name}" already; give each a name of its own')

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from umbel.cluster.membership.addresses import Address
 from umbel.cluster.membership.certificates import Credentials
 from umbel.cluster.membership.roster import Member
-from umbel.cluster.transport.protocol import MOST_FRAME_BYTES, SERVICE, Method, Request, Response
+from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, SERVICE, Method, Request, Response
 
 _OPTIONS = {
-    "grpc.max_receive_message_length": MOST_FRAME_BYTES,
+    "grpc.max_receive_message_length": MAX_FRAME_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # or the two channels would share one connection
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,

@@ -15,10 +15,10 @@ from umbel.runs.events import Cause
 
 SERVICE = "umbel.v1.Node"
 CHUNK_BYTES = 1 << 19
-MOST_FRAME_BYTES = 1 << 21
-MOST_TEXT = 8000
+MAX_FRAME_BYTES = 1 << 21
+MAX_TEXT = 8000
 
-Text = Annotated[str, Field(max_length=MOST_TEXT)]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Request = TypeVar("Request", bound=Record)
 Response = TypeVar("Response", bound=Record)
 

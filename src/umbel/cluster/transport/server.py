@@ -12,7 +12,7 @@ from umbel.cluster.membership.addresses import Address
 from umbel.cluster.membership.folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.transport.protocol import (
-    MOST_FRAME_BYTES,
+    MAX_FRAME_BYTES,
     SERVICE,
     Access,
     Method,
@@ -27,7 +27,7 @@ NOT_LISTED = "the roster here does not list this node"
 _Context = Any
 _OPTIONS = {
     "grpc.so_reuseport": 0,
-    "grpc.max_receive_message_length": MOST_FRAME_BYTES,
+    "grpc.max_receive_message_length": MAX_FRAME_BYTES,
     "grpc.max_concurrent_streams": 32,
     "grpc.server_handshake_timeout_ms": 30_000,
     "grpc.keepalive_time_ms": 120_000,  # only to clear up after peers that have vanished

@@ -13,7 +13,7 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, outage, rate_at
 
-_MOST_EXACT_BLOCKS = 32
+_MAX_EXACT_BLOCKS = 32
 _BINS_A_BLOCK = 40
 _DAMPING = 20.0
 
@@ -43,7 +43,7 @@ class Blocks(Channel):
 def _done_by(payload: float, snr: float) -> tuple[Floats, Floats]:
     """Times from 0, and F at each, from 0 to 1."""
     blocks = payload / float(capacity(snr))
-    times, done = (_convolved if blocks < _MOST_EXACT_BLOCKS else _fitted)(payload, snr, blocks)
+    times, done = (_convolved if blocks < _MAX_EXACT_BLOCKS else _fitted)(payload, snr, blocks)
     done = np.maximum.accumulate(np.clip(done, 0, 1))
     return np.r_[times[0], times, times[-1]], np.r_[0, done, 1]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from umbel.report.runs.run import Run
 
-MOST_LISTED = 200_000
+MAX_LISTED = 200_000
 _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]
 
@@ -20,7 +20,7 @@ class Census:
     """Arrays with an entry for each of `clients`. NaN is a figure that was not measured."""
 
     clients: _Ints
-    """All in order, or of more than MOST_LISTED, those that the run has called."""
+    """All in order, or of more than MAX_LISTED, those that the run has called."""
     asked: _Ints
     used: _Ints
     late: _Ints
@@ -50,7 +50,7 @@ def take_census(run: Run) -> Census:
         _array(failure.client for failure in run.lost_calls),
         _array(line.straggler or 0 for line in waits),
     )
-    everyone = np.arange(run.clients if run.clients <= MOST_LISTED else 0)
+    everyone = np.arange(run.clients if run.clients <= MAX_LISTED else 0)
     clients = np.unique(
         np.concatenate([everyone, asked, used, late, failed, stragglers, calls["client"]])
     )

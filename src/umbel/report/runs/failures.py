@@ -9,9 +9,9 @@ from umbel.report.runs.run import Run
 from umbel.report.runs.words import brief, listed
 from umbel.units import format_count
 
-_MOST_LISTED = 20_000
-_MOST_TRACEBACKS = 20
-_MOST_CHARACTERS = 20_000
+_MAX_LISTED = 20_000
+_MAX_TRACEBACKS = 20
+_MAX_CHARACTERS = 20_000
 _CAUSES = {
     "raised": "raised an exception",
     "error": "replied with an error",
@@ -51,10 +51,10 @@ def section(run: Run) -> Section:
         [Excerpt("The error that ended the run", _cut(run.error))] if run.error else []
     )
     if run.failures:
-        parts += [_by_cause(run, run.failures), _listing(run, run.failures[:_MOST_LISTED])]
+        parts += [_by_cause(run, run.failures), _listing(run, run.failures[:_MAX_LISTED])]
     else:
         parts.append(Paragraph("No call has failed."))
-    for failure in [f for f in run.failures if f.traceback][:_MOST_TRACEBACKS]:
+    for failure in [f for f in run.failures if f.traceback][:_MAX_TRACEBACKS]:
         title = f"Traceback of {run.name(failure.client)} in round {failure.round:,}: "
         parts.append(Excerpt(brief(title + failure.reason), _cut(failure.traceback or "")))
     if run.nodes:
@@ -64,7 +64,7 @@ def section(run: Run) -> Section:
 
 def notices(run: Run) -> Iterator[Listing]:
     """What the terminal showed as notes and warnings."""
-    if shown := run.notices[:_MOST_LISTED]:
+    if shown := run.notices[:_MAX_LISTED]:
         columns = [
             Column("Round", "count", [notice.round for notice in shown]),
             Column("Kind", "text", ["warning" if n.is_warning else "note" for n in shown]),
@@ -79,7 +79,7 @@ def _cause(cause: str) -> str:
 
 def _cut(text: str) -> str:
     """Keeps the end, where a traceback has its error."""
-    return "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _MOST_CHARACTERS) + text[-_MOST_CHARACTERS:]
+    return "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _MAX_CHARACTERS) + text[-_MAX_CHARACTERS:]
 
 
 def _by_cause(run: Run, failures: Sequence[FailureLine]) -> Table:

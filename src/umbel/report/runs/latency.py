@@ -8,9 +8,9 @@ from umbel.report.runs.run import SIMULATED, Move, Run
 from umbel.report.runs.words import brief
 from umbel.units import format_count, format_seconds
 
-_MOST_TABLES = 4
-_MOST_MOVES = 100
-_MOST_NODES = 40
+_MAX_TABLES = 4
+_MAX_MOVES = 100
+_MAX_NODES = 40
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -30,7 +30,7 @@ def section(run: Run) -> Section:
     if run.moves:
         rows = [
             [f"{move.round:,}", move.source, move.target, _reason(run, move)]
-            for move in run.moves[-_MOST_MOVES:]
+            for move in run.moves[-_MAX_MOVES:]
         ]
         cut = f"The last {len(rows)} of {len(run.moves):,}." * (len(rows) < len(run.moves))
         headings = ["Round", "From", "To", "Why"]
@@ -42,7 +42,7 @@ def section(run: Run) -> Section:
         return Section("Latency", [*parts, Paragraph(_why_none(run, has_aggregator=bool(parts)))])
     moved = {move.round for move in run.moves}
     first, *later = run.latencies
-    shown = [first, *(table for table in later[:-1] if table.round in moved)][: _MOST_TABLES - 1]
+    shown = [first, *(table for table in later[:-1] if table.round in moved)][: _MAX_TABLES - 1]
     parts += [_table(run, table) for table in [*shown, *later[-1:]]]
     if more := len(run.latencies) - len(shown) - len(later[-1:]):
         parts.append(Paragraph(f"events.jsonl holds {format_count(more, 'more table')}."))
@@ -75,7 +75,7 @@ def _table(run: Run, table: LatencyLine) -> Table:
     holders = (r.aggregator for r in reversed(run.rounds) if r.round <= table.round)
     holder, names = next(holders, None), [run.name(node) for node in table.nodes]
     first = sorted(range(len(names)), key=lambda place: names[place] != holder)
-    places = sorted(first[:_MOST_NODES])
+    places = sorted(first[:_MAX_NODES])
     known = [ms for row in table.latency_ms for ms in row if ms]
     worst = max(known, default=1)
 

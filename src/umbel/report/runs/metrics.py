@@ -9,8 +9,8 @@ from umbel.report.runs.run import Metric, Run
 from umbel.report.runs.words import brief, figure, listed
 from umbel.units import format_count, format_seconds
 
-_MOST_CHARTS = 8
-_MOST_ROWS = 200
+_MAX_CHARTS = 8
+_MAX_ROWS = 200
 _SOURCES = ("server", "evaluate", "train")
 _RISING = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "r2", "iou", "dice"}
 _FALLING = {"loss", "error", "mse", "rmse", "mae", "gap", "perplexity", "wer"}
@@ -78,13 +78,13 @@ def section(runs: Sequence[Run]) -> Section:
                 (run.label, run, metric, n) for n, run in enumerate(runs) if metric in run.curves
             ]
     parts: list[Part] = []
-    for name, series in list(groups.items())[:_MOST_CHARTS]:
+    for name, series in list(groups.items())[:_MAX_CHARTS]:
         parts += _drawings(brief(name, 80), series)
     if parts and len({run.clock for run in runs if run.rounds}) > 1:
         parts.append(
             Paragraph("Runs without a fleet are left out of the charts by simulated time.")
         )
-    if (more := len(groups) - _MOST_CHARTS) > 0:
+    if (more := len(groups) - _MAX_CHARTS) > 0:
         parts.append(Paragraph(f"Not drawn: {format_count(more, 'metric')}. --csv exports all."))
     if len(runs) == 1 and runs[0].metrics:
         parts.append(_table(runs[0]))
@@ -132,7 +132,7 @@ def _line(series: _Series, x: Sequence[float]) -> Line:
 
 def _table(run: Run) -> Table:
     rows = []
-    for metric in list(dict.fromkeys([*ranked([run]), *run.metrics]))[:_MOST_ROWS]:
+    for metric in list(dict.fromkeys([*ranked([run]), *run.metrics]))[:_MAX_ROWS]:
         final, values = next(reversed(run.metrics[metric].values())), known(run, metric)
         if values:
             ends = (values[min(values)], last(run, metric))

@@ -12,8 +12,8 @@ from umbel.report.runs.words import FEW, few_clients, listed, percent
 from umbel.units import format_count, format_some
 
 _NOTABLE_SHARE = 0.2
-_MOST_NAMED = 40
-_MOST_BARS = 200
+_MAX_NAMED = 40
+_MAX_BARS = 200
 
 
 def straggler_findings(run: Run, census: Census) -> Iterator[Finding]:
@@ -71,7 +71,7 @@ def section(run: Run, census: Census) -> Section:
     unheard = census.clients[(census.asked > 0) & (census.used == 0)].tolist()
     if unheard:
         names = [run.name(client) for client in unheard]
-        parts.append(Paragraph(f"Asked, but always late or failing: {listed(names, _MOST_NAMED)}."))
+        parts.append(Paragraph(f"Asked, but always late or failing: {listed(names, _MAX_NAMED)}."))
     if unasked := _unasked(run, census):
         parts.append(Paragraph(f"Never asked to train: {unasked}."))
     return Section("Who took part", parts)
@@ -96,7 +96,7 @@ def _by_round(run: Run) -> Drawing:
 
 
 def _by_client(run: Run, census: Census) -> Drawing:
-    if run.clients <= _MOST_BARS:
+    if run.clients <= _MAX_BARS:
         layers = _layers(census.used.tolist(), census.late.tolist(), census.asked.tolist())
         return stacked("Each client", ("Partition id", "Rounds"), census.clients.tolist(), layers)
     counts = np.bincount(census.used, minlength=1)
@@ -125,7 +125,7 @@ def _unasked(run: Run, census: Census) -> str:
     asked = census.clients[(census.asked > 0) & (census.clients < run.clients)]
     fences = np.concatenate([[-1], asked, [run.clients]])
     gaps = np.flatnonzero(np.diff(fences) > 1)
-    spans = [(int(fences[gap]) + 1, int(fences[gap + 1]) - 1) for gap in gaps[:_MOST_NAMED]]
+    spans = [(int(fences[gap]) + 1, int(fences[gap + 1]) - 1) for gap in gaps[:_MAX_NAMED]]
     names = [
         run.name(first)
         if first == last
@@ -133,4 +133,4 @@ def _unasked(run: Run, census: Census) -> str:
         for first, last in spans
     ]
     more = run.clients - len(asked) - sum(last - first + 1 for first, last in spans)
-    return format_some(names, _MOST_NAMED) + f" and {more:,} more" * bool(more)
+    return format_some(names, _MAX_NAMED) + f" and {more:,} more" * bool(more)

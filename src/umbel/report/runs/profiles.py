@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from umbel.report.charts import BLUE, axis, time_unit, whole_ticks
 from umbel.report.parts import Column, Drawing, Finding, Listing, Paragraph, Part, Section, Unit
-from umbel.report.runs.census import MOST_LISTED, Census
+from umbel.report.runs.census import MAX_LISTED, Census
 from umbel.report.runs.run import Run
 from umbel.report.runs.words import FEW, few_clients, listed, percent
 from umbel.units import MB, format_bytes, format_seconds
@@ -89,7 +89,7 @@ def _histogram(title: str, label: str, values: NDArray[np.float64]) -> Drawing:
 
 
 def _listing(run: Run, census: Census) -> Listing:
-    rows = np.sort(np.argsort(-census.busy_seconds, kind="stable")[:MOST_LISTED])
+    rows = np.sort(np.argsort(-census.busy_seconds, kind="stable")[:MAX_LISTED])
     clients = census.clients[rows].tolist()
     figures: list[tuple[str, Unit, NDArray[Any]]] = [
         ("Late", "count", census.late),

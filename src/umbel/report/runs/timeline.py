@@ -12,11 +12,11 @@ from umbel.report.runs.run import Run
 from umbel.report.runs.words import brief, percent
 from umbel.units import format_count, format_seconds
 
-_MOST_BARS = 3000
-_MOST_CELLS = 100_000
-_MOST_BINS = 600
-_MOST_LABELS = 40
-_MOST_CROSSES = 500
+_MAX_BARS = 3000
+_MAX_CELLS = 100_000
+_MAX_BINS = 600
+_MAX_LABELS = 40
+_MAX_CROSSES = 500
 _IDLE_BELOW = 0.5
 _NOTABLE_SECONDS = 10.0
 
@@ -37,8 +37,8 @@ def section(run: Run, lanes: Lanes | None) -> Section:
         why = "Each node is its own worker" if run.nodes else "No call has been profiled"
         return Section("Workers", [Paragraph(f"{why}, so there is no timeline.")])
     unit, seconds = time_unit(lanes.seconds)
-    count, is_detailed = len(lanes.names), len(lanes.lane) <= _MOST_BARS
-    labelled = range(0, count, -(-count // _MOST_LABELS))
+    count, is_detailed = len(lanes.names), len(lanes.lane) <= _MAX_BARS
+    labelled = range(0, count, -(-count // _MAX_LABELS))
     rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"dash": "dot", "width": 1}}
     layout = {
         "xaxis": axis(f"Wall time from the first call, {unit}"),
@@ -99,7 +99,7 @@ def _bars(run: Run, lanes: Lanes, seconds: float) -> Iterator[dict[str, Any]]:
 
 
 def _shades(run: Run, lanes: Lanes, seconds: float) -> Iterator[dict[str, Any]]:
-    bins = max(1, min(_MOST_BINS, _MOST_CELLS // len(lanes.names)))
+    bins = max(1, min(_MAX_BINS, _MAX_CELLS // len(lanes.names)))
     step = (lanes.seconds or 1) / bins / seconds
     yield {
         "type": "heatmap",
@@ -108,13 +108,13 @@ def _shades(run: Run, lanes: Lanes, seconds: float) -> Iterator[dict[str, Any]]:
         "dx": step,
         "zmin": 0,
         "zmax": 100,
-        "ygap": 2 * (len(lanes.names) <= _MOST_LABELS),
+        "ygap": 2 * (len(lanes.names) <= _MAX_LABELS),
         "colorscale": [[0, "#ffffff"], [0.01, "#dcecf5"], [1, BLUE]],
         "colorbar": {"thickness": 10, "ticksuffix": "%", "outlinewidth": 0},
         "hovertemplate": "%{z}% busy<extra></extra>",
     }
     if len(failed := np.flatnonzero(~run.calls.is_ok)):
-        shown = failed[:: -(-len(failed) // _MOST_CROSSES)]
+        shown = failed[:: -(-len(failed) // _MAX_CROSSES)]
         yield {
             "name": "failed" + f" ({len(shown):,} of {len(failed):,})" * (len(shown) < len(failed)),
             "mode": "markers",

@@ -12,7 +12,7 @@ from umbel.splitting.fitting import refuse_overflow
 from umbel.splitting.plan import Plan
 from umbel.splitting.results import Firmware
 
-_MOST_OBSTACLES = 3
+_MAX_OBSTACLES = 3
 
 
 def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
@@ -35,7 +35,7 @@ def export(plan: Plan, samples: Examples | None, folder: Path) -> Firmware:
         plan=summary,
         agreement=agreement,
         largest_error=largest_error,
-        remarks=(*(samples.remarks if samples else ()), *obstacles[:_MOST_OBSTACLES]),
+        remarks=(*(samples.remarks if samples else ()), *obstacles[:_MAX_OBSTACLES]),
     )
 
 

@@ -16,7 +16,7 @@ from umbel.splitting.network import Layer, Network
 _STEPS = np.arange(-128, 128)
 _FLAT_BEYOND = {"sigmoid": 7.0, "tanh": 3.5}
 """Further out, these change by less than half a step."""
-_LEAST_STEP = 1e-30
+_MIN_STEP = 1e-30
 _MULTIPLIER_BITS, _BIAS_BITS = 16, 30
 
 
@@ -31,7 +31,7 @@ class Grid(NamedTuple):
         """A neuron that never varied gets the median span of the others."""
         spans = high - low
         usual = np.median(spans[spans > 0]) if spans.any() else 1.0
-        scale = np.maximum(np.where(spans > 0, spans, usual) / 255, _LEAST_STEP).astype(np.float32)
+        scale = np.maximum(np.where(spans > 0, spans, usual) / 255, _MIN_STEP).astype(np.float32)
         return cls((low + 128 * scale).astype(np.float32), scale)
 
     @classmethod

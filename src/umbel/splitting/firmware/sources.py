@@ -17,8 +17,8 @@ from umbel.splitting.plan import Plan
 from umbel.splitting.routes import NOBODY
 
 _BANK_BYTES = 32_000  # avr-gcc allows no array of 32 KiB
-_MOST_ROUTES = 65_535
-_MOST_AVR_ROUTES, _MOST_AVR_SLOTS = 4095, 8190  # of 8 and of 4 bytes, in one array each
+_MAX_ROUTES = 65_535
+_MAX_AVR_ROUTES, _MAX_AVR_SLOTS = 4095, 8190  # of 8 and of 4 bytes, in one array each
 _HEADS = {None: 0, "softmax": 1, "log_softmax": 2}
 
 
@@ -35,10 +35,10 @@ def sources(plan: Plan, integers: IntegerNetwork | None) -> tuple[dict[str, str]
     slots = [level.touches for level in levels]
     for node, its_routes in enumerate(routes(plan)):
         name = "sink.c" if node == len(plan.nodes) else f"node_{node}.c"
-        if len(its_routes) > _MOST_ROUTES:
+        if len(its_routes) > _MAX_ROUTES:
             raise InputError(
                 f"{name} would receive {len(its_routes):,} runs of values, and the most is "
-                f"{_MOST_ROUTES:,}; raise --packet-size, or use --protocol owner"
+                f"{_MAX_ROUTES:,}; raise --packet-size, or use --protocol owner"
             )
         kept = [np.flatnonzero(each[node]) for each in slots]
         own_roles = np.concatenate([f[node, k] for f, k in zip(flags, kept, strict=True)])
@@ -51,14 +51,14 @@ def sources(plan: Plan, integers: IntegerNetwork | None) -> tuple[dict[str, str]
 
 
 def _too_much_for_avr(route_count: int, slot_count: int) -> str | None:
-    if route_count > _MOST_AVR_ROUTES:
+    if route_count > _MAX_AVR_ROUTES:
         return (
-            f"receives {route_count:,} runs of values, and an AVR can take {_MOST_AVR_ROUTES:,}; "
+            f"receives {route_count:,} runs of values, and an AVR can take {_MAX_AVR_ROUTES:,}; "
             "plan it with a larger --packet-size, or with --protocol owner"
         )
-    if slot_count > _MOST_AVR_SLOTS:
+    if slot_count > _MAX_AVR_SLOTS:
         return (
-            f"touches {slot_count:,} neurons, and an AVR can hold {_MOST_AVR_SLOTS:,}; "
+            f"touches {slot_count:,} neurons, and an AVR can hold {_MAX_AVR_SLOTS:,}; "
             "plan it on more nodes"
         )
     return None

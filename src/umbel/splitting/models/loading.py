@@ -10,7 +10,7 @@ from umbel.extras import require
 from umbel.files import user_path
 from umbel.splitting.hardware import plain_nodes
 from umbel.splitting.network import Network
-from umbel.splitting.packets import MICA2_PACKET_BYTES, MOST_NODES
+from umbel.splitting.packets import MAX_NODES, MICA2_PACKET_BYTES
 from umbel.splitting.plan import Plan
 from umbel.splitting.plan_file import open_plan, placement_from, plan_from, read_document
 from umbel.splitting.results import SplitPlan
@@ -68,7 +68,7 @@ def _read_assignment(file: Path, nodes: int | None) -> Plan:
 def _around(document: dict[str, Any], nodes: int | None) -> Plan:
     if nodes is None and (stated := document.get("nodes")) is not None:
         count = len(stated) if isinstance(stated, list) else stated
-        nodes = whole_number(count, '"nodes"', most=MOST_NODES)
+        nodes = whole_number(count, '"nodes"', most=MAX_NODES)
     placement = placement_from(document, nodes)
     network = Network.random([len(placement.sensors), *map(len, placement.assignment)], 0)
     for layer, holders in zip(network.layers, placement.assignment, strict=True):

@@ -21,16 +21,16 @@ from umbel.files import NETWORK, check_size, read_bytes
 from umbel.memory import check_memory
 from umbel.splitting.models.chain import probe_inputs
 from umbel.splitting.models.protobuf_fields import has_more_fields
-from umbel.splitting.network import MOST_NEURONS
+from umbel.splitting.network import MAX_NEURONS
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-MOST_OPERATORS = 5000
-MOST_VALUES = 5 * 10**8
+MAX_OPERATORS = 5000
+MAX_VALUES = 5 * 10**8
 """Of all tensors together. A small file can ask for any number, by broadcasting."""
 MAX_FIELDS = 1_000_000
 MAX_MULTIPLICATIONS = 10**11
 
-_MOST_BATCH_VALUES = 10**7
+_MAX_BATCH_VALUES = 10**7
 _BYTES_A_VALUE = 16  # a double, and the evaluator's copy of it
 
 
@@ -56,10 +56,8 @@ def _parse(content: bytes, file: Path) -> onnx.ModelProto:
             f"{file} has over {MAX_FIELDS:,} fields, the most for {NETWORK.kind}; {NETWORK.advice}"
         )
     model = onnx.load_model_from_string(content)
-    if (count := len(model.graph.node)) > MOST_OPERATORS:
-        raise InputError(
-            f"{file} has {count:,} operators, and Umbel reads up to {MOST_OPERATORS:,}"
-        )
+    if (count := len(model.graph.node)) > MAX_OPERATORS:
+        raise InputError(f"{file} has {count:,} operators, and Umbel reads up to {MAX_OPERATORS:,}")
     return model
 
 
@@ -92,11 +90,11 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
         shape[0] = max(shape[0], 1)
     if not shape or min(shape) < 1 or kind.elem_type not in FLOATS:
         raise InputError("its input is not floats of a fixed size; leave only the batch size open")
-    if math.prod(shape[1:] or shape) > MOST_NEURONS or math.prod(shape) > _MOST_BATCH_VALUES:
-        raise InputError(f"its input of {shape} is too large; Umbel takes {MOST_NEURONS:,} neurons")
+    if math.prod(shape[1:] or shape) > MAX_NEURONS or math.prod(shape) > _MAX_BATCH_VALUES:
+        raise InputError(f"its input of {shape} is too large; Umbel takes {MAX_NEURONS:,} neurons")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     values, doing = {inputs[0].name: probe_inputs(*shape).astype(dtype)}, "its weights"
-    room, multiplications = MOST_VALUES, 0
+    room, multiplications = MAX_VALUES, 0
     try:
         values |= {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         for node in (node for node in graph.node if node.op_type != "ZipMap"):
@@ -107,7 +105,7 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
             step = _alone(node)
             size = _result_size(step, feeds, versions)
             if (room := room - size) < 0:
-                raise ValueError(f"the model's tensors would hold over {MOST_VALUES:,} values")
+                raise ValueError(f"the model's tensors would hold over {MAX_VALUES:,} values")
             multiplications += size * _inner_size(node, feeds)
             if multiplications > MAX_MULTIPLICATIONS:
                 raise ValueError(f"it would take over {MAX_MULTIPLICATIONS:,} multiplications")

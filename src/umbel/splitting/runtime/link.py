@@ -13,7 +13,7 @@ from umbel.splitting.packets import ASK, MISSING, OFFER, REQUEST, Packet, values
 from umbel.splitting.runtime.discovery import VALUE, Directory, Source
 from umbel.splitting.runtime.parts import Brief, Outgoing, Tally
 
-_MOST_ASKS = 16
+_MAX_ASKS = 16
 
 
 class Link:
@@ -76,7 +76,7 @@ class Link:
         """Name the packets that are missing."""
         missing = [MISSING.pack(each.sender, each.part) for each in sorted(self._awaited[stage])]
         size = values_a_packet(self._brief.packet_bytes, MISSING.size)
-        for start in range(0, len(missing), size)[:_MOST_ASKS]:
+        for start in range(0, len(missing), size)[:_MAX_ASKS]:
             self.signal(ASK + stage, body=b"".join(missing[start : start + size]))
 
     def hear(self, packet: Packet) -> bool:

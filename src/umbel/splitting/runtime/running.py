@@ -16,14 +16,14 @@ from umbel.splitting.results import MoteTraffic, SplitRun
 from umbel.splitting.runtime.briefs import briefs, reassemble
 from umbel.splitting.runtime.mote import Order, Task
 from umbel.splitting.runtime.radio import MemoryRadio, Radio
-from umbel.splitting.runtime.udp import MOST_PROCESSES, UdpRadio
+from umbel.splitting.runtime.udp import MAX_PROCESSES, UdpRadio
 
 
 def open_radio(plan: Plan, examples: Examples, kind: str, loss: float, seed: int) -> Radio:
     """Switch on the motes."""
-    if kind == "udp" and len(plan.nodes) > MOST_PROCESSES:
+    if kind == "udp" and len(plan.nodes) > MAX_PROCESSES:
         raise InputError(
-            f"the plan has {len(plan.nodes)} nodes, and --radio udp starts up to {MOST_PROCESSES} "
+            f"the plan has {len(plan.nodes)} nodes, and --radio udp starts up to {MAX_PROCESSES} "
             "processes; use --radio memory"
         )
     names = [node.name for node in plan.nodes]

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import IO
 
-from umbel.splitting.packets import MOST_PACKET_BYTES, Packet
+from umbel.splitting.packets import MAX_PACKET_BYTES, Packet
 from umbel.splitting.runtime.mote import Mote
 from umbel.splitting.runtime.parts import Outgoing
 
@@ -70,7 +70,7 @@ class Station:
         self._shared.close()
 
     def _receive(self, source: socket.socket) -> None:
-        data, address = source.recvfrom(MOST_PACKET_BYTES)
+        data, address = source.recvfrom(MAX_PACKET_BYTES)
         packet = Packet.decode(data)
         if packet and packet.tag == self._mote.brief.tag and self._random.random() >= self._loss:
             self._peers[packet.sender] = address

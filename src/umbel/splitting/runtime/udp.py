@@ -12,7 +12,7 @@ from umbel.splitting.runtime import station
 from umbel.splitting.runtime.parts import Brief, Outgoing, Report
 from umbel.splitting.runtime.radio import Radio
 
-MOST_PROCESSES = 64
+MAX_PROCESSES = 64
 
 
 class UdpRadio(Radio):

@@ -20,42 +20,42 @@ from umbel.splitting.search.problem import Problem
 
 def lower_bound(problem: Problem) -> float:
     """The worst node pays at least the mean, and at least what the fullest does."""
-    most_held = int(min(problem.most_held, problem.room.max()))
-    if not (problem.weights and most_held):
+    max_held = int(min(problem.max_held, problem.room.max()))
+    if not (problem.weights and max_held):
         return 0.0
-    communication = _total_communication(problem, most_held)
-    memory = problem.weights + _in_full_loads(problem.weights, most_held, math.inf, math.inf, 1)
+    communication = _total_communication(problem, max_held)
+    memory = problem.weights + _in_full_loads(problem.weights, max_held, math.inf, math.inf, 1)
     fullest = math.ceil(problem.weights / problem.nodes)
     bound = max(
         (communication + problem.memory_weight * memory) / problem.nodes,
-        _shared_neurons(problem, fullest, most_held)
+        _shared_neurons(problem, fullest, max_held)
         + problem.memory_weight * (fullest + math.ceil(2 * math.sqrt(fullest))),
     )
     is_whole = float(problem.memory_weight).is_integer()
     return math.ceil(bound - 1e-9) if is_whole else math.floor(bound * 1000) / 1000
 
 
-def _shared_neurons(problem: Problem, least_held: int, most_held: int) -> float:
+def _shared_neurons(problem: Problem, min_held: int, max_held: int) -> float:
     """The fewest that a node with this many weights of an unpruned network must pay for."""
     if not all(mask.all() for mask in problem.masks):
         return 0
     sizes = [problem.masks[0].shape[1], *map(len, problem.masks)]
     # With no neuron to itself: t neurons in layers have at most t^2 / 4 weights between them.
-    options = [2 * math.sqrt(least_held)]
+    options = [2 * math.sqrt(min_held)]
     # With some in each level between these two, it touches all of both. The weights between them
     # that it has no room for must join two shared neurons, and x shared ones in between give at
     # most rim x + x^2 / 4 such pairs.
     for low, high in combinations(range(len(sizes)), 2):
         if high > low + 1:
             rim = sizes[low] + sizes[high]
-            spare = sum(mask.size for mask in problem.masks[low:high]) - most_held
+            spare = sum(mask.size for mask in problem.masks[low:high]) - max_held
             between = 2 * (math.sqrt(rim**2 + max(spare, 0)) - rim) if high > low + 2 else 0
             options.append(rim + between)
     sensed = np.bincount(problem.sensors + 1, minlength=2)[1:].max()
     return max(0, math.ceil(min(options) - 1e-9) - int(sensed))
 
 
-def _total_communication(problem: Problem, most_held: int) -> float:
+def _total_communication(problem: Problem, max_held: int) -> float:
     masks = problem.masks
     made = [np.ones(masks[0].shape[1], bool), *(mask.any(axis=1) for mask in masks)]
     read = [*(mask.any(axis=0) for mask in masks), np.ones(len(masks[-1]), bool)]
@@ -66,30 +66,28 @@ def _total_communication(problem: Problem, most_held: int) -> float:
     total -= problem.has_owners * live[-1].sum()
     for depth, mask in enumerate(masks):
         price = 1 if depth == len(masks) - 1 and not problem.has_owners else 2
-        total += _layer_total(mask[np.ix_(live[depth + 1], live[depth])], most_held, price)
+        total += _layer_total(mask[np.ix_(live[depth + 1], live[depth])], max_held, price)
     return max(float(total), 0.0)
 
 
-def _layer_total(mask: Flags, most_held: int, price: int) -> float:
+def _layer_total(mask: Flags, max_held: int, price: int) -> float:
     """The least sum of a + price x b over the nodes that share a layer."""
     (outputs, inputs), weights = mask.shape, int(mask.sum())
     if not weights:
         return float(inputs + price * outputs)
     reads, makes = np.arange(1, inputs + 1), np.arange(1, outputs + 1)[:, None]
-    cheapest_weight = ((reads + price * makes) / np.minimum(reads * makes, most_held)).min()
+    cheapest_weight = ((reads + price * makes) / np.minimum(reads * makes, max_held)).min()
     return max(
         inputs + price * outputs,
         weights * float(cheapest_weight),
-        _in_full_loads(weights, most_held, inputs, outputs, price),
+        _in_full_loads(weights, max_held, inputs, outputs, price),
     )
 
 
-def _in_full_loads(
-    weights: int, most_held: int, inputs: float, outputs: float, price: int
-) -> float:
+def _in_full_loads(weights: int, max_held: int, inputs: float, outputs: float, price: int) -> float:
     """The perimeter is concave, so its sum is least when all nodes but one are full or empty."""
-    full, rest = divmod(weights, most_held)
-    loads = ((full, most_held), (1, rest))
+    full, rest = divmod(weights, max_held)
+    loads = ((full, max_held), (1, rest))
     return sum(count * _perimeter(held, inputs, outputs, price) for count, held in loads if held)
 
 

@@ -127,7 +127,7 @@ class _Model:
         problem, rx = self.problem, self.rx[node]
         neurons, inner = self.neurons[node], self.inner[node]
         held = sum(holds[node] for holds in self.holds.values())
-        self.model.add_linear_constraint(held, problem.least_held, problem.most_held)
+        self.model.add_linear_constraint(held, problem.min_held, problem.max_held)
         cost = weight.denominator * (rx + self.tx[node]) + weight.numerator * (held + neurons)
         self.model.add(cost <= self.worst)
         if math.isfinite(flash := problem.flash_limits[node]):

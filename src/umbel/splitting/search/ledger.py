@@ -67,8 +67,8 @@ class Rules(NamedTuple):
     """The problem's limits, in a form that compiled code can take."""
 
     memory_weight: float
-    least_held: int
-    most_held: int
+    min_held: int
+    max_held: int
     has_limits: bool
     limits: Floats
     """Flash and RAM, by node."""
@@ -79,8 +79,8 @@ class Rules(NamedTuple):
         """Copy them."""
         return cls(
             float(problem.memory_weight),
-            problem.least_held,
-            problem.most_held,
+            problem.min_held,
+            problem.max_held,
             problem.has_limits,
             np.array([problem.flash_limits, problem.ram_limits], float),
             problem.prices,
@@ -184,7 +184,7 @@ def appraise(totals: Ints, rules: Rules, target: float) -> tuple[float, float, f
         rx, neurons, held = totals[RX, node], totals[NEURONS, node], totals[HELD, node]
         cost = rx + totals[TX, node] + rules.memory_weight * (held + neurons)
         worst, total, above = max(worst, cost), total + cost, above + max(cost - target, 0.0)
-        excess += max(held - rules.most_held, rules.least_held - held, 0)
+        excess += max(held - rules.max_held, rules.min_held - held, 0)
         if rules.has_limits:
             prices, inner, blocks = rules.prices, totals[INNER, node], 0
             for row in range(LAYERS, len(totals), 3):

@@ -9,13 +9,13 @@ from umbel.splitting.routes import Placement
 from umbel.splitting.search.baselines import BASELINES
 from umbel.splitting.search.bound import lower_bound
 from umbel.splitting.search.problem import Budget, Problem
-from umbel.splitting.search.tiling import LEAST_SECONDS, tilings
+from umbel.splitting.search.tiling import MIN_SECONDS, tilings
 
 LAYOUTS = ("best", "tiling", *BASELINES, "swap")
 
 _HEATS = (0.15, 0.6, 0.1, 0.3)
 _FIRST_STEPS_A_WEIGHT = 300
-_MOST_SOLVER_WEIGHTS, _MOST_SOLVER_CHOICES = 100, 400
+_MAX_SOLVER_WEIGHTS, _MAX_SOLVER_CHOICES = 100, 400
 
 
 @dataclass(slots=True)
@@ -64,9 +64,7 @@ def search(
         budget.keep(1 / 3)  # in case that call had to compile
         starts = [swap_search(problem, budget, seed)]
     else:
-        starts = tilings(
-            problem, max(budget.seconds_left / 2, 0 if until_it_fits else LEAST_SECONDS)
-        )
+        starts = tilings(problem, max(budget.seconds_left / 2, 0 if until_it_fits else MIN_SECONDS))
     found = Found(problem, starts[0], bound)
     if start:
         found.offer(start)
@@ -109,7 +107,7 @@ def _improve(found: Found, starts: list[Placement], budget: Budget, seed: int, g
 
 
 def _is_small(problem: Problem) -> bool:
-    return problem.weights <= min(_MOST_SOLVER_WEIGHTS, _MOST_SOLVER_CHOICES / problem.nodes)
+    return problem.weights <= min(_MAX_SOLVER_WEIGHTS, _MAX_SOLVER_CHOICES / problem.nodes)
 
 
 def _prove(found: Found, budget: Budget) -> None:

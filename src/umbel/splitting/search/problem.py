@@ -53,12 +53,12 @@ class Problem:
         return bool(np.isfinite([self.flash_limits, self.ram_limits]).any())
 
     @property
-    def least_held(self) -> int:
+    def min_held(self) -> int:
         """The fewest weights that a node may hold."""
         return 0 if self.imbalance else self.weights // self.nodes
 
     @property
-    def most_held(self) -> int:
+    def max_held(self) -> int:
         """The most weights that a node may hold."""
         even = math.ceil(self.weights / self.nodes)
         return math.floor(min(self.weights, round((1 + self.imbalance) * even, 6)))
@@ -93,7 +93,7 @@ class Problem:
         """Judge a placement."""
         costs = Costs.of(placement)
         held = costs.weights[:-1]
-        excess = np.abs(held - np.clip(held, self.least_held, self.most_held)).sum()
+        excess = np.abs(held - np.clip(held, self.min_held, self.max_held)).sum()
         if self.has_limits:
             excess += np.sum(self.overflow(placement)) / self.prices.value
         return Score(float(excess), round(costs.objective(self.memory_weight), 9))
@@ -147,9 +147,9 @@ class Budget:
         """Put the end off, if less than this share of the time is left."""
         self._began = max(self._began, time.monotonic() - (1 - share) * self.seconds)
 
-    def part(self, share: float, most_steps: float = math.inf) -> Self:
+    def part(self, share: float, max_steps: float = math.inf) -> Self:
         """Set aside a share of what is left."""
-        steps = min(self.steps_left * share, most_steps)
+        steps = min(self.steps_left * share, max_steps)
         if math.isfinite(self.steps):
             self.take(math.ceil(steps))
         return type(self)(self.seconds_left * share, steps)

@@ -12,7 +12,7 @@ from umbel.splitting.search.ledger import Graph, Ledger, Rules, appraise, move, 
 from umbel.splitting.search.problem import Budget, Problem
 
 _KICK_SWAPS = 3
-_MOST_PAIRS = 50_000  # a larger neighbourhood is sampled, or one step would never end
+_MAX_PAIRS = 50_000  # a larger neighbourhood is sampled, or one step would never end
 
 
 def swap_search(problem: Problem, budget: Budget, seed: int) -> Placement:
@@ -34,15 +34,15 @@ def visits(problem: Problem, budget: Budget, seed: int) -> Iterator[tuple[float,
     yield appraise(ledger.totals, rules, 0.0)[1], ledger
     reseed(seed)
     while pairs and budget.spent < 1:
-        yield _step(graph, ledger, rules, pairs > _MOST_PAIRS), ledger
-        budget.take(min(pairs, _MOST_PAIRS))
+        yield _step(graph, ledger, rules, pairs > _MAX_PAIRS), ledger
+        budget.take(min(pairs, _MAX_PAIRS))
 
 
 @compiled
 def _step(graph: Graph, ledger: Ledger, rules: Rules, is_sampled: bool) -> float:
     count = len(ledger.holder)
     least, best = appraise(ledger.totals, rules, 0.0)[1], (0, 0)
-    for pair in range(_MOST_PAIRS if is_sampled else count * count):
+    for pair in range(_MAX_PAIRS if is_sampled else count * count):
         first, second = (below(count), below(count)) if is_sampled else divmod(pair, count)
         if (is_sampled or first < second) and ledger.holder[first] != ledger.holder[second]:
             _swap(graph, ledger, first, second)

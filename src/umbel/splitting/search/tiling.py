@@ -17,7 +17,7 @@ from umbel.splitting.search.problem import Budget, Problem, choose_owners
 
 _KEPT_A_CUT = 3
 _FINALISTS = 6
-LEAST_SECONDS = 1.0
+MIN_SECONDS = 1.0
 """Most tilings end well before, and annealing cannot make up for one that is cut short."""
 
 
@@ -64,7 +64,7 @@ def _shares(problem: Problem, free: int) -> Ints:
     """Deal out the weights that are not pinned: evenly, or else by the size of each node."""
     pinned = np.bincount(problem.pinned[problem.pinned != NOBODY], minlength=problem.nodes)
     sizes = np.ones(problem.nodes)
-    if problem.most_held == problem.weights:
+    if problem.max_held == problem.weights:
         sizes = np.minimum(problem.room, 2 * problem.weights) + 1e-9
     wanted = np.maximum(problem.weights * sizes / sizes.sum() - pinned, 1e-9)
     return _apportion(free, wanted)

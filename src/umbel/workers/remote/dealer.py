@@ -81,10 +81,10 @@ class Dealer(Generic[_Name]):
         job, machine.is_stuck = self._take(machine, number), False
         if cause == "memory":
             least = int(machine.whole.memory_bytes / ABOUT_AS_LARGE) + 1
-            again = replace(job, least_memory_bytes=max(least, job.least_memory_bytes + 1))
+            again = replace(job, min_memory_bytes=max(least, job.min_memory_bytes + 1))
         elif cause == "vram":
             least = int(machine.whole.vram_bytes / ABOUT_AS_LARGE) + 1
-            again = replace(job, least_vram_bytes=max(least, job.least_vram_bytes + 1))
+            again = replace(job, min_vram_bytes=max(least, job.min_vram_bytes + 1))
         else:
             again = None
         if again and self._has_machine_for(again):
@@ -115,8 +115,8 @@ class Dealer(Generic[_Name]):
 
     def _has_machine_for(self, job: Job) -> bool:
         return any(
-            whole.memory_bytes >= job.least_memory_bytes
-            and (not job.least_vram_bytes or whole.vram_bytes >= job.least_vram_bytes)
+            whole.memory_bytes >= job.min_memory_bytes
+            and (not job.min_vram_bytes or whole.vram_bytes >= job.min_vram_bytes)
             for whole in suited(self._scheduler.need(job), self._wholes)
         )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-_LEAST_BYTES = 16_000  # less is sent with each call
+_MIN_BYTES = 16_000  # less is sent with each call
 
 Label = tuple[int, int] | bytes
 """A parcel's number and a place in it, or the bytes themselves."""
@@ -40,7 +40,7 @@ class Depot:
     def deposit(self, blobs: Sequence[bytes]) -> list[Label]:
         """Store a call's arrays, unless they are there. They stay until it is `released`."""
         new = {id(blob): blob for blob in blobs if id(blob) not in self._labels}
-        if sum(map(len, new.values())) >= _LEAST_BYTES:
+        if sum(map(len, new.values())) >= _MIN_BYTES:
             number, content = next(self._numbers), tuple(new.values())
             self._parcels[number] = _Parcel(content, ray.put(content))
             self._labels |= {key: (number, place) for place, key in enumerate(new)}

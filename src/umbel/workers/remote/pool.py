@@ -56,7 +56,7 @@ class RayPool:
         *,
         may_grow: bool,
     ) -> None:
-        self.workers = self.most_workers = 0
+        self.workers = self.peak_workers = 0
         self._replies = replies
         self._spill = replies.new_file()
         self._estimates = estimates
@@ -193,7 +193,7 @@ class RayPool:
             self._listener.noticed(text)
         vacancy, lag = news.vacancy, time.monotonic() - news.at
         self.workers += vacancy.workers - machine.workers
-        self.most_workers, machine.workers = max(self.most_workers, self.workers), vacancy.workers
+        self.peak_workers, machine.workers = max(self.peak_workers, self.workers), vacancy.workers
         self._estimates.group_sizes |= vacancy.group_sizes
         for number in news.returned:
             self._dealer.take_back(machine, number)

@@ -14,7 +14,7 @@ from umbel.errors import InputError, RunError
 from umbel.flower.sources import source_hashes
 from umbel.units import MB, format_bytes
 
-MOST_BYTES = 500 * MB
+MAX_BYTES = 500 * MB
 
 _MARKS_OF_FOREIGN_FOLDERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _LEFT_OUT = {".git", ".hg", "__pycache__", "node_modules", "umbel-runs"}
@@ -74,11 +74,11 @@ class Inventory(NamedTuple):
 
     def pack(self) -> bytes:
         """The files, as an archive."""
-        if (size := sum(stamp.size_bytes for stamp in self.stamps.values())) > MOST_BYTES:
+        if (size := sum(stamp.size_bytes for stamp in self.stamps.values())) > MAX_BYTES:
             largest = max(self.stamps, key=lambda name: self.stamps[name].size_bytes)
             raise InputError(
                 f"{self.directory} holds {format_bytes(size)}, with {largest} the largest, and no "
-                f"more than {format_bytes(MOST_BYTES)} is sent; keep data outside the app's "
+                f"more than {format_bytes(MAX_BYTES)} is sent; keep data outside the app's "
                 "folder, or put the same files at the same path on every machine"
             )
         buffer = io.BytesIO()

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 PIXELS, CLASSES = 64, 10
 TEST_EXAMPLES = 360
-LEAST_EXAMPLES = 8
+MIN_EXAMPLES = 8
 
 
 class Examples(NamedTuple):
@@ -42,6 +42,6 @@ def partition(client: int, clients: int, alpha: float) -> Examples:
     images, labels = images[TEST_EXAMPLES:], labels[TEST_EXAMPLES:]
     rng = np.random.default_rng(client)
     odds = rng.dirichlet(np.full(CLASSES, alpha))[labels] + 1e-9
-    size = max(LEAST_EXAMPLES, len(labels) // clients)
+    size = max(MIN_EXAMPLES, len(labels) // clients)
     rows = rng.choice(len(labels), size, replace=False, p=odds / odds.sum())
     return Examples(images[rows], labels[rows])
