@@ -17,9 +17,9 @@ from typing import cast
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.flower.identity import act_as, client_context, client_of, node_of, server_context
-from umbel.flower.loading import load_client_app, load_server_app
-from umbel.flower.project import Project, read_project
+from umbel.flower.app.identity import act_as, client_context, client_of, node_of, server_context
+from umbel.flower.app.loading import load_client_app, load_server_app
+from umbel.flower.app.project import Project, read_project
 
 
 class DirectGrid:

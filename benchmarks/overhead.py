@@ -16,13 +16,13 @@ from pathlib import Path
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from umbel.flower.identity import act_as, client_context, node_of
-from umbel.flower.loading import load_client_app
-from umbel.flower.project import read_project
-from umbel.profiling.census import Census
+from umbel.flower.app.identity import act_as, client_context, node_of
+from umbel.flower.app.loading import load_client_app
+from umbel.flower.app.project import read_project
 from umbel.profiling.machine import usable_memory_bytes
 from umbel.profiling.monitor import Monitor
-from umbel.workers.watchdog import LOOK_SECONDS
+from umbel.profiling.process_tree import ProcessTree
+from umbel.simulation.pool.watchdog import LOOK_SECONDS
 
 _PAIRS = 40
 
@@ -37,7 +37,7 @@ def main(app: str, run_config: str) -> None:
     arrays = ArrayRecord(initial_weights(str(project.run_config["workload"])))
     message = Message(RecordDict({"arrays": arrays}), node_of(0), "train")
     client_app(message, context)
-    monitor, census = Monitor(), Census(usable_memory_bytes())
+    monitor, census = Monitor(), ProcessTree(usable_memory_bytes())
     census.enrol(os.getpid())
 
     def timed(*, profiled: bool) -> float:

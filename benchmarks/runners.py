@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 from benchmarks.isolation import loopback_only, quiet_environment
 from umbel.profiling.cards import Card
 from umbel.profiling.machine import usable_cores
-from umbel.workers.environment import app_environment
+from umbel.runtime.environment import app_environment
 
 ROOT = Path(__file__).parents[1]
 APP = ROOT / "benchmarks" / "app"

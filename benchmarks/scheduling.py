@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
+from umbel.simulation.pool.capacity import Capacity
+from umbel.simulation.pool.ray.cluster_scheduler import ClusterScheduler
+from umbel.simulation.pool.scheduler import CallBatch, QueuedCall, ResourceOffer, Scheduler
 from umbel.units import MB, format_seconds
-from umbel.workers.capacity import Capacity
-from umbel.workers.remote.dealer import Dealer
-from umbel.workers.scheduler import Batch, Job, Offer, Scheduler
 
 CORES = [16] * 10 + [32] * 13 + [40] + [64] * 6
 """1,000 workers."""
@@ -40,8 +40,8 @@ class Outcome:
 
 
 class _News(NamedTuple):
-    results: list[Job]
-    returned: list[Job]
+    results: list[QueuedCall]
+    returned: list[QueuedCall]
     free: Capacity
 
 
@@ -54,11 +54,11 @@ class _Machine:
         self.estimates = Estimates()
         self.scheduler = Scheduler(self.estimates, cores)
         self.open = self.starts = 0
-        self.returned: list[Job] = []
-        self.results: list[Job] = []
+        self.returned: list[QueuedCall] = []
+        self.results: list[QueuedCall] = []
         self.is_asked = False
 
-    def exchange(self, jobs: list[Job]) -> None:
+    def exchange(self, jobs: list[QueuedCall]) -> None:
         for job in jobs:
             if history := self.world.estimates.history(job.client, "train"):
                 self.estimates.adopt(job.client, "train", history)
@@ -88,12 +88,14 @@ class _Machine:
             self.world.after(_LINGER_SECONDS * (self.open >= self.whole.cores), self.report)
 
     def _start(self) -> None:
-        while batch := self.scheduler.admit(Offer(self.free, self.whole, self.free == self.whole)):
+        while batch := self.scheduler.admit(
+            ResourceOffer(self.free, self.whole, self.free == self.whole)
+        ):
             self.starts += 1
             self.free = self.free.without(batch.need, None, 0)
             self.world.after(self.world.begin(batch.jobs), partial(self._end, batch))
 
-    def _end(self, batch: Batch) -> None:
+    def _end(self, batch: CallBatch) -> None:
         cores, memory_bytes = self.free.cores, self.free.memory_bytes
         self.free = Capacity(cores + batch.need.cores, memory_bytes + batch.need.memory_bytes)
         for job in batch.jobs:
@@ -113,7 +115,7 @@ class World:
         times = [median_seconds * source.lognormvariate(0, 0.5) for _ in range(clients)]
         self.profiles = [Profile(s, s, 1.0, source.randint(100, 1500) * MB) for s in times]
         self.estimates = Estimates()
-        self._dealer = Dealer[_Machine](self.estimates)
+        self._dealer = ClusterScheduler[_Machine](self.estimates)
         self._reply_seconds = reply_seconds
         self._machines = [_Machine(self, cores) for cores in CORES]
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -129,7 +131,7 @@ class World:
         began, self._spans, self._deciding = self._now, [], -time.process_time()
         wave = next(self._numbers)
         for client in range(len(self.profiles)):
-            self._dealer.add(Job(next(self._numbers), client, "train", wave))
+            self._dealer.add(QueuedCall(next(self._numbers), client, "train", wave))
         self._deal()
         self._deciding += time.process_time()
         while self._events:
@@ -149,7 +151,7 @@ class World:
         """Put an action on the calendar."""
         heapq.heappush(self._events, (self._now + seconds, next(self._numbers), action))
 
-    def begin(self, jobs: list[Job]) -> float:
+    def begin(self, jobs: list[QueuedCall]) -> float:
         """A worker starts on some jobs. Returns how long they take."""
         seconds = sum(self.profiles[job.client].wall_seconds for job in jobs)
         self._spans.append((self._now, self._now + seconds))

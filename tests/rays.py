@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.isolation import loopback_only, quiet_environment
 from tests.apps import command, heed_signals, wait_until
-from umbel.workers.processes import kill_each
+from umbel.runtime.processes import kill_each
 
 # As `ray.cluster_utils` starts a node. `ray start` joins no head while Ray is kept to loopback.
 _NODE = """

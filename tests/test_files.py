@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 import umbel
 from tests.splitting.cases import STORED
 from umbel import InputError, files
-from umbel.flower.project import read_config
+from umbel.flower.app.project import read_config
 from umbel.runs.folder import RunFolder
 from umbel.splitting.models.loading import load_network
 from umbel.units import format_bytes

@@ -24,7 +24,7 @@ from umbel.cluster.membership.folder import NodeFolder, read_endpoints
 from umbel.datasets.reader import read_dataset
 from umbel.fleet.matrix import read_matrix
 from umbel.fleet.ping import read_pings
-from umbel.flower.project import read_config, read_project
+from umbel.flower.app.project import read_config, read_project
 from umbel.planning.scenario import KEYS
 from umbel.planning.target import read_target
 from umbel.profiling.records import read_profiles

@@ -44,7 +44,7 @@ from umbel.runs.observer import Observer
 from umbel.scaffold.writer import new
 from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
-from umbel.simulation.planning import plan_app
+from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
 from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
 from umbel.splitting.firmware.api import export_split

@@ -8,7 +8,7 @@ from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.home import Home
 from umbel.cluster.transport.protocol import Order
 from umbel.errors import RunError
-from umbel.flower.project import read_project
+from umbel.flower.app.project import read_project
 from umbel.runs.blobs import Document
 
 ONE, TWO, STATE = "1" * 64, "2" * 64, "5" * 64

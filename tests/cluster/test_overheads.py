@@ -4,7 +4,7 @@ import pytest
 
 from umbel.cluster import profiles
 from umbel.cluster.app import stopwatch
-from umbel.cluster.app.notes import Timed, TimedCall
+from umbel.cluster.app.ipc import RoundTiming, TimedCall
 from umbel.cluster.overheads import OverheadGauge
 from umbel.cluster.records import CUT, Link, Profile, Table
 from umbel.profiling.profile import Profile as Call
@@ -21,12 +21,12 @@ def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
     for moment, is_waiting in ((101, True), (103, True), (105, False), (107, True), (108, False)):
         at(moment).set_waiting(is_waiting)
     watch.add(call)
-    assert at(120).lap(12) == Timed(server_seconds=7, commit_seconds=8, calls=[call])
+    assert at(120).lap(12) == RoundTiming(server_seconds=7, commit_seconds=8, calls=[call])
     at(121).add_commit(3)
-    assert at(130).lap(9) == Timed(server_seconds=6, commit_seconds=4, calls=[])
+    assert at(130).lap(9) == RoundTiming(server_seconds=6, commit_seconds=4, calls=[])
     watch.spoil()
     assert at(500).lap(370) is None
-    assert at(503).lap(2) == Timed(2, 1, [])
+    assert at(503).lap(2) == RoundTiming(2, 1, [])
 
 
 def test_overhead_leaves_out_what_a_simulation_charges_for_the_link():
@@ -36,14 +36,14 @@ def test_overhead_leaves_out_what_a_simulation_charges_for_the_link():
         profiles={"timed": Profile(downlink_bps=800, uplink_bps=400)},
     )
     calls = [TimedCall(n, 0.5 if n == 4 else 10, 100, 200, 5) for n in range(5)]
-    (gauge := OverheadGauge("hub")).add(Timed(0, 0, calls), names, table)
+    (gauge := OverheadGauge("hub")).add(RoundTiming(0, 0, calls), names, table)
     assert gauge.figures.call_seconds == {"hub": 10, "timed": 4, "untimed": 9, "overrated": 0}
 
 
 def test_one_stall_does_not_move_the_figures():
     gauge = OverheadGauge("hub")
     for commit_seconds in [2] * 5 + [600] + [2] * 5:
-        gauge.add(Timed(1, commit_seconds, []), ["hub"], Table())
+        gauge.add(RoundTiming(1, commit_seconds, []), ["hub"], Table())
     assert (gauge.figures.server_seconds, gauge.figures.commit_seconds) == (1, 2)
 
 

@@ -149,7 +149,7 @@ def test_bad_requests_are_refused_and_harm_nothing(make_app, make_lab, tmp_path)
 
 
 def test_reply_that_is_malformed_or_too_large_costs_only_its_sender(make_app, make_lab):
-    top = "from umbel.flower import wire; encode = wire.encode"
+    top = "from umbel.flower.codec import wire; encode = wire.encode"
     train = """
         wire.encode = encode
         if (client, round) == (1, 1):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from umbel.flower.arrays import from_numpy, to_numpy
+from umbel.flower.patches.arrays import from_numpy, to_numpy
 
 arrays = npst.arrays(
     npst.scalar_dtypes() | npst.byte_string_dtypes(),

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from umbel.flower.codec import pack, unpack
+from umbel.flower.codec.packing import pack, unpack
 
 
 def records():

@@ -2,7 +2,7 @@ import pytest
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from flwr.app.message.typeddict import TypedDict
 
-from umbel.flower.dicts import FAST_METHODS
+from umbel.flower.patches.records import FAST_METHODS
 
 
 def behaviour():

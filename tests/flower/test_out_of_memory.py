@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from umbel.flower.out_of_memory import out_of_memory
+from umbel.flower.app.out_of_memory import out_of_memory
 
 HERE = Path(__file__).parent
 TOO_MUCH = 1 << 60

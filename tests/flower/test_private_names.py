@@ -14,11 +14,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 import umbel
-from umbel.flower.aggregation.install import guarded_names
-from umbel.flower.client import set_message_id
-from umbel.flower.grid import UmbelGrid
-from umbel.flower.identity import act_as
+from umbel.flower.app.identity import act_as
+from umbel.flower.calls import set_message_id
+from umbel.flower.patches.aggregation.install import guarded_names
 from umbel.rounds.loop import RoundLoop
+from umbel.runtime.grid import UmbelGrid
 
 SOURCE = Path(umbel.__file__).parent
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.apps import PYPROJECT
 from umbel import InputError
-from umbel.flower.project import read_project
+from umbel.flower.app.project import read_project
 
 TEXT = PYPROJECT + 'name = "é"\nfast = false\nmodel.depth = 2\n'
 

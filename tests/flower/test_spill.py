@@ -8,7 +8,7 @@ import psutil
 import pytest
 from flwr.app import Array
 
-from umbel.flower.spill import (
+from umbel.flower.codec.spill import (
     SpillFile,
     append,
     array_of,

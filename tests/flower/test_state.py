@@ -17,9 +17,9 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
-from umbel.flower.identity import act_as
-from umbel.flower.seeding import reseed_from_system
-from umbel.flower.state import RestoreError, State
+from umbel.flower.app.identity import act_as
+from umbel.flower.app.seeding import reseed_from_system
+from umbel.flower.codec.state import RestoreError, StateCodec
 from umbel.runs.blobs import Document
 
 
@@ -40,11 +40,11 @@ class Mood(enum.Enum):
 def carried_over(make, change):
     """Change one strategy, save it, and restore that into another that is made the same way."""
     old, new = make(), make()
-    saving = State({"strategy": old})
+    saving = StateCodec({"strategy": old})
     change(old)
     tree, parts = saving.save({"strategy": old})
     document = Document(json.loads(json.dumps(tree, allow_nan=False)), parts)
-    assert State({"strategy": new}).restore(document)["strategy"] is new
+    assert StateCodec({"strategy": new}).restore(document)["strategy"] is new
     return old, new, saving.unsaved
 
 
@@ -174,7 +174,7 @@ def test_what_cannot_be_saved_is_named_by_its_path_and_the_rest_is_kept():
 
 def test_checkpoint_imports_no_library():
     with pytest.raises(RestoreError, match="wave:open cannot be found"):
-        State().restore(Document({"value": {"code": "wave:open"}}))
+        StateCodec().restore(Document({"value": {"code": "wave:open"}}))
 
 
 def test_set_iterates_as_its_copy_does_whatever_it_has_held():
@@ -222,7 +222,7 @@ def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone(
             best = max(best, score)
             return history, best, settings["value"], test_set.size, loader.locked()
 
-        return evaluate, State(nearby={"evaluate_fn": evaluate})
+        return evaluate, StateCodec(nearby={"evaluate_fn": evaluate})
 
     evaluate, state = make("first")
     evaluate(5)
@@ -248,7 +248,7 @@ def test_generators_that_are_restored_can_be_made_to_forget_their_seed():
         *others, last = generators
         return [generator.random() for generator in others] + [torch.rand(1, generator=last).item()]
 
-    saved = State().save({"generators": make()})
-    assert draws(State().restore(saved)["generators"]) == draws(make())
-    fresh = draws(State().restore(saved, reseed_from_system)["generators"])
+    saved = StateCodec().save({"generators": make()})
+    assert draws(StateCodec().restore(saved)["generators"]) == draws(make())
+    fresh = draws(StateCodec().restore(saved, reseed_from_system)["generators"])
     assert not set(fresh) & set(draws(make()))

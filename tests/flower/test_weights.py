@@ -2,7 +2,7 @@ import numpy as np
 import safetensors.numpy
 from flwr.app import Array, ArrayRecord
 
-from umbel.flower.weights import to_safetensors
+from umbel.flower.codec.weights import to_safetensors
 
 
 def stored(array):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, RecordDict
 
-from umbel.flower import wire
-from umbel.flower.codec import pack
+from umbel.flower.codec import wire
+from umbel.flower.codec.packing import pack
 from umbel.runs.blobs import Document
 
 

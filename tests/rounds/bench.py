@@ -9,17 +9,17 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.supercore.run import Run
 
-from umbel.flower.grid import PendingReply, UmbelGrid
-from umbel.flower.identity import act_as, client_of, node_of
+from umbel.flower.app.identity import act_as, client_of, node_of
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
+from umbel.rounds.options import Rules
 from umbel.rounds.ruin import ModelWatch
-from umbel.rounds.rules import Rules
 from umbel.rounds.screening.screen import Screen
-from umbel.rounds.tally import sendings_of
+from umbel.rounds.statistics import sendings_of
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import Failure, Notice
-from umbel.workers.states import NodeStates
+from umbel.runtime.grid import PendingReply, UmbelGrid
 
 MODEL = {"w": np.zeros((2, 3)), "steps": np.array(0)}
 OK = Status(Code.OK, "")
@@ -87,7 +87,7 @@ class Bench:
         """Train a round for each list of replies, and return Flower's `Result`."""
         for layer in (strategy, getattr(strategy, "strategy", strategy)):
             layer.fraction_evaluate, layer.min_train_nodes, layer.min_available_nodes = 0, 1, 1
-        parts = Network(len(rounds[0])), self.tracker, None, NodeStates(), RecordDict()
+        parts = Network(len(rounds[0])), self.tracker, None, ClientStates(), RecordDict()
         loop = RoundLoop(Rules(), 0, *parts, self.screen, self.watch)
         return loop.start(strategy, self.grid(*rounds), record(model), len(rounds))
 

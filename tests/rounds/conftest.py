@@ -4,8 +4,8 @@ import pytest
 from flwr.supercore import differential_privacy
 
 from tests.rounds.bench import Bench
-from umbel.flower.aggregation.install import guard_aggregation, guarded_names
-from umbel.flower.clipping import allow_zero_updates
+from umbel.flower.patches.aggregation.install import guard_aggregation, guarded_names
+from umbel.flower.patches.clipping import allow_zero_updates
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from flwr.common import parameters_to_ndarrays
 from flwr.server import strategy as strategies
 
 from tests.rounds.bench import evaluate_result, fit_result
-from umbel.flower.aggregation.intake import NothingToAverageError
+from umbel.flower.patches.aggregation.intake import NothingToAverageError
 
 averages = import_module("flwr.server.strategy.aggregate")
 

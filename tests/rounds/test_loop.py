@@ -8,12 +8,12 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as strategies
 
-from umbel.flower.identity import act_as
+from umbel.flower.app.identity import act_as
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
-from umbel.rounds.rules import Rules
+from umbel.rounds.options import Rules
 from umbel.rounds.tracker import RoundTracker
-from umbel.workers.states import NodeStates
 
 STRATEGIES = {
     **dict.fromkeys(["FedAvg", "FedAdam", "FedYogi", "FedMedian", "FedProx", "Krum"], ()),
@@ -62,7 +62,7 @@ def outcome(start):
 def test_loop_sends_and_returns_what_flowers_does(name):
     make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
     tracker = RoundTracker(lambda _: None)
-    loop = RoundLoop(Rules(), 0, Network(8), tracker, None, NodeStates(), RecordDict())
+    loop = RoundLoop(Rules(), 0, Network(8), tracker, None, ClientStates(), RecordDict())
     ours = outcome(partial(loop.start, make()))
     assert ours == outcome(make().start)
     assert len(ours[0]) == 2 * (6 + 8)

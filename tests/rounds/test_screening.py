@@ -10,7 +10,7 @@ from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, QFedAvg, strategy_utils
 
 from tests.rounds.bench import MODEL, content, filled
-from umbel.flower.strategies import central_privacy
+from umbel.flower.app.strategies import central_privacy
 
 ServerClipping = strategies.DifferentialPrivacyServerSideFixedClipping
 ClientClipping = strategies.DifferentialPrivacyClientSideFixedClipping

@@ -1,6 +1,6 @@
 import numpy as np
 
-from umbel.rounds.tally import Sending
+from umbel.rounds.statistics import Sending
 from umbel.rounds.tracker import RoundTracker
 
 

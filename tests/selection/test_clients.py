@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from umbel.rounds.rules import POLICIES
+from umbel.rounds.options import POLICIES
 from umbel.selection.clients import PATIENCE_CYCLES, Ballot, choose_clients
 from umbel.selection.history import History, Outcome
 

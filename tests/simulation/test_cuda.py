@@ -170,8 +170,8 @@ def test_drivers_reserve_is_not_taken_for_what_others_hold(make_app, install):
 
 # Real PyTorch, on a machine that has a GPU's device file or none.
 TORCH_SETTINGS = """
-import umbel.flower.determinism
-umbel.flower.determinism.GPU_DEVICE_FILES[:] = [NOTES / "gpu"]
+import umbel.flower.app.determinism
+umbel.flower.app.determinism.GPU_DEVICE_FILES[:] = [NOTES / "gpu"]
 import torch
 
 def settings():

@@ -269,7 +269,7 @@ def test_run_below_uv_run_keeps_the_environment_that_it_has(cluster, tmp_path):
 def test_shared_arrays_go_to_each_machine_once(cluster):
     script = f"""
 import ray
-from umbel.workers.remote.parcels import Depot, Shelf
+from umbel.simulation.pool.ray.broadcast import Depot, Shelf
 
 ray.init("{cluster.address}")
 depot, shelf, held, model = Depot(), Shelf(), set(), bytes(10**6)

@@ -8,8 +8,8 @@ from typing import Any
 from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, RosterChange, Weights
 from umbel.errors import InputError
 from umbel.files import File, user_path
-from umbel.flower.project import Overrides, read_config, read_project
-from umbel.rounds.rules import read_rules
+from umbel.flower.app.project import Overrides, read_config, read_project
+from umbel.rounds.options import read_rules
 from umbel.runs.events import Notice
 from umbel.runs.observer import Observer
 from umbel.units import parse_seconds, whole_number

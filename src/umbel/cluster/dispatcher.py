@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
-from umbel.cluster.app.notes import Dispatch, Replied
+from umbel.cluster.app.ipc import Dispatch, ReplyReceived
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
@@ -21,7 +21,7 @@ class Dispatcher:
     """Holds each client's open call until it is answered, however often the client reconnects."""
 
     def __init__(self, outlook: Outlook, prober: Prober, epoch: int) -> None:
-        self.on_reply: Callable[[Replied], None] = lambda replied: None
+        self.on_reply: Callable[[ReplyReceived], None] = lambda replied: None
         self.disk_error: DiskError | None = None
         self._outlook = outlook
         self._prober = prober
@@ -120,7 +120,7 @@ class Dispatcher:
             and call.order.id == outcome.id
         ):
             del self._calls[client.partition]
-        self.on_reply(Replied(client.partition, outcome, path))
+        self.on_reply(ReplyReceived(client.partition, outcome, path))
         return Receipt(seconds=received.seconds)
 
     def require_open(self, client: Member, outcome: Outcome) -> None:

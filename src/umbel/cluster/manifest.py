@@ -8,9 +8,9 @@ from typing import Self
 
 from umbel.cluster.record import Record
 from umbel.cluster.settings import Settings
-from umbel.flower.project import Project
-from umbel.flower.sources import source_hashes
-from umbel.rounds.rules import Rules
+from umbel.flower.app.project import Project
+from umbel.flower.app.sources import source_hashes
+from umbel.rounds.options import Rules
 from umbel.units import format_some
 
 FORMAT_VERSION = 1

@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack, contextmanager
 
 import psutil
 
-from umbel.cluster.app.notes import Setup
-from umbel.cluster.app.processes import Host
+from umbel.cluster.app.ipc import AppSetup
+from umbel.cluster.app.processes import AppLauncher
 from umbel.cluster.ledger.etcd import EtcdLedger
 from umbel.cluster.ledger.member import require_free
 from umbel.cluster.ledger.opening import open_ledger
@@ -94,8 +94,11 @@ class _Node:
         ledger, member = open_ledger(folder) if outlook.me.is_voter else (None, None)
         if ledger:
             stack.push_async_callback(ledger.close)
-        setup = Setup(outlook.settings, outlook.home, outlook.me.partition)
-        host, engine = Host(setup, outlook.manifest.sources, is_voter=outlook.me.is_voter), None
+        setup = AppSetup(outlook.settings, outlook.home, outlook.me.partition)
+        host, engine = (
+            AppLauncher(setup, outlook.manifest.sources, is_voter=outlook.me.is_voter),
+            None,
+        )
         stack.callback(host.close)
         if not outlook.view.ending:
             self._trainer = Trainer(outlook, prober, host, await host.spawn("worker"))

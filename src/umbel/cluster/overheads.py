@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 
-from umbel.cluster.app.notes import Timed, TimedCall
+from umbel.cluster.app.ipc import RoundTiming, TimedCall
 from umbel.cluster.records import Link, Overheads, Profile, Table
 
 _WINDOW = 50
@@ -22,7 +22,7 @@ class OverheadGauge:
         self._commit: deque[float] = deque(maxlen=_WINDOW)
         self._calls: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
 
-    def add(self, timed: Timed, names: Sequence[str], table: Table) -> None:
+    def add(self, timed: RoundTiming, names: Sequence[str], table: Table) -> None:
         """Take in a round."""
         self._server.append(timed.server_seconds)
         self._commit.append(timed.commit_seconds)

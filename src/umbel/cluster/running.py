@@ -12,7 +12,7 @@ from umbel.cluster.settings import Settings
 from umbel.cluster.tasks import run_to_end
 from umbel.errors import InputError, RunError
 from umbel.runs.observer import Observer
-from umbel.workers.processes import raise_descriptor_limit
+from umbel.runtime.processes import raise_descriptor_limit
 
 
 def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer) -> Weights:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from umbel.flower.project import Project, RunConfig
-from umbel.rounds.rules import Rules
+from umbel.flower.app.project import Project, RunConfig
+from umbel.rounds.options import Rules
 
 PREDICTABLE_NOISE = (
     "with --seed, any noise that the app adds by itself can be predicted and subtracted, and so "

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from umbel.cluster.app.notes import Scene, Timed
+from umbel.cluster.app.ipc import ClusterSnapshot, RoundTiming
 from umbel.cluster.book import Claim
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.latency import Trend, means_of
@@ -57,7 +57,7 @@ class Survey:
             overheads=self._overheads.figures,
         )
 
-    def take_times(self, timed: Timed) -> None:
+    def take_times(self, timed: RoundTiming) -> None:
         """Take in where a round's time went."""
         self._overheads.add(timed, self._outlook.roster.names, self.table())
 
@@ -90,14 +90,14 @@ class Survey:
             ready -= {n for n in ready - {me} if table.links.get(n, {}).get(me, CUT).loss == 1}
         return [m.name for m in self._outlook.roster.members if m.name in expected - ready]
 
-    def scene(self, table: Table) -> Scene:
+    def scene(self, table: Table) -> ClusterSnapshot:
         """What the policies are given."""
         roster, me = self._outlook.roster, self._outlook.me
         if (now := time.monotonic()) - self._looked_at >= _LOOK_SECONDS / 2:
             self._looked_at = now
             self._trend.add(now, means_of(table.links, [member.name for member in roster.members]))
         names, profiles = roster.names, table.profiles
-        return Scene(
+        return ClusterSnapshot(
             names=names,
             members=frozenset(member.partition for member in roster.members),
             online=frozenset(map(names.index, table.online)),

@@ -8,8 +8,17 @@ from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
-from umbel.cluster.app.notes import Begin, Dispatch, Finished, GoOn, Move, Timed, Unfit, Waiting
-from umbel.cluster.app.processes import Child, DiedError
+from umbel.cluster.app.ipc import (
+    Ack,
+    AppFinished,
+    Dispatch,
+    HostFailure,
+    RoundTiming,
+    TermStart,
+    TransferLeadership,
+    Waiting,
+)
+from umbel.cluster.app.processes import AppProcess, ProcessDiedError
 from umbel.cluster.book import Book, Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.ledger.base import UnavailableError
@@ -46,7 +55,7 @@ class Tenure:
         book: Book,
         replicas: Replicas,
         claim: Claim,
-        engine: Child,
+        engine: AppProcess,
         steward: Steward | None,
     ) -> None:
         self._outlook = outlook
@@ -117,14 +126,16 @@ class Tenure:
         grace_seconds = _GRACE_LEASES * outlook.roster.lease_seconds
         scene = self._survey.scene(self._survey.table())
         is_retry = is_changed or bool(page.ending)
-        self._engine.send(Begin(self._claim.term.epoch, checkpoint, scene, grace_seconds, is_retry))
+        self._engine.send(
+            TermStart(self._claim.term.epoch, checkpoint, scene, grace_seconds, is_retry)
+        )
         self._has_begun = True
         outlook.log("begin", {"epoch": self._claim.term.epoch, "round": checkpoint.round + 1})
         try:
             is_full = outlook.changes.until(lambda: self.dispatcher.disk_error)
             if full := await race(self._heed_engine(), is_full):
                 raise full
-        except (DiedError, DiskError) as error:
+        except (ProcessDiedError, DiskError) as error:
             await self._crashed(str(error))
         except RunError as error:
             await self._end(error=str(error), is_final=True)
@@ -156,13 +167,13 @@ class Tenure:
                 self.dispatcher.dispatch(note)
             case Checkpoint():
                 await self._commit(note)
-                self._engine.send(GoOn())
-            case Move():
+                self._engine.send(Ack())
+            case TransferLeadership():
                 await self._offer(note)
-                self._engine.send(GoOn())
-            case Unfit():
+                self._engine.send(Ack())
+            case HostFailure():
                 await self._crashed(note.text)
-            case Finished():
+            case AppFinished():
                 await self._finish(note)
             case UmbelError():
                 await self._end(
@@ -170,12 +181,12 @@ class Tenure:
                 )
             case _:
                 self._take_in(note)
-        return not isinstance(note, Unfit | Finished | UmbelError)
+        return not isinstance(note, HostFailure | AppFinished | UmbelError)
 
     def _take_in(self, note: object) -> None:
         outlook = self._outlook
         match note:
-            case Timed():
+            case RoundTiming():
                 self._survey.take_times(note)
             case Waiting():
                 self.waiting = note.text
@@ -220,7 +231,7 @@ class Tenure:
         self._replicas.settle(commit)
         self._outlook.hear_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
 
-    async def _offer(self, move: Move) -> None:
+    async def _offer(self, move: TransferLeadership) -> None:
         roster = self._outlook.roster
         if successor := roster.named(roster.names[move.node]):
             self.waiting = f"for {successor.name} to fetch the last round, and to take the role"
@@ -240,7 +251,7 @@ class Tenure:
             return False
         return True
 
-    async def _finish(self, finished: Finished) -> None:
+    async def _finish(self, finished: AppFinished) -> None:
         error = finished.failure and _abridged(finished.failure)
         if not (weights := finished.weights):
             await self._end(error=error, is_final=True)

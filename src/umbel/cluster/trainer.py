@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import cast
 
 from umbel.cluster import profiles
-from umbel.cluster.app.notes import Work, Worked
-from umbel.cluster.app.processes import Child, DiedError, Host
+from umbel.cluster.app.ipc import CallDone, RunCall
+from umbel.cluster.app.processes import AppLauncher, AppProcess, ProcessDiedError
 from umbel.cluster.dispatcher import too_large
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
@@ -37,7 +37,9 @@ _EXIT_SECONDS = 10.0
 class Trainer:
     """A call goes on while the connection is down. Only a later call breaks it off."""
 
-    def __init__(self, outlook: Outlook, prober: Prober, host: Host, worker: Child) -> None:
+    def __init__(
+        self, outlook: Outlook, prober: Prober, host: AppLauncher, worker: AppProcess
+    ) -> None:
         self._outlook = outlook
         self._prober = prober
         self._host = host
@@ -62,7 +64,7 @@ class Trainer:
         """End the worker, if need be after its exit handlers."""
         if politely:
             self._worker.send(None)
-            with suppress(DiedError, TimeoutError):
+            with suppress(ProcessDiedError, TimeoutError):
                 await asyncio.wait_for(self._worker.receive(), _EXIT_SECONDS)
         await self._worker.kill()
 
@@ -100,7 +102,7 @@ class Trainer:
         if not (job.cancelled() or self._broken.done()) and (error := job.exception()):
             self._broken.set_exception(error)
 
-    async def _receive(self, order: Order, download: Download[Order]) -> Work | Trouble:
+    async def _receive(self, order: Order, download: Download[Order]) -> RunCall | Trouble:
         outlook, size_bytes = self._outlook, order.size_bytes
         outlook.took_part(order.epoch)
         if size_bytes > (limit := outlook.folder.settings.message_limit_bytes):
@@ -113,9 +115,9 @@ class Trainer:
             outlook.profile = profiles.after_transfer(
                 outlook.profile, "downlink_bps", size_bytes, received.seconds
             )
-        return Work(order, path, outlook.home.new_spool_file())
+        return RunCall(order, path, outlook.home.new_spool_file())
 
-    async def _do(self, peer: Peer, order: Order, work: Work | Trouble) -> None:
+    async def _do(self, peer: Peer, order: Order, work: RunCall | Trouble) -> None:
         if isinstance(work, Trouble):
             await self._reply(peer, Outcome(epoch=order.epoch, id=order.id, trouble=work), None)
             return
@@ -126,14 +128,14 @@ class Trainer:
                 trouble = Trouble(
                     cause="crashed", reason=f"client {self._outlook.me.partition}: {error}"[:1000]
                 )
-                worked = Worked(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))
+                worked = CallDone(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))
             self._record(order, worked)
             await self._reply(peer, worked.outcome, None if worked.outcome.trouble else work.reply)
         finally:
             work.content.unlink(missing_ok=True)
             work.reply.unlink(missing_ok=True)
 
-    async def _compute(self, work: Work) -> Worked:
+    async def _compute(self, work: RunCall) -> CallDone:
         if not self._worker.is_alive:
             await self._worker.kill()
             self._worker = await self._host.spawn("worker")
@@ -152,12 +154,12 @@ class Trainer:
                     await self._worker.kill()
             raise
 
-    async def _answer(self) -> Worked:
+    async def _answer(self) -> CallDone:
         while isinstance(note := await self._worker.receive(), Notice):
             self._outlook.tell(note.text, is_warning=True)
-        return cast(Worked, note)
+        return cast(CallDone, note)
 
-    def _record(self, order: Order, worked: Worked) -> None:
+    def _record(self, order: Order, worked: CallDone) -> None:
         outlook, trouble = self._outlook, worked.outcome.trouble
         if worked.profile and order.message_type.startswith("train"):
             outlook.profile = profiles.after_training(

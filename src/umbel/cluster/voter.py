@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 
-from umbel.cluster.app.processes import Child, Host
+from umbel.cluster.app.processes import AppLauncher, AppProcess
 from umbel.cluster.book import Book, Claim, Page
 from umbel.cluster.dispatcher import NOT_AGGREGATOR, Dispatcher
 from umbel.cluster.latency import means_of
@@ -39,8 +39,8 @@ class Voter:
         outlook: Outlook,
         prober: Prober,
         ledger: Ledger,
-        host: Host,
-        engine: Child | None,
+        host: AppLauncher,
+        engine: AppProcess | None,
         steward: Steward | None,
     ) -> None:
         self._outlook = outlook
@@ -221,7 +221,7 @@ class Voter:
             )
         return None
 
-    async def _hold(self, claim: Claim, engine: Child) -> None:
+    async def _hold(self, claim: Claim, engine: AppProcess) -> None:
         outlook = self._outlook
         self._tenure = tenure = Tenure(
             outlook, self._prober, self._book, self.replicas, claim, engine, self._steward

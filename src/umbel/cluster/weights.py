@@ -17,8 +17,8 @@ from umbel.cluster.transport.transfers import BrokenTransferError, Transfers
 from umbel.errors import RunError
 from umbel.runs.blobs import Blobs, sha256_of
 from umbel.runs.disk import PARTIAL_SUFFIX, writing
-from umbel.workers.environment import app_environment
-from umbel.workers.processes import start_python
+from umbel.runtime.environment import app_environment
+from umbel.runtime.processes import start_python
 
 
 def open_weights(home: Home, view: View) -> tuple[File, BinaryIO]:
@@ -92,7 +92,7 @@ def _export(home: Home, model: Model) -> BinaryIO:
     with checkpoint, writing(home.path):
         weights = tempfile.TemporaryFile(dir=home.path)  # noqa: SIM115
         process = start_python(
-            "umbel.cluster.app.export",
+            "umbel.cluster.app.export_weights",
             [checkpoint.fileno(), weights.fileno()],
             stderr=subprocess.PIPE,
             env=app_environment(os.environ, 1),

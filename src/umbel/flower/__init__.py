@@ -1,1 +1,1 @@
-"""Everything that touches Flower's private names. tests/flower/test_private_names.py pins them."""
+"""All that Umbel knows of Flower: loading an app, encoding its messages, and patching it."""

@@ -49,7 +49,7 @@ class Need:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class UsageHistory:
     """One client's calls of one type."""
 
     load: float
@@ -78,18 +78,18 @@ class _Crowd:
     glimpsed_vram_bytes: int = 0
     glimpsed_load: float = 0.0
 
-    def typical(self, threads: int) -> History:
+    def typical(self, threads: int) -> UsageHistory:
         vram_bytes = self.vram_bytes
         # The calls under way may not have reached their peak.
         if not self.has_succeeded:
             vram_bytes = max(vram_bytes, SOME_VRAM, 2 * self.glimpsed_vram_bytes)
         if not self.calls:
             load = self.glimpsed_load if self.glimpses else threads
-            return History(load, 2 * self.glimpsed_bytes, 0.0, vram_bytes)
+            return UsageHistory(load, 2 * self.glimpsed_bytes, 0.0, vram_bytes)
         # The worst peak, since too little memory kills and too much only delays. What a call
         # keeps is averaged, or a data set that each worker loads once would be charged to all.
         memory_bytes = self.passing_bytes + self.kept_bytes
-        return History(self.load, memory_bytes, self.seconds, vram_bytes)
+        return UsageHistory(self.load, memory_bytes, self.seconds, vram_bytes)
 
 
 class Estimates:
@@ -106,7 +106,7 @@ class Estimates:
         self._cores = cores
         self._memory_bytes = memory_bytes
         self._vram_bytes = vram_bytes
-        self._histories: dict[tuple[str, int], History] = {}
+        self._histories: dict[tuple[str, int], UsageHistory] = {}
         self._crowds: dict[str, _Crowd] = defaultdict(_Crowd)
         self.group_sizes: dict[str, int] = {}
         """How many clients are best trained together, for each message type that allows it."""
@@ -129,7 +129,7 @@ class Estimates:
         min_vram_bytes = self._judged(client, message_type).vram_bytes if has_failed else 0
         # A client that waits for its GPU is not idle: more of them would only fight over VRAM.
         load = max(profile.cpu_load, 1.0) if vram_bytes else profile.cpu_load
-        seen = History(
+        seen = UsageHistory(
             load,
             profile.peak_ram_bytes,
             profile.wall_seconds,
@@ -162,13 +162,13 @@ class Estimates:
         crowd.glimpsed_bytes = max(crowd.glimpsed_bytes, memory_bytes)
         crowd.glimpsed_vram_bytes = max(crowd.glimpsed_vram_bytes, vram_bytes)
 
-    def history(self, client: int, message_type: str) -> History | None:
+    def history(self, client: int, message_type: str) -> UsageHistory | None:
         """What is known of a client, or of enough others, for a machine to `adopt`."""
         if self._crowds[message_type].calls >= _ENOUGH_CALLS:
             return self._judged(client, message_type)
         return self._histories.get((message_type, client))
 
-    def adopt(self, client: int, message_type: str, history: History) -> None:
+    def adopt(self, client: int, message_type: str, history: UsageHistory) -> None:
         """Take over what was learnt elsewhere."""
         self._histories[message_type, client] = history
 
@@ -211,12 +211,12 @@ class Estimates:
             return max(self._threads, round(load))
         return max(MIN_CORES, load * _LOAD_MARGIN)
 
-    def _judged(self, client: int, message_type: str) -> History:
+    def _judged(self, client: int, message_type: str) -> UsageHistory:
         own = self._histories.get((message_type, client))
         return own or self._crowds[message_type].typical(self._threads)
 
 
-def _blend(past: History, seen: History) -> History:
+def _blend(past: UsageHistory, seen: UsageHistory) -> UsageHistory:
     """Memory rises at once, and falls by halves."""
     return replace(
         past if seen.gpu_load is None else seen,

@@ -24,7 +24,7 @@ class GpuUse(NamedTuple):
     context_vram_bytes: int | None = None
 
 
-class Holding(NamedTuple):
+class VramHolding(NamedTuple):
     """The VRAM that a process holds between calls."""
 
     own_bytes: int
@@ -45,7 +45,7 @@ class GpuMonitor:
         self._started_us = 0
         self._stopped = threading.Event()
         self._sampler: threading.Thread | None = None
-        self.holding: Holding | None = None
+        self.holding: VramHolding | None = None
         """None as long as the process has not touched a GPU."""
 
     @classmethod
@@ -98,9 +98,9 @@ class GpuMonitor:
         if _torch_cuda():
             reserved = _allocator("memory_reserved")
             cache = reserved - _allocator("memory_allocated")
-            self.holding = Holding(reserved, cache, max(0, seen - reserved) if seen else None)
+            self.holding = VramHolding(reserved, cache, max(0, seen - reserved) if seen else None)
         else:
-            self.holding = Holding(seen, 0, 0) if seen else None
+            self.holding = VramHolding(seen, 0, 0) if seen else None
 
     def _watch(self) -> None:
         pause = _INTERVAL_SECONDS

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
-from umbel.profiling.gpu import GpuMonitor, Holding
+from umbel.profiling.gpu import GpuMonitor, VramHolding
 from umbel.profiling.profile import Profile
-from umbel.profiling.ram import Gauge, best_gauge, keep_free_memory, release_free_memory
+from umbel.profiling.ram import RamGauge, best_gauge, keep_free_memory, release_free_memory
 from umbel.units import MB
 
 # Freed heap that may stay with the process between calls. A call can reuse it unseen, so it counts
@@ -38,7 +38,7 @@ class Monitor:
     If it is not `enabled`, it only follows the size of the process, so that a leak is still seen.
     """
 
-    def __init__(self, gauge: Gauge | None = None, *, enabled: bool = True) -> None:
+    def __init__(self, gauge: RamGauge | None = None, *, enabled: bool = True) -> None:
         self._enabled = enabled
         self._gauge = gauge or best_gauge()
         self._gpu = GpuMonitor.detect() if enabled else None
@@ -55,7 +55,7 @@ class Monitor:
         """Its CPU time up to the end of the last call."""
 
     @property
-    def holding(self) -> Holding | None:
+    def holding(self) -> VramHolding | None:
         """The VRAM that it holds between calls, if it has used a GPU."""
         return self._gpu.holding if self._gpu else None
 

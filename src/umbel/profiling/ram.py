@@ -32,7 +32,7 @@ def keep_free_memory() -> None:
         _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-class Gauge(Protocol):
+class RamGauge(Protocol):
     """Reads this process's memory."""
 
     def reset_peak(self) -> None:
@@ -158,7 +158,7 @@ def held_bytes(process: psutil.Process) -> int:
     return int(process.memory_info().rss)
 
 
-def best_gauge() -> Gauge:
+def best_gauge() -> RamGauge:
     """The kernel's gauge if this system has one."""
     try:
         return KernelGauge()

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.flower.client import Fault, in_place_of
-from umbel.flower.identity import client_of
-from umbel.flower.replies import metrics_in, worth_of
+from umbel.flower.app.identity import client_of
+from umbel.flower.calls import Fault, in_place_of
+from umbel.flower.codec.content import metrics_in, worth_of
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.screening.screen import Screen
-from umbel.rounds.selector import Selector
+from umbel.rounds.selector import ClientSelector
 from umbel.rounds.tracker import RoundTracker
 from umbel.selection.history import Outcome
 from umbel.selection.stragglers import Cutoff, closing_time
@@ -37,7 +37,7 @@ class Exchange:
     grid: Grid
     timeout: float | None
     network: Network
-    selector: Selector
+    selector: ClientSelector
     tracker: RoundTracker
     screen: Screen | None
     noisy_replies: int | None

@@ -9,24 +9,24 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.flower.aggregation.intake import NothingToAverageError
-from umbel.flower.replies import size_of
-from umbel.flower.sampling import steering
-from umbel.flower.seeding import uses_system_entropy
-from umbel.flower.state import State
-from umbel.flower.strategies import central_privacy, min_nodes, privacy_of, runs_only_flowers
+from umbel.flower.app.seeding import uses_system_entropy
+from umbel.flower.app.strategies import central_privacy, min_nodes, privacy_of, runs_only_flowers
+from umbel.flower.codec.content import size_of
+from umbel.flower.codec.state import StateCodec
+from umbel.flower.patches.aggregation.intake import NothingToAverageError
+from umbel.flower.patches.sampling import steering
+from umbel.rounds.checkpointer import Checkpointed, Checkpointer, TrainingState
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.exchange import Exchange
-from umbel.rounds.keeper import Keeper, Remembering, Training
 from umbel.rounds.network import Network
-from umbel.rounds.placement import Placement
+from umbel.rounds.options import Rules
+from umbel.rounds.placement import AggregatorPlacement
 from umbel.rounds.privacy import check_rules
 from umbel.rounds.ruin import ModelWatch
-from umbel.rounds.rules import Rules
 from umbel.rounds.screening.screen import Screen
-from umbel.rounds.selector import Selector
+from umbel.rounds.selector import ClientSelector
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints, Position
-from umbel.workers.states import NodeStates
 
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -41,7 +41,7 @@ class RoundLoop:
         network: Network,
         tracker: RoundTracker,
         checkpoints: Checkpoints | None,
-        nodes: NodeStates,
+        nodes: ClientStates,
         server_state: RecordDict,
         screen: Screen | None = None,
         watch: ModelWatch | None = None,
@@ -50,8 +50,10 @@ class RoundLoop:
         self.network = network
         self.tracker = tracker
         self.nodes = nodes
-        self.selector = Selector(rules, seed, network, tracker)
-        self.placement = Placement(rules.move_above, network, tracker, self.selector.forget_links)
+        self.selector = ClientSelector(rules, seed, network, tracker)
+        self.placement = AggregatorPlacement(
+            rules.move_above, network, tracker, self.selector.forget_links
+        )
         self._checkpoints = checkpoints
         self._server_state = server_state
         self._screen = screen
@@ -73,7 +75,7 @@ class RoundLoop:
         """Call the strategy's four methods as Flower does, and return the same `Result`."""
         tracker = self.tracker
         check_rules(strategy, self.rules, tracker)
-        training = Training(
+        training = TrainingState(
             arrays=initial_arrays,
             train_config=ConfigRecord() if train_config is None else train_config,
             evaluate_config=ConfigRecord() if evaluate_config is None else evaluate_config,
@@ -89,7 +91,7 @@ class RoundLoop:
             needs_worth=self.rules.select == "utility",
         )
         keeper = self._keeper(strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid})
-        call = _Call(strategy, training, exchange, evaluate_fn, keeper, self._watch)
+        call = _Phases(strategy, training, exchange, evaluate_fn, keeper, self._watch)
         self.placement.handover_bytes = call.handover_bytes
         if self._screen:
             self._screen.begin(strategy)
@@ -117,11 +119,11 @@ class RoundLoop:
         return training.result
 
     def _keeper(
-        self, strategy: Strategy, training: Training, nearby: Mapping[str, object]
-    ) -> Keeper | None:
+        self, strategy: Strategy, training: TrainingState, nearby: Mapping[str, object]
+    ) -> Checkpointer | None:
         if not self._checkpoints:
             return None
-        parts: dict[str, Remembering] = {
+        parts: dict[str, Checkpointed] = {
             "selector": self.selector,
             "placement": self.placement,
             "network": self.network,
@@ -130,7 +132,7 @@ class RoundLoop:
             parts["screen"] = self._screen
         roots = {"strategy": strategy, "context.state": self._server_state}
         call = next(self._calls)
-        return Keeper(
+        return Checkpointer(
             self._checkpoints,
             call,
             training,
@@ -144,17 +146,17 @@ class RoundLoop:
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class _Phases:
     """The phases of the rounds of one call of `start`.
 
     A phase's `messages` are given if a checkpoint has brought them back, and are else None.
     """
 
     strategy: Strategy
-    training: Training
+    training: TrainingState
     exchange: Exchange
     evaluate_fn: Evaluate | None
-    keeper: Keeper | None
+    keeper: Checkpointer | None
     watch: ModelWatch | None
 
     def train(self, number: int, messages: list[Message] | None) -> None:
@@ -236,5 +238,5 @@ class _Call:
                 self.exchange.tracker.measured(source, metrics)
 
     def handover_bytes(self) -> int:
-        document = State().save({"arrays": self.training.arrays, "state": vars(self.strategy)})
+        document = StateCodec().save({"arrays": self.training.arrays, "state": vars(self.strategy)})
         return sum(map(len, document.parts))

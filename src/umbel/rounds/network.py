@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.flower.client import Fault
-from umbel.flower.identity import client_of
+from umbel.flower.app.identity import client_of
+from umbel.flower.calls import Fault
 from umbel.selection.history import Clients, Floats, History
 from umbel.selection.stragglers import Cutoff
 

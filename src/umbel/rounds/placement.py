@@ -13,7 +13,7 @@ from umbel.units import format_seconds
 _MAX_PAUSES = 1000
 
 
-class Placement:
+class AggregatorPlacement:
     """Keeps the aggregator where it reaches the others well. `on_move` hears when it has moved."""
 
     def __init__(

@@ -1,8 +1,8 @@
 """Keeps what Umbel adds from weakening an app's differential privacy, or its fairness."""
 
 from umbel.errors import InputError
-from umbel.flower.strategies import central_privacy, fairness_key, privacy_of
-from umbel.rounds.rules import Rules
+from umbel.flower.app.strategies import central_privacy, fairness_key, privacy_of
+from umbel.rounds.options import Rules
 from umbel.rounds.tracker import RoundTracker
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from umbel.errors import RuinedError
-from umbel.flower.arrays import arrays_in
-from umbel.flower.updates import Examiner, Tensor, Tensors
-from umbel.flower.weights import snapshot
+from umbel.flower.codec.updates import Examiner, Tensor, Tensors
+from umbel.flower.codec.weights import snapshot
+from umbel.flower.patches.arrays import arrays_in
 from umbel.rounds.screening.checks import is_newly_not_finite, layout_of
-from umbel.rounds.tally import category
+from umbel.rounds.statistics import category
 from umbel.rounds.tracker import RoundTracker
 
 GO_ON = "To let a run go on all the same, give --no-screening"

@@ -10,11 +10,11 @@ import numpy as np
 from flwr.serverapp import Grid
 
 from umbel.errors import RunError
-from umbel.flower.identity import client_of, node_of
-from umbel.flower.loading import app_traceback
-from umbel.flower.sampling import Sample
+from umbel.flower.app.identity import client_of, node_of
+from umbel.flower.app.loading import app_traceback
+from umbel.flower.patches.sampling import Sample
 from umbel.rounds.network import Network
-from umbel.rounds.rules import AUTO, Rules
+from umbel.rounds.options import AUTO, Rules
 from umbel.rounds.tracker import RoundTracker
 from umbel.selection.clients import Ballot, choose_clients
 from umbel.selection.history import Clients, Floats, History, Outcome
@@ -23,7 +23,7 @@ from umbel.selection.stragglers import RECENT_ROUNDS, Cutoff, auto_deadline
 from umbel.units import format_count
 
 
-class Selector:
+class ClientSelector:
     """Chooses the clients and the deadline of each round."""
 
     def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:

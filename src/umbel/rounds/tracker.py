@@ -8,11 +8,11 @@ from typing import Any
 
 from flwr.app import Message
 
-from umbel.flower.client import Fault
-from umbel.flower.identity import client_of
-from umbel.flower.replies import size_of
+from umbel.flower.app.identity import client_of
+from umbel.flower.calls import Fault
+from umbel.flower.codec.content import size_of
 from umbel.rounds.network import Network
-from umbel.rounds.tally import Sending, Tally, category
+from umbel.rounds.statistics import RoundStatistics, Sending, category
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
 from umbel.units import format_count, format_some
 
@@ -36,7 +36,7 @@ class RoundTracker:
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
-        self._tally: Tally | None = None
+        self._tally: RoundStatistics | None = None
         self._expected: int | None = None
         self._loose_turns: Counter[tuple[int, str]] = Counter()
         self._calls: Counter[str] = Counter()
@@ -189,7 +189,7 @@ class RoundTracker:
         if self._tally:
             self._tally.aggregations = [cause]
 
-    def _judge_training(self, tally: Tally) -> None:
+    def _judge_training(self, tally: RoundStatistics) -> None:
         has_replies = tally.failed["train"] < tally.asked["train"]
         is_void = bool(tally.aggregations) and all(tally.aggregations)
         self._had_survivors.add(has_replies and not is_void)
@@ -299,7 +299,7 @@ class RoundTracker:
         self._calls, self._usable = state["calls"], state["usable"]
         self._last_causes = state.get("last_causes", {})
         if fields := state["open_round"]:
-            self._tally = Tally(self.number, looped=True, **fields)
+            self._tally = RoundStatistics(self.number, looped=True, **fields)
 
     def _is_first(self, topic: Hashable) -> bool:
         with self._lock:
@@ -312,7 +312,7 @@ class RoundTracker:
             self.finish()
             self.number += 1
             self.has_looped |= looped
-            self._tally = Tally(self.number, self._network.now, group, looped)
+            self._tally = RoundStatistics(self.number, self._network.now, group, looped)
 
     def _begins_round(self, batch: Sequence[Sending]) -> bool:
         tally, group = self._tally, batch[0].group

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 from umbel.errors import InputError
 from umbel.extras import require
 from umbel.files import user_path
-from umbel.flower.project import Overrides, read_project
-from umbel.rounds.rules import read_rules
+from umbel.flower.app.project import Overrides, read_project
+from umbel.rounds.options import read_rules
 from umbel.runs.events import Notice
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.manifest import describe
 from umbel.simulation.result import Simulation
 from umbel.simulation.resuming import Resumption, prepare_to_resume, recall
-from umbel.simulation.settings import MAX_CLIENTS, Settings
+from umbel.simulation.settings import MAX_CLIENTS, SimulationSettings
 from umbel.units import (
     format_bytes,
     format_count,
@@ -154,7 +154,7 @@ def simulate(
     backend = _backend(backend, ray_address)
     cores, is_here = usable_cores(), ray_address is None
     memory_bytes = _budget(memory, observer, is_here=is_here)
-    settings = Settings(
+    settings = SimulationSettings(
         project=read_project(user_path(app, "APP"), run_config),
         clients=clients,
         seed=whole_number(seed, "--seed", least=0),
@@ -230,7 +230,7 @@ def clients_and_fleet(
     return clients or fleet.size, fleet.scaled_to(clients or fleet.size)
 
 
-def _refuse_conflicts(settings: Settings, *, has_out: bool, force: bool) -> None:
+def _refuse_conflicts(settings: SimulationSettings, *, has_out: bool, force: bool) -> None:
     calibrates = settings.fleet and settings.fleet.needs_calibration
     conflicts = {
         "--profiles has no use with --no-profiling; leave out one of them": (
@@ -256,7 +256,7 @@ def _refuse_conflicts(settings: Settings, *, has_out: bool, force: bool) -> None
             raise InputError(message)
 
 
-def _prepare(folder: RunFolder, settings: Settings, *, force: bool) -> Resumption:
+def _prepare(folder: RunFolder, settings: SimulationSettings, *, force: bool) -> Resumption:
     manifest = describe(settings)
     if not folder.is_blank:
         return prepare_to_resume(folder, manifest, force=force)

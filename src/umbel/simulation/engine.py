@@ -20,30 +20,30 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
-from umbel.flower.grid import UmbelGrid
-from umbel.flower.identity import describe_run
-from umbel.flower.loading import (
+from umbel.flower.app.identity import describe_run
+from umbel.flower.app.loading import (
     load_function,
     load_server_app,
 )
-from umbel.flower.strategies import privacy_of, train_with, weight_key
-from umbel.flower.weights import to_safetensors
+from umbel.flower.app.strategies import privacy_of, train_with, weight_key
+from umbel.flower.codec.weights import to_safetensors
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
-from umbel.rounds.stage import Stage
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
-from umbel.simulation.backends import backend_for
-from umbel.simulation.calibration import Calibration
-from umbel.simulation.clock import VirtualNetwork
-from umbel.simulation.federation import Federation
-from umbel.simulation.grid import FleetGrid
-from umbel.simulation.result import Closing
-from umbel.simulation.settings import Settings
-from umbel.workers.processes import die_with, finish_importing, keep_from_children
-from umbel.workers.states import NodeStates
+from umbel.runtime.grid import UmbelGrid
+from umbel.runtime.processes import die_with, finish_importing, keep_from_children
+from umbel.runtime.server_runner import ServerRunner
+from umbel.simulation.pool.backends import backend_for
+from umbel.simulation.result import EngineResult
+from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.time.calibration import Calibration
+from umbel.simulation.time.grid import FleetGrid
+from umbel.simulation.time.network import VirtualNetwork
+from umbel.simulation.transport import PoolTransport
 
 _FULL_COLLECTION_INTERVAL = 100  # ten times Python's
 
@@ -74,25 +74,27 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
     gc.freeze()  # a last collection of all of PyTorch would take a third of a second
 
 
-def _simulate(settings: Settings, folder: RunFolder, emit: Callable[[object], None]) -> Closing:
+def _simulate(
+    settings: SimulationSettings, folder: RunFolder, emit: Callable[[object], None]
+) -> EngineResult:
     stage, loop, calibration = _prepare(settings, folder, emit)
     with _keeping_last_good(stage, folder):
         return _run(settings, folder, emit, stage, loop, calibration)
 
 
 def _run(
-    settings: Settings,
+    settings: SimulationSettings,
     folder: RunFolder,
     emit: Callable[[object], None],
-    stage: Stage,
+    stage: ServerRunner,
     loop: RoundLoop,
     calibration: Calibration,
-) -> Closing:
+) -> EngineResult:
     project, rules = settings.project, settings.rules
     tracker, network = loop.tracker, loop.network
     with (
         backend_for(settings) as open_pool,
-        Federation(
+        PoolTransport(
             settings, folder, tracker, emit, open_pool, loop.nodes, calibration
         ) as federation,
     ):
@@ -124,13 +126,13 @@ def _run(
                 with suppress(RunError):  # a full disk must not hide the first error
                     _save(stage.trained, folder)  # the training may well have ended
             raise
-    return Closing(
+    return EngineResult(
         _save(stage.result(), folder), federation.pool.peak_workers, federation.summaries()
     )
 
 
 @contextmanager
-def _keeping_last_good(stage: Stage, folder: RunFolder) -> Iterator[None]:
+def _keeping_last_good(stage: ServerRunner, folder: RunFolder) -> Iterator[None]:
     """If the run is ruined, save the model from before that, and say where it is."""
     try:
         yield
@@ -141,9 +143,9 @@ def _keeping_last_good(stage: Stage, folder: RunFolder) -> Iterator[None]:
 
 
 def _prepare(
-    settings: Settings, folder: RunFolder, emit: Callable[[object], None]
-) -> tuple[Stage, RoundLoop, Calibration]:
-    fleet, nodes = settings.fleet, NodeStates()
+    settings: SimulationSettings, folder: RunFolder, emit: Callable[[object], None]
+) -> tuple[ServerRunner, RoundLoop, Calibration]:
+    fleet, nodes = settings.fleet, ClientStates()
     calibration = Calibration(
         folder,
         settings.example_time if fleet and fleet.needs_calibration else 0.0,
@@ -153,7 +155,7 @@ def _prepare(
     if fleet:
         network = VirtualNetwork(fleet, settings.seed, calibration, nodes)
     tracker = RoundTracker(emit, network)
-    stage = Stage(settings.project, settings.rules, tracker)
+    stage = ServerRunner(settings.project, settings.rules, tracker)
     checkpoints = Checkpoints(folder.checkpoints_path) if settings.checkpoints else None
     loop = RoundLoop(
         settings.rules,

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from umbel.flower.sources import source_hashes
+from umbel.flower.app.sources import source_hashes
 from umbel.runs.folder import to_json
-from umbel.simulation.settings import Settings
+from umbel.simulation.settings import SimulationSettings
 
 _DECISIVE = ("clients", "seed", "threads", "example_time")
 _ABSENT = object()
 
 
-def describe(settings: Settings) -> dict[str, Any]:
+def describe(settings: SimulationSettings) -> dict[str, Any]:
     """The manifest of a run, as it reads back from JSON."""
     from importlib.metadata import version
 

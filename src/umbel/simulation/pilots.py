@@ -12,18 +12,18 @@ from umbel.planning.target import Target
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.calibration import read_calibration
 from umbel.simulation.manifest import describe
 from umbel.simulation.resuming import Resumption
-from umbel.simulation.settings import Settings
+from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.supervisor import supervise
+from umbel.simulation.time.calibration import read_calibration
 from umbel.units import format_count
 
 
 class AppPilots:
     """All pilots share the first one's calibration, so that their times compare."""
 
-    def __init__(self, settings: Settings, target: Target) -> None:
+    def __init__(self, settings: SimulationSettings, target: Target) -> None:
         self.settings = settings
         self.target = target
         self.readings: list[float] = []

@@ -19,7 +19,7 @@ NO_WEIGHTS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Closing:
+class EngineResult:
     """The engine's last word after a good run. After a bad one, it is the error."""
 
     weights_sha256: str | None

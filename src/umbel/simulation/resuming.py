@@ -10,7 +10,7 @@ from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
 from umbel.simulation.manifest import changed_settings, changed_sources
-from umbel.simulation.result import Closing
+from umbel.simulation.result import EngineResult
 from umbel.units import format_some
 
 
@@ -82,7 +82,7 @@ def _is_done(folder: RunFolder) -> bool:
     return ends[-1].get("weights_sha256") == folder.weights_sha256()
 
 
-def recall(folder: RunFolder) -> tuple[tuple[Round, ...], Closing]:
+def recall(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
     """What a complete run came to, from its records."""
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
@@ -92,7 +92,7 @@ def recall(folder: RunFolder) -> tuple[tuple[Round, ...], Closing]:
     profiles = ProfileLog(folder)
     for _, message_type, profile in read_profiles(folder):
         profiles.count(message_type, profile)
-    return rounds, Closing(folder.weights_sha256(), 0, profiles.summaries())
+    return rounds, EngineResult(folder.weights_sha256(), 0, profiles.summaries())
 
 
 def _notices(recovery: Recovery, doubts: list[str]) -> tuple[Notice, ...]:

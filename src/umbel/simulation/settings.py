@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from umbel.flower.project import Project
-from umbel.rounds.rules import Rules
+from umbel.flower.app.project import Project
+from umbel.rounds.options import Rules
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
@@ -14,7 +14,7 @@ MAX_CLIENTS = 100_000_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
+class SimulationSettings:
     """All that the engine needs to know. The fields are those of `umbel.simulate`."""
 
     project: Project

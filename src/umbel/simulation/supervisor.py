@@ -13,12 +13,12 @@ from umbel.errors import RESUMABLE, InputError, RuinedError, RunError, UmbelErro
 from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.journal import Event, Journal
-from umbel.simulation.result import Closing
+from umbel.runtime.environment import app_environment
+from umbel.runtime.processes import describe_exit, kill_each, kill_group, start_python
+from umbel.simulation.event_log import Event, EventLog
+from umbel.simulation.result import EngineResult
 from umbel.simulation.resuming import Resumption, why_not_resumable
-from umbel.simulation.settings import Settings
-from umbel.workers.environment import app_environment
-from umbel.workers.processes import describe_exit, kill_each, kill_group, start_python
+from umbel.simulation.settings import SimulationSettings
 
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks
 _EXIT_GRACE_SECONDS = 60.0  # for its `atexit` handlers, such as an experiment tracker's upload
@@ -26,10 +26,14 @@ _LONGEST_LINE_BYTES = 1 << 16
 
 
 def supervise(
-    settings: Settings, folder: RunFolder, claim: int, observer: Observer, resumption: Resumption
-) -> tuple[tuple[Round, ...], Closing]:
+    settings: SimulationSettings,
+    folder: RunFolder,
+    claim: int,
+    observer: Observer,
+    resumption: Resumption,
+) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
-    journal = Journal(folder, observer, resumption.round, settings.fleet)
+    journal = EventLog(folder, observer, resumption.round, settings.fleet)
     try:
         for notice in resumption.notices:
             journal.take(notice)
@@ -55,17 +59,17 @@ def supervise(
 class _Engine:
     def __init__(
         self,
-        settings: Settings,
+        settings: SimulationSettings,
         folder: RunFolder,
         claim: int,
         observer: Observer,
-        journal: Journal,
+        journal: EventLog,
     ) -> None:
         self._journal = journal
         self._folder = folder
         self._observer = observer
         self._unfinished_line = b""
-        self._verdict: Closing | UmbelError | None = None
+        self._verdict: EngineResult | UmbelError | None = None
         self._events, their_events = Pipe()
         their_lifeline, self._lifeline = os.pipe()
         self._output, their_output = os.pipe()
@@ -86,7 +90,7 @@ class _Engine:
         self._orders = (settings, folder)
         self._sources: list[int] = [self._output, self._events.fileno()]
 
-    def follow(self) -> Closing:
+    def follow(self) -> EngineResult:
         """Relay events and output until the engine has ended."""
         with suppress(OSError):  # if it has died already, that is reported below
             self._events.send(self._orders)
@@ -156,8 +160,8 @@ class _Engine:
             else:
                 self._handle(event)
 
-    def _handle(self, event: Event | Closing | UmbelError) -> None:
-        if isinstance(event, Closing | UmbelError):
+    def _handle(self, event: Event | EngineResult | UmbelError) -> None:
+        if isinstance(event, EngineResult | UmbelError):
             self._verdict = event
         else:
             self._journal.take(event)

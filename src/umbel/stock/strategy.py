@@ -10,9 +10,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import InputError
-from umbel.flower.replies import worth_of
-from umbel.flower.sampling import Sample, flowers_sample, hook_sampling, steering
-from umbel.flower.strategies import privacy_of
+from umbel.flower.app.strategies import privacy_of
+from umbel.flower.codec.content import worth_of
+from umbel.flower.patches.sampling import Sample, flowers_sample, hook_sampling, steering
 from umbel.rounds.privacy import refuse_leaking_selection
 from umbel.selection.clients import Ballot, choose_clients
 from umbel.selection.history import History, Outcome

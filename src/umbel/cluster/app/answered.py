@@ -17,7 +17,7 @@ from umbel.cluster.record import Count, Record, Sha256
 from umbel.cluster.transport.protocol import Order
 from umbel.errors import RunError
 from umbel.files import RECORD, check_format, parse_json, read_bytes
-from umbel.flower.project import Project
+from umbel.flower.app.project import Project
 from umbel.runs.blobs import Blobs, Document
 from umbel.runs.disk import sync_names, write_whole
 from umbel.units import MB

@@ -13,36 +13,36 @@ from typing import Any
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.cluster.app.courier import Courier
-from umbel.cluster.app.network import NodeGrid, RealNetwork
-from umbel.cluster.app.notes import (
-    Begin,
-    Finished,
-    GoOn,
+from umbel.cluster.app.ipc import (
+    Ack,
+    AppFinished,
+    AppSetup,
+    ClusterSnapshot,
+    HostFailure,
     Line,
     Ready,
-    Replied,
-    Scene,
-    Setup,
-    Unfit,
+    ReplyReceived,
+    TermStart,
 )
+from umbel.cluster.app.network import ClusterGrid, ClusterNetwork
 from umbel.cluster.app.shelf import LedgerShelf
+from umbel.cluster.app.transport import ClusterTransport
 from umbel.cluster.records import Checkpoint
 from umbel.errors import DiskError, RuinedError, UmbelError
-from umbel.flower.loading import load_function, load_server_app
-from umbel.flower.seeding import uses_system_entropy
-from umbel.flower.weights import to_safetensors
+from umbel.flower.app.loading import load_function, load_server_app
+from umbel.flower.app.seeding import uses_system_entropy
+from umbel.flower.codec.weights import to_safetensors
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
-from umbel.rounds.stage import Stage
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Blobs
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Failure, Notice, Round
+from umbel.runtime.processes import flush_output, kill_own_group
+from umbel.runtime.server_runner import ServerRunner
+from umbel.runtime.shutdown import shut_down
 from umbel.selection.score import Score
 from umbel.units import format_some
-from umbel.workers.leaving import put_away
-from umbel.workers.processes import flush_output, kill_own_group
-from umbel.workers.states import NodeStates
 
 _TICK_SECONDS = 0.05
 
@@ -50,15 +50,15 @@ _TICK_SECONDS = 0.05
 class Engine:
     """It is made before the app is imported, and runs in a fork of that process."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AppSetup) -> None:
         self._setup = setup
         settings = setup.settings
-        self._answers: queue.SimpleQueue[GoOn] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[Replied | Scene | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Ack] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[ReplyReceived | ClusterSnapshot | None] = queue.SimpleQueue()
         self._asking = threading.Lock()
-        self._network = RealNetwork(setup.partition, self._tell, self._ask)
+        self._network = ClusterNetwork(setup.partition, self._tell, self._ask)
         self._tracker = RoundTracker(self._report, self._network)
-        self._stage = Stage(settings.project, settings.rules, self._tracker)
+        self._stage = ServerRunner(settings.project, settings.rules, self._tracker)
         self._loop: RoundLoop | None = None
         self._trained: set[int] = set()
         self._failed: set[int] = set()
@@ -77,30 +77,32 @@ class Engine:
         if settings.rules.score:
             self._score = load_function(settings.project, settings.rules.score, "--score")
         line.send(Ready())
-        begin: Begin = line.receive()
+        begin: TermStart = line.receive()
         self._shelf = LedgerShelf(begin, self._commit)
-        courier = Courier(self._setup, begin, self._tracker, self._shelf, self._dispatch)
+        courier = ClusterTransport(self._setup, begin, self._tracker, self._shelf, self._dispatch)
         self._network.connect(courier)
         for job in (self._listen, partial(self._deliver, courier)):
             threading.Thread(target=job, daemon=True).start()
         word: object
         try:
-            self._stage.play(server_app, NodeGrid(settings.project, self._network, self._tracker))
+            self._stage.play(
+                server_app, ClusterGrid(settings.project, self._network, self._tracker)
+            )
             word = self._finish()
-            put_away()
+            shut_down()
         except RuinedError as error:
-            word = Finished(self._put(self._stage.last_good), str(error))
+            word = AppFinished(self._put(self._stage.last_good), str(error))
         except UmbelError as error:
-            word = Unfit(str(error)) if isinstance(error, DiskError) else error
+            word = HostFailure(str(error)) if isinstance(error, DiskError) else error
         flush_output()
         line.send(word)
 
-    def _finish(self) -> Finished:
+    def _finish(self) -> AppFinished:
         weights = self._stage.result()
         if unused := sorted(self._failed - self._trained):
             names = format_some([self._network.describe(client)[0] for client in unused])
             self._tracker.notify(f"this aggregator has never had a usable update from {names}")
-        return Finished(self._put(weights))
+        return AppFinished(self._put(weights))
 
     def _put(self, weights: ArrayRecord | None) -> str | None:
         blobs = Blobs(self._setup.home.blobs)
@@ -118,7 +120,7 @@ class Engine:
             self._network,
             self._tracker,
             Checkpoints(self._setup.home.blobs, self._shelf),
-            NodeStates(),
+            ClientStates(),
             self._stage.context.state,
             self._stage.screen,
             self._stage.watch,
@@ -128,20 +130,20 @@ class Engine:
         return loop
 
     def _listen(self) -> None:
-        """It takes no lock, since the thread that waits for a `GoOn` may hold any."""
+        """It takes no lock, since the thread that waits for a `Ack` may hold any."""
         with suppress(EOFError, ConnectionError):
             while True:
                 note = self._line.receive()
-                (self._answers if isinstance(note, GoOn) else self._news).put(note)
+                (self._answers if isinstance(note, Ack) else self._news).put(note)
         kill_own_group()
 
-    def _deliver(self, courier: Courier) -> None:
+    def _deliver(self, courier: ClusterTransport) -> None:
         try:
             next_tick = 0.0
             while True:
                 with suppress(queue.Empty):
                     note = self._news.get(timeout=_TICK_SECONDS if courier.is_busy else None)
-                    if isinstance(note, Replied):
+                    if isinstance(note, ReplyReceived):
                         courier.deliver(note)
                     elif note:
                         courier.see(note)
@@ -149,7 +151,7 @@ class Engine:
                     next_tick = time.monotonic() + _TICK_SECONDS / 2
                     courier.give_up_on_the_late()
         except Exception as error:  # the app's thread would wait for ever
-            self._tell(Unfit(str(error) if isinstance(error, UmbelError) else repr(error)))
+            self._tell(HostFailure(str(error) if isinstance(error, UmbelError) else repr(error)))
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):

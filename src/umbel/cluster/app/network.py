@@ -10,19 +10,19 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from umbel.arrays import Floats
-from umbel.cluster.app.courier import Courier
-from umbel.cluster.app.notes import Move, Scene, Waiting
-from umbel.flower.grid import UmbelGrid
-from umbel.flower.identity import describe_run, node_of
-from umbel.flower.project import Project
+from umbel.cluster.app.ipc import ClusterSnapshot, TransferLeadership, Waiting
+from umbel.cluster.app.transport import ClusterTransport
+from umbel.flower.app.identity import describe_run, node_of
+from umbel.flower.app.project import Project
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.tracker import RoundTracker
+from umbel.runtime.grid import UmbelGrid
 from umbel.selection.history import Clients, History
 from umbel.selection.stragglers import Cutoff
 from umbel.units import format_some
 
 
-class RealNetwork(Network):
+class ClusterNetwork(Network):
     """It takes the cluster as it is when a phase begins, so a strategy counts what it samples."""
 
     clients_outlive_server = True
@@ -38,7 +38,7 @@ class RealNetwork(Network):
         self._ask = ask
         self._counted: frozenset[int] = frozenset()
 
-    def connect(self, courier: Courier) -> None:
+    def connect(self, courier: ClusterTransport) -> None:
         """Begin the term."""
         self.courier = courier
         self.clients = len(courier.scene.names)
@@ -102,7 +102,7 @@ class RealNetwork(Network):
 
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """This returns only if the other node does not take the role."""
-        self._ask(Move(node, reason))
+        self._ask(TransferLeadership(node, reason))
         self.courier.stopwatch.spoil()
 
     def exchange(
@@ -134,10 +134,10 @@ class RealNetwork(Network):
         self.clients = len(self.courier.scene.names)
 
 
-class NodeGrid(UmbelGrid):
+class ClusterGrid(UmbelGrid):
     """Lists the nodes that are online, as Flower does."""
 
-    def __init__(self, project: Project, network: RealNetwork, tracker: RoundTracker) -> None:
+    def __init__(self, project: Project, network: ClusterNetwork, tracker: RoundTracker) -> None:
         super().__init__(describe_run(project), 0, network.courier)
         self._network = network
         self._tracker = tracker
@@ -154,7 +154,7 @@ class NodeGrid(UmbelGrid):
         return 0 <= client < len(self._network.courier.scene.names)
 
 
-def _lack(scene: Scene, count: int) -> str:
+def _lack(scene: ClusterSnapshot, count: int) -> str:
     text = f"for nodes: the strategy needs {count}, and has {len(scene.online)}"
     if away := [scene.names[client] for client in sorted(scene.members - scene.online)]:
         text += f" (not {format_some(away)})"

@@ -13,8 +13,8 @@ from collections.abc import Collection, Sequence
 from flwr.app import Message
 
 from umbel.errors import RunError
-from umbel.flower.arrays import arrays_in
-from umbel.rounds.tally import category
+from umbel.flower.patches.arrays import arrays_in
+from umbel.rounds.statistics import category
 
 _MAX_DIGESTS = 1000  # the ledger holds only small records
 _DIGITS = 16

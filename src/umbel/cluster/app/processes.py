@@ -10,24 +10,24 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from umbel.cluster.app.notes import LENGTH, Line, Ready, Setup, frame
+from umbel.cluster.app.ipc import LENGTH, AppSetup, Line, Ready, frame
 from umbel.cluster.manifest import hashes_of
 from umbel.errors import RunError, UmbelError
+from umbel.runtime.environment import app_environment
+from umbel.runtime.processes import describe_exit, kill_group, start_python
 from umbel.units import format_some
-from umbel.workers.environment import app_environment
-from umbel.workers.processes import describe_exit, kill_group, start_python
 
 Role = Literal["worker", "engine"]
 
 
-class DiedError(RunError):
+class ProcessDiedError(RunError):
     """A process of the app has ended unasked. The text says how."""
 
 
-class Host:
+class AppLauncher:
     """The process from which the others are forked. It is replaced if it dies."""
 
-    def __init__(self, setup: Setup, sources: Mapping[str, str], *, is_voter: bool) -> None:
+    def __init__(self, setup: AppSetup, sources: Mapping[str, str], *, is_voter: bool) -> None:
         self._setup = setup
         self._sources = sources
         is_secret = setup.settings.seed is None
@@ -36,7 +36,7 @@ class Host:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = asyncio.Lock()
 
-    async def spawn(self, role: Role) -> "Child":
+    async def spawn(self, role: Role) -> "AppProcess":
         """Start a process, and wait until it has imported its part of the app."""
         present = hashes_of(self._setup.settings.project)
         if changed := [
@@ -47,7 +47,7 @@ class Host:
             )
         ours, theirs = socket.socketpair()
         their_lifeline, lifeline = os.pipe()
-        child = Child(self, lifeline, *await asyncio.open_unix_connection(sock=ours))
+        child = AppProcess(self, lifeline, *await asyncio.open_unix_connection(sock=ours))
         try:
             with theirs, open(their_lifeline, "rb"):  # noqa: PTH123
                 child.pid = await self._ask(role, [theirs.fileno(), their_lifeline])
@@ -60,7 +60,7 @@ class Host:
 
     async def reap(self, pid: int) -> int | None:
         """Wait until a dying process is gone, and give its return code if that can be had."""
-        with suppress(DiedError):
+        with suppress(ProcessDiedError):
             return await self._ask(pid, []) if self._process else None
         return None
 
@@ -87,7 +87,9 @@ class Host:
             except (EOFError, OSError):
                 code = self._process.wait() if self._process else None
                 self.close()
-                raise DiedError(f"the process that imports the app {describe_exit(code)}") from None
+                raise ProcessDiedError(
+                    f"the process that imports the app {describe_exit(code)}"
+                ) from None
             except BaseException:
                 self.close()  # its answer would be taken for that of the next request
                 raise
@@ -99,7 +101,7 @@ class Host:
         self._line = Line(ours.detach())
         with theirs, open(their_lifeline, "rb"):  # noqa: PTH123
             self._process = start_python(
-                "umbel.cluster.app.host",
+                "umbel.cluster.app.fork_server_main",
                 [theirs.fileno(), their_lifeline],
                 stdout=2,
                 cwd=self._setup.settings.project.directory,
@@ -115,11 +117,15 @@ class Host:
             await self._start()
 
 
-class Child:
+class AppProcess:
     """The worker, or the engine."""
 
     def __init__(
-        self, host: Host, lifeline: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        host: AppLauncher,
+        lifeline: int,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         self.pid = 0
         self._host = host
@@ -144,7 +150,7 @@ class Child:
         except (EOFError, OSError):
             code = await self.kill()
         hint = "; the machine may be out of memory" * (code == -signal.SIGKILL)
-        raise DiedError(f"the app's process {describe_exit(code)}{hint}")
+        raise ProcessDiedError(f"the app's process {describe_exit(code)}{hint}")
 
     def interrupt(self) -> None:
         """Have the worker break off its call."""

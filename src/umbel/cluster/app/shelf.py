@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
-from umbel.cluster.app.notes import Begin
+from umbel.cluster.app.ipc import TermStart
 from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.records import Checkpoint, Model
 from umbel.runs.checkpoints import Head, Position
@@ -25,7 +25,7 @@ class LedgerShelf:
     if_unsaved = "another aggregator would go on without that"
     borrows = True
 
-    def __init__(self, begin: Begin, commit: Callable[[Checkpoint, bool], None]) -> None:
+    def __init__(self, begin: TermStart, commit: Callable[[Checkpoint, bool], None]) -> None:
         last = self._last = begin.checkpoint
         self.heads = {Position(*position): Head(**fields) for position, fields in last.heads}
         self.states: dict[int, str | None] = (

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from flwr.app import RecordDict, UserConfig
 
-from umbel.flower import wire
-from umbel.flower.client import NodeState
-from umbel.flower.codec import Packed, pack, unpack
+from umbel.flower.calls import ClientState
+from umbel.flower.codec import wire
+from umbel.flower.codec.packing import Packed, pack, unpack
 from umbel.runs.blobs import Blobs
 from umbel.runs.disk import sync_names
 
@@ -27,10 +27,10 @@ class OwnStates:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._blobs = Blobs(directory)
-        self._empty = NodeState(pack(RecordDict()), {})
-        self._last: tuple[str | None, NodeState] = None, self._empty
+        self._empty = ClientState(pack(RecordDict()), {})
+        self._last: tuple[str | None, ClientState] = None, self._empty
 
-    def get(self, name: str | None) -> NodeState:
+    def get(self, name: str | None) -> ClientState:
         """Load a version."""
         if name is None:
             self._last = None, self._empty
@@ -40,12 +40,12 @@ class OwnStates:
             document = self._blobs.get(name)
             state = wire.decode(document)
             assert isinstance(state, RecordDict)
-            self._last = name, NodeState(pack(state), document.tree["node_config"])
+            self._last = name, ClientState(pack(state), document.tree["node_config"])
         return self._last[1]
 
     def put(self, state: Packed, node_config: UserConfig) -> str | None:
         """Sync the version that follows the one loaded last, and give its name."""
-        if (node := NodeState(state, node_config)) != self._last[1]:
+        if (node := ClientState(state, node_config)) != self._last[1]:
             # The salt keeps the aggregator from guessing a small state by its name.
             tree = {"node_config": node_config, "salt": secrets.token_hex(16)}
             self._last = self._blobs.put(wire.encode(unpack(state))._replace(tree=tree)), node

@@ -3,7 +3,7 @@
 import threading
 from time import monotonic
 
-from umbel.cluster.app.notes import Timed, TimedCall
+from umbel.cluster.app.ipc import RoundTiming, TimedCall
 
 
 class Stopwatch:
@@ -44,7 +44,7 @@ class Stopwatch:
         """Leave this lap out."""
         self._began = None
 
-    def lap(self, round_seconds: float) -> Timed | None:
+    def lap(self, round_seconds: float) -> RoundTiming | None:
         """Hear that a round, which took this long without its last commit, is committed."""
         with self._lock:
             self.set_waiting(self._waiting_since is not None)
@@ -55,4 +55,4 @@ class Stopwatch:
         if began is None:
             return None
         after = self._began - began - round_seconds
-        return Timed(round_seconds - waited_seconds - within, within + after, calls)
+        return RoundTiming(round_seconds - waited_seconds - within, within + after, calls)

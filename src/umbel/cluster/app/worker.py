@@ -8,44 +8,45 @@ from contextlib import suppress
 from flwr.app import RecordDict
 
 from umbel.cluster.app.answered import AnsweredCalls, damaged_state
-from umbel.cluster.app.notes import Line, Ready, Setup, Work, Worked
+from umbel.cluster.app.ipc import AppSetup, CallDone, Line, Ready, RunCall
 from umbel.cluster.app.states import LostStateError, OwnStates
 from umbel.cluster.transport.protocol import MAX_TEXT, Order, Outcome, Trouble
 from umbel.errors import RunError
-from umbel.flower import wire
-from umbel.flower.client import Answer, Call, Client, Fault, NodeState
-from umbel.flower.codec import Packed, pack, unpack
-from umbel.flower.identity import client_context
-from umbel.flower.replies import examples_in
-from umbel.flower.seeding import use_system_entropy
+from umbel.flower.app.client import ClientRunner
+from umbel.flower.app.identity import client_context
+from umbel.flower.app.seeding import use_system_entropy
+from umbel.flower.calls import Call, ClientState, Fault, PackedReply
+from umbel.flower.codec import wire
+from umbel.flower.codec.content import examples_in
+from umbel.flower.codec.packing import Packed, pack, unpack
 from umbel.profiling.monitor import Monitor
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice
-from umbel.workers.leaving import put_away
-from umbel.workers.processes import flush_output
+from umbel.runtime.processes import flush_output
+from umbel.runtime.shutdown import shut_down
 
 
-def run(setup: Setup, line: Line) -> None:
+def run(setup: AppSetup, line: Line) -> None:
     """Do the work that comes, until None does. SIGINT breaks off a call, and keeps its caches."""
-    worker = _Worker(setup, line)
+    worker = _NodeWorker(setup, line)
     line.send(Ready())
     while work := line.receive():
         line.send(worker.do(work))
         worker.monitor.tidy()
-    put_away()
+    shut_down()
 
 
-class _Worker:
-    def __init__(self, setup: Setup, line: Line) -> None:
+class _NodeWorker:
+    def __init__(self, setup: AppSetup, line: Line) -> None:
         self._setup = setup
         self._line = line
-        self._client = Client(setup.settings.project, 0, setup.settings.seed or 0)
+        self._client = ClientRunner(setup.settings.project, 0, setup.settings.seed or 0)
         self._states = OwnStates(setup.home.states)
         self._answered = AnsweredCalls(setup.home, setup.settings.project)
         self.monitor = Monitor()
 
-    def do(self, work: Work) -> Worked:
+    def do(self, work: RunCall) -> CallDone:
         order = work.order
         try:
             return self._do(work)
@@ -53,7 +54,7 @@ class _Worker:
             cause = error if isinstance(error, RunError) else repr(error)
             return _failed(order, Fault("error", f"client {self._setup.partition}: {cause}"))
 
-    def _do(self, work: Work) -> Worked:
+    def _do(self, work: RunCall) -> CallDone:
         order = work.order
         with work.content.open("rb") as file:
             content = Document.read(file)
@@ -64,12 +65,12 @@ class _Worker:
             with writing(work.reply):
                 size_bytes = shutil.copyfile(earlier, work.reply).stat().st_size
             state = self._answered.state_for(order)
-            return Worked(
+            return CallDone(
                 Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
             )
         return self._compute(work, _call_of(order, content, self._setup.partition), digest)
 
-    def _compute(self, work: Work, call: Call, digest: str) -> Worked:
+    def _compute(self, work: RunCall, call: Call, digest: str) -> CallDone:
         order, setup = work.order, self._setup
         if order.seed_key is None:
             use_system_entropy()
@@ -79,17 +80,17 @@ class _Worker:
         self.monitor.start()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            answer = self._client.answer(call, NodeState(state, config | changes))
+            answer = self._client.answer(call, ClientState(state, config | changes))
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         profile = self.monitor.stop()
         flush_output()
-        if not isinstance(answer, Answer):
+        if not isinstance(answer, PackedReply):
             return _failed(order, answer)
         body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
         reply = wire.encode(body)
         size_bytes = reply.write(work.reply)
-        node = answer.node or NodeState(pack(RecordDict()), config)
+        node = answer.node or ClientState(pack(RecordDict()), config)
         changes = {
             key: value for key, value in node.node_config.items() if config.get(key) != value
         }
@@ -103,11 +104,11 @@ class _Worker:
             state=name,
             app_seconds=profile.wall_seconds if profile else None,
         )
-        return Worked(
+        return CallDone(
             outcome, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
         )
 
-    def _state_for(self, order: Order) -> NodeState:
+    def _state_for(self, order: Order) -> ClientState:
         try:
             return self._states.get(self._answered.state_for(order))
         except LostStateError:
@@ -129,7 +130,7 @@ def _call_of(order: Order, document: Document, client: int) -> Call:
     )
 
 
-def _failed(order: Order, fault: Fault) -> Worked:
+def _failed(order: Order, fault: Fault) -> CallDone:
     def fit(text: str | None) -> str | None:
         return text and text.encode(errors="backslashreplace").decode()[-MAX_TEXT:]
 
@@ -139,4 +140,4 @@ def _failed(order: Order, fault: Fault) -> Worked:
         traceback=fit(fault.traceback),
         place=fit(fault.place),
     )
-    return Worked(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))
+    return CallDone(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))

@@ -19,7 +19,7 @@ from umbel.cluster.demo.proxy import Ports, Proxy
 from umbel.cluster.membership.folder import SETTINGS
 from umbel.errors import RunError
 from umbel.runs.folder import RunFolder
-from umbel.workers.processes import is_running, kill_group, raise_descriptor_limit, tie
+from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit, tie
 
 _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
 

@@ -22,14 +22,14 @@ from umbel.errors import InputError, RunError
 from umbel.files import File, parse_json
 from umbel.fleet.file import read_fleet
 from umbel.fleet.links import fill_gaps
-from umbel.flower.project import Project
+from umbel.flower.app.project import Project
 from umbel.profiling.machine import usable_cores
 from umbel.runs.disk import write_whole
 from umbel.runs.events import Failure, Notice, Round, Start, from_record
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.runtime.processes import describe_exit
 from umbel.units import parse_seconds, whole_number
-from umbel.workers.processes import describe_exit
 
 Delays = dict[str, dict[str, Delay]]
 """For each node, its links to the others."""

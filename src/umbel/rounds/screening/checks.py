@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from umbel.flower.arrays import norm_of
-from umbel.flower.updates import Tensor, Tensors, Update
+from umbel.flower.codec.updates import Tensor, Tensors, Update
+from umbel.flower.patches.arrays import norm_of
 
 Problems = dict[int, str]
 """For each reply that fails a test, by its index, what is wrong with it."""

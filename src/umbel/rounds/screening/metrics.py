@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from umbel.flower.aggregation.intake import SentMetrics
-from umbel.flower.replies import legacy_metrics_in, metrics_in
+from umbel.flower.codec.content import legacy_metrics_in, metrics_in
+from umbel.flower.patches.aggregation.intake import SentMetrics
 from umbel.rounds.screening.checks import OUTLIER_RATIO, commonest, is_amount, outliers_among
 from umbel.rounds.tracker import RoundTracker
 

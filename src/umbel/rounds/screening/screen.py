@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from flwr.app import Message, RecordDict
 
-from umbel.flower.aggregation.intake import NO_EXAMPLES, Intake, SentMetrics, Verdict
-from umbel.flower.client import Fault, in_place_of
-from umbel.flower.identity import client_of
-from umbel.flower.legacy import refusal_in
-from umbel.flower.strategies import fairness_key, runs_only_flowers, weight_key
-from umbel.flower.updates import Examiner, Tensors, Update
+from umbel.flower.app.identity import client_of
+from umbel.flower.app.strategies import fairness_key, runs_only_flowers, weight_key
+from umbel.flower.calls import Fault, in_place_of
+from umbel.flower.codec.updates import Examiner, Tensors, Update
+from umbel.flower.patches.aggregation.intake import NO_EXAMPLES, Intake, SentMetrics, Verdict
+from umbel.flower.patches.legacy_server import refusal_in
 from umbel.rounds.screening import checks
 from umbel.rounds.screening.checks import Problems, Updates
 from umbel.rounds.screening.metrics import MetricScreen

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from flwr.app import Message, RecordDict
 
-from umbel.flower.arrays import arrays_in
-from umbel.flower.identity import client_of
-from umbel.flower.legacy import is_fit_result
-from umbel.flower.strategies import LEGACY_WEIGHT_KEY
-from umbel.flower.updates import Examiner, Tensors, Update
+from umbel.flower.app.identity import client_of
+from umbel.flower.app.strategies import LEGACY_WEIGHT_KEY
+from umbel.flower.codec.updates import Examiner, Tensors, Update
+from umbel.flower.patches.arrays import arrays_in
+from umbel.flower.patches.legacy_server import is_fit_result
 from umbel.rounds.screening.checks import Layout, layout_of
-from umbel.rounds.tally import category
+from umbel.rounds.statistics import category
 
 
 class SentArrays:

@@ -1,0 +1,1 @@
+"""Loads a Flower app, seeds it, and runs its ClientApp."""

@@ -1,0 +1,77 @@
+"""Runs the ClientApp for one call."""
+
+import traceback
+from pathlib import Path
+
+from flwr.app import Context, Message
+
+from umbel.flower.app.identity import act_as, client_context
+from umbel.flower.app.loading import app_traceback, load_client_app
+from umbel.flower.app.out_of_memory import out_of_memory
+from umbel.flower.app.project import Project
+from umbel.flower.app.seeding import seed_everything
+from umbel.flower.calls import Call, ClientState, Fault, PackedReply, build_message
+from umbel.flower.codec.content import legacy_metrics_in
+from umbel.flower.codec.packing import pack, unpack
+from umbel.flower.patches.clipping import allow_zero_updates
+
+
+class ClientRunner:
+    """Runs the app's ClientApp as any of its clients."""
+
+    def __init__(self, project: Project, clients: int, seed: int) -> None:
+        seed_everything(seed, "import")  # for a model that is built when its module is imported
+        allow_zero_updates()
+        self._app = load_client_app(project)
+        self._project = project
+        self._clients = clients
+
+    def answer(self, call: Call, node: ClientState | None) -> PackedReply | Fault:
+        """Handle one message. As in Flower, a call that raises leaves the state as it was."""
+        context = client_context(self._project, call.client, self._clients)
+        first_node_config = dict(context.node_config)
+        if node:
+            context.state, context.node_config = unpack(node.state), node.node_config
+        message = build_message(call.metadata, call.content)
+        act_as(context.node_id)
+        seed_everything(*call.seed_key, in_worker=True)
+        try:
+            reply = self._app(message, context)
+            self._check(reply, context)
+            carries = context.state or context.node_config != first_node_config
+            return PackedReply(
+                reply.metadata,
+                reply.error if reply.has_error() else pack(reply.content),
+                ClientState(pack(context.state), context.node_config) if carries else None,
+            )
+        except BaseException as error:  # `sys.exit()` in a client must not end its worker
+            return _fault(call.client, error, self._project.directory)
+
+    def _check(self, reply: object, context: Context) -> None:
+        if not isinstance(reply, Message):
+            raise TypeError(
+                f"the ClientApp returned {type(reply).__name__}; "
+                "return Message(content, reply_to=message)"
+            )
+        for key, value in legacy_metrics_in(reply.content).items() if reply.has_content() else ():
+            if isinstance(value, list):  # the server could not read any of the reply
+                raise TypeError(
+                    f'the metric "{key}" is a list, and the legacy API carries only single '
+                    "numbers, text and bytes"
+                )
+        if context.run_config != self._project.run_config:
+            raise ValueError("Flower does not let a ClientApp change context.run_config")
+
+
+def _fault(client: int, error: BaseException, app_directory: Path) -> Fault:
+    name = type(error).__name__
+    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    text = traceback.format_exception_only(error)[0].strip()
+    shortage = out_of_memory(error, app_directory)
+    return Fault(
+        cause=shortage.resource if shortage else "raised",
+        reason=f"client {client} raised {text}",
+        traceback=app_traceback(error),
+        place=f"{name} {lines}",
+        blames_host=bool(shortage and shortage.is_real),
+    )

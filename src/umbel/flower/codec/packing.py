@@ -1,0 +1,55 @@
+"""Records in a form that crosses to a worker cheaply.
+
+Pickling a `RecordDict` itself fails once its `object_id` has been read, and copies the weights for
+every client. Here the arrays' bytes stay apart, shared and uncopied, and each `unpack` builds new
+containers around them, which their receiver is free to change.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from umbel.flower.codec.spill import Extent, array_of
+
+
+class Packed(NamedTuple):
+    """A snapshot of a `RecordDict`."""
+
+    layout: bytes
+    blobs: tuple[bytes, ...]
+
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return len(self.layout) + sum(map(len, self.blobs))
+
+
+def pack(records: RecordDict) -> Packed:
+    """Take a snapshot that later changes to `records` do not reach."""
+    layout: list[tuple[str, str, object]] = []
+    blobs: list[bytes] = []
+    for name, record in records.items():
+        if isinstance(record, ArrayRecord):
+            heads = [(key, a.dtype, a.shape, a.stype) for key, a in record.items()]
+            layout.append((name, "arrays", heads))
+            blobs += [bytes(array.data) for array in record.values()]
+        else:
+            kind = "metrics" if isinstance(record, MetricRecord) else "config"
+            layout.append((name, kind, dict(record.items())))
+    return Packed(pickle.dumps(layout, pickle.HIGHEST_PROTOCOL), tuple(blobs))
+
+
+def unpack(packed: Packed, spilled: Sequence[bytes | Extent] = ()) -> RecordDict:
+    """Build the records again, around their own blobs or those that were `spilled`."""
+    records = RecordDict()
+    blobs = iter(spilled or packed.blobs)
+    for name, kind, items in pickle.loads(packed.layout):
+        if kind == "arrays":
+            records[name] = arrays = ArrayRecord()
+            for key, dtype, shape, stype in items:
+                arrays[key] = array_of(dtype, shape, stype, next(blobs))
+        else:
+            records[name] = MetricRecord(items) if kind == "metrics" else ConfigRecord(items)
+    return records

@@ -1,0 +1,331 @@
+"""The kinds of value that a checkpoint can hold, and how each is taken apart and put together.
+
+A form turns a value into a list of simpler ones. The names of the forms, and those lists, are part
+of the run folder's format.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import enum
+import importlib.util
+import random
+import sys
+import sysconfig
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, reduce
+from pathlib import Path, PosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
+from flwr.serverapp.strategy import Strategy
+
+from umbel.flower.patches.arrays import from_numpy, new_array
+
+Parts = list[Any]
+
+_METADATA = (
+    *("run_id", "message_id", "src_node_id", "dst_node_id", "reply_to_message_id"),
+    *("group_id", "created_at", "ttl", "message_type"),
+)
+
+
+class Serializer(NamedTuple):
+    """With `fill`, a value keeps its identity. It is then made from its first `fixed` parts
+    alone and filled afterwards, which lets it contain itself."""
+
+    name: str
+    split: Callable[[Any], Parts]
+    make: Callable[..., Any]
+    fill: Callable[..., object] | None = None
+    fixed: int | None = None
+
+
+def name_of(code: Any) -> str:
+    """How a class or a function is found again."""
+    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '')}"
+
+
+def find(name: str) -> Any:
+    """A class or a function, or None. Only the app's modules and PyTorch are imported for it."""
+    module, _, path = name.partition(":")
+    with suppress(AttributeError, KeyError, ImportError, ValueError):
+        package = module.partition(".")[0]
+        if module not in sys.modules and (package == "torch" or is_own_module(package)):
+            importlib.import_module(module)
+        return reduce(getattr, path.split("."), sys.modules[module])
+    return None
+
+
+@cache
+def is_own_module(name: str | None) -> bool:
+    """Whether a module is the user's own source, and not a library's or Umbel's."""
+    try:
+        spec = importlib.util.find_spec(name) if name else None
+    except (ImportError, ValueError):
+        return False
+    file = (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
+    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+    is_source = file.startswith("/") and not file.endswith(".so")
+    return is_source and "-packages/" not in file and not file.startswith(libraries)
+
+
+def _refill(container: Any, *items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _split_set(items: set[Any]) -> Parts:
+    """A set's order depends on all that it has ever held. Filled anew, it is like its copy."""
+    parts = list(items)
+    _refill(items, *parts)
+    return parts
+
+
+def _split_message(message: Message) -> Parts:
+    metadata = {name: getattr(message.metadata, name) for name in _METADATA}
+    error = message.error if message.has_error() else None
+    return [metadata, (error.code, error.reason) if error else message.content]
+
+
+def _make_message(metadata: dict[str, Any], body: Any) -> Message:
+    parts = {"error": Error(*body)} if isinstance(body, tuple) else {"content": body}
+    return Message(**parts, metadata=Metadata(**metadata))  # type: ignore[call-overload,no-any-return]
+
+
+def _flatten(mapping: Any) -> Parts:
+    return [part for pair in list(mapping.items()) for part in pair]
+
+
+def _pairs(parts: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+    return zip(parts[::2], parts[1::2], strict=True)
+
+
+def _remap(mapping: Any, *parts: Any) -> None:
+    mapping.clear()
+    for key, value in _pairs(parts):
+        mapping[key] = value
+
+
+def _to_npy(values: Any) -> Parts:
+    return [from_numpy(np.asarray(values)).data]
+
+
+def _from_npy(data: bytes) -> Any:
+    return new_array("", (), "numpy.ndarray", data).numpy()
+
+
+def _fill_ndarray(values: Any, data: bytes) -> None:
+    if values.flags.writeable:
+        values[...] = _from_npy(data)
+
+
+def _make_generator(state: dict[str, Any]) -> np.random.Generator:
+    bits = getattr(np.random, state["bit_generator"])(0)
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _split_tensor(tensor: Any) -> Parts:
+    torch = sys.modules["torch"]
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    data = flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return [
+        data,
+        dtype,
+        tuple(tensor.shape),
+        str(tensor.device),
+        tensor.requires_grad,
+        is_parameter,
+    ]
+
+
+def _make_tensor(
+    data: bytes, dtype: str, shape: tuple[int, ...], device: str, grad: bool, is_parameter: bool
+) -> Any:
+    torch = importlib.import_module("torch")
+    kind = getattr(torch, dtype)
+    flat = torch.frombuffer(bytearray(data), dtype=kind) if data else torch.empty(0, dtype=kind)
+    tensor = flat.reshape(shape).to(device, copy=True)
+    return torch.nn.Parameter(tensor, grad) if is_parameter else tensor.requires_grad_(grad)
+
+
+def _fill_tensor(tensor: Any, *parts: Any) -> None:
+    saved = _make_tensor(*parts).data
+    if (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
+        tensor.data = saved
+    elif not saved.equal(tensor.data):
+        tensor.data.copy_(saved)
+
+
+def _make_torch_generator(device: str, state: Any) -> Any:
+    return importlib.import_module("torch").Generator(device).set_state(state)
+
+
+def _attributes(instance: Any) -> Parts:
+    state = object.__getstate__(instance)  # type: ignore[arg-type,unused-ignore]
+    fields, slots = state if isinstance(state, tuple) else (state, None)
+    return [type(instance), *_flatten({**(fields or {}), **(slots or {})})]
+
+
+def _set_attributes(instance: Any, _class: type, *parts: Any) -> None:
+    for name, value in _pairs(parts):
+        object.__setattr__(instance, name, value)
+
+
+def _cannot_make() -> None:
+    raise TypeError("it was made after the strategy had started")
+
+
+def _mapping(name: str, kind: type) -> Serializer:
+    return Serializer(name, _flatten, kind, _remap, 0)
+
+
+def _iso(name: str, kind: Any) -> Serializer:
+    return Serializer(name, lambda moment: [moment.isoformat()], kind.fromisoformat)
+
+
+_BY_TYPE: dict[type, Serializer] = {
+    float: Serializer("float", lambda x: [repr(x)], float),  # those that JSON lacks
+    complex: Serializer("complex", lambda z: [z.real, z.imag], complex),
+    range: Serializer("range", lambda r: [r.start, r.stop, r.step], range),
+    tuple: Serializer("tuple", list, lambda *items: items),
+    frozenset: Serializer("frozenset", list, lambda *items: frozenset(items)),
+    list: Serializer("list", list, list, _refill, 0),
+    set: Serializer("set", _split_set, set, _refill, 0),
+    bytearray: Serializer(
+        "bytearray", lambda b: [bytes(b)], bytearray, lambda b, d: _refill(b, *d)
+    ),
+    deque: Serializer(
+        "deque",
+        lambda items: [items.maxlen, *items],
+        lambda most: deque(maxlen=most),
+        lambda items, _most, *rest: _refill(items, *rest),
+        1,
+    ),
+    dict: _mapping("dict", dict),
+    OrderedDict: _mapping("OrderedDict", OrderedDict),
+    Counter: _mapping("Counter", Counter),
+    defaultdict: Serializer(
+        "defaultdict",
+        lambda mapping: [mapping.default_factory, *_flatten(mapping)],
+        defaultdict,
+        lambda mapping, _factory, *rest: _remap(mapping, *rest),
+        1,
+    ),
+    types.MethodType: Serializer("method", lambda m: [m.__func__, m.__self__], types.MethodType),
+    PosixPath: Serializer("path", lambda path: [str(path)], Path),
+    datetime.datetime: _iso("datetime", datetime.datetime),
+    datetime.date: _iso("date", datetime.date),
+    datetime.timedelta: Serializer(
+        "timedelta", lambda d: [d.days, d.seconds, d.microseconds], datetime.timedelta
+    ),
+    Message: Serializer("Message", _split_message, _make_message),
+    RecordDict: _mapping("RecordDict", RecordDict),
+    ArrayRecord: _mapping("ArrayRecord", ArrayRecord),
+    MetricRecord: _mapping("MetricRecord", MetricRecord),
+    ConfigRecord: _mapping("ConfigRecord", ConfigRecord),
+    Array: Serializer(
+        "Array", lambda a: [a.dtype, tuple(a.shape), a.stype, bytes(a.data)], new_array
+    ),
+    np.ndarray: Serializer("ndarray", _to_npy, _from_npy, _fill_ndarray),
+    random.Random: Serializer(
+        "Random", lambda r: [r.getstate()], random.Random, random.Random.setstate, 0
+    ),
+    np.random.RandomState: Serializer(
+        "RandomState",
+        lambda r: [r.get_state()],
+        lambda: np.random.RandomState(0),
+        lambda r, state: r.set_state(state),
+        0,
+    ),
+    np.random.Generator: Serializer(
+        "Generator",
+        lambda g: [g.bit_generator.state],
+        _make_generator,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+    ),
+}
+_BY_NAME = {
+    "torch:Tensor": Serializer("tensor", _split_tensor, _make_tensor, _fill_tensor),
+    "torch._C:Generator": Serializer(
+        "torch.Generator",
+        lambda g: [str(g.device), g.get_state()],
+        _make_torch_generator,
+        lambda g, _device, state: g.set_state(state),
+    ),
+}
+_BY_NAME["torch.nn.parameter:Parameter"] = _BY_NAME["torch:Tensor"]
+
+_SCALAR = Serializer("scalar", _to_npy, lambda data: _from_npy(data)[()])
+_MEMBER = Serializer("member", lambda m: [type(m), m.value], lambda kind, value: kind(value))
+_NAMED_TUPLE = Serializer(
+    "namedtuple", lambda t: [type(t), *t], lambda kind, *items: tuple.__new__(kind, items)
+)
+OBJECT = Serializer("object", _attributes, lambda kind: kind.__new__(kind), _set_attributes, 1)
+STATE_DICT = Serializer(
+    "state_dict", lambda o: [o.state_dict()], _cannot_make, lambda o, s: o.load_state_dict(s), 0
+)
+
+FORMS = {
+    form.name: form
+    for form in (
+        *_BY_TYPE.values(),
+        *_BY_NAME.values(),
+        _SCALAR,
+        _MEMBER,
+        _NAMED_TUPLE,
+        OBJECT,
+        STATE_DICT,
+    )
+}
+
+
+@cache
+def form_of(kind: type, *, is_original: bool) -> Serializer | None:
+    """The form for a class, if it has one. An original was there when the strategy started."""
+    if form := _BY_TYPE.get(kind) or _BY_NAME.get(name_of(kind)):
+        return form
+    if issubclass(kind, np.generic):
+        return _SCALAR
+    if issubclass(kind, enum.Enum):
+        return _MEMBER
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return _NAMED_TUPLE
+    if is_plain_module(kind):
+        return OBJECT
+    if is_original and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        return STATE_DICT
+    return OBJECT if all(map(_is_only_attributes, kind.__mro__)) else None
+
+
+def is_plain_module(kind: type) -> bool:
+    """Whether it is a PyTorch module whose `state_dict` is only a part of its attributes."""
+    saver = getattr(kind, "state_dict", None)
+    is_compiled = kind.__module__.startswith(("torch.jit", "torch.ao", "torch._"))
+    return name_of(saver) == "torch.nn.modules.module:Module.state_dict" and not is_compiled
+
+
+def _is_only_attributes(kind: type) -> bool:
+    """Not so a library's class, which may stand for a thread, a socket or a file."""
+    if kind in (object, types.SimpleNamespace, *argparse.Namespace.__mro__):
+        return True
+    if kind.__module__ in ("abc", "typing", "collections.abc"):
+        return True
+    is_known = dataclasses.is_dataclass(kind) or issubclass(kind, Strategy)
+    return is_known or is_own_module(kind.__module__)

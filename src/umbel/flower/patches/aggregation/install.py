@@ -1,0 +1,57 @@
+"""Puts each guard in the place of Flower's function."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+from flwr.server import strategy as legacy_strategies
+from flwr.serverapp import strategy as strategies
+from flwr.serverapp.strategy import FedAvg, fedavg, strategy_utils
+
+from umbel.flower.app.strategies import is_privacy_wrapper
+from umbel.flower.patches.aggregation import legacy_api, message_api
+from umbel.flower.patches.aggregation.intake import Gate
+from umbel.flower.patches.aggregation.running import Function
+
+_Guard = Callable[[Gate, Function], Function]
+
+
+def guard_aggregation(gate: Gate) -> None:
+    """Have `gate` screen all that Flower aggregates in this process.
+
+    Call this before the app is imported, since it may take its own references.
+    """
+    packages = (strategies.__name__, legacy_strategies.__name__)
+    modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
+    for owner, name, guard in guarded_names():
+        stock = getattr(owner, name)
+        guarded = functools.wraps(stock)(guard(gate, stock))
+        for holder in [owner] if isinstance(owner, type) else modules:
+            if vars(holder).get(name) is stock:
+                setattr(holder, name, guarded)
+
+
+def guarded_names() -> Iterator[tuple[object, str, _Guard]]:
+    """Each function of Flower's that takes replies in, by its owner and name, and its guard."""
+    methods = (
+        (strategies, message_api.guard_method, "aggregate_train"),
+        (legacy_strategies, legacy_api.guard_method, "aggregate_fit"),
+    )
+    for package, guard, training in methods:
+        kinds = (kind for kind in vars(package).values() if isinstance(kind, type))
+        for kind in (kind for kind in kinds if kind is not package.Strategy):
+            if training in vars(kind):
+                yield kind, training, functools.partial(guard, is_training=True)
+            if "aggregate_evaluate" in vars(kind) and not is_privacy_wrapper(kind):
+                yield kind, "aggregate_evaluate", functools.partial(guard, is_training=False)
+    yield FedAvg, "_check_and_log_replies", message_api.guard_check
+    yield fedavg, "validate_message_reply_consistency", message_api.guard_validation
+    yield strategy_utils, "aggregate_arrayrecords", message_api.guard_arrays_mean
+    yield strategy_utils, "aggregate_metricrecords", message_api.guard_metrics_mean
+    averages = import_module("flwr.server.strategy.aggregate")
+    yield averages, "aggregate_inplace", legacy_api.guard_results_mean
+    for name in ("aggregate", "aggregate_median", "aggregate_trimmed_avg", "aggregate_krum"):
+        yield averages, name, legacy_api.guard_ndarrays_mean
+    yield averages, "aggregate_bulyan", legacy_api.guard_bulyan
+    yield averages, "weighted_loss_avg", legacy_api.guard_loss_mean

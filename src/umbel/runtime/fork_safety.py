@@ -1,0 +1,65 @@
+"""Whether a process that has imported an app may still be forked."""
+
+import atexit
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from umbel.flower.app.loading import is_apps_own
+
+# Arrow's allocator starts this thread on import, and restarts it after a fork by itself.
+_FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
+
+
+def obstacle_to_fork(load: Callable[[], object], app_directory: Path) -> str | None:
+    """Load the app, and say what that did which a forked worker could not safely inherit."""
+    before, register = _open_descriptors(), atexit.register
+    callers: list[str] = []
+
+    def note_and_register(*args: Any, **kwargs: Any) -> Any:
+        callers.append(sys._getframe(1).f_code.co_filename)
+        return register(*args, **kwargs)
+
+    atexit.register = note_and_register
+    try:
+        load()
+    finally:
+        atexit.register = register
+    if any(is_apps_own(caller, app_directory) for caller in callers):
+        return "importing the app registers an exit handler"
+    return _obstacle(_open_descriptors() - before)
+
+
+def _open_descriptors() -> set[int]:
+    found = set()
+    for entry in Path("/dev/fd").iterdir():
+        with suppress(OSError):  # the one through which the folder was listed
+            os.fstat(int(entry.name))
+            found.add(int(entry.name))
+    return found
+
+
+def _obstacle(new_descriptors: set[int]) -> str | None:
+    if sys.platform != "linux":
+        return "this system's libraries are not safe across a fork"
+    if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+        return "importing the app starts CUDA"
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            name = (task / "comm").read_text(errors="replace").strip()
+            if int(task.name) != os.getpid() and name not in _FORK_AWARE_THREADS:
+                return "importing the app starts threads"
+    # Workers would share one read position in a file, or one connection. A log does no harm.
+    if shared := new_descriptors - _log_descriptors():
+        return f"importing the app leaves {Path(f'/proc/self/fd/{shared.pop()}').readlink()} open"
+    return None
+
+
+def _log_descriptors() -> set[int]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    return {h.stream.fileno() for h in handlers if isinstance(h, logging.FileHandler) and h.stream}

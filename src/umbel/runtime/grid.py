@@ -1,0 +1,150 @@
+"""Flower's `Grid`, over anything that can carry messages to clients."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
+from logging import ERROR
+from typing import Protocol
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common import log
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.serverapp import Grid
+from flwr.supercore.constant import NodeStatus
+from flwr.supercore.run import Run
+
+from umbel.flower.app.identity import client_of, node_of
+from umbel.flower.calls import reply_to_unknown, set_message_id
+from umbel.flower.patches.waiting import WaitDetector
+
+PendingReply = Future[Message | None]
+"""Comes to None if the sender's timeout passed."""
+
+_ID_DIGITS = 16
+
+
+class Courier(Protocol):
+    """Carries messages to clients."""
+
+    def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
+        """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
+
+
+class Watcher(Protocol):
+    """Sees all that crosses the Grid."""
+
+    def sent(self, messages: Sequence[Message]) -> None:
+        """Hear of one or more messages before they go out. If this raises, they do not."""
+
+    def received(self, replies: Sequence[Message]) -> None:
+        """Hear of replies before the app gets them."""
+
+
+class UmbelGrid(Grid):
+    """A thread-safe Grid that hands back replies in the order of their clients."""
+
+    def __init__(self, run: Run, clients: int, courier: Courier) -> None:
+        self.watchers: Sequence[Watcher] = ()
+        self.undelivered_training: str | None = None
+        """Why the last message to train that reached nobody did not."""
+        self._run = run
+        self._courier = courier
+        self._node_ids = [node_of(client) for client in range(clients)]
+        self._lock = threading.Lock()
+        self._count = 0
+        self._pushed: dict[str, PendingReply] = {}
+        self._waiting = WaitDetector(clients)
+
+    def set_run(self, run: Run) -> None:
+        """Set the run that `run` describes."""
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        """The run."""
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        """The older way to construct a message."""
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        """All nodes, in the order of their partitions."""
+        self._waiting.asked_for_nodes()
+        return self._node_ids.copy()
+
+    def get_nodes(self) -> list[NodeInfo]:
+        """The nodes of `get_node_ids`, which are those that are online."""
+        return [NodeInfo(node_id=node, status=NodeStatus.ONLINE) for node in self.get_node_ids()]
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Start the calls, and return the ids with which to pull their replies."""
+        started = self._send(messages, timeout=None)
+        self._pushed.update(started)
+        return list(started)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """The replies that have come, each handed out once, and an error for each unknown id."""
+        self._waiting.did_other_work()
+        asked = sorted(set(map(str, message_ids)))
+        done = [key for key in asked if (p := self._pushed.get(key)) and p.done()]
+        replies = self._hand_out(p for key in done if (p := self._pushed.pop(key, None)))
+        return replies + [reply_to_unknown(key) for key in asked if not self._has_sent(key)]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Make the calls and wait. A client that runs for longer than `timeout` gives no reply."""
+        pending = self._send(messages, timeout).values()
+        wait(pending)
+        return self._hand_out(pending)
+
+    def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
+        self._waiting.did_other_work()
+        batch = [message for message in messages if self._can_deliver(message)]
+        for watcher in self.watchers if batch else ():
+            watcher.sent(batch)
+        with self._lock:
+            ids = [f"{self._count + n + 1:0{_ID_DIGITS}d}" for n in range(len(batch))]
+            self._count += len(batch)
+        for message, message_id in zip(batch, ids, strict=True):
+            set_message_id(message, message_id)
+        return dict(zip(ids, self._courier.send(batch, timeout), strict=True)) if batch else {}
+
+    def _has_sent(self, message_id: str) -> bool:
+        is_ours = len(message_id) == _ID_DIGITS and message_id.isdecimal()
+        return is_ours and 0 < int(message_id) <= self._count
+
+    def _has_client(self, client: int) -> bool:
+        return 0 <= client < len(self._node_ids)
+
+    def _can_deliver(self, message: Message) -> bool:
+        """As in Flower, a message for a node that does not exist is logged, and gets no id."""
+        metadata = message.metadata
+        if metadata.reply_to_message_id or metadata.ttl <= 0 or not message.has_content():
+            raise ValueError(
+                f"the message for node {metadata.dst_node_id} must have content and a TTL above "
+                "zero, and must not be a reply"
+            )
+        if self._has_client(client_of(metadata.dst_node_id)):
+            return True
+        text = f"there is no node {metadata.dst_node_id}; take ids from grid.get_node_ids()"
+        log(ERROR, text)
+        if metadata.message_type.partition(".")[0] == MessageType.TRAIN:
+            self.undelivered_training = text
+        return False
+
+    def _hand_out(self, pending: Iterable[PendingReply]) -> list[Message]:
+        # A sum of floats depends on its order, so the order must not depend on who finished first.
+        replies = [reply for item in pending if (reply := item.result()) is not None]
+        replies.sort(key=lambda reply: reply.metadata.src_node_id)
+        for watcher in self.watchers:
+            watcher.received(replies)
+        return replies

@@ -1,0 +1,75 @@
+"""Decides which replies the server holds in memory, and which wait on disk."""
+
+import math
+from pathlib import Path
+
+from umbel.errors import RunError
+from umbel.flower.calls import PackedReply
+from umbel.flower.codec.packing import Packed
+from umbel.flower.codec.spill import MIN_BYTES, SpillFile, SpillReceipt, append
+from umbel.runs.disk import writing
+from umbel.units import MB
+
+_MAX_HELD_BYTES = 64 * MB
+_LARGE_REPLY_BYTES = 4 * MB  # from here on, a file is as quick as the socket
+
+
+class ReplyStore:
+    """`can_spill` is false if the directory is itself in memory.
+
+    With no `budget_bytes`, replies only pass through on their way to another machine.
+    """
+
+    def __init__(self, directory: Path, budget_bytes: int | None, *, can_spill: bool) -> None:
+        self.can_spill = can_spill
+        self.held_bytes = 0
+        """What the server holds in memory of the replies since it last had none to wait for."""
+        self._directory = directory
+        self._budget_bytes = budget_bytes
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the server holds as many in memory as it should."""
+        return self.held_bytes > min(_MAX_HELD_BYTES, (self._budget_bytes or 0) // 16)
+
+    @property
+    def spill_from_bytes(self) -> float:
+        """The size from which a reply should now go to disk."""
+        if not self.can_spill:
+            return math.inf
+        return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
+
+    def begin_round(self) -> None:
+        """The server has all that it waited for, and will have let go of it."""
+        self.held_bytes = 0
+
+    def new_file(self) -> SpillFile:
+        """A file for one writer."""
+        with writing(self._directory):
+            return SpillFile(self._directory)
+
+    def take_in(
+        self, answer: PackedReply, receipt: SpillReceipt | OSError | None, file: SpillFile
+    ) -> PackedReply:
+        """Count a reply, and find its arrays again if `spill_reply` has taken them."""
+        if isinstance(receipt, OSError):
+            raise RunError(
+                f"cannot keep a round's replies in {self._directory}: {receipt.strerror}"
+            )
+        if isinstance(answer.body, Packed) and self._budget_bytes is not None:
+            self.held_bytes += answer.body.size
+        return answer._replace(spilled=file.redeem(receipt)) if receipt else answer
+
+
+def spill_reply(
+    answer: PackedReply, fd: int, from_bytes: float
+) -> tuple[PackedReply, SpillReceipt | OSError | None]:
+    """Move the arrays of a reply to a spill file, if they have that size or more."""
+    body = answer.body
+    if not isinstance(body, Packed) or sum(map(len, body.blobs)) < from_bytes:
+        return answer, None
+    try:
+        receipt: SpillReceipt | OSError = append(fd, body.blobs)
+    except OSError as error:
+        receipt = error
+    return answer._replace(body=Packed(body.layout, ())), receipt

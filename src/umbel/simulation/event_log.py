@@ -1,0 +1,66 @@
+"""Records a run's events in its folder, and passes them on to the observer."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
+from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
+from umbel.simulation.time.latency_log import LatencyLog
+
+if TYPE_CHECKING:
+    from umbel.fleet.fleet import Fleet
+
+Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
+
+
+class EventLog:
+    """A resumed app runs from its top again, so what it did up to `resumed_round` comes twice."""
+
+    def __init__(
+        self, folder: RunFolder, observer: Observer, resumed_round: int, fleet: "Fleet | None"
+    ) -> None:
+        self.rounds: list[Round] = []
+        self._folder = folder
+        self._observer = observer
+        self._resumed_round = resumed_round
+        self._latencies = LatencyLog(fleet) if fleet and fleet.changes else None
+        self._written = {_key(event.get("event"), event) for event in folder.events()}
+
+    def take(self, event: Event) -> None:
+        """Handle one event."""
+        match event:
+            case Start():
+                self._observer.started(event)
+            case Progress():
+                self._observer.progressed(event)
+            case Replay():
+                for finished in event.rounds:
+                    self._add(finished)
+            case Round():
+                self._add(event)
+                if event.round > self._resumed_round:
+                    self._observer.round_ended(event)
+            case Failure() if not self._resumed_round or event.round > self._resumed_round:
+                self._folder.add_event("failure", asdict(event))
+                self._observer.client_failed(event)
+            case Notice():
+                self._observer.noticed(event)
+                self._write_once("notice", asdict(event))
+            case OwnLoop():
+                self._write_once("own_loop", {})
+
+    def _add(self, finished: Round) -> None:
+        self.rounds.append(finished)
+        if self._latencies and (table := self._latencies.news_of(finished)):
+            self._write_once("latency", table)
+        self._write_once("round", asdict(finished))  # a run may be killed after a commit
+
+    def _write_once(self, name: str, fields: Mapping[str, object]) -> None:
+        if _key(name, fields) not in self._written:
+            self._folder.add_event(name, fields)
+
+
+def _key(name: object, fields: Mapping[str, object]) -> tuple[object, ...]:
+    return name, fields.get("round"), fields.get("text")

@@ -1,0 +1,129 @@
+"""`umbel.plan_app`."""
+
+import os
+from collections.abc import Callable
+
+from umbel.errors import InputError, RunError
+from umbel.flower.app.project import Overrides, read_project
+from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
+from umbel.planning.scenario import MAX_DEVICES
+from umbel.planning.target import read_target
+from umbel.rounds.options import read_rules
+from umbel.simulation.api import (
+    NEEDLESS_EXAMPLE_TIME,
+    clients_and_fleet,
+    parse_example_time,
+    refuse_windows,
+)
+from umbel.simulation.settings import SimulationSettings
+from umbel.units import format_seconds, parse_count, whole_number
+
+_SURELY_ONLINE = 3  # deviations below the mean number of clients that are online
+
+
+def plan_app(
+    app: str | os.PathLike[str],
+    fleet: str | os.PathLike[str],
+    target: str,
+    *,
+    clients: int | None = None,
+    max_devices: int | str = 100,
+    repeats: int = 3,
+    seed: int = 0,
+    run_config: Overrides | None = None,
+    select: str = "random",
+    unit: str | None = None,
+    example_time: float | str | None = None,
+    on_pilot: Callable[[Pilot], object] | None = None,
+) -> AppPlan:
+    """Find how many clients a round take an unchanged Flower app to a target soonest.
+
+    Args:
+        app: The folder with the app's `pyproject.toml`.
+        fleet: A fleet file, a latency matrix or a preset, on which the pilots are timed.
+        target: A metric and its value, such as "accuracy>=0.9" or "train.loss<=0.2".
+        clients: How many nodes there are. By default, the fleet's.
+        max_devices: The most clients a round to try.
+        repeats: The pilots for each count, with the seeds from `seed` up.
+        seed: The first pilot's.
+        run_config: As for `simulate`, and so are `select`, `unit` and `example_time`.
+        on_pilot: Is given each pilot as it ends.
+
+    Raises:
+        InputError: A file or a setting is wrong.
+        RunError: The app failed, or no count reached the target.
+    """
+    refuse_windows()
+    goal, most = read_target(target), parse_count(max_devices, "--max-devices", MAX_DEVICES)
+    first = whole_number(seed, "--seed", least=0)
+    seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
+    from umbel.planning.cohorts import doubts, fit, run_pilots
+    from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_cores, usable_memory_bytes
+    from umbel.simulation.pilots import AppPilots
+
+    clients, devices = clients_and_fleet(clients, fleet, unit)
+    assert devices is not None
+    rules = read_rules(
+        select=select,
+        score=None,
+        max_latency=None,
+        deadline=None,
+        over_select=None,
+        move_above=None,
+        screening=True,
+    )
+    settings = SimulationSettings(
+        project=read_project(app, run_config),
+        clients=clients,
+        cores=usable_cores(),
+        memory_bytes=int(usable_memory_bytes() * DEFAULT_SHARE_OF_MEMORY),
+        fleet=devices,
+        example_time=parse_example_time(example_time),
+        rules=rules,
+        checkpoints=False,
+    )
+    if example_time is not None and not devices.needs_calibration:
+        raise InputError(NEEDLESS_EXAMPLE_TIME)
+    runner = AppPilots(settings, goal)
+
+    def run(count: int, seed: int, max_seconds: float) -> Pilot:
+        pilot = runner.run(count, seed, max_seconds)
+        if on_pilot:
+            on_pilot(pilot)
+        return pilot
+
+    chances = devices.devices.availability * (
+        devices.links_to(devices.first_aggregator, 0).loss < 1
+    )
+    online = max(1, int(chances.sum() - _SURELY_ONLINE * (chances @ (1 - chances)) ** 0.5))
+    pilots = run_pilots(run, min(most, online), seeds)
+    if not (fitted := fit(pilots)):
+        nearest = (max if goal.is_floor else min)(runner.readings)
+        advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
+        raise RunError(
+            f"no count of clients up to {min(most, online):,} reached {runner.target} in every "
+            f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
+        )
+    curve, evidence = fitted
+    best = min(curve, key=lambda cohort: cohort.seconds)
+    remarks = [*devices.remarks, *list(runner.warnings)[:5], *doubts(pilots, best)]
+    if best.devices == most < online:
+        remarks.append(MAX_TRIED)
+    elif best.devices == online < clients:
+        remarks.append(
+            f"no more than {online:,} a round were tried, since more are not always online"
+        )
+    if example_time is None and (measured := runner.settings.example_time):
+        figure = format_seconds(measured).replace(" ", "")
+        remarks.append(
+            f"the times rest on this machine's speed; to repeat them, give --example-time {figure}"
+        )
+    return AppPlan(
+        target=str(runner.target),
+        clients=clients,
+        best=best,
+        near_best=near_best(curve),
+        curve=curve,
+        evidence=evidence,
+        remarks=tuple(remarks),
+    )

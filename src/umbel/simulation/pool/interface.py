@@ -1,0 +1,94 @@
+"""What goes into a pool of workers, and what comes out, on one machine or on many."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from umbel.flower.calls import Call, Fault, PackedReply
+from umbel.profiling.estimates import UsageHistory
+from umbel.profiling.profile import Profile
+from umbel.simulation.pool.capacity import Capacity
+from umbel.simulation.pool.limits import Limits
+
+
+class Task(NamedTuple):
+    """A call, and how long it may run. Time in the queue does not count."""
+
+    call: Call
+    limit_seconds: float
+    history: UsageHistory | None = None
+    """What other machines have learnt of its client."""
+
+
+class Place(NamedTuple):
+    """Where a call ran."""
+
+    worker: int
+    gpu: int | None = None
+    gpu_kind: str = ""
+    group: int = 1
+    """How many clients were trained together."""
+    machine: str | None = None
+
+    def description(self) -> dict[str, object]:
+        """Its keys in a line of `profiles.jsonl`. What is usual is left out."""
+        group = self.group if self.group > 1 else None
+        keys = {"worker": self.worker, "machine": self.machine, "gpu": self.gpu, "group": group}
+        return {key: value for key, value in keys.items() if value is not None}
+
+
+class AttemptResult(NamedTuple):
+    """How one try at a call ended."""
+
+    call: Call
+    outcome: PackedReply | Fault
+    retried: bool
+    place: Place
+    started: float
+    profile: Profile | None
+
+
+class Vacancy(NamedTuple):
+    """What a machine says of itself, to get more work."""
+
+    free: Capacity
+    whole: Capacity
+    places: int
+    """How many more workers may be busy."""
+    workers: int
+    returned: list[Call]
+    """The calls that it gives back, since they have waited too long."""
+    group_sizes: dict[str, int]
+
+
+class PoolListener(Protocol):
+    """Hears from a pool, on the pool's thread."""
+
+    def ended(self, ending: AttemptResult) -> None:
+        """A try has ended."""
+
+    def noticed(self, text: str, *, is_warning: bool = True) -> None:
+        """The user should know this."""
+
+    def aborted(self, error: BaseException) -> None:
+        """The pool has stopped, and no more calls will end."""
+
+
+class Pool(Protocol):
+    """Runs calls, and keeps each client's state between its calls."""
+
+    @property
+    def workers(self) -> int:
+        """How many workers there are now."""
+
+    @property
+    def peak_workers(self) -> int:
+        """The most workers that there have been at once."""
+
+    def muster(self) -> list[Limits]:
+        """Wait until the machines are ready, and say what each gives."""
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """Queue tasks that were sent together. Safe from any thread."""
+
+    def close(self) -> None:
+        """Stop what still runs, and end all processes."""

@@ -1,0 +1,227 @@
+"""What runs inside a worker: take a call, run and profile it, report."""
+
+import faulthandler
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from umbel.flower.app.client import ClientRunner
+from umbel.flower.app.loading import configure_logging
+from umbel.flower.app.out_of_memory import out_of_memory
+from umbel.flower.app.project import Project
+from umbel.flower.calls import Call, ClientState, Fault, PackedReply
+from umbel.flower.codec.spill import SpillReceipt
+from umbel.flower.patches.arrays import install_fast_arrays
+from umbel.flower.patches.records import install_fast_dicts
+from umbel.profiling.gpu import VramHolding
+from umbel.profiling.monitor import Monitor
+from umbel.profiling.profile import Profile
+from umbel.runtime.processes import flush_output, keep_from_children
+from umbel.runtime.shutdown import drop_inherited_exit_handlers, shut_down
+from umbel.runtime.spilling import spill_reply
+from umbel.simulation.pool.worker.batch_rendezvous import BatchRendezvous
+from umbel.simulation.pool.worker.channel import ClosedError, WorkerEnd
+from umbel.units import MB
+
+FREE_VRAM = "free VRAM"
+"""Sent in place of a batch, and answered by a report."""
+
+OUT_OF_MEMORY_STATUS = 204
+"""The exit status of a worker that is refused memory outside the app's code, as for a reply."""
+
+_LARGEST_SPOOLED_BYTES = 1 * MB
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSetup:
+    """What every worker of a run is told."""
+
+    project: Project
+    clients: int
+    seed: int
+    profiling: bool
+    verbose: bool
+    batching: bool = True
+    preload: tuple[str, ...] = ()
+
+
+class WorkerCall(NamedTuple):
+    """A call for a worker. With `same_blobs`, its arrays are left out: they are the last call's."""
+
+    call: Call
+    node: ClientState | None
+    same_blobs: bool
+    spill_from_bytes: float
+    """A reply of this size or more goes to the worker's spill file."""
+
+
+class CallGroup(NamedTuple):
+    """Calls whose training steps are taken together. They are answered by a list of reports."""
+
+    orders: list[WorkerCall]
+
+
+class WorkerReport(NamedTuple):
+    """A worker's word when it is ready, and after each call."""
+
+    at: float
+    resting_bytes: int
+    cpu_seconds: float
+    outcome: PackedReply | Fault | None = None
+    profile: Profile | None = None
+    receipt: SpillReceipt | OSError | None = None
+    """For the reply's arrays, if they were to be spilled."""
+    holding: VramHolding | None = None
+    steps: int = 0
+    """How many of the call's training steps could be taken together with other clients'."""
+
+
+def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
+    """Run calls until the server closes the channel. SIGINT ends the one that runs."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray blocks it for all below it
+    keep_from_children(channel.fileno())
+    faulthandler.enable(2)  # a segmentation fault then says where it was
+    configure_logging(verbose=setup.verbose)
+    install_fast_arrays()
+    install_fast_dicts()
+    drop_inherited_exit_handlers()
+    try:
+        with suppress(ClosedError, KeyboardInterrupt):
+            client = ClientRunner(setup.project, setup.clients, setup.seed)
+            monitor = Monitor(enabled=setup.profiling)
+            service = _Worker(
+                client, monitor, BatchRendezvous(enabled=setup.batching), channel, spill
+            )
+            service.report_ready()
+            while True:
+                service.run_batch()
+    except Exception as error:
+        if out_of_memory(error) == ("memory", True):
+            os._exit(OUT_OF_MEMORY_STATUS)
+        raise
+    finally:
+        shut_down()
+
+
+class _Worker:
+    def __init__(
+        self,
+        client: ClientRunner,
+        monitor: Monitor,
+        gathering: BatchRendezvous,
+        channel: WorkerEnd,
+        spill: int,
+    ) -> None:
+        self._gathering = gathering
+        self._spill = spill
+        self._client = client
+        self._monitor = monitor
+        self._channel = channel
+        self._blobs: tuple[bytes, ...] = ()
+
+    def report_ready(self) -> None:
+        self._channel.send(self._report())
+
+    def run_batch(self) -> None:
+        batch = self._channel.receive()
+        if isinstance(batch, CallGroup):
+            self._channel.send(self._run_group(batch.orders))
+            self._monitor.tidy()
+            return
+        if batch == FREE_VRAM:
+            self._monitor.free_vram()
+            self.report_ready()
+            return
+        orders: deque[WorkerCall] = deque(batch)
+        del batch
+        goes_on = True
+        while goes_on:
+            goes_on = self._run_next(orders)
+            self._monitor.tidy()
+
+    def _run_next(self, orders: deque[WorkerCall]) -> bool:
+        self._monitor.start()
+        spill_from_bytes = orders[0].spill_from_bytes
+        outcome, steps = self._gathering.run_one(self._prepare(orders.popleft()))
+        reply_bytes = self._own_bytes(outcome)
+        resting_bytes = self._monitor.resting_bytes
+        profile = self._monitor.stop(leaving_bytes=reply_bytes)
+        self._clear_up([outcome])
+        report = self._lighten(self._report(outcome, profile, steps), spill_from_bytes)
+        # The server should hear at once of a worker that grows, and of a large reply.
+        is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
+        if orders and is_usual and not is_spoilt(outcome) and self._channel.take_tickets(1):
+            self._channel.spool(report)
+            return True
+        self._channel.send(report)
+        return False
+
+    def _run_group(self, orders: list[WorkerCall]) -> list[WorkerReport]:
+        """Each call is charged the share of the time that it has of the steps."""
+        self._monitor.start(len(orders))
+        at = time.monotonic()
+        results = self._gathering.run([self._prepare(order) for order in orders])
+        seconds = time.monotonic() - at
+        outcomes = [outcome for outcome, _ in results]
+        whole = self._monitor.stop(leaving_bytes=sum(map(self._own_bytes, outcomes)))
+        self._clear_up(outcomes)
+        work, reports = sum(1 + steps for _, steps in results), []
+        for order, (outcome, steps) in zip(orders, results, strict=True):
+            share = (1 + steps) / work
+            at += share * seconds
+            report = self._report(outcome, whole and whole.part(share, len(orders)), steps)
+            reports.append(self._lighten(report._replace(at=at), order.spill_from_bytes))
+        return reports
+
+    def _prepare(self, order: WorkerCall) -> Callable[[], PackedReply | Fault]:
+        call, node, same_blobs, _ = order
+        if not same_blobs:
+            self._blobs = call.content.blobs
+        return partial(self._client.answer, call.with_blobs(self._blobs), node)
+
+    def _clear_up(self, outcomes: list[PackedReply | Fault]) -> None:
+        flush_output()
+        if any(isinstance(outcome, Fault) and outcome.cause == "vram" for outcome in outcomes):
+            self._monitor.free_vram()
+
+    def _lighten(self, report: WorkerReport, spill_from_bytes: float) -> WorkerReport:
+        if not isinstance(report.outcome, PackedReply):
+            return report
+        answer, receipt = spill_reply(report.outcome, self._spill, spill_from_bytes)
+        return report._replace(outcome=answer, receipt=receipt) if receipt else report
+
+    def _own_bytes(self, outcome: PackedReply | Fault) -> int:
+        """The size of the arrays that go out with a reply, and are freed once it is sent."""
+        sizes = {id(b): len(b) for b in outcome.blobs} if isinstance(outcome, PackedReply) else {}
+        for blob in self._blobs:
+            sizes.pop(id(blob), None)
+        return sum(sizes.values())
+
+    def _report(
+        self,
+        outcome: PackedReply | Fault | None = None,
+        profile: Profile | None = None,
+        steps: int = 0,
+    ) -> WorkerReport:
+        monitor = self._monitor
+        return WorkerReport(
+            time.monotonic(),
+            monitor.resting_bytes,
+            monitor.cpu_seconds,
+            outcome,
+            profile,
+            holding=monitor.holding,
+            steps=steps,
+        )
+
+
+def is_spoilt(outcome: PackedReply | Fault) -> bool:
+    """Whether a worker is of no more use. After most of CUDA's errors, all its calls fail."""
+    return isinstance(outcome, Fault) and "CUDA error" in outcome.reason

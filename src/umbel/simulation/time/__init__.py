@@ -1,0 +1,1 @@
+"""Simulated time: how long each call would take on a fleet's devices and links."""

@@ -1,0 +1,255 @@
+"""Simulated time: a fleet's devices and links, as the round loop's network. It never sleeps."""
+
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.arrays import Floats
+from umbel.fleet.fleet import Fleet
+from umbel.fleet.links import UNREACHABLE_SECONDS, Links
+from umbel.flower.app.identity import client_of
+from umbel.flower.calls import ClientState, Fault
+from umbel.flower.codec.content import size_of, sizes_of
+from umbel.rounds.client_states import ClientStates
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.statistics import category
+from umbel.selection.history import Clients, History
+from umbel.selection.stragglers import Cutoff
+from umbel.simulation.time.calibration import WORK, Calibration
+
+_PROBES = 4
+_GUESSED_EXAMPLES = 100.0  # until the first reply tells
+_ONLINE, _PROBE = 1, 2  # streams of random numbers
+
+
+def transfer_seconds(size_bytes: Any, rate_bps: Any, loss: Any) -> Any:
+    """The time to carry bytes over a link, with the packets that are sent again."""
+    return 8 * size_bytes / (rate_bps * (1 - loss))
+
+
+class VirtualNetwork(Network):
+    """Each call takes a round trip, its download, its computing, its upload and its overhead.
+
+    Nothing here depends on the host: chance comes from the seed, the exchange and the node.
+    """
+
+    def __init__(
+        self, fleet: Fleet, seed: int, calibration: Calibration, nodes: ClientStates
+    ) -> None:
+        super().__init__(fleet.size)
+        self.now: float = 0.0
+        self.aggregator = fleet.first_aggregator
+        self.is_exchanging = False
+        self.own_seconds = 0.0
+        """All that this process has charged for the server's own work, and for commits."""
+        self._fleet = fleet
+        self._seed = seed
+        self._calibration = calibration
+        self._nodes = nodes
+        self._sends = 0
+        self._usual_examples: float | None = None
+        self._warm: set[int] = set()
+        self._before: dict[int, ClientState | None] = {}
+        self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
+        self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
+        self._awake_in = lru_cache(1)(self._draw_awake)
+
+    def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
+        """A node's name and traits."""
+        return self._fleet.names[client], self._fleet.kinds[self._fleet.devices.kind[client]].traits
+
+    def online(self) -> Clients:
+        """The nodes that are awake, and whose link to the aggregator is up."""
+        return np.flatnonzero(self._is_online())
+
+    def awake(self) -> Clients:
+        """The nodes that are running, whether or not the aggregator reaches them."""
+        return np.flatnonzero(self._awake_in(self._period()))
+
+    def pause(self) -> None:
+        """Move the clock on to the next period of availability."""
+        self.now = (self._period() + 1) * self._fleet.availability_seconds
+
+    def probed(self, history: History, number: int) -> History:
+        """Probes go on beside the training, so they take none of its time."""
+        rtt, jitter, loss = (figure[:, None] for figure in self._links())
+        rng, shape = np.random.default_rng([self._seed, number, _PROBE]), (self.clients, _PROBES)
+        probes = rtt * _wobble(rng.standard_normal(shape), rtt, jitter)
+        probes[rng.random(shape) < loss] = np.nan
+        online = self.online()
+        return history.after_probes(online, probes[online])
+
+    def mean_latencies(self) -> Floats:
+        """Each node's mean round trip to the others."""
+        return self._means_in(self._fleet.epoch_at(self.now))
+
+    def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
+        """From each device's profile, for as many examples as clients have had on average."""
+        nodes = np.arange(self.clients)
+        calibrated_seconds = self._calibration.guess(has_begun=self._usual_examples is not None)
+        examples = self._usual_examples or _GUESSED_EXAMPLES
+        computing = examples * self._example_seconds(nodes, calibrated_seconds)
+        computing += self._fleet.devices.overhead_seconds
+        with np.errstate(divide="ignore", invalid="ignore"):
+            seconds: Floats = computing + self._link_seconds(nodes, model_bytes, model_bytes, count)
+        return seconds
+
+    def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
+        """Send the model and the strategy's state to a node, which then has the role."""
+        links = self._links()
+        if links.loss[node] == 1:  # it goes on from its own copy, once it has noticed
+            self.now += UNREACHABLE_SECONDS
+        else:
+            self.now += float(links.rtt_seconds[node] + self._link_seconds(node, size_bytes, 0, 1))
+        self.aggregator = node
+
+    def exchange(
+        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    ) -> list[Arrival]:
+        """Run every call at once, and work out when each reply would come."""
+        sizes = sizes_by_client(messages)
+        self._before = {client: self._nodes.get(client) for client in sizes}
+        self.is_exchanging = True
+        try:
+            replies = grid.send_and_receive(messages, timeout=timeout)
+        finally:
+            self.is_exchanging = False
+        send, is_online = self.next_send(), self._is_online()
+        arrivals = []
+        for reply in replies:
+            client = client_of(reply.metadata.src_node_id)
+            if not is_online[client]:
+                arrivals.append(
+                    Arrival(reply, 0.0, Fault("dropout", f"client {client} is offline"))
+                )
+                continue
+            seconds = self.call_seconds(send, reply, sizes.get(client, 0), len(messages))
+            dropout = self._fleet.devices.dropout[client] * (client != self.aggregator)
+            is_lost = dropout and self._chance(send, client, "dropout").random() < dropout
+            lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
+            arrivals.append(Arrival(reply, seconds, lost))
+        if messages and messages[0].metadata.message_type.startswith("train"):
+            counts = [work for reply in replies if (work := self._calibration.work_in(reply))]
+            self._usual_examples = sum(counts) / len(counts) if counts else self._usual_examples
+        return arrivals
+
+    def close(self, seconds: float, stopped: Collection[int]) -> None:
+        """Move the clock on. A client that never finished keeps the state that it had."""
+        self.now += seconds
+        for client in stopped:
+            self._nodes.put(client, self._before.get(client))
+        self._before = {}
+
+    def end_round(self) -> None:
+        """Charge the server's own time, and the commit."""
+        seconds = (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
+        self.now += seconds
+        self.own_seconds += seconds
+
+    def next_send(self) -> int:
+        """A number for messages that go out together."""
+        self._sends += 1
+        return self._sends
+
+    def call_seconds(self, send: int, reply: Message, sent_bytes: int, count: int) -> float:
+        """The time from the send of one of `count` messages to the arrival of its reply."""
+        client = client_of(reply.metadata.src_node_id)
+        rtt, jitter, loss = (float(figure[client]) for figure in self._links())
+        if loss == 1:
+            return UNREACHABLE_SECONDS
+        if jitter or loss:
+            chance = self._chance(send, client, "link")
+            tries = 1 + int(math.log(1 - chance.random(), loss)) if loss else 1
+            rtt *= tries * _wobble(chance.gauss(), rtt, jitter)
+        reply_bytes = size_of(reply.content) if reply.has_content() else 0
+        seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
+        seconds += self._computing_seconds(client, reply)
+        return float(seconds + self._charge_overhead(client, reply))
+
+    def state(self) -> dict[str, object]:
+        """What a checkpoint must keep."""
+        return {
+            "now": self.now,
+            "aggregator": self.aggregator,
+            "sends": self._sends,
+            "usual_examples": self._usual_examples,
+            "warm": np.fromiter(sorted(self._warm), np.int64),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self.now, self.aggregator = state["now"], state["aggregator"]
+        self._sends, self._usual_examples = state["sends"], state["usual_examples"]
+        self._warm = set(map(int, state.get("warm", ())))
+
+    def _links(self) -> Links:
+        return self._links_in(self._fleet.epoch_at(self.now), self.aggregator)
+
+    def _link_seconds(self, nodes: Any, down_bytes: int, up_bytes: int, count: int) -> Any:
+        """Each of `count` clients has an equal share of the aggregator's own link."""
+        fleet, devices, hub = self._fleet, self._fleet.devices, self.aggregator
+        hub_up = fleet.server_uplink_bps if hub is None else devices.uplink_bps[hub]
+        hub_down = fleet.server_downlink_bps if hub is None else devices.downlink_bps[hub]
+        loss = self._links().loss[nodes]
+        down = transfer_seconds(
+            down_bytes, np.minimum(devices.downlink_bps[nodes], hub_up / count), loss
+        )
+        up = transfer_seconds(
+            up_bytes, np.minimum(devices.uplink_bps[nodes], hub_down / count), loss
+        )
+        return (down + up) * (nodes != hub)
+
+    def _charge_overhead(self, client: int, reply: Message) -> Any:
+        """A client's first training has its warm-up too."""
+        devices, is_training = self._fleet.devices, category(reply.metadata.message_type) == "train"
+        if is_training and devices.warmup_seconds[client] and client not in self._warm:
+            self._warm.add(client)
+            return devices.overhead_seconds[client] + devices.warmup_seconds[client]
+        return devices.overhead_seconds[client]
+
+    def _computing_seconds(self, client: int, reply: Message) -> Any:
+        if not (work := self._calibration.work_in(reply)):
+            return 0.0
+        evaluation_seconds = self._fleet.devices.evaluation_seconds[client]
+        if category(reply.metadata.message_type) == "evaluate" and not np.isnan(evaluation_seconds):
+            return work / WORK["evaluate"] * evaluation_seconds
+        return work * self._example_seconds(client, self._calibration.seconds())
+
+    def _example_seconds(self, nodes: Any, calibrated_seconds: float) -> Any:
+        devices = self._fleet.devices
+        given = devices.example_seconds[nodes]
+        return np.where(np.isnan(given), calibrated_seconds / devices.speed[nodes], given)
+
+    def _period(self) -> int:
+        return int(self.now / self._fleet.availability_seconds + 1e-9)
+
+    def _is_online(self) -> Any:
+        is_online = self._awake_in(self._period()) & (self._links().loss < 1)
+        if self.aggregator is not None:
+            is_online[self.aggregator] = True
+        return is_online
+
+    def _draw_awake(self, period: int) -> Any:
+        draws = np.random.default_rng([self._seed, period, _ONLINE]).random(self.clients)
+        return draws < self._fleet.devices.availability
+
+    def _chance(self, send: int, client: int, purpose: str) -> random.Random:
+        return random.Random(f"{self._seed} {send} {client} {purpose}")
+
+
+def sizes_by_client(messages: Sequence[Message]) -> dict[int, int]:
+    """The size of the message for each client."""
+    clients = (client_of(message.metadata.dst_node_id) for message in messages)
+    return dict(zip(clients, sizes_of(messages), strict=True))
+
+
+def _wobble(normal: Any, rtt: Any, jitter: Any) -> Any:
+    """A lognormal factor that keeps a round trip's mean, and makes the jitter its deviation."""
+    variance = np.log1p((jitter / np.maximum(rtt, 1e-9)) ** 2)
+    return np.exp(np.sqrt(variance) * normal - variance / 2)

@@ -1,1 +1,0 @@
-"""Worker processes, and the policies that decide what runs on them."""
