@@ -18,7 +18,7 @@ from umbel.cluster.app.ipc import (
     TransferLeadership,
     Waiting,
 )
-from umbel.cluster.app.processes import AppProcess, ProcessDiedError
+from umbel.cluster.app.processes import AppProcess
 from umbel.cluster.book import Book, Claim, FencedError, Page
 from umbel.cluster.dispatcher import Dispatcher
 from umbel.cluster.ledger.base import UnavailableError
@@ -34,6 +34,7 @@ from umbel.cluster.transport.peer import PeerError
 from umbel.cluster.transport.protocol import MAX_TEXT, OFFER, Offer
 from umbel.errors import DiskError, InputError, RunError, UmbelError
 from umbel.runs.events import Failure, Notice
+from umbel.runtime.processes import ProcessDiedError
 from umbel.units import format_seconds, format_some
 
 _T = TypeVar("_T")

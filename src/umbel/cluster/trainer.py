@@ -8,7 +8,7 @@ from typing import cast
 
 from umbel.cluster import profiles
 from umbel.cluster.app.ipc import CallDone, RunCall
-from umbel.cluster.app.processes import AppLauncher, AppProcess, ProcessDiedError
+from umbel.cluster.app.processes import AppLauncher, AppProcess
 from umbel.cluster.dispatcher import too_large
 from umbel.cluster.outlook import Outlook
 from umbel.cluster.prober import Prober
@@ -27,6 +27,7 @@ from umbel.cluster.transport.protocol import (
 from umbel.cluster.transport.transfers import BrokenTransferError
 from umbel.errors import UmbelError
 from umbel.runs.events import Failure, Notice
+from umbel.runtime.processes import ProcessDiedError
 
 _FIRST_RETRY_SECONDS = 0.02
 _RETRY_SECONDS = 0.3

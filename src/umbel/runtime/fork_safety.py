@@ -1,22 +1,24 @@
-"""Whether a process that has imported an app may still be forked."""
+"""Imports the ClientApp, and finds out whether the process is still safe to fork after that."""
 
 import atexit
 import logging
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from umbel.flower.app.loading import is_apps_own
+from umbel.flower.app.loading import is_apps_own, load_client_app
+from umbel.flower.app.project import Project
+from umbel.flower.app.seeding import seed_everything
 
 # Arrow's allocator starts this thread on import, and restarts it after a fork by itself.
 _FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
 
 
-def obstacle_to_fork(load: Callable[[], object], app_directory: Path) -> str | None:
-    """Load the app, and say what that did which a forked worker could not safely inherit."""
+def import_and_check(project: Project, seed: int) -> str | None:
+    """Import the ClientApp. Returns why a fork could not safely inherit it, or None if it can."""
+    seed_everything(seed, "import")
     before, register = _open_descriptors(), atexit.register
     callers: list[str] = []
 
@@ -26,10 +28,10 @@ def obstacle_to_fork(load: Callable[[], object], app_directory: Path) -> str | N
 
     atexit.register = note_and_register
     try:
-        load()
+        load_client_app(project)
     finally:
         atexit.register = register
-    if any(is_apps_own(caller, app_directory) for caller in callers):
+    if any(is_apps_own(caller, project.directory) for caller in callers):
         return "importing the app registers an exit handler"
     return _obstacle(_open_descriptors() - before)
 

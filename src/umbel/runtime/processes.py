@@ -1,23 +1,25 @@
-"""Starting processes so that none of them outlives its owner."""
+"""Starts, forks and kills processes."""
 
-import fcntl
+import faulthandler
 import gc
+import io
 import json
 import os
 import resource
-import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
+from umbel.errors import RunError
+
 _MAX_DESCRIPTORS = 65_536
-_TRACKER_SECONDS = 3.0  # they need milliseconds, unless the machine is overloaded
+_TRACKER_SECONDS = 3.0  # resource trackers need milliseconds, unless the machine is overloaded
 _POLL_SECONDS = 0.005
 _USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
@@ -28,6 +30,10 @@ import importlib, json, sys
 module, sys.path[:], fds = json.loads(sys.argv.pop())
 importlib.import_module(module).main(*fds)
 """
+
+
+class ProcessDiedError(RunError):
+    """One of Umbel's own processes has ended unexpectedly. The message says how."""
 
 
 def start_python(module: str, fds: Sequence[int], **options: Any) -> subprocess.Popen[bytes]:
@@ -50,30 +56,6 @@ def finish_importing() -> None:
     gc.set_threshold(_USUAL_GC_THRESHOLD)
 
 
-def die_with(lifeline: int) -> None:
-    """Have this process group killed when the far end of a pipe closes.
-
-    The far end closes however its owner ends, `kill -9` included. On Linux the kernel does the
-    killing, so it reaches a process that is stuck in native code.
-    """
-    os.set_inheritable(lifeline, False)
-    if not hasattr(fcntl, "F_SETSIG"):
-        signal.signal(signal.SIGIO, lambda *_: kill_own_group())
-    tie(lifeline, os.getpgrp())
-    poller = select.poll()
-    poller.register(lifeline)
-    if poller.poll(0):  # it closed before we were listening
-        kill_own_group()
-
-
-def tie(lifeline: int, group: int) -> None:
-    """Have a group that holds this end of a pipe signalled when the far end closes."""
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def keep_from_children(fd: int) -> None:
     """Close a descriptor in every child, so that its peer sees this process's death at once."""
 
@@ -88,8 +70,13 @@ def keep_from_children(fd: int) -> None:
 def fork(body: Callable[[], None]) -> int:
     """Run `body` in a forked child that never returns into the parent's stack."""
     flush_output()
-    if pid := os.fork():
-        return pid
+    if not (pid := os.fork()):
+        run_and_exit(body)
+    return pid
+
+
+def run_and_exit(body: Callable[[], None]) -> NoReturn:
+    """Run `body`, and end the process without running exit handlers or waiting for threads."""
     status = 1
     try:
         body()
@@ -102,10 +89,17 @@ def fork(body: Callable[[], None]) -> int:
 
 
 def flush_output() -> None:
-    """Send on what was printed, even if the app has closed a stream."""
+    """Flush stdout and stderr, even if the app has closed one of them."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
+
+
+def prepare_output() -> None:
+    """Pass on each printed line at once, and print a traceback on a segmentation fault."""
+    faulthandler.enable(2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
 
 
 def kill_group(leader: int) -> None:
@@ -130,7 +124,7 @@ def members_of_group(leader: int) -> list[psutil.Process]:
 
 
 def kill_each(processes: Iterable[psutil.Process]) -> None:
-    """Kill those that still run. psutil sees to it that a reused pid is spared.
+    """Kill the processes that still run. psutil spares one whose pid has been reused.
 
     The resource trackers of multiprocessing and joblib go last: once the others are dead, they
     remove what those have left in shared memory.
@@ -150,7 +144,7 @@ def kill_each(processes: Iterable[psutil.Process]) -> None:
 
 
 def is_running(process: psutil.Process) -> bool:
-    """Whether it has not ended, though nobody may have reaped it yet."""
+    """Whether a process is still running. A zombie is not, unless it has live threads."""
     with suppress(psutil.Error):
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -4,12 +4,9 @@ It is a fresh interpreter, so the app's modules, Flower's patches and the seeds 
 caller's, and the nursery can be forked from it before any thread exists.
 """
 
-import faulthandler
 import gc
 import hashlib
-import io
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,7 +32,8 @@ from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
 from umbel.runtime.grid import UmbelGrid
-from umbel.runtime.processes import die_with, finish_importing, keep_from_children
+from umbel.runtime.lifeline import die_with
+from umbel.runtime.processes import finish_importing, keep_from_children, prepare_output
 from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.pool.backends import backend_for
 from umbel.simulation.result import EngineResult
@@ -54,9 +52,7 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
     keep_from_children(events_fd)
     keep_from_children(claim)  # no other run gets the folder until this process is gone
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    faulthandler.enable(2)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    prepare_output()
     events, lock = Connection(events_fd), threading.Lock()
 
     def emit(event: object) -> None:

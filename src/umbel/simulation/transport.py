@@ -25,7 +25,7 @@ from umbel.runs.folder import RunFolder
 from umbel.runtime.grid import PendingReply
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.backends import OpenPool
-from umbel.simulation.pool.interface import AttemptResult, Task
+from umbel.simulation.pool.interface import AttemptResult
 from umbel.simulation.pool.recovery import host_failure
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.time.calibration import Calibration
@@ -98,8 +98,8 @@ class PoolTransport:
         for message, sending, key in zip(messages, sendings, keys, strict=True):
             metadata, seed_key = copy.copy(message.metadata), (self._settings.seed, *key)
             limit = metadata.ttl if timeout is None else min(timeout, metadata.ttl)
-            call = Call(sending.client, metadata, contents[id(message.content)], seed_key)
-            tasks.append(Task(call, limit))
+            call = Call(sending.client, metadata, contents[id(message.content)], seed_key, limit)
+            tasks.append(call)
             awaited[metadata.message_id] = _Awaited(PendingReply(), number, limit < metadata.ttl)
         with self._lock:
             if self._stopped:

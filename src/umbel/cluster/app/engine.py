@@ -5,7 +5,6 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,7 +18,6 @@ from umbel.cluster.app.ipc import (
     AppSetup,
     ClusterSnapshot,
     HostFailure,
-    Line,
     Ready,
     ReplyReceived,
     TermStart,
@@ -38,6 +36,7 @@ from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Blobs
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Failure, Notice, Round
+from umbel.runtime.ipc import Channel, ChannelClosedError
 from umbel.runtime.processes import flush_output, kill_own_group
 from umbel.runtime.server_runner import ServerRunner
 from umbel.runtime.shutdown import shut_down
@@ -47,7 +46,7 @@ from umbel.units import format_some
 _TICK_SECONDS = 0.05
 
 
-class Engine:
+class ClusterEngine:
     """It is made before the app is imported, and runs in a fork of that process."""
 
     def __init__(self, setup: AppSetup) -> None:
@@ -68,16 +67,14 @@ class Engine:
             self._start, sys.maxsize, self._network.await_nodes, verbose=settings.verbose
         )
 
-    def run(self, prepare: Callable[[], None] | None, line: Line) -> None:
+    def run(self, channel: Channel) -> None:
         """Import the ServerApp, stand by until this node has the role, and then run it."""
-        settings, self._line = self._setup.settings, line
-        if prepare:
-            prepare()
+        settings, self._channel = self._setup.settings, channel
         server_app = load_server_app(settings.project)
         if settings.rules.score:
             self._score = load_function(settings.project, settings.rules.score, "--score")
-        line.send(Ready())
-        begin: TermStart = line.receive()
+        channel.send(Ready())
+        begin: TermStart = channel.receive()
         self._shelf = LedgerShelf(begin, self._commit)
         courier = ClusterTransport(self._setup, begin, self._tracker, self._shelf, self._dispatch)
         self._network.connect(courier)
@@ -95,7 +92,7 @@ class Engine:
         except UmbelError as error:
             word = HostFailure(str(error)) if isinstance(error, DiskError) else error
         flush_output()
-        line.send(word)
+        channel.send(word)
 
     def _finish(self) -> AppFinished:
         weights = self._stage.result()
@@ -131,9 +128,9 @@ class Engine:
 
     def _listen(self) -> None:
         """It takes no lock, since the thread that waits for a `Ack` may hold any."""
-        with suppress(EOFError, ConnectionError):
+        with suppress(ChannelClosedError):
             while True:
-                note = self._line.receive()
+                note = self._channel.receive()
                 (self._answers if isinstance(note, Ack) else self._news).put(note)
         kill_own_group()
 
@@ -174,7 +171,7 @@ class Engine:
         self._news.put(None)  # there is a time to keep now
 
     def _tell(self, note: object) -> None:
-        self._line.send(note)
+        self._channel.send(note)
 
     def _ask(self, note: object) -> None:
         with self._asking:

@@ -1,11 +1,7 @@
 """What a node and its own processes tell each other. Only here is pickle used."""
 
-import pickle
-import socket
-import struct
-import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from umbel.cluster.home import Home
 from umbel.cluster.records import Checkpoint, Link
@@ -13,7 +9,7 @@ from umbel.cluster.settings import Settings
 from umbel.cluster.transport.protocol import Order, Outcome
 from umbel.profiling.profile import Profile
 
-LENGTH = struct.Struct("Q")
+Role = Literal["worker", "engine"]
 
 
 class AppSetup(NamedTuple):
@@ -24,15 +20,19 @@ class AppSetup(NamedTuple):
     partition: int
 
 
-class Ready(NamedTuple):
-    """The app is imported. If it cannot be, its error is sent in place of this."""
+class ImportPlan(NamedTuple):
+    """What the fork server imports, for its children to share."""
 
-    may_fork: bool = True
-    """If not, each process imports the app for itself."""
-    is_secret: bool = False
-    """Whether nothing may be seeded."""
+    imports_app: bool
+    """If False, each child imports the app for itself."""
+    is_unseeded: bool
+    """Whether all randomness must come from the system."""
     libraries: tuple[str, ...] = ()
-    """The modules that those processes can share all the same."""
+    """Modules that the children can share even if they cannot share the app."""
+
+
+class Ready(NamedTuple):
+    """From either child: the app is imported. If it cannot be, the error is sent instead."""
 
 
 class RunCall(NamedTuple):
@@ -141,34 +141,3 @@ class HostFailure(NamedTuple):
     """From the engine: the fault is this machine's and not the app's, so another may do better."""
 
     text: str
-
-
-def frame(note: object) -> bytes:
-    """A note as it goes onto the socket."""
-    data = pickle.dumps(note, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data
-
-
-class Line:
-    """A blocking end of the socket. Any thread may send."""
-
-    def __init__(self, fd: int) -> None:
-        self.socket = socket.socket(fileno=fd)
-        self._lock = threading.Lock()
-
-    def send(self, note: object) -> None:
-        """Send one note."""
-        with self._lock:
-            self.socket.sendall(frame(note))
-
-    def receive(self) -> Any:
-        """Wait for one note. Raises `EOFError` when the other end is gone."""
-        return pickle.loads(self._exactly(LENGTH.unpack(self._exactly(LENGTH.size))[0]))
-
-    def _exactly(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if not (more := self.socket.recv(size - len(data))):
-                raise EOFError
-            data += more
-        return bytes(data)

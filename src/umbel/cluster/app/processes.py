@@ -2,167 +2,145 @@
 
 import asyncio
 import os
-import pickle
 import signal
 import socket
-import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from functools import partial
+from typing import Any, TypeVar
 
-from umbel.cluster.app.ipc import LENGTH, AppSetup, Line, Ready, frame
+from umbel.cluster.app.ipc import AppSetup, ImportPlan, Role
 from umbel.cluster.manifest import hashes_of
 from umbel.errors import RunError, UmbelError
 from umbel.runtime.environment import app_environment
-from umbel.runtime.processes import describe_exit, kill_group, start_python
+from umbel.runtime.fork_server import ForkServer
+from umbel.runtime.ipc import AsyncChannel, ChannelClosedError
+from umbel.runtime.processes import ProcessDiedError, describe_exit
 from umbel.units import format_some
 
-Role = Literal["worker", "engine"]
-
-
-class ProcessDiedError(RunError):
-    """A process of the app has ended unasked. The text says how."""
+_T = TypeVar("_T")
 
 
 class AppLauncher:
-    """The process from which the others are forked. It is replaced if it dies."""
+    """Starts the node's worker and engine from a fork server, which it replaces if that dies."""
 
     def __init__(self, setup: AppSetup, sources: Mapping[str, str], *, is_voter: bool) -> None:
         self._setup = setup
         self._sources = sources
-        is_secret = setup.settings.seed is None
+        is_unseeded = setup.settings.seed is None
         # A voter has two processes, so it is worth one more import to learn what they can share.
-        self._way = Ready(may_fork=is_voter or not is_secret, is_secret=is_secret)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._plan = ImportPlan(is_voter or not is_unseeded, is_unseeded)
+        self._server: ForkServer | None = None
         self._lock = asyncio.Lock()
 
     async def spawn(self, role: Role) -> "AppProcess":
         """Start a process, and wait until it has imported its part of the app."""
-        present = hashes_of(self._setup.settings.project)
-        if changed := [
-            name for name, digest in self._sources.items() if present.get(name) != digest
-        ]:
-            raise RunError(
-                f"{format_some(changed)} has changed while this node ran; start it again"
-            )
+        self._refuse_changed_code()
         ours, theirs = socket.socketpair()
         their_lifeline, lifeline = os.pipe()
-        child = AppProcess(self, lifeline, *await asyncio.open_unix_connection(sock=ours))
+        channel = AsyncChannel(*await asyncio.open_unix_connection(sock=ours))
+        process = AppProcess(self, lifeline, channel)
         try:
             with theirs, open(their_lifeline, "rb"):  # noqa: PTH123
-                child.pid = await self._ask(role, [theirs.fileno(), their_lifeline])
-            if isinstance(word := await child.receive(), UmbelError):
-                raise word
+                process.pid = await self._fork(role, theirs.fileno(), their_lifeline)
+            if isinstance(first_message := await process.receive(), UmbelError):
+                raise first_message
         except BaseException:
-            await child.kill()
+            await process.kill()
             raise
-        return child
+        return process
 
     async def reap(self, pid: int) -> int | None:
-        """Wait until a dying process is gone, and give its return code if that can be had."""
-        with suppress(ProcessDiedError):
-            return await self._ask(pid, []) if self._process else None
+        """Wait until a dying process is gone. Returns its exit code, if that can be had."""
+        async with self._lock:
+            with suppress(ProcessDiedError):
+                return await self._await(partial(self._server.reap, pid)) if self._server else None
         return None
 
     def close(self) -> None:
-        """End the host."""
-        if process := self._process:
-            self._process = None
-            kill_group(process.pid)
-            process.wait()
-            os.close(self._lifeline)
-            with suppress(OSError):
-                self._line.socket.shutdown(socket.SHUT_RDWR)
-            self._line.socket.close()
+        """Kill the fork server."""
+        if server := self._server:
+            self._server = None
+            server.close()
 
-    async def _ask(self, request: str | int, fds: list[int]) -> int:
-        async with self._lock:
-            try:
-                if fds and (not self._process or self._process.poll() is not None):
-                    await self._start()
-                self._line.send(request)
-                if fds:
-                    socket.send_fds(self._line.socket, [b"."], fds)
-                return int(await asyncio.to_thread(self._line.receive))
-            except (EOFError, OSError):
-                code = self._process.wait() if self._process else None
-                self.close()
-                raise ProcessDiedError(
-                    f"the process that imports the app {describe_exit(code)}"
-                ) from None
-            except BaseException:
-                self.close()  # its answer would be taken for that of the next request
-                raise
-
-    async def _start(self) -> None:
-        self.close()
-        ours, theirs = socket.socketpair()
-        their_lifeline, self._lifeline = os.pipe()
-        self._line = Line(ours.detach())
-        with theirs, open(their_lifeline, "rb"):  # noqa: PTH123
-            self._process = start_python(
-                "umbel.cluster.app.fork_server_main",
-                [theirs.fileno(), their_lifeline],
-                stdout=2,
-                cwd=self._setup.settings.project.directory,
-                env=app_environment(os.environ, self._setup.settings.threads),
-                process_group=0,
+    def _refuse_changed_code(self) -> None:
+        present = hashes_of(self._setup.settings.project)
+        changed = [name for name, digest in self._sources.items() if present.get(name) != digest]
+        if changed:
+            raise RunError(
+                f"{format_some(changed)} has changed while this node ran; start it again"
             )
-        self._line.send((self._setup, self._way))
-        word: Ready | UmbelError = await asyncio.to_thread(self._line.receive)
-        if isinstance(word, UmbelError):
-            raise word
-        if self._way.may_fork and not word.may_fork:
-            self._way = word
-            await self._start()
+
+    async def _fork(self, role: Role, channel_fd: int, lifeline: int) -> int:
+        def start_child(server: ForkServer) -> Callable[[], int]:
+            return partial(server.start_child, role, [channel_fd], lifeline)
+
+        async with self._lock:
+            if self._server:
+                with suppress(ProcessDiedError):
+                    return await self._await(start_child(self._server))
+            return await self._await(start_child(await self._start_server()))
+
+    async def _start_server(self) -> ForkServer:
+        self.close()
+        server = self._server = ForkServer.spawn(
+            "umbel.cluster.app.fork_server_main:preload",
+            self._setup,
+            self._plan,
+            dies_with_owner=True,
+            stdout=2,
+            cwd=self._setup.settings.project.directory,
+            env=app_environment(os.environ, self._setup.settings.threads),
+        )
+        suitable: ImportPlan = await self._await(server.wait_until_ready)
+        if self._plan.imports_app and not suitable.imports_app:
+            self._plan = suitable
+            return await self._start_server()
+        return server
+
+    async def _await(self, request: Callable[[], _T]) -> _T:
+        """Make a blocking request of the fork server, without holding up the event loop."""
+        try:
+            return await asyncio.to_thread(request)
+        except BaseException:
+            self.close()  # after a cancellation, its answer would be taken for the next request's
+            raise
 
 
 class AppProcess:
-    """The worker, or the engine."""
+    """The node's worker, or its engine."""
 
-    def __init__(
-        self,
-        host: AppLauncher,
-        lifeline: int,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
+    def __init__(self, launcher: AppLauncher, lifeline: int, channel: AsyncChannel) -> None:
         self.pid = 0
-        self._host = host
+        self.send = channel.send
+        self._launcher = launcher
         self._lifeline: int | None = lifeline
-        self._reader, self._writer = reader, writer
+        self._channel = channel
 
     @property
     def is_alive(self) -> bool:
-        """As far as is known."""
-        return self._lifeline is not None and not self._reader.at_eof()
-
-    def send(self, note: object) -> None:
-        """Send a note. If the process is dead, `receive` will tell."""
-        if not self._writer.is_closing():
-            self._writer.write(frame(note))
+        """False once the process is known to have ended."""
+        return self._channel.is_open
 
     async def receive(self) -> Any:
-        """Wait for a note."""
-        try:
-            (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(size))
-        except (EOFError, OSError):
-            code = await self.kill()
-        hint = "; the machine may be out of memory" * (code == -signal.SIGKILL)
+        """Wait for the process's next message. Raises `ProcessDiedError` if it has ended."""
+        with suppress(ChannelClosedError):
+            return await self._channel.receive()
+        code = await self.kill()
+        hint = "; the machine may be out of memory" if code == -signal.SIGKILL else ""
         raise ProcessDiedError(f"the app's process {describe_exit(code)}{hint}")
 
     def interrupt(self) -> None:
-        """Have the worker break off its call."""
+        """Make the worker abandon the call that it is running."""
         with suppress(ProcessLookupError):
             if self.is_alive:
                 os.kill(self.pid, signal.SIGINT)
 
     async def kill(self) -> int | None:
-        """End it, with all that it has started."""
+        """Kill the process and all that it has started. Returns its exit code, if known."""
         if self._lifeline is None:
             return None
         os.close(self._lifeline)
         self._lifeline = None
-        self._writer.close()
-        return await asyncio.shield(self._host.reap(self.pid)) if self.pid else None
+        self._channel.close()
+        return await asyncio.shield(self._launcher.reap(self.pid)) if self.pid else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from flwr.app import RecordDict
 
 from umbel.cluster.app.answered import AnsweredCalls, damaged_state
-from umbel.cluster.app.ipc import AppSetup, CallDone, Line, Ready, RunCall
+from umbel.cluster.app.ipc import AppSetup, CallDone, Ready, RunCall
 from umbel.cluster.app.states import LostStateError, OwnStates
 from umbel.cluster.transport.protocol import MAX_TEXT, Order, Outcome, Trouble
 from umbel.errors import RunError
@@ -23,24 +23,25 @@ from umbel.profiling.monitor import Monitor
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice
+from umbel.runtime.ipc import Channel
 from umbel.runtime.processes import flush_output
 from umbel.runtime.shutdown import shut_down
 
 
-def run(setup: AppSetup, line: Line) -> None:
+def run(setup: AppSetup, channel: Channel) -> None:
     """Do the work that comes, until None does. SIGINT breaks off a call, and keeps its caches."""
-    worker = _NodeWorker(setup, line)
-    line.send(Ready())
-    while work := line.receive():
-        line.send(worker.do(work))
+    worker = _NodeWorker(setup, channel)
+    channel.send(Ready())
+    while work := channel.receive():
+        channel.send(worker.do(work))
         worker.monitor.tidy()
     shut_down()
 
 
 class _NodeWorker:
-    def __init__(self, setup: AppSetup, line: Line) -> None:
+    def __init__(self, setup: AppSetup, channel: Channel) -> None:
         self._setup = setup
-        self._line = line
+        self._channel = channel
         self._client = ClientRunner(setup.settings.project, 0, setup.settings.seed or 0)
         self._states = OwnStates(setup.home.states)
         self._answered = AnsweredCalls(setup.home, setup.settings.project)
@@ -115,7 +116,7 @@ class _NodeWorker:
             if not self._states.is_blank:
                 raise RunError(damaged_state(self._setup.home.states)) from None
             text = "this node's Context.state is missing from its disk, and starts empty"
-            self._line.send(Notice(round=0, text=text))
+            self._channel.send(Notice(round=0, text=text))
             return self._states.get(None)
 
 

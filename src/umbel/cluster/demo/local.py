@@ -19,7 +19,8 @@ from umbel.cluster.demo.proxy import Ports, Proxy
 from umbel.cluster.membership.folder import SETTINGS
 from umbel.errors import RunError
 from umbel.runs.folder import RunFolder
-from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit, tie
+from umbel.runtime.lifeline import tie
+from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit
 
 _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
 

@@ -18,7 +18,8 @@ from umbel.cluster.membership.folder import LEDGER_FILES, NodeFolder
 from umbel.cluster.membership.roster import Member, Roster
 from umbel.errors import InputError, RunError
 from umbel.runs.disk import write_whole
-from umbel.runtime.processes import describe_exit, tie
+from umbel.runtime.lifeline import tie
+from umbel.runtime.processes import describe_exit
 
 Peers = dict[str, str]
 """The name of each member of etcd, and the URL at which the others reach it."""

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from umbel.flower.app.loading import load_client_app, modules_to_preload
-from umbel.flower.app.seeding import seed_everything
+from umbel.flower.app.loading import modules_to_preload
 from umbel.profiling.estimates import Estimates
 from umbel.rounds.client_states import ClientStates
-from umbel.runtime.fork_safety import obstacle_to_fork
+from umbel.runtime.fork_safety import import_and_check
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.interface import Pool, PoolListener
 from umbel.simulation.pool.limits import ResourceRequest
@@ -38,7 +37,7 @@ def _local(settings: SimulationSettings) -> OpenPool:
     setup, obstacle = _load(settings)
     limits = _wishes(settings).within(settings.cores, settings.memory_bytes)
     limits = replace(limits, binds_server=settings.memory_is_given)
-    nursery = WorkerLauncher(setup, inherit=obstacle is None)
+    nursery = WorkerLauncher.from_this_process(setup, is_fork_safe=obstacle is None)
     return partial(LocalPool, nursery, limits, profiling=settings.profiling, has_server=True)
 
 
@@ -62,9 +61,8 @@ def _on_ray(settings: SimulationSettings, environment: dict[str, str]) -> OpenPo
 
 def _load(settings: SimulationSettings) -> tuple[WorkerSetup, str | None]:
     # Not again before the server starts, or that would undo a seed that the app sets on import.
-    seed_everything(settings.seed, "import")
     project = settings.project
-    obstacle = obstacle_to_fork(partial(load_client_app, project), project.directory)
+    obstacle = import_and_check(project, settings.seed)
     if obstacle and settings.verbose and settings.backend == "local":
         print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
     setup = WorkerSetup(

@@ -4,19 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from umbel.flower.calls import Call, Fault, PackedReply
-from umbel.profiling.estimates import UsageHistory
 from umbel.profiling.profile import Profile
 from umbel.simulation.pool.capacity import Capacity
 from umbel.simulation.pool.limits import Limits
-
-
-class Task(NamedTuple):
-    """A call, and how long it may run. Time in the queue does not count."""
-
-    call: Call
-    limit_seconds: float
-    history: UsageHistory | None = None
-    """What other machines have learnt of its client."""
 
 
 class Place(NamedTuple):
@@ -87,8 +77,8 @@ class Pool(Protocol):
     def muster(self) -> list[Limits]:
         """Wait until the machines are ready, and say what each gives."""
 
-    def submit(self, tasks: Sequence[Task]) -> None:
-        """Queue tasks that were sent together. Safe from any thread."""
+    def submit(self, calls: Sequence[Call]) -> None:
+        """Queue calls that were sent together. Safe from any thread."""
 
     def close(self) -> None:
         """Stop what still runs, and end all processes."""

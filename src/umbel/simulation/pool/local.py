@@ -15,20 +15,20 @@ from functools import partial
 
 from umbel.errors import RunError
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
-from umbel.profiling.estimates import Estimates
+from umbel.profiling.estimates import Estimates, UsageHistory
 from umbel.profiling.groups import GroupSizes
 from umbel.profiling.profile import Profile
 from umbel.rounds.client_states import ClientStates
+from umbel.runtime.ipc import ChannelClosedError
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.capacity import Capacity
 from umbel.simulation.pool.diagnosis import FaultExplainer
 from umbel.simulation.pool.gpu.server_vram import ServerNeed, ServerVram
-from umbel.simulation.pool.interface import AttemptResult, Place, PoolListener, Task, Vacancy
+from umbel.simulation.pool.interface import AttemptResult, Place, PoolListener, Vacancy
 from umbel.simulation.pool.limits import Limits
 from umbel.simulation.pool.recovery import second_chance
 from umbel.simulation.pool.scheduler import QueuedCall, Scheduler
 from umbel.simulation.pool.watchdog import LOOK_SECONDS, Watchdog
-from umbel.simulation.pool.worker.channel import ClosedError
 from umbel.simulation.pool.worker.handle import Attempt, Grant, WorkerHandle
 from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerReport, is_spoilt
@@ -93,9 +93,12 @@ class LocalPool:
         """What the one machine gives."""
         return [replace(self._crew.limits, gpus=len(self._crew.gpus))]
 
-    def submit(self, tasks: Sequence[Task]) -> None:
-        """Queue tasks that were sent together. Safe from any thread."""
-        self._post(partial(self._accept, tasks))
+    def submit(self, calls: Sequence[Call], histories: Sequence[UsageHistory | None] = ()) -> None:
+        """Queue calls that were sent together. Safe from any thread.
+
+        `histories` has, for each call, what other machines have measured of its client.
+        """
+        self._post(partial(self._accept, calls, histories))
 
     def vacancy(self) -> Future[Vacancy]:
         """Say what more the machine could take, and hand back calls that wait in vain."""
@@ -147,20 +150,20 @@ class LocalPool:
             self._listener.ended(ending)
         self._start_batches()
 
-    def _accept(self, tasks: Sequence[Task]) -> None:
+    def _accept(self, calls: Sequence[Call], histories: Sequence[UsageHistory | None]) -> None:
         if not self._calls:
             self._crew.replies.begin_round()
         if not self._scheduler.has_waiting:
             self._moved_at = time.monotonic()
         if self._server:
-            self._server.note_sent(task.call.message_type for task in tasks)
+            self._server.note_sent(call.message_type for call in calls)
             self._crew.reserve_for(self._server.need())
         wave = next(self._numbers)
-        for call, limit_seconds, history in tasks:
+        for call, history in itertools.zip_longest(calls, histories):
             if history:
                 self._estimates.adopt(call.client, call.message_type, history)
             job = QueuedCall(
-                next(self._numbers), call.client, call.message_type, wave, limit_seconds
+                next(self._numbers), call.client, call.message_type, wave, call.limit_seconds
             )
             self._calls[job.number] = call
             self._scheduler.add(job)
@@ -211,7 +214,7 @@ class LocalPool:
 
     def _hear(self, worker: WorkerHandle) -> None:
         news: WorkerReport | list[WorkerReport] | None = None
-        with suppress(ClosedError):
+        with suppress(ChannelClosedError):
             news = worker.channel.receive()
         self._collect(worker)
         if news is None:
@@ -231,7 +234,7 @@ class LocalPool:
     def _collect(self, worker: WorkerHandle) -> None:
         """Take in the calls of a batch that have ended without a word."""
         if worker.following and worker.is_ready and not worker.is_group:
-            for report in worker.channel.spooled():
+            for report in worker.channel.spool.read_new():
                 done = self._conclude(worker, report)
                 worker.attempt = Attempt(worker.following.popleft(), done.cores, done.grant)
                 worker.attempt.begin(report.at)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from umbel.errors import InputError
-from umbel.flower.calls import ClientState, Fault, PackedReply
-from umbel.profiling.estimates import Estimates
+from umbel.flower.calls import Call, ClientState, Fault, PackedReply
+from umbel.profiling.estimates import Estimates, UsageHistory
 from umbel.profiling.machine import usable_memory_bytes
 from umbel.profiling.profile import Profile
 from umbel.rounds.client_states import ClientStates
@@ -22,7 +22,7 @@ from umbel.runtime.environment import app_environment
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.gpu.binding import VISIBLE_DEVICES, narrow_visible_gpus
 from umbel.simulation.pool.gpu.server_vram import ServerNeed
-from umbel.simulation.pool.interface import AttemptResult, Place, Task, Vacancy
+from umbel.simulation.pool.interface import AttemptResult, Place, Vacancy
 from umbel.simulation.pool.limits import Limits, ResourceRequest
 from umbel.simulation.pool.local import LocalPool
 from umbel.simulation.pool.ray.app_upload import Inventory
@@ -59,9 +59,10 @@ class RemoteCall(NamedTuple):
     """A task without its arrays."""
 
     number: int
-    task: Task
+    call: Call
     labels: list[Label]
     node: ClientState | None
+    history: UsageHistory | None
 
 
 class RemoteResult(NamedTuple):
@@ -131,7 +132,7 @@ class RayAgent:
             reading, self._writing = os.pipe()
             self._listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
             self._listener.start()
-            nursery = WorkerLauncher.with_app(
+            nursery = WorkerLauncher.importing_app(
                 setup,
                 env=app_environment({**os.environ, **environment}, wishes.threads),
                 cwd=setup.project.directory,
@@ -152,13 +153,13 @@ class RayAgent:
     def exchange(self, errands: list[RemoteCall], consignment: Consignment) -> AgentReport:
         """Take new calls, and answer when there is something to tell."""
         self._shelf.stock(consignment)
-        tasks = []
-        for number, task, labels, node in errands:
-            self._numbers[task.call.client] = number
-            self._nodes.put(task.call.client, node)
-            tasks.append(task._replace(call=task.call.with_blobs(self._shelf.blobs(labels))))
-        if tasks:
-            self._pool.submit(tasks)
+        calls = []
+        for number, call, labels, node, _ in errands:
+            self._numbers[call.client] = number
+            self._nodes.put(call.client, node)
+            calls.append(call.with_blobs(self._shelf.blobs(labels)))
+        if calls:
+            self._pool.submit(calls, [errand.history for errand in errands])
         with self._changed:
             self._await_news()
             results, self._results, self._is_woken = self._results, [], False

@@ -15,13 +15,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from umbel.errors import RunError, UmbelError
-from umbel.flower.calls import Fault, PackedReply
+from umbel.flower.calls import Call, Fault, PackedReply
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.estimates import Estimates
 from umbel.rounds.client_states import ClientStates
 from umbel.runtime.spilling import ReplyStore, spill_reply
 from umbel.simulation.pool.gpu.server_vram import ServerVram
-from umbel.simulation.pool.interface import AttemptResult, Place, PoolListener, Task, Vacancy
+from umbel.simulation.pool.interface import AttemptResult, Place, PoolListener, Vacancy
 from umbel.simulation.pool.limits import Limits
 from umbel.simulation.pool.ray.agent import AgentReport, AgentSetup, RemoteCall, RemoteResult
 from umbel.simulation.pool.ray.autoscaling import AutoscalerRequest
@@ -39,7 +39,7 @@ _TICK_SECONDS = 0.1
 
 
 class _Open(NamedTuple):
-    task: Task
+    call: Call
     labels: list[Label]
 
 
@@ -88,9 +88,9 @@ class RayPool:
         """Wait for the machines that the cluster has now, and say what each gives."""
         return self._mustered.result()
 
-    def submit(self, tasks: Sequence[Task]) -> None:
-        """Queue tasks that were sent together. Safe from any thread."""
-        self._inbox.put(partial(self._accept, tasks))
+    def submit(self, calls: Sequence[Call]) -> None:
+        """Queue calls that were sent together. Safe from any thread."""
+        self._inbox.put(partial(self._accept, calls))
 
     def close(self) -> None:
         """Stop what still runs, and end all outposts."""
@@ -126,7 +126,7 @@ class RayPool:
             self._server.sample()
         self._check_machines(is_opening=is_opening)
         if self._request and (self._mustered.done() or not is_opening):
-            self._request.review((item.task.call for item in self._open.values()), self._machines)
+            self._request.review((item.call for item in self._open.values()), self._machines)
 
     def _check_machines(self, *, is_opening: bool) -> None:
         seconds = time.monotonic() - self._changed_at
@@ -140,26 +140,26 @@ class RayPool:
         elif not is_opening:
             self._listener.noticed("Ray has no machine with a free CPU; waiting for one")
 
-    def _accept(self, tasks: Sequence[Task]) -> None:
+    def _accept(self, calls: Sequence[Call]) -> None:
         if not self._open:
             self._replies.begin_round()
             self._spill.rewind_if_unused()
-        self._server.note_sent(task.call.message_type for task in tasks)
+        self._server.note_sent(call.message_type for call in calls)
         wave = next(self._numbers)
-        for task in tasks:
-            call, number = task.call, next(self._numbers)
+        for call in calls:
+            number = next(self._numbers)
             labels = self._depot.deposit(call.content.blobs)
-            self._open[number] = _Open(task, labels)
+            self._open[number] = _Open(call, labels)
             self._dealer.add(QueuedCall(number, call.client, call.message_type, wave))
         self._depot.sweep()
 
     def _ask(self, machine: Machine) -> None:
         errands = []
         for job in self._dealer.collect(machine):
-            (call, limit_seconds, _), labels = self._open[job.number]
+            call, labels = self._open[job.number]
             history = self._estimates.history(job.client, job.message_type)
-            task = Task(call.with_blobs(()), limit_seconds, history)
-            errands.append(RemoteCall(job.number, task, labels, self._nodes.get(job.client)))
+            state = self._nodes.get(job.client)
+            errands.append(RemoteCall(job.number, call.with_blobs(()), labels, state, history))
         consignment = self._depot.consign([errand.labels for errand in errands], machine.parcels)
         machine.is_asked, machine.is_woken = True, False
         news = machine.actor.exchange.remote(errands, consignment).future()
@@ -203,7 +203,7 @@ class RayPool:
 
     def _end(self, machine: Machine, result: RemoteResult) -> None:
         number, outcome, retried, place, started, profile = result
-        call = self._open[number].task.call
+        call = self._open[number].call
         if isinstance(outcome, Fault):
             outcome = blame_missing_parts(outcome, machine.name)
         cause = outcome.cause if isinstance(outcome, Fault) else None
@@ -247,7 +247,7 @@ class RayPool:
             again = f"; {format_count(count - len(given_up), 'call')} will run again"
             self._listener.noticed(f"{machine.name} was lost{again * (count > len(given_up))}")
         for job in given_up:
-            (call, *_), labels = self._open.pop(job.number)
+            call, labels = self._open.pop(job.number)
             self._depot.release(labels)
             reason = f"client {job.client} lost its machine {LOSSES} times; Ray's logs say why"
             fault = Fault("crashed", reason, blames_host=True)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from umbel.flower.calls import Call, ClientState
 from umbel.profiling.gpu import VramHolding
 from umbel.profiling.profile import Profile
+from umbel.runtime.ipc import ChannelClosedError
 from umbel.simulation.pool.scheduler import QueuedCall
-from umbel.simulation.pool.worker.channel import ClosedError
 from umbel.simulation.pool.worker.launcher import WorkerProcess
 from umbel.simulation.pool.worker.main import FREE_VRAM, CallGroup, WorkerCall
 from umbel.units import MB
@@ -162,7 +162,7 @@ class WorkerHandle:
                     break
             orders.append(order)
             self._blobs = blobs
-        with suppress(ClosedError):  # its death is handled when the selector reports it
+        with suppress(ChannelClosedError):  # its death is handled when the selector reports it
             if self.is_group:
                 self.channel.send(CallGroup(orders))
             else:
@@ -178,7 +178,7 @@ class WorkerHandle:
 
     def free_vram(self) -> bool:
         """Have it give back its cache while it waits for a call, and say whether it did."""
-        with suppress(ClosedError):
+        with suppress(ChannelClosedError):
             self.channel.send(FREE_VRAM)
             if self.channel.has_news(_FREEING_SECONDS):
                 self.holding = self.channel.receive().holding

@@ -22,11 +22,12 @@ from umbel.flower.patches.records import install_fast_dicts
 from umbel.profiling.gpu import VramHolding
 from umbel.profiling.monitor import Monitor
 from umbel.profiling.profile import Profile
+from umbel.runtime.ipc import ChannelClosedError
 from umbel.runtime.processes import flush_output, keep_from_children
 from umbel.runtime.shutdown import drop_inherited_exit_handlers, shut_down
 from umbel.runtime.spilling import spill_reply
 from umbel.simulation.pool.worker.batch_rendezvous import BatchRendezvous
-from umbel.simulation.pool.worker.channel import ClosedError, WorkerEnd
+from umbel.simulation.pool.worker.channel import WorkerEnd
 from umbel.units import MB
 
 FREE_VRAM = "free VRAM"
@@ -93,7 +94,7 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
     install_fast_dicts()
     drop_inherited_exit_handlers()
     try:
-        with suppress(ClosedError, KeyboardInterrupt):
+        with suppress(ChannelClosedError, KeyboardInterrupt):
             client = ClientRunner(setup.project, setup.clients, setup.seed)
             monitor = Monitor(enabled=setup.profiling)
             service = _Worker(
@@ -158,7 +159,7 @@ class _Worker:
         # The server should hear at once of a worker that grows, and of a large reply.
         is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
         if orders and is_usual and not is_spoilt(outcome) and self._channel.take_tickets(1):
-            self._channel.spool(report)
+            self._channel.spool.append(report)
             return True
         self._channel.send(report)
         return False
