@@ -12,14 +12,14 @@ from flwr.supercore.run import Run
 from umbel.flower.app.identity import act_as, client_of, node_of
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
-from umbel.rounds.network import Network
-from umbel.rounds.options import Rules
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.options import RoundOptions
 from umbel.rounds.ruin import ModelWatch
 from umbel.rounds.screening.screen import Screen
-from umbel.rounds.statistics import sendings_of
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import Failure, Notice
-from umbel.runtime.grid import PendingReply, UmbelGrid
+from umbel.runtime.grid import UmbelGrid
+from umbel.runtime.transport import PendingReply
 
 MODEL = {"w": np.zeros((2, 3)), "steps": np.array(0)}
 OK = Status(Code.OK, "")
@@ -62,8 +62,8 @@ class Bench:
         self.tracker = RoundTracker(self.events.append)
         self.screen, self.watch = Screen(self.tracker), ModelWatch(self.tracker)
 
-    def send(self, messages, _timeout):
-        number, _ = self.tracker.sent(sendings_of(messages))
+    def send(self, messages, _timeout, _cutoff):
+        number, _ = self.tracker.sent(messages)
         bodies, pending = self.rounds.pop(0), []
         for message in messages:
             client = client_of(message.metadata.dst_node_id)
@@ -74,7 +74,7 @@ class Bench:
             )
             self.tracker.answered(number, client, message.metadata.message_type, usable=True)
             pending.append(PendingReply())
-            pending[-1].set_result(Message(body, reply_to=message))
+            pending[-1].set_result(Arrival(Message(body, reply_to=message)))
         return pending
 
     def grid(self, *rounds):
@@ -87,9 +87,17 @@ class Bench:
         """Train a round for each list of replies, and return Flower's `Result`."""
         for layer in (strategy, getattr(strategy, "strategy", strategy)):
             layer.fraction_evaluate, layer.min_train_nodes, layer.min_available_nodes = 0, 1, 1
-        parts = Network(len(rounds[0])), self.tracker, None, ClientStates(), RecordDict()
-        loop = RoundLoop(Rules(), 0, *parts, self.screen, self.watch)
-        return loop.start(strategy, self.grid(*rounds), record(model), len(rounds))
+        grid = self.grid(*rounds)
+        parts = (
+            Network(len(rounds[0])),
+            grid.send_phase,
+            self.tracker,
+            None,
+            ClientStates(),
+            RecordDict(),
+        )
+        loop = RoundLoop(RoundOptions(), 0, *parts, self.screen, self.watch)
+        return loop.start(strategy, grid, record(model), len(rounds))
 
     def ask(self, replies, message_type="train", model=MODEL):
         """Send the model as a loop of the app's own would, and return the replies."""

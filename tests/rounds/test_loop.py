@@ -11,8 +11,8 @@ from flwr.serverapp import strategy as strategies
 from umbel.flower.app.identity import act_as
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
-from umbel.rounds.network import Network
-from umbel.rounds.options import Rules
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.options import RoundOptions
 from umbel.rounds.tracker import RoundTracker
 
 STRATEGIES = {
@@ -43,6 +43,10 @@ class NotingGrid:
         return Message(reply, reply_to=message)
 
 
+def send_phase(grid, messages, timeout, _cutoff):
+    return [Arrival(reply) for reply in grid.send_and_receive(messages, timeout=timeout)]
+
+
 def outcome(start):
     act_as(1)
     random.seed(0)
@@ -62,7 +66,9 @@ def outcome(start):
 def test_loop_sends_and_returns_what_flowers_does(name):
     make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
     tracker = RoundTracker(lambda _: None)
-    loop = RoundLoop(Rules(), 0, Network(8), tracker, None, ClientStates(), RecordDict())
+    loop = RoundLoop(
+        RoundOptions(), 0, Network(8), send_phase, tracker, None, ClientStates(), RecordDict()
+    )
     ours = outcome(partial(loop.start, make()))
     assert ours == outcome(make().start)
     assert len(ours[0]) == 2 * (6 + 8)

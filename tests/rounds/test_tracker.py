@@ -1,7 +1,13 @@
 import numpy as np
+from flwr.app import Message, RecordDict
 
-from umbel.rounds.statistics import Sending
+from umbel.flower.app.identity import act_as, node_of
 from umbel.rounds.tracker import RoundTracker
+
+
+def message(client, message_type, group):
+    act_as(1)
+    return Message(RecordDict(), node_of(client), message_type, group_id=group)
 
 
 def rounds_of(*sends):
@@ -9,7 +15,7 @@ def rounds_of(*sends):
     rounds = []
     tracker = RoundTracker(rounds.append)
     for message_type, group, clients in sends:
-        tracker.sent([Sending(client, message_type, group) for client in clients])
+        tracker.sent([message(client, message_type, group) for client in clients])
     tracker.finish()
     return [finished.clients for finished in rounds]
 
@@ -39,7 +45,7 @@ def test_failed_training_and_failed_evaluation_are_counted_apart():
     tracker = RoundTracker(rounds.append)
     with tracker.round():
         for message_type, failing in (("train", {0}), ("evaluate", {0, 1})):
-            tracker.sent([Sending(client, message_type, "") for client in range(3)])
+            tracker.sent([message(client, message_type, "") for client in range(3)])
             for client in range(3):
                 tracker.answered(1, client, message_type, usable=client not in failing)
         tracker.measured("server", {"loss": np.float32(0.5), "blob": b"x"})
@@ -51,7 +57,7 @@ def test_failed_training_and_failed_evaluation_are_counted_apart():
 def test_two_messages_to_a_client_in_one_round_get_different_seed_keys():
     tracker = RoundTracker(lambda _: None)
     with tracker.round():
-        _, keys = tracker.sent([Sending(7, "train", "")] * 2)
+        _, keys = tracker.sent([message(7, "train", "")] * 2)
     assert keys == [(7, "train", 1, 1), (7, "train", 1, 2)]
 
 
@@ -59,7 +65,7 @@ def test_late_failure_is_not_charged_to_the_next_round():
     rounds = []
     tracker = RoundTracker(rounds.append)
     for group in "12":
-        tracker.sent([Sending(0, "train", group)])
+        tracker.sent([message(0, "train", group)])
     tracker.answered(1, 0, "train", usable=False)
     tracker.finish()
     assert rounds[1].failed == 0

@@ -9,7 +9,7 @@ from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, RosterCh
 from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.flower.app.project import Overrides, read_config, read_project
-from umbel.rounds.options import read_rules
+from umbel.rounds.options import RoundOptions
 from umbel.runs.events import Notice
 from umbel.runs.observer import Observer
 from umbel.units import parse_seconds, whole_number
@@ -136,7 +136,7 @@ def run_node(
         run=read_name(run, "--run"),
         seed=None if seed is None else whole_number(seed, "--seed", least=0),
         threads=whole_number(threads, "--threads", most=1024),
-        rules=read_rules(
+        rules=RoundOptions(
             select="random" if select is None else select,
             score=score,
             max_latency=max_latency,
@@ -240,7 +240,7 @@ def run_local_cluster(
         "move_above": move_above,
     }
     # Each node would refuse these too, but only after the folder is written.
-    read_rules(**rules | {"select": select or "random"}, score=None, screening=True)
+    RoundOptions(**rules)
     given = rules | {"seed": None if seed is None else whole_number(seed, "--seed", least=0)}
     flags = [f"--{key.replace('_', '-')}={v}" for key, v in given.items() if v is not None]
     delays = (

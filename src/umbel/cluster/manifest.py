@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from functools import cached_property
 from typing import Self
 
@@ -10,7 +9,7 @@ from umbel.cluster.record import Record
 from umbel.cluster.settings import Settings
 from umbel.flower.app.project import Project
 from umbel.flower.app.sources import source_hashes
-from umbel.rounds.options import Rules
+from umbel.rounds.options import DEFAULT_MOVE_ABOVE_SECONDS
 from umbel.units import format_some
 
 FORMAT_VERSION = 1
@@ -116,15 +115,14 @@ def _rules_as_typed(settings: Settings) -> dict[str, str]:
         return f"{seconds * 1000:g}ms" if isinstance(seconds, float) else seconds
 
     rules = settings.rules
-    is_implied = rules.move_above == (rules.max_latency or Rules().move_above)
+    is_implied = rules.move_above_seconds == (rules.max_latency or DEFAULT_MOVE_ABOVE_SECONDS)
     flags = {
         "--select": rules.select != "random" and rules.select,
         "--score": rules.score,
         "--max-latency": time(rules.max_latency),
         "--deadline": time(rules.deadline),
         "--over-select": rules.over_select and f"{rules.over_select * 100:g}%",
-        "--move-above": not is_implied
-        and time("never" if rules.move_above == math.inf else rules.move_above),
+        "--move-above": not is_implied and time(rules.move_above),
         "--no-screening": not rules.screening and "given",
         "--no-aggregator-training": not settings.aggregator_trains and "given",
     }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from umbel.flower.app.project import Project, RunConfig
-from umbel.rounds.options import Rules
+from umbel.rounds.options import RoundOptions
 
 PREDICTABLE_NOISE = (
     "with --seed, any noise that the app adds by itself can be predicted and subtracted, and so "
@@ -20,7 +20,7 @@ class Settings:
     run: str
     seed: int | None
     threads: int
-    rules: Rules
+    rules: RoundOptions
     aggregator_trains: bool
     wait_for_all_seconds: float
     linger_seconds: float

@@ -1,4 +1,4 @@
-"""Commits the rounds of one call of `Strategy.start`, and brings them back."""
+"""Writes a checkpoint after each round of one call of `Strategy.start`, and restores the last."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -55,7 +55,7 @@ class TrainingState:
 
 
 class Restored(NamedTuple):
-    """Where a call of `start` goes on."""
+    """The point from which a resumed call of `start` goes on."""
 
     position: Position
     outgoing: list[Message] | None
@@ -63,10 +63,19 @@ class Restored(NamedTuple):
 
 
 class Checkpointer:
-    """`roots` and `nearby` are the app's own objects, as `StateCodec` takes them.
+    """Decides what goes into a checkpoint. `Checkpoints` stores it.
 
-    With `keeps_scratch`, a commit within a round also holds what the round has so far left in
-    variables that only the app's helpers use, since the phases before it are not run again.
+    Args:
+        checkpoints: Where they are stored.
+        call: Which of the app's calls of `start` this is, from 1.
+        training: The model, the configs and the metrics so far.
+        roots: The app's objects whose state is saved, by name.
+        nearby: Objects through which further variables of the app can be reached.
+        parts: Umbel's own parts that have state, by name.
+        client_states: Each client's `Context.state`, in a simulation.
+        tracker: The run's tracker.
+        keeps_scratch: Whether a commit within a round also holds the variables that only the app's
+            helper functions use, since the round's earlier phases are not run again.
     """
 
     def __init__(
@@ -77,7 +86,7 @@ class Checkpointer:
         roots: Mapping[str, object],
         nearby: Mapping[str, object],
         parts: Mapping[str, Checkpointed],
-        nodes: ClientStates,
+        client_states: ClientStates,
         tracker: RoundTracker,
         *,
         keeps_scratch: bool,
@@ -86,7 +95,7 @@ class Checkpointer:
         self._call = call
         self._training = training
         self._parts = {**parts, "tracker": tracker}
-        self._nodes = nodes
+        self._client_states = client_states
         self._tracker = tracker
         self._roots = {
             **roots,
@@ -96,13 +105,13 @@ class Checkpointer:
         self._state = StateCodec(self._roots, {**nearby, "initial_arrays": training.arrays})
         self._rounds: dict[int, Round] = {}
         self._weights: list[tuple[str, bytes]] | None = None
-        """Those of the last commit."""
+        """The weights of the last commit."""
         self._rounds_table = f"rounds-{call}"
         self._keeps_scratch = keeps_scratch
         self.begin_round()
 
     def begin_round(self) -> None:
-        """Hear that a round is about to make its first messages."""
+        """Called before a round makes its first messages."""
         if self._keeps_scratch:
             self._state.watch_scratch()
 
@@ -145,7 +154,7 @@ class Checkpointer:
             self._tracker.number - (not finished),
             state,
             {
-                "clients": Changes(self._nodes.take_changed(), self._encode_clients),
+                "clients": Changes(self._client_states.take_changed(), self._encode_clients),
                 self._rounds_table: Changes(rounds, self._encode_rounds),
             },
             lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
@@ -160,7 +169,7 @@ class Checkpointer:
             )
 
     def restore(self, max_rounds: int) -> Restored | None:
-        """Put everything back as the call's last checkpoint has it, if there is one."""
+        """Restore the last checkpoint of this call of `start`, if there is one."""
         if not (checkpoint := self._checkpoints.load(self._call)):
             return None
         saved, given = checkpoint.state.tree["strategy_class"], type(self._roots["strategy"])
@@ -186,7 +195,7 @@ class Checkpointer:
             if row["round"]:
                 self._rounds[number] = Round(**row["round"])
         self._tracker.replay(list(self._rounds.values()))
-        self._nodes.replace(
+        self._client_states.replace(
             {
                 client: ClientState(pack(row["state"]), row["node_config"])
                 for client, row in rows["clients"].items()
@@ -203,7 +212,7 @@ class Checkpointer:
         for name, part in self._parts.items():
             part.restore(state[name])
         restore_random_state(state["random"])
-        return state.get("outgoing")
+        return state.get("outgoing")  # optional in format 1
 
     def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
         return list(zip(keys, StateCodec().restore(layer).values(), strict=True))
@@ -215,12 +224,12 @@ class Checkpointer:
         return document
 
     def _encode_clients(self, clients: list[int]) -> Document:
-        nodes = {client: self._nodes.get(client) for client in clients}
+        client_states = {client: self._client_states.get(client) for client in clients}
         return self._encode(
             {
                 f"client {client}": node
                 and {"state": unpack(node.state), "node_config": node.node_config}
-                for client, node in nodes.items()
+                for client, node in client_states.items()
             }
         )
 

@@ -1,4 +1,4 @@
-"""What each client's context carries between its calls."""
+"""Holds each simulated client's `Context.state` between its calls."""
 
 import threading
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from umbel.flower.calls import ClientState
 
 
 class ClientStates:
-    """It knows which have changed, so that a checkpoint writes only those. Safe from any thread."""
+    """Also tracks which have changed, so that a checkpoint writes only those. Thread-safe."""
 
     def __init__(self) -> None:
         self._states: dict[int, ClientState] = {}
@@ -15,7 +15,7 @@ class ClientStates:
         self._lock = threading.Lock()
 
     def get(self, client: int) -> ClientState | None:
-        """None if the client has nothing to carry."""
+        """A client's state, or None if it is empty."""
         return self._states.get(client)
 
     def put(self, client: int, state: ClientState | None) -> None:
@@ -33,6 +33,6 @@ class ClientStates:
         return changed
 
     def replace(self, states: Mapping[int, ClientState]) -> None:
-        """Go on from a checkpoint."""
+        """Replace all states by those of a checkpoint."""
         with self._lock:
             self._states, self._changed = dict(states), set()

@@ -1,4 +1,4 @@
-"""One phase of a round: send, screen, and stop waiting."""
+"""Runs one phase of a round: sends its messages, and drops the late and the faulty replies."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +21,11 @@ from umbel.selection.stragglers import Cutoff, closing_time
 
 _T = TypeVar("_T")
 
+SendPhase = Callable[[Grid, Sequence[Message], float | None, Cutoff], list[Arrival]]
+"""Sends a phase's messages through the app's Grid, with its timeout, and waits until the cutoff."""
 
-class _Returns(NamedTuple):
+
+class _PhaseResult(NamedTuple):
     """The replies for the strategy, and what the selector is to learn of each client."""
 
     replies: list[Message]
@@ -31,10 +34,12 @@ class _Returns(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Exchange:
-    """Carries the messages of one strategy."""
+class PhaseExchange:
+    """Sends the messages of one strategy, and decides which replies it gets."""
 
     grid: Grid
+    """The Grid that the app has given to `start`, which may be its own wrapper of Umbel's."""
+    send_phase: SendPhase
     timeout: float | None
     network: Network
     selector: ClientSelector
@@ -43,6 +48,7 @@ class Exchange:
     noisy_replies: int | None
     """The number of replies for which a wrapper for differential privacy scales its noise."""
     needs_worth: bool
+    """Whether the selection policy needs each reply's loss."""
 
     def train(self, messages: Sequence[Message], aggregate: Callable[[list[Message]], _T]) -> _T:
         """Have the clients train, and return what `aggregate` makes of their replies."""
@@ -62,15 +68,15 @@ class Exchange:
         """Have the clients evaluate, and return their replies."""
         return self._exchange(messages, is_training=False).replies
 
-    def _exchange(self, messages: Sequence[Message], *, is_training: bool) -> _Returns:
-        """A reply that is dropped becomes an error.
+    def _exchange(self, messages: Sequence[Message], *, is_training: bool) -> _PhaseResult:
+        """Send the messages, and replace each faulty reply by an error.
 
-        One that is late is left out, as after Flower's timeout, and is never seen again.
+        A late reply is left out, as after Flower's timeout, and is never seen again.
         """
         some_are_offline = self.noisy_replies and len(self.network.online()) < self.network.clients
         phase = "train" if is_training else "evaluate"
         cutoff = self.selector.cutoff(phase, len(messages), self.timeout or math.inf)
-        arrivals = self.network.exchange(self.grid, messages, self.timeout, cutoff)
+        arrivals = self.send_phase(self.grid, messages, self.timeout, cutoff)
         faults = self._faults(arrivals, is_training)
         is_usable = [
             a.is_cut_off or (a.reply.has_content() and i not in faults)
@@ -79,11 +85,11 @@ class Exchange:
         seconds = [arrival.seconds for arrival in arrivals]
         closing = closing_time(seconds, is_usable, cutoff)
         self.selector.note_times(phase, [min(s, closing) for s in compress(seconds, is_usable)])
-        late = _late(messages, arrivals, is_usable, closing, cutoff)
-        stopped = {a.client for i, a in enumerate(arrivals) if i in late or a.lost}
-        self.network.close(closing, stopped)
+        late = _late_replies(messages, arrivals, is_usable, closing, cutoff)
+        unfinished = {a.client for i, a in enumerate(arrivals) if i in late or a.lost}
+        self.network.end_phase(closing, unfinished)
         last = [a for i, a in enumerate(arrivals) if a.seconds == closing and i not in late]
-        if is_training and closing and len(last) == 1:  # of equals, none has set the pace
+        if is_training and closing and len(last) == 1:  # a tie has no straggler
             self.tracker.waited(last[0].client, closing)
 
         usable = [a for i, a in enumerate(arrivals) if is_usable[i] and i not in late]
@@ -98,19 +104,25 @@ class Exchange:
             else:
                 replies.append(reply)
         if is_training and messages and self.noisy_replies:
-            # An app that asks too few of all its nodes is as Flower would run it.
+            # If all nodes are online and the app asks too few, it runs as it would under Flower.
             wanted = self.noisy_replies if some_are_offline else min(cutoff.enough, len(messages))
             replies = self._keep_private(replies, withheld, int(wanted))
         if not is_training:
-            return _Returns(replies, [], {})
+            return _PhaseResult(replies, [], {})
         late_clients = {arrivals[index].client for index in late}
         metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_worth}
-        return _Returns(replies, self._outcomes(messages, usable, late_clients, closing), metrics)
+        return _PhaseResult(
+            replies, self._outcomes(messages, usable, late_clients, closing), metrics
+        )
 
     def _keep_private(
         self, replies: list[Message], late: list[Message], wanted: int
     ) -> list[Message]:
-        """A wrapper scales its noise for `wanted` replies, and discards a round with any error."""
+        """The replies for a privacy wrapper, whose noise is scaled for `wanted` of them.
+
+        The wrapper discards a round with any error. So it gets no error if enough replies are
+        usable, and at least one if they are not.
+        """
         usable = [reply for reply in replies if reply.has_content()]
         if len(usable) >= wanted:
             return usable
@@ -143,15 +155,18 @@ class Exchange:
         return list(outcomes.values())
 
 
-def _late(
+def _late_replies(
     messages: Sequence[Message],
     arrivals: Sequence[Arrival],
     is_usable: Sequence[bool],
     closing: float,
     cutoff: Cutoff,
 ) -> set[int]:
+    """The indices of the replies that came after the wait had ended, `closing` after the send."""
     late = {index for index, a in enumerate(arrivals) if a.seconds > closing or a.is_cut_off}
-    if cutoff.enough < len(arrivals):  # of those that come at the same moment, the first chosen
+    if cutoff.enough < len(
+        arrivals
+    ):  # of replies that tie, keep the clients that were chosen first
         rank = {client_of(m.metadata.dst_node_id): place for place, m in enumerate(messages)}
         order = sorted(
             (index for index, good in enumerate(is_usable) if good),

@@ -17,11 +17,11 @@ from umbel.flower.patches.aggregation.intake import NothingToAverageError
 from umbel.flower.patches.sampling import steering
 from umbel.rounds.checkpointer import Checkpointed, Checkpointer, TrainingState
 from umbel.rounds.client_states import ClientStates
-from umbel.rounds.exchange import Exchange
+from umbel.rounds.exchange import PhaseExchange, SendPhase
 from umbel.rounds.network import Network
-from umbel.rounds.options import Rules
+from umbel.rounds.options import RoundOptions
 from umbel.rounds.placement import AggregatorPlacement
-from umbel.rounds.privacy import check_rules
+from umbel.rounds.privacy import check_options
 from umbel.rounds.ruin import ModelWatch
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
@@ -32,28 +32,30 @@ Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
 class RoundLoop:
-    """Holds the parts that last for a whole run, however often its app calls `start`."""
+    """Runs the rounds of every call of `start`, and holds what lasts from one call to the next."""
 
     def __init__(
         self,
-        rules: Rules,
+        options: RoundOptions,
         seed: int,
         network: Network,
+        send_phase: SendPhase,
         tracker: RoundTracker,
         checkpoints: Checkpoints | None,
-        nodes: ClientStates,
+        client_states: ClientStates,
         server_state: RecordDict,
         screen: Screen | None = None,
         watch: ModelWatch | None = None,
     ) -> None:
-        self.rules = rules
+        self.options = options
         self.network = network
         self.tracker = tracker
-        self.nodes = nodes
-        self.selector = ClientSelector(rules, seed, network, tracker)
+        self.client_states = client_states
+        self.selector = ClientSelector(options, seed, network, tracker)
         self.placement = AggregatorPlacement(
-            rules.move_above, network, tracker, self.selector.forget_links
+            options.move_above_seconds, network, tracker, self.selector.forget_links
         )
+        self._send_phase = send_phase
         self._checkpoints = checkpoints
         self._server_state = server_state
         self._screen = screen
@@ -74,51 +76,56 @@ class RoundLoop:
     ) -> Result:
         """Call the strategy's four methods as Flower does, and return the same `Result`."""
         tracker = self.tracker
-        check_rules(strategy, self.rules, tracker)
+        check_options(strategy, self.options, tracker)
         training = TrainingState(
             arrays=initial_arrays,
             train_config=ConfigRecord() if train_config is None else train_config,
             evaluate_config=ConfigRecord() if evaluate_config is None else evaluate_config,
         )
-        exchange = Exchange(
+        exchange = PhaseExchange(
             grid=grid,
+            send_phase=self._send_phase,
             timeout=timeout,
             network=self.network,
             selector=self.selector,
             tracker=tracker,
             screen=self._screen,
             noisy_replies=getattr(central_privacy(strategy), "num_sampled_clients", None),
-            needs_worth=self.rules.select == "utility",
+            needs_worth=self.options.select == "utility",
         )
-        keeper = self._keeper(strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid})
-        call = _Phases(strategy, training, exchange, evaluate_fn, keeper, self._watch)
-        self.placement.handover_bytes = call.handover_bytes
+        checkpointer = self._new_checkpointer(
+            strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid}
+        )
+        phases = _Phases(strategy, training, exchange, evaluate_fn, checkpointer, self._watch)
+        self.placement.handover_bytes = phases.handover_bytes
         if self._screen:
             self._screen.begin(strategy)
 
         strategy.summary()
         tracker.expect(num_rounds)
-        restored = keeper.restore(num_rounds) if keeper else None
+        restored = checkpointer.restore(num_rounds) if checkpointer else None
         done, outgoing = restored or (Position(0, 0), None)
         if self._watch:
             self._watch.start_from(training.arrays)
         if not restored:
-            call.evaluate_on_server(0)
+            phases.evaluate_on_server(0)
         for number in range(done.round + done.is_whole, num_rounds + 1):
-            with tracker.round(commit=partial(keeper.commit_round, number) if keeper else None):
+            with tracker.round(
+                commit=partial(checkpointer.commit_round, number) if checkpointer else None
+            ):
                 if number > done.round:
                     if outgoing is None:
-                        if keeper:
-                            keeper.begin_round()
+                        if checkpointer:
+                            checkpointer.begin_round()
                         self.placement.review()
-                    call.train(number, outgoing)
+                    phases.train(number, outgoing)
                     outgoing = None
-                call.evaluate(number, outgoing, is_committed=number == done.round)
+                phases.evaluate(number, outgoing, is_committed=number == done.round)
                 outgoing = None
                 self.selector.warn_of_unused_data(is_last_round=number == num_rounds)
         return training.result
 
-    def _keeper(
+    def _new_checkpointer(
         self, strategy: Strategy, training: TrainingState, nearby: Mapping[str, object]
     ) -> Checkpointer | None:
         if not self._checkpoints:
@@ -131,15 +138,14 @@ class RoundLoop:
         if self._screen:
             parts["screen"] = self._screen
         roots = {"strategy": strategy, "context.state": self._server_state}
-        call = next(self._calls)
         return Checkpointer(
             self._checkpoints,
-            call,
+            next(self._calls),
             training,
             roots,
             nearby,
             parts,
-            self.nodes,
+            self.client_states,
             self.tracker,
             keeps_scratch=self.network.clients_outlive_server,
         )
@@ -149,14 +155,14 @@ class RoundLoop:
 class _Phases:
     """The phases of the rounds of one call of `start`.
 
-    A phase's `messages` are given if a checkpoint has brought them back, and are else None.
+    A phase is given its `messages` if they were restored from a checkpoint, and else makes them.
     """
 
     strategy: Strategy
     training: TrainingState
-    exchange: Exchange
+    exchange: PhaseExchange
     evaluate_fn: Evaluate | None
-    keeper: Checkpointer | None
+    checkpointer: Checkpointer | None
     watch: ModelWatch | None
 
     def train(self, number: int, messages: list[Message] | None) -> None:
@@ -170,8 +176,8 @@ class _Phases:
                         number, training.arrays, training.train_config, self.exchange.grid
                     )
                 )
-            if messages and self.keeper and network.clients_outlive_server:
-                self.keeper.commit_before_training(number, messages)
+            if messages and self.checkpointer and network.clients_outlive_server:
+                self.checkpointer.commit_before_training(number, messages)
         trained, metrics = self.exchange.train(messages, partial(self._aggregate, number))
         if trained is not None:
             if self.watch:
@@ -191,7 +197,7 @@ class _Phases:
         if arrays is not None:
             tracker.aggregated(None)
         elif self.watch and metrics is None and tracker.failed_in_training():
-            # With no failure to explain it, a strategy may well keep its models to itself.
+            # If no client has failed, None is no failure: a strategy may keep its models itself.
             tracker.aggregated(f"{type(self.strategy).__name__} discarded the round")
         return arrays, metrics
 
@@ -205,26 +211,26 @@ class _Phases:
         self.evaluate_on_server(number)
 
     def _prepare_evaluation(self, number: int, *, is_committed: bool) -> list[Message]:
-        """Make the messages, and commit what must not be made a second time once it has gone out.
+        """Make the messages, and first commit whatever a repeated round must not make again.
 
-        That is a noisy model, since two from one round would give the noise away, and on a cluster
-        the messages too. One commit does for both, unless the app's own code could send the model
-        while it makes the messages.
+        That is a noisy model, since two versions from one round would give the noise away. On a
+        cluster it is the messages too. One commit covers both, unless the strategy has code of the
+        app's, which could send the model out while it makes the messages.
         """
-        strategy, keeper, network = self.strategy, self.keeper, self.exchange.network
-        is_due = not is_committed and bool(privacy_of(strategy) or uses_system_entropy())
+        strategy, checkpointer, network = self.strategy, self.checkpointer, self.exchange.network
+        must_commit_model = not is_committed and bool(privacy_of(strategy) or uses_system_entropy())
         keeps_messages = network.clients_outlive_server
         can_wait = keeps_messages and runs_only_flowers(strategy, "configure_evaluate")
-        if keeper and is_due and not can_wait:
-            keeper.commit_training(number)
+        if checkpointer and must_commit_model and not can_wait:
+            checkpointer.commit_training(number)
         network.begin_phase(min_nodes(strategy, "evaluate"))
         messages = list(
             strategy.configure_evaluate(
                 number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
             )
         )
-        if keeper and ((messages and keeps_messages) or (is_due and can_wait)):
-            keeper.commit_training(number, messages)
+        if checkpointer and ((messages and keeps_messages) or (must_commit_model and can_wait)):
+            checkpointer.commit_training(number, messages)
         return messages
 
     def evaluate_on_server(self, number: int) -> None:

@@ -1,38 +1,37 @@
-"""What the round loop knows of the way to its clients."""
+"""What the round loop knows of the network between the server and its clients."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
 
+from umbel.arrays import Floats
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
-from umbel.selection.history import Clients, Floats, History
-from umbel.selection.stragglers import Cutoff
+from umbel.selection.history import Clients, History
 
 
 class Arrival(NamedTuple):
-    """A reply, and how long after the send it comes."""
+    """A reply, and how long after its message was sent it reaches the server."""
 
     reply: Message
-    seconds: float
+    seconds: float = 0.0
     lost: Fault | None = None
-    """Why the aggregator does not get the reply, but only learns that there is none."""
+    """Set if the client dropped out, so that the server only learns that there is no reply."""
     is_cut_off: bool = False
-    """The wait ended after `seconds` with this call still running, and `reply` is an error."""
+    """Whether the wait ended after `seconds` with the call still running. `reply` is an error."""
 
     @property
     def client(self) -> int:
-        """Its sender."""
+        """The client that was called."""
         return client_of(self.reply.metadata.src_node_id)
 
 
 class Network:
-    """As it stands, a network on which all are online and nothing takes time.
+    """A network on which every node is online and nothing takes time.
 
-    A subclass gives it a clock, and links that can be probed.
+    The simulator's subclass has a fleet's devices and links, and the cluster's has the real ones.
     """
 
     clients_outlive_server = False
@@ -42,29 +41,30 @@ class Network:
     def __init__(self, clients: int) -> None:
         self.clients = clients
         self.now: float | None = None
+        """The simulated time in seconds, if there is one."""
         self.aggregator: int | None = None
-        """The node that has the role, or None for a server that is not a node."""
+        """The node that runs the ServerApp, or None for a server that is not a node."""
 
     def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
         """A node's name and traits."""
         return str(client), {}
 
     def online(self) -> Clients:
-        """The nodes that can be reached now."""
+        """The nodes that the aggregator can reach now."""
         return np.arange(self.clients)
 
-    def awake(self) -> Clients:
-        """The nodes that are running, whether or not the aggregator reaches them."""
+    def possible_aggregators(self) -> Clients:
+        """The nodes that could take the aggregator's role, even if it cannot reach them."""
         return self.online()
 
     def pause(self) -> None:
         """Let enough time pass for other nodes to come online."""
 
     def begin_phase(self, min_nodes: int) -> None:
-        """Hear that a strategy, which needs this many nodes, is about to choose among them."""
+        """Called before a strategy that needs this many nodes chooses among them."""
 
     def probed(self, history: History, number: int) -> History:
-        """The history, with what the probes of the aggregator gave for this round."""
+        """The history, updated with each client's latency to the aggregator in this round."""
         return history
 
     def mean_latencies(self) -> Floats:
@@ -72,24 +72,18 @@ class Network:
         return np.zeros(self.clients)
 
     def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
-        """How long each node's profile says that it would train and transfer, as one of `count`."""
+        """How long each node should take to train and transfer, if `count` clients are called."""
         return np.ones(self.clients)
 
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
-        """Send the model and the strategy's state to a node. It has the role if that works."""
+        """Send the model and the strategy's state to a node, which then is the aggregator."""
         self.aggregator = node
 
-    def exchange(
-        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
-    ) -> list[Arrival]:
-        """Send messages and gather replies, at least until `cutoff`. `close` must follow."""
-        return [Arrival(reply, 0.0) for reply in grid.send_and_receive(messages, timeout=timeout)]
-
-    def close(self, seconds: float, stopped: Collection[int]) -> None:
-        """End the exchange this long after its send. The `stopped` clients never finished."""
+    def end_phase(self, seconds: float, unfinished: Collection[int]) -> None:
+        """Called when the server stops waiting, `seconds` after it sent the phase's messages."""
 
     def end_round(self) -> None:
-        """Hear that a round's work is done, and that only its commit is left."""
+        """Called when a round's work is done, and only its commit is left."""
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""

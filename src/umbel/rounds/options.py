@@ -1,35 +1,95 @@
-"""How the user wants rounds to be run, wherever they run."""
+"""The options that say how rounds are run. The simulator and the cluster both have them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from umbel.errors import InputError
 from umbel.files import suggest
 from umbel.flower.app.project import is_reference
+from umbel.options import Option, declared_options
 from umbel.units import parse_seconds, parse_share
 
 POLICIES = ("random", "latency", "utility")
 AUTO = "auto"
+NEVER = "never"
 OWN_LOOP = "the app trains in a loop of its own or on the legacy API"
 
-_PAPERS_THRESHOLD_SECONDS = 0.2
+DEFAULT_MOVE_ABOVE_SECONDS = 0.2
+"""The threshold of Dautov and Husom."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Rules:
-    """The fields are the arguments of `umbel.simulate`, with times in seconds."""
+def _parse_policy(name: str | None, flag: str) -> str:
+    if name is not None and name not in POLICIES:
+        raise InputError(f'{flag} is "{name}"; {suggest(str(name), POLICIES, "give one of")}')
+    return name or "random"
 
-    select: str = "random"
-    score: str | None = None
-    max_latency: float | None = None
-    deadline: float | str | None = None
-    over_select: float = 0.0
-    move_above: float = _PAPERS_THRESHOLD_SECONDS
-    screening: bool = True
+
+def _parse_reference(reference: str, flag: str) -> str:
+    if not is_reference(reference):
+        raise InputError(
+            f"{flag} is {reference!r}; give a module of the app and a function in it, "
+            'such as "my_app.scores:battery"'
+        )
+    return reference
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundOptions:
+    """Which clients train, how long they are waited for, and which replies are used.
+
+    Times are read back in seconds, and shares as fractions.
+    """
+
+    screening: Option[bool, bool] = Option(
+        True, "Let every reply through, and let the model diverge."
+    )
+    select: Option[str | None, str] = Option(
+        "random", "Which clients train: random, latency or utility.", "POLICY", _parse_policy
+    )
+    score: Option[str | None, str | None] = Option(
+        None,
+        "A function of the app that gives your own factor in a client's utility.",
+        "MODULE:NAME",
+        _parse_reference,
+    )
+    max_latency: Option[float | str | None, float | None] = Option(
+        None, "Leave out nodes whose round trip to the aggregator is longer.", "TIME", parse_seconds
+    )
+    deadline: Option[float | str | None, float | str | None] = Option(
+        None,
+        "Drop replies that take longer than this time, or than auto finds usual.",
+        "TIME|auto",
+        lambda time, flag: AUTO if time == AUTO else parse_seconds(time, flag),
+    )
+    over_select: Option[float | str | None, float | None] = Option(
+        None,
+        "Ask this share of further clients, such as 30%, and drop the slowest.",
+        "SHARE",
+        parse_share,
+    )
+    move_above: Option[float | str | None, float | str | None] = Option(
+        None,
+        "Move the aggregator's role when its mean latency is above this time, or never.",
+        "TIME|never",
+        lambda time, flag: NEVER if time == NEVER else parse_seconds(time, flag),
+        default_text="--max-latency, or 200ms",
+    )
+
+    def __post_init__(self) -> None:
+        if self.score is not None and self.select != "utility":
+            raise InputError("--score is a part of the utility policy; add --select utility")
 
     @property
-    def steering_flags(self) -> list[str]:
+    def move_above_seconds(self) -> float:
+        """The mean latency above which the aggregator's role moves."""
+        if isinstance(self.move_above, str):
+            return math.inf
+        return self.move_above or self.max_latency or DEFAULT_MOVE_ABOVE_SECONDS
+
+    @property
+    def selection_flags(self) -> list[str]:
         """The flags in use that take the choice of clients away from Flower."""
         flags = {
             f"--select {self.select}": self.select != "random",
@@ -40,50 +100,22 @@ class Rules:
 
     @property
     def loop_flags(self) -> list[str]:
-        """The flags in use that need Umbel's round loop."""
-        return self.steering_flags + ["--deadline"] * bool(self.deadline)
+        """The flags in use that work only in Umbel's round loop."""
+        return [*self.selection_flags, "--deadline"] if self.deadline else self.selection_flags
+
+    def round_settings(self) -> dict[str, Any]:
+        """The values in effect, as a run records them."""
+        given = {o.name: getattr(self, o.name) for o in declared_options(RoundOptions)}
+        return given | {
+            "over_select": self.over_select or 0.0,
+            "move_above": self.move_above_seconds,
+        }
 
 
 def refuse_without_loop(flags: Sequence[str]) -> None:
-    """Raise if an app that trains by itself was given any of these flags."""
+    """Raise if any of these flags was given for an app that does not use Umbel's round loop."""
     if flags:
         raise InputError(
             f"{OWN_LOOP}, but {' and '.join(flags)} needs its rounds to be run by "
             "Strategy.start; leave that out, or use a strategy from flwr.serverapp.strategy"
         )
-
-
-def read_rules(
-    *,
-    select: str,
-    score: str | None,
-    max_latency: float | str | None,
-    deadline: float | str | None,
-    over_select: float | str | None,
-    move_above: float | str | None,
-    screening: bool,
-) -> Rules:
-    """Check the rules, as the user gave them."""
-    if select not in POLICIES:
-        raise InputError(f'--select is "{select}"; {suggest(str(select), POLICIES, "give one of")}')
-    if score is not None and not is_reference(score):
-        raise InputError(
-            f"--score is {score!r}; give a module of the app and a function in it, "
-            'such as "my_app.scores:battery"'
-        )
-    if score is not None and select != "utility":
-        raise InputError("--score is a part of the utility policy; add --select utility")
-    threshold = None if max_latency is None else parse_seconds(max_latency, "--max-latency")
-    move_seconds = threshold or _PAPERS_THRESHOLD_SECONDS
-    if move_above is not None:
-        is_never = move_above == "never"
-        move_seconds = math.inf if is_never else parse_seconds(move_above, "--move-above")
-    return Rules(
-        select=select,
-        score=score,
-        max_latency=threshold,
-        deadline=deadline if deadline in (None, AUTO) else parse_seconds(deadline, "--deadline"),
-        over_select=0.0 if over_select is None else parse_share(over_select, "--over-select"),
-        move_above=move_seconds,
-        screening=screening,
-    )

@@ -1,4 +1,4 @@
-"""The shell around the aggregator policy: moves the role, and waits for nodes."""
+"""Applies the aggregator policy: moves the role to a better-placed node, and waits for nodes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ _MAX_PAUSES = 1000
 
 
 class AggregatorPlacement:
-    """Keeps the aggregator where it reaches the others well. `on_move` hears when it has moved."""
+    """Keeps the aggregator where it reaches the others well. `on_move` is called after a move."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class AggregatorPlacement:
         on_move: Callable[[], None],
     ) -> None:
         self.handover_bytes: Callable[[], int] = int
-        """Gives the size of what a successor needs."""
+        """Returns the size of the model and the strategy's state, which a successor is sent."""
         self._threshold_seconds = threshold_seconds
         self._network = network
         self._tracker = tracker
@@ -32,13 +32,13 @@ class AggregatorPlacement:
         self._slow_looks = 0
 
     def review(self) -> bool:
-        """Look at the latencies once, and say whether the role has moved."""
+        """Move the role if the latencies call for it, and say whether it has moved."""
         network, tracker = self._network, self._tracker
         if (present := network.aggregator) is None:
             return False
         means, tenure = network.mean_latencies(), Tenure(present, self._slow_looks)
         node, self._slow_looks = review_tenure(
-            tenure, means, network.awake(), self._threshold_seconds
+            tenure, means, network.possible_aggregators(), self._threshold_seconds
         )
         if node == present:
             return False
@@ -56,10 +56,10 @@ class AggregatorPlacement:
         return True
 
     def await_nodes(self, count: int) -> None:
-        """Return once this many nodes are online. It may be the aggregator that is out of reach."""
-        network, most = self._network, 0
+        """Wait until this many nodes are online. An aggregator that is cut off is moved."""
+        network, peak_online = self._network, 0
         for _ in range(_MAX_PAUSES):
-            if (most := max(most, len(network.online()))) >= count:
+            if (peak_online := max(peak_online, len(network.online()))) >= count:
                 return
             if not self.review():
                 network.pause()
@@ -69,7 +69,7 @@ class AggregatorPlacement:
                     is_warning=False,
                 )
         raise RunError(
-            f"the strategy waits for {count:,} nodes, but no more than {most:,} are ever online "
+            f"the strategy waits for {count:,} nodes, but no more than {peak_online:,} are ever online "
             "at once; lower its minimum, or mend the fleet"
         )
 

@@ -1,14 +1,14 @@
-"""Keeps what Umbel adds from weakening an app's differential privacy, or its fairness."""
+"""Keeps client selection from weakening an app's differential privacy, or its fairness."""
 
 from umbel.errors import InputError
 from umbel.flower.app.strategies import central_privacy, fairness_key, privacy_of
-from umbel.rounds.options import Rules
+from umbel.rounds.options import RoundOptions
 from umbel.rounds.tracker import RoundTracker
 
 
-def check_rules(strategy: object, rules: Rules, tracker: RoundTracker) -> None:
-    """Refuse the rules that would leak, and warn of those that change what may be claimed."""
-    biases = " and ".join(rules.loop_flags)
+def check_options(strategy: object, options: RoundOptions, tracker: RoundTracker) -> None:
+    """Refuse the options that would leak, and warn of those that weaken the app's guarantees."""
+    biases = " and ".join(options.loop_flags)
     if biases and fairness_key(strategy):
         tracker.notify(
             f"QFedAvg is meant to be fair to all clients, but with {biases} the quick ones "
@@ -16,8 +16,8 @@ def check_rules(strategy: object, rules: Rules, tracker: RoundTracker) -> None:
         )
     if not (privacy := privacy_of(strategy)):
         return
-    refuse_leaking_selection(rules.select, privacy, "--select {}")
-    if rules.over_select and getattr(central_privacy(strategy), "accountant", None):
+    refuse_leaking_selection(options.select, privacy, "--select {}")
+    if options.over_select and getattr(central_privacy(strategy), "accountant", None):
         raise InputError(
             "the app's privacy accountant counts each client that is asked; leave out --over-select"
         )
@@ -29,7 +29,7 @@ def check_rules(strategy: object, rules: Rules, tracker: RoundTracker) -> None:
 
 
 def refuse_leaking_selection(select: str, privacy: str | None, spelling: str) -> None:
-    """`spelling` is how the user chooses a policy, with a place for its name."""
+    """Refuse to pick clients by their loss. `spelling` shows a policy, as "--select {}" does."""
     if privacy and select == "utility":
         raise InputError(
             f"the app uses differential privacy ({privacy}), and {spelling.format(select)} would "

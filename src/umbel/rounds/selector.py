@@ -1,4 +1,4 @@
-"""The shell around the selection policies: feeds them, and remembers what they need."""
+"""Applies the selection policies in each round, and keeps the history that they decide by."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.app.loading import app_traceback
 from umbel.flower.patches.sampling import Sample
 from umbel.rounds.network import Network
-from umbel.rounds.options import AUTO, Rules
+from umbel.rounds.options import AUTO, RoundOptions
 from umbel.rounds.tracker import RoundTracker
 from umbel.selection.clients import Ballot, choose_clients
 from umbel.selection.history import Clients, Floats, History, Outcome
@@ -26,37 +26,39 @@ from umbel.units import format_count
 class ClientSelector:
     """Chooses the clients and the deadline of each round."""
 
-    def __init__(self, rules: Rules, seed: int, network: Network, tracker: RoundTracker) -> None:
+    def __init__(
+        self, options: RoundOptions, seed: int, network: Network, tracker: RoundTracker
+    ) -> None:
         self.score: Score | None = None
-        self._rules = rules
+        self._options = options
         self._seed = seed
         self._network = network
         self._tracker = tracker
-        self._history = History.blank(network.clients) if rules.steering_flags else None
+        self._history = History.blank(network.clients) if options.selection_flags else None
         self._metrics: dict[int, Mapping[str, object]] = {}
         self._recent_medians: dict[str, list[float]] = {"train": [], "evaluate": []}
         self._turns = 0
         self._guesses: Floats | None = None
         self._wanted = self._spare = 0
         self._is_catching_up = False
-        self._was_used = np.zeros(network.clients if rules.loop_flags else 0, bool)
+        self._was_used = np.zeros(network.clients if options.loop_flags else 0, bool)
         self._was_late = self._was_used.copy()
 
     def forget_links(self) -> None:
-        """Hear that the aggregator has moved."""
+        """Forget the measured latencies, since the aggregator has moved."""
         self._history = self._history and self._history.after_move()
 
-    def sample(self, model_bytes: int, grid: Grid, _least: int, count: int) -> Sample | None:
-        """Answer the strategy's `sample_nodes`, or leave that to Flower."""
-        self._make_room()
+    def sample(self, model_bytes: int, grid: Grid, _min_nodes: int, count: int) -> Sample | None:
+        """Answer the strategy's call of `sample_nodes`. None leaves the choice to Flower."""
+        self._add_new_nodes()
         if self._history is None:
             return None
-        rules, number = self._rules, self._tracker.number
+        options, number = self._options, self._tracker.number
         if self._guesses is None:
             self._history = self._network.probed(self._history, number)
         nodes = list(grid.get_node_ids())
         available = np.array([client_of(node) for node in nodes], np.intp)
-        wanted = math.ceil(round(count * (1 + rules.over_select), 6))
+        wanted = math.ceil(round(count * (1 + (options.over_select or 0)), 6))
         self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
         ballot = Ballot(
             round=number,
@@ -70,14 +72,14 @@ class ClientSelector:
             scores=self._scores(available, self._history.predicted_seconds(self._guesses)),
         )
         clients, excluded, readmitted, overdue = choose_clients(
-            rules.select, ballot, rules.max_latency or math.inf
+            options.select, ballot, options.max_latency or math.inf
         )
-        # Clients that have waited too long must not be cut off, or they would starve after all.
+        # A client that was picked for having waited too long must not be cut off as late.
         self._is_catching_up |= overdue > 0
         welcome = clients[count : 0 if overdue else len(clients) - readmitted]
         spare = [c for c in welcome if ballot.scores is None or ballot.scores[c]]
         self._wanted, self._spare = self._wanted + count, self._spare + len(spare)
-        if readmitted and len(nodes) - excluded < count + (rules.select == "latency"):
+        if readmitted and len(nodes) - excluded < count + (options.select == "latency"):
             self._tracker.notify(
                 f"{excluded:,} of {format_count(len(nodes), 'node')} are over --max-latency, and "
                 f"the strategy wants {count:,}; the nearest of those make up the number",
@@ -87,7 +89,7 @@ class ClientSelector:
 
     def cutoff(self, phase: str, asked: int, timeout: float) -> Cutoff:
         """When to stop waiting for this many messages, of "train" or "evaluate"."""
-        deadline, medians = self._rules.deadline, self._recent_medians[phase]
+        deadline, medians = self._options.deadline, self._recent_medians[phase]
         is_auto = deadline == AUTO and not self._is_catching_up
         return Cutoff(
             deadline=min(timeout, deadline) if isinstance(deadline, float) else timeout,
@@ -96,7 +98,7 @@ class ClientSelector:
         )
 
     def note_times(self, phase: str, seconds: Sequence[float]) -> None:
-        """Take in how long the replies of a phase took, the late ones as far as is known."""
+        """Record how long a phase's replies took. A late one counts until the wait ended."""
         if seconds and not self._is_catching_up:
             medians = [*self._recent_medians[phase], statistics.median(seconds)]
             self._recent_medians[phase] = medians[-RECENT_ROUNDS:]
@@ -104,8 +106,8 @@ class ClientSelector:
     def learn(
         self, outcomes: Sequence[Outcome], metrics: Mapping[int, Mapping[str, object]]
     ) -> None:
-        """Take in a round's training, with the metrics of each usable reply."""
-        self._make_room()
+        """Record how each client's training went, and the metrics of each usable reply."""
+        self._add_new_nodes()
         if self._history and self._guesses is not None:
             self._history = self._history.after_round(
                 self._tracker.number, outcomes, self._guesses, is_last_chance=self._is_catching_up
@@ -114,34 +116,34 @@ class ClientSelector:
         elif self._history and outcomes:
             self._tracker.notify(
                 "the strategy picks its clients by itself, without Flower's sample_nodes, so "
-                f"{' and '.join(self._rules.steering_flags)} changed nothing"
+                f"{' and '.join(self._options.steering_flags)} changed nothing"
             )
         if self.score:
             self._metrics.update(metrics)
-        if self._rules.loop_flags:
+        if self._options.loop_flags:
             self._was_used[[o.client for o in outcomes if o.is_usable]] = True
             self._was_late[[o.client for o in outcomes if o.is_late]] = True
         self._guesses, self._wanted, self._spare, self._is_catching_up = None, 0, 0, False
 
     def warn_of_unused_data(self, *, is_last_round: bool) -> None:
-        """Warn of clients that are kept out, once all could have had a turn or the run ends."""
-        rules, clients = self._rules, self._network.clients
+        """Warn of clients that never train, once all could have had a turn or the run ends."""
+        options, clients = self._options, self._network.clients
         if is_last_round and (count := int((self._was_late & ~self._was_used).sum())):
             self._tracker.notify(
                 f"{count:,} of the {clients:,} clients came late whenever they were asked, so "
                 "their data is unused"
             )
-        if not self._history or not (rules.select == "latency" or rules.max_latency):
+        if not self._history or not (options.select == "latency" or options.max_latency):
             return
         unused = (self._history.last_asked == 0) & ~self._was_late
-        if rules.select != "latency":
-            unused &= self._history.rtt_seconds > (rules.max_latency or 0)
+        if options.select != "latency":
+            unused &= self._history.rtt_seconds > (options.max_latency or 0)
         if (count := int(unused.sum())) and (is_last_round or self._turns >= clients):
-            cause = "--select latency" if rules.select == "latency" else "--max-latency"
+            cause = "--select latency" if options.select == "latency" else "--max-latency"
             self._tracker.notify(
                 f"{cause} has never picked {count:,} of the {clients:,} clients, so their data is "
                 "unused, which can cost accuracy"
-                + ("; --select utility leaves none out" if rules.select == "latency" else ""),
+                + ("; --select utility leaves none out" if options.select == "latency" else ""),
                 topic="unused",
             )
 
@@ -158,19 +160,19 @@ class ClientSelector:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state` gave. A history counts only under rules that keep one."""
+        """Go on from what `state` gave. A history is used only if the options need one."""
         self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
         self._turns = state["turns"]
         if self._history and state["history"]:
             self._history = History(**state["history"])
-        if self._rules.loop_flags and len(state["was_used"]):
+        if self._options.loop_flags and len(state["was_used"]):
             self._was_used, self._was_late = state["was_used"], state["was_late"]
         if sample := state.get("sample"):
             self._guesses, self._wanted, self._spare, self._is_catching_up = sample
 
-    def _make_room(self) -> None:
-        """For the nodes that have joined a cluster."""
-        if self._rules.loop_flags and (more := self._network.clients - len(self._was_used)):
+    def _add_new_nodes(self) -> None:
+        """Extend the records to the nodes that have joined a cluster."""
+        if self._options.loop_flags and (more := self._network.clients - len(self._was_used)):
             self._history = self._history and self._history.widened(self._network.clients)
             self._was_used = np.pad(self._was_used, (0, more))
             self._was_late = np.pad(self._was_late, (0, more))

@@ -1,19 +1,15 @@
-"""What is counted in a round."""
+"""Collects the figures of one round, from which its `Round` event is made."""
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from flwr.app import Message
-
-from umbel.flower.app.identity import client_of
-from umbel.flower.codec.content import sizes_of
 from umbel.rounds.network import Network
 from umbel.runs.events import Metrics, Round
 
-_SAVED = (
+_CHECKPOINTED_FIELDS = (
     "began_at",
     "asked",
     "failed",
@@ -21,70 +17,76 @@ _SAVED = (
     "metrics",
     "turns",
     "download_bytes",
-    "upload_bytes",
     "straggler",
     "straggler_seconds",
     "aggregations",
 )
 
 
-class Sending(NamedTuple):
-    """The parts of a message that tell which round it belongs to, and its size."""
-
-    client: int
-    message_type: str
-    group: str
-    size_bytes: int = 0
-
-
-def sendings_of(messages: Sequence[Message]) -> list[Sending]:
-    """What the tracker must know of these messages."""
-    return [
-        Sending(client_of(m.metadata.dst_node_id), m.metadata.message_type, m.metadata.group_id, n)
-        for m, n in zip(messages, sizes_of(messages), strict=True)
-    ]
-
-
 def category(message_type: str) -> str:
-    """The "train" of "train.fast"."""
+    """The part of a message type before its dot, such as the "train" of "train.fast"."""
     return message_type.partition(".")[0]
 
 
 @dataclass(slots=True)
 class RoundStatistics:
-    """The figures of one round so far. The sets of clients are by `category`."""
+    """The figures of one round so far. The sets of clients are by `category` of message."""
 
     number: int
     began_at: float | None
-    """On the network's clock."""
+    """When it began on the network's clock, if that has one."""
     group: str = ""
+    """The `group_id` of the messages that began it, in an app's own loop."""
     looped: bool = False
+    """Whether Umbel's loop runs it."""
     began: float = field(default_factory=time.monotonic)
     asked: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     failed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The clients whose last call gave the strategy no usable reply, the late ones included."""
     late: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     metrics: dict[str, Metrics] = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
+    """How many messages of each type each client has been sent."""
     sent: int = 0
     answered: int = 0
     download_bytes: int = 0
     upload_bytes: int = 0
+    """The size of the replies that are known to have arrived."""
+    last_reply_bytes: dict[tuple[str, int], int] = field(default_factory=dict)
+    """The size of each client's last reply in each category, which may yet turn out to be late."""
     straggler: int | None = None
     straggler_seconds: float | None = None
     aggregations: list[str | None] = field(default_factory=list)
-    """For each time that Flower's code has aggregated its training, why no model came of that."""
+    """For each aggregation of its training by Flower, None, or else why it gave no model."""
+
+    def add_reply(self, kind: str, client: int, size_bytes: int, *, is_usable: bool) -> None:
+        """Record the end of a call of this category."""
+        self.answered += 1
+        self.upload_bytes += self.last_reply_bytes.get((kind, client), 0)
+        self.last_reply_bytes[kind, client] = size_bytes
+        if is_usable:
+            self.failed[kind].discard(client)
+        else:
+            self.failed[kind].add(client)
+
+    def reject_reply(self, kind: str, client: int, *, has_arrived: bool) -> None:
+        """Record that the strategy does not get a client's last reply of this category."""
+        self.failed[kind].add(client)
+        if not has_arrived:
+            self.last_reply_bytes.pop((kind, client), None)
 
     def measured(self, source: str, metrics: Mapping[Any, object]) -> None:
-        """Add metrics, as values that JSON has."""
+        """Add metrics, converted to values that JSON can hold."""
         plain = {str(name): _plain(value) for name, value in metrics.items()}
         self.metrics.setdefault(source, {}).update(plain)
 
     def state(self) -> dict[str, object]:
         """The fields that a checkpoint must keep."""
-        return {name: getattr(self, name) for name in _SAVED}
+        fields = {name: getattr(self, name) for name in _CHECKPOINTED_FIELDS}
+        return fields | {"upload_bytes": self._total_upload_bytes()}
 
     def summary(self, network: Network) -> Round:
-        """The round, once it has ended."""
+        """The event that describes the round, once it has ended."""
         categories = ["train"] if "train" in self.asked else list(self.asked)
         asked, failed, late = (
             {client for name in categories for client in clients[name]}
@@ -102,11 +104,14 @@ class RoundStatistics:
             participants=tuple(sorted(asked - failed)),
             late=tuple(sorted(late)),
             download_bytes=self.download_bytes,
-            upload_bytes=self.upload_bytes,
+            upload_bytes=self._total_upload_bytes(),
             aggregator=None if aggregator is None else network.describe(aggregator)[0],
             straggler=self.straggler,
             straggler_seconds=self.straggler_seconds,
         )
+
+    def _total_upload_bytes(self) -> int:
+        return self.upload_bytes + sum(self.last_reply_bytes.values())
 
 
 def _plain(value: object) -> object:

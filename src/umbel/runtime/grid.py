@@ -1,10 +1,10 @@
-"""Flower's `Grid`, over anything that can carry messages to clients."""
+"""Flower's `Grid`, through which a ServerApp reaches its clients, on top of a transport."""
 
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from logging import ERROR
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common import log
@@ -16,39 +16,42 @@ from flwr.supercore.run import Run
 from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.calls import reply_to_unknown, set_message_id
 from umbel.flower.patches.waiting import WaitDetector
-
-PendingReply = Future[Message | None]
-"""Comes to None if the sender's timeout passed."""
+from umbel.rounds.network import Arrival
+from umbel.rounds.statistics import category
+from umbel.runtime.transport import PendingReply, Transport
+from umbel.selection.stragglers import Cutoff
 
 _ID_DIGITS = 16
 
 
-class Courier(Protocol):
-    """Carries messages to clients."""
-
-    def send(self, messages: Sequence[Message], timeout: float | None) -> list[PendingReply]:
-        """Start the calls. Each is allowed `timeout` seconds, or its TTL if that is shorter."""
-
-
-class Watcher(Protocol):
-    """Sees all that crosses the Grid."""
+class GridWatcher(Protocol):
+    """Is shown every message and every reply that crosses the Grid."""
 
     def sent(self, messages: Sequence[Message]) -> None:
-        """Hear of one or more messages before they go out. If this raises, they do not."""
+        """Called before one or more messages go out. If this raises, they do not."""
 
     def received(self, replies: Sequence[Message]) -> None:
-        """Hear of replies before the app gets them."""
+        """Called before the app gets these replies."""
+
+
+class _Phase(NamedTuple):
+    """The phase of a round that `send_phase` is running."""
+
+    categories: frozenset[str]
+    cutoff: Cutoff
+    started: dict[str, PendingReply]
 
 
 class UmbelGrid(Grid):
     """A thread-safe Grid that hands back replies in the order of their clients."""
 
-    def __init__(self, run: Run, clients: int, courier: Courier) -> None:
-        self.watchers: Sequence[Watcher] = ()
+    def __init__(self, run: Run, clients: int, transport: Transport[Any]) -> None:
+        self.watchers: Sequence[GridWatcher] = ()
         self.undelivered_training: str | None = None
-        """Why the last message to train that reached nobody did not."""
+        """The error for the last message to train that was addressed to no existing node."""
         self._run = run
-        self._courier = courier
+        self._transport = transport
+        self._phase: _Phase | None = None
         self._node_ids = [node_of(client) for client in range(clients)]
         self._lock = threading.Lock()
         self._count = 0
@@ -106,17 +109,49 @@ class UmbelGrid(Grid):
         wait(pending)
         return self._hand_out(pending)
 
+    def send_phase(
+        self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    ) -> list[Arrival]:
+        """Send the round loop's messages, and gather the replies that come before `cutoff`.
+
+        As in Flower, they go through the Grid that the app has given to `Strategy.start`. That may
+        be the app's wrapper of this one, which can rebuild the messages or send them in parts, and
+        has no argument for a cutoff. So until it returns, this Grid takes every send of the
+        phase's category for a part of the phase.
+        """
+        categories = frozenset(category(message.metadata.message_type) for message in messages)
+        phase = self._phase = _Phase(categories, cutoff, {})
+        try:
+            replies = app_grid.send_and_receive(messages, timeout=timeout)
+        finally:
+            self._phase = None
+        return [_arrival_of(reply, phase.started) for reply in replies]
+
+    def _phase_of(self, messages: Sequence[Message]) -> _Phase | None:
+        """The phase that these messages are a part of, or None if the app sends them by itself."""
+        phase = self._phase
+        if phase and all(category(m.metadata.message_type) in phase.categories for m in messages):
+            return phase
+        return None
+
     def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
         self._waiting.did_other_work()
         batch = [message for message in messages if self._can_deliver(message)]
-        for watcher in self.watchers if batch else ():
+        if not batch:
+            return {}
+        for watcher in self.watchers:
             watcher.sent(batch)
         with self._lock:
             ids = [f"{self._count + n + 1:0{_ID_DIGITS}d}" for n in range(len(batch))]
             self._count += len(batch)
         for message, message_id in zip(batch, ids, strict=True):
             set_message_id(message, message_id)
-        return dict(zip(ids, self._courier.send(batch, timeout), strict=True)) if batch else {}
+        phase = self._phase_of(batch)
+        pending = self._transport.send(batch, timeout, phase.cutoff if phase else None)
+        started = dict(zip(ids, pending, strict=True))
+        if phase:
+            phase.started.update(started)
+        return started
 
     def _has_sent(self, message_id: str) -> bool:
         is_ours = len(message_id) == _ID_DIGITS and message_id.isdecimal()
@@ -137,14 +172,21 @@ class UmbelGrid(Grid):
             return True
         text = f"there is no node {metadata.dst_node_id}; take ids from grid.get_node_ids()"
         log(ERROR, text)
-        if metadata.message_type.partition(".")[0] == MessageType.TRAIN:
+        if category(metadata.message_type) == MessageType.TRAIN:
             self.undelivered_training = text
         return False
 
     def _hand_out(self, pending: Iterable[PendingReply]) -> list[Message]:
         # A sum of floats depends on its order, so the order must not depend on who finished first.
-        replies = [reply for item in pending if (reply := item.result()) is not None]
+        replies = [arrival.reply for item in pending if (arrival := item.result())]
         replies.sort(key=lambda reply: reply.metadata.src_node_id)
         for watcher in self.watchers:
             watcher.received(replies)
         return replies
+
+
+def _arrival_of(reply: Message, started: dict[str, PendingReply]) -> Arrival:
+    """When a reply came. The app's Grid may have changed it since, or made it up."""
+    pending = started.get(reply.metadata.reply_to_message_id)
+    arrival = pending.result() if pending and pending.done() else None
+    return arrival._replace(reply=reply) if arrival else Arrival(reply)

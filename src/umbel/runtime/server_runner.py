@@ -1,15 +1,23 @@
-"""Runs a ServerApp with Umbel's parts in place of Flower's, wherever its clients are."""
+"""Runs a ServerApp with Umbel's round loop and Grid, in the simulator or on a cluster."""
 
+import secrets
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 from flwr.app import ArrayRecord
-from flwr.serverapp import ServerApp
-from flwr.serverapp.strategy import Result
+from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
 from umbel.flower.app.identity import act_as, server_context
-from umbel.flower.app.loading import app_traceback, configure_logging
+from umbel.flower.app.loading import (
+    app_traceback,
+    configure_logging,
+    load_function,
+    load_server_app,
+)
 from umbel.flower.app.project import Project
+from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.app.strategies import watch_for_local_privacy
 from umbel.flower.codec.spill import install_spilled_arrays
 from umbel.flower.codec.weights import snapshot
@@ -21,34 +29,86 @@ from umbel.flower.patches.legacy_server import install_legacy, weights_in_state
 from umbel.flower.patches.records import install_fast_dicts
 from umbel.flower.patches.strategy_start import patch_strategy_start
 from umbel.flower.patches.waiting import refuse_waits_for_more_than
-from umbel.rounds.options import Rules
+from umbel.rounds.client_states import ClientStates
+from umbel.rounds.loop import RoundLoop
+from umbel.rounds.network import Network
+from umbel.rounds.options import RoundOptions
 from umbel.rounds.ruin import GO_ON, ModelWatch
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.checkpoints import Checkpoints
 from umbel.runtime.grid import UmbelGrid
 
 
 class ServerRunner:
-    """One run of a ServerApp. It changes Flower for the whole process."""
+    """One run of a ServerApp: `patch_flower`, `load`, `run`, and then `result`.
 
-    def __init__(self, project: Project, rules: Rules, tracker: RoundTracker) -> None:
+    Args:
+        project: The app.
+        options: How its rounds are run.
+        seed: The seed of client selection, unless the process uses the system's entropy.
+        network: The way to its clients.
+        tracker: Where its rounds are recorded.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        options: RoundOptions,
+        seed: int,
+        network: Network,
+        tracker: RoundTracker,
+    ) -> None:
         self.context = server_context(project)
         self.trained: ArrayRecord | None = None
-        """What the last of Flower's loops that the app ran has returned."""
-        self.screen = Screen(tracker) if rules.screening else None
-        self.watch = ModelWatch(tracker) if rules.screening else None
-        self._rules = rules
+        """The weights that `Strategy.start` or the legacy server has last returned."""
+        self.screen = Screen(tracker) if options.screening else None
+        self.watch = ModelWatch(tracker) if options.screening else None
+        self._project = project
+        self._options = options
+        self._seed = seed
+        self._network = network
         self._tracker = tracker
 
-    def adapt_flower(
+    @cached_property
+    def loop(self) -> RoundLoop:
+        """The round loop. It is made at the app's first `start`, when its privacy is known."""
+        loop = RoundLoop(
+            self._options,
+            secrets.randbits(63) if uses_system_entropy() else self._seed,
+            self._network,
+            self._grid.send_phase,
+            self._tracker,
+            self._checkpoints,
+            self._client_states,
+            self.context.state,
+            self.screen,
+            self.watch,
+        )
+        loop.selector.score = self._score
+        return loop
+
+    def patch_flower(
         self,
-        start: Callable[..., Result],
+        before_start: Callable[[Strategy], object],
         max_nodes: int,
         await_nodes: Callable[[int], object],
         *,
         verbose: bool,
     ) -> None:
-        """Call this before the app is imported, since it may take its own references."""
+        """Patch Flower for the whole process, before the app can import the originals.
+
+        Args:
+            before_start: Is given each strategy that the app starts.
+            max_nodes: A strategy that waits for more nodes than this gets an error.
+            await_nodes: Returns when a given number of nodes are online.
+            verbose: Whether to show Flower's own log.
+        """
+
+        def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
+            before_start(strategy)
+            return self.loop.start(strategy, *args, **kwargs)
+
         patch_strategy_start(start, self._keep)
         install_legacy(self._tracker, self.screen, self._check, self._keep)
         if self.screen:
@@ -62,11 +122,20 @@ class ServerRunner:
         configure_logging(verbose=verbose)
         act_as(self.context.node_id)
 
-    def play(self, server_app: ServerApp, grid: UmbelGrid) -> None:
-        """Run the app to its end."""
+    def load(self) -> None:
+        """Import the ServerApp, and the function that `--score` names."""
+        project, score = self._project, self._options.score
+        self._server_app = load_server_app(project)
+        self._score = load_function(project, score, "--score") if score else None
+
+    def run(
+        self, grid: UmbelGrid, checkpoints: Checkpoints | None, client_states: ClientStates
+    ) -> None:
+        """Run the ServerApp to its end."""
+        self._grid, self._checkpoints, self._client_states = grid, checkpoints, client_states
         grid.watchers = [watcher for watcher in (self.watch, self.screen) if watcher]
         try:
-            server_app(grid, self.context)
+            self._server_app(grid, self.context)
         except NothingToAverageError as error:
             raise RunError(
                 f"in round {self._tracker.number}, the app asked Flower for a mean, but {error}"
@@ -77,12 +146,12 @@ class ServerRunner:
             if not (isinstance(error, SystemExit) and not error.code):
                 raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
         finally:
-            if self.watch and self.watch.error:  # whatever the app has made of it
+            if self.watch and self.watch.error:  # even if the app has caught it
                 raise self.watch.error from None
         if self.screen:
             self.screen.name_used_outliers()
         self._tracker.finish()
-        if grid.undelivered_training and not self._tracker.has_sent_training:
+        if grid.undelivered_training and not self._tracker.health.has_sent_training:
             raise RunError(f"nothing was trained: {grid.undelivered_training}")
 
     def result(self) -> ArrayRecord | None:
@@ -99,8 +168,8 @@ class ServerRunner:
                 f"training has diverged: from round {since} on, every update held NaN or infinity. "
                 f"The likely cause is a learning rate that is too high. {GO_ON}"
             )
-        if self._rules.loop_flags and not tracker.has_looped:
-            flags = " and ".join(self._rules.loop_flags)
+        if self._options.loop_flags and not tracker.has_looped:
+            flags = " and ".join(self._options.loop_flags)
             tracker.notify(f"the app never called Strategy.start, so {flags} changed nothing")
         weights = weights_in_state(self.context) if self.trained is None else self.trained
         if weights and self.trained is None:

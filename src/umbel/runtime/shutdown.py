@@ -1,7 +1,7 @@
-"""An orderly exit for a forked worker, which cannot simply let Python end.
+"""Shuts down a forked process in good order, since it cannot simply let Python exit.
 
 Python's own exit would also undo what the worker only inherited, such as a temporary folder that
-the server and the other workers still use. So only the worker's own things are seen to.
+the server and the other workers still use. So only the worker's own handlers are run.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from contextlib import suppress
 
 
 def drop_inherited_exit_handlers() -> None:
-    """Leave the exit handlers that there are so far to the process that registered them."""
+    """Forget the exit handlers that came with the fork. The parent will run them."""
     atexit._clear()
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False

@@ -1,12 +1,13 @@
 """Decides which replies the server holds in memory, and which wait on disk."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from umbel.errors import RunError
 from umbel.flower.calls import PackedReply
 from umbel.flower.codec.packing import Packed
-from umbel.flower.codec.spill import MIN_BYTES, SpillFile, SpillReceipt, append
+from umbel.flower.codec.spill import MIN_BYTES, Extent, SpillFile, SpillReceipt, append
 from umbel.runs.disk import writing
 from umbel.units import MB
 
@@ -15,22 +16,26 @@ _LARGE_REPLY_BYTES = 4 * MB  # from here on, a file is as quick as the socket
 
 
 class ReplyStore:
-    """`can_spill` is false if the directory is itself in memory.
+    """Holds a round's replies in memory up to a limit, and spills the rest to disk.
 
-    With no `budget_bytes`, replies only pass through on their way to another machine.
+    Args:
+        directory: Where the spill files go.
+        budget_bytes: The run's memory budget, of which replies get a part. None if replies only
+            pass through on their way to another machine, and are not counted.
+        can_spill: False if the directory is itself in memory.
     """
 
-    def __init__(self, directory: Path, budget_bytes: int | None, *, can_spill: bool) -> None:
+    def __init__(self, directory: Path, budget_bytes: float | None, *, can_spill: bool) -> None:
         self.can_spill = can_spill
         self.held_bytes = 0
-        """What the server holds in memory of the replies since it last had none to wait for."""
+        """The size of the replies that have been kept in memory since `begin_round`."""
         self._directory = directory
         self._budget_bytes = budget_bytes
 
     @property
     def is_full(self) -> bool:
-        """Whether the server holds as many in memory as it should."""
-        return self.held_bytes > min(_MAX_HELD_BYTES, (self._budget_bytes or 0) // 16)
+        """Whether the replies in memory have reached their limit."""
+        return self.held_bytes > min(_MAX_HELD_BYTES, (self._budget_bytes or 0) / 16)
 
     @property
     def spill_from_bytes(self) -> float:
@@ -40,18 +45,27 @@ class ReplyStore:
         return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
 
     def begin_round(self) -> None:
-        """The server has all that it waited for, and will have let go of it."""
+        """Start counting anew. No call is open, so the app has had all earlier replies."""
         self.held_bytes = 0
 
     def new_file(self) -> SpillFile:
-        """A file for one writer."""
+        """A spill file, for one writer."""
         with writing(self._directory):
             return SpillFile(self._directory)
+
+    def store(self, blobs: Sequence[bytes], file: SpillFile) -> Sequence[bytes | Extent]:
+        """Keep the arrays of a reply that this process has read: in memory, or in its own file."""
+        if (size_bytes := sum(map(len, blobs))) < self.spill_from_bytes:
+            self.held_bytes += size_bytes
+            return blobs
+        file.rewind_if_unused()
+        with writing(self._directory):
+            return file.redeem(append(file.fd, blobs))
 
     def take_in(
         self, answer: PackedReply, receipt: SpillReceipt | OSError | None, file: SpillFile
     ) -> PackedReply:
-        """Count a reply, and find its arrays again if `spill_reply` has taken them."""
+        """Count a worker's reply, and link it to the arrays that `spill_reply` has moved."""
         if isinstance(receipt, OSError):
             raise RunError(
                 f"cannot keep a round's replies in {self._directory}: {receipt.strerror}"

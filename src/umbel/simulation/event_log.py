@@ -16,7 +16,7 @@ Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
 
 
 class EventLog:
-    """A resumed app runs from its top again, so what it did up to `resumed_round` comes twice."""
+    """A resumed app repeats its events up to `resumed_round`, and those are not logged again."""
 
     def __init__(
         self, folder: RunFolder, observer: Observer, resumed_round: int, fleet: "Fleet | None"
@@ -29,7 +29,7 @@ class EventLog:
         self._written = {_key(event.get("event"), event) for event in folder.events()}
 
     def take(self, event: Event) -> None:
-        """Handle one event."""
+        """Log one event, and tell the observer of it."""
         match event:
             case Start():
                 self._observer.started(event)
@@ -53,9 +53,9 @@ class EventLog:
 
     def _add(self, finished: Round) -> None:
         self.rounds.append(finished)
-        if self._latencies and (table := self._latencies.news_of(finished)):
+        if self._latencies and (table := self._latencies.change_in(finished)):
             self._write_once("latency", table)
-        self._write_once("round", asdict(finished))  # a run may be killed after a commit
+        self._write_once("round", asdict(finished))  # it may be committed but not yet logged
 
     def _write_once(self, name: str, fields: Mapping[str, object]) -> None:
         if _key(name, fields) not in self._written:

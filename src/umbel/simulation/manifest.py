@@ -1,35 +1,56 @@
-"""What a run records of its app and its settings, and whether a resumed one is the same run."""
+"""Writes a run's manifest, `run.json`, and compares it with that of a run that is to be resumed."""
 
 import json
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from umbel.flower.app.sources import source_hashes
+from umbel.options import declared_options
+from umbel.rounds.options import RoundOptions
 from umbel.runs.folder import to_json
+from umbel.simulation.options import SimulationOptions
 from umbel.simulation.settings import SimulationSettings
 
-_DECISIVE = ("clients", "seed", "threads", "example_time")
+# The options that `run.json` has under another key, and with None those that it has elsewhere or
+# not at all. The options of rounds stand together under "rules".
+_KEYS = {
+    **{name: f"{name}_bytes" for name in ("client_memory", "vram", "client_vram")},
+    **dict.fromkeys(["run_config", "memory", "unit", "out", "resume", "force"]),
+    **dict.fromkeys(option.name for option in declared_options(RoundOptions)),
+}
 _ABSENT = object()
 
 
-def describe(settings: SimulationSettings) -> dict[str, Any]:
+def manifest_of(settings: SimulationSettings) -> dict[str, Any]:
     """The manifest of a run, as it reads back from JSON."""
     from importlib.metadata import version
 
-    fields = asdict(replace(settings, fleet=None))
-    del fields["resume"], fields["clients_a_round"]
-    fields["fleet"] = settings.fleet and settings.fleet.source
+    project = settings.project
     manifest = {
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "versions": {name: version(name) for name in ("umbel", "flwr")},
-        "app": fields.pop("project") | {"sources": dict(source_hashes(settings.project.directory))},
-        "settings": fields,
+        "app": asdict(project) | {"sources": dict(source_hashes(project.directory))},
+        "settings": _recorded_settings(settings),
         "fleet": settings.fleet and settings.fleet.description(),
         "names": settings.fleet.names if settings.fleet and settings.fleet.table_names else None,
     }
     return json.loads(to_json(manifest))  # type: ignore[no-any-return]
+
+
+def _recorded_settings(settings: SimulationSettings) -> dict[str, object]:
+    options = settings.options
+    names = [option.name for option in declared_options(SimulationOptions)]
+    return {key: getattr(options, name) for name in names if (key := _KEYS.get(name, name))} | {
+        "clients": settings.clients,
+        "cores": settings.cores,
+        "memory_bytes": settings.memory_bytes,
+        "memory_is_given": options.memory is not None,
+        "backend": "ray" if options.uses_ray else "local",
+        "fleet": settings.fleet and settings.fleet.source,
+        "rules": options.round_settings(),
+    }
 
 
 def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -41,19 +62,23 @@ def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
 
 
 def changed_sources(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The app's files that have changed or gone. A new one counts only if an old one imports it."""
+    """The app's files that have changed or gone. A new file can matter only through one of them."""
     present = now["app"]["sources"]
     return [name for name, digest in then["app"]["sources"].items() if present.get(name) != digest]
 
 
 def _decisive(manifest: Mapping[str, Any]) -> dict[str, object]:
+    """The parts of a manifest that decide the result, under the names that the user knows."""
     app, settings = manifest["app"], manifest["settings"]
-    flags = {key: settings[key] for key in _DECISIVE} | settings["rules"]
-    flags["no_batching"] = None if settings.get("batching", True) else True
+    flags = {f"--{key.replace('_', '-')}": value for key, value in settings["rules"].items()}
+    for option in declared_options(SimulationOptions):
+        if option.affects_result:
+            value = settings[option.name]
+            flags[option.flag] = (not value or None) if option.default is True else value
     return {
         "the app's": {key: app[key] for key in ("name", "server_app", "client_app")},
         "the run config's": app["run_config"],
-        **{f"--{key.replace('_', '-')}": value for key, value in flags.items()},
+        **flags,
         "--fleet": manifest["fleet"],
     }
 

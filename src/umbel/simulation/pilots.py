@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from umbel.errors import RESUMABLE, InputError, UmbelError
 from umbel.files import suggest
@@ -12,8 +13,8 @@ from umbel.planning.target import Target
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.manifest import describe
-from umbel.simulation.resuming import Resumption
+from umbel.simulation.manifest import manifest_of
+from umbel.simulation.resuming import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.supervisor import supervise
 from umbel.simulation.time.calibration import read_calibration
@@ -21,7 +22,7 @@ from umbel.units import format_count
 
 
 class AppPilots:
-    """All pilots share the first one's calibration, so that their times compare."""
+    """Runs the pilots of one plan. All use the first one's calibration, so times compare."""
 
     def __init__(self, settings: SimulationSettings, target: Target) -> None:
         self.settings = settings
@@ -30,44 +31,50 @@ class AppPilots:
         self.warnings: dict[str, None] = {}
 
     def run(self, count: int, seed: int, max_seconds: float) -> Pilot:
-        """It leaves no folder."""
-        settings = replace(self.settings, seed=seed, clients_a_round=count)
-        watch = _Watch(self, count, max_seconds)
+        """Run one pilot with `count` clients a round, in a folder that is then deleted."""
+        settings = replace(_with_options(self.settings, seed=seed), clients_a_round=count)
+        observer = _PilotObserver(self, count, max_seconds)
         with (
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
             RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
         ):
-            folder.describe(describe(settings))
+            folder.describe(manifest_of(settings))
             try:
-                with contextlib.suppress(_Enough):
-                    supervise(settings, folder, claim, watch, Resumption())
+                with contextlib.suppress(_StopPilot):
+                    supervise(settings, folder, claim, observer, ResumePoint())
             except (UmbelError, KeyboardInterrupt) as error:  # its folder is about to go
                 error.__notes__ = [
                     f"That was in a pilot with {format_count(count, 'client')} a round."
                 ]
                 vars(error).pop(RESUMABLE, None)
                 raise
-            if settings.example_time is None:
-                self.settings = replace(self.settings, example_time=read_calibration(folder))
+            if settings.options.example_time is None:
+                self.settings = _with_options(self.settings, example_time=read_calibration(folder))
         if not self.readings:
             target = self.target
             name = ".".join(filter(None, (target.source, target.metric)))
-            hint = suggest(name, sorted(watch.names), "it reports")
+            hint = suggest(name, sorted(observer.names), "it reports")
             raise InputError(f'the app reports no number "{name}" for --target; {hint}')
         return Pilot(
             devices=count,
             seed=seed,
-            rounds=watch.rounds,
-            is_finished=watch.is_finished,
-            simulated_seconds=watch.seconds,
+            rounds=observer.rounds,
+            is_finished=observer.is_finished,
+            simulated_seconds=observer.seconds,
         )
 
 
-class _Enough(Exception):  # noqa: N818
+def _with_options(settings: SimulationSettings, **changes: Any) -> SimulationSettings:
+    return replace(settings, options=replace(settings.options, **changes))
+
+
+class _StopPilot(Exception):  # noqa: N818
     """Ends a pilot early."""
 
 
-class _Watch(Observer):
+class _PilotObserver(Observer):
+    """Follows a pilot, and stops it when it has met the target or used up its time."""
+
     def __init__(self, pilots: AppPilots, count: int, max_seconds: float) -> None:
         self.rounds, self.seconds, self.is_finished = 0, 0.0, False
         self.names: set[str] = set()
@@ -93,7 +100,7 @@ class _Watch(Observer):
             self.is_finished = target.is_met(reading)
         self._is_over = self.is_finished or self.seconds > self._max_seconds
         if self._is_over:
-            raise _Enough
+            raise _StopPilot
 
     def noticed(self, notice: Notice) -> None:
         if notice.is_warning and not self._is_over:

@@ -3,19 +3,13 @@
 import os
 from collections.abc import Callable
 
-from umbel.errors import InputError, RunError
-from umbel.flower.app.project import Overrides, read_project
+from umbel.errors import RunError
+from umbel.flower.app.project import Overrides
 from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MAX_DEVICES
 from umbel.planning.target import read_target
-from umbel.rounds.options import read_rules
-from umbel.simulation.api import (
-    NEEDLESS_EXAMPLE_TIME,
-    clients_and_fleet,
-    parse_example_time,
-    refuse_windows,
-)
-from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.options import SimulationOptions
+from umbel.simulation.settings import resolve_settings
 from umbel.units import format_seconds, parse_count, whole_number
 
 _SURELY_ONLINE = 3  # deviations below the mean number of clients that are online
@@ -53,37 +47,25 @@ def plan_app(
         InputError: A file or a setting is wrong.
         RunError: The app failed, or no count reached the target.
     """
-    refuse_windows()
     goal, most = read_target(target), parse_count(max_devices, "--max-devices", MAX_DEVICES)
     first = whole_number(seed, "--seed", least=0)
     seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
-    from umbel.planning.cohorts import doubts, fit, run_pilots
-    from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_cores, usable_memory_bytes
-    from umbel.simulation.pilots import AppPilots
-
-    clients, devices = clients_and_fleet(clients, fleet, unit)
-    assert devices is not None
-    rules = read_rules(
+    options = SimulationOptions(
+        app,
+        clients,
+        run_config=run_config,
+        fleet=fleet,
+        unit=unit,
+        example_time=example_time,
         select=select,
-        score=None,
-        max_latency=None,
-        deadline=None,
-        over_select=None,
-        move_above=None,
-        screening=True,
-    )
-    settings = SimulationSettings(
-        project=read_project(app, run_config),
-        clients=clients,
-        cores=usable_cores(),
-        memory_bytes=int(usable_memory_bytes() * DEFAULT_SHARE_OF_MEMORY),
-        fleet=devices,
-        example_time=parse_example_time(example_time),
-        rules=rules,
         checkpoints=False,
     )
-    if example_time is not None and not devices.needs_calibration:
-        raise InputError(NEEDLESS_EXAMPLE_TIME)
+    settings = resolve_settings(options)
+    from umbel.planning.cohorts import doubts, fit, run_pilots
+    from umbel.simulation.pilots import AppPilots
+
+    clients, devices = settings.clients, settings.fleet
+    assert devices is not None
     runner = AppPilots(settings, goal)
 
     def run(count: int, seed: int, max_seconds: float) -> Pilot:
@@ -113,7 +95,7 @@ def plan_app(
         remarks.append(
             f"no more than {online:,} a round were tried, since more are not always online"
         )
-    if example_time is None and (measured := runner.settings.example_time):
+    if example_time is None and (measured := runner.settings.options.example_time):
         figure = format_seconds(measured).replace(" ", "")
         remarks.append(
             f"the times rest on this machine's speed; to repeat them, give --example-time {figure}"

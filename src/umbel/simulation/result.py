@@ -20,7 +20,7 @@ NO_WEIGHTS = (
 
 @dataclass(frozen=True, slots=True)
 class EngineResult:
-    """The engine's last word after a good run. After a bad one, it is the error."""
+    """What the engine sends at the end of a good run. After a bad one, it sends the error."""
 
     weights_sha256: str | None
     workers: int

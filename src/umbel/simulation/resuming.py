@@ -14,8 +14,8 @@ from umbel.simulation.result import EngineResult
 from umbel.units import format_some
 
 
-class Resumption(NamedTuple):
-    """What the folder holds already, and what the user should hear of that."""
+class ResumePoint(NamedTuple):
+    """The last round that the folder holds already, and what to tell the user about it."""
 
     round: int = 0
     notices: tuple[Notice, ...] = ()
@@ -25,10 +25,8 @@ class Resumption(NamedTuple):
 
 
 def why_not_resumable(folder: RunFolder) -> str | None:
-    """What keeps a run from going on, whatever its settings and its checkpoints."""
+    """Why the run in a folder can never be resumed, or None if it may be."""
     manifest = folder.manifest()
-    if "sources" not in manifest.get("app", {}):
-        return "it was made by an Umbel that kept no checkpoints"
     if not manifest.get("settings", {}).get("checkpoints"):
         return "it was run with --no-checkpoints"
     has_own_loop = any(event.get("event") == "own_loop" for event in folder.events())
@@ -37,8 +35,10 @@ def why_not_resumable(folder: RunFolder) -> str | None:
     return None
 
 
-def prepare_to_resume(folder: RunFolder, manifest: Mapping[str, Any], *, force: bool) -> Resumption:
-    """Check everything first, so that a refusal changes nothing. Then cut the records back."""
+def prepare_to_resume(
+    folder: RunFolder, manifest: Mapping[str, Any], *, force: bool
+) -> ResumePoint:
+    """Cut a run's records back to its last intact checkpoint. A refusal changes nothing."""
     refusal = f"cannot resume {folder.path}"
     if reason := why_not_resumable(folder):
         raise InputError(f"{refusal}: {reason}; start a new run")
@@ -57,7 +57,7 @@ def prepare_to_resume(folder: RunFolder, manifest: Mapping[str, Any], *, force: 
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
     if not (force or sources or recovery.damage) and _is_done(folder):
         text = "the run is complete already; with --force, its app would run once more"
-        return Resumption(
+        return ResumePoint(
             recovery.round, (Notice(round=recovery.round, text=text, is_warning=False),), True
         )
     doubts = [f"the app's {format_some(sources)} has changed"] if sources else []
@@ -72,7 +72,7 @@ def prepare_to_resume(folder: RunFolder, manifest: Mapping[str, Any], *, force: 
         for head in recovery.obsolete:
             head.unlink()
     folder.rewind(recovery.round, is_trained=recovery.is_trained)
-    return Resumption(recovery.round, _notices(recovery, doubts))
+    return ResumePoint(recovery.round, _notices(recovery, doubts))
 
 
 def _is_done(folder: RunFolder) -> bool:
@@ -82,8 +82,8 @@ def _is_done(folder: RunFolder) -> bool:
     return ends[-1].get("weights_sha256") == folder.weights_sha256()
 
 
-def recall(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
-    """What a complete run came to, from its records."""
+def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
+    """The rounds and the result of a complete run, read from its folder."""
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
         rounds = tuple(from_record(Round, record) for record in records)

@@ -1,44 +1,109 @@
-"""A simulation's settings, once they are checked."""
+"""A simulation's options, together with the app, the fleet and the machine that they refer to."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from umbel.flower.app.project import Project
-from umbel.rounds.options import Rules
+from umbel.errors import InputError
+from umbel.extras import require
+from umbel.files import user_path
+from umbel.flower.app.project import Project, read_project
+from umbel.rounds.options import NEVER
+from umbel.runs.observer import Observer
+from umbel.simulation.options import SimulationOptions
+from umbel.units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-MAX_CLIENTS = 100_000_000
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SimulationSettings:
-    """All that the engine needs to know. The fields are those of `umbel.simulate`."""
+    """All that the engine needs to know. It is pickled for the engine's process."""
 
+    options: SimulationOptions
     project: Project
+    fleet: "Fleet | None"
+    """Scaled to `clients`."""
     clients: int
-    seed: int = 0
-    threads: int = 1
-    workers: int | None = None
     cores: int
     memory_bytes: int
-    memory_is_given: bool = False
-    client_cpus: float | None = None
-    client_memory_bytes: int | None = None
-    vram_bytes: int | None = None
-    client_vram_bytes: int | None = None
-    backend: str = "local"
-    ray_address: str | None = None
-    batching: bool = True
-    profiling: bool = True
-    profiles: Path | None = None
-    verbose: bool = False
-    fleet: "Fleet | None"
-    example_time: float | None
-    rules: Rules
-    checkpoints: bool
-    resume: bool = False
+    """The budget on this machine."""
     clients_a_round: int | None = None
-    """For a pilot, how many train, in place of the number that the strategy was given."""
+    """For a pilot, how many clients train, in place of the number that the strategy was given."""
+
+
+def resolve_settings(options: SimulationOptions) -> SimulationSettings:
+    """Read the app and the fleet, look at the machine, and check that the options suit them."""
+    if sys.platform == "win32":  # a simulation forks
+        raise InputError("umbel simulate needs Linux or macOS; on Windows, run it in WSL 2")
+    from umbel.profiling.machine import usable_cores
+
+    fleet = _read_fleet(options)
+    if options.uses_ray:
+        require("ray", "ray")
+    settings = SimulationSettings(
+        # These two are the caller's own objects, which the engine has no use for.
+        options=replace(options, run_config=None, observer=None),
+        project=read_project(user_path(options.app, "APP"), options.run_config),
+        fleet=fleet,
+        clients=fleet.size if fleet else options.clients or 0,
+        cores=usable_cores(),
+        memory_bytes=_memory_budget(options),
+    )
+    _check_against_fleet(options, fleet)
+    if options.ray_address is None:
+        _check_against_machine(settings)
+    return settings
+
+
+def _read_fleet(options: SimulationOptions) -> "Fleet | None":
+    if options.fleet is None:
+        return None
+    from umbel.fleet.file import read_fleet
+
+    fleet = read_fleet(Path(options.fleet), options.unit)
+    return fleet.scaled_to(options.clients or fleet.size)
+
+
+def _memory_budget(options: SimulationOptions) -> int:
+    from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_memory_bytes
+
+    free_bytes = usable_memory_bytes()
+    if options.memory is None:
+        return int(free_bytes * DEFAULT_SHARE_OF_MEMORY)
+    if options.memory <= free_bytes or options.ray_address is not None:
+        return options.memory
+    text = f"--memory is more than is free; using {format_bytes(free_bytes)}\n"
+    (options.observer or Observer()).printed(text)
+    return free_bytes
+
+
+def _check_against_fleet(options: SimulationOptions, fleet: "Fleet | None") -> None:
+    if fleet is None:
+        return
+    if not fleet.changes and options.move_above not in (None, NEVER):
+        raise InputError(
+            f"--move-above has no use, since a server outside {options.fleet} aggregates"
+        )
+    if options.example_time is not None and not fleet.needs_calibration:
+        raise InputError(
+            "--example-time has no use, since the fleet gives each device's compute time"
+        )
+    if options.example_time is None and fleet.needs_calibration and not options.profiling:
+        raise InputError(
+            "with --no-profiling, this machine's speed is not measured; give --example-time"
+        )
+
+
+def _check_against_machine(settings: SimulationSettings) -> None:
+    cpus, memory = settings.options.client_cpus, settings.options.client_memory
+    if cpus and cpus > settings.cores:
+        cores = format_count(settings.cores, "core")
+        raise InputError(f"--client-cpus is {cpus:g}, but this run has {cores}; lower it")
+    if memory and memory > settings.memory_bytes:
+        raise InputError(
+            f"--client-memory is {format_bytes(memory)}, but the whole budget is "
+            f"{format_bytes(settings.memory_bytes)}; lower it, or raise --memory"
+        )

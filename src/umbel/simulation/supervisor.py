@@ -1,4 +1,4 @@
-"""The caller's side of a run: starts the engine, relays what it says, and clears up after it."""
+"""Runs in the caller's process: starts the engine, relays its events and output, and clears up."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ from umbel.runtime.environment import app_environment
 from umbel.runtime.processes import describe_exit, kill_each, kill_group, start_python
 from umbel.simulation.event_log import Event, EventLog
 from umbel.simulation.result import EngineResult
-from umbel.simulation.resuming import Resumption, why_not_resumable
+from umbel.simulation.resuming import ResumePoint, why_not_resumable
 from umbel.simulation.settings import SimulationSettings
 
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks
@@ -30,20 +30,20 @@ def supervise(
     folder: RunFolder,
     claim: int,
     observer: Observer,
-    resumption: Resumption,
+    resume_point: ResumePoint,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
-    journal = EventLog(folder, observer, resumption.round, settings.fleet)
+    event_log = EventLog(folder, observer, resume_point.round, settings.fleet)
     try:
-        for notice in resumption.notices:
-            journal.take(notice)
-        engine = _Engine(settings, folder, claim, observer, journal)
+        for notice in resume_point.notices:
+            event_log.take(notice)
+        engine = _EngineProcess(settings, folder, claim, observer, event_log)
         try:
-            closing = engine.follow()
+            result = engine.follow()
         finally:
             engine.stop()
             folder.tidy()
-        folder.add_event("end", {"status": "done", "weights_sha256": closing.weights_sha256})
+        folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
     except BaseException as error:
         if not (isinstance(error, InputError) and folder.discard_if_unused()):
             error.add_note(f"What the run did so far is in {folder.path}")
@@ -53,23 +53,25 @@ def supervise(
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 folder.add_event("end", {"status": status, "error": str(error)})
         raise
-    return tuple(journal.rounds), closing
+    return tuple(event_log.rounds), result
 
 
-class _Engine:
+class _EngineProcess:
+    """The engine's process, and the pipes to it."""
+
     def __init__(
         self,
         settings: SimulationSettings,
         folder: RunFolder,
         claim: int,
         observer: Observer,
-        journal: EventLog,
+        event_log: EventLog,
     ) -> None:
-        self._journal = journal
+        self._event_log = event_log
         self._folder = folder
         self._observer = observer
         self._unfinished_line = b""
-        self._verdict: EngineResult | UmbelError | None = None
+        self._outcome: EngineResult | UmbelError | None = None
         self._events, their_events = Pipe()
         their_lifeline, self._lifeline = os.pipe()
         self._output, their_output = os.pipe()
@@ -81,32 +83,32 @@ class _Engine:
             stdout=their_output,
             stderr=their_output,
             cwd=settings.project.directory,
-            env=app_environment(os.environ, settings.threads),
+            env=app_environment(os.environ, settings.options.threads),
             start_new_session=True,
         )
         their_events.close()
         os.close(their_lifeline)
         os.close(their_output)
-        self._orders = (settings, folder)
+        self._job = (settings, folder)
         self._sources: list[int] = [self._output, self._events.fileno()]
 
     def follow(self) -> EngineResult:
         """Relay events and output until the engine has ended."""
         with suppress(OSError):  # if it has died already, that is reported below
-            self._events.send(self._orders)
-        while self._verdict is None and self._events.fileno() in self._sources:
+            self._events.send(self._job)
+        while self._outcome is None and self._events.fileno() in self._sources:
             self._relay(None)
         self._await_exit(_EXIT_GRACE_SECONDS)
-        if self._verdict is None:
+        if self._outcome is None:
             code = self._process.poll()
             hint = "; the system may be out of memory" if code == -signal.SIGKILL else ""
             raise RunError(f"the process of the ServerApp {describe_exit(code)}{hint}")
-        if isinstance(self._verdict, UmbelError):
-            raise self._verdict
-        return self._verdict
+        if isinstance(self._outcome, UmbelError):
+            raise self._outcome
+        return self._outcome
 
     def stop(self) -> None:
-        """End whatever still runs, politely at first."""
+        """End whatever still runs: with SIGINT, and after a grace period with SIGKILL."""
         family: list[psutil.Process] = []
         try:
             if self._process.poll() is None:
@@ -121,8 +123,8 @@ class _Engine:
             self._process.wait()
             self._events.close()
             with suppress(RunError):
-                if self._verdict is None:
-                    self._await_silence()
+                if self._outcome is None:
+                    self._await_end_of_output()
             kill_each(family)
             with suppress(RunError):
                 while self._relay_output():
@@ -130,8 +132,8 @@ class _Engine:
                 self._show(b"\n" if self._unfinished_line else b"")
             os.close(self._output)
 
-    def _await_silence(self) -> None:
-        """Let the nursery stop the workers of an engine that could not. They all hold this pipe."""
+    def _await_end_of_output(self) -> None:
+        """Give the fork server time to stop a dead engine's workers, which all hold this pipe."""
         deadline = time.monotonic() + _INTERRUPT_GRACE_SECONDS
         while self._output in self._sources and (seconds := deadline - time.monotonic()) > 0:
             if wait([self._output], seconds):
@@ -162,9 +164,9 @@ class _Engine:
 
     def _handle(self, event: Event | EngineResult | UmbelError) -> None:
         if isinstance(event, EngineResult | UmbelError):
-            self._verdict = event
+            self._outcome = event
         else:
-            self._journal.take(event)
+            self._event_log.take(event)
 
     def _relay_output(self) -> bool:
         """Pass on what the app has printed, and say whether there was any."""

@@ -1,16 +1,14 @@
-"""The process in which the ServerApp runs, for one term. The node kills it when that ends."""
+"""The process in which the ServerApp runs for one term. The node kills it when the term ends."""
 
 import queue
-import secrets
 import sys
 import threading
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from flwr.app import ArrayRecord
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Strategy
 
 from umbel.cluster.app.ipc import (
     Ack,
@@ -27,11 +25,8 @@ from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.transport import ClusterTransport
 from umbel.cluster.records import Checkpoint
 from umbel.errors import DiskError, RuinedError, UmbelError
-from umbel.flower.app.loading import load_function, load_server_app
-from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
-from umbel.rounds.loop import RoundLoop
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Blobs
 from umbel.runs.checkpoints import Checkpoints
@@ -40,140 +35,133 @@ from umbel.runtime.ipc import Channel, ChannelClosedError
 from umbel.runtime.processes import flush_output, kill_own_group
 from umbel.runtime.server_runner import ServerRunner
 from umbel.runtime.shutdown import shut_down
-from umbel.selection.score import Score
 from umbel.units import format_some
 
 _TICK_SECONDS = 0.05
 
 
 class ClusterEngine:
-    """It is made before the app is imported, and runs in a fork of that process."""
+    """Connects the ServerApp to the cluster, through messages to and from the node's process.
+
+    It is made in the fork server before the app is imported, and runs in a fork of that process.
+    """
 
     def __init__(self, setup: AppSetup) -> None:
         self._setup = setup
         settings = setup.settings
-        self._answers: queue.SimpleQueue[Ack] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[ReplyReceived | ClusterSnapshot | None] = queue.SimpleQueue()
-        self._asking = threading.Lock()
-        self._network = ClusterNetwork(setup.partition, self._tell, self._ask)
+        self._acks: queue.SimpleQueue[Ack] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[ReplyReceived | ClusterSnapshot | None] = queue.SimpleQueue()
+        self._request_lock = threading.Lock()
+        self._network = ClusterNetwork(setup.partition, self._tell_node, self._ask_node)
         self._tracker = RoundTracker(self._report, self._network)
-        self._stage = ServerRunner(settings.project, settings.rules, self._tracker)
-        self._loop: RoundLoop | None = None
+        self._runner = ServerRunner(
+            settings.project, settings.rules, settings.seed or 0, self._network, self._tracker
+        )
         self._trained: set[int] = set()
         self._failed: set[int] = set()
-        self._score: Score | None = None
         # Nodes may yet be added, so no strategy asks for more than there can be.
-        self._stage.adapt_flower(
-            self._start, sys.maxsize, self._network.await_nodes, verbose=settings.verbose
+        self._runner.patch_flower(
+            self._before_start, sys.maxsize, self._network.await_nodes, verbose=settings.verbose
         )
 
     def run(self, channel: Channel) -> None:
-        """Import the ServerApp, stand by until this node has the role, and then run it."""
-        settings, self._channel = self._setup.settings, channel
-        server_app = load_server_app(settings.project)
-        if settings.rules.score:
-            self._score = load_function(settings.project, settings.rules.score, "--score")
+        """Import the ServerApp, stand by until this node is the aggregator, and then run it."""
+        self._channel = channel
+        self._runner.load()
         channel.send(Ready())
-        begin: TermStart = channel.receive()
-        self._shelf = LedgerShelf(begin, self._commit)
-        courier = ClusterTransport(self._setup, begin, self._tracker, self._shelf, self._dispatch)
-        self._network.connect(courier)
-        for job in (self._listen, partial(self._deliver, courier)):
+        term: TermStart = channel.receive()
+        self._shelf = LedgerShelf(term, self._commit)
+        transport = ClusterTransport(self._setup, term, self._tracker, self._shelf, self._dispatch)
+        self._network.connect(transport)
+        for job in (self._listen, partial(self._drive, transport)):
             threading.Thread(target=job, daemon=True).start()
-        word: object
-        try:
-            self._stage.play(
-                server_app, ClusterGrid(settings.project, self._network, self._tracker)
-            )
-            word = self._finish()
-            shut_down()
-        except RuinedError as error:
-            word = AppFinished(self._put(self._stage.last_good), str(error))
-        except UmbelError as error:
-            word = HostFailure(str(error)) if isinstance(error, DiskError) else error
+        ending = self._run_server_app()
         flush_output()
-        channel.send(word)
+        channel.send(ending)
 
-    def _finish(self) -> AppFinished:
-        weights = self._stage.result()
+    def _run_server_app(self) -> AppFinished | HostFailure | UmbelError:
+        grid = ClusterGrid(self._setup.settings.project, self._network, self._tracker)
+        try:
+            # Each client keeps its own state on its node, so none is held here.
+            self._runner.run(grid, Checkpoints(self._setup.home.blobs, self._shelf), ClientStates())
+            weights = self._runner.result()
+            self._warn_of_unused_clients()
+            finished = AppFinished(self._store(weights))
+        except RuinedError as error:
+            return AppFinished(self._store(self._runner.last_good), str(error))
+        except DiskError as error:
+            return HostFailure(str(error))
+        except UmbelError as error:
+            return error
+        shut_down()
+        return finished
+
+    def _warn_of_unused_clients(self) -> None:
         if unused := sorted(self._failed - self._trained):
             names = format_some([self._network.describe(client)[0] for client in unused])
             self._tracker.notify(f"this aggregator has never had a usable update from {names}")
-        return AppFinished(self._put(weights))
 
-    def _put(self, weights: ArrayRecord | None) -> str | None:
+    def _store(self, weights: ArrayRecord | None) -> str | None:
+        """Write the weights as a blob, if there are any, and return its name."""
         blobs = Blobs(self._setup.home.blobs)
         return blobs.put_bytes([to_safetensors(weights)]) if weights else None
 
-    def _start(self, strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
-        self._loop = self._loop or self._new_loop()
-        return self._loop.start(strategy, *args, **kwargs)
-
-    def _new_loop(self) -> RoundLoop:
-        settings = self._setup.settings
-        loop = RoundLoop(
-            settings.rules,
-            secrets.randbits(63) if uses_system_entropy() else settings.seed or 0,
-            self._network,
-            self._tracker,
-            Checkpoints(self._setup.home.blobs, self._shelf),
-            ClientStates(),
-            self._stage.context.state,
-            self._stage.screen,
-            self._stage.watch,
-        )
-        loop.selector.score = self._score
-        self._network.while_waiting = loop.placement.review
-        return loop
+    def _before_start(self, _: Strategy) -> None:
+        self._network.while_waiting = self._runner.loop.placement.review
 
     def _listen(self) -> None:
-        """It takes no lock, since the thread that waits for a `Ack` may hold any."""
+        """Sort the node's messages into queues.
+
+        This takes no lock, since the thread that waits for an `Ack` may hold any of them.
+        """
         with suppress(ChannelClosedError):
             while True:
-                note = self._channel.receive()
-                (self._answers if isinstance(note, Ack) else self._news).put(note)
+                message = self._channel.receive()
+                (self._acks if isinstance(message, Ack) else self._inbox).put(message)
         kill_own_group()
 
-    def _deliver(self, courier: ClusterTransport) -> None:
+    def _drive(self, transport: ClusterTransport) -> None:
+        """Feed the transport with replies and snapshots, and have it check its deadlines."""
         try:
             next_tick = 0.0
             while True:
                 with suppress(queue.Empty):
-                    note = self._news.get(timeout=_TICK_SECONDS if courier.is_busy else None)
-                    if isinstance(note, ReplyReceived):
-                        courier.deliver(note)
-                    elif note:
-                        courier.see(note)
+                    message = self._inbox.get(timeout=_TICK_SECONDS if transport.is_busy else None)
+                    if isinstance(message, ReplyReceived):
+                        transport.receive_reply(message)
+                    elif message:
+                        transport.update_snapshot(message)
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS / 2
-                    courier.give_up_on_the_late()
+                    transport.drop_late_calls()
         except Exception as error:  # the app's thread would wait for ever
-            self._tell(HostFailure(str(error) if isinstance(error, UmbelError) else repr(error)))
+            text = str(error) if isinstance(error, UmbelError) else repr(error)
+            self._tell_node(HostFailure(text))
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
             self._shelf.note(event)
-            if timed := self._network.courier.stopwatch.lap(event.wall_seconds):
-                self._tell(timed)
+            if timing := self._network.transport.stopwatch.lap(event.wall_seconds):
+                self._tell_node(timing)
             self._trained.update(event.participants)
             self._failed.update({*event.clients} - {*event.participants, *event.late})
         elif isinstance(event, Notice | Failure):
-            self._tell(event)
+            self._tell_node(event)
 
     def _commit(self, checkpoint: Checkpoint, ends_round: bool) -> None:
         began = time.monotonic()
-        self._ask(checkpoint)
+        self._ask_node(checkpoint)
         if not ends_round:
-            self._network.courier.stopwatch.add_commit(time.monotonic() - began)
+            self._network.transport.stopwatch.add_commit(time.monotonic() - began)
 
-    def _dispatch(self, note: object) -> None:
-        self._tell(note)
-        self._news.put(None)  # there is a time to keep now
+    def _dispatch(self, message: object) -> None:
+        self._tell_node(message)
+        self._inbox.put(None)  # wakes `_drive`, which now has a deadline to watch
 
-    def _tell(self, note: object) -> None:
-        self._channel.send(note)
+    def _tell_node(self, message: object) -> None:
+        self._channel.send(message)
 
-    def _ask(self, note: object) -> None:
-        with self._asking:
-            self._tell(note)
-            self._answers.get()
+    def _ask_node(self, request: object) -> None:
+        with self._request_lock:
+            self._tell_node(request)
+            self._acks.get()

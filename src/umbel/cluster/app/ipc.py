@@ -1,4 +1,4 @@
-"""What a node and its own processes tell each other. Only here is pickle used."""
+"""The messages between a node and its own processes, the worker and the engine."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ Role = Literal["worker", "engine"]
 
 
 class AppSetup(NamedTuple):
-    """What each process knows from its start."""
+    """What the worker and the engine know from their start."""
 
     settings: Settings
     home: Home
@@ -44,7 +44,7 @@ class RunCall(NamedTuple):
 
 
 class CallDone(NamedTuple):
-    """From the worker."""
+    """From the worker: a call has ended, and the file for its reply has been written."""
 
     outcome: Outcome
     profile: Profile | None = None
@@ -66,12 +66,13 @@ class ClusterSnapshot(NamedTuple):
 
 
 class TermStart(NamedTuple):
-    """For the engine: this node has the role."""
+    """For the engine: this node is now the aggregator, and goes on from this checkpoint."""
 
     epoch: int
     checkpoint: Checkpoint
-    scene: ClusterSnapshot
+    snapshot: ClusterSnapshot
     grace_seconds: float
+    """How long a client that has lost its connection is waited for."""
     is_retry: bool
     """Whether the user has started the run again, after a failure or with other code."""
 
@@ -85,7 +86,7 @@ class Dispatch(NamedTuple):
 
 
 class ReplyReceived(NamedTuple):
-    """For the engine."""
+    """For the engine: a client has replied, and this file holds the content."""
 
     client: int
     outcome: Outcome
@@ -93,18 +94,18 @@ class ReplyReceived(NamedTuple):
 
 
 class TransferLeadership(NamedTuple):
-    """From the engine. Like a `Checkpoint`, it is answered by `Ack`, if the role is still here."""
+    """From the engine: offer the role to this node. An `Ack` follows only if it declines."""
 
     node: int
     reason: str
 
 
 class Ack(NamedTuple):
-    """For the engine."""
+    """For the engine: its commit, or its `TransferLeadership`, has been dealt with."""
 
 
 class Waiting(NamedTuple):
-    """From the engine: why no round goes on, or None."""
+    """From the engine: what the next round is waiting for, or None once it goes on."""
 
     text: str | None
 
@@ -134,7 +135,7 @@ class AppFinished(NamedTuple):
 
     weights: str | None
     failure: str | None = None
-    """Why its rounds have been in vain. `weights` are then the last good ones, if any."""
+    """Why the run is ruined, if it is. `weights` are then the last good ones, if any."""
 
 
 class HostFailure(NamedTuple):

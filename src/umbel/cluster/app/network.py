@@ -1,127 +1,115 @@
-"""The cluster as the round loop's network."""
+"""Shows the cluster's nodes and measured links to the round loop and to the ServerApp."""
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import Message
-from flwr.serverapp import Grid
 
 from umbel.arrays import Floats
 from umbel.cluster.app.ipc import ClusterSnapshot, TransferLeadership, Waiting
 from umbel.cluster.app.transport import ClusterTransport
 from umbel.flower.app.identity import describe_run, node_of
 from umbel.flower.app.project import Project
-from umbel.rounds.network import Arrival, Network
+from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import UmbelGrid
 from umbel.selection.history import Clients, History
-from umbel.selection.stragglers import Cutoff
 from umbel.units import format_some
 
 
 class ClusterNetwork(Network):
-    """It takes the cluster as it is when a phase begins, so a strategy counts what it samples."""
+    """The real network, as the node's latest snapshot has it.
+
+    A node that is online when a phase begins counts as online until the next phase. Otherwise a
+    strategy could count the nodes, and then find fewer to sample from.
+
+    Args:
+        me: This node's partition.
+        tell_node: Passes a message to the node's own process.
+        ask_node: Does the same, and waits for its `Ack`.
+    """
 
     clients_outlive_server = True
 
     def __init__(
-        self, me: int, tell: Callable[[object], None], ask: Callable[[object], None]
+        self, me: int, tell_node: Callable[[object], None], ask_node: Callable[[object], None]
     ) -> None:
         super().__init__(0)
         self.aggregator = me
         self.while_waiting: Callable[[], object] = int
         """Is called now and then while too few nodes are online."""
-        self._tell = tell
-        self._ask = ask
-        self._counted: frozenset[int] = frozenset()
+        self._tell_node = tell_node
+        self._ask_node = ask_node
+        self._online_in_phase: frozenset[int] = frozenset()
 
-    def connect(self, courier: ClusterTransport) -> None:
-        """Begin the term."""
-        self.courier = courier
-        self.clients = len(courier.scene.names)
+    def connect(self, transport: ClusterTransport) -> None:
+        """Start to follow the cluster, once this node has become the aggregator."""
+        self.transport = transport
+        self.clients = len(transport.snapshot.names)
 
     def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
         """A node's name."""
-        return self.courier.scene.names[client], {}
+        return self.transport.snapshot.names[client], {}
 
     def online(self) -> Clients:
         """The nodes that are online, or were when this phase began."""
-        online = self._counted | self.courier.scene.online
+        online = self._online_in_phase | self.transport.snapshot.online
         return np.array(sorted(client for client in online if client < self.clients), np.intp)
 
-    def awake(self) -> Clients:
+    def possible_aggregators(self) -> Clients:
         """The voters that could take the role."""
-        successors = self.courier.scene.successors
-        if not self.courier.may_hand_over:
+        successors = self.transport.snapshot.successors
+        if not self.transport.may_hand_over:
             successors &= {self.aggregator}
         return np.array(sorted(successors), np.intp)
 
     def begin_phase(self, min_nodes: int) -> None:
-        """Wait first, or a strategy that takes all nodes would count too few, and leave one out."""
-        self.courier.min_nodes, self._counted = min_nodes, frozenset()
+        """Wait for the nodes now, or a strategy that takes them all would count too few."""
+        self.transport.min_nodes, self._online_in_phase = min_nodes, frozenset()
         self.await_nodes(max(min_nodes, 1))
 
     def await_nodes(self, count: int) -> None:
         """Return once this many nodes are online."""
-        courier, told = self.courier, None
-        while len(self._counted | (scene := courier.scene).online) < count:
-            if (text := _lack(scene, count)) != told:
-                self._tell(Waiting(told := text))
-            with courier.changed:
-                courier.changed.wait_for(lambda: courier.scene is not scene)
-            if courier.scene.online == scene.online:
+        transport, told = self.transport, None
+        while len(self._online_in_phase | (snapshot := transport.snapshot).online) < count:
+            if (text := _describe_shortage(snapshot, count)) != told:
+                self._tell_node(Waiting(told := text))
+            with transport.changed:
+                transport.changed.wait_for(lambda: transport.snapshot is not snapshot)
+            if transport.snapshot.online == snapshot.online:
                 self.while_waiting()
         if told:
-            courier.stopwatch.spoil()
-            self._tell(Waiting(None))
-        self._counted |= scene.online
-        self.clients = len(scene.names)
+            transport.stopwatch.spoil()
+            self._tell_node(Waiting(None))
+        self._online_in_phase |= snapshot.online
+        self.clients = len(snapshot.names)
 
     def probed(self, history: History, number: int) -> History:
-        """What each client has measured to the aggregator: the aggregator's column of the table."""
+        """The history, with the latency to the aggregator that each client has measured."""
         figures = [
             (link.rtt_seconds, link.jitter_seconds, link.loss)
             if link and link.loss < 1
             else (math.nan,) * 3
-            for link in self.courier.scene.links[: self.clients]
+            for link in self.transport.snapshot.links[: self.clients]
         ]
         return history.with_links(*np.array(figures).T)
 
     def mean_latencies(self) -> Floats:
         """Each node's mean round trip to the others."""
-        return np.array(self.courier.scene.mean_seconds)
+        return np.array(self.transport.snapshot.mean_seconds)
 
     def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
-        """From the nodes' profiles. One that has not trained yet is taken to be usual."""
-        seconds = self.courier.scene.train_seconds[: self.clients]
+        """Each node's measured training time, or the median for one that has not trained yet."""
+        seconds = self.transport.snapshot.train_seconds[: self.clients]
         usual = statistics.median([known for known in seconds if known] or [1.0])
         return np.array([known or usual for known in seconds])
 
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
-        """This returns only if the other node does not take the role."""
-        self._ask(TransferLeadership(node, reason))
-        self.courier.stopwatch.spoil()
-
-    def exchange(
-        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
-    ) -> list[Arrival]:
-        """Send messages, and gather the replies that come before `cutoff`."""
-        watched = self.courier.watched
-        watched.cutoff, watched.errands = cutoff, []
-        try:
-            replies = grid.send_and_receive(messages, timeout=timeout)
-        finally:
-            watched.cutoff = None
-        errands = {errand.metadata.message_id: errand for errand in watched.errands}
-        return [
-            Arrival(reply, errand.seconds, is_cut_off=errand.is_cut_off)
-            if (errand := errands.get(reply.metadata.reply_to_message_id))
-            else Arrival(reply, 0.0)  # the app's own Grid has made it up
-            for reply in replies
-        ]
+        """Offer the role to a node. This returns only if that node does not take it."""
+        self._ask_node(TransferLeadership(node, reason))
+        self.transport.stopwatch.spoil()
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
@@ -129,33 +117,39 @@ class ClusterNetwork(Network):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
-        with self.courier.changed:  # a newer roster is on its way
-            self.courier.changed.wait_for(lambda: len(self.courier.scene.names) >= state["clients"])
-        self.clients = len(self.courier.scene.names)
+        with self.transport.changed:  # a newer roster is on its way
+            self.transport.changed.wait_for(
+                lambda: len(self.transport.snapshot.names) >= state["clients"]
+            )
+        self.clients = len(self.transport.snapshot.names)
 
 
 class ClusterGrid(UmbelGrid):
     """Lists the nodes that are online, as Flower does."""
 
     def __init__(self, project: Project, network: ClusterNetwork, tracker: RoundTracker) -> None:
-        super().__init__(describe_run(project), 0, network.courier)
+        super().__init__(describe_run(project), 0, network.transport)
         self._network = network
         self._tracker = tracker
 
     def get_node_ids(self) -> list[int]:
-        """In the order of their partitions."""
+        """The online nodes, in the order of their partitions."""
         network = self._network
         online = (
-            network.online().tolist() if self._tracker.is_looping else network.courier.scene.online
+            network.online().tolist()
+            if self._tracker.is_looping
+            else network.transport.snapshot.online
         )
         return [node_of(client) for client in sorted(online)]
 
     def _has_client(self, client: int) -> bool:
-        return 0 <= client < len(self._network.courier.scene.names)
+        return 0 <= client < len(self._network.transport.snapshot.names)
 
 
-def _lack(scene: ClusterSnapshot, count: int) -> str:
-    text = f"for nodes: the strategy needs {count}, and has {len(scene.online)}"
-    if away := [scene.names[client] for client in sorted(scene.members - scene.online)]:
+def _describe_shortage(snapshot: ClusterSnapshot, count: int) -> str:
+    text = f"for nodes: the strategy needs {count}, and has {len(snapshot.online)}"
+    if away := [snapshot.names[client] for client in sorted(snapshot.members - snapshot.online)]:
         text += f" (not {format_some(away)})"
-    return text + "; add more with `umbel cluster add`" * (count > len(scene.members))
+    if count > len(snapshot.members):
+        text += "; add more with `umbel cluster add`"
+    return text

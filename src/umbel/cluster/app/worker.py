@@ -29,11 +29,11 @@ from umbel.runtime.shutdown import shut_down
 
 
 def run(setup: AppSetup, channel: Channel) -> None:
-    """Do the work that comes, until None does. SIGINT breaks off a call, and keeps its caches."""
+    """Run the node's calls until it sends None. SIGINT ends a call, but not the process."""
     worker = _NodeWorker(setup, channel)
     channel.send(Ready())
-    while work := channel.receive():
-        channel.send(worker.do(work))
+    while request := channel.receive():
+        channel.send(worker.handle(request))
         worker.monitor.tidy()
     shut_down()
 
@@ -47,32 +47,32 @@ class _NodeWorker:
         self._answered = AnsweredCalls(setup.home, setup.settings.project)
         self.monitor = Monitor()
 
-    def do(self, work: RunCall) -> CallDone:
-        order = work.order
+    def handle(self, request: RunCall) -> CallDone:
+        order = request.order
         try:
-            return self._do(work)
+            return self._answer(request)
         except (Exception, KeyboardInterrupt) as error:
             cause = error if isinstance(error, RunError) else repr(error)
             return _failed(order, Fault("error", f"client {self._setup.partition}: {cause}"))
 
-    def _do(self, work: RunCall) -> CallDone:
-        order = work.order
-        with work.content.open("rb") as file:
+    def _answer(self, request: RunCall) -> CallDone:
+        order = request.order
+        with request.content.open("rb") as file:
             content = Document.read(file)
         with suppress(OSError):
-            work.content.unlink()
+            request.content.unlink()
         digest = content.sha256()
         if earlier := self._answered.earlier_reply(order, digest):
-            with writing(work.reply):
-                size_bytes = shutil.copyfile(earlier, work.reply).stat().st_size
+            with writing(request.reply):
+                size_bytes = shutil.copyfile(earlier, request.reply).stat().st_size
             state = self._answered.state_for(order)
             return CallDone(
                 Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
             )
-        return self._compute(work, _call_of(order, content, self._setup.partition), digest)
+        return self._compute(request, _call_of(order, content, self._setup.partition), digest)
 
-    def _compute(self, work: RunCall, call: Call, digest: str) -> CallDone:
-        order, setup = work.order, self._setup
+    def _compute(self, request: RunCall, call: Call, digest: str) -> CallDone:
+        order, setup = request.order, self._setup
         if order.seed_key is None:
             use_system_entropy()
         context = client_context(setup.settings.project, setup.partition, order.partitions)
@@ -90,7 +90,7 @@ class _NodeWorker:
             return _failed(order, answer)
         body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
         reply = wire.encode(body)
-        size_bytes = reply.write(work.reply)
+        size_bytes = reply.write(request.reply)
         node = answer.node or ClientState(pack(RecordDict()), config)
         changes = {
             key: value for key, value in node.node_config.items() if config.get(key) != value

@@ -1,4 +1,4 @@
-"""Sets up the workers of a simulation: on this machine, or on a Ray cluster."""
+"""Sets up the pool of a simulation: on this machine, or on a Ray cluster."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -23,65 +23,68 @@ OpenPool = Callable[[ReplyStore, Estimates, ClientStates, PoolListener], Pool]
 
 @contextmanager
 def backend_for(settings: SimulationSettings) -> Iterator[OpenPool]:
-    """Import the ClientApp, and yield what opens the pool."""
-    if settings.backend == "local":
-        yield _local(settings)
+    """Import the ClientApp, and yield the function that opens the pool."""
+    if not settings.options.uses_ray:
+        yield _local_backend(settings)
         return
     from umbel.simulation.pool.ray.connection import connected
 
-    with connected(settings.ray_address, settings.cores) as environment:
-        yield _on_ray(settings, environment)
+    with connected(settings.options.ray_address, settings.cores) as environment:
+        yield _ray_backend(settings, environment)
 
 
-def _local(settings: SimulationSettings) -> OpenPool:
-    setup, obstacle = _load(settings)
-    limits = _wishes(settings).within(settings.cores, settings.memory_bytes)
-    limits = replace(limits, binds_server=settings.memory_is_given)
-    nursery = WorkerLauncher.from_this_process(setup, is_fork_safe=obstacle is None)
-    return partial(LocalPool, nursery, limits, profiling=settings.profiling, has_server=True)
+def _local_backend(settings: SimulationSettings) -> OpenPool:
+    options = settings.options
+    setup, obstacle = _import_client_app(settings)
+    if obstacle and options.verbose:
+        print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
+    limits = _resource_request(settings).within(settings.cores, settings.memory_bytes)
+    limits = replace(limits, binds_server=options.memory is not None)
+    launcher = WorkerLauncher.from_this_process(setup, is_fork_safe=obstacle is None)
+    return partial(LocalPool, launcher, limits, profiling=options.profiling, has_server=True)
 
 
-def _on_ray(settings: SimulationSettings, environment: dict[str, str]) -> OpenPool:
+def _ray_backend(settings: SimulationSettings, environment: dict[str, str]) -> OpenPool:
     from umbel.simulation.pool.ray.agent import AgentSetup
     from umbel.simulation.pool.ray.app_upload import Inventory
     from umbel.simulation.pool.ray.pool import RayPool
 
     inventory = Inventory.take(settings.project.directory)
-    setup, _ = _load(settings)  # here too, so that the server's seeds are those of a local run
+    setup, _ = _import_client_app(settings)  # so that the server's seeds are those of a local run
+    request, may_grow = _resource_request(settings), settings.options.ray_address is not None
 
     def open_pool(
-        replies: ReplyStore, estimates: Estimates, nodes: ClientStates, listener: PoolListener
+        replies: ReplyStore, estimates: Estimates, states: ClientStates, listener: PoolListener
     ) -> Pool:
-        commission = AgentSetup(setup, _wishes(settings), estimates.blank(), inventory, environment)
-        may_grow = settings.ray_address is not None
-        return RayPool(commission, replies, estimates, nodes, listener, may_grow=may_grow)
+        agent_setup = AgentSetup(setup, request, estimates.blank(), inventory, environment)
+        return RayPool(agent_setup, replies, estimates, states, listener, may_grow=may_grow)
 
     return open_pool
 
 
-def _load(settings: SimulationSettings) -> tuple[WorkerSetup, str | None]:
-    # Not again before the server starts, or that would undo a seed that the app sets on import.
-    project = settings.project
-    obstacle = import_and_check(project, settings.seed)
-    if obstacle and settings.verbose and settings.backend == "local":
-        print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
+def _import_client_app(settings: SimulationSettings) -> tuple[WorkerSetup, str | None]:
+    """Returns what the workers are told, and why they cannot inherit the app, if they cannot."""
+    options, project = settings.options, settings.project
+    # The server is not seeded again after this, or that would undo a seed that the import sets.
+    obstacle = import_and_check(project, options.seed)
     setup = WorkerSetup(
         project=project,
         clients=settings.clients,
-        seed=settings.seed,
-        profiling=settings.profiling,
-        verbose=settings.verbose,
-        batching=settings.batching,
+        seed=options.seed,
+        profiling=options.profiling,
+        verbose=options.verbose,
+        batching=options.batching,
         preload=modules_to_preload(project),
     )
     return setup, obstacle
 
 
-def _wishes(settings: SimulationSettings) -> ResourceRequest:
+def _resource_request(settings: SimulationSettings) -> ResourceRequest:
+    options = settings.options
     return ResourceRequest(
-        threads=settings.threads,
-        workers=settings.workers,
-        client_cpus=settings.client_cpus,
-        memory_bytes=settings.memory_bytes if settings.memory_is_given else None,
-        vram_bytes=settings.vram_bytes,
+        threads=options.threads,
+        workers=options.workers,
+        client_cpus=options.client_cpus,
+        memory_bytes=None if options.memory is None else settings.memory_bytes,
+        vram_bytes=options.vram,
     )

@@ -1,4 +1,4 @@
-"""How long this machine takes for one example. It is measured once, and the run folder keeps it."""
+"""Measures how long this machine takes to train on one example. The run folder keeps that."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _GUESSED_SECONDS = 1e-3
 
 
 class Calibration:
-    """The median CPU time for an example, over the first calls that have to be timed."""
+    """The median CPU time for an example, over the calls that end before it is first needed."""
 
     def __init__(
         self, folder: RunFolder, given_seconds: float | None, announce: Callable[[str], None]
@@ -30,10 +30,10 @@ class Calibration:
         self._path = folder.calibration_path
         self._announce = announce
         self._samples: list[float] = []
-        self._kept = read_calibration(folder) if given_seconds is None else given_seconds
+        self._seconds = read_calibration(folder) if given_seconds is None else given_seconds
 
     def work_in(self, reply: Message) -> float:
-        """What a call computed, in examples trained."""
+        """How much a call has computed, in training examples. An evaluated one counts for less."""
         share = WORK.get(category(reply.metadata.message_type))
         if not share or not reply.has_content():
             return 0.0
@@ -42,33 +42,35 @@ class Calibration:
         return share * (1.0 if examples is None else examples)
 
     def observe(self, reply: Message, cpu_seconds: float) -> None:
-        """Take in a call, unless the figure is settled."""
-        if self._kept is None and (work := self.work_in(reply)):
+        """Add a call's CPU time to the samples, unless the time for an example is already fixed."""
+        if self._seconds is None and (work := self.work_in(reply)):
             self._samples.append(cpu_seconds / work)
 
     def guess(self, *, has_begun: bool) -> float:
-        """The figure, for a run that `has_begun` to charge it, and else a stand-in.
+        """The time for an example once training `has_begun`, and before that a fixed guess.
 
-        The stand-in is used even if the figure is known, so that a run that is given the figure,
-        or that is resumed, selects as the one that measured it did.
+        The guess is used even if the time is known. So a run that is given the time, or that is
+        resumed, selects the same clients as the run that measured it.
         """
-        return self._kept if has_begun and self._kept is not None else _GUESSED_SECONDS
+        return self._seconds if has_begun and self._seconds is not None else _GUESSED_SECONDS
 
     def seconds(self) -> float:
-        """The figure. The first call settles it."""
-        if self._kept is None:
-            self._kept = float(f"{statistics.median(self._samples or [_GUESSED_SECONDS]):.2g}")
-            write_whole(self._path, [json.dumps({"example_seconds": self._kept}).encode() + b"\n"])
-            figure = format_seconds(self._kept)
+        """The time for an example. The first call of this method fixes it."""
+        if self._seconds is None:
+            self._seconds = float(f"{statistics.median(self._samples or [_GUESSED_SECONDS]):.2g}")
+            write_whole(
+                self._path, [json.dumps({"example_seconds": self._seconds}).encode() + b"\n"]
+            )
+            figure = format_seconds(self._seconds)
             self._announce(
                 f"this machine trains on an example in {figure}; to repeat this run's times, "
                 f"give --example-time {figure.replace(' ', '')}"
             )
-        return self._kept
+        return self._seconds
 
 
 def read_calibration(folder: RunFolder) -> float | None:
-    """The seconds for an example that a run has settled on, if it has."""
+    """The seconds for an example that a run folder holds, if it does."""
     path = folder.calibration_path
     if not path.exists():
         return None

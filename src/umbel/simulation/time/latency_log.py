@@ -1,4 +1,4 @@
-"""What a run keeps of its fleet's latency table, since the fleet's file may change or go."""
+"""Copies a fleet's latency table into the run's events, since the fleet's file may change or go."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ MAX_NODES = 40
 
 
 class LatencyLog:
-    """Follows the rounds in their order, from the first."""
+    """Must be given every round in order, from the first."""
 
     def __init__(self, fleet: "Fleet") -> None:
         self._fleet = fleet
@@ -20,7 +20,7 @@ class LatencyLog:
         self._aggregator = fleet.first_aggregator or 0
         self._epoch: int | None = None
 
-    def news_of(self, finished: Round) -> dict[str, object] | None:
+    def change_in(self, finished: Round) -> dict[str, object] | None:
         """The fields of a `latency` event, if a link or the aggregator has changed."""
         fleet, began_at, before = self._fleet, self._now, self._aggregator
         self._now += finished.simulated_seconds or 0

@@ -1,14 +1,13 @@
-"""Simulated time: a fleet's devices and links, as the round loop's network. It never sleeps."""
+"""Works out how long calls take on a fleet's devices and links. Nothing here really waits."""
 
 import math
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
 
 from umbel.arrays import Floats
 from umbel.fleet.fleet import Fleet
@@ -20,11 +19,10 @@ from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category
 from umbel.selection.history import Clients, History
-from umbel.selection.stragglers import Cutoff
 from umbel.simulation.time.calibration import WORK, Calibration
 
 _PROBES = 4
-_GUESSED_EXAMPLES = 100.0  # until the first reply tells
+_GUESSED_EXAMPLES = 100.0  # until the first reply has a count
 _ONLINE, _PROBE = 1, 2  # streams of random numbers
 
 
@@ -36,26 +34,24 @@ def transfer_seconds(size_bytes: Any, rate_bps: Any, loss: Any) -> Any:
 class VirtualNetwork(Network):
     """Each call takes a round trip, its download, its computing, its upload and its overhead.
 
-    Nothing here depends on the host: chance comes from the seed, the exchange and the node.
+    Nothing here depends on the host. Each random draw is seeded by the run's seed, the number of
+    the send and the client.
     """
 
     def __init__(
-        self, fleet: Fleet, seed: int, calibration: Calibration, nodes: ClientStates
+        self, fleet: Fleet, seed: int, calibration: Calibration, client_states: ClientStates
     ) -> None:
         super().__init__(fleet.size)
         self.now: float = 0.0
         self.aggregator = fleet.first_aggregator
-        self.is_exchanging = False
-        self.own_seconds = 0.0
-        """All that this process has charged for the server's own work, and for commits."""
         self._fleet = fleet
         self._seed = seed
         self._calibration = calibration
-        self._nodes = nodes
+        self._client_states = client_states
         self._sends = 0
         self._usual_examples: float | None = None
         self._warm: set[int] = set()
-        self._before: dict[int, ClientState | None] = {}
+        self._states_before: dict[int, ClientState | None] = {}
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
         self._awake_in = lru_cache(1)(self._draw_awake)
@@ -68,7 +64,7 @@ class VirtualNetwork(Network):
         """The nodes that are awake, and whose link to the aggregator is up."""
         return np.flatnonzero(self._is_online())
 
-    def awake(self) -> Clients:
+    def possible_aggregators(self) -> Clients:
         """The nodes that are running, whether or not the aggregator reaches them."""
         return np.flatnonzero(self._awake_in(self._period()))
 
@@ -77,10 +73,10 @@ class VirtualNetwork(Network):
         self.now = (self._period() + 1) * self._fleet.availability_seconds
 
     def probed(self, history: History, number: int) -> History:
-        """Probes go on beside the training, so they take none of its time."""
+        """Draw this round's latency probes. They run beside the training, and take no time."""
         rtt, jitter, loss = (figure[:, None] for figure in self._links())
         rng, shape = np.random.default_rng([self._seed, number, _PROBE]), (self.clients, _PROBES)
-        probes = rtt * _wobble(rng.standard_normal(shape), rtt, jitter)
+        probes = rtt * _jitter_factor(rng.standard_normal(shape), rtt, jitter)
         probes[rng.random(shape) < loss] = np.nan
         online = self.online()
         return history.after_probes(online, probes[online])
@@ -90,7 +86,7 @@ class VirtualNetwork(Network):
         return self._means_in(self._fleet.epoch_at(self.now))
 
     def guess_busy_seconds(self, model_bytes: int, count: int) -> Floats:
-        """From each device's profile, for as many examples as clients have had on average."""
+        """Estimate from each device's speed, for as many examples as clients have on average."""
         nodes = np.arange(self.clients)
         calibrated_seconds = self._calibration.guess(has_begun=self._usual_examples is not None)
         examples = self._usual_examples or _GUESSED_EXAMPLES
@@ -103,23 +99,20 @@ class VirtualNetwork(Network):
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """Send the model and the strategy's state to a node, which then has the role."""
         links = self._links()
-        if links.loss[node] == 1:  # it goes on from its own copy, once it has noticed
+        if links.loss[node] == 1:  # the successor notices the silence, and uses its own copy
             self.now += UNREACHABLE_SECONDS
         else:
             self.now += float(links.rtt_seconds[node] + self._link_seconds(node, size_bytes, 0, 1))
         self.aggregator = node
 
-    def exchange(
-        self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    def remember_states(self, clients: Iterable[int]) -> None:
+        """Before a phase's calls run, keep the states that `end_phase` may have to put back."""
+        self._states_before = {client: self._client_states.get(client) for client in clients}
+
+    def arrivals(
+        self, messages: Sequence[Message], sizes: Mapping[int, int], replies: Sequence[Message]
     ) -> list[Arrival]:
-        """Run every call at once, and work out when each reply would come."""
-        sizes = sizes_by_client(messages)
-        self._before = {client: self._nodes.get(client) for client in sizes}
-        self.is_exchanging = True
-        try:
-            replies = grid.send_and_receive(messages, timeout=timeout)
-        finally:
-            self.is_exchanging = False
+        """When each reply to a phase's messages would come. `sizes` are by client."""
         send, is_online = self.next_send(), self._is_online()
         arrivals = []
         for reply in replies:
@@ -131,7 +124,7 @@ class VirtualNetwork(Network):
                 continue
             seconds = self.call_seconds(send, reply, sizes.get(client, 0), len(messages))
             dropout = self._fleet.devices.dropout[client] * (client != self.aggregator)
-            is_lost = dropout and self._chance(send, client, "dropout").random() < dropout
+            is_lost = dropout and self._random_for(send, client, "dropout").random() < dropout
             lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
             arrivals.append(Arrival(reply, seconds, lost))
         if messages and messages[0].metadata.message_type.startswith("train"):
@@ -139,21 +132,19 @@ class VirtualNetwork(Network):
             self._usual_examples = sum(counts) / len(counts) if counts else self._usual_examples
         return arrivals
 
-    def close(self, seconds: float, stopped: Collection[int]) -> None:
-        """Move the clock on. A client that never finished keeps the state that it had."""
+    def end_phase(self, seconds: float, unfinished: Collection[int]) -> None:
+        """Move the clock on. A client that would not have finished keeps the state that it had."""
         self.now += seconds
-        for client in stopped:
-            self._nodes.put(client, self._before.get(client))
-        self._before = {}
+        for client in unfinished:
+            self._client_states.put(client, self._states_before.get(client))
+        self._states_before = {}
 
     def end_round(self) -> None:
-        """Charge the server's own time, and the commit."""
-        seconds = (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
-        self.now += seconds
-        self.own_seconds += seconds
+        """Move the clock on by the server's own time, and by the commit's."""
+        self.now += (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
 
     def next_send(self) -> int:
-        """A number for messages that go out together."""
+        """The next number of a send, which is a set of messages that go out together."""
         self._sends += 1
         return self._sends
 
@@ -164,9 +155,9 @@ class VirtualNetwork(Network):
         if loss == 1:
             return UNREACHABLE_SECONDS
         if jitter or loss:
-            chance = self._chance(send, client, "link")
-            tries = 1 + int(math.log(1 - chance.random(), loss)) if loss else 1
-            rtt *= tries * _wobble(chance.gauss(), rtt, jitter)
+            rng = self._random_for(send, client, "link")
+            tries = 1 + int(math.log(1 - rng.random(), loss)) if loss else 1
+            rtt *= tries * _jitter_factor(rng.gauss(), rtt, jitter)
         reply_bytes = size_of(reply.content) if reply.has_content() else 0
         seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
         seconds += self._computing_seconds(client, reply)
@@ -186,13 +177,13 @@ class VirtualNetwork(Network):
         """Go on from what `state` gave."""
         self.now, self.aggregator = state["now"], state["aggregator"]
         self._sends, self._usual_examples = state["sends"], state["usual_examples"]
-        self._warm = set(map(int, state.get("warm", ())))
+        self._warm = set(map(int, state["warm"]))
 
     def _links(self) -> Links:
         return self._links_in(self._fleet.epoch_at(self.now), self.aggregator)
 
     def _link_seconds(self, nodes: Any, down_bytes: int, up_bytes: int, count: int) -> Any:
-        """Each of `count` clients has an equal share of the aggregator's own link."""
+        """The time to download and upload, if `count` clients share the aggregator's link."""
         fleet, devices, hub = self._fleet, self._fleet.devices, self.aggregator
         hub_up = fleet.server_uplink_bps if hub is None else devices.uplink_bps[hub]
         hub_down = fleet.server_downlink_bps if hub is None else devices.downlink_bps[hub]
@@ -206,7 +197,7 @@ class VirtualNetwork(Network):
         return (down + up) * (nodes != hub)
 
     def _charge_overhead(self, client: int, reply: Message) -> Any:
-        """A client's first training has its warm-up too."""
+        """A call's fixed cost on its device. A client's first training has a warm-up too."""
         devices, is_training = self._fleet.devices, category(reply.metadata.message_type) == "train"
         if is_training and devices.warmup_seconds[client] and client not in self._warm:
             self._warm.add(client)
@@ -239,7 +230,7 @@ class VirtualNetwork(Network):
         draws = np.random.default_rng([self._seed, period, _ONLINE]).random(self.clients)
         return draws < self._fleet.devices.availability
 
-    def _chance(self, send: int, client: int, purpose: str) -> random.Random:
+    def _random_for(self, send: int, client: int, purpose: str) -> random.Random:
         return random.Random(f"{self._seed} {send} {client} {purpose}")
 
 
@@ -249,7 +240,7 @@ def sizes_by_client(messages: Sequence[Message]) -> dict[int, int]:
     return dict(zip(clients, sizes_of(messages), strict=True))
 
 
-def _wobble(normal: Any, rtt: Any, jitter: Any) -> Any:
+def _jitter_factor(normal: Any, rtt: Any, jitter: Any) -> Any:
     """A lognormal factor that keeps a round trip's mean, and makes the jitter its deviation."""
     variance = np.log1p((jitter / np.maximum(rtt, 1e-9)) ** 2)
     return np.exp(np.sqrt(variance) * normal - variance / 2)

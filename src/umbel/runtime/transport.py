@@ -1,0 +1,114 @@
+"""Carries the Grid's messages to clients, and reports every call to the round tracker.
+
+The simulator's transport runs the calls on a pool of workers. The cluster's sends them to nodes.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from flwr.app import Message, Metadata, RecordDict
+
+from umbel.flower.calls import Fault
+from umbel.flower.codec.content import size_of
+from umbel.rounds.network import Arrival
+from umbel.rounds.options import RoundOptions, refuse_without_loop
+from umbel.rounds.statistics import category
+from umbel.rounds.tracker import RoundTracker
+from umbel.selection.stragglers import Cutoff
+
+PendingReply = Future[Arrival | None]
+"""Its result is None if the sender's timeout has passed, since Flower then gives no reply."""
+
+_Content = TypeVar("_Content")
+
+
+@dataclass(slots=True, eq=False)
+class OpenCall:
+    """A call, from the send of its message until the Grid has its reply."""
+
+    client: int
+    metadata: Metadata
+    round: int
+    seed_key: tuple[int, int, str, int, int]
+    """The run's seed and the call's `CallKey`. Both transports seed the client with this."""
+    pending: PendingReply | None
+
+    def deliver(self, arrival: Arrival | None) -> None:
+        """Give the Grid the reply, and keep no reference that would hold its arrays in memory."""
+        if pending := self.pending:
+            self.pending = None
+            pending.set_result(arrival)
+
+
+class Transport(ABC, Generic[_Content]):
+    """What both transports share. `_Content` is the form in which a message's content travels."""
+
+    def __init__(self, options: RoundOptions, seed: int, tracker: RoundTracker) -> None:
+        self._options = options
+        self._seed = seed
+        self._tracker = tracker
+        self._has_own_loop = False
+
+    def send(
+        self, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff | None
+    ) -> list[PendingReply]:
+        """Start a call for each message.
+
+        Args:
+            messages: One or more messages that are sent together.
+            timeout: How long each call may take, unless its TTL is shorter.
+            cutoff: When the round loop stops waiting. None if the app sends these by itself.
+        """
+        distinct = {id(message.content): message.content for message in messages}
+        encoded = {key: self._encode(content) for key, content in distinct.items()}
+        self._check_for_own_loop(messages)
+        number, keys = self._tracker.sent(messages)
+        replies = [PendingReply() for _ in messages]
+        calls = [
+            OpenCall(key[0], copy.copy(message.metadata), number, (self._seed, *key), reply)
+            for message, key, reply in zip(messages, keys, replies, strict=True)
+        ]
+        contents = [encoded[id(message.content)] for message in messages]
+        self._start(calls, messages, contents, timeout, cutoff)
+        return replies
+
+    @abstractmethod
+    def _encode(self, content: RecordDict) -> _Content:
+        """Take a snapshot of a content. Messages that share a content share its snapshot."""
+
+    @abstractmethod
+    def _start(
+        self,
+        calls: Sequence[OpenCall],
+        messages: Sequence[Message],
+        contents: Sequence[_Content],
+        timeout: float | None,
+        cutoff: Cutoff | None,
+    ) -> None:
+        """Start the calls. Each must end with `_record_end`, and then `OpenCall.deliver`."""
+
+    @abstractmethod
+    def _on_own_loop(self) -> None:
+        """Called when the app first trains outside Umbel's loop, to say what it then lacks."""
+
+    def _record_end(self, call: OpenCall, reply: Message, fault: Fault | None) -> None:
+        """Report a call that has ended, with its fault if it has failed."""
+        message_type = call.metadata.message_type
+        if fault:
+            self._tracker.failed(call.round, call.client, message_type, fault)
+        size_bytes = size_of(reply.content) if reply.has_content() else 0
+        self._tracker.answered(
+            call.round, call.client, message_type, usable=not fault, size_bytes=size_bytes
+        )
+
+    def _check_for_own_loop(self, messages: Sequence[Message]) -> None:
+        if self._has_own_loop or self._tracker.has_looped:
+            return
+        if any(category(message.metadata.message_type) == "train" for message in messages):
+            refuse_without_loop(self._options.loop_flags)
+            self._on_own_loop()
+            self._has_own_loop = True
