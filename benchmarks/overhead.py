@@ -20,9 +20,9 @@ from umbel.flower.app.identity import act_as, client_context, node_of
 from umbel.flower.app.loading import load_client_app
 from umbel.flower.app.project import read_project
 from umbel.profiling.machine import usable_memory_bytes
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 from umbel.profiling.process_tree import ProcessTree
-from umbel.simulation.pool.watchdog import LOOK_SECONDS
+from umbel.simulation.pool.watchdog import CHECK_SECONDS
 
 _PAIRS = 40
 
@@ -37,8 +37,8 @@ def main(app: str, run_config: str) -> None:
     arrays = ArrayRecord(initial_weights(str(project.run_config["workload"])))
     message = Message(RecordDict({"arrays": arrays}), node_of(0), "train")
     client_app(message, context)
-    monitor, census = Monitor(), ProcessTree(usable_memory_bytes())
-    census.enrol(os.getpid())
+    monitor, process_tree = CallMonitor(), ProcessTree(usable_memory_bytes())
+    process_tree.add_worker(os.getpid())
 
     def timed(*, profiled: bool) -> float:
         began = time.process_time()
@@ -47,10 +47,10 @@ def main(app: str, run_config: str) -> None:
         client_app(message, context)
         if profiled:
             monitor.stop()
-            monitor.tidy()
-            for _ in range(math.ceil((time.process_time() - began) / LOOK_SECONDS)):
-                census.usage()
-                census.activity(os.getpid())
+            monitor.release_memory()
+            for _ in range(math.ceil((time.process_time() - began) / CHECK_SECONDS)):
+                process_tree.usage()
+                process_tree.activity(os.getpid())
         return time.process_time() - began
 
     ratios = []

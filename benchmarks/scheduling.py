@@ -45,7 +45,7 @@ class _News(NamedTuple):
     free: Capacity
 
 
-class _Machine:
+class _MachineState:
     """Plays an outpost's part."""
 
     def __init__(self, world: "World", cores: int) -> None:
@@ -58,12 +58,12 @@ class _Machine:
         self.results: list[QueuedCall] = []
         self.is_asked = False
 
-    def exchange(self, jobs: list[QueuedCall]) -> None:
-        for job in jobs:
-            if history := self.world.estimates.history(job.client, "train"):
-                self.estimates.adopt(job.client, "train", history)
-            self.scheduler.add(job)
-        self.open += len(jobs)
+    def exchange(self, calls: list[QueuedCall]) -> None:
+        for call in calls:
+            if history := self.world.estimates.history(call.client, "train"):
+                self.estimates.adopt(call.client, "train", history)
+            self.scheduler.add(call)
+        self.open += len(calls)
         self.is_asked = True
         self._start()
         self._report_soon()
@@ -71,17 +71,17 @@ class _Machine:
             self.world.after(_STUCK_SECONDS, partial(self._hand_back, self.starts))
 
     def _hand_back(self, starts: int) -> None:
-        if starts == self.starts and (jobs := self.scheduler.withdraw()):
-            self.open -= len(jobs)
-            self.returned += jobs
+        if starts == self.starts and (calls := self.scheduler.withdraw()):
+            self.open -= len(calls)
+            self.returned += calls
             self.report()
 
     def report(self) -> None:
         if self.is_asked:
             results, self.results, self.is_asked = self.results, [], False
             free = Capacity(0, 0) if self.scheduler.has_waiting else self.free
-            news, self.returned = _News(results, self.returned, free), []
-            self.world.after(_ONE_WAY_SECONDS, partial(self.world.hear, self, news))
+            report, self.returned = _News(results, self.returned, free), []
+            self.world.after(_ONE_WAY_SECONDS, partial(self.world.update_from, self, report))
 
     def _report_soon(self) -> None:
         if self.results or self.returned:
@@ -93,16 +93,16 @@ class _Machine:
         ):
             self.starts += 1
             self.free = self.free.without(batch.need, None, 0)
-            self.world.after(self.world.begin(batch.jobs), partial(self._end, batch))
+            self.world.after(self.world.begin(batch.calls), partial(self._end, batch))
 
     def _end(self, batch: CallBatch) -> None:
         cores, memory_bytes = self.free.cores, self.free.memory_bytes
         self.free = Capacity(cores + batch.need.cores, memory_bytes + batch.need.memory_bytes)
-        for job in batch.jobs:
-            self.estimates.learn(job.client, "train", self.world.profiles[job.client])
-            self.scheduler.finish(job)
-        self.open -= len(batch.jobs)
-        self.results += batch.jobs
+        for call in batch.calls:
+            self.estimates.learn(call.client, "train", self.world.profiles[call.client])
+            self.scheduler.finish(call)
+        self.open -= len(batch.calls)
+        self.results += batch.calls
         self._start()
         self._report_soon()
 
@@ -115,15 +115,15 @@ class World:
         times = [median_seconds * source.lognormvariate(0, 0.5) for _ in range(clients)]
         self.profiles = [Profile(s, s, 1.0, source.randint(100, 1500) * MB) for s in times]
         self.estimates = Estimates()
-        self._dealer = ClusterScheduler[_Machine](self.estimates)
+        self._scheduler = ClusterScheduler[_MachineState](self.estimates)
         self._reply_seconds = reply_seconds
-        self._machines = [_Machine(self, cores) for cores in CORES]
+        self._machines = [_MachineState(self, cores) for cores in CORES]
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._now = self._server_free_at = self._deciding = 0.0
         self._spans: list[tuple[float, float]] = []
         for machine in self._machines:
-            self._dealer.update(machine, machine.free, machine.whole, int(machine.whole.cores))
+            self._scheduler.update(machine, machine.free, machine.whole, int(machine.whole.cores))
             machine.exchange([])
 
     def play_round(self) -> Outcome:
@@ -131,7 +131,7 @@ class World:
         began, self._spans, self._deciding = self._now, [], -time.process_time()
         wave = next(self._numbers)
         for client in range(len(self.profiles)):
-            self._dealer.add(QueuedCall(next(self._numbers), client, "train", wave))
+            self._scheduler.add(QueuedCall(next(self._numbers), client, "train", wave))
         self._deal()
         self._deciding += time.process_time()
         while self._events:
@@ -151,32 +151,32 @@ class World:
         """Put an action on the calendar."""
         heapq.heappush(self._events, (self._now + seconds, next(self._numbers), action))
 
-    def begin(self, jobs: list[QueuedCall]) -> float:
+    def begin(self, calls: list[QueuedCall]) -> float:
         """A worker starts on some jobs. Returns how long they take."""
-        seconds = sum(self.profiles[job.client].wall_seconds for job in jobs)
+        seconds = sum(self.profiles[call.client].wall_seconds for call in calls)
         self._spans.append((self._now, self._now + seconds))
         return seconds
 
-    def hear(self, machine: _Machine, news: _News) -> None:
+    def update_from(self, machine: _MachineState, report: _News) -> None:
         """News reaches the server, which takes one piece at a time."""
         start = max(self._now, self._server_free_at)
-        self._server_free_at = start + len(news.results) * self._reply_seconds
-        self.after(self._server_free_at - self._now, partial(self._take_in, machine, news))
+        self._server_free_at = start + len(report.results) * self._reply_seconds
+        self.after(self._server_free_at - self._now, partial(self._take_in, machine, report))
 
-    def _take_in(self, machine: _Machine, news: _News) -> None:
+    def _take_in(self, machine: _MachineState, report: _News) -> None:
         self._deciding -= time.process_time()
-        for job in news.returned:
-            self._dealer.take_back(machine, job.number)
-        self._dealer.update(machine, news.free, machine.whole, int(news.free.cores))
-        for job in news.results:
-            self.estimates.learn(job.client, "train", self.profiles[job.client])
-            self._dealer.finish(machine, job.number)
+        for call in report.returned:
+            self._scheduler.take_back(machine, call.number)
+        self._scheduler.update(machine, report.free, machine.whole, int(report.free.cores))
+        for call in report.results:
+            self.estimates.learn(call.client, "train", self.profiles[call.client])
+            self._scheduler.finish(machine, call.number)
         self._deal()
-        self.after(_ONE_WAY_SECONDS, partial(machine.exchange, self._dealer.collect(machine)))
+        self.after(_ONE_WAY_SECONDS, partial(machine.exchange, self._scheduler.collect(machine)))
         self._deciding += time.process_time()
 
     def _deal(self) -> None:
-        for machine in self._dealer.deal():
+        for machine in self._scheduler.assign():
             self.after(_ONE_WAY_SECONDS, machine.report)
 
 

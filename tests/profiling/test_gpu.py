@@ -11,7 +11,7 @@ import pytest
 from tests.apps import wait_until
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.gpu import GpuMonitor, GpuUse
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 
 OURS, THEIRS = os.getpid(), os.getpid() + 1
 
@@ -57,7 +57,7 @@ def gpus(monkeypatch):
 
 
 def test_profile_has_the_peak_the_load_and_the_time_of_this_process_alone(gpus):
-    gpu, monitor = gpus[1], Monitor()
+    gpu, monitor = gpus[1], CallMonitor()
     monitor.start()
     gpu.vram = {OURS: 3000, THEIRS: 9000}
     readings = gpu.readings

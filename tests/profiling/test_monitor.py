@@ -5,14 +5,14 @@ import time
 import numpy as np
 import pytest
 
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 from umbel.profiling.ram import KernelGauge, SamplingGauge, release_free_memory
 from umbel.units import MB
 
 
 def profile_of(work, gauge=None):
     release_free_memory()
-    monitor = Monitor(gauge)
+    monitor = CallMonitor(gauge)
     monitor.start()
     work()
     return monitor.stop()
@@ -38,7 +38,7 @@ def test_sampling_gauge_catches_a_peak_of_20_ms():
 
 @pytest.mark.parametrize("gauge", [KernelGauge, SamplingGauge])
 def test_one_calls_peak_is_not_charged_to_the_next(gauge):
-    monitor = Monitor(gauge())
+    monitor = CallMonitor(gauge())
     for megabytes in (200, 0):
         monitor.start()
         spike(megabytes, 0.02)
@@ -85,7 +85,7 @@ def test_waiting_for_a_core_is_not_taken_for_idleness(pin_cores):
 def test_cpu_time_includes_a_child_that_lives_on():
     busy = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    monitor = Monitor()
+    monitor = CallMonitor()
     monitor.start()
     with subprocess.Popen([sys.executable, "-c", busy], **pipes) as child:
         child.stdout.readline()

@@ -53,8 +53,8 @@ class Display(Observer):
 
     def started(self, start: Start) -> None:
         """Say what runs, and on what."""
-        gpus = f", {format_count(start.gpus, 'GPU')}" * bool(start.gpus)
-        machines = f", in {start.machines:,} machines" * (start.machines > 1)
+        gpus = f", {format_count(start.gpus, 'GPU')}" if start.gpus else ""
+        machines = f", in {start.machines:,} machines" if start.machines > 1 else ""
         self.say(
             f"Simulating {start.app} with {format_count(start.clients, 'client')} on "
             f"{format_count(start.cores, 'core')}{gpus} and {format_bytes(start.memory_bytes)}"
@@ -68,7 +68,8 @@ class Display(Observer):
         done = 0.99 * progress.answered / max(progress.sent, 1)
         self._bar.update(
             self._task,
-            description=f"round {progress.round}" + (f"/{progress.rounds}" * bool(progress.rounds)),
+            description=f"round {progress.round}"
+            + (f"/{progress.rounds}" if progress.rounds else ""),
             completed=progress.round - 1 + done if progress.rounds else done,
             total=progress.rounds or 1,
             detail=f"{progress.answered:,}/{progress.sent:,} replies, "

@@ -10,7 +10,7 @@ _WIDEST = 400  # a folded table is worse than a long line
 
 
 def wide_console() -> Console:
-    """Standard output, where nothing is folded or coloured unasked."""
+    """A console on standard output that neither wraps lines nor highlights text by itself."""
     return Console(highlight=False, width=_WIDEST)
 
 

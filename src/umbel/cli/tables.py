@@ -65,7 +65,7 @@ def print_summary(result: Simulation) -> None:
         "bold",
     )
     failures = f"; {format_count(failed, 'update')} failed"
-    console.print(headline.append(failures * bool(failed), "red"))
+    console.print(headline.append(failures if failed else "", "red"))
     if result.calls:
         console.print()
         console.print(_profile_table(result.calls), soft_wrap=False)
@@ -92,27 +92,32 @@ def _moved_bytes(finished: Round) -> int:
 def _fleet_line(result: Simulation, seconds: float) -> str:
     trained = {client for finished in result.rounds for client in finished.participants}
     late = sum(len(finished.late) for finished in result.rounds)
-    return (
-        f"{format_seconds(seconds)}, {format_bytes(sum(map(_moved_bytes, result.rounds)))} moved, "
-        f"{format_count(len(trained), 'client')} took part"
-        + f", {format_count(late, 'update')} came late"
-        * bool(late)
-    )
+    parts = [
+        format_seconds(seconds),
+        f"{format_bytes(sum(map(_moved_bytes, result.rounds)))} moved",
+        f"{format_count(len(trained), 'client')} took part",
+    ]
+    if late:
+        parts.append(f"{format_count(late, 'update')} came late")
+    return ", ".join(parts)
 
 
 def _profile_table(calls: tuple[CallSummary, ...]) -> Table:
     has_gpu = any(summary.peak_vram_bytes for summary in calls)
     table = Table("Message", box=None, pad_edge=False, header_style="dim")
-    for heading in ("Calls", "Mean time", "CPU load", "Peak RAM", *["Peak VRAM"] * has_gpu):
+    for heading in ("Calls", "Mean time", "CPU load", "Peak RAM"):
         table.add_column(heading, justify="right")
+    if has_gpu:
+        table.add_column("Peak VRAM", justify="right")
     for summary in calls:
+        vram = [format_bytes(summary.peak_vram_bytes or 0)] if has_gpu else []
         table.add_row(
             Text(summary.message_type),
             f"{summary.calls:,}",
             format_seconds(summary.mean_seconds),
             f"{summary.mean_cpu_load:.0%}",
             format_bytes(summary.peak_ram_bytes),
-            *[format_bytes(summary.peak_vram_bytes or 0)] * has_gpu,
+            *vram,
         )
     return table
 

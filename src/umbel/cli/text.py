@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def note(*remarks: str) -> None:
-    """Tell the user something, apart from the result."""
+    """Print remarks on standard error, apart from the result."""
     for remark in remarks:
         print(printable(f"note: {remark}"), file=sys.stderr)
 
@@ -26,12 +26,12 @@ def print_json(result: object) -> None:
 
 
 def wrote(file: Path) -> None:
-    """Say so, apart from the result."""
+    """Say on standard error that a file has been written."""
     print(printable(f"Wrote {file}"), file=sys.stderr)
 
 
 def print_result(result: object, text: str, *, as_json: bool) -> None:
-    """For a result that one line tells."""
+    """Print a result as JSON, or else as this line of text."""
     if as_json:
         print_json(result)
     else:
@@ -39,5 +39,5 @@ def print_result(result: object, text: str, *, as_json: bool) -> None:
 
 
 def short_path(path: Path) -> str:
-    """A path from the working directory, if it lies there."""
+    """A path relative to the working directory, if it lies below that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import pynvml
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     """One GPU at one moment."""
 
     used_bytes: int
-    """By all processes. What the driver reserves for itself is not in it."""
+    """The VRAM of all processes, without what the driver reserves for itself."""
     process_bytes: dict[int, int]
     """By pid. In many containers these are the host's pids, or there are none."""
     load: float | None
@@ -33,14 +33,14 @@ class Card:
     is_exclusive: bool = False
     """Whether only one process at a time can use it."""
 
-    def read(self) -> Reading:
+    def read(self) -> GpuReading:
         """Ask the driver. A GPU that has stopped answering counts as full."""
         used_bytes, load = self.total_bytes, None
         with suppress(pynvml.NVMLError):
             memory = pynvml.nvmlDeviceGetMemoryInfo(self.handle)
             used_bytes = max(0, memory.used - self.reserved_bytes)
             load = pynvml.nvmlDeviceGetUtilizationRates(self.handle).gpu / 100  # none under MIG
-        return Reading(used_bytes, self.process_bytes(), load)
+        return GpuReading(used_bytes, self.process_bytes(), load)
 
     def process_bytes(self) -> dict[int, int]:
         """The VRAM of each process for which the driver gives a figure."""
@@ -61,7 +61,7 @@ class Card:
 
 
 def visible_cards(warn: Callable[[str], object] = lambda _: None) -> list[Card]:
-    """The GPUs that `CUDA_VISIBLE_DEVICES` allows. `warn` hears of those that cannot be used."""
+    """The GPUs that `CUDA_VISIBLE_DEVICES` allows. `warn` is told of unusable ones."""
     return cards_named(os.environ.get("CUDA_VISIBLE_DEVICES"), warn)
 
 
@@ -75,8 +75,8 @@ def cards_named(names: str | None, warn: Callable[[str], object] = lambda _: Non
     gpus = [_examine(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
     chosen = gpus if names is None else _choose(names, gpus)
     for gpu in chosen:
-        if gpu.trouble:
-            warn(f"GPU {gpu.name} {gpu.trouble}, so Umbel packs no clients on it")
+        if gpu.problem:
+            warn(f"GPU {gpu.name} {gpu.problem}, so Umbel packs no clients on it")
     # Of a GPU that is named and is split by MIG, CUDA takes the first instance.
     return [card for gpu in chosen for card in (gpu.cards if names is None else gpu.cards[:1])]
 
@@ -85,8 +85,8 @@ class _Gpu(NamedTuple):
     name: str
     uuid: str
     cards: list[Card]
-    """Itself, or its MIG instances."""
-    trouble: str | None = None
+    """The GPU itself, or its MIG instances."""
+    problem: str | None = None
 
 
 def _choose(names: str, gpus: list[_Gpu]) -> list[_Gpu]:
@@ -123,7 +123,7 @@ def _examine(find: Any, key: int | str) -> _Gpu:
 
 
 def _parts(handle: Any) -> list[Any]:
-    """Under MIG, the instances. CUDA runs only on those, and the whole is for root to read."""
+    """A GPU's MIG instances, or else the GPU. Under MIG, only root may read the whole."""
     try:
         if pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return [handle]
@@ -152,10 +152,10 @@ def _card(handle: Any) -> Card:
 
 
 def _reserved_bytes(handle: Any) -> int:
-    """The first version of NVML's call counts this as used. Only the second tells it apart."""
+    """The VRAM that the driver reserves. Only version 2 of NVML's call tells it from used."""
     try:
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).reserved)
-    except pynvml.NVMLError:  # a driver from before the second
+    except pynvml.NVMLError:  # the driver is older than version 2
         return 0
 
 

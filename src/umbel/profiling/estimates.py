@@ -1,4 +1,4 @@
-"""What a client will need, judged from its own calls or else from the others'."""
+"""Estimates what a client will need, from its own earlier calls or else from other clients'."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from umbel.profiling.profile import Profile
 
 MIN_CORES = 1 / 16
-"""What even a sleeping client is charged, which bounds the workers for each core."""
+"""The cores that even a sleeping client is charged. This bounds the workers for each core."""
 
 SOME_VRAM = 1
-"""The need of a call that may want a GPU, since none like it has been seen yet."""
+"""The VRAM need of a call that may want a GPU, since no call of its type has been seen yet."""
 
-_ENOUGH_CALLS = 16  # to spare a machine its own cautious start
+_ENOUGH_CALLS = 16  # after which a new machine need not start cautiously
 _BUSY_LOAD = 0.5
 _LOAD_MARGIN = 1.25
 _MEMORY_MARGIN = 1.05
@@ -50,7 +50,7 @@ class Need:
 
 @dataclass(frozen=True, slots=True)
 class UsageHistory:
-    """One client's calls of one type."""
+    """What one client's calls of one type have used."""
 
     load: float
     memory_bytes: float
@@ -62,38 +62,39 @@ class UsageHistory:
 
 
 @dataclass(slots=True)
-class _Crowd:
+class _TypeStatistics:
     """All calls with one message type."""
 
     calls: int = 0
     has_succeeded: bool = False
-    glimpses: int = 0
+    running_calls: int = 0
     load: float = 0.0
     seconds: float = 0.0
     kept_bytes: float = 0.0
-    passing_bytes: float = 0.0
+    transient_bytes: float = 0.0
     vram_bytes: float = 0.0
     gpu_loads: dict[str, float] = field(default_factory=dict)
-    glimpsed_bytes: int = 0
-    glimpsed_vram_bytes: int = 0
-    glimpsed_load: float = 0.0
+    running_bytes: int = 0
+    running_vram_bytes: int = 0
+    running_load: float = 0.0
 
     def typical(self, threads: int) -> UsageHistory:
+        """The history to assume for a client that has none."""
         vram_bytes = self.vram_bytes
         # The calls under way may not have reached their peak.
         if not self.has_succeeded:
-            vram_bytes = max(vram_bytes, SOME_VRAM, 2 * self.glimpsed_vram_bytes)
+            vram_bytes = max(vram_bytes, SOME_VRAM, 2 * self.running_vram_bytes)
         if not self.calls:
-            load = self.glimpsed_load if self.glimpses else threads
-            return UsageHistory(load, 2 * self.glimpsed_bytes, 0.0, vram_bytes)
+            load = self.running_load if self.running_calls else threads
+            return UsageHistory(load, 2 * self.running_bytes, 0.0, vram_bytes)
         # The worst peak, since too little memory kills and too much only delays. What a call
         # keeps is averaged, or a data set that each worker loads once would be charged to all.
-        memory_bytes = self.passing_bytes + self.kept_bytes
+        memory_bytes = self.transient_bytes + self.kept_bytes
         return UsageHistory(self.load, memory_bytes, self.seconds, vram_bytes)
 
 
 class Estimates:
-    """Learns from profiles. The cores and the bytes are the user's figures, which win."""
+    """Learns from profiles. Cores and bytes that the user has given override what is learnt."""
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class Estimates:
         self._memory_bytes = memory_bytes
         self._vram_bytes = vram_bytes
         self._histories: dict[tuple[str, int], UsageHistory] = {}
-        self._crowds: dict[str, _Crowd] = defaultdict(_Crowd)
+        self._by_type: dict[str, _TypeStatistics] = defaultdict(_TypeStatistics)
         self.group_sizes: dict[str, int] = {}
         """How many clients are best trained together, for each message type that allows it."""
 
@@ -124,9 +125,9 @@ class Estimates:
         *,
         has_failed: bool = False,
     ) -> None:
-        """Take in a call that has ended. One that failed may not have come as far as the GPU."""
+        """Learn from a call that has ended. One that failed may not have got as far as the GPU."""
         vram_bytes = profile.own_vram_bytes
-        min_vram_bytes = self._judged(client, message_type).vram_bytes if has_failed else 0
+        min_vram_bytes = self._estimate(client, message_type).vram_bytes if has_failed else 0
         # A client that waits for its GPU is not idle: more of them would only fight over VRAM.
         load = max(profile.cpu_load, 1.0) if vram_bytes else profile.cpu_load
         seen = UsageHistory(
@@ -139,37 +140,39 @@ class Estimates:
         )
         past = self._histories.get((message_type, client))
         self._histories[message_type, client] = _blend(past, seen) if past else seen
-        crowd = self._crowds[message_type]
-        crowd.calls += 1
-        weight = 1 / min(crowd.calls, 64)  # a plain mean at first, then a moving one
-        crowd.load += weight * (seen.load - crowd.load)
-        crowd.seconds += weight * (seen.seconds - crowd.seconds)
-        crowd.kept_bytes += weight * (profile.kept_ram_bytes - crowd.kept_bytes)
-        crowd.passing_bytes = max(crowd.passing_bytes, seen.memory_bytes - profile.kept_ram_bytes)
-        crowd.vram_bytes = max(crowd.vram_bytes, vram_bytes)
-        crowd.has_succeeded |= not has_failed
+        stats = self._by_type[message_type]
+        stats.calls += 1
+        weight = 1 / min(stats.calls, 64)  # a plain mean at first, then a moving one
+        stats.load += weight * (seen.load - stats.load)
+        stats.seconds += weight * (seen.seconds - stats.seconds)
+        stats.kept_bytes += weight * (profile.kept_ram_bytes - stats.kept_bytes)
+        stats.transient_bytes = max(
+            stats.transient_bytes, seen.memory_bytes - profile.kept_ram_bytes
+        )
+        stats.vram_bytes = max(stats.vram_bytes, vram_bytes)
+        stats.has_succeeded |= not has_failed
         if profile.gpu_load is not None:
-            mean = crowd.gpu_loads.get(gpu_kind, profile.gpu_load)
-            crowd.gpu_loads[gpu_kind] = mean + weight * (profile.gpu_load - mean)
+            mean = stats.gpu_loads.get(gpu_kind, profile.gpu_load)
+            stats.gpu_loads[gpu_kind] = mean + weight * (profile.gpu_load - mean)
 
-    def glimpse(
+    def learn_from_running(
         self, message_type: str, load: float, memory_bytes: int, vram_bytes: int = 0
     ) -> None:
-        """Take in a call that runs on but has stopped growing, so that it holds up no others."""
-        crowd = self._crowds[message_type]
-        crowd.glimpses += 1
-        crowd.glimpsed_load += (load - crowd.glimpsed_load) / crowd.glimpses
-        crowd.glimpsed_bytes = max(crowd.glimpsed_bytes, memory_bytes)
-        crowd.glimpsed_vram_bytes = max(crowd.glimpsed_vram_bytes, vram_bytes)
+        """Learn from a running call that has stopped growing, so others need not wait for it."""
+        stats = self._by_type[message_type]
+        stats.running_calls += 1
+        stats.running_load += (load - stats.running_load) / stats.running_calls
+        stats.running_bytes = max(stats.running_bytes, memory_bytes)
+        stats.running_vram_bytes = max(stats.running_vram_bytes, vram_bytes)
 
     def history(self, client: int, message_type: str) -> UsageHistory | None:
-        """What is known of a client, or of enough others, for a machine to `adopt`."""
-        if self._crowds[message_type].calls >= _ENOUGH_CALLS:
-            return self._judged(client, message_type)
+        """A client's history, or the typical one if enough calls are known, for `adopt`."""
+        if self._by_type[message_type].calls >= _ENOUGH_CALLS:
+            return self._estimate(client, message_type)
         return self._histories.get((message_type, client))
 
     def adopt(self, client: int, message_type: str, history: UsageHistory) -> None:
-        """Take over what was learnt elsewhere."""
+        """Take over a history that was learnt on another machine."""
         self._histories[message_type, client] = history
 
     def knows(self, client: int, message_type: str) -> bool:
@@ -177,13 +180,13 @@ class Estimates:
         return self._memory_bytes is not None or (message_type, client) in self._histories
 
     def guesses_allowed(self, message_type: str) -> int:
-        """How many unknown clients may run at once: one at first, and more as evidence comes."""
-        crowd = self._crowds[message_type]
-        return 1 + crowd.calls + crowd.glimpses
+        """How many unmeasured clients may run at once: one at first, and more with each call."""
+        stats = self._by_type[message_type]
+        return 1 + stats.calls + stats.running_calls
 
     def need(self, client: int, message_type: str) -> Need:
         """What to set aside for this client's next call."""
-        history = self._judged(client, message_type)
+        history = self._estimate(client, message_type)
         memory_bytes = int(history.memory_bytes * _MEMORY_MARGIN)
         vram_bytes = int(history.vram_bytes * _VRAM_MARGIN)
         return Need(
@@ -195,7 +198,7 @@ class Estimates:
 
     def gpu_load(self, client: int, message_type: str, gpu_kind: str) -> float:
         """The share of a GPU of this kind that a client keeps busy."""
-        history, means = self._judged(client, message_type), self._crowds[message_type].gpu_loads
+        history, means = self._estimate(client, message_type), self._by_type[message_type].gpu_loads
         if history.vram_bytes <= SOME_VRAM:
             return 0.0
         if history.gpu_load is None:
@@ -211,13 +214,13 @@ class Estimates:
             return max(self._threads, round(load))
         return max(MIN_CORES, load * _LOAD_MARGIN)
 
-    def _judged(self, client: int, message_type: str) -> UsageHistory:
+    def _estimate(self, client: int, message_type: str) -> UsageHistory:
         own = self._histories.get((message_type, client))
-        return own or self._crowds[message_type].typical(self._threads)
+        return own or self._by_type[message_type].typical(self._threads)
 
 
 def _blend(past: UsageHistory, seen: UsageHistory) -> UsageHistory:
-    """Memory rises at once, and falls by halves."""
+    """Add a call to a history. Memory rises to a new peak at once, and falls halfway."""
     return replace(
         past if seen.gpu_load is None else seen,
         load=(past.load + seen.load) / 2,

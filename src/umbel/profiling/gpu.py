@@ -30,9 +30,9 @@ class VramHolding(NamedTuple):
     own_bytes: int
     """All but its CUDA context."""
     cache_bytes: int
-    """The part of that which it can give back."""
+    """The part of `own_bytes` that it can give back."""
     context_bytes: int | None
-    """None where NVML cannot see the process. 0 where it cannot be told from the rest."""
+    """Its CUDA context. None if NVML cannot see the process, and 0 if it is in `own_bytes`."""
 
 
 class GpuMonitor:
@@ -70,7 +70,7 @@ class GpuMonitor:
         if self._sampler:
             self._sampler.join()
         held_before = self.holding.own_bytes if self.holding else 0
-        self._take_stock()
+        self._update_holding()
         if not self.holding:
             return GpuUse(peak_vram_bytes=self._peak_bytes or None)
         peak_bytes, context_bytes = self._peak_bytes, self.holding.context_bytes
@@ -91,9 +91,9 @@ class GpuMonitor:
             gc.collect()  # a traceback or a model in a cycle still holds its tensors
             with suppress(RuntimeError):  # the context is broken, and the next call will tell
                 cuda.empty_cache()
-        self._take_stock()
+        self._update_holding()
 
-    def _take_stock(self) -> None:
+    def _update_holding(self) -> None:
         seen = self._sample()
         if _torch_cuda():
             reserved = _allocator("memory_reserved")
@@ -116,7 +116,7 @@ class GpuMonitor:
 
 
 def allocator_figures(cards: Sequence[Card]) -> dict[str, tuple[int, int]]:
-    """What PyTorch holds in this process now and at its peak, by the UUID of each GPU."""
+    """What PyTorch holds in this process, now and at its peak, by the UUID of each GPU."""
     if not (cuda := _torch_cuda()):
         return {}
     return {

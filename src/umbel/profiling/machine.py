@@ -11,7 +11,7 @@ import psutil
 from umbel.cgroups import SELF, core_quotas, unused_bytes
 
 DEFAULT_SHARE_OF_MEMORY = 0.9
-"""Of what is free, for a run that is given no budget."""
+"""The share of the free memory that a run takes if it is given no budget."""
 
 _VMSTAT = Path("/proc/vmstat")
 
@@ -24,7 +24,7 @@ class OomKills:
         self._rose_at = -math.inf
 
     def any_since(self, moment: float) -> bool | None:
-        """Whether there may have been one since a `time.monotonic()`. None if it does not tell.
+        """Whether there may have been a kill since this `time.monotonic()`, or None if unknown.
 
         A kill is dated to the first call of this method that sees it.
         """

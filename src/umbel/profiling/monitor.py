@@ -17,23 +17,23 @@ from umbel.units import MB
 # Freed heap that may stay with the process between calls. A call can reuse it unseen, so it counts
 # toward the next peak. Handing it back after every call would cost small clients dearly.
 _SLACK_BYTES = 8 * MB
-# A group of clients would spend a quarter of its time on filling fresh pages, so the next one of
-# about its size may reuse much more. Only every so often, then, is a leak seen.
+# A group of clients would spend a quarter of its time on filling fresh pages. So the next group of
+# about its size may reuse much more, and a leak is seen only after several groups.
 _GROUP_SLACK_BYTES = 400 * MB
 _GROUPS_ON_ONE_HEAP = 16
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # the gauge's own sleeps
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # not the gauge's sleeps
 
 
 class _Clocks(NamedTuple):
     wall: float
     cpu: float
-    """With that of all children."""
+    """The CPU time of this process and all its children."""
     queued: float
     sleeps: int
 
 
-class Monitor:
-    """Measures one call at a time: `start`, the call, `stop`, its reply goes out, `tidy`.
+class CallMonitor:
+    """Measures one call at a time. Call `start`, `stop`, send the reply, and `release_memory`.
 
     If it is not `enabled`, it only follows the size of the process, so that a leak is still seen.
     """
@@ -46,9 +46,11 @@ class Monitor:
         with suppress(OSError):
             self._schedstat = os.open("/proc/self/schedstat", os.O_RDONLY)
         self._start = self._clocks()
-        self._is_untidy = False
+        self._has_freed_memory = False
         self._members = 1
-        self._heirs: list[int] = []  # the sizes of the groups since memory was last given back
+        self._groups_on_heap: list[
+            int
+        ] = []  # the sizes of the groups since memory was last given back
         self.resting_bytes = self._gauge.read()[0]
         """What the process holds between calls."""
         self.cpu_seconds = self._start.cpu
@@ -65,12 +67,12 @@ class Monitor:
             self._gpu.free_cache()
 
     def start(self, members: int = 1) -> None:
-        """Begin to measure a call, or a group of so many."""
+        """Begin to measure a call, or a group of this many calls."""
         self._members = members
         if members > 1:
             keep_free_memory()
-        if self._heirs and 2 * members <= max(self._heirs):
-            self._heirs.clear()
+        if self._groups_on_heap and 2 * members <= max(self._groups_on_heap):
+            self._groups_on_heap.clear()
             release_free_memory()  # or it would be charged the larger group's peak
         if self._enabled:
             self._gauge.reset_peak()
@@ -81,7 +83,7 @@ class Monitor:
     def stop(self, leaving_bytes: int = 0) -> Profile | None:
         """What was used since `start`. `leaving_bytes` are still held, but only for the reply."""
         if not self._enabled:
-            self._rest(self._gauge.read()[0], leaving_bytes)
+            self._settle(self._gauge.read()[0], leaving_bytes)
             return None
         now, before = self._clocks(), self._start
         self.cpu_seconds = now.cpu
@@ -89,29 +91,31 @@ class Monitor:
         gpu = self._gpu.stop(wall) if self._gpu else ()
         held_bytes, peak_bytes = self._gauge.read()
         peak_bytes = max(0, peak_bytes - self.resting_bytes)
-        kept_bytes = min(max(0, self._rest(held_bytes, leaving_bytes)), peak_bytes)
-        # On a busy machine, time in the run queue would make a hard worker look like a sleeper.
-        # So would the time that a hypervisor takes, which is sure to be all if it never slept.
+        kept_bytes = min(max(0, self._settle(held_bytes, leaving_bytes)), peak_bytes)
+        # On a busy machine, time in the run queue would make a busy client look idle, and so would
+        # time that a hypervisor takes. If the thread never slept, all lost time is such time.
         has_slept = now.sleeps > before.sleeps or not now.sleeps  # some sandboxes count none
         unqueued = wall - (now.queued - before.queued) if has_slept else 0
         unhindered = max(unqueued, min(cpu, wall), 1e-9)
         return Profile(wall, cpu, cpu / unhindered, peak_bytes, kept_bytes, *gpu)
 
-    def tidy(self) -> None:
-        """Give back what has been freed since `stop`."""
-        if self._is_untidy or self._heirs:
+    def release_memory(self) -> None:
+        """Hand back to the system what has been freed since `stop`."""
+        if self._has_freed_memory or self._groups_on_heap:
             gc.collect(1)  # each of Flower's views of a message is a cycle that keeps it alive
-        if self._is_untidy:
+        if self._has_freed_memory:
             release_free_memory()
 
-    def _rest(self, held_bytes: int, leaving_bytes: int) -> int:
-        """Give freed memory back if there is much, and return how much the process has grown."""
+    def _settle(self, held_bytes: int, leaving_bytes: int) -> int:
+        """Hand back freed memory if there is much, and return how much the process has grown."""
         before = self.resting_bytes
-        is_kept = self._members > 1 and len(self._heirs) < _GROUPS_ON_ONE_HEAP
+        is_kept = self._members > 1 and len(self._groups_on_heap) < _GROUPS_ON_ONE_HEAP
         slack_bytes = _GROUP_SLACK_BYTES if is_kept else _SLACK_BYTES
-        self._is_untidy = abs(held_bytes - before) > slack_bytes
-        self._heirs = [*self._heirs, self._members] if is_kept and not self._is_untidy else []
-        if self._is_untidy:
+        self._has_freed_memory = abs(held_bytes - before) > slack_bytes
+        self._groups_on_heap = (
+            [*self._groups_on_heap, self._members] if is_kept and not self._has_freed_memory else []
+        )
+        if self._has_freed_memory:
             release_free_memory()
             self.resting_bytes = self._gauge.read()[0] - leaving_bytes
         return self.resting_bytes - before
@@ -135,7 +139,7 @@ def _childrens_cpu_seconds() -> float:
 
 
 def _may_have_children() -> bool:
-    """One system call, where listing them reads all of /proc."""
+    """Check with one system call, since listing the children reads all of /proc."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

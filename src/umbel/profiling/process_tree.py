@@ -1,4 +1,4 @@
-"""Watches the run's whole process tree from outside: memory, and who is really working."""
+"""Watches the run's whole process tree from outside: its memory, and its CPU use."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from umbel.units import MB
 # Mapped files count up to this much, which covers the code of large libraries. Beyond it they are
 # data sets, which the kernel drops when memory is short.
 _CODE_BYTES = 256 * MB
-_DUTY = 0.005  # the share of one core that each of the two slow surveys may take
+_DUTY = 0.005  # the share of one core that finding children may take, and measuring PSS too
 _ROLLUP = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)
 # A worker that waits for the disk is no reason to start another, which would wait for it too.
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -31,11 +31,11 @@ class Activity(NamedTuple):
 
 
 @dataclass(slots=True)
-class Usage:
+class MemoryUsage:
     """The memory of the tree at one moment, with every page counted once."""
 
     base_bytes: int = 0
-    """The server, and the pages that workers share with it."""
+    """What the server holds, with the pages that the workers share with it."""
     workers: Counter[int] = field(default_factory=Counter)
     """What each worker holds itself, by pid."""
     helpers: Counter[int] = field(default_factory=Counter)
@@ -47,12 +47,12 @@ class Usage:
 
     @property
     def total_bytes(self) -> int:
-        """Everything."""
+        """The memory of the whole tree."""
         return self.base_bytes + self.workers.total() + self.helpers.total()
 
 
 @dataclass(slots=True)
-class _Member:
+class _TrackedProcess:
     process: psutil.Process
     worker: int | None
     """The pid of the worker that it is or descends from."""
@@ -60,30 +60,30 @@ class _Member:
 
 
 class ProcessTree:
-    """Counts cheaply and often, and corrects for shared pages seldom.
+    """Measures resident sizes often, and corrects them for shared pages now and then.
 
-    A resident size costs microseconds, but counts the pages that forked workers share once for
-    each of them. The proportional size is right, but costs milliseconds for each process. So the
-    shared part is measured now and then, and taken off the resident size in between.
+    Reading a resident size (RSS) takes microseconds, but counts a page that forked workers share
+    once for each of them. The proportional size (PSS) is right, but takes milliseconds for each
+    process. So the shared part is measured seldom, and subtracted from the RSS in between.
     """
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self._root = psutil.Process()
-        self._members = {self._root.pid: _Member(self._root, None)}
+        self._members = {self._root.pid: _TrackedProcess(self._root, None)}
         self._common_bytes = 0
         self._is_stale = False
         self.find_children()
         self._measure_sharing()
         self._next_search = self._next_measure = 0.0
 
-    def enrol(self, pid: int) -> None:
-        """Count a worker that was just forked, and so shares all its memory."""
+    def add_worker(self, pid: int) -> None:
+        """Start to count a worker that was just forked, and so shares all its memory."""
         with suppress(psutil.Error):
             process = psutil.Process(pid)
-            self._members[pid] = _Member(process, pid, held_bytes(process))
+            self._members[pid] = _TrackedProcess(process, pid, held_bytes(process))
 
-    def strike(self, pid: int) -> list[psutil.Process]:
+    def remove_worker(self, pid: int) -> list[psutil.Process]:
         """Forget a worker, and return its process with those that it was seen to start."""
         family = [key for key, member in self._members.items() if member.worker == pid]
         self._is_stale |= len(family) > 1  # what they shared was counted as common
@@ -94,30 +94,30 @@ class ProcessTree:
         for process in self._root.children(recursive=True):  # parents come before their children
             if process.pid not in self._members:
                 with suppress(psutil.Error, KeyError):
-                    member = _Member(process, self._members[process.ppid()].worker)
+                    member = _TrackedProcess(process, self._members[process.ppid()].worker)
                     _measure(member)
                     self._members[process.pid] = member
 
     def private_bytes(self, pid: int, held: int) -> int:
-        """The part that is its own, of what a worker says that it holds."""
+        """The part of a worker's reported memory that it shares with no other process."""
         member = self._members.get(pid)
         return max(0, held - member.shared_bytes) if member else 0
 
-    def usage(self) -> Usage:
-        """Count now."""
+    def usage(self) -> MemoryUsage:
+        """Measure the tree's memory now."""
         if (began := time.monotonic()) >= self._next_search:
             self.find_children()
-            self._next_search = _after_pause(began, at_least=0.1)
+            self._next_search = _next_due(began, at_least=0.1)
         usage, upper_bound = self._count()
         is_tight = upper_bound > self._budget_bytes / 2
         if ((began := time.monotonic()) >= self._next_measure and is_tight) or self._is_stale:
             self._measure_sharing()
-            self._next_measure = _after_pause(began, at_least=0.5)
+            self._next_measure = _next_due(began, at_least=0.5)
             usage, _ = self._count()
         return usage
 
     def activity(self, pid: int) -> Activity:
-        """The CPU time so far of a worker's family, and whether any of it is at work."""
+        """The CPU time so far of a worker and its children, and whether any of them is running."""
         seconds, runnable = 0.0, False
         for member in self._members.values():
             if member.worker == pid:
@@ -133,8 +133,8 @@ class ProcessTree:
             return max(0, int(process.memory_info().data) - held_bytes(process))
         return 0
 
-    def _count(self) -> tuple[Usage, int]:
-        usage, upper_bound = Usage(self._common_bytes), self._common_bytes
+    def _count(self) -> tuple[MemoryUsage, int]:
+        usage, upper_bound = MemoryUsage(self._common_bytes), self._common_bytes
         for pid, member in list(self._members.items()):
             try:
                 held = held_bytes(member.process)
@@ -160,17 +160,17 @@ class ProcessTree:
         self._is_stale = False
 
 
-def _measure(member: _Member) -> Counter[str]:
-    """Note how much of what it holds is shared, and return its rollup."""
+def _measure(member: _TrackedProcess) -> Counter[str]:
+    """Record how much of a process's memory is shared, and return its `smaps_rollup`."""
     before = held_bytes(member.process)
     if sizes := _rollup(member.process.pid):
-        # The lesser of two readings, or what it takes or frees meanwhile would pass for shared.
+        # Take the lower of two readings, or memory that it frees meanwhile would look shared.
         held = min(before, held_bytes(member.process))
         member.shared_bytes = max(0, held - sizes["Private_Dirty"])
     return sizes
 
 
-def _after_pause(began: float, *, at_least: float) -> float:
+def _next_due(began: float, *, at_least: float) -> float:
     now = time.monotonic()
     return now + max(at_least, (now - began) / _DUTY)
 

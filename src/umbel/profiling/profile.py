@@ -13,7 +13,7 @@ class Profile(NamedTuple):
     peak_ram_bytes: int
     """The most memory that it held, above what its worker held at rest."""
     kept_ram_bytes: int = 0
-    """The part of that which the worker still held afterwards: a cache, or a leak."""
+    """The part of that peak which the worker still held afterwards: a cache, or a leak."""
     gpu_seconds: float | None = None
     gpu_load: float | None = None
     peak_vram_bytes: int | None = None
@@ -26,7 +26,7 @@ class Profile(NamedTuple):
         return max(0, (self.peak_vram_bytes or 0) - (self.context_vram_bytes or 0))
 
     def part(self, of_time: float, members: int) -> "Profile":
-        """What falls to one client of a group: its share of the time, and equal memory."""
+        """One client's part of a group's profile: its share of the time, and equal memory."""
         own, context = self.own_vram_bytes // members, self.context_vram_bytes or 0
         return self._replace(
             wall_seconds=self.wall_seconds * of_time,

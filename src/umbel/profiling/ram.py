@@ -43,10 +43,11 @@ class RamGauge(Protocol):
 
 
 class KernelGauge:
-    """Linux's own high-water mark, less the mapped files, which the kernel can drop at will.
+    """Reads Linux's high-water mark, less the mapped files, which the kernel can drop at will.
 
-    The mark misses no peak however short, but it includes the files as they were at that moment,
-    which nothing records. So a thread watches them, and starts a new mark whenever they change.
+    The mark misses no peak, however short. But it includes the mapped files as they were at that
+    moment, which nothing records. So a thread watches their size, and resets the mark whenever it
+    changes.
     """
 
     _FIELDS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssFile:\s*(\d+)", re.DOTALL)
@@ -81,8 +82,8 @@ class KernelGauge:
 
     def _watch(self) -> None:
         while True:
-            is_wary = self._unmaps_files or self._calls == 1
-            time.sleep(self._FAST_SECONDS if is_wary else self._SLOW_SECONDS)
+            is_fast = self._unmaps_files or self._calls == 1
+            time.sleep(self._FAST_SECONDS if is_fast else self._SLOW_SECONDS)
             with self._lock:
                 if not self._is_measuring:
                     self._has_watcher = False
@@ -115,7 +116,7 @@ class KernelGauge:
 
 
 class SamplingGauge:
-    """Protea's monitor thread, at a faster pace, for systems with no mark that can be reset."""
+    """Samples from a thread, as Protea does, on systems with no mark that can be reset."""
 
     _INTERVAL_SECONDS = 0.004
 

@@ -1,4 +1,4 @@
-"""Profiles on their way into and out of a run folder."""
+"""Writes each call's profile to the run folder, and reads profiles back."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ _BATCH = 256
 
 
 @dataclass(slots=True)
-class _Totals:
+class _ProfileTotals:
     calls: int = 0
     seconds: float = 0.0
     cpu_load: float = 0.0
@@ -29,7 +29,7 @@ class ProfileLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._unwritten: list[dict[str, object]] = []
-        self._totals: dict[str, _Totals] = defaultdict(_Totals)
+        self._totals: dict[str, _ProfileTotals] = defaultdict(_ProfileTotals)
 
     def add(self, client: int, message_type: str, profile: Profile, **context: object) -> None:
         """Record one call. `context` goes into its line as it is."""
@@ -41,7 +41,7 @@ class ProfileLog:
             self.flush()
 
     def count(self, message_type: str, profile: Profile) -> None:
-        """Add a call to the totals alone."""
+        """Add a call to the totals, without writing it."""
         totals = self._totals[message_type]
         totals.calls += 1
         totals.seconds += profile.wall_seconds
@@ -50,7 +50,7 @@ class ProfileLog:
         totals.vram_bytes = max(totals.vram_bytes, profile.peak_vram_bytes or 0)
 
     def flush(self) -> None:
-        """Write out what is recorded."""
+        """Write out the profiles that have been added."""
         records, self._unwritten = self._unwritten, []
         self._folder.add_profiles(records)
 

@@ -69,8 +69,8 @@ class AggregatorPlacement:
                     is_warning=False,
                 )
         raise RunError(
-            f"the strategy waits for {count:,} nodes, but no more than {peak_online:,} are ever online "
-            "at once; lower its minimum, or mend the fleet"
+            f"the strategy waits for {count:,} nodes, but no more than {peak_online:,} are ever "
+            "online at once; lower its minimum, or mend the fleet"
         )
 
     def state(self) -> dict[str, object]:

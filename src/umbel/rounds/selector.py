@@ -116,7 +116,7 @@ class ClientSelector:
         elif self._history and outcomes:
             self._tracker.notify(
                 "the strategy picks its clients by itself, without Flower's sample_nodes, so "
-                f"{' and '.join(self._options.steering_flags)} changed nothing"
+                f"{' and '.join(self._options.selection_flags)} changed nothing"
             )
         if self.score:
             self._metrics.update(metrics)

@@ -123,7 +123,7 @@ class _Simulator:
         finish_importing()
         # A full collection walks every client's history, so late rounds would pay the most.
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
-        machines = transport.pool.muster()
+        machines = transport.pool.wait_for_machines()
         self._emit(
             Start(
                 app=settings.project.name,

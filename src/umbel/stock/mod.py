@@ -6,7 +6,7 @@ from functools import cache
 
 from flwr.app import ConfigRecord, Context, Message
 
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 
 PROFILE_KEY = "umbel-profile"
 
@@ -31,6 +31,6 @@ def profile_mod(
 
 
 @cache
-def _monitor(_pid: int) -> Monitor:
+def _monitor(_pid: int) -> CallMonitor:
     """One for each process, since a forked child would read its parent's figures."""
-    return Monitor()
+    return CallMonitor()

@@ -41,15 +41,15 @@ class Machine:
         while batch := self.scheduler.admit(
             ResourceOffer(self.free(), self.whole, not self.running)
         ):
-            started.append(batch.jobs[0].client)
+            started.append(batch.calls[0].client)
             self.running[started[-1]] = batch
         return started
 
     def end(self, client):
-        jobs = self.running.pop(client).jobs
-        for job in jobs:
-            self.scheduler.finish(job)
-        return jobs
+        calls = self.running.pop(client).calls
+        for call in calls:
+            self.scheduler.finish(call)
+        return calls
 
 
 def test_longest_clients_start_first():
@@ -95,7 +95,7 @@ def test_unknown_clients_start_one_at_first_and_then_more():
 def test_client_that_ran_out_of_memory_waits_for_an_empty_machine_and_keeps_it():
     machine = Machine([call(3), call(2)])
     machine.start()
-    machine.scheduler.retry(replace(machine.running.pop(0).jobs[0], alone=True))
+    machine.scheduler.retry(replace(machine.running.pop(0).calls[0], alone=True))
     assert machine.start() == []
     machine.end(1)
     machine.scheduler.add(QueuedCall(2, 1, "train"))
@@ -108,9 +108,9 @@ def test_second_message_for_a_client_waits_for_its_first():
     machine = Machine([call()])
     machine.scheduler.add(QueuedCall(7, 0, "train"))
     assert machine.start() == [0]
-    assert [job.number for job in machine.end(0)] == [0]
+    assert [call.number for call in machine.end(0)] == [0]
     assert machine.start() == [0]
-    assert [job.number for job in machine.end(0)] == [7]
+    assert [call.number for call in machine.end(0)] == [7]
 
 
 def test_stream_of_later_messages_cannot_starve_a_large_client():
@@ -139,7 +139,7 @@ def test_every_job_runs_once_and_company_never_overfills_the_machine(history, ra
             assert machine.free().cores > -0.5
             assert machine.free().memory_bytes >= 0
         ended += machine.end(random.choice(list(machine.running)))
-    assert sorted(job.client for job in ended) == list(range(len(history)))
+    assert sorted(call.client for call in ended) == list(range(len(history)))
 
 
 def test_group_joins_known_and_new_clients_but_keeps_to_half_their_timeout():
@@ -152,4 +152,4 @@ def test_group_joins_known_and_new_clients_but_keeps_to_half_their_timeout():
         scheduler.add(QueuedCall(client, client, "train", limit_seconds=14))
     batch = scheduler.admit(ResourceOffer(room, room, is_idle=True))
     assert batch.is_group
-    assert [job.client for job in batch.jobs] == list(range(7))
+    assert [call.client for call in batch.calls] == list(range(7))

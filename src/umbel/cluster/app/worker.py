@@ -19,7 +19,7 @@ from umbel.flower.calls import Call, ClientState, Fault, PackedReply
 from umbel.flower.codec import wire
 from umbel.flower.codec.content import examples_in
 from umbel.flower.codec.packing import Packed, pack, unpack
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 from umbel.runs.blobs import Document
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice
@@ -34,7 +34,7 @@ def run(setup: AppSetup, channel: Channel) -> None:
     channel.send(Ready())
     while request := channel.receive():
         channel.send(worker.handle(request))
-        worker.monitor.tidy()
+        worker.monitor.release_memory()
     shut_down()
 
 
@@ -45,7 +45,7 @@ class _NodeWorker:
         self._client = ClientRunner(setup.settings.project, 0, setup.settings.seed or 0)
         self._states = OwnStates(setup.home.states)
         self._answered = AnsweredCalls(setup.home, setup.settings.project)
-        self.monitor = Monitor()
+        self.monitor = CallMonitor()
 
     def handle(self, request: RunCall) -> CallDone:
         order = request.order

@@ -39,24 +39,24 @@ def _local_backend(settings: SimulationSettings) -> OpenPool:
     if obstacle and options.verbose:
         print(f"Each worker imports the app for itself, because {obstacle}.", file=sys.stderr)
     limits = _resource_request(settings).within(settings.cores, settings.memory_bytes)
-    limits = replace(limits, binds_server=options.memory is not None)
+    limits = replace(limits, limits_server=options.memory is not None)
     launcher = WorkerLauncher.from_this_process(setup, is_fork_safe=obstacle is None)
     return partial(LocalPool, launcher, limits, profiling=options.profiling, has_server=True)
 
 
 def _ray_backend(settings: SimulationSettings, environment: dict[str, str]) -> OpenPool:
     from umbel.simulation.pool.ray.agent import AgentSetup
-    from umbel.simulation.pool.ray.app_upload import Inventory
+    from umbel.simulation.pool.ray.app_upload import AppListing
     from umbel.simulation.pool.ray.pool import RayPool
 
-    inventory = Inventory.take(settings.project.directory)
+    listing = AppListing.take(settings.project.directory)
     setup, _ = _import_client_app(settings)  # so that the server's seeds are those of a local run
     request, may_grow = _resource_request(settings), settings.options.ray_address is not None
 
     def open_pool(
         replies: ReplyStore, estimates: Estimates, states: ClientStates, listener: PoolListener
     ) -> Pool:
-        agent_setup = AgentSetup(setup, request, estimates.blank(), inventory, environment)
+        agent_setup = AgentSetup(setup, request, estimates.blank(), listing, environment)
         return RayPool(agent_setup, replies, estimates, states, listener, may_grow=may_grow)
 
     return open_pool

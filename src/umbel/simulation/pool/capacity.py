@@ -1,4 +1,4 @@
-"""What a machine has room for. Pure."""
+"""The cores, memory and GPUs that a machine has free, and whether a call fits. Pure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,18 +14,18 @@ class GpuRoom:
     """What one GPU has left."""
 
     index: int | None
-    """None stands for all of a machine's, if the app chooses among them itself."""
+    """None stands for all of a machine's GPUs, if the app chooses among them itself."""
     kind: str
     vram_bytes: int
-    """For one more call, whose worker's CUDA context is taken off already."""
+    """What one more call can have, after its worker's CUDA context."""
     context_bytes: int = 0
     load: float = 0.0
-    """Of the run's own calls."""
+    """How busy the run's own calls keep it. `foreign_load` is that of other programs."""
     foreign_load: float = 0.0
     calls: int = 0
 
     def holds(self, need: Need) -> bool:
-        """Processes take turns on a GPU, so once it is always busy, another only waits."""
+        """Whether a call fits. On a GPU that is always busy, one more would only wait."""
         return need.vram_bytes <= self.vram_bytes and self.load < _SATURATED
 
 
@@ -39,26 +39,27 @@ class Capacity:
 
     @property
     def vram_bytes(self) -> int:
-        """The most that one call can have."""
+        """The most VRAM that one call can have."""
         return max((gpu.vram_bytes for gpu in self.gpus), default=0)
 
     def holds(self, need: Need) -> bool:
-        """Whether a job with this need fits. Where there is no GPU, VRAM does not count."""
-        # Or one client that only waits would keep a whole core from a client that computes.
+        """Whether a call with this need fits. Where there is no GPU, VRAM does not count."""
+        # Without slack, a client that only waits would keep a whole core from one that computes.
         slack = _SHARED_CORE if float(need.cores).is_integer() else 1e-9
         if need.cores > self.cores + slack or need.memory_bytes > self.memory_bytes:
             return False
         return not (self.gpus and need.vram_bytes) or any(gpu.holds(need) for gpu in self.gpus)
 
     def share_of(self, need: Need) -> float:
-        """How much of a need it covers, in the resource that it is shortest of."""
+        """The part of a need that this covers, in the resource that it is shortest of."""
         vram = self.vram_bytes / need.vram_bytes if self.gpus and need.vram_bytes else 1
         return min(1, self.cores / need.cores, self.memory_bytes / max(1, need.memory_bytes), vram)
 
     def gpu_for(self, need: Need) -> GpuRoom | None:
-        """The least busy GPU that fits; of equals the tightest, to keep large gaps whole.
+        """The least busy GPU that a call fits on.
 
-        A need that is unknown, or that fits nowhere, gets the most room instead.
+        Among equally busy ones it takes the tightest fit, to keep large gaps whole. A need that is
+        unknown, or that fits nowhere, gets the GPU with the most room instead.
         """
         fitting = [gpu for gpu in self.gpus if gpu.holds(need)]
         if not fitting:
@@ -70,7 +71,7 @@ class Capacity:
         )
 
     def without(self, need: Need, gpu: GpuRoom | None, gpu_load: float) -> "Capacity":
-        """What is left once a job has started, on that GPU."""
+        """What is left once a call with this need has started on that GPU."""
         gpus = list(self.gpus)
         if gpu and need.vram_bytes:
             gpus[gpus.index(gpu)] = replace(
@@ -83,6 +84,6 @@ class Capacity:
 
 
 def suited(need: Need, machines: Sequence[Capacity]) -> Sequence[Capacity]:
-    """Those with a GPU, if the call may want one and any has one. Otherwise all."""
+    """The machines with a GPU, if the call may want one and any has one, and otherwise all."""
     with_gpus = [machine for machine in machines if machine.gpus] if need.vram_bytes else []
     return with_gpus or machines

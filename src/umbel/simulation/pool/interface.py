@@ -1,4 +1,4 @@
-"""What goes into a pool of workers, and what comes out, on one machine or on many."""
+"""The interface of a pool of workers, which the local and the Ray backend both have."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,8 +9,8 @@ from umbel.simulation.pool.capacity import Capacity
 from umbel.simulation.pool.limits import Limits
 
 
-class Place(NamedTuple):
-    """Where a call ran."""
+class AttemptPlace(NamedTuple):
+    """Where an attempt ran."""
 
     worker: int
     gpu: int | None = None
@@ -20,44 +20,45 @@ class Place(NamedTuple):
     machine: str | None = None
 
     def description(self) -> dict[str, object]:
-        """Its keys in a line of `profiles.jsonl`. What is usual is left out."""
+        """Its keys in a line of `profiles.jsonl`, without those that have their default."""
         group = self.group if self.group > 1 else None
         keys = {"worker": self.worker, "machine": self.machine, "gpu": self.gpu, "group": group}
         return {key: value for key, value in keys.items() if value is not None}
 
 
 class AttemptResult(NamedTuple):
-    """How one try at a call ended."""
+    """How one attempt at a call ended."""
 
     call: Call
     outcome: PackedReply | Fault
     retried: bool
-    place: Place
+    """Whether the call gets another attempt."""
+    place: AttemptPlace
     started: float
     profile: Profile | None
 
 
-class Vacancy(NamedTuple):
-    """What a machine says of itself, to get more work."""
+class MachineStatus(NamedTuple):
+    """What a machine on Ray reports of itself, to get more calls."""
 
     free: Capacity
     whole: Capacity
-    places: int
+    slots: int
     """How many more workers may be busy."""
     workers: int
     returned: list[Call]
-    """The calls that it gives back, since they have waited too long."""
+    """The calls that it gives back, since they have waited there too long."""
     group_sizes: dict[str, int]
 
 
 class PoolListener(Protocol):
-    """Hears from a pool, on the pool's thread."""
+    """Is told what happens in a pool. Its methods are called on the pool's thread."""
 
-    def ended(self, ending: AttemptResult) -> None:
-        """A try has ended."""
+    def ended(self, result: AttemptResult) -> None:
+        """An attempt has ended."""
 
     def noticed(self, text: str, *, is_warning: bool = True) -> None:
-        """The user should know this."""
+        """The pool has a notice for the user."""
 
     def aborted(self, error: BaseException) -> None:
         """The pool has stopped, and no more calls will end."""
@@ -74,8 +75,8 @@ class Pool(Protocol):
     def peak_workers(self) -> int:
         """The most workers that there have been at once."""
 
-    def muster(self) -> list[Limits]:
-        """Wait until the machines are ready, and say what each gives."""
+    def wait_for_machines(self) -> list[Limits]:
+        """Wait until the machines are ready, and return the limits on each."""
 
     def submit(self, calls: Sequence[Call]) -> None:
         """Queue calls that were sent together. Safe from any thread."""

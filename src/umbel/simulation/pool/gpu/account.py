@@ -1,10 +1,10 @@
-"""The account of a machine's GPUs: what the run's workers hold there, and what others do."""
+"""Accounts for a GPU's memory and load: what the run's workers use, and what others do."""
 
 import math
 import time
 from collections.abc import Sequence
 
-from umbel.profiling.cards import Card, Reading
+from umbel.profiling.cards import Card, GpuReading
 from umbel.simulation.pool.capacity import GpuRoom
 from umbel.simulation.pool.worker.handle import WorkerHandle
 from umbel.units import MB, format_bytes
@@ -19,8 +19,9 @@ _LINGERING_SECONDS = 1.0  # NVML's figure for the load covers up to this much of
 class GpuAccount:
     """One GPU. Its methods are given the workers that are bound to it.
 
-    NVML says how much is used, and mostly by whom. Where it cannot see our workers, what others
-    hold is worked out whenever all of ours rest, and any surplus in between is left alone too.
+    NVML says how much VRAM is used, and mostly by whom. In many containers it cannot see our
+    workers. What other programs hold is then worked out whenever all our workers are idle, and any
+    surplus that appears in between is left alone too.
     """
 
     def __init__(self, index: int, card: Card, budget_bytes: int | None) -> None:
@@ -28,7 +29,7 @@ class GpuAccount:
         self.card = card
         self.context_bytes = _GUESSED_CONTEXT_BYTES
         self.largest_bytes = 0
-        """The most that any call has been given."""
+        """The most VRAM that any call has been given."""
         self.server_bytes = 0
         """What is kept free for the ServerApp, beyond what it holds now."""
         self._budget_bytes = card.total_bytes if budget_bytes is None else budget_bytes
@@ -65,13 +66,13 @@ class GpuAccount:
             kind=self.card.kind,
             vram_bytes=self.whole_bytes - taken - self.context_bytes,
             context_bytes=self.context_bytes,
-            load=sum(attempt.grant.gpu_load for attempt in attempts),
+            load=sum(attempt.allocation.gpu_load for attempt in attempts),
             foreign_load=self._foreign_load,
             calls=len(attempts),
         )
 
     def spare_bytes(self, workers: Sequence[WorkerHandle]) -> int:
-        """What is left as things are. Below zero, something must be given back."""
+        """The VRAM that nothing holds or is promised. Below zero, some must be given back."""
         return self.whole_bytes - self._surplus_bytes - sum(map(self._blocked_bytes, workers))
 
     def is_used_by(self, worker: WorkerHandle) -> bool:
@@ -79,7 +80,7 @@ class GpuAccount:
         return bool(worker.holding) or worker.pid in self._pids
 
     def count(self, workers: Sequence[WorkerHandle]) -> None:
-        """Read the GPU."""
+        """Ask NVML, and update what each worker and each other program is taken to hold."""
         reading, now = self.card.read(), time.monotonic()
         self._counted_at, self._pids = now, set(reading.process_bytes)
         self._learn_context(workers, reading)
@@ -94,9 +95,11 @@ class GpuAccount:
         running = [(worker, worker.attempt) for worker in workers if worker.attempt]
         for worker, attempt in running:
             if held := reading.process_bytes.get(worker.pid):
-                attempt.see_vram(held - self.context_bytes)
+                attempt.record_vram(held - self.context_bytes)
             elif len(running) == 1 and self._surplus_bytes:
-                attempt.see_vram(attempt.grant.vram_bytes + self._surplus_bytes, is_sure=False)
+                attempt.record_vram(
+                    attempt.allocation.vram_bytes + self._surplus_bytes, is_sure=False
+                )
             if reading.load is not None:
                 attempt.gpu_loads.append(max(0.0, reading.load - self._foreign_load) / len(running))
         if running:
@@ -117,26 +120,28 @@ class GpuAccount:
             f"{others if self._has_others else ''}"
         )
 
-    def _learn_context(self, workers: Sequence[WorkerHandle], reading: Reading) -> None:
+    def _learn_context(self, workers: Sequence[WorkerHandle], reading: GpuReading) -> None:
         holdings = [worker.holding for worker in workers if worker.holding]
         if sizes := [h.context_bytes for h in holdings if h.context_bytes is not None]:
             self.context_bytes, self._knows_context = max(sizes), True
         elif holdings and not self._knows_context and not any(w.attempt for w in workers):
             rest = reading.used_bytes - self._foreign_bytes - sum(h.own_bytes for h in holdings)
-            least, most = _CONTEXT_RANGE_BYTES
-            self.context_bytes = min(max(rest // len(holdings), least), most)
+            min_size, max_size = _CONTEXT_RANGE_BYTES
+            self.context_bytes = min(max(rest // len(holdings), min_size), max_size)
             self._knows_context = True
 
     def _share_out(self, unseen: Sequence[WorkerHandle], held_bytes: int) -> None:
-        """Divide what nobody accounts for among the calls that no allocator speaks for either."""
+        """Divide VRAM of unknown owner among the calls that neither NVML nor PyTorch reports on."""
         held_bytes -= sum(self._claimed_bytes(worker) for worker in unseen if worker.holding)
         attempts = [worker.attempt for worker in unseen if worker.attempt and not worker.holding]
-        claims = [attempt.grant.vram_bytes + self.context_bytes for attempt in attempts]
+        claims = [attempt.allocation.vram_bytes + self.context_bytes for attempt in attempts]
         for attempt, claim in zip(attempts, claims, strict=True):
-            attempt.see_vram(held_bytes * claim // sum(claims) - self.context_bytes, is_sure=False)
+            attempt.record_vram(
+                held_bytes * claim // sum(claims) - self.context_bytes, is_sure=False
+            )
 
     def _blocked_bytes(self, worker: WorkerHandle) -> int:
-        """What no other worker can have. In exclusive-process mode, any use takes it all."""
+        """The VRAM that a worker keeps from the others. On an exclusive GPU that is all of it."""
         claimed = self._claimed_bytes(worker)
         if self.card.is_exclusive and (claimed or self.is_used_by(worker)):
             return max(claimed, self.whole_bytes)
@@ -146,6 +151,6 @@ class GpuAccount:
         holding, attempt = worker.holding, worker.attempt
         own = max(
             holding.own_bytes if holding else 0,
-            max(attempt.grant.vram_bytes, attempt.sure_vram_bytes) if attempt else 0,
+            max(attempt.allocation.vram_bytes, attempt.sure_vram_bytes) if attempt else 0,
         )
         return own + self.context_bytes if own or holding else 0

@@ -14,7 +14,7 @@ _SAMPLE_SECONDS = 0.02  # an app may send thousands of single messages a second
 
 
 class ServerNeed(NamedTuple):
-    """What the workers must leave free when the server has its turn."""
+    """The VRAM that the workers must leave free while the ServerApp works."""
 
     is_known: bool
     """False until the server has been watched for a whole round. It may then need everything."""
@@ -23,7 +23,7 @@ class ServerNeed(NamedTuple):
 
 
 class ServerVram:
-    """Watches the process that it is in. A resumed run knows as little of it as a new one."""
+    """Watches the VRAM of the process that it is in. A resumed run starts watching anew."""
 
     def __init__(self, cards: Sequence[Card]) -> None:
         self._cards = cards
@@ -35,17 +35,17 @@ class ServerVram:
         self._sampled_at = -math.inf
 
     def note_sent(self, message_types: Iterable[str]) -> None:
-        """A round is over when the server asks again for something that it has had."""
+        """Record a send. A type that has been answered before means that a round has passed."""
         types = set(message_types)
         self._is_known |= bool(types & self._answered_types)
         self._sent_types |= types
 
     def note_answered(self) -> None:
-        """The server is about to have all the replies that it waits for."""
+        """Record that the server is about to have all the replies that it waits for."""
         self._answered_types |= self._sent_types
 
     def sample(self) -> None:
-        """Ask NVML, which knows any framework's memory, but only as it is at this moment."""
+        """Ask NVML, which sees any framework's memory, but only as it is at this moment."""
         if (now := time.monotonic()) - self._sampled_at < _SAMPLE_SECONDS:
             return
         self._sampled_at = now
@@ -55,7 +55,7 @@ class ServerVram:
             self._extra_bytes[card.uuid] = self._peaks[card.uuid] - held
 
     def need(self) -> ServerNeed:
-        """What it holds now looks like anyone else's to the workers, so only the rest is named."""
+        """What the server may take beyond what it holds, which the workers see as taken already."""
         self.sample()
         figures = allocator_figures(self._cards).items()
         by_allocator = Counter({uuid: peak - held for uuid, (held, peak) in figures})

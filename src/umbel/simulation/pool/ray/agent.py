@@ -1,4 +1,4 @@
-"""The Ray actor on each machine. It runs the very pool that a local simulation has."""
+"""The Ray agent: the actor on each machine, which runs a local pool there."""
 
 import os
 import shutil
@@ -22,16 +22,16 @@ from umbel.runtime.environment import app_environment
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.gpu.binding import VISIBLE_DEVICES, narrow_visible_gpus
 from umbel.simulation.pool.gpu.server_vram import ServerNeed
-from umbel.simulation.pool.interface import AttemptResult, Place, Vacancy
+from umbel.simulation.pool.interface import AttemptPlace, AttemptResult, MachineStatus
 from umbel.simulation.pool.limits import Limits, ResourceRequest
 from umbel.simulation.pool.local import LocalPool
-from umbel.simulation.pool.ray.app_upload import Inventory
-from umbel.simulation.pool.ray.broadcast import BroadcastReceiver, Consignment, Label
+from umbel.simulation.pool.ray.app_upload import AppListing
+from umbel.simulation.pool.ray.broadcast import BlobRef, BroadcastReceiver, BroadcastUpdate
 from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerSetup
 
-_Answer = TypeVar("_Answer")
-_BUSY_SECONDS = 0.25  # between two words of how much room there is
+_Result = TypeVar("_Result")
+_BUSY_SECONDS = 0.25  # between two reports of the machine's status
 _IDLE_SECONDS = 2.0
 _LINGER_SECONDS = 0.04
 _LONGEST_LINE_BYTES = 1 << 16
@@ -41,9 +41,9 @@ class AgentSetup(NamedTuple):
     """What every machine of a run is told."""
 
     setup: WorkerSetup
-    wishes: ResourceRequest
+    request: ResourceRequest
     estimates: Estimates
-    inventory: Inventory
+    listing: AppListing
     environment: Mapping[str, str]
 
 
@@ -56,22 +56,22 @@ class Reservation(NamedTuple):
 
 
 class RemoteCall(NamedTuple):
-    """A task without its arrays."""
+    """A call as it is sent to a machine. Its arrays are broadcast, and named by `refs`."""
 
     number: int
     call: Call
-    labels: list[Label]
+    refs: list[BlobRef]
     node: ClientState | None
     history: UsageHistory | None
 
 
 class RemoteResult(NamedTuple):
-    """An `AttemptResult` without its call."""
+    """An `AttemptResult` with its call's number in place of the call."""
 
     number: int
     outcome: PackedReply | Fault
     retried: bool
-    place: Place
+    place: AttemptPlace
     started: float
     profile: Profile | None
 
@@ -82,7 +82,7 @@ class AgentReport(NamedTuple):
     at: float
     results: list[RemoteResult]
     returned: list[int]
-    vacancy: Vacancy
+    status: MachineStatus
     notices: list[str]
     output: bytes
 
@@ -93,18 +93,24 @@ def versions() -> str:
 
 
 class RayAgent:
-    """The server has one `exchange` under way at any time, and only short calls run beside it."""
+    """Runs the calls that `exchange` brings, and returns their results.
+
+    The server always has one `exchange` under way. Its other requests are short, and run beside
+    that.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._numbers: dict[int, int] = {}  # of each client's errand, of which there is one at most
+        self._numbers: dict[
+            int, int
+        ] = {}  # of each client's open call, of which it has at most one
         self._results: list[RemoteResult] = []
         self._notices: list[str] = []
         self._output = b""
         self._is_woken = False
         self._failure: Future[Any] = Future()
-        self._shelf = BroadcastReceiver()
-        self._nodes = ClientStates()
+        self._broadcast = BroadcastReceiver()
+        self._client_states = ClientStates()
         self._copy: Path | None = None
 
     def check_versions(self, wanted: str) -> None:
@@ -112,29 +118,29 @@ class RayAgent:
         if (found := versions()) != wanted:
             raise InputError(f"it has {found}, and the server {wanted}; install the same")
 
-    def examine_app(self, inventory: Inventory) -> dict[str, bytes] | None:
-        """What this machine has at the path of the app's folder."""
-        return inventory.digests_here()
+    def examine_app(self, listing: AppListing) -> dict[str, bytes] | None:
+        """The hashes of the files that this machine has at the path of the app's folder."""
+        return listing.digests_here()
 
     def open(
-        self, commission: AgentSetup, share: Reservation, archive: bytes | None
-    ) -> tuple[Limits, Vacancy]:
+        self, agent_setup: AgentSetup, share: Reservation, archive: bytes | None
+    ) -> tuple[Limits, MachineStatus]:
         """Load the app, and say what room there is for its clients."""
-        setup, wishes, estimates, inventory, environment = commission
+        setup, request, estimates, listing, environment = agent_setup
         if not share.gpus:
             os.environ[VISIBLE_DEVICES] = ""
         try:
             if archive:
                 self._copy = Path(tempfile.mkdtemp(prefix="umbel-app-")).resolve()
-                inventory.unpack(archive, self._copy)
+                listing.unpack(archive, self._copy)
                 setup = replace(setup, project=replace(setup.project, directory=self._copy))
-            limits = wishes.on(share.cores, min(usable_memory_bytes(), share.memory_bytes))
+            limits = request.on(share.cores, min(usable_memory_bytes(), share.memory_bytes))
             reading, self._writing = os.pipe()
             self._listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
             self._listener.start()
-            nursery = WorkerLauncher.importing_app(
+            launcher = WorkerLauncher.importing_app(
                 setup,
-                env=app_environment({**os.environ, **environment}, wishes.threads),
+                env=app_environment({**os.environ, **environment}, request.threads),
                 cwd=setup.project.directory,
                 stdout=self._writing,
                 stderr=self._writing,
@@ -142,33 +148,39 @@ class RayAgent:
         except BaseException:
             self._remove_copy()
             raise
-        if nursery.visible_devices not in (None, os.environ.get(VISIBLE_DEVICES)):
-            narrow_visible_gpus(nursery.visible_devices or "")
+        if launcher.visible_devices not in (None, os.environ.get(VISIBLE_DEVICES)):
+            narrow_visible_gpus(launcher.visible_devices or "")
         replies = ReplyStore(Path(tempfile.gettempdir()), None, can_spill=False)
         self._pool = LocalPool(
-            nursery, limits, replies, estimates, self._nodes, self, profiling=setup.profiling
+            launcher,
+            limits,
+            replies,
+            estimates,
+            self._client_states,
+            self,
+            profiling=setup.profiling,
         )
-        return self._pool.muster()[0], self._vacancy()
+        return self._pool.wait_for_machines()[0], self._status()
 
-    def exchange(self, errands: list[RemoteCall], consignment: Consignment) -> AgentReport:
-        """Take new calls, and answer when there is something to tell."""
-        self._shelf.stock(consignment)
+    def exchange(self, remote_calls: list[RemoteCall], update: BroadcastUpdate) -> AgentReport:
+        """Take new calls, and return when there are results, or after a while without any."""
+        self._broadcast.apply(update)
         calls = []
-        for number, call, labels, node, _ in errands:
+        for number, call, refs, node, _ in remote_calls:
             self._numbers[call.client] = number
-            self._nodes.put(call.client, node)
-            calls.append(call.with_blobs(self._shelf.blobs(labels)))
+            self._client_states.put(call.client, node)
+            calls.append(call.with_blobs(self._broadcast.blobs(refs)))
         if calls:
-            self._pool.submit(calls, [errand.history for errand in errands])
+            self._pool.submit(calls, [remote.history for remote in remote_calls])
         with self._changed:
-            self._await_news()
+            self._await_results()
             results, self._results, self._is_woken = self._results, [], False
             notices, self._notices = self._notices, []
-        vacancy = self._vacancy()
-        returned = [self._forget(call.client) for call in vacancy.returned]
-        vacancy = vacancy._replace(returned=[])
+        status = self._status()
+        returned = [self._forget(call.client) for call in status.returned]
+        status = status._replace(returned=[])
         return AgentReport(
-            time.monotonic(), results, returned, vacancy, notices, self._whole_lines()
+            time.monotonic(), results, returned, status, notices, self._whole_lines()
         )
 
     def make_room_for(self, server: ServerNeed) -> None:
@@ -176,25 +188,25 @@ class RayAgent:
         self._await(self._pool.make_room_for(server))
 
     def wake(self) -> None:
-        """End the exchange that waits, since there are calls for the next."""
+        """Make the waiting `exchange` return, since the server has calls for the next."""
         with self._changed:
             self._is_woken = True
             self._changed.notify()
 
     def close(self) -> bytes:
-        """End the workers, and give the last of their output."""
+        """End the workers, and return the last of their output."""
         self._pool.close()
         os.close(self._writing)
         self._listener.join(_BUSY_SECONDS)
         self._remove_copy()
         return self._output
 
-    def ended(self, ending: AttemptResult) -> None:
+    def ended(self, result: AttemptResult) -> None:
         """Keep a result for the server."""
-        client = ending.call.client
+        client = result.call.client
         with self._changed:
-            number = self._numbers[client] if ending.retried else self._forget(client)
-            self._results.append(RemoteResult(number, *ending[1:]))
+            number = self._numbers[client] if result.retried else self._forget(client)
+            self._results.append(RemoteResult(number, *result[1:]))
             if len(self._results) == 1 or self._has_idle_worker():
                 self._changed.notify()
 
@@ -208,18 +220,18 @@ class RayAgent:
         self._failure.set_exception(error)
         self.wake()
 
-    def _vacancy(self) -> Vacancy:
-        return self._await(self._pool.vacancy())
+    def _status(self) -> MachineStatus:
+        return self._await(self._pool.status())
 
-    def _await(self, asked: Future[_Answer]) -> _Answer:
+    def _await(self, asked: Future[_Result]) -> _Result:
         """The pool's answer, or the error that has stopped the pool."""
         wait([asked, self._failure], return_when=FIRST_COMPLETED)
         if self._failure.done():
             self._failure.result()
         return asked.result()
 
-    def _await_news(self) -> None:
-        """While calls are queued here, results are gathered for a moment, to go together."""
+    def _await_results(self) -> None:
+        """Wait for a result. While no worker is idle, wait a moment for more to send with it."""
         seconds = _BUSY_SECONDS if self._numbers else _IDLE_SECONDS
         if self._changed.wait_for(lambda: self._results or self._is_woken, seconds):
             self._changed.wait_for(
@@ -230,7 +242,7 @@ class RayAgent:
         return len(self._numbers) < max(1, self._pool.workers)
 
     def _forget(self, client: int) -> int:
-        self._nodes.put(client, None)
+        self._client_states.put(client, None)
         return self._numbers.pop(client)
 
     def _listen(self, reading: int) -> None:

@@ -20,8 +20,8 @@ _MARKS_OF_FOREIGN_FOLDERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _LEFT_OUT = {".git", ".hg", "__pycache__", "node_modules", "umbel-runs"}
 
 
-class _Stamp(NamedTuple):
-    """Equal only for the very same file, unchanged: no copy can be given another's `ctime`."""
+class _FileStamp(NamedTuple):
+    """Equal only for the very same file, unchanged, since a copy cannot be given its `ctime`."""
 
     size_bytes: int
     inode: int
@@ -29,14 +29,14 @@ class _Stamp(NamedTuple):
     ctime_ns: int
 
 
-class Inventory(NamedTuple):
+class AppListing(NamedTuple):
     """The app's folder as the run began, without environments, caches and runs.
 
     A file is read only to compare it with a copy, so a data set on a shared disk costs no time.
     """
 
     directory: Path
-    stamps: dict[str, _Stamp]
+    stamps: dict[str, _FileStamp]
     sources: dict[str, str]
 
     @classmethod
@@ -51,7 +51,7 @@ class Inventory(NamedTuple):
         return cls(directory, stamps, sources)
 
     def digests_here(self) -> dict[str, bytes] | None:
-        """On a machine: the hash of each file that is not the server's own. None for other code."""
+        """On a machine: hash each file that is not the server's own. None if the code differs."""
         if not self._has_sources(self.directory):
             return None
         digests = {}
@@ -64,7 +64,8 @@ class Inventory(NamedTuple):
     def matches(self, digests: dict[str, bytes] | None) -> bool:
         """On the server: whether a machine with these `digests_here` has the same files.
 
-        One that has changed here since the run began does not count: the app writes it, as a log.
+        A file that has changed here since the run began is ignored. The app writes it, as it would
+        a log.
         """
         return digests is not None and all(
             (stamp := _stamp(path := self.directory / name)) != self.stamps[name]
@@ -104,17 +105,17 @@ class Inventory(NamedTuple):
         return self.sources.items() <= dict(source_hashes(directory)).items()
 
 
-def _stamp(path: Path) -> _Stamp | None:
+def _stamp(path: Path) -> _FileStamp | None:
     try:
         status = path.stat()
     except OSError:  # such as a link to nowhere
         return None
-    stamp = _Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    stamp = _FileStamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
     return stamp if stat.S_ISREG(status.st_mode) else None
 
 
 @cache
-def _digest(path: Path, _version: _Stamp) -> bytes:
+def _digest(path: Path, _version: _FileStamp) -> bytes:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

@@ -1,7 +1,7 @@
 """Tells Ray's autoscaler what a run could use.
 
 The autoscaler grows a cluster for tasks and actors that wait for room. It sees none of Umbel's,
-since an outpost is only ever put on a machine that is there already.
+since an agent is only ever put on a machine that is there already.
 """
 
 import time
@@ -25,7 +25,7 @@ _REVIEW_SECONDS = 1.0
 
 
 class AutoscalerRequest:
-    """Ray keeps one request for the whole cluster, until it is replaced or withdrawn."""
+    """The run's request for resources. Ray keeps one, until it is replaced or withdrawn."""
 
     def __init__(self, estimates: Estimates) -> None:
         self._estimates = estimates
@@ -36,7 +36,7 @@ class AutoscalerRequest:
         self._due = 0.0
 
     def review(self, calls: Iterable[Call], machines: Collection[Machine]) -> None:
-        """Ask for what the open calls could use, once that is more than the machines give.
+        """Ask for what the open calls could use, if that is more than the machines give.
 
         The request is for a round at its fullest, or it would fall and rise with each round.
         """

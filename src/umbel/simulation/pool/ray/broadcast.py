@@ -9,21 +9,23 @@ import ray
 
 _MIN_BYTES = 16_000  # less is sent with each call
 
-Label = tuple[int, int] | bytes
-"""A parcel's number and a place in it, or the bytes themselves."""
+BlobRef = tuple[int, int] | bytes
+"""The number of a shared object and an index in it, or for a small array the bytes themselves."""
 
 
 @dataclass(slots=True)
-class _Parcel:
+class _SharedObject:
+    """Arrays that are stored as one object in Ray."""
+
     blobs: tuple[bytes, ...]
-    """Held, since they are known by their `id`."""
+    """Kept alive, since they are recognised by their `id`."""
     reference: Any
     calls: int = 0
     is_shared: bool = False
 
 
-class Consignment(NamedTuple):
-    """The changes to a machine's shelf."""
+class BroadcastUpdate(NamedTuple):
+    """The shared objects that a machine must fetch, and those that it can drop."""
 
     new: dict[int, Any]
     gone: list[int]
@@ -33,69 +35,70 @@ class BroadcastSender:
     """The server's end."""
 
     def __init__(self) -> None:
-        self._parcels: dict[int, _Parcel] = {}
-        self._labels: dict[int, tuple[int, int]] = {}
+        self._objects: dict[int, _SharedObject] = {}
+        self._refs: dict[int, tuple[int, int]] = {}
         self._numbers = itertools.count()
 
-    def deposit(self, blobs: Sequence[bytes]) -> list[Label]:
-        """Store a call's arrays, unless they are there. They stay until it is `released`."""
-        new = {id(blob): blob for blob in blobs if id(blob) not in self._labels}
+    def put(self, blobs: Sequence[bytes]) -> list[BlobRef]:
+        """Store a call's arrays unless they are stored already. They stay until `release`."""
+        new = {id(blob): blob for blob in blobs if id(blob) not in self._refs}
         if sum(map(len, new.values())) >= _MIN_BYTES:
             number, content = next(self._numbers), tuple(new.values())
-            self._parcels[number] = _Parcel(content, ray.put(content))
-            self._labels |= {key: (number, place) for place, key in enumerate(new)}
-        labels = [self._labels.get(id(blob), blob) for blob in blobs]
-        for number in _parcels_in(labels):
-            parcel = self._parcels[number]
-            parcel.is_shared |= parcel.calls > 0
-            parcel.calls += 1
-        return labels
+            self._objects[number] = _SharedObject(content, ray.put(content))
+            self._refs |= {key: (number, place) for place, key in enumerate(new)}
+        refs = [self._refs.get(id(blob), blob) for blob in blobs]
+        for number in _objects_in(refs):
+            shared = self._objects[number]
+            shared.is_shared |= shared.calls > 0
+            shared.calls += 1
+        return refs
 
-    def release(self, labels: Sequence[Label]) -> None:
-        """A call has ended for good. What was for it alone goes now, lest a round pile it up."""
-        for number in _parcels_in(labels):
-            self._parcels[number].calls -= 1
-            if not self._parcels[number].is_shared:
+    def release(self, refs: Sequence[BlobRef]) -> None:
+        """Record that a call has ended for good. Arrays that only it used are dropped at once."""
+        for number in _objects_in(refs):
+            self._objects[number].calls -= 1
+            if not self._objects[number].is_shared:
                 self._drop(number)
 
     def sweep(self) -> None:
-        """Drop what no call needs. Done after new calls, since they often bring the same model."""
-        for number in [number for number, parcel in self._parcels.items() if not parcel.calls]:
+        """Drop what no call needs. Call this after new calls, which often bring the same model."""
+        for number in [number for number, shared in self._objects.items() if not shared.calls]:
             self._drop(number)
 
-    def consign(self, calls: Sequence[Sequence[Label]], held: set[int]) -> Consignment:
-        """What a machine lacks for these calls. `held`, what it has, is brought up to date."""
-        lacking = {number for labels in calls for number in _parcels_in(labels)} - held
-        gone = [number for number in held if number not in self._parcels]
+    def update_for(self, calls: Sequence[Sequence[BlobRef]], held: set[int]) -> BroadcastUpdate:
+        """What a machine lacks for these calls. `held`, which lists what it has, is updated."""
+        lacking = {number for refs in calls for number in _objects_in(refs)} - held
+        gone = [number for number in held if number not in self._objects]
         held.difference_update(gone)
         held.update(lacking)
-        return Consignment({number: self._parcels[number].reference for number in lacking}, gone)
+        return BroadcastUpdate(
+            {number: self._objects[number].reference for number in lacking}, gone
+        )
 
     def _drop(self, number: int) -> None:
-        for blob in self._parcels.pop(number).blobs:
-            del self._labels[id(blob)]
+        for blob in self._objects.pop(number).blobs:
+            del self._refs[id(blob)]
 
 
 class BroadcastReceiver:
     """A machine's end."""
 
     def __init__(self) -> None:
-        self._parcels: dict[int, tuple[bytes, ...]] = {}
+        self._objects: dict[int, tuple[bytes, ...]] = {}
 
-    def stock(self, consignment: Consignment) -> None:
-        """Drop the old parcels, and fetch the new."""
-        for number in consignment.gone:
-            del self._parcels[number]
-        if new := consignment.new:
-            self._parcels |= zip(new, ray.get(list(new.values())), strict=True)
+    def apply(self, update: BroadcastUpdate) -> None:
+        """Drop the old objects, and fetch the new."""
+        for number in update.gone:
+            del self._objects[number]
+        if new := update.new:
+            self._objects |= zip(new, ray.get(list(new.values())), strict=True)
 
-    def blobs(self, labels: Sequence[Label]) -> tuple[bytes, ...]:
+    def blobs(self, refs: Sequence[BlobRef]) -> tuple[bytes, ...]:
         """A call's arrays. They are the same objects for each call, so a worker gets them once."""
         return tuple(
-            label if isinstance(label, bytes) else self._parcels[label[0]][label[1]]
-            for label in labels
+            ref if isinstance(ref, bytes) else self._objects[ref[0]][ref[1]] for ref in refs
         )
 
 
-def _parcels_in(labels: Sequence[Label]) -> set[int]:
-    return {label[0] for label in labels if isinstance(label, tuple)}
+def _objects_in(refs: Sequence[BlobRef]) -> set[int]:
+    return {ref[0] for ref in refs if isinstance(ref, tuple)}

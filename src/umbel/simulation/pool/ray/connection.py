@@ -19,7 +19,7 @@ _LONGEST_TEMPORARY_PATH = 24  # Ray's sockets lie far below it, and their paths 
 
 @contextmanager
 def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
-    """Be Ray's driver. Yields the variables that the workers need beyond their machine's own."""
+    """Connect as Ray's driver. Yields the environment variables that workers need from here."""
     with ExitStack() as stack:
         environment = {key: os.environ[key] for key in ("PYTHONHASHSEED",) if key in os.environ}
         if address:
@@ -56,7 +56,7 @@ def _join(address: str) -> None:
 
 
 def _start_private(folder: Path, cores: int) -> None:
-    """It listens on loopback, takes calls only with a secret of this run, and reports nothing."""
+    """Start a cluster that listens on loopback, needs this run's secret, and reports nothing."""
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from umbel.profiling.estimates import SOME_VRAM, Estimates
 
 MAX_REPLIES_A_SECOND = 2000
-"""What the server can take in. Machines beyond that would only wait for it."""
+"""How many replies the server can process. Further machines would only wait for it."""
 
 _MAX_SAMPLE = 200
 

@@ -1,4 +1,4 @@
-"""Finds the machines of a Ray cluster, as they come, and sets up an outpost on each."""
+"""Finds the machines of a Ray cluster, as they come, and sets up an agent on each."""
 
 import socket
 import threading
@@ -15,18 +15,18 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from umbel.errors import RunError, UmbelError
-from umbel.simulation.pool.interface import Vacancy
+from umbel.simulation.pool.interface import MachineStatus
 from umbel.simulation.pool.limits import Limits
 from umbel.simulation.pool.ray.agent import AgentSetup, RayAgent, Reservation, versions
 
-_SURVEY_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _START_SECONDS = 120.0
-_ENLISTMENTS = 3  # of one machine, whose outpost may die while it lives on
+_MAX_AGENT_STARTS = 3  # on one machine, whose agent may die while the machine lives on
 
 
 @dataclass(eq=False, slots=True)
 class Machine:
-    """The server's handle on an outpost."""
+    """The server's handle on an agent."""
 
     node_id: str
     name: str
@@ -34,7 +34,8 @@ class Machine:
     limits: Limits
     gpu_bytes: int
     """What its largest GPU has for clients."""
-    parcels: set[int] = field(default_factory=set)
+    objects: set[int] = field(default_factory=set)
+    """The numbers of the broadcast objects that it holds."""
     workers: int = 0
     is_asked: bool = False
     is_woken: bool = False
@@ -45,63 +46,66 @@ class Machine:
         return bool(self.limits.gpus) and self.name.startswith(f"{socket.gethostname()}/")
 
 
-class Recruiter:
-    """Takes all that Ray has free on each machine. It reports on threads of its own."""
+class MachineMonitor:
+    """Watches for machines, and reserves all that Ray has free on each.
+
+    `joined` and `refused` are called on threads of its own.
+    """
 
     def __init__(
         self,
-        commission: AgentSetup,
-        joined: Callable[[Machine, Vacancy], None],
+        agent_setup: AgentSetup,
+        joined: Callable[[Machine, MachineStatus], None],
         refused: Callable[[str, UmbelError], None],
     ) -> None:
-        self._commission = commission
+        self._agent_setup = agent_setup
         self._joined = joined
         self._refused = refused
-        self._engaged: set[str] = set()
-        self._enlistments: Counter[str] = Counter()
+        self._in_use: set[str] = set()
+        self._agent_starts: Counter[str] = Counter()
         self._openers: list[threading.Thread] = []
         self._packing = threading.Lock()
         self._closed = threading.Event()
-        self._survey()
-        self._surveyor = threading.Thread(target=self._run, name="umbel-survey", daemon=True)
-        self._surveyor.start()
+        self._find_machines()
+        self._poller = threading.Thread(target=self._run, name="umbel-survey", daemon=True)
+        self._poller.start()
 
     @property
     def is_opening(self) -> bool:
-        """Whether any machine is still on its way."""
+        """Whether an agent is still starting on any machine."""
         return any(opener.is_alive() for opener in self._openers)
 
-    def dismiss(self, machine: Machine, *, may_return: bool) -> None:
-        """End an outpost."""
+    def stop(self, machine: Machine, *, may_return: bool) -> None:
+        """Kill a machine's agent. If it `may_return`, a new agent is started there."""
         ray.kill(machine.actor)
         if may_return:
-            self._engaged.discard(machine.node_id)
+            self._in_use.discard(machine.node_id)
 
     def close(self) -> None:
-        """Look no further."""
+        """Stop watching for machines."""
         self._closed.set()
-        self._surveyor.join(_SURVEY_SECONDS)
+        self._poller.join(_POLL_SECONDS)
 
     def _run(self) -> None:
-        while not self._closed.wait(_SURVEY_SECONDS):
+        while not self._closed.wait(_POLL_SECONDS):
             with suppress(RayError):  # the head is slow to answer, or gone
-                self._survey()
+                self._find_machines()
 
-    def _survey(self) -> None:
-        nodes = [
+    def _find_machines(self) -> None:
+        ray_nodes = [
             node
             for node in ray.nodes()  # type: ignore[no-untyped-call]
             if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
-            if node["NodeID"] not in self._engaged
-            if self._enlistments[node["NodeID"]] < _ENLISTMENTS
+            if node["NodeID"] not in self._in_use
+            if self._agent_starts[node["NodeID"]] < _MAX_AGENT_STARTS
         ]
-        resources = available_resources_per_node() if nodes else {}  # type: ignore[no-untyped-call]
-        for node in nodes:
+        resources = available_resources_per_node() if ray_nodes else {}  # type: ignore[no-untyped-call]
+        for node in ray_nodes:
             free = resources.get(node_id := node["NodeID"], {})
             share = Reservation(*(int(free.get(key, 0)) for key in ("CPU", "memory", "GPU")))
             if share.cores and share.memory_bytes:
-                self._engaged.add(node_id)
-                self._enlistments[node_id] += 1
+                self._in_use.add(node_id)
+                self._agent_starts[node_id] += 1
                 name = f"{node['NodeManagerHostname']}/{node_id[:6]}"
                 opener = threading.Thread(
                     target=self._open, args=[node_id, name, share], daemon=True
@@ -123,22 +127,22 @@ class Recruiter:
         )
         try:
             ray.get(actor.check_versions.remote(versions()), timeout=_START_SECONDS)
-            inventory = self._commission.inventory
-            digests = ray.get(actor.examine_app.remote(inventory))
+            listing = self._agent_setup.listing
+            digests = ray.get(actor.examine_app.remote(listing))
             with self._packing:
-                archive = None if inventory.matches(digests) else self._archive
-            limits, vacancy = ray.get(actor.open.remote(self._commission, share, archive))
+                archive = None if listing.matches(digests) else self._archive
+            limits, status = ray.get(actor.open.remote(self._agent_setup, share, archive))
         except Exception as error:
             if not self._closed.is_set():
                 ray.kill(actor)
-                if self._enlistments[node_id] == 1:  # a dead machine passes for alive a while
+                if self._agent_starts[node_id] == 1:  # Ray lists a dead machine for a while
                     self._refused(name, explain(error))
         else:
-            self._joined(Machine(node_id, name, actor, limits, vacancy.whole.vram_bytes), vacancy)
+            self._joined(Machine(node_id, name, actor, limits, status.whole.vram_bytes), status)
 
     @cached_property
     def _archive(self) -> Any:
-        return ray.put(self._commission.inventory.pack())
+        return ray.put(self._agent_setup.listing.pack())
 
 
 def explain(error: BaseException) -> UmbelError:

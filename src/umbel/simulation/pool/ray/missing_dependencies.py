@@ -13,7 +13,7 @@ _MISSING_PACKAGE = re.compile(r"No module named '(\w+)'")
 
 
 def blame_missing_parts(fault: Fault, machine: str) -> Fault:
-    """Make it the machine's fault if the client missed a file or a package that is here."""
+    """Blame the machine if its client lacked a file or a package that the server's machine has."""
     if file := _MISSING_FILE.search(fault.reason):
         is_here = os.path.exists(file["path"] or file["numpys"])  # noqa: PTH110 - it never raises
     elif package := _MISSING_PACKAGE.search(fault.reason):

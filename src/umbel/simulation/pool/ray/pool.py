@@ -1,4 +1,4 @@
-"""The thread that runs calls on a Ray cluster: the shell around the dealer."""
+"""The pool on Ray: a thread that sends calls to machines as the cluster scheduler decides."""
 
 import itertools
 import queue
@@ -21,37 +21,37 @@ from umbel.profiling.estimates import Estimates
 from umbel.rounds.client_states import ClientStates
 from umbel.runtime.spilling import ReplyStore, spill_reply
 from umbel.simulation.pool.gpu.server_vram import ServerVram
-from umbel.simulation.pool.interface import AttemptResult, Place, PoolListener, Vacancy
+from umbel.simulation.pool.interface import AttemptPlace, AttemptResult, MachineStatus, PoolListener
 from umbel.simulation.pool.limits import Limits
 from umbel.simulation.pool.ray.agent import AgentReport, AgentSetup, RemoteCall, RemoteResult
 from umbel.simulation.pool.ray.autoscaling import AutoscalerRequest
-from umbel.simulation.pool.ray.broadcast import BroadcastSender, Label
-from umbel.simulation.pool.ray.cluster_scheduler import LOSSES, ClusterScheduler
-from umbel.simulation.pool.ray.machines import Machine, Recruiter, explain
+from umbel.simulation.pool.ray.broadcast import BlobRef, BroadcastSender
+from umbel.simulation.pool.ray.cluster_scheduler import MAX_MACHINE_LOSSES, ClusterScheduler
+from umbel.simulation.pool.ray.machines import Machine, MachineMonitor, explain
 from umbel.simulation.pool.ray.missing_dependencies import blame_missing_parts
 from umbel.simulation.pool.scheduler import QueuedCall
 from umbel.units import format_count, format_seconds
 
-_PATIENCE_SECONDS = 300.0  # without any machine; a cloud takes minutes to bring a new one
-_MUSTER_SECONDS = 20.0  # for the other machines, once the first is ready
+_NO_MACHINE_SECONDS = 300.0  # without any machine; a cloud takes minutes to bring a new one
+_OTHER_MACHINES_SECONDS = 20.0  # for the other machines, once the first is ready
 _CLOSING_SECONDS = 40.0
 _TICK_SECONDS = 0.1
 
 
-class _Open(NamedTuple):
+class _SubmittedCall(NamedTuple):
     call: Call
-    labels: list[Label]
+    refs: list[BlobRef]
 
 
 class RayPool:
-    """Runs calls on all machines that have room. Clients' state stays here, so none dies there."""
+    """Runs calls on all machines. Clients' state is kept here, so it survives a machine's loss."""
 
     def __init__(
         self,
-        commission: AgentSetup,
+        agent_setup: AgentSetup,
         replies: ReplyStore,
         estimates: Estimates,
-        nodes: ClientStates,
+        client_states: ClientStates,
         listener: PoolListener,
         *,
         may_grow: bool,
@@ -60,40 +60,40 @@ class RayPool:
         self._replies = replies
         self._spill = replies.new_file()
         self._estimates = estimates
-        self._nodes = nodes
+        self._client_states = client_states
         self._listener = listener
-        self._dealer = ClusterScheduler[Machine](estimates)
-        self._depot = BroadcastSender()
+        self._scheduler = ClusterScheduler[Machine](estimates)
+        self._broadcast = BroadcastSender()
         self._request = AutoscalerRequest(estimates) if may_grow else None
         self._server = ServerVram(visible_cards())
         self._machines: set[Machine] = set()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _SubmittedCall] = {}
         self._worker_numbers: dict[tuple[Machine, int], int] = {}
         self._numbers = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._mustered: Future[list[Limits]] = Future()
+        self._ready: Future[list[Limits]] = Future()
         self._refusal: UmbelError | None = None
-        self._awaits_successor = False  # to a machine that died, however unfit the others are
+        self._awaits_successor = False  # a machine has died, so wait even if all others refuse
         self._changed_at = time.monotonic()
         self._closing = False
-        self._recruiter = Recruiter(
-            commission,
-            joined=lambda machine, vacancy: self._inbox.put(partial(self._join, machine, vacancy)),
+        self._monitor = MachineMonitor(
+            agent_setup,
+            joined=lambda machine, status: self._inbox.put(partial(self._join, machine, status)),
             refused=lambda name, error: self._inbox.put(partial(self._refuse, name, error)),
         )
         self._thread = threading.Thread(target=self._run, name="umbel-pool", daemon=True)
         self._thread.start()
 
-    def muster(self) -> list[Limits]:
-        """Wait for the machines that the cluster has now, and say what each gives."""
-        return self._mustered.result()
+    def wait_for_machines(self) -> list[Limits]:
+        """Wait for the machines that the cluster has now, and return the limits on each."""
+        return self._ready.result()
 
     def submit(self, calls: Sequence[Call]) -> None:
         """Queue calls that were sent together. Safe from any thread."""
         self._inbox.put(partial(self._accept, calls))
 
     def close(self) -> None:
-        """Stop what still runs, and end all outposts."""
+        """Stop what still runs, and end all agents."""
         self._inbox.put(partial(setattr, self, "_closing", True))
         self._thread.join()
 
@@ -103,19 +103,19 @@ class RayPool:
                 self._step()
             raise RunError("the run has ended")
         except BaseException as error:
-            if not self._mustered.done():
-                self._mustered.set_exception(error)
+            if not self._ready.done():
+                self._ready.set_exception(error)
             self._listener.aborted(error)
         finally:
-            self._disband()
+            self._shut_down()
 
     def _step(self) -> None:
-        is_opening = self._recruiter.is_opening  # before the inbox, which has an opener's last word
+        is_opening = self._monitor.is_opening  # read first: a start's result comes by the inbox
         with suppress(queue.Empty):
             self._inbox.get(timeout=_TICK_SECONDS)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        for machine in self._dealer.deal():
+        for machine in self._scheduler.assign():
             if machine.is_asked and not machine.is_woken:
                 machine.is_woken = True
                 machine.actor.wake.remote()
@@ -125,17 +125,17 @@ class RayPool:
         if not self._open:
             self._server.sample()
         self._check_machines(is_opening=is_opening)
-        if self._request and (self._mustered.done() or not is_opening):
+        if self._request and (self._ready.done() or not is_opening):
             self._request.review((item.call for item in self._open.values()), self._machines)
 
     def _check_machines(self, *, is_opening: bool) -> None:
         seconds = time.monotonic() - self._changed_at
         if self._machines:
-            if not self._mustered.done() and (not is_opening or seconds > _MUSTER_SECONDS):
-                self._mustered.set_result([machine.limits for machine in self._machines])
+            if not self._ready.done() and (not is_opening or seconds > _OTHER_MACHINES_SECONDS):
+                self._ready.set_result([machine.limits for machine in self._machines])
         elif self._refusal and not (is_opening or self._awaits_successor):
             raise self._refusal
-        elif seconds > _PATIENCE_SECONDS:
+        elif seconds > _NO_MACHINE_SECONDS:
             raise RunError(f"Ray has had no machine with a free CPU for {format_seconds(seconds)}")
         elif not is_opening:
             self._listener.noticed("Ray has no machine with a free CPU; waiting for one")
@@ -148,57 +148,63 @@ class RayPool:
         wave = next(self._numbers)
         for call in calls:
             number = next(self._numbers)
-            labels = self._depot.deposit(call.content.blobs)
-            self._open[number] = _Open(call, labels)
-            self._dealer.add(QueuedCall(number, call.client, call.message_type, wave))
-        self._depot.sweep()
+            refs = self._broadcast.put(call.content.blobs)
+            self._open[number] = _SubmittedCall(call, refs)
+            self._scheduler.add(QueuedCall(number, call.client, call.message_type, wave))
+        self._broadcast.sweep()
 
     def _ask(self, machine: Machine) -> None:
-        errands = []
-        for job in self._dealer.collect(machine):
-            call, labels = self._open[job.number]
-            history = self._estimates.history(job.client, job.message_type)
-            state = self._nodes.get(job.client)
-            errands.append(RemoteCall(job.number, call.with_blobs(()), labels, state, history))
-        consignment = self._depot.consign([errand.labels for errand in errands], machine.parcels)
+        remote_calls = []
+        for queued in self._scheduler.collect(machine):
+            call, refs = self._open[queued.number]
+            history = self._estimates.history(queued.client, queued.message_type)
+            state = self._client_states.get(queued.client)
+            remote_calls.append(
+                RemoteCall(queued.number, call.with_blobs(()), refs, state, history)
+            )
+        update = self._broadcast.update_for(
+            [remote.refs for remote in remote_calls], machine.objects
+        )
         machine.is_asked, machine.is_woken = True, False
-        news = machine.actor.exchange.remote(errands, consignment).future()
-        news.add_done_callback(lambda done: self._inbox.put(partial(self._hear, machine, done)))
+        report = machine.actor.exchange.remote(remote_calls, update).future()
+        report.add_done_callback(
+            lambda done: self._inbox.put(partial(self._receive, machine, done))
+        )
 
-    def _join(self, machine: Machine, vacancy: Vacancy) -> None:
-        """The dealer learns of it at once, or calls that need it could go to a lesser machine."""
+    def _join(self, machine: Machine, status: MachineStatus) -> None:
+        """Add a machine. The scheduler is told at once, or its calls could go to a smaller one."""
         if not self._machines:
             self._changed_at = time.monotonic()
         self._machines.add(machine)
         self._refusal = None
-        self._dealer.update(machine, vacancy.free, vacancy.whole, vacancy.places)
-        if self._mustered.done():
+        self._scheduler.update(machine, status.free, status.whole, status.slots)
+        if self._ready.done():
             cores = format_count(machine.limits.cores, "core")
             self._listener.noticed(f"{machine.name} has joined, with {cores}", is_warning=False)
 
     def _refuse(self, name: str, error: UmbelError) -> None:
         self._refusal = type(error)(f"on {name}: {error}")
-        if self._machines or self._recruiter.is_opening or self._awaits_successor:
+        if self._machines or self._monitor.is_opening or self._awaits_successor:
             self._listener.noticed(f"{name} cannot take part: {error}")
 
-    def _hear(self, machine: Machine, answer: Future[AgentReport]) -> None:
+    def _receive(self, machine: Machine, answer: Future[AgentReport]) -> None:
         try:
-            news = answer.result()
+            report = answer.result()
         except RayError as error:
             self._lose(machine, error)
             return
         machine.is_asked = False
-        _print(news.output)
-        for text in news.notices:
+        _print(report.output)
+        for text in report.notices:
             self._listener.noticed(text)
-        vacancy, lag = news.vacancy, time.monotonic() - news.at
-        self.workers += vacancy.workers - machine.workers
-        self.peak_workers, machine.workers = max(self.peak_workers, self.workers), vacancy.workers
-        self._estimates.group_sizes |= vacancy.group_sizes
-        for number in news.returned:
-            self._dealer.take_back(machine, number)
-        self._dealer.update(machine, vacancy.free, vacancy.whole, vacancy.places)
-        for result in news.results:
+        status, lag = report.status, time.monotonic() - report.at
+        self.workers += status.workers - machine.workers
+        self.peak_workers, machine.workers = max(self.peak_workers, self.workers), status.workers
+        self._estimates.group_sizes |= status.group_sizes
+        for number in report.returned:
+            self._scheduler.take_back(machine, number)
+        self._scheduler.update(machine, status.free, status.whole, status.slots)
+        for result in report.results:
             self._end(machine, result._replace(started=result.started + lag))
 
     def _end(self, machine: Machine, result: RemoteResult) -> None:
@@ -212,11 +218,11 @@ class RayPool:
                 call.client, call.message_type, profile, place.gpu_kind, has_failed=bool(cause)
             )
         if isinstance(outcome, PackedReply):
-            self._nodes.put(call.client, outcome.node)
+            self._client_states.put(call.client, outcome.node)
             lightened = spill_reply(outcome, self._spill.fd, self._replies.spill_from_bytes)
             outcome = self._replies.take_in(*lightened, self._spill)
-        if not (retried := retried or not self._dealer.finish(machine, number, cause)):
-            self._depot.release(self._open.pop(number).labels)
+        if not (retried := retried or not self._scheduler.finish(machine, number, cause)):
+            self._broadcast.release(self._open.pop(number).refs)
         worker = self._worker_numbers.setdefault(
             (machine, place.worker), len(self._worker_numbers) + 1
         )
@@ -238,34 +244,38 @@ class RayPool:
         self.workers -= machine.workers
         self._changed_at = time.monotonic()
         if has_died:
-            self._recruiter.dismiss(machine, may_return=True)
+            self._monitor.stop(machine, may_return=True)
         else:
             machine.actor.close.remote()
             self._refuse(machine.name, explain(error))
-        count, given_up = self._dealer.lose(machine)
+        count, given_up = self._scheduler.lose(machine)
         if has_died:
-            again = f"; {format_count(count - len(given_up), 'call')} will run again"
-            self._listener.noticed(f"{machine.name} was lost{again * (count > len(given_up))}")
-        for job in given_up:
-            call, labels = self._open.pop(job.number)
-            self._depot.release(labels)
-            reason = f"client {job.client} lost its machine {LOSSES} times; Ray's logs say why"
+            retried = count - len(given_up)
+            again = f"; {format_count(retried, 'call')} will run again" if retried else ""
+            self._listener.noticed(f"{machine.name} was lost{again}")
+        for queued in given_up:
+            call, refs = self._open.pop(queued.number)
+            self._broadcast.release(refs)
+            reason = (
+                f"client {queued.client} lost its machine {MAX_MACHINE_LOSSES} times; "
+                "Ray's logs say why"
+            )
             fault = Fault("crashed", reason, blames_host=True)
             self._listener.ended(
-                AttemptResult(call, fault, False, Place(0), time.monotonic(), None)
+                AttemptResult(call, fault, False, AttemptPlace(0), time.monotonic(), None)
             )
 
-    def _disband(self) -> None:
-        self._recruiter.close()
+    def _shut_down(self) -> None:
+        self._monitor.close()
         if self._request:
             self._request.withdraw()
-        farewells = [machine.actor.close.remote() for machine in self._machines]
+        last_outputs = [machine.actor.close.remote() for machine in self._machines]
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for farewell in farewells:
+        for last_output in last_outputs:
             with suppress(RayError):
-                _print(ray.get(farewell, timeout=max(0.1, deadline - time.monotonic())))
+                _print(ray.get(last_output, timeout=max(0.1, deadline - time.monotonic())))
         for machine in self._machines:
-            self._recruiter.dismiss(machine, may_return=False)
+            self._monitor.stop(machine, may_return=False)
 
 
 def _print(output: bytes) -> None:

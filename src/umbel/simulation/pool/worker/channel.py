@@ -1,12 +1,12 @@
-"""How a server and its worker talk.
+"""The channel between the pool and one worker.
 
-A worker is sent a batch of calls, since waking the server after each short call costs a quarter as
+A worker is sent a batch of calls, since waking the pool after each short call costs a quarter as
 much as the call. Three things keep a batch as safe as a single call:
 
-- The worker takes a ticket from a pipe before each further call. The server can take the tickets
+- The worker takes a ticket from a pipe before each further call. The pool can take the tickets
   back, so a call that hangs holds up no other.
-- It writes each report but the last to a file in memory, which wakes no one, and outlives a crash.
-- The last report comes over the socket, and that wakes the server.
+- It writes each report but the last to a spool, which wakes no one, and outlives a crash.
+- The last report comes over the socket, and that wakes the pool.
 """
 
 import os
@@ -21,7 +21,7 @@ from umbel.runtime.ipc import Channel, Spool
 _BUFFER_BYTES = 1 << 22  # the system lowers this to its own limit
 
 
-class _End(Channel):
+class _ChannelEnd(Channel):
     """What both ends have: the socket, the read end of the ticket pipe, and the spool."""
 
     def __init__(self, connection: int, tickets: int, spool: int | None) -> None:
@@ -39,7 +39,7 @@ class _End(Channel):
             return 0
 
 
-class WorkerEnd(_End):
+class WorkerEnd(_ChannelEnd):
     """The worker's end."""
 
     def receive(self) -> Any:
@@ -48,8 +48,8 @@ class WorkerEnd(_End):
         return super().receive()
 
 
-class ServerEnd(_End):
-    """The server's end."""
+class PoolEnd(_ChannelEnd):
+    """The pool's end."""
 
     def __init__(self, connection: int, tickets: int, ticket_writer: int) -> None:
         super().__init__(connection, tickets, None)
@@ -71,18 +71,18 @@ class ServerEnd(_End):
             os.write(self._ticket_writer, bytes(len(batch) - 1))
         self.send(batch)
 
-    def has_news(self, seconds: float) -> bool:
-        """Wait that long for the worker to send something, or to die."""
+    def poll(self, seconds: float) -> bool:
+        """Wait up to that long for the worker to send something or die, and say whether it did."""
         return bool(wait([self.socket], seconds))
 
     def hang_up(self) -> None:
-        """Tell the worker that nothing more will come."""
+        """Tell the worker that no more calls will come."""
         self.take_tickets(_BUFFER_BYTES)
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     def await_end(self, deadline: float) -> None:
-        """Drop whatever the worker still sends, until it is gone or the deadline has come."""
+        """Discard whatever the worker still sends, until it is gone or the deadline has come."""
         with suppress(OSError):
             while (seconds := deadline - time.monotonic()) > 0:
                 self.socket.settimeout(seconds)

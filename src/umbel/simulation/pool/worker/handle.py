@@ -1,4 +1,4 @@
-"""The server's handle on one worker, and on the calls that it runs."""
+"""The pool's handle on one worker process, and on the attempt that it is running."""
 
 import math
 import os
@@ -25,7 +25,7 @@ _NOTABLE_BYTES = 1 * MB
 _FREEING_SECONDS = 10.0
 
 
-class Grant(NamedTuple):
+class Allocation(NamedTuple):
     """The memory and the share of a GPU that are set aside for a batch."""
 
     memory_bytes: int
@@ -35,41 +35,41 @@ class Grant(NamedTuple):
 
 @dataclass(slots=True)
 class Attempt:
-    """One try at a job: what is set aside for it, and what it has been seen to use."""
+    """One attempt at a call: what is set aside for it, and what it has been seen to use."""
 
-    job: QueuedCall
+    call: QueuedCall
     cores: float
-    grant: Grant
+    allocation: Allocation
     started: float = math.inf
-    looked_at: float = math.inf
+    sampled_at: float = math.inf
     grew_at: float = math.inf
     cpu_seconds: float = 0.0
     seen_bytes: int = 0
     helper_bytes: int = 0
     seen_vram_bytes: int = 0
     sure_vram_bytes: int = 0
-    """The part of that which NVML ascribed to this worker."""
+    """The part of `seen_vram_bytes` that NVML has ascribed to this worker."""
     gpu_loads: list[float] = field(default_factory=list)
-    """Its part of its GPU's whole load, at each look."""
+    """Its part of its GPU's whole load, at each sample."""
 
     @property
     def deadline(self) -> float:
-        """When it is stopped."""
-        return self.started + self.job.limit_seconds
+        """When it is stopped for taking too long."""
+        return self.started + self.call.limit_seconds
 
     def begin(self, now: float) -> None:
         """Start its clock."""
-        self.started = self.looked_at = self.grew_at = now
+        self.started = self.sampled_at = self.grew_at = now
 
-    def see(self, held_bytes: int, helper_bytes: int) -> None:
-        """Note what it holds now, and the part of that in processes that it started."""
+    def record_memory(self, held_bytes: int, helper_bytes: int) -> None:
+        """Record the memory that it holds now, and the part of that in its child processes."""
         if held_bytes > self.seen_bytes + _NOTABLE_BYTES:
             self.grew_at = time.monotonic()
         self.seen_bytes = max(self.seen_bytes, held_bytes)
         self.helper_bytes = max(self.helper_bytes, helper_bytes)
 
-    def see_vram(self, held_bytes: int, *, is_sure: bool = True) -> None:
-        """Note what it holds on its GPU now."""
+    def record_vram(self, held_bytes: int, *, is_sure: bool = True) -> None:
+        """Record the VRAM that it holds now."""
         if held_bytes > self.seen_vram_bytes + _NOTABLE_BYTES:
             self.grew_at = time.monotonic()
         self.seen_vram_bytes = max(self.seen_vram_bytes, held_bytes)
@@ -78,8 +78,8 @@ class Attempt:
     def completed(self, profile: Profile, *, guesses_vram: bool) -> Profile:
         """Add to a worker's own profile what can only be seen from outside.
 
-        VRAM that appeared while it ran may be a stranger's. So it is ascribed to the call only if
-        `guesses_vram`, and if neither NVML nor an allocator has a figure.
+        VRAM that appeared while the call ran may be another program's. So it is ascribed to the
+        call only if `guesses_vram`, and if neither NVML nor PyTorch has a figure.
         """
         if guesses_vram and self.seen_vram_bytes and profile.peak_vram_bytes is None:
             profile = profile._replace(peak_vram_bytes=self.seen_vram_bytes)
@@ -91,10 +91,10 @@ class Attempt:
         return profile
 
     def outside_profile(self) -> Profile | None:
-        """What is known of a call whose worker did not live to report."""
+        """The profile of an attempt whose worker died before it could report."""
         if self.started == math.inf:
             return None
-        watched_seconds = self.looked_at - self.started
+        watched_seconds = self.sampled_at - self.started
         return Profile(
             wall_seconds=time.monotonic() - self.started,
             cpu_seconds=self.cpu_seconds,
@@ -107,28 +107,28 @@ class Attempt:
 class WorkerHandle:
     """One worker process."""
 
-    def __init__(self, number: int, newborn: WorkerProcess, gpu: int | None) -> None:
+    def __init__(self, number: int, process: WorkerProcess, gpu: int | None) -> None:
         self.number = number
         self.gpu = gpu
         """The only GPU that it can see, if it is bound to one."""
         self.holding: VramHolding | None = None
-        self.pid, self.channel, self.spill = newborn
+        self.pid, self.channel, self.spill = process
         self.attempt: Attempt | None = None
         self.following: deque[QueuedCall] = deque()
-        """The rest of its batch."""
+        """The calls of its batch that come after the present attempt."""
         self.is_group = False
-        """Whether those run together with the first."""
+        """Whether those calls are trained together with the present one."""
         self.sent_at = math.inf
         self.is_ready = False
-        self.is_spent = False
-        """Whether it must be replaced once its batch has ended."""
+        self.must_be_replaced = False
+        """Whether it is stopped once its batch has ended."""
         self.cpu_seconds = 0.0
         self.resting_bytes = 0
         """Its own memory between calls."""
         self.grown_bytes = 0
-        """The part of that which it gained after its first call of each type."""
+        """How much `resting_bytes` has grown after its first call of each type."""
         self.regrown_bytes = 0
-        """The part of that which it gained in calls for clients that it had served before."""
+        """The part of that growth which came with clients that it had served before."""
         self._served: dict[str, set[int]] = defaultdict(set)
         self._reported_bytes = 0
         self._blobs: tuple[bytes, ...] | None = None
@@ -137,7 +137,7 @@ class WorkerHandle:
     def claimed_bytes(self) -> int:
         """The memory that it holds or may soon take."""
         if attempt := self.attempt:
-            return self.resting_bytes + max(attempt.grant.memory_bytes, attempt.seen_bytes)
+            return self.resting_bytes + max(attempt.allocation.memory_bytes, attempt.seen_bytes)
         return self.resting_bytes
 
     def send(
@@ -146,60 +146,62 @@ class WorkerHandle:
         load: Callable[[QueuedCall], tuple[Call, ClientState | None]],
         spill_from_bytes: float,
     ) -> list[QueuedCall]:
-        """Hand it its batch, and return the jobs that would have made that too heavy."""
+        """Send it its batch. Returns the calls that were left out to keep the message small."""
         self.spill.rewind_if_unused()
-        orders: list[WorkerCall] = []
+        requests: list[WorkerCall] = []
         size = 0
-        for job in (first, *self.following):
-            call, node = load(job)
+        for queued in (first, *self.following):
+            call, node = load(queued)
             blobs = call.content.blobs
             # Weights that it has from the call before are not sent again.
             same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
-            order = WorkerCall(call.with_blobs(()) if same else call, node, same, spill_from_bytes)
-            if orders and not self.is_group:
-                size += order.call.content.size + (node.state.size if node else 0)
+            request = WorkerCall(
+                call.with_blobs(()) if same else call, node, same, spill_from_bytes
+            )
+            if requests and not self.is_group:
+                size += request.call.content.size + (node.state.size if node else 0)
                 if size > _HEAVIEST_BATCH_BYTES:
                     break
-            orders.append(order)
+            requests.append(request)
             self._blobs = blobs
         with suppress(ChannelClosedError):  # its death is handled when the selector reports it
             if self.is_group:
-                self.channel.send(CallGroup(orders))
+                self.channel.send(CallGroup(requests))
             else:
-                self.channel.send_batch(orders)
-        return [self.following.pop() for _ in range(1 + len(self.following) - len(orders))]
+                self.channel.send_batch(requests)
+        return [self.following.pop() for _ in range(1 + len(self.following) - len(requests))]
 
     def take_back(self) -> list[QueuedCall]:
-        """Withdraw the jobs of its batch that it has not begun."""
+        """Withdraw the calls of its batch that it has not begun."""
         count = self.channel.take_tickets(len(self.following)) if self.following else 0
         if count:
             self._blobs = None  # it will not see the calls that brought the last ones
         return [self.following.pop() for _ in range(count)]
 
     def free_vram(self) -> bool:
-        """Have it give back its cache while it waits for a call, and say whether it did."""
+        """Have the idle worker empty its VRAM cache, and say whether it answered."""
         with suppress(ChannelClosedError):
             self.channel.send(FREE_VRAM)
-            if self.channel.has_news(_FREEING_SECONDS):
+            if self.channel.poll(_FREEING_SECONDS):
                 self.holding = self.channel.receive().holding
                 return True
         return False
 
-    def note_size(self, reported_bytes: int, job: QueuedCall | None) -> None:
-        """Follow its growth. The first call of each type may load data, which is no leak."""
+    def note_size(self, reported_bytes: int, queued: QueuedCall | None) -> None:
+        """Record its size. The first call of each type may load data, which is no leak."""
         growth, self._reported_bytes = reported_bytes - self._reported_bytes, reported_bytes
-        if job:
-            served = self._served[job.message_type]
+        if queued:
+            served = self._served[queued.message_type]
             self.grown_bytes += growth * bool(served)
-            self.regrown_bytes += growth * (job.client in served)
-            served.add(job.client)
+            self.regrown_bytes += growth * (queued.client in served)
+            served.add(queued.client)
 
     def has_served(self, message_type: str) -> bool:
         """Whether a call of this type has ended in it."""
         return bool(self._served[message_type])
 
-    def ask_to_leave(self) -> None:
-        """Have it break off its call, clear up and exit."""
+    def request_shutdown(self) -> None:
+        """Ask it to abandon its call, run its exit handlers and exit."""
         self.channel.hang_up()
         if self.attempt:
             with suppress(ProcessLookupError):

@@ -12,7 +12,7 @@ from umbel.runtime.fork_safety import import_and_check
 from umbel.runtime.fork_server import ForkServer, Preloaded
 from umbel.runtime.processes import ProcessDiedError, raise_descriptor_limit
 from umbel.simulation.pool.gpu.binding import VISIBLE_DEVICES, bind_to_gpu
-from umbel.simulation.pool.worker.channel import ServerEnd, WorkerEnd
+from umbel.simulation.pool.worker.channel import PoolEnd, WorkerEnd
 from umbel.simulation.pool.worker.main import WorkerSetup, serve
 
 
@@ -20,7 +20,7 @@ class WorkerProcess(NamedTuple):
     """A worker that has just been started."""
 
     pid: int
-    channel: ServerEnd
+    channel: PoolEnd
     spill: SpillFile
 
 
@@ -59,7 +59,7 @@ class WorkerLauncher:
 
     def new_worker(self, spill: SpillFile, gpu: str | None) -> WorkerProcess:
         """Start a worker that sees only the GPU with this UUID."""
-        channel, fds = ServerEnd.open()
+        channel, fds = PoolEnd.open()
         try:
             return WorkerProcess(self._fork(gpu, [spill.fd, *fds]), channel, spill)
         except ProcessDiedError:

@@ -1,4 +1,4 @@
-"""What runs inside a worker: take a call, run and profile it, report."""
+"""What runs inside a worker: it takes a call, runs and profiles it, and reports."""
 
 import faulthandler
 import os
@@ -20,7 +20,7 @@ from umbel.flower.codec.spill import SpillReceipt
 from umbel.flower.patches.arrays import install_fast_arrays
 from umbel.flower.patches.records import install_fast_dicts
 from umbel.profiling.gpu import VramHolding
-from umbel.profiling.monitor import Monitor
+from umbel.profiling.monitor import CallMonitor
 from umbel.profiling.profile import Profile
 from umbel.runtime.ipc import ChannelClosedError
 from umbel.runtime.processes import flush_output, keep_from_children
@@ -31,7 +31,7 @@ from umbel.simulation.pool.worker.channel import WorkerEnd
 from umbel.units import MB
 
 FREE_VRAM = "free VRAM"
-"""Sent in place of a batch, and answered by a report."""
+"""Asks an idle worker to empty its VRAM cache. It answers with a `WorkerReport`."""
 
 OUT_OF_MEMORY_STATUS = 204
 """The exit status of a worker that is refused memory outside the app's code, as for a reply."""
@@ -53,11 +53,12 @@ class WorkerSetup:
 
 
 class WorkerCall(NamedTuple):
-    """A call for a worker. With `same_blobs`, its arrays are left out: they are the last call's."""
+    """A call as it is sent to a worker, with its client's state."""
 
     call: Call
     node: ClientState | None
     same_blobs: bool
+    """Whether the call's arrays are left out, since they are those of the call before."""
     spill_from_bytes: float
     """A reply of this size or more goes to the worker's spill file."""
 
@@ -65,11 +66,11 @@ class WorkerCall(NamedTuple):
 class CallGroup(NamedTuple):
     """Calls whose training steps are taken together. They are answered by a list of reports."""
 
-    orders: list[WorkerCall]
+    requests: list[WorkerCall]
 
 
 class WorkerReport(NamedTuple):
-    """A worker's word when it is ready, and after each call."""
+    """What a worker sends when it is ready, and after each call."""
 
     at: float
     resting_bytes: int
@@ -77,16 +78,16 @@ class WorkerReport(NamedTuple):
     outcome: PackedReply | Fault | None = None
     profile: Profile | None = None
     receipt: SpillReceipt | OSError | None = None
-    """For the reply's arrays, if they were to be spilled."""
+    """Where the reply's arrays are, if they were to be spilled, or why that failed."""
     holding: VramHolding | None = None
     steps: int = 0
     """How many of the call's training steps could be taken together with other clients'."""
 
 
 def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
-    """Run calls until the server closes the channel. SIGINT ends the one that runs."""
+    """Run calls until the pool closes the channel. SIGINT ends the call that is running."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray blocks it for all below it
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray blocks it in its children
     keep_from_children(channel.fileno())
     faulthandler.enable(2)  # a segmentation fault then says where it was
     configure_logging(verbose=setup.verbose)
@@ -96,13 +97,13 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
     try:
         with suppress(ChannelClosedError, KeyboardInterrupt):
             client = ClientRunner(setup.project, setup.clients, setup.seed)
-            monitor = Monitor(enabled=setup.profiling)
-            service = _Worker(
+            monitor = CallMonitor(enabled=setup.profiling)
+            worker = _Worker(
                 client, monitor, BatchRendezvous(enabled=setup.batching), channel, spill
             )
-            service.report_ready()
+            worker.report_ready()
             while True:
-                service.run_batch()
+                worker.run_batch()
     except Exception as error:
         if out_of_memory(error) == ("memory", True):
             os._exit(OUT_OF_MEMORY_STATUS)
@@ -115,12 +116,12 @@ class _Worker:
     def __init__(
         self,
         client: ClientRunner,
-        monitor: Monitor,
-        gathering: BatchRendezvous,
+        monitor: CallMonitor,
+        rendezvous: BatchRendezvous,
         channel: WorkerEnd,
         spill: int,
     ) -> None:
-        self._gathering = gathering
+        self._rendezvous = rendezvous
         self._spill = spill
         self._client = client
         self._monitor = monitor
@@ -133,66 +134,67 @@ class _Worker:
     def run_batch(self) -> None:
         batch = self._channel.receive()
         if isinstance(batch, CallGroup):
-            self._channel.send(self._run_group(batch.orders))
-            self._monitor.tidy()
+            self._channel.send(self._run_group(batch.requests))
+            self._monitor.release_memory()
             return
         if batch == FREE_VRAM:
             self._monitor.free_vram()
             self.report_ready()
             return
-        orders: deque[WorkerCall] = deque(batch)
+        requests: deque[WorkerCall] = deque(batch)
         del batch
         goes_on = True
         while goes_on:
-            goes_on = self._run_next(orders)
-            self._monitor.tidy()
+            goes_on = self._run_next(requests)
+            self._monitor.release_memory()
 
-    def _run_next(self, orders: deque[WorkerCall]) -> bool:
+    def _run_next(self, requests: deque[WorkerCall]) -> bool:
+        """Run the next call of a batch, and say whether the batch goes on."""
         self._monitor.start()
-        spill_from_bytes = orders[0].spill_from_bytes
-        outcome, steps = self._gathering.run_one(self._prepare(orders.popleft()))
+        spill_from_bytes = requests[0].spill_from_bytes
+        outcome, steps = self._rendezvous.run_one(self._prepare(requests.popleft()))
         reply_bytes = self._own_bytes(outcome)
         resting_bytes = self._monitor.resting_bytes
         profile = self._monitor.stop(leaving_bytes=reply_bytes)
-        self._clear_up([outcome])
-        report = self._lighten(self._report(outcome, profile, steps), spill_from_bytes)
-        # The server should hear at once of a worker that grows, and of a large reply.
+        self._clean_up([outcome])
+        report = self._spill_arrays(self._report(outcome, profile, steps), spill_from_bytes)
+        # The pool must learn at once of a worker that grows, and of a large reply.
         is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
-        if orders and is_usual and not is_spoilt(outcome) and self._channel.take_tickets(1):
+        if requests and is_usual and not has_broken_cuda(outcome) and self._channel.take_tickets(1):
             self._channel.spool.append(report)
             return True
         self._channel.send(report)
         return False
 
-    def _run_group(self, orders: list[WorkerCall]) -> list[WorkerReport]:
-        """Each call is charged the share of the time that it has of the steps."""
-        self._monitor.start(len(orders))
+    def _run_group(self, requests: list[WorkerCall]) -> list[WorkerReport]:
+        """Run calls together. Each is charged the share of the time that it has of the steps."""
+        self._monitor.start(len(requests))
         at = time.monotonic()
-        results = self._gathering.run([self._prepare(order) for order in orders])
+        results = self._rendezvous.run([self._prepare(request) for request in requests])
         seconds = time.monotonic() - at
         outcomes = [outcome for outcome, _ in results]
         whole = self._monitor.stop(leaving_bytes=sum(map(self._own_bytes, outcomes)))
-        self._clear_up(outcomes)
+        self._clean_up(outcomes)
         work, reports = sum(1 + steps for _, steps in results), []
-        for order, (outcome, steps) in zip(orders, results, strict=True):
+        for request, (outcome, steps) in zip(requests, results, strict=True):
             share = (1 + steps) / work
             at += share * seconds
-            report = self._report(outcome, whole and whole.part(share, len(orders)), steps)
-            reports.append(self._lighten(report._replace(at=at), order.spill_from_bytes))
+            report = self._report(outcome, whole and whole.part(share, len(requests)), steps)
+            reports.append(self._spill_arrays(report._replace(at=at), request.spill_from_bytes))
         return reports
 
-    def _prepare(self, order: WorkerCall) -> Callable[[], PackedReply | Fault]:
-        call, node, same_blobs, _ = order
+    def _prepare(self, request: WorkerCall) -> Callable[[], PackedReply | Fault]:
+        call, node, same_blobs, _ = request
         if not same_blobs:
             self._blobs = call.content.blobs
         return partial(self._client.answer, call.with_blobs(self._blobs), node)
 
-    def _clear_up(self, outcomes: list[PackedReply | Fault]) -> None:
+    def _clean_up(self, outcomes: list[PackedReply | Fault]) -> None:
         flush_output()
         if any(isinstance(outcome, Fault) and outcome.cause == "vram" for outcome in outcomes):
             self._monitor.free_vram()
 
-    def _lighten(self, report: WorkerReport, spill_from_bytes: float) -> WorkerReport:
+    def _spill_arrays(self, report: WorkerReport, spill_from_bytes: float) -> WorkerReport:
         if not isinstance(report.outcome, PackedReply):
             return report
         answer, receipt = spill_reply(report.outcome, self._spill, spill_from_bytes)
@@ -223,6 +225,6 @@ class _Worker:
         )
 
 
-def is_spoilt(outcome: PackedReply | Fault) -> bool:
-    """Whether a worker is of no more use. After most of CUDA's errors, all its calls fail."""
+def has_broken_cuda(outcome: PackedReply | Fault) -> bool:
+    """Whether a worker must be replaced. After most CUDA errors, all later calls fail too."""
     return isinstance(outcome, Fault) and "CUDA error" in outcome.reason

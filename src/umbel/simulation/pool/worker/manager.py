@@ -1,4 +1,4 @@
-"""The workers that exist, and the account of the cores and memory that they take."""
+"""The worker manager: starts and stops workers, and accounts for their cores and memory."""
 
 import selectors
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.profiling.cards import visible_cards
-from umbel.profiling.process_tree import ProcessTree, Usage
+from umbel.profiling.process_tree import MemoryUsage, ProcessTree
 from umbel.profiling.ram import release_free_memory
 from umbel.runtime.processes import kill_each, kill_group, members_of_group
 from umbel.runtime.spilling import ReplyStore
@@ -22,17 +22,17 @@ from umbel.simulation.pool.worker.main import WorkerReport
 from umbel.units import MB, format_bytes
 
 _SMALL_CACHE_BYTES = 64 * MB
-_MAX_CACHED_SHARE = 0.5  # of a GPU, when the server has its turn
+_MAX_CACHED_SHARE = 0.5  # of a GPU, while the ServerApp may be using it
 _GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
 _LAST_SECONDS = 30.0  # and for an idle one at the end of the run
 
 
 class WorkerManager:
-    """Hires workers when there is work and room for them, and dismisses them."""
+    """Starts a worker when there is a call and room for it, and stops one that is in the way."""
 
     def __init__(
         self,
-        nursery: WorkerLauncher,
+        launcher: WorkerLauncher,
         limits: Limits,
         replies: ReplyStore,
         selector: selectors.BaseSelector,
@@ -42,17 +42,17 @@ class WorkerManager:
         self.replies = replies
         self.cards = visible_cards(warn)
         self.gpus = [GpuAccount(*gpu, limits.vram_bytes) for gpu in enumerate(self.cards)]
-        self.census = ProcessTree(limits.memory_bytes)
+        self.process_tree = ProcessTree(limits.memory_bytes)
         self.busy: list[WorkerHandle] = []
         self.idle: list[WorkerHandle] = []
         self.peak_workers = 0
         self.has_run_out_of_vram = False
-        self._nursery = nursery
+        self._launcher = launcher
         self._selector = selector
-        self._hired = 0
+        self._started_count = 0
         self._unbound: tuple[GpuRoom, ...] = ()
-        self._newcomer_bytes = 16 * MB
-        self._base_bytes = self.census.usage().base_bytes
+        self._new_worker_bytes = 16 * MB
+        self._base_bytes = self.process_tree.usage().base_bytes
 
     @property
     def room_bytes(self) -> int:
@@ -81,22 +81,22 @@ class WorkerManager:
     def no_room(self) -> UmbelError:
         """The error of a run whose server takes too much of the budget."""
         budget, held = self.limits.memory_bytes, self.replies.held_bytes
-        replies = f", with {format_bytes(held)} of replies" * (held >= MB)
+        replies = f", with {format_bytes(held)} of replies" if held >= MB else ""
         left = f"the {format_bytes(self.room_bytes)} left is too little for a client; "
-        return (RunError if self._hired else InputError)(
+        return (RunError if self._started_count else InputError)(
             f"the memory budget is {format_bytes(budget)}, but the run needs "
             f"{format_bytes(budget - self.room_bytes)} or more without any client, for the app's "
             f"imports and what the server holds{replies}; "
-            f"{left * (self.room_bytes > 0)}raise --memory"
+            f"{left if self.room_bytes > 0 else ''}raise --memory"
         )
 
     def offer(self) -> ResourceOffer:
         """What is left for one more call.
 
-        Of the idle workers only the next one counts, since the others can be dismissed.
+        Only the next idle worker's memory counts as taken, since the others can be stopped.
         """
         cores: float = self.limits.cores
-        taken = self.idle[-1].resting_bytes if self.idle else self._newcomer_bytes
+        taken = self.idle[-1].resting_bytes if self.idle else self._new_worker_bytes
         for worker in self.busy:
             cores -= worker.attempt.cores if worker.attempt else 0
             taken += worker.claimed_bytes
@@ -106,24 +106,24 @@ class WorkerManager:
         return ResourceOffer(Capacity(cores, self.room_bytes - taken, rooms), whole, not self.busy)
 
     def assign(self, attempt: Attempt, gpu: int | None, *, spare_bytes: int) -> WorkerHandle:
-        """A worker for a call. The other idle ones stay while they fit in `spare_bytes`."""
-        if attempt.job.alone:
-            for idler in self._in_the_way(attempt.job, gpu):
-                self.dismiss(idler)
-        suitable = [w for w in self.idle if w.gpu == gpu or not attempt.grant.vram_bytes]
+        """Give an attempt to a worker. Other idle workers stay if they fit in `spare_bytes`."""
+        if attempt.call.alone:
+            for idle_worker in self._in_the_way(attempt.call, gpu):
+                self.stop(idle_worker)
+        suitable = [w for w in self.idle if w.gpu == gpu or not attempt.allocation.vram_bytes]
         if gpu is not None and self.gpus[gpu].card.is_exclusive:
-            # The one that has the GPU gets the calls that need it, and no others.
-            has_gpu, needs_gpu = self.gpus[gpu].is_used_by, bool(attempt.grant.vram_bytes)
+            # The worker that has the GPU gets the calls that need it, and no others.
+            has_gpu, needs_gpu = self.gpus[gpu].is_used_by, bool(attempt.allocation.vram_bytes)
             suitable.sort(key=lambda worker: has_gpu(worker) == needs_gpu)
-        worker = suitable[-1] if suitable else self._hire(gpu)
+        worker = suitable[-1] if suitable else self._start_worker(gpu)
         if suitable:
             self.idle.remove(worker)
         worker.attempt = attempt
         self.busy.append(worker)
         while self.idle and sum(other.resting_bytes for other in self.idle) > spare_bytes:
-            self.dismiss(self.idle[0])
+            self.stop(self.idle[0])
         if worker.gpu is not None and not self._clear_gpu(self.gpus[worker.gpu], worker, attempt):
-            self.dismiss(worker, grace_seconds=0)
+            self.stop(worker, grace_seconds=0)
             return self.assign(attempt, gpu, spare_bytes=spare_bytes)
         self.peak_workers = max(self.peak_workers, self.size)
         return worker
@@ -141,9 +141,9 @@ class WorkerManager:
         if not server.is_known:
             for worker in list(self.idle):
                 if worker.holding or any(gpu.is_used_by(worker) for gpu in self.gpus):
-                    self.dismiss(worker)
+                    self.stop(worker)
         for gpu in self.gpus:
-            if not gpu.card.is_exclusive:  # there, a server that has used it has it for good
+            if not gpu.card.is_exclusive:  # a server that has used an exclusive one keeps it
                 # Caches are cheap to fill again, and the server may need more than it ever has.
                 self._take_back(gpu, int((1 - _MAX_CACHED_SHARE) * gpu.whole_bytes))
 
@@ -152,78 +152,82 @@ class WorkerManager:
         self._unbound = (GpuRoom(None, "", sum(gpu.card.total_bytes for gpu in self.gpus)),)
         self.gpus = []
         for worker in (*self.busy, *self.idle):
-            worker.is_spent |= worker.gpu is not None
+            worker.must_be_replaced |= worker.gpu is not None
             worker.gpu = None
-        for worker in [worker for worker in self.idle if worker.is_spent]:
-            self.dismiss(worker)
+        for worker in [worker for worker in self.idle if worker.must_be_replaced]:
+            self.stop(worker)
 
-    def hear(self, worker: WorkerHandle, report: WorkerReport, job: QueuedCall | None) -> None:
-        """Take in what a worker says of itself."""
+    def update_from(
+        self, worker: WorkerHandle, report: WorkerReport, call: QueuedCall | None
+    ) -> None:
+        """Record the memory and the CPU time that a worker reports of itself."""
         worker.cpu_seconds, worker.holding = report.cpu_seconds, report.holding
-        worker.resting_bytes = self.census.private_bytes(worker.pid, report.resting_bytes)
-        worker.note_size(report.resting_bytes, job)
-        self._newcomer_bytes = max(self._newcomer_bytes, worker.resting_bytes - worker.grown_bytes)
+        worker.resting_bytes = self.process_tree.private_bytes(worker.pid, report.resting_bytes)
+        worker.note_size(report.resting_bytes, call)
+        self._new_worker_bytes = max(
+            self._new_worker_bytes, worker.resting_bytes - worker.grown_bytes
+        )
 
     def release(self, worker: WorkerHandle) -> None:
-        """A worker has finished its call. It waits for the next, unless it leaks."""
+        """Make a worker idle after its calls, or stop it if it leaks or must be replaced."""
         worker.attempt = None
         share_bytes = self.room_bytes // self.size
         warm_bytes = worker.resting_bytes - worker.grown_bytes
         if worker.holding and worker.gpu is not None:
             self._count_gpu(self.gpus[worker.gpu])
         leaks = has_leaked(worker.grown_bytes, worker.regrown_bytes, warm_bytes, share_bytes)
-        if leaks or worker.is_spent:
-            self.dismiss(worker)
+        if leaks or worker.must_be_replaced:
+            self.stop(worker)
         else:
             self.busy.remove(worker)
             self.idle.append(worker)
 
-    def dismiss(self, worker: WorkerHandle, grace_seconds: float = _GRACE_SECONDS) -> int | None:
-        """End a worker and wait until its memory is free. Returns its return code, if known."""
+    def stop(self, worker: WorkerHandle, grace_seconds: float = _GRACE_SECONDS) -> int | None:
+        """End a worker and wait until its memory is free. Returns its exit code, if known."""
         (self.busy if worker in self.busy else self.idle).remove(worker)
         self._selector.unregister(worker.channel)
         if grace_seconds:
-            worker.ask_to_leave()
+            worker.request_shutdown()
             worker.channel.await_end(time.monotonic() + grace_seconds)
-        # Some of what it started may have left its group, and some may be new to the census.
-        kill_each({*self.census.strike(worker.pid), *members_of_group(worker.pid)})
+        # Some of what it started may have left its group, and some may be new to the process tree.
+        kill_each({*self.process_tree.remove_worker(worker.pid), *members_of_group(worker.pid)})
         kill_group(worker.pid)
         worker.channel.close()
-        return self._nursery.reap(worker.pid)
+        return self._launcher.reap(worker.pid)
 
-    def count(self) -> Usage:
-        """Measure the tree, and note what each running call holds."""
-        usage = self.census.usage()
+    def count(self) -> MemoryUsage:
+        """Measure the memory of the process tree, and record what each running call holds."""
+        usage = self.process_tree.usage()
         if usage.total_bytes > self.limits.ceiling_bytes:
             release_free_memory()  # the server's heap keeps the last round's replies
-            usage = self.census.usage()
+            usage = self.process_tree.usage()
         self._base_bytes = usage.base_bytes
         for worker in self.busy:
             if attempt := worker.attempt:
                 held = usage.of(worker.pid) - worker.resting_bytes
-                attempt.see(held, usage.helpers[worker.pid])
+                attempt.record_memory(held, usage.helpers[worker.pid])
         for gpu in self.gpus:
             if gpu.is_stale:
                 self._count_gpu(gpu)
         return usage
 
-    def disband(self) -> None:
-        """End all workers and the nursery."""
-        self.census.find_children()
+    def close(self) -> None:
+        """End all workers, and the fork server."""
+        self.process_tree.find_children()
         workers, began = [*self.busy, *self.idle], time.monotonic()
         for worker in workers:
-            worker.ask_to_leave()
+            worker.request_shutdown()
         for worker in workers:
             worker.channel.await_end(began + (_GRACE_SECONDS if worker.attempt else _LAST_SECONDS))
-            self.dismiss(worker, grace_seconds=0)
-        self._nursery.close()
+            self.stop(worker, grace_seconds=0)
+        self._launcher.close()
 
     def _count_gpu(self, gpu: GpuAccount) -> None:
         gpu.count(_bound_to(gpu, [*self.busy, *self.idle]))
 
-    def _in_the_way(self, job: QueuedCall, gpu: int | None) -> list[WorkerHandle]:
-        """The idle workers that must go before a last try. Any may hold what nothing reports."""
-        if not job.min_vram_bytes or gpu is None:
+    def _in_the_way(self, call: QueuedCall, gpu: int | None) -> list[WorkerHandle]:
+        """The idle workers to stop before a last attempt. Any may hold unreported memory."""
+        if not call.min_vram_bytes or gpu is None:
             return list(self.idle)
         return _bound_to(self.gpus[gpu], self.idle) if self.gpus[gpu].card.read().used_bytes else []
 
@@ -231,38 +235,44 @@ class WorkerManager:
         return gpu.spare_bytes(_bound_to(gpu, [*self.busy, *self.idle]))
 
     def _take_back(self, gpu: GpuAccount, wished_bytes: int = 0) -> None:
-        """Free idle workers' caches until so much is spare, and their contexts until all fits."""
+        """Free the VRAM of idle workers.
+
+        Their caches are emptied until `wished_bytes` are spare. The workers themselves are stopped
+        while the GPU is overbooked.
+        """
         holders = [worker for worker in _bound_to(gpu, self.idle) if gpu.is_used_by(worker)]
         for worker in sorted(holders, key=_cache_bytes, reverse=True):
             is_short = self._spare_vram_bytes(gpu) < wished_bytes
             if is_short and _cache_bytes(worker) and not worker.free_vram():
-                self.dismiss(worker, grace_seconds=0)
+                self.stop(worker, grace_seconds=0)
         for worker in holders:
             if self._spare_vram_bytes(gpu) < 0 and worker in self.idle:
-                self.dismiss(worker)
+                self.stop(worker)
 
     def _clear_gpu(self, gpu: GpuAccount, starting: WorkerHandle, attempt: Attempt) -> bool:
-        """Take back the caches, and then the contexts, that are in the way of a call.
+        """Free the VRAM that is in the way of a call. False if its worker did not answer.
 
-        A running call cannot give back anything. So its worker keeps a cache that it has no use
-        for only if the largest client would still fit. False means that it did not answer.
+        A running call cannot give back anything. So its worker keeps a cache that the call has no
+        use for only if the largest client would still fit.
         """
         self._take_back(gpu)
         gpu.largest_bytes = max(
-            gpu.largest_bytes, attempt.grant.vram_bytes * (not attempt.job.alone)
+            gpu.largest_bytes, attempt.allocation.vram_bytes * (not attempt.call.alone)
         )
-        is_hoarding = _cache_bytes(starting) > 1.25 * attempt.grant.vram_bytes + _SMALL_CACHE_BYTES
+        is_hoarding = (
+            _cache_bytes(starting) > 1.25 * attempt.allocation.vram_bytes + _SMALL_CACHE_BYTES
+        )
         if is_hoarding and self._spare_vram_bytes(gpu) < gpu.largest_bytes + gpu.context_bytes:
             return starting.free_vram()
         return True
 
-    def _hire(self, gpu: int | None) -> WorkerHandle:
-        self._hired += 1
+    def _start_worker(self, gpu: int | None) -> WorkerHandle:
+        self._started_count += 1
         uuid = None if gpu is None else self.gpus[gpu].card.uuid
         worker = WorkerHandle(
-            self._hired, self._nursery.new_worker(self.replies.new_file(), uuid), gpu
+            self._started_count, self._launcher.new_worker(self.replies.new_file(), uuid), gpu
         )
-        self.census.enrol(worker.pid)
+        self.process_tree.add_worker(worker.pid)
         self._selector.register(worker.channel, selectors.EVENT_READ, worker)
         return worker
 
