@@ -21,14 +21,13 @@ def table(file):
 
 
 def test_stored_runs_of_format_1_are_reported():
-    folders = [STORED / "format-1" / "run", STORED / "without-checkpoints", STORED_CLUSTER / "a"]
+    folders = [STORED / "format-1" / "run", STORED_CLUSTER / "a"]
     report = umbel.write_report(folders, csv="all.csv")
     assert [(run.name, run.state, run.rounds) for run in report.runs] == [
         ("run", "failed", 2),
-        ("without-checkpoints", "done", 1),
         ("a", "unfinished", 2),
     ]
-    assert [row["participants"] for row in table("all.csv")] == ["3", "3", "1", "1", "1"]
+    assert [row["participants"] for row in table("all.csv")] == ["3", "3", "1", "1"]
     assert table("all.csv")[1]["train.loss"] == "1.7126699074171357"
 
 

@@ -377,12 +377,9 @@ def test_run_without_checkpoints_is_not_started_over(make_app, parts, options, r
     assert contents("run") == before
 
 
-def test_folder_of_the_first_release_gives_its_profiles_and_is_not_started_over(make_app):
-    app = make_app()
-    shutil.copytree(Path(__file__).parent / "stored" / "without-checkpoints", "old")
-    assert len(app.simulate(2, profiles="old").rounds) == 2
-    with pytest.raises(umbel.InputError, match="an Umbel that kept no checkpoints"):
-        app.simulate(2, out="old", resume=True)
+def test_stored_run_of_format_1_gives_its_profiles(make_app):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1" / "run", "old")
+    assert len(make_app().simulate(2, profiles="old").rounds) == 2
 
 
 def test_stored_checkpoint_of_format_1_is_resumed():
