@@ -20,7 +20,7 @@ import umbel
 from tests.splitting.cases import STORED, plans
 from umbel import InputError, units
 from umbel.cluster.membership.addresses import read_address
-from umbel.cluster.membership.folder import NodeFolder, read_endpoints
+from umbel.cluster.membership.node_folder import NodeFolder, read_endpoints
 from umbel.datasets.reader import read_dataset
 from umbel.fleet.matrix import read_matrix
 from umbel.fleet.ping import read_pings

@@ -15,7 +15,7 @@ import psutil
 import umbel
 from benchmarks.cluster.lab import WITNESS, Lab, run_config
 from benchmarks.suites import Table
-from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.demo.proxy import LinkDelay
 from umbel.runs.folder import RunFolder
 
 _ROUNDS_A_FAULT = 10
@@ -48,9 +48,9 @@ def _freeze(lab: Lab, name: str) -> Iterator[None]:
 
 @contextmanager
 def _cut_off(lab: Lab, name: str) -> Iterator[None]:
-    lab.shape(Delay(loss=1), name)
+    lab.shape(LinkDelay(loss=1), name)
     yield
-    lab.shape(Delay())
+    lab.shape(LinkDelay())
 
 
 @contextmanager

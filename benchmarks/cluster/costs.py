@@ -16,7 +16,7 @@ import umbel
 from benchmarks.cluster.lab import WITNESS, Lab, run_config
 from benchmarks.runners import APP, Workload
 from benchmarks.suites import Table
-from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.demo.proxy import LinkDelay
 from umbel.units import MB
 
 _ENDLESS = 10**6
@@ -50,8 +50,8 @@ def moves(data: Path, count: int = 7) -> Table:
             lab.wait_until(lambda: lab.round)
             for _ in range(count):
                 term = lab.terms()[-1]
-                lab.shape(Delay())
-                lab.shape(Delay(rtt_ms / 1000), term["node"])
+                lab.shape(LinkDelay())
+                lab.shape(LinkDelay(rtt_ms / 1000), term["node"])
                 began = _next_terms_start(lab, term["epoch"])
                 if "moves" not in lab.terms()[-1]["reason"]:
                     raise RuntimeError(f"this was no planned move: {lab.terms()[-1]}")
@@ -124,7 +124,7 @@ def far(scratch: Path, rounds: int = 200) -> Table:
     """Round trips of 250 ms, with a jitter of 30 ms, and 1% of the packets lost."""
     arguments = ["--app", WITNESS, *run_config({"rounds": rounds, "nodes": 4})]
     with Lab(scratch / "far", arguments, "abc", "d", shaped=True) as lab:
-        lab.shape(Delay(0.25, 0.03, 0.01))
+        lab.shape(LinkDelay(0.25, 0.03, 0.01))
         lab.up()
         _require_success(lab)
     ends = [event["at"] for event in lab.events(lab.aggregator, "round")]

@@ -14,8 +14,8 @@ import psutil
 
 import umbel
 from benchmarks.cluster.namespaces import Namespaces, can_make_namespaces
-from umbel.cluster.demo.local import LocalCluster, free_ports
-from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.demo.local_cluster import LocalCluster, free_ports
+from umbel.cluster.demo.proxy import LinkDelay
 
 WITNESS = Path(__file__).with_name("app")
 
@@ -47,7 +47,7 @@ class Lab(LocalCluster):
         super().__init__(directory)
         self.arguments = list(arguments)
         self.names = [*listening, *dialling]
-        self.links: dict[tuple[str, str], Delay] = {}
+        self.links: dict[tuple[str, str], LinkDelay] = {}
         self.namespaces: Namespaces | None = None
         if shaped and (by_proxy or not can_make_namespaces()):
             self.links = self.init_behind_proxy(listening, dialling, **options).links
@@ -71,7 +71,7 @@ class Lab(LocalCluster):
         for name in names or self.names:
             self.start(name, *self.arguments, *flags, prefix=self._prefix(name))
 
-    def shape(self, delay: Delay, *names: str) -> None:
+    def shape(self, delay: LinkDelay, *names: str) -> None:
         """Set the links of some nodes, or of all, in both directions."""
         for pair in itertools.permutations(self.names, 2):
             if not names or set(names) & set(pair):

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
-from umbel.cluster.demo.proxy import Delay
+from umbel.cluster.demo.proxy import LinkDelay
 
 _IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
 # It makes the device, hands that over, and keeps the namespace until its socket closes.
@@ -49,7 +49,7 @@ class Namespaces:
     """`links` may be changed at any time. Each holds for the packets in one direction."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.links: dict[tuple[str, str], Delay] = {}
+        self.links: dict[tuple[str, str], LinkDelay] = {}
         self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
         self._keepers = {name: self._make(host) for name, host in self.hosts.items()}
         self._is_open = True
@@ -92,7 +92,7 @@ class Namespaces:
                 ):
                     packet = os.read(key.fd, 1 << 16)
                     pair = key.data, names.get(packet[16:20], "")
-                    link = self.links.get(pair, Delay())
+                    link = self.links.get(pair, LinkDelay())
                     if pair[1] and chance.random() >= link.loss:
                         # A queue jitters, but keeps its order.
                         due = max(time.monotonic() + link.one_way(chance), last_due.get(pair, 0))

@@ -5,8 +5,8 @@ import sqlite3
 from contextlib import closing
 
 from benchmarks.cluster.lab import Lab
-from umbel.cluster.home import Home
-from umbel.cluster.records import View
+from umbel.cluster.state.records import NodeView
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.runs.folder import RunFolder
 
 # Each client counts its calls, and scales its update by that count and by a random number.
@@ -103,7 +103,10 @@ class TrialLab(Lab):
         return {event["round"]: event["participants"] for event in self.everywhere("round")}
 
     def view(self, name):
-        return Home(self.directory / name, "default").read_view() or View.model_construct()
+        return (
+            NodeRunFolder(self.directory / name, "default").read_view()
+            or NodeView.model_construct()
+        )
 
     def holds(self, name, round_):
         view = self.view(name)
@@ -111,7 +114,10 @@ class TrialLab(Lab):
 
     def damage(self, name):
         """Flip a bit of a node's last checkpoint, as rot does: its size and times stay."""
-        path = Home(self.directory / name, "default").blobs / f"{self.view(name).model.blob}.blob"
+        path = (
+            NodeRunFolder(self.directory / name, "default").blobs
+            / f"{self.view(name).model.blob}.blob"
+        )
         intact, times = path.read_bytes(), path.stat()
         path.write_bytes(intact[:-1] + bytes([intact[-1] ^ 1]))
         os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))

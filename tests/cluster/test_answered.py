@@ -2,11 +2,11 @@
 
 import pytest
 
-from umbel.cluster.app import answered
-from umbel.cluster.app.answered import AnsweredCalls
+from umbel.cluster.app import reply_cache
 from umbel.cluster.app.own_sends import OwnSends
-from umbel.cluster.home import Home
-from umbel.cluster.transport.protocol import Order
+from umbel.cluster.app.reply_cache import ReplyCache
+from umbel.cluster.rpc.protocol import CallRequest
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import RunError
 from umbel.flower.app.project import read_project
 from umbel.runs.blobs import Document
@@ -18,19 +18,19 @@ REPLY = Document({}, [b"noisy"])
 def order(round_, ordinal=1, **fields):
     usual = {"message_type": "train", "is_in_round": round_ > 0, "is_retry": False, "state": None}
     usual |= {"epoch": 1, "subject": "" if round_ else "own"}
-    return Order.model_construct(round=round_, ordinal=ordinal, **usual | fields)
+    return CallRequest.model_construct(round=round_, ordinal=ordinal, **usual | fields)
 
 
 @pytest.fixture
 def home(tmp_path):
-    (home := Home(tmp_path, "run")).prepare()
+    (home := NodeRunFolder(tmp_path, "run")).prepare()
     return home
 
 
 @pytest.fixture
 def restart(make_app, home):
     app = make_app()
-    return lambda **config: AnsweredCalls(home, read_project(app.path, config))
+    return lambda **config: ReplyCache(home, read_project(app.path, config))
 
 
 def test_same_call_gets_the_same_bytes_and_other_content_is_refused(restart):
@@ -62,7 +62,7 @@ def test_reply_goes_once_its_round_is_committed_and_that_round_is_never_answered
 
 
 def test_reply_that_is_damaged_or_found_no_room_is_not_made_again(restart, home, monkeypatch):
-    monkeypatch.setattr(answered, "_MAX_LASTING_REPLIES", 1)
+    monkeypatch.setattr(reply_cache, "_MAX_LASTING_REPLIES", 1)
     calls = restart()
     calls.add(order(0, 1), ONE, REPLY, None)
     calls.add(order(0, 2), ONE, REPLY, None)
@@ -81,8 +81,8 @@ def test_retry_or_a_changed_app_allows_a_new_reply(restart):
 
 
 def test_call_that_may_be_unrecorded_is_refused_under_a_later_aggregator(restart, monkeypatch):
-    monkeypatch.setattr(answered, "_MAX_LASTING_REPLIES", 0)
-    monkeypatch.setattr(answered, "_MAX_NOT_KEPT", 0)
+    monkeypatch.setattr(reply_cache, "_MAX_LASTING_REPLIES", 0)
+    monkeypatch.setattr(reply_cache, "_MAX_NOT_KEPT", 0)
     restart().add(order(0), ONE, REPLY, None)
     assert restart().earlier_reply(order(0, subject="next"), TWO) is None
     with pytest.raises(RunError, match="no longer has the reply"):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import umbel
 from tests.apps import run_umbel
 from tests.cluster.labs import telltale
-from umbel.cluster.demo.local import free_ports
+from umbel.cluster.demo.local_cluster import free_ports
 
 LEGACY_CLIENT = """
     from flwr.client import NumPyClient

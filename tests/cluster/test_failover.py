@@ -12,11 +12,11 @@ import pytest
 import umbel
 from tests.apps import is_running
 from tests.cluster.labs import telltale
-from umbel.cluster.demo.local import free_ports
-from umbel.cluster.demo.proxy import Delay
-from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.demo.local_cluster import free_ports
+from umbel.cluster.demo.proxy import LinkDelay
+from umbel.cluster.membership.node_folder import NodeFolder
 
-DOWN = Delay(loss=1)
+DOWN = LinkDelay(loss=1)
 
 
 @pytest.mark.parametrize(("ledger", "kills"), [("etcd", 3), ("sqlite", 1)])
@@ -78,7 +78,7 @@ def test_aggregator_that_is_cut_off_commits_nothing_and_says_why(make_app, make_
     assert "for a majority" in lab.status("a")["nodes"][0]["waiting"]
     assert lab.status("b")["aggregator"] == lab.aggregator != "a"
 
-    lab.shape(Delay())
+    lab.shape(LinkDelay())
     lab.wait_until(lambda: "a" in lab.view(lab.aggregator).table.online)
     lab.finish()
     assert len(lab.terms()) == 2

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from umbel.cluster.latency import Gauge, Trend, means_of
-from umbel.cluster.records import CUT, Link
-from umbel.cluster.succession import place_in_line
+from umbel.cluster.election.succession import succession_rank
+from umbel.cluster.state.records import LINK_DOWN, MeasuredLink
+from umbel.cluster.telemetry.latency import LatencyTrend, LinkEstimator, mean_rtts
 
 FIGURE_1 = {
     "N1": {"N2": 237, "N3": 256, "N4": 242},
@@ -12,24 +12,27 @@ FIGURE_1 = {
     "N3": {"N1": 252, "N2": 40, "N4": 37},
     "N4": {"N1": 257, "N2": 64, "N3": 54},
 }
-ROWS = {a: {b: Link(rtt_seconds=ms / 1000) for b, ms in row.items()} for a, row in FIGURE_1.items()}
+ROWS = {
+    a: {b: MeasuredLink(rtt_seconds=ms / 1000) for b, ms in row.items()}
+    for a, row in FIGURE_1.items()
+}
 
 
 def gauge_of(*samples):
-    gauge = Gauge()
+    gauge = LinkEstimator()
     for seconds in samples:
         gauge.answered(seconds)
     return gauge
 
 
 def test_means_are_those_of_the_papers_figure_1():
-    means = means_of(ROWS, list(ROWS))
+    means = mean_rtts(ROWS, list(ROWS))
     assert [round(1000 * mean) for mean in means.values()] == [245, 108, 110, 125]
 
 
 def test_dead_node_is_never_fast_and_makes_no_other_slow():
-    rows = {name: row | {"N4": CUT} for name, row in ROWS.items() if name != "N4"}
-    means = means_of(rows, list(ROWS))
+    rows = {name: row | {"N4": LINK_DOWN} for name, row in ROWS.items() if name != "N4"}
+    means = mean_rtts(rows, list(ROWS))
     assert (means["N2"], means["N4"]) == (pytest.approx(0.136), math.inf)
 
 
@@ -38,7 +41,7 @@ def test_link_has_no_figure_until_it_has_been_probed_a_few_times():
 
 
 def test_retransmission_does_not_make_a_link_slow():
-    assert gauge_of(0.25, 0.25, 0.9, 0.25).link == Link(rtt_seconds=0.25)
+    assert gauge_of(0.25, 0.25, 0.9, 0.25).link == MeasuredLink(rtt_seconds=0.25)
 
 
 def test_link_that_comes_back_is_measured_afresh():
@@ -46,14 +49,14 @@ def test_link_that_comes_back_is_measured_afresh():
     gauge.lost()
     assert gauge.link.loss == 0.25
     gauge.cut()
-    assert gauge.link == CUT
+    assert gauge.link == LINK_DOWN
     for _ in range(3):
         gauge.answered(0.3)
-    assert gauge.link == Link(rtt_seconds=0.3)
+    assert gauge.link == MeasuredLink(rtt_seconds=0.3)
 
 
 def test_aggregator_is_slow_only_if_it_has_stayed_so():
-    trend, seen = Trend("a", span_seconds=3), []
+    trend, seen = LatencyTrend("a", span_seconds=3), []
     for now, (a, b) in enumerate(
         [(9, 1), (9, 1), (9, 1), (9, 5), (2, 1), (9, 1), (9, 1), (9, 1), (9, 1)]
     ):
@@ -63,6 +66,6 @@ def test_aggregator_is_slow_only_if_it_has_stayed_so():
 
 
 def test_best_placed_voter_succeeds_and_the_former_comes_last():
-    means, voters = means_of(ROWS, list(ROWS)), ["N1", "N2", "N3"]
-    assert [place_in_line(name, voters, means, "N2") for name in voters] == [1, 2, 0]
-    assert [place_in_line(name, voters, {}, None) for name in voters] == [0, 1, 2]
+    means, voters = mean_rtts(ROWS, list(ROWS)), ["N1", "N2", "N3"]
+    assert [succession_rank(name, voters, means, "N2") for name in voters] == [1, 2, 0]
+    assert [succession_rank(name, voters, {}, None) for name in voters] == [0, 1, 2]

@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, aclosing, closing, suppress
 import pytest
 
 import umbel
-from umbel.cluster.book import Book, FencedError
-from umbel.cluster.demo.local import free_ports
-from umbel.cluster.demo.proxy import Delay, Proxy
-from umbel.cluster.ledger.base import Put, UnavailableError
-from umbel.cluster.ledger.opening import open_ledger
-from umbel.cluster.manifest import Manifest
-from umbel.cluster.membership.folder import NodeFolder
-from umbel.cluster.records import Checkpoint, Commit, Term
+from umbel.cluster.demo.local_cluster import free_ports
+from umbel.cluster.demo.proxy import DelayProxy, LinkDelay
+from umbel.cluster.kv.connect import open_store
+from umbel.cluster.kv.run_store import FencedError, RunStore
+from umbel.cluster.kv.store import Put, UnavailableError
+from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.state.manifest import ClusterManifest
+from umbel.cluster.state.records import CheckpointRecord, Commit, Term
 from umbel.cluster.tasks import race
 
-MANIFEST = Manifest(run="default", sources={}, shared={}, rules={})
+MANIFEST = ClusterManifest(run="default", sources={}, shared={}, rules={})
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def running_etcd(etcd, tmp_path_factory):
         await asyncio.to_thread(is_over.wait)
         await ledger.close()
 
-    ledger, member = open_ledger(folder)
+    ledger, member = open_store(folder)
     thread = threading.Thread(
         target=asyncio.run, args=[race(member.run(None, print), watch_over(ledger))]
     )
@@ -72,7 +72,7 @@ def contract(test):
 
     async def run(folder):
         async with AsyncExitStack() as stack, asyncio.timeout(60):
-            ledgers = [open_ledger(folder)[0] for _ in range(2)]
+            ledgers = [open_store(folder)[0] for _ in range(2)]
             for ledger in ledgers:
                 stack.push_async_callback(ledger.close)
             await test(*ledgers)
@@ -146,7 +146,7 @@ async def test_key_goes_with_its_lease_unless_that_is_renewed(one, other):
 
 
 def commit(number, epoch):
-    return Commit(number=number, epoch=epoch, holders=(), checkpoint=Checkpoint(round=number))
+    return Commit(number=number, epoch=epoch, holders=(), checkpoint=CheckpointRecord(round=number))
 
 
 async def claim(book, node, epoch, page=None):
@@ -156,7 +156,7 @@ async def claim(book, node, epoch, page=None):
 
 @contract
 async def test_only_one_of_two_claims_wins(one, other):
-    books = Book(one, "run"), Book(other, "run")
+    books = RunStore(one, "run"), RunStore(other, "run")
     page = await books[0].read()
     claims = await asyncio.gather(claim(books[0], "a", 1, page), claim(books[1], "b", 1, page))
     (winner,) = filter(None, claims)
@@ -167,14 +167,14 @@ async def test_only_one_of_two_claims_wins(one, other):
 async def test_run_in_a_later_format_is_refused(one, other):
     await one.write({}, Put("runs/run/manifest", b'{"format": 2}'))
     with pytest.raises(umbel.InputError, match=r"the run in the ledger has format 2.*upgrade"):
-        await Book(other, "run").read()
+        await RunStore(other, "run").read()
 
 
 @pytest.mark.parametrize("how", ["its lease has ended", "it has been replaced"])
 def test_former_aggregator_is_fenced(folder, how):
     @contract
     async def scenario(one, other):
-        old, new = Book(one, "run"), Book(other, "run")
+        old, new = RunStore(one, "run"), RunStore(other, "run")
         held = await claim(old, "a", 1)
         revision = await old.commit(held, commit(1, 1), 0)
         await (one.release(held.lease) if "lease" in how else claim(new, "b", 2))
@@ -189,20 +189,20 @@ def test_former_aggregator_is_fenced(folder, how):
 
 @contract
 async def test_commit_may_be_tried_twice_but_never_lands_after_a_later_one(one, other):
-    book = Book(one, "run")
-    held, before = await claim(book, "a", 1), await Book(other, "run").read()
+    book = RunStore(one, "run")
+    held, before = await claim(book, "a", 1), await RunStore(other, "run").read()
     first = await book.commit(held, commit(1, 1), 0)
     assert await book.commit(held, commit(1, 1), 0) == first
     await book.commit(held, commit(2, 1), first)
     with pytest.raises(FencedError):
         await book.commit(held, commit(1, 1), 0)
-    assert await claim(Book(other, "run"), "b", 2, before) is None  # it would miss two rounds
+    assert await claim(RunStore(other, "run"), "b", 2, before) is None  # it would miss two rounds
     assert (await book.read()).commit.number == 2
 
 
 def test_watch_turns_from_an_endpoint_that_has_gone_silent(running_etcd, tmp_path):
     options, port = as_external(running_etcd), next(free_ports())
-    proxy = Proxy({port: ("etcd", running_etcd.listen.port + 1)}, lambda _: "voter")
+    proxy = DelayProxy({port: ("etcd", running_etcd.listen.port + 1)}, lambda _: "voter")
     options["etcd"] = [f"https://127.0.0.1:{port}", options["etcd"]]
     (node,) = umbel.init_cluster(tmp_path / "c", {"a": "127.0.0.1:1"}, lease=2, **options)
 
@@ -212,16 +212,16 @@ def test_watch_turns_from_an_endpoint_that_has_gone_silent(running_etcd, tmp_pat
 
         async def cut_and_claim():
             await pages.get()
-            await claim(Book(other, "run"), "a", 1)
+            await claim(RunStore(other, "run"), "a", 1)
             await pages.get()
-            proxy.links["voter", "etcd"] = Delay(loss=1)
+            proxy.links["voter", "etcd"] = LinkDelay(loss=1)
             with pytest.raises(UnavailableError):
                 await other.read()
-            await claim(Book(other, "run"), "b", 2)
+            await claim(RunStore(other, "run"), "b", 2)
             while (await pages.get()).term.node != "b":
                 pass
 
-        await race(cut_and_claim(), Book(one, "run").follow(pages.put_nowait, print))
+        await race(cut_and_claim(), RunStore(one, "run").follow(pages.put_nowait, print))
 
     with closing(proxy):
         scenario(NodeFolder(node.folder))

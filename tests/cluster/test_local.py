@@ -10,9 +10,9 @@ import pytest
 
 import umbel
 from tests.apps import Recorder, fleet_file, run_umbel
-from umbel.cluster.demo.local import _dialling_ports, free_ports
-from umbel.cluster.demo.proxy import Delay
-from umbel.cluster.demo.rehearsal import fleet_delays
+from umbel.cluster.demo.local_cluster import _connection_ports, free_ports
+from umbel.cluster.demo.local_run import fleet_delays
+from umbel.cluster.demo.proxy import LinkDelay
 
 
 def test_run_has_its_flags_its_delay_and_the_simulators_weights(make_app):
@@ -70,7 +70,7 @@ def test_bad_input_is_refused_before_a_folder_is_written(make_app, options, said
 def test_fleet_gives_the_links_and_what_is_left_out_is_told():
     text = 'device = [{name = "a", latency = "10ms"}, {name = "b", latency = "30ms", loss = %s}]'
     delays = fleet_delays(fleet_file(text % "0.5"), None, None, heard := Recorder())
-    assert delays == {"a": {"b": Delay(0.04, 0, 0.5)}, "b": {"a": Delay(0.04, 0, 0.5)}}
+    assert delays == {"a": {"b": LinkDelay(0.04, 0, 0.5)}, "b": {"a": LinkDelay(0.04, 0, 0.5)}}
     assert not heard.notices
     fleet_delays(fleet_file(text % '0, uplink = "1Mbit/s"'), None, None, heard)
     assert "only the names and the first round trips" in heard.notices
@@ -88,4 +88,4 @@ def test_connections_that_share_a_local_port_are_told_apart():
             client.bind(local)
             client.connect(server.getsockname())
             expected.add((local[1], server.getsockname()[1]))
-        assert expected <= dict(_dialling_ports([os.getpid()])).keys()
+        assert expected <= dict(_connection_ports([os.getpid()])).keys()

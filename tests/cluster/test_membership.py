@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 import umbel
 from tests.apps import run_umbel
 from umbel.cli.main import app
-from umbel.cluster.demo.local import free_ports
+from umbel.cluster.demo.local_cluster import free_ports
 from umbel.cluster.membership.addresses import Address, read_address
-from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.membership.node_folder import NodeFolder
 
 
 def local(count):

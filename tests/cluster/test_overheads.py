@@ -2,12 +2,12 @@
 
 import pytest
 
-from umbel.cluster import profiles
 from umbel.cluster.app import stopwatch
 from umbel.cluster.app.ipc import RoundTiming, TimedCall
-from umbel.cluster.overheads import OverheadGauge
-from umbel.cluster.records import CUT, Link, Profile, Table
-from umbel.profiling.profile import Profile as Call
+from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, NodeProfile, TelemetryTable
+from umbel.cluster.telemetry import profiles
+from umbel.cluster.telemetry.overheads import OverheadEstimator
+from umbel.profiling.profile import NodeProfile as Call
 
 
 def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
@@ -24,31 +24,34 @@ def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
     assert at(120).lap(12) == RoundTiming(server_seconds=7, commit_seconds=8, calls=[call])
     at(121).add_commit(3)
     assert at(130).lap(9) == RoundTiming(server_seconds=6, commit_seconds=4, calls=[])
-    watch.spoil()
+    watch.discard_lap()
     assert at(500).lap(370) is None
     assert at(503).lap(2) == RoundTiming(2, 1, [])
 
 
 def test_overhead_leaves_out_what_a_simulation_charges_for_the_link():
     names = ["hub", "timed", "untimed", "cut", "overrated"]
-    table = Table(
-        links={name: {"hub": CUT if name == "cut" else Link(rtt_seconds=1)} for name in names[1:]},
-        profiles={"timed": Profile(downlink_bps=800, uplink_bps=400)},
+    table = TelemetryTable(
+        links={
+            name: {"hub": LINK_DOWN if name == "cut" else MeasuredLink(rtt_seconds=1)}
+            for name in names[1:]
+        },
+        profiles={"timed": NodeProfile(downlink_bps=800, uplink_bps=400)},
     )
     calls = [TimedCall(n, 0.5 if n == 4 else 10, 100, 200, 5) for n in range(5)]
-    (gauge := OverheadGauge("hub")).add(RoundTiming(0, 0, calls), names, table)
+    (gauge := OverheadEstimator("hub")).add(RoundTiming(0, 0, calls), names, table)
     assert gauge.figures.call_seconds == {"hub": 10, "timed": 4, "untimed": 9, "overrated": 0}
 
 
 def test_one_stall_does_not_move_the_figures():
-    gauge = OverheadGauge("hub")
+    gauge = OverheadEstimator("hub")
     for commit_seconds in [2] * 5 + [600] + [2] * 5:
-        gauge.add(RoundTiming(1, commit_seconds, []), ["hub"], Table())
+        gauge.add(RoundTiming(1, commit_seconds, []), ["hub"], TelemetryTable())
     assert (gauge.figures.server_seconds, gauge.figures.commit_seconds) == (1, 2)
 
 
 def test_first_call_is_a_warm_up_once_there_is_a_second():
-    first = profiles.after_training(Profile(), Call(7, 7, 1, 0, 0), 100)
+    first = profiles.after_training(NodeProfile(), Call(7, 7, 1, 0, 0), 100)
     second = profiles.after_training(first, Call(2, 2, 1, 0, 0), 100)
     assert (profiles.warmup_seconds(first), profiles.warmup_seconds(second)) == (None, 5)
     evaluated = profiles.after_evaluating(second, Call(1, 1, 1, 0, 0), 1000)

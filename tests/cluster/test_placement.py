@@ -8,45 +8,45 @@ import ssl
 import umbel
 from tests.apps import run_umbel
 from tests.cluster.labs import telltale
-from umbel.cluster.demo.proxy import Delay
-from umbel.cluster.ledger.etcd import EtcdLedger
-from umbel.cluster.ledger.member import client_address, leader_of
-from umbel.cluster.membership.folder import LEDGER_FILES, NodeFolder
+from umbel.cluster.demo.proxy import LinkDelay
+from umbel.cluster.kv.etcd import EtcdStore
+from umbel.cluster.kv.etcd_member import client_address, raft_leader
+from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 
 SLOW_TO_HEAR_OF_ITS_CLAIM = """
 import sys
 
 if "node" in sys.orig_argv:
     import asyncio
-    from umbel.cluster.book import Book
+    from umbel.cluster.kv.run_store import RunStore
 
-    async def claim(*arguments, claim=Book.claim):
+    async def claim(*arguments, claim=RunStore.claim):
         landed = await claim(*arguments)
         await asyncio.sleep(0.5)
         return landed
 
-    Book.claim = claim
+    RunStore.claim = claim
 """
 
 REFUSES_THE_ROLE = """
 import sys
 
 if "node" in sys.orig_argv:
-    from umbel.cluster.ledger.member import leader_of
-    from umbel.cluster.tenure import Tenure
-    from umbel.cluster.voter import Voter
+    from umbel.cluster.kv.etcd_member import raft_leader
+    from umbel.cluster.election.leader import Leader
+    from umbel.cluster.election.election import Election
 
     async def note(node, event):
         outlook = node._outlook
-        leader = await leader_of(node._book.ledger, outlook.roster)
+        leader = await raft_leader(node._book.ledger, outlook.roster)
         outlook.log(event, {"leads": leader == outlook.me})
 
-    async def offer(tenure, move, real=Tenure._offer):
+    async def offer(tenure, move, real=Leader._offer):
         await real(tenure, move)
         await note(tenure, "refused")
 
-    Voter._claim_offered = lambda voter, page, offer: note(voter, "offered")
-    Tenure._offer = offer
+    Election._claim_offered = lambda voter, page, offer: note(voter, "offered")
+    Leader._offer = offer
 """
 
 
@@ -68,7 +68,7 @@ def test_demo_plays_the_papers_story(etcd):
 def test_slow_aggregator_hands_over_between_rounds_with_no_work_lost(make_app, make_lab):
     app = telltale(make_app, needs=3, train='note("trained", [round, client])')
     lab = make_lab(app, rounds=50, ledger="etcd", shaped=True, flags=["--move-above", "45ms"])
-    lab.shape(Delay(0.06), "a")
+    lab.shape(LinkDelay(0.06), "a")
     lab.up()
     lab.wait_until(lambda: len(lab.terms()) == 2)
     fleet = lab.status("b")
@@ -89,7 +89,7 @@ def test_successor_takes_the_role_even_if_it_is_the_last_to_hear_that_it_has_it(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     flags = ["--move-above", "45ms"]
     lab = make_lab(telltale(make_app, needs=3), rounds=500, shaped=True, lease="4s", flags=flags)
-    lab.shape(Delay(0.06), "a")
+    lab.shape(LinkDelay(0.06), "a")
     lab.up()
     lab.wait_until(lambda: any(commit["epoch"] > 1 for commit in lab.everywhere("commit")))
     assert "the aggregator moves from a" in lab.terms()[-1]["reason"]
@@ -105,7 +105,7 @@ def test_etcds_lead_goes_ahead_of_the_role_and_comes_back_if_that_is_refused(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     app, flags = telltale(make_app, needs=3), ["--move-above", "45ms"]
     lab = make_lab(app, rounds=500, ledger="etcd", shaped=True, lease="3s", flags=flags)
-    lab.shape(Delay(0.06), "a")
+    lab.shape(LinkDelay(0.06), "a")
     lab.up()
     lab.wait_until(lambda: led("offered") and led("refused") == {"a"})
     lab.run_to(lab.round + 2)
@@ -116,9 +116,9 @@ def test_each_aggregators_member_comes_to_lead_etcd(make_app, make_lab):
     async def leader(folder):
         tls = ssl.create_default_context(cafile=folder.path / LEDGER_FILES[0])
         tls.load_cert_chain(*(folder.path / name for name in LEDGER_FILES[1:]))
-        ledger = EtcdLedger([f"https://{client_address(folder.listen)}"], tls, "/", 20)
+        ledger = EtcdStore([f"https://{client_address(folder.listen)}"], tls, "/", 20)
         try:
-            return (await leader_of(ledger, folder.roster)).name
+            return (await raft_leader(ledger, folder.roster)).name
         finally:
             await ledger.close()
 
@@ -136,7 +136,7 @@ def test_each_aggregators_member_comes_to_lead_etcd(make_app, make_lab):
 
 def test_long_lossy_links_cause_no_election_or_move(make_app, make_lab):
     lab = make_lab(telltale(make_app, needs=3), rounds=7, shaped=True, lease="3s")
-    lab.shape(Delay(0.25, 0.03, 0.01))
+    lab.shape(LinkDelay(0.25, 0.03, 0.01))
     lab.up()
     assert lab.finish() == lab.simulated()
     assert len(lab.terms()) == 1

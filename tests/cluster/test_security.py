@@ -11,12 +11,12 @@ import pytest
 
 import umbel
 from tests.cluster.labs import telltale
-from umbel.cluster.demo.local import free_ports
-from umbel.cluster.membership.folder import LEDGER_FILES, NODE_FILES, NodeFolder
+from umbel.cluster.demo.local_cluster import free_ports
+from umbel.cluster.membership.node_folder import LEDGER_FILES, NODE_FILES, NodeFolder
 from umbel.cluster.membership.roster import SignedRoster
-from umbel.cluster.transport import protocol
-from umbel.cluster.transport.peer import Peer, PeerError
-from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, Nothing, Outcome
+from umbel.cluster.rpc import protocol
+from umbel.cluster.rpc.peer import Peer, PeerError
+from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallResponse, EmptyMessage
 
 WAITS = 'if (client, round) == (3, 2): note("working"); wait_until(lambda: notes("go on"))'
 
@@ -37,7 +37,7 @@ def refusal(target, credentials, method, request, *body, at=None):
         try:
             if method is protocol.REPLY:
                 await peer.upload(method, request, chunks(*body))
-            elif method in (protocol.BLOB, protocol.ORDERS):
+            elif method in (protocol.BLOB, protocol.CALLS):
                 async with peer.download(method, request) as download:
                     await download.next()
             else:
@@ -65,11 +65,11 @@ def speaks_to(port, folder=None, files=NODE_FILES):
 
 
 def check_strangers(a, stranger):
-    assert refusal(a.me, a.credentials, protocol.VIEW, Nothing()) is None
+    assert refusal(a.me, a.credentials, protocol.VIEW, EmptyMessage()) is None
     disguised = stranger.credentials._replace(authority=a.credentials.authority)
-    assert refusal(a.me, disguised, protocol.VIEW, Nothing()).code == "UNAVAILABLE"
+    assert refusal(a.me, disguised, protocol.VIEW, EmptyMessage()).code == "UNAVAILABLE"
     anonymous = disguised._replace(certificate=None, key=None)
-    assert refusal(a.me, anonymous, protocol.VIEW, Nothing()).code == "UNAVAILABLE"
+    assert refusal(a.me, anonymous, protocol.VIEW, EmptyMessage()).code == "UNAVAILABLE"
     with grpc.insecure_channel(str(a.me.address)) as plain, pytest.raises(grpc.RpcError):
         plain.unary_unary(f"/{protocol.SERVICE}/View")(b"{}", timeout=20)
 
@@ -85,11 +85,11 @@ def check_etcds_ports(a, client, stranger):
 def check_what_a_client_may_not(a, client):
     digest = "0" * 64
     for method, request in (
-        (protocol.HOLD, protocol.Holding(number=9, blobs={digest: 1})),
-        (protocol.OFFER, protocol.Offer(epoch=1, commits=1, reason="")),
-        (protocol.BLOB, protocol.BlobName(name=digest)),
-        (protocol.ADMIT, Nothing()),
-        (protocol.LEAD, Nothing()),
+        (protocol.REPLICATE, protocol.ReplicateRequest(number=9, blobs={digest: 1})),
+        (protocol.HANDOVER, protocol.HandoverRequest(epoch=1, commits=1, reason="")),
+        (protocol.BLOB, protocol.BlobRequest(name=digest)),
+        (protocol.ADMIT, EmptyMessage()),
+        (protocol.TRANSFER_RAFT_LEADER, EmptyMessage()),
     ):
         assert (
             str(refusal(a.me, client.credentials, method, request)) == "only a voter may ask that"
@@ -102,17 +102,17 @@ def check_what_a_client_may_not(a, client):
 
 
 def check_that_none_speaks_for_another(a, b, d):
-    outcomes = [Outcome(epoch=1, id=call, size_bytes=1) for call in range(1, 30)]
-    (of_d,) = (o for o in outcomes if not refusal(a.me, d.credentials, protocol.WANTED, o))
+    outcomes = [CallResponse(epoch=1, id=call, size_bytes=1) for call in range(1, 30)]
+    (of_d,) = (o for o in outcomes if not refusal(a.me, d.credentials, protocol.IS_CALL_OPEN, o))
     assert refusal(a.me, b.credentials, protocol.REPLY, of_d, b".")
-    assert refusal(a.me, d.credentials, protocol.WANTED, of_d) is None
+    assert refusal(a.me, d.credentials, protocol.IS_CALL_OPEN, of_d) is None
     assert "not this cluster's node" in str(
-        refusal(a.me, a.credentials, protocol.VIEW, Nothing(), at=b.me.address)
+        refusal(a.me, a.credentials, protocol.VIEW, EmptyMessage(), at=b.me.address)
     )
 
 
 def check_malformed_requests(a, b):
-    methods = [m for m in vars(protocol).values() if isinstance(m, protocol.Method)]
+    methods = [m for m in vars(protocol).values() if isinstance(m, protocol.RpcMethod)]
     for method in methods:
         for data in (b"", b"\x80\x04pickle", b"[]", b"[" * 100_000):
             code = refusal(a.me, b.credentials, method, Raw(data)).code
@@ -189,7 +189,7 @@ def test_nodes_are_added_and_revoked_while_training_runs(make_app, make_lab):
         assert "error: this node has been revoked" in lab.printed(name)
         lab.kill(name)
     b = NodeFolder(lab.directory / "b")
-    assert "revoked" in str(refusal(b.me, old.credentials, protocol.VIEW, Nothing()))
+    assert "revoked" in str(refusal(b.me, old.credentials, protocol.VIEW, EmptyMessage()))
     with pytest.raises(umbel.RunError, match="phone has been revoked"):
         umbel.cluster_status(lab.directory / "phone")
     lab.wait_until(lambda: not speaks_to(b.me.address.port + 2, old.path, LEDGER_FILES))

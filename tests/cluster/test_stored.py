@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import umbel
 from tests.apps import Recorder
-from umbel.cluster.demo.local import free_ports
+from umbel.cluster.demo.local_cluster import free_ports
 
 
 @pytest.mark.parametrize("flags", [{}, {"seed": 0, "select": "utility"}], ids=["new", "its own"])

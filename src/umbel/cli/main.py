@@ -12,10 +12,11 @@ from typing import Annotated, Any, NoReturn, ParamSpec
 import typer
 from typer.core import TyperCommand
 
-from umbel.cli import cluster, fleet, split
+from umbel.cli import fleet, split
+from umbel.cli.cluster import commands as cluster
+from umbel.cli.cluster.node import node_command
 from umbel.cli.cocoa import cocoa_command
 from umbel.cli.new import new_command
-from umbel.cli.node import node_command
 from umbel.cli.plan import plan_command
 from umbel.cli.report import report_command
 from umbel.cli.simulate import simulate_command

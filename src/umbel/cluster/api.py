@@ -44,7 +44,7 @@ def init_cluster(
     Raises:
         InputError: A setting is wrong.
     """
-    from umbel.cluster.administering import found, read_external
+    from umbel.cluster.admin.provisioning import found, read_external
 
     files = [
         None if file is None else user_path(file, "a file for --etcd")
@@ -64,14 +64,14 @@ def add_node(
     directory: File, name: str, address: str | None = None, *, voter: bool = False
 ) -> RosterChange:
     """Write the folder of one more node into the `directory` of `init_cluster`, at any time."""
-    from umbel.cluster.administering import add
+    from umbel.cluster.admin.provisioning import add
 
     return add(user_path(directory, "the cluster"), name, address, is_voter=voter)
 
 
 def revoke_node(directory: File, name: str) -> RosterChange:
     """Shut a node out for good. If no voter could be told, call this again later."""
-    from umbel.cluster.administering import revoke
+    from umbel.cluster.admin.provisioning import revoke
 
     return revoke(user_path(directory, "the cluster"), name)
 
@@ -125,12 +125,12 @@ def run_node(
     if sys.platform == "win32":
         raise InputError("umbel node needs Linux or macOS; on Windows, run it in WSL 2")
     from umbel.cluster.membership.addresses import read_name
-    from umbel.cluster.membership.folder import NodeFolder
+    from umbel.cluster.membership.node_folder import NodeFolder
+    from umbel.cluster.options import NodeOptions
     from umbel.cluster.running import run_until_stopped
-    from umbel.cluster.settings import Settings
 
     select = "utility" if select is None and score else select
-    settings = Settings(
+    settings = NodeOptions(
         project=read_project(app, run_config),
         node_config=read_config({} if node_config is None else node_config, "--node-config"),
         run=read_name(run, "--run"),
@@ -161,11 +161,11 @@ def cluster_status(folder: File, *, run: str | None = None) -> ClusterStatus:
 
     `run` names an earlier run in place of the present one.
     """
-    from umbel.cluster.membership.folder import NodeFolder
-    from umbel.cluster.tasks import run_to_end
-    from umbel.cluster.visiting import status
+    from umbel.cluster.admin.client import status
+    from umbel.cluster.membership.node_folder import NodeFolder
+    from umbel.cluster.tasks import run_blocking
 
-    return run_to_end(status(NodeFolder(user_path(folder, "the node")), run))
+    return run_blocking(status(NodeFolder(user_path(folder, "the node")), run))
 
 
 def pull_weights(folder: File, out: File, *, run: str | None = None) -> Weights:
@@ -173,14 +173,14 @@ def pull_weights(folder: File, out: File, *, run: str | None = None) -> Weights:
 
     They come from a voter, or if none answers, from this node's folder. `out` is replaced.
     """
-    from umbel.cluster.membership.folder import NodeFolder
-    from umbel.cluster.tasks import run_to_end
-    from umbel.cluster.visiting import pull
+    from umbel.cluster.admin.client import pull
+    from umbel.cluster.membership.node_folder import NodeFolder
+    from umbel.cluster.tasks import run_blocking
 
     target = user_path(out, "--out")
     if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise InputError(f"--out is {target}; give a file in a folder that you can write to")
-    return run_to_end(pull(NodeFolder(user_path(folder, "the node")), run, target))
+    return run_blocking(pull(NodeFolder(user_path(folder, "the node")), run, target))
 
 
 def run_local_cluster(
@@ -227,9 +227,9 @@ def run_local_cluster(
         raise InputError("--latency has no use with --fleet; leave out one of them")
     if fleet is None and unit is not None:
         raise InputError("--unit has no use without --fleet; leave it out")
-    from umbel.cluster.demo.local import LocalCluster
-    from umbel.cluster.demo.rehearsal import equal_delays, fleet_delays, found, rehearse
-    from umbel.cluster.settings import PREDICTABLE_NOISE
+    from umbel.cluster.demo.local_cluster import LocalCluster
+    from umbel.cluster.demo.local_run import equal_delays, fleet_delays, found, rehearse
+    from umbel.cluster.options import PREDICTABLE_NOISE
 
     project, observer = read_project(app, run_config), observer or Observer()
     rules: dict[str, Any] = {
@@ -263,6 +263,6 @@ def cluster_demo(
     `show` is given each line of the story, and now and then the status. `ledger` is "etcd" if that
     is installed, and else "sqlite".
     """
-    from umbel.cluster.demo.story import play
+    from umbel.cluster.demo.paper_demo import play
 
     return play(ledger, show)

@@ -10,24 +10,24 @@ import psutil
 
 from umbel.cluster.app.ipc import AppSetup
 from umbel.cluster.app.processes import AppLauncher
-from umbel.cluster.ledger.etcd import EtcdLedger
-from umbel.cluster.ledger.member import require_free
-from umbel.cluster.ledger.opening import open_ledger
-from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.calls.executor import CallExecutor
+from umbel.cluster.election.election import Election
+from umbel.cluster.kv.connect import open_store
+from umbel.cluster.kv.etcd import EtcdStore
+from umbel.cluster.kv.etcd_member import require_free
+from umbel.cluster.kv.etcd_supervisor import EtcdSupervisor
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
-from umbel.cluster.outlook import Outlook
-from umbel.cluster.parting import Parting
-from umbel.cluster.prober import Prober
-from umbel.cluster.records import Profile, View
-from umbel.cluster.settings import PREDICTABLE_NOISE, Settings
-from umbel.cluster.steward import Steward
+from umbel.cluster.options import PREDICTABLE_NOISE, NodeOptions
+from umbel.cluster.replication.weights import WeightsServer
+from umbel.cluster.rpc import protocol
+from umbel.cluster.rpc.protocol import EmptyMessage
+from umbel.cluster.rpc.server import REVOKED, RpcServer
+from umbel.cluster.shutdown import NodeShutdown
+from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.state.records import NodeProfile, NodeView
 from umbel.cluster.tasks import TICK_SECONDS, race
-from umbel.cluster.trainer import Trainer
-from umbel.cluster.transport import protocol
-from umbel.cluster.transport.protocol import Nothing
-from umbel.cluster.transport.server import REVOKED, Server
-from umbel.cluster.voter import Voter
-from umbel.cluster.weights import WeightsDesk
+from umbel.cluster.telemetry.prober import Prober
 from umbel.errors import InputError, RunError
 from umbel.profiling.machine import usable_cores
 from umbel.runs.events import Start
@@ -37,12 +37,12 @@ from umbel.units import format_some
 _QUIET_SECONDS = 2.0  # a shorter wait is not worth a line
 
 
-async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Outlook:
+async def live(folder: NodeFolder, settings: NodeOptions, observer: Observer) -> NodeState:
     """Take part in a run until it has ended, and this node has its weights."""
     if folder.is_revoked:
         raise RunError(REVOKED)
     with _only_node_in(folder):
-        outlook = Outlook(folder, settings, observer)
+        outlook = NodeState(folder, settings, observer)
         if exposed := folder.hide_keys():
             outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
         if settings.seed is not None:
@@ -60,18 +60,18 @@ async def live(folder: NodeFolder, settings: Settings, observer: Observer) -> Ou
 
 
 class _Node:
-    def __init__(self, outlook: Outlook) -> None:
+    def __init__(self, outlook: NodeState) -> None:
         self._outlook = outlook
         self._prober = Prober(outlook)
-        self._desk = WeightsDesk(outlook.home, outlook.transfers)
-        self._voter: Voter | None = None
-        self._trainer: Trainer | None = None
-        self.parting = Parting(outlook, self._prober)
+        self._desk = WeightsServer(outlook.home, outlook.transfers)
+        self._voter: Election | None = None
+        self._trainer: CallExecutor | None = None
+        self.parting = NodeShutdown(outlook, self._prober)
 
     async def run(self) -> None:
         outlook = self._outlook
         memory_bytes = psutil.virtual_memory().total
-        outlook.profile = Profile(cores=usable_cores(), ram_bytes=memory_bytes)
+        outlook.profile = NodeProfile(cores=usable_cores(), ram_bytes=memory_bytes)
         async with AsyncExitStack() as stack:
             jobs = await self._set_up(stack)
             outlook.observer.started(
@@ -91,7 +91,7 @@ class _Node:
         outlook, prober, folder = self._outlook, self._prober, self._outlook.folder
         if listen := folder.listen:
             require_free(listen, "this node")
-        ledger, member = open_ledger(folder) if outlook.me.is_voter else (None, None)
+        ledger, member = open_store(folder) if outlook.me.is_voter else (None, None)
         if ledger:
             stack.push_async_callback(ledger.close)
         setup = AppSetup(outlook.settings, outlook.home, outlook.me.partition)
@@ -101,36 +101,36 @@ class _Node:
         )
         stack.callback(host.close)
         if not outlook.view.ending:
-            self._trainer = Trainer(outlook, prober, host, await host.spawn("worker"))
+            self._trainer = CallExecutor(outlook, prober, host, await host.spawn("worker"))
             stack.push_async_callback(self._trainer.close, politely=False)
             engine = await host.spawn("engine") if ledger else None
         stack.push_async_callback(outlook.hang_up)
 
-        server = Server(folder)
+        server = RpcServer(folder)
         jobs: list[Callable[[], Awaitable[None]]] = []
         server.answer(protocol.PROBE, prober.answer)
         server.answer(protocol.ROSTER, prober.news.swap_rosters)
         server.answer(protocol.VIEW, self._view)
         server.send(protocol.WEIGHTS, self._weights)
         steward = None
-        if member and isinstance(ledger, EtcdLedger):
-            steward = Steward(outlook, prober, member, ledger)
+        if member and isinstance(ledger, EtcdStore):
+            steward = EtcdSupervisor(outlook, prober, member, ledger)
             steward.serve(server)
             jobs.append(steward.run)
         if ledger:
-            self._voter = Voter(outlook, prober, ledger, host, engine, steward)
+            self._voter = Election(outlook, prober, ledger, host, engine, steward)
             self._voter.serve(server)
             jobs.append(self._voter.follow)
         if listen:
             await stack.enter_async_context(server.listening(listen))
         return jobs
 
-    async def _view(self, _sender: Member, _request: Nothing) -> View:
+    async def _view(self, _sender: Member, _request: EmptyMessage) -> NodeView:
         members = self._outlook.roster.members
         heard = tuple(m.name for m in members if self._prober.last_probe_from(m.name))
         return self._outlook.view.model_copy(update={"heard": heard})
 
-    def _weights(self, _sender: Member, _request: Nothing) -> AsyncGenerator[bytes, None]:
+    def _weights(self, _sender: Member, _request: EmptyMessage) -> AsyncGenerator[bytes, None]:
         return self._desk.send(self._outlook.view)
 
     async def _take_part(self) -> None:

@@ -4,21 +4,21 @@ import asyncio
 import signal
 import threading
 
-from umbel.cluster.membership.folder import NodeFolder
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.node import live
-from umbel.cluster.outlook import Outlook
+from umbel.cluster.options import NodeOptions
 from umbel.cluster.results import Weights
-from umbel.cluster.settings import Settings
-from umbel.cluster.tasks import run_to_end
+from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.tasks import run_blocking
 from umbel.errors import InputError, RunError
 from umbel.runs.observer import Observer
 from umbel.runtime.processes import raise_descriptor_limit
 
 
-def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer) -> Weights:
+def run_until_stopped(folder: NodeFolder, settings: NodeOptions, observer: Observer) -> Weights:
     """SIGTERM, as systemd sends it, is an interrupt: the role is given up at once."""
 
-    async def heed_sigterm() -> Outlook:
+    async def heed_sigterm() -> NodeState:
         is_ours = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         is_main = threading.current_thread() is threading.main_thread()
         if is_ours and is_main and (task := asyncio.current_task()):
@@ -27,7 +27,7 @@ def run_until_stopped(folder: NodeFolder, settings: Settings, observer: Observer
 
     raise_descriptor_limit()
     try:
-        outlook = run_to_end(heed_sigterm())
+        outlook = run_blocking(heed_sigterm())
     except (KeyboardInterrupt, asyncio.CancelledError):
         interrupt = KeyboardInterrupt()
         interrupt.add_note("To join the run again, give the same command.")

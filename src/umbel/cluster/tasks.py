@@ -30,7 +30,7 @@ async def stop(*tasks: "asyncio.Future[Any] | None") -> None:
     await asyncio.gather(*present, return_exceptions=True)
 
 
-def run_to_end(job: Coroutine[Any, Any, _T]) -> _T:
+def run_blocking(job: Coroutine[Any, Any, _T]) -> _T:
     """Run a job from blocking code, which in a notebook is itself inside an event loop."""
     try:
         asyncio.get_running_loop()
@@ -42,7 +42,7 @@ def run_to_end(job: Coroutine[Any, Any, _T]) -> _T:
     return asyncio.run(job)
 
 
-class Changes:
+class ChangeSignal:
     """Wakes whoever waits for something that a node knows."""
 
     def __init__(self) -> None:

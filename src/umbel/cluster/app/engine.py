@@ -13,6 +13,7 @@ from typing import Any
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Result, Strategy
 
+from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
 from umbel.cluster.app.ipc import (
     Ack,
     AppFinished,
@@ -25,9 +26,8 @@ from umbel.cluster.app.ipc import (
     TermStart,
 )
 from umbel.cluster.app.network import ClusterGrid, ClusterNetwork
-from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.transport import ClusterTransport
-from umbel.cluster.records import Checkpoint
+from umbel.cluster.state.records import CheckpointRecord
 from umbel.errors import DiskError, RuinedError, UmbelError
 from umbel.flower.app.loading import load_function, load_server_app
 from umbel.flower.app.seeding import uses_system_entropy
@@ -78,7 +78,7 @@ class Engine:
             self._score = load_function(settings.project, settings.rules.score, "--score")
         line.send(Ready())
         begin: TermStart = line.receive()
-        self._shelf = LedgerShelf(begin, self._commit)
+        self._shelf = ReplicatedCheckpoints(begin, self._commit)
         courier = ClusterTransport(self._setup, begin, self._tracker, self._shelf, self._dispatch)
         self._network.connect(courier)
         for job in (self._listen, partial(self._deliver, courier)):
@@ -155,7 +155,7 @@ class Engine:
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
-            self._shelf.note(event)
+            self._shelf.commit_own_round(event)
             if timed := self._network.courier.stopwatch.lap(event.wall_seconds):
                 self._tell(timed)
             self._trained.update(event.participants)
@@ -163,7 +163,7 @@ class Engine:
         elif isinstance(event, Notice | Failure):
             self._tell(event)
 
-    def _commit(self, checkpoint: Checkpoint, ends_round: bool) -> None:
+    def _commit(self, checkpoint: CheckpointRecord, ends_round: bool) -> None:
         began = time.monotonic()
         self._ask(checkpoint)
         if not ends_round:

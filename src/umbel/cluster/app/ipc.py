@@ -7,10 +7,10 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from umbel.cluster.home import Home
-from umbel.cluster.records import Checkpoint, Link
-from umbel.cluster.settings import Settings
-from umbel.cluster.transport.protocol import Order, Outcome
+from umbel.cluster.options import NodeOptions
+from umbel.cluster.rpc.protocol import CallRequest, CallResponse
+from umbel.cluster.state.records import CheckpointRecord, MeasuredLink
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.profiling.profile import Profile
 
 LENGTH = struct.Struct("Q")
@@ -19,8 +19,8 @@ LENGTH = struct.Struct("Q")
 class AppSetup(NamedTuple):
     """What each process knows from its start."""
 
-    settings: Settings
-    home: Home
+    settings: NodeOptions
+    home: NodeRunFolder
     partition: int
 
 
@@ -38,7 +38,7 @@ class Ready(NamedTuple):
 class RunCall(NamedTuple):
     """For the worker: a call, the file with its content, and the file for the reply."""
 
-    order: Order
+    order: CallRequest
     content: Path
     reply: Path
 
@@ -46,7 +46,7 @@ class RunCall(NamedTuple):
 class CallDone(NamedTuple):
     """From the worker."""
 
-    outcome: Outcome
+    outcome: CallResponse
     profile: Profile | None = None
     examples: float | None = None
 
@@ -60,7 +60,7 @@ class ClusterSnapshot(NamedTuple):
     successors: frozenset[int]
     """The voters that could take the role."""
     mean_seconds: list[float]
-    links: list[Link | None]
+    links: list[MeasuredLink | None]
     """What each node has measured to the aggregator."""
     train_seconds: list[float | None]
 
@@ -69,7 +69,7 @@ class TermStart(NamedTuple):
     """For the engine: this node has the role."""
 
     epoch: int
-    checkpoint: Checkpoint
+    checkpoint: CheckpointRecord
     scene: ClusterSnapshot
     grace_seconds: float
     is_retry: bool
@@ -80,7 +80,7 @@ class Dispatch(NamedTuple):
     """From the engine: a client's one open call, or None once that is no longer wanted."""
 
     client: int
-    order: Order | None
+    order: CallRequest | None
     content: Path | None = None
 
 
@@ -88,7 +88,7 @@ class ReplyReceived(NamedTuple):
     """For the engine."""
 
     client: int
-    outcome: Outcome
+    outcome: CallResponse
     reply: Path
 
 

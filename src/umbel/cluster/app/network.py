@@ -75,7 +75,7 @@ class ClusterNetwork(Network):
             if courier.scene.online == scene.online:
                 self.while_waiting()
         if told:
-            courier.stopwatch.spoil()
+            courier.stopwatch.discard_lap()
             self._tell(Waiting(None))
         self._counted |= scene.online
         self.clients = len(scene.names)
@@ -103,7 +103,7 @@ class ClusterNetwork(Network):
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """This returns only if the other node does not take the role."""
         self._ask(TransferLeadership(node, reason))
-        self.courier.stopwatch.spoil()
+        self.courier.stopwatch.discard_lap()
 
     def exchange(
         self, grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from umbel.cluster.app.ipc import LENGTH, AppSetup, Line, Ready, frame
-from umbel.cluster.manifest import hashes_of
+from umbel.cluster.state.manifest import source_digests
 from umbel.errors import RunError, UmbelError
 from umbel.runtime.environment import app_environment
 from umbel.runtime.processes import describe_exit, kill_group, start_python
@@ -38,7 +38,7 @@ class AppLauncher:
 
     async def spawn(self, role: Role) -> "AppProcess":
         """Start a process, and wait until it has imported its part of the app."""
-        present = hashes_of(self._setup.settings.project)
+        present = source_digests(self._setup.settings.project)
         if changed := [
             name for name, digest in self._sources.items() if present.get(name) != digest
         ]:

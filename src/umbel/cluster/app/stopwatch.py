@@ -40,7 +40,7 @@ class Stopwatch:
         with self._lock:
             self._committing_seconds += seconds
 
-    def spoil(self) -> None:
+    def discard_lap(self) -> None:
         """Leave this lap out."""
         self._began = None
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from flwr.app import Error, Message, Metadata, RecordDict
 
+from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
 from umbel.cluster.app.ipc import (
     AppSetup,
     ClusterSnapshot,
@@ -21,9 +22,8 @@ from umbel.cluster.app.ipc import (
     TimedCall,
 )
 from umbel.cluster.app.own_sends import digests_of, subject_of
-from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.stopwatch import Stopwatch
-from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, Order, Outcome
+from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallRequest, CallResponse
 from umbel.errors import DiskError, RunError
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.calls import Fault, reply_with
@@ -84,7 +84,7 @@ class ClusterTransport:
         setup: AppSetup,
         begin: TermStart,
         tracker: RoundTracker,
-        shelf: LedgerShelf,
+        shelf: ReplicatedCheckpoints,
         tell: Callable[[object], None],
     ) -> None:
         self.scene = begin.scene
@@ -170,7 +170,7 @@ class ClusterTransport:
     ) -> list[str]:
         """Give each message's subject, once the ledger knows what a successor must repeat."""
         is_in_round = self._tracker.is_looping
-        place = self._shelf.place if is_in_round else ""
+        place = self._shelf.last_checkpoint_id if is_in_round else ""
         hashes = {key: document.sha256() for key, document in documents.items()}
         subjects = [subject_of(m, hashes[id(m.content)], place) for m in messages]
         try:
@@ -228,7 +228,7 @@ class ClusterTransport:
 
     def _dispatch(self, errand: Errand) -> None:
         metadata = errand.metadata
-        order = Order(
+        order = CallRequest(
             epoch=self._begin.epoch,
             id=errand.id,
             round=errand.round,
@@ -247,7 +247,7 @@ class ClusterTransport:
         )
         self._tell(Dispatch(errand.client, order, errand.content))
 
-    def _time(self, errand: Errand, outcome: Outcome) -> None:
+    def _time(self, errand: Errand, outcome: CallResponse) -> None:
         if outcome.app_seconds is not None and not errand.was_queued:
             seconds = time.monotonic() - errand.batch.sent_at - outcome.app_seconds
             sizes = errand.size_bytes, outcome.size_bytes

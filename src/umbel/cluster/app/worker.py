@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from flwr.app import RecordDict
 
-from umbel.cluster.app.answered import AnsweredCalls, damaged_state
+from umbel.cluster.app.client_state import ClientStateFiles, LostStateError
 from umbel.cluster.app.ipc import AppSetup, CallDone, Line, Ready, RunCall
-from umbel.cluster.app.states import LostStateError, OwnStates
-from umbel.cluster.transport.protocol import MAX_TEXT, Order, Outcome, Trouble
+from umbel.cluster.app.reply_cache import ReplyCache, damaged_state
+from umbel.cluster.rpc.protocol import MAX_TEXT, CallRequest, CallResponse, RemoteFault
 from umbel.errors import RunError
 from umbel.flower.app.client import ClientRunner
 from umbel.flower.app.identity import client_context
@@ -42,8 +42,8 @@ class _NodeWorker:
         self._setup = setup
         self._line = line
         self._client = ClientRunner(setup.settings.project, 0, setup.settings.seed or 0)
-        self._states = OwnStates(setup.home.states)
-        self._answered = AnsweredCalls(setup.home, setup.settings.project)
+        self._states = ClientStateFiles(setup.home.states)
+        self._answered = ReplyCache(setup.home, setup.settings.project)
         self.monitor = Monitor()
 
     def do(self, work: RunCall) -> CallDone:
@@ -66,7 +66,7 @@ class _NodeWorker:
                 size_bytes = shutil.copyfile(earlier, work.reply).stat().st_size
             state = self._answered.state_for(order)
             return CallDone(
-                Outcome(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
+                CallResponse(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
             )
         return self._compute(work, _call_of(order, content, self._setup.partition), digest)
 
@@ -97,7 +97,7 @@ class _NodeWorker:
         name = self._states.put(node.state, changes)
         self._answered.add(order, digest, reply, name)
         self._states.keep_only({name})
-        outcome = Outcome(
+        outcome = CallResponse(
             epoch=order.epoch,
             id=order.id,
             size_bytes=size_bytes,
@@ -108,7 +108,7 @@ class _NodeWorker:
             outcome, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
         )
 
-    def _state_for(self, order: Order) -> ClientState:
+    def _state_for(self, order: CallRequest) -> ClientState:
         try:
             return self._states.get(self._answered.state_for(order))
         except LostStateError:
@@ -119,7 +119,7 @@ class _NodeWorker:
             return self._states.get(None)
 
 
-def _call_of(order: Order, document: Document, client: int) -> Call:
+def _call_of(order: CallRequest, document: Document, client: int) -> Call:
     content = wire.decode(document)
     if not isinstance(content, RecordDict):
         raise RunError("the message has no content")
@@ -130,14 +130,14 @@ def _call_of(order: Order, document: Document, client: int) -> Call:
     )
 
 
-def _failed(order: Order, fault: Fault) -> CallDone:
+def _failed(order: CallRequest, fault: Fault) -> CallDone:
     def fit(text: str | None) -> str | None:
         return text and text.encode(errors="backslashreplace").decode()[-MAX_TEXT:]
 
-    trouble = Trouble(
+    trouble = RemoteFault(
         cause=fault.cause,
         reason=fit(fault.reason[: MAX_TEXT // 8]) or "",
         traceback=fit(fault.traceback),
         place=fit(fault.place),
     )
-    return CallDone(Outcome(epoch=order.epoch, id=order.id, trouble=trouble))
+    return CallDone(CallResponse(epoch=order.epoch, id=order.id, trouble=trouble))

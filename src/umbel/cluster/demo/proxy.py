@@ -18,7 +18,7 @@ Ports = tuple[int, int]
 """A connection's local port and its remote one. Two connections may share either."""
 
 
-class Delay(NamedTuple):
+class LinkDelay(NamedTuple):
     """A link. With a `loss` of 1 it is down, and holds its bytes as TCP would."""
 
     rtt_seconds: float = 0.0
@@ -30,7 +30,7 @@ class Delay(NamedTuple):
         return max(0, chance.gauss(self.rtt_seconds / 2, self.jitter_seconds / 2**0.5))
 
 
-class Proxy:
+class DelayProxy:
     """Listens on the ports that nodes dial, and passes each connection on after its link's delay.
 
     `ports` gives each such port's owner and true port. `dialler` names the node that has
@@ -40,7 +40,7 @@ class Proxy:
     def __init__(
         self, ports: Mapping[int, tuple[str, int]], dialler: Callable[[Ports], str | None]
     ) -> None:
-        self.links: dict[tuple[str, str], Delay] = {}
+        self.links: dict[tuple[str, str], LinkDelay] = {}
         """By the node that dials and the node that listens. It may be changed at any time."""
         self._ports = ports
         self._dialler = dialler
@@ -86,7 +86,7 @@ class Proxy:
 
         async def take() -> None:
             while True:
-                chunk, link = await reader.read(_CHUNK_BYTES), self.links.get(pair, Delay())
+                chunk, link = await reader.read(_CHUNK_BYTES), self.links.get(pair, LinkDelay())
                 # What is lost comes again after about a round trip, and holds up what follows.
                 resend_seconds = link.rtt_seconds * (self._chance.random() < link.loss)
                 await in_flight.put(
@@ -99,7 +99,7 @@ class Proxy:
             while True:
                 due, chunk = await in_flight.get()
                 await asyncio.sleep(due - time.monotonic())
-                while self.links.get(pair, Delay()).loss == 1:
+                while self.links.get(pair, LinkDelay()).loss == 1:
                     await asyncio.sleep(0.05)
                 if not chunk:
                     return

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from umbel.cluster.membership.addresses import Address
 from umbel.cluster.membership.certificates import Authority, is_signed
-from umbel.cluster.record import Record
+from umbel.cluster.schema import Record
 
 FORMAT_VERSION = 1
 

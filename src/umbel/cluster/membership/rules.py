@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.cluster.membership.roster import Member, Roster, majority_of
-from umbel.cluster.record import MAX_NODES
+from umbel.cluster.schema import MAX_NODES
 from umbel.errors import InputError
 from umbel.files import suggest
 from umbel.units import format_count, whole_number

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from umbel.cluster.home import Home
-from umbel.cluster.manifest import PROTOCOL
-from umbel.cluster.membership.folder import ROSTER, read_roster
+from umbel.cluster.admin.status import status_of
+from umbel.cluster.membership.node_folder import ROSTER, read_roster
 from umbel.cluster.results import ClusterStatus
-from umbel.cluster.status import status_of
+from umbel.cluster.state.manifest import PROTOCOL
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_bytes
 from umbel.report.runs.records import (
@@ -26,7 +26,7 @@ from umbel.units import format_count
 
 def read_node(path: Path, run: str | None, label: str) -> Run:
     """The run of this name, or else the node's latest."""
-    home = Home(path, run) if run else Home.latest(path)
+    home = NodeRunFolder(path, run) if run else NodeRunFolder.latest(path)
     if home is None:
         raise InputError(f"{path} has not taken part in a run; start it with `umbel node`")
     if (view := home.read_view()) is None:

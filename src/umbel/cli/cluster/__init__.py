@@ -1,0 +1,1 @@
+"""`umbel cluster` and `umbel node`: the commands for real devices."""

@@ -1,0 +1,1 @@
+"""What an operator does from outside a node: create a cluster, change it, and look at it."""

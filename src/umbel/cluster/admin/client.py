@@ -1,0 +1,108 @@
+"""Looks at a cluster with a node's credentials, whether or not that node runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from umbel.cluster.admin.status import status_of
+from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.replication.weights import fetch_weights, open_weights
+from umbel.cluster.results import ClusterStatus, Weights
+from umbel.cluster.rpc.peer import Peer, PeerError
+from umbel.cluster.rpc.protocol import CHUNK_BYTES, VIEW, EmptyMessage
+from umbel.cluster.rpc.server import REVOKED
+from umbel.cluster.rpc.transfers import Transfers
+from umbel.cluster.state.records import NodeView
+from umbel.cluster.state.run_folder import NodeRunFolder
+from umbel.errors import InputError, RunError
+from umbel.files import suggest
+from umbel.runs.disk import write_whole
+
+_STRAGGLER_SECONDS = 1.0  # for the other voters, once one has answered
+
+
+async def status(folder: NodeFolder, run: str | None) -> ClusterStatus:
+    """Ask the voters, and else read the folder."""
+    async with _live_views(folder, run) as live:
+        views = {peer.member.name: view for peer, view in live.items()}
+    stored = _stored(folder, run, is_needed=not views)
+    return status_of(folder.roster, views, stored[1] if stored else None)
+
+
+async def pull(folder: NodeFolder, run: str | None, out: Path) -> Weights:
+    """Store the newest weights that any voter, or else this folder, has."""
+    problems = []
+    async with _live_views(folder, run) as live:
+        for peer in sorted(live, key=lambda peer: _holding(live[peer]), reverse=True):
+            try:
+                head = await fetch_weights(peer, Transfers(), out)
+            except PeerError as error:
+                problems.append(f"{peer.member.name}: {error}")
+            else:
+                return Weights(round=head.round, path=out, weights_sha256=head.sha256)
+        runs = {view.manifest.run for view in live.values()}
+    stored = _stored(folder, run, is_needed=not live)
+    try:
+        if not stored or (runs and stored[1].manifest.run not in runs):
+            raise RunError("it has not taken part in the run")
+        head, file = open_weights(*stored)
+    except RunError as error:
+        asked = "; ".join(problems) or "no voter answers"
+        hint = "; start a voter, or pull from a voter's folder" * (
+            not live and not folder.me.is_voter
+        )
+        raise RunError(
+            f"there are no weights to pull ({asked}; {folder.path}: {error}){hint}"
+        ) from None
+    with file:
+        write_whole(out, iter(partial(file.read, CHUNK_BYTES), b""))
+    return Weights(round=head.round, path=out, weights_sha256=head.sha256)
+
+
+@asynccontextmanager
+async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict[Peer, NodeView]]:
+    peers = [Peer(voter, folder.credentials) for voter in folder.roster.voters]
+    if folder.me.is_voter and (listen := folder.listen):  # a router may not loop its address back
+        peers.append(Peer(folder.me, folder.credentials, listen.from_this_machine()))
+    views: dict[Peer, NodeView] = {}
+    refusals: set[str] = set()
+    try:
+        async with asyncio.timeout(None) as patience:
+
+            async def ask(peer: Peer) -> None:
+                try:
+                    view = await peer.ask(VIEW, EmptyMessage(), folder.roster.lease_seconds)
+                except PeerError as error:
+                    refusals.add(str(error))
+                else:
+                    views.update({peer: view} if run in (None, view.manifest.run) else {})
+                    if view.is_aggregator and patience.when() is None:
+                        patience.reschedule(asyncio.get_running_loop().time() + _STRAGGLER_SECONDS)
+
+            await asyncio.gather(*map(ask, peers))
+    except TimeoutError:
+        pass
+    try:
+        if REVOKED in refusals:
+            raise RunError(f"{folder.me.name} has been revoked; give another node's folder")
+        yield views
+    finally:
+        for peer in peers:
+            await peer.hang_up()
+
+
+def _stored(
+    folder: NodeFolder, run: str | None, *, is_needed: bool
+) -> tuple[NodeRunFolder, NodeView] | None:
+    home = NodeRunFolder(folder.path, run) if run else NodeRunFolder.latest(folder.path)
+    view = home and home.read_view()
+    if run and is_needed and not view:
+        runs = sorted(path.name for path in folder.path.glob("runs/*"))
+        raise InputError(f'{folder.path} has no run "{run}"; {suggest(run, runs, "it has")}')
+    return (home, view) if home and view else None
+
+
+def _holding(view: NodeView) -> tuple[bool, int]:
+    return bool(view.ending and view.ending.weights), view.model.round if view.model else 0

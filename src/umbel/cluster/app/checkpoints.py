@@ -1,0 +1,97 @@
+"""Keeps the heads of the checkpoints in the ledger."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+from umbel.cluster.app.ipc import TermStart
+from umbel.cluster.app.own_sends import OwnSends
+from umbel.cluster.state.records import CheckpointRecord, ModelBlob
+from umbel.runs.checkpoints import Head, Position
+from umbel.runs.events import Round
+
+_MAX_METRICS = 32  # from each source: the ledger holds only small records
+_MAX_NAME = 200
+
+
+class ReplicatedCheckpoints:
+    """`commit` returns once a majority of the voters holds a checkpoint, and the ledger has it.
+
+    It is also told whether that checkpoint ends a round.
+    """
+
+    if_unsaved = "another aggregator would go on without that"
+    borrows = True
+
+    def __init__(self, begin: TermStart, commit: Callable[[CheckpointRecord, bool], None]) -> None:
+        last = self._last = begin.checkpoint
+        self.heads = {Position(*position): Head(**fields) for position, fields in last.heads}
+        self.states: dict[int, str | None] = (
+            {**last.states[max(last.states)]} if last.states else {}
+        )
+        """The name of each client's state, as of its last reply."""
+        self._commit = commit
+        self._lock = threading.RLock()  # an app may send from any thread
+        self._sends = OwnSends(() if begin.is_retry else last.own_sends)
+        self._sends_in_round = OwnSends(() if begin.is_retry else last.own_sends_in_round)
+
+    @property
+    def last_checkpoint_id(self) -> str:
+        """Names the last checkpoint, and is the same for an aggregator that goes on from it."""
+        return self.heads[max(self.heads)].state if self.heads else ""
+
+    @property
+    def has_own_sends(self) -> bool:
+        """Whether a successor would have to repeat what the app has sent by itself, and may not."""
+        return bool(self._sends.digests or self._sends_in_round.digests)
+
+    def add(self, position: Position, head: Head, finished: Round | None) -> None:
+        """Make a checkpoint count."""
+        with self._lock:
+            self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
+            self.heads[position] = replace(head, unsaved=())
+            model = self._last.model
+            if finished:
+                model = ModelBlob(round=head.run_round, blob=head.base or head.state)
+            blobs = [name for kept in self.heads.values() for name in kept.blobs]
+            self._sends.caught_up()
+            self._sends_in_round = OwnSends()
+            self._add(
+                finished,
+                heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
+                blobs=dict.fromkeys([*blobs, model.blob] if model else blobs, 0),
+                model=model,
+                states={position.call: {c: name for c, name in self.states.copy().items() if name}},
+            )
+
+    def commit_own_round(self, finished: Round) -> None:
+        """Let all nodes know of a round of the app's own loop, which has no checkpoint."""
+        with self._lock:
+            if finished.round > self._last.round:
+                self._add(finished)
+
+    def before_own_send(self, digests: Collection[str], *, is_in_round: bool) -> None:
+        """Commit the hashes of messages that the app sends by itself, or raise if it may not."""
+        with self._lock:
+            if (self._sends_in_round if is_in_round else self._sends).add(digests):
+                self._add(None)
+
+    def _add(self, finished: Round | None, **fields: Any) -> None:
+        fields["own_sends"] = self._sends.digests
+        fields["own_sends_in_round"] = self._sends_in_round.digests
+        if finished:
+            metrics = {source: _brief(values) for source, values in finished.metrics.items()}
+            fields |= {
+                "round": finished.round,
+                "finished": asdict(replace(finished, metrics=metrics)),
+            }
+        checkpoint = self._last.model_copy(update=fields)
+        self._commit(checkpoint, bool(finished))
+        self._last = checkpoint
+
+
+def _brief(metrics: Mapping[str, object]) -> dict[str, object]:
+    numbers = ((k[:_MAX_NAME], v) for k, v in metrics.items() if isinstance(v, int | float))
+    return dict(islice(numbers, _MAX_METRICS))

@@ -1,0 +1,151 @@
+"""Real nodes on this machine, each a process of its own."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from umbel.cluster.api import init_cluster
+from umbel.cluster.demo.proxy import DelayProxy, Ports
+from umbel.cluster.membership.node_folder import SETTINGS
+from umbel.errors import RunError
+from umbel.runs.folder import RunFolder
+from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit, tie
+
+_PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
+
+
+def free_ports() -> Iterator[int]:
+    """Ports of loopback that are free, each with the five after it."""
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError):
+            with ExitStack() as stack:
+                for offset in range(_PORTS.step):
+                    stack.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))
+            yield port
+    raise RunError("no port of this machine is free")
+
+
+class LocalCluster:
+    """Starts and kills the nodes whose folders are in `directory`. None outlives this process."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.proxy: DelayProxy | None = None
+        self._lifelines: dict[str, int] = {}
+        self._owners: dict[Ports, str] = {}
+        self._looking = threading.Lock()
+        self._looked_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.processes):
+            self.kill(name)
+        if self.proxy:
+            self.proxy.close()
+
+    def init_behind_proxy(
+        self, names: Sequence[str], dialling: Sequence[str] = (), **options: Any
+    ) -> DelayProxy:
+        """Write the folders of nodes whose every link, etcd's too, goes through a proxy."""
+        ports = dict(zip(names, free_ports(), strict=False))
+        addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+        init_cluster(self.directory, addresses | dict.fromkeys(dialling), **options)
+        for name, port in ports.items():
+            with (self.directory / name / SETTINGS).open("a") as settings:
+                settings.write(f'listen = "127.0.0.1:{port + 3}"\n')
+        routes = {port + n: (name, port + n + 3) for name, port in ports.items() for n in (0, 2)}
+        raise_descriptor_limit()
+        self.proxy = DelayProxy(routes, self._owner_of)
+        return self.proxy
+
+    def start(self, name: str, *arguments: object, prefix: Sequence[str] = ()) -> None:
+        """Run `umbel node`. `prefix` is a command that execs the rest."""
+        self.kill(name)
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "umbel",
+            "node",
+            (self.directory / name).absolute(),
+            *arguments,
+        ]
+        theirs, self._lifelines[name] = os.pipe()
+        with self.log_path(name).open("ab") as log, open(theirs, "rb"):  # noqa: PTH123
+            self.processes[name] = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs],
+                process_group=0,
+            )
+            tie(theirs, self.processes[name].pid)
+
+    def kill(self, name: str) -> None:
+        """As `kill -9` does. This returns once the node's etcd and its app are gone too."""
+        if process := self.processes.pop(name, None):
+            family = _family(process)
+            if process.poll() is None:
+                kill_group(process.pid)
+            process.wait()
+            os.close(self._lifelines.pop(name))
+            while any(map(is_running, family)):
+                time.sleep(0.01)
+
+    def family(self, name: str) -> list[psutil.Process]:
+        """A node's process, and all that it has started."""
+        return _family(self.processes[name]) if name in self.processes else []
+
+    def log_path(self, name: str) -> Path:
+        """The file with all that a node has printed."""
+        return self.directory / f"{name}.log"
+
+    def events(self, name: str, kind: str, run: str = "default") -> list[dict[str, Any]]:
+        """What a node has recorded of one kind."""
+        events = RunFolder(self.directory / name / "runs" / run).events()
+        return [event for event in events if event["event"] == kind]
+
+    def _owner_of(self, ports: Ports) -> str | None:
+        """One look serves all who wait. If each took its own, they would time out and redial."""
+        asked_at = time.monotonic()
+        with self._looking:
+            if self._looked_at <= asked_at:
+                self._looked_at = time.monotonic()
+                names = {p.pid: name for name in list(self.processes) for p in self.family(name)}
+                self._owners = {ends: names[pid] for ends, pid in _connection_ports(names)}
+            return self._owners.get(ports)
+
+
+def _connection_ports(pids: Collection[int]) -> Iterator[tuple[Ports, int]]:
+    """The ports of each connection of these processes, with its process."""
+    if psutil.LINUX:  # where each call reads the table of the whole machine
+        for c in psutil.net_connections("tcp"):
+            if c.laddr and c.raddr and c.pid and c.pid in pids:
+                yield (c.laddr.port, c.raddr.port), c.pid
+        return
+    for pid in pids:
+        with suppress(psutil.Error):
+            own = psutil.Process(pid).net_connections("tcp")
+            yield from (((c.laddr.port, c.raddr.port), pid) for c in own if c.raddr)
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        if process.poll() is None:
+            root = psutil.Process(process.pid)
+            return [root, *root.children(recursive=True)]
+    return []

@@ -1,1 +1,0 @@
-"""The small, consistent store in which a cluster agrees on its role and its rounds."""

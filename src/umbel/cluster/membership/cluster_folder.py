@@ -1,0 +1,174 @@
+"""The folder that `umbel cluster init` writes: the authority's keys, and a folder for each node."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import tomli_w
+
+from umbel.cluster.membership import rules
+from umbel.cluster.membership.certificates import Authority, Credentials
+from umbel.cluster.membership.node_folder import (
+    FORMAT_VERSION,
+    LEDGER_FILES,
+    NODE_FILES,
+    ROSTER,
+    SETTINGS,
+    read_roster,
+    write_private,
+)
+from umbel.cluster.membership.roster import Member, Roster, SignedRoster
+from umbel.errors import InputError
+from umbel.files import CREDENTIAL, read_bytes
+from umbel.runs.disk import write_whole, writing
+
+AUTHORITY = "_authority"  # no node's name begins like this
+_SQLITE = "_ledger.sqlite"
+_VOTER = "voter"
+
+
+class ExternalEtcd(NamedTuple):
+    """An etcd that the user runs."""
+
+    endpoints: Sequence[str]
+    credentials: Credentials | None
+
+
+class ClusterFolder:
+    """There are two authorities, so that a node's own certificate opens no port of etcd's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        home = path / AUTHORITY
+        if not home.is_dir():
+            raise InputError(
+                f"{path} has no {AUTHORITY}; give the folder that `umbel cluster init` wrote, "
+                "on the machine where it ran"
+            )
+        try:
+            self._nodes, self._ledger = (
+                Authority(
+                    read_bytes(home / f"{stem}.crt", CREDENTIAL),
+                    read_bytes(home / f"{stem}.key", CREDENTIAL),
+                )
+                for stem in ("ca", "ledger-ca")
+            )
+        except (ValueError, TypeError):
+            raise InputError(f"the keys in {home} are damaged; restore them") from None
+        self.signed_roster, self.roster = read_roster(home / ROSTER, self._nodes.certificate)
+
+    @classmethod
+    def found(cls, path: Path, roster: Roster, external: ExternalEtcd | None) -> Self:
+        """Write a new cluster, whole or not at all."""
+        nodes, ledger = (Authority.new(f"Umbel {n} {roster.cluster}") for n in ("nodes", "ledger"))
+        files = {
+            "ca.crt": nodes.certificate,
+            "ca.key": nodes.key,
+            "ledger-ca.crt": ledger.certificate,
+            "ledger-ca.key": ledger.key,
+            ROSTER: _signed(roster, nodes, ledger).encode(),
+        }
+        with _new_folder(path):
+            write_private(path / AUTHORITY, files)
+            write_private(path / AUTHORITY / _VOTER, _voters_files(roster, external))
+            if roster.ledger == "sqlite":
+                (path / _SQLITE).touch(0o600)
+            office = cls(path)
+            for member in roster.members:
+                office._write_node(member)
+        return office
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Iterator[Self]:
+        """Be the only one who changes the roster."""
+        import fcntl
+
+        with (cls(path).path / AUTHORITY / "ca.key").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield cls(path)
+
+    def add(self, name: str, address: str | None, *, is_voter: bool) -> None:
+        """Write the folder of one more node."""
+        roster = rules.with_member(self.roster, name, address, is_voter=is_voter)
+        if (self.path / name).exists():
+            raise InputError(f"{self.path / name} exists already; move it away first")
+        self._amend(roster)
+        self._write_node(roster.members[-1])
+
+    def revoke(self, name: str, counted: Collection[int]) -> None:
+        """Shut a node out."""
+        self._amend(rules.without_member(self.roster, name, counted))
+
+    def messenger(self) -> Credentials:
+        """Credentials that are nobody's, and so serve only to hand a roster over."""
+        return self._nodes.issue("messenger", 1 + secrets.randbits(64), ["messenger.umbel.invalid"])
+
+    def update_folders(self) -> None:
+        """Give the roster to the nodes' folders that are still here."""
+        for member in (*self.roster.members, *self.roster.revoked):
+            if (file := self.path / member.name / ROSTER).exists():
+                write_whole(file, [self.signed_roster.encode()])
+
+    def _amend(self, roster: Roster) -> None:
+        self.signed_roster = _signed(roster, self._nodes, self._ledger)
+        self.roster = self.signed_roster.open(self._nodes.certificate)
+        write_whole(self.path / AUTHORITY / ROSTER, [self.signed_roster.encode()])
+
+    def _write_node(self, member: Member) -> None:
+        own = self._nodes.issue(member.name, member.serial, [member.tls_name])
+        files = dict(zip(NODE_FILES, own, strict=True))
+        files |= {ROSTER: self.signed_roster.encode(), SETTINGS: _settings({})}
+        if member.is_voter and member.address:
+            files |= {
+                f.name: read_bytes(f, CREDENTIAL)
+                for f in (self.path / AUTHORITY / _VOTER).iterdir()
+            }
+            if self.roster.ledger == "etcd":
+                hosts = dict.fromkeys([member.address.host, "127.0.0.1"])
+                for_etcd = self._ledger.issue(member.name, member.serial, hosts)
+                files |= zip(LEDGER_FILES, for_etcd, strict=True)
+        write_private(self.path / member.name, files)
+
+
+def _signed(roster: Roster, nodes: Authority, ledger: Authority) -> SignedRoster:
+    revoked = ledger.revocation_list(m.serial for m in roster.revoked if m.is_voter)
+    return SignedRoster.of(roster.model_copy(update={"revocation_list": revoked.hex()}), nodes)
+
+
+def _voters_files(roster: Roster, external: ExternalEtcd | None) -> dict[str, bytes]:
+    """What every voter's folder gets, now or when it is added."""
+    if external:
+        files = dict(zip(LEDGER_FILES, external.credentials or (), strict=False))
+        return files | {SETTINGS: _settings({"etcd_endpoints": list(external.endpoints)})}
+    if roster.ledger == "sqlite":
+        return {SETTINGS: _settings({"sqlite_file": f"../{_SQLITE}"})}
+    return {SETTINGS: _settings({"etcd_program": "etcd"})}
+
+
+def _settings(own: dict[str, object]) -> bytes:
+    return tomli_w.dumps({"format": FORMAT_VERSION, "message_limit": "4GB", **own}).encode()
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise FileExistsError
+    except FileExistsError:
+        raise InputError(f"{path} exists already; give a new or an empty folder") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}") from None
+    try:
+        with writing(path):
+            yield
+    except BaseException:
+        for entry in os.scandir(path):
+            with suppress(OSError):
+                (shutil.rmtree if entry.is_dir() else os.unlink)(entry.path)
+        raise

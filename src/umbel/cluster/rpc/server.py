@@ -1,0 +1,135 @@
+"""The listening side. A handler only ever sees a request that is well formed and allowed."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+from pydantic import ValidationError
+
+from umbel.cluster.membership.addresses import Address
+from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.rpc.protocol import (
+    MAX_FRAME_BYTES,
+    SERVICE,
+    Access,
+    Request,
+    Response,
+    RpcMethod,
+)
+from umbel.errors import InputError, UmbelError
+
+REVOKED = "this node has been revoked"
+NOT_LISTED = "the roster here does not list this node"
+
+_Context = Any
+_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": MAX_FRAME_BYTES,
+    "grpc.max_concurrent_streams": 32,
+    "grpc.server_handshake_timeout_ms": 30_000,
+    "grpc.keepalive_time_ms": 120_000,  # only to clear up after peers that have vanished
+    "grpc.keepalive_timeout_ms": 600_000,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.http2.max_ping_strikes": 0,
+}
+
+
+class RefusedError(Exception):
+    """Raised by a handler. The caller is told its text."""
+
+
+class RpcServer:
+    """Each handler is given the member whose certificate made the call."""
+
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder = folder
+        self._handlers: dict[str, Any] = {}
+
+    def answer(
+        self,
+        method: RpcMethod[Request, Response],
+        handle: Callable[[Member, Request], Awaitable[Response]],
+    ) -> None:
+        """Serve a call with one response."""
+
+        async def serve(data: bytes, context: _Context) -> bytes:
+            async with self._admitted(method, context) as sender:
+                return (await handle(sender, method.request.model_validate_json(data))).encode()
+
+        self._handlers[method.name] = grpc.unary_unary_rpc_method_handler(serve)
+
+    def send(
+        self,
+        method: RpcMethod[Request, Any],
+        handle: Callable[[Member, Request], AsyncGenerator[bytes, None]],
+    ) -> None:
+        """Serve a download."""
+
+        async def serve(data: bytes, context: _Context) -> None:
+            async with self._admitted(method, context) as sender:
+                request = method.request.model_validate_json(data)
+                async with aclosing(handle(sender, request)) as frames:
+                    async for frame in frames:
+                        await context.write(frame)
+
+        self._handlers[method.name] = grpc.unary_stream_rpc_method_handler(serve)
+
+    def receive(
+        self,
+        method: RpcMethod[Request, Response],
+        handle: Callable[[Member, Request, AsyncIterator[bytes]], Awaitable[Response]],
+    ) -> None:
+        """Serve an upload."""
+
+        async def serve(frames: AsyncIterator[bytes], context: _Context) -> bytes:
+            async with self._admitted(method, context) as sender:
+                request = method.request.model_validate_json(await anext(frames, b""))
+                return (await handle(sender, request, frames)).encode()
+
+        self._handlers[method.name] = grpc.stream_unary_rpc_method_handler(serve)
+
+    @asynccontextmanager
+    async def listening(self, address: Address) -> AsyncIterator[None]:
+        """Serve for this long."""
+        authority, certificate, key = self._folder.credentials
+        tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
+        handlers = [grpc.method_handlers_generic_handler(SERVICE, self._handlers)]
+        server = grpc.aio.server(handlers=handlers, options=list(_OPTIONS.items()))
+        try:
+            server.add_secure_port(str(address), tls)
+        except RuntimeError:
+            raise InputError(f"cannot listen on {address}") from None
+        await server.start()
+        try:
+            yield
+        finally:
+            await server.stop(0.2)
+
+    @asynccontextmanager
+    async def _admitted(
+        self, method: RpcMethod[Any, Any], context: _Context
+    ) -> AsyncIterator[Member]:
+        roster = self._folder.roster
+        names = {
+            n.decode() for n in context.auth_context().get("x509_subject_alternative_name", ())
+        }
+        if any(member.tls_name in names for member in roster.revoked):
+            await context.abort(StatusCode.PERMISSION_DENIED, REVOKED)
+        sender = next((member for member in roster.members if member.tls_name in names), None)
+        if method.access >= Access.MEMBER and not sender:
+            await context.abort(StatusCode.PERMISSION_DENIED, NOT_LISTED)
+        if method.access >= Access.VOTER and not (sender and sender.is_voter):
+            await context.abort(StatusCode.PERMISSION_DENIED, "only a voter may ask that")
+        try:
+            yield sender or _NOBODY
+        except ValidationError:
+            await context.abort(StatusCode.INVALID_ARGUMENT, "the request is malformed")
+        except (RefusedError, UmbelError) as error:
+            await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
+
+
+_NOBODY = Member(name="", partition=-1, serial=0, address=None, is_voter=False, is_founder=False)

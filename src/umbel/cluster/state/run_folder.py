@@ -1,0 +1,78 @@
+"""What a node keeps of one run. docs/cluster-files.md describes the format."""
+
+import itertools
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from umbel.cluster.state.records import VIEW_FORMAT_VERSION, NodeView
+from umbel.errors import InputError
+from umbel.files import RECORD, check_format, read_json
+from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
+from umbel.runs.folder import RunFolder
+
+
+class NodeRunFolder:
+    """The folder `runs/NAME` in a node's folder."""
+
+    def __init__(self, node: Path, run: str) -> None:
+        self.path = node / "runs" / run
+        self.blobs = self.path / "checkpoints"
+        self.states = self.path / "states"
+        self.replies = self.path / "replies"
+        self.spool = self.path / "spool"
+        self.weights = RunFolder(self.path).weights_path
+        self._view = self.path / "status.json"
+        self._numbers = itertools.count()
+
+    @classmethod
+    def latest(cls, node: Path) -> Self | None:
+        """The run that a node has taken part in last."""
+        files = sorted(node.glob("runs/*/status.json"), key=lambda file: file.stat().st_mtime_ns)
+        return cls(node, files[-1].parent.name) if files else None
+
+    def prepare(self) -> None:
+        """Make the folders, and clear away what an earlier process had on its way."""
+        self.clear_spool()
+        with writing(self.path):
+            folders = self.blobs, self.states, self.replies, self.spool
+            for directory in (self.path.parent, self.path, *folders):
+                directory.mkdir(mode=0o700, exist_ok=True)
+
+    def clear_spool(self) -> None:
+        """Remove the messages."""
+        shutil.rmtree(self.spool, ignore_errors=True)
+
+    def clear_replies(self) -> None:
+        """Remove the replies that were kept in case an aggregator would ask for them again."""
+        shutil.rmtree(self.replies, ignore_errors=True)
+
+    def new_spool_file(self, owner: str = "node") -> Path:
+        """A name for something that is on its way."""
+        return self.spool / f"{owner}-{next(self._numbers)}"
+
+    def add_event(self, name: str, fields: Mapping[str, object]) -> None:
+        """Record that something happened."""
+        RunFolder(self.path).add_event(name, fields)
+
+    def read_view(self) -> NodeView | None:
+        """What the node last knew. The other nodes can tell it all again, so damage is no error."""
+        try:
+            fields = read_json(self._view, RECORD)
+        except (InputError, ValueError):
+            return None
+        with suppress(ValueError, KeyError, TypeError):
+            check_format(fields["format"], VIEW_FORMAT_VERSION, self._view)
+            return NodeView.model_validate(fields)
+        return None
+
+    def write_view(self, view: NodeView, *, must_last: bool) -> None:
+        """Keep what the node knows."""
+        if must_last:
+            write_whole(self._view, [view.encode()])
+            return
+        with writing(self._view):
+            (partial := self._view.with_suffix(PARTIAL_SUFFIX)).write_bytes(view.encode())
+            partial.replace(self._view)
