@@ -95,7 +95,9 @@ class Namespaces:
                     link = self.links.get(pair, LinkDelay())
                     if pair[1] and chance.random() >= link.loss:
                         # A queue jitters, but keeps its order.
-                        due = max(time.monotonic() + link.one_way(chance), last_due.get(pair, 0))
+                        due = max(
+                            time.monotonic() + link.one_way_seconds(chance), last_due.get(pair, 0)
+                        )
                         last_due[pair] = due
                         heapq.heappush(in_flight, (due, next(order), pair[1], packet))
                 while in_flight and in_flight[0][0] <= time.monotonic():

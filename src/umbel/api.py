@@ -1,15 +1,14 @@
 """The names that `umbel` offers. docs/api.md lists them."""
 
-from umbel.cluster.api import (
+from umbel.cluster.admin.api import (
     add_node,
-    cluster_demo,
     cluster_status,
     init_cluster,
     pull_weights,
     revoke_node,
-    run_local_cluster,
-    run_node,
 )
+from umbel.cluster.api import run_node
+from umbel.cluster.demo.api import cluster_demo, run_local_cluster
 from umbel.cluster.results import (
     ClusterNode,
     ClusterStatus,

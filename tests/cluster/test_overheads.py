@@ -7,7 +7,7 @@ from umbel.cluster.app.ipc import RoundTiming, TimedCall
 from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, NodeProfile, TelemetryTable
 from umbel.cluster.telemetry import profiles
 from umbel.cluster.telemetry.overheads import OverheadEstimator
-from umbel.profiling.profile import NodeProfile as Call
+from umbel.profiling.profile import Profile as Call
 
 
 def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
@@ -51,8 +51,11 @@ def test_one_stall_does_not_move_the_figures():
 
 
 def test_first_call_is_a_warm_up_once_there_is_a_second():
-    first = profiles.after_training(NodeProfile(), Call(7, 7, 1, 0, 0), 100)
-    second = profiles.after_training(first, Call(2, 2, 1, 0, 0), 100)
-    assert (profiles.warmup_seconds(first), profiles.warmup_seconds(second)) == (None, 5)
-    evaluated = profiles.after_evaluating(second, Call(1, 1, 1, 0, 0), 1000)
+    own = profiles.OwnProfile(NodeProfile())
+    own.record_training(Call(7, 7, 1, 0, 0), 100)
+    assert profiles.warmup_seconds(own.current) is None
+    own.record_training(Call(2, 2, 1, 0, 0), 100)
+    assert profiles.warmup_seconds(own.current) == 5
+    own.record_evaluation(Call(1, 1, 1, 0, 0), 1000)
+    evaluated = own.current
     assert (evaluated.example_seconds, evaluated.evaluation_seconds) == pytest.approx((0.02, 0.001))

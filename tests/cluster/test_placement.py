@@ -10,7 +10,8 @@ from tests.apps import run_umbel
 from tests.cluster.labs import telltale
 from umbel.cluster.demo.proxy import LinkDelay
 from umbel.cluster.kv.etcd import EtcdStore
-from umbel.cluster.kv.etcd_member import client_address, raft_leader
+from umbel.cluster.kv.etcd_members import raft_leader
+from umbel.cluster.kv.etcd_process import client_address
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 
 SLOW_TO_HEAR_OF_ITS_CLAIM = """
@@ -32,21 +33,21 @@ REFUSES_THE_ROLE = """
 import sys
 
 if "node" in sys.orig_argv:
-    from umbel.cluster.kv.etcd_member import raft_leader
-    from umbel.cluster.election.leader import Leader
     from umbel.cluster.election.election import Election
+    from umbel.cluster.election.leader import Leader
+    from umbel.cluster.kv.etcd_members import raft_leader
 
-    async def note(node, event):
-        outlook = node._outlook
-        leader = await raft_leader(node._book.ledger, outlook.roster)
-        outlook.log(event, {"leads": leader == outlook.me})
+    async def note(part, event):
+        supervisor = part.supervisor
+        leader = await raft_leader(supervisor.etcd, part.folder.roster)
+        supervisor.reporter.log(event, {"leads": leader == part.folder.me})
 
-    async def offer(tenure, move, real=Leader._offer):
-        await real(tenure, move)
-        await note(tenure, "refused")
+    async def hand_over(leader, *arguments, real=Leader.hand_over):
+        await real(leader, *arguments)
+        await note(leader, "refused")
 
-    Election._claim_offered = lambda voter, page, offer: note(voter, "offered")
-    Leader._offer = offer
+    Election._claim_handover = lambda election, snapshot, request: note(election, "offered")
+    Leader.hand_over = hand_over
 """
 
 

@@ -1,7 +1,9 @@
-"""A node from its start to its exit."""
+"""One node from its start to its exit: makes its parts, and runs them until the run has ended."""
 
 import asyncio
 import fcntl
+import signal
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
@@ -11,172 +13,268 @@ import psutil
 from umbel.cluster.app.ipc import AppSetup
 from umbel.cluster.app.processes import AppLauncher
 from umbel.cluster.calls.executor import CallExecutor
-from umbel.cluster.election.election import Election
+from umbel.cluster.election.voter import Voter
 from umbel.cluster.kv.connect import open_store
 from umbel.cluster.kv.etcd import EtcdStore
-from umbel.cluster.kv.etcd_member import require_free
 from umbel.cluster.kv.etcd_supervisor import EtcdSupervisor
+from umbel.cluster.membership.addresses import require_free
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.options import PREDICTABLE_NOISE, NodeOptions
 from umbel.cluster.replication.weights import WeightsServer
+from umbel.cluster.results import Weights
 from umbel.cluster.rpc import protocol
+from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import EmptyMessage
 from umbel.cluster.rpc.server import REVOKED, RpcServer
+from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.shutdown import NodeShutdown
+from umbel.cluster.state.manifest import ClusterManifest
 from umbel.cluster.state.node_state import NodeState
-from umbel.cluster.state.records import NodeProfile, NodeView
-from umbel.cluster.tasks import TICK_SECONDS, race
+from umbel.cluster.state.records import NodeProfile, NodeView, RunEnding
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.state.run_folder import NodeRunFolder
+from umbel.cluster.tasks import TICK_SECONDS, race, run_blocking
+from umbel.cluster.telemetry.gossip import Gossip
+from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.prober import Prober
-from umbel.errors import InputError, RunError
+from umbel.cluster.telemetry.profiles import OwnProfile
+from umbel.errors import InputError, RunError, UmbelError
 from umbel.profiling.machine import usable_cores
 from umbel.runs.events import Start
 from umbel.runs.observer import Observer
+from umbel.runtime.processes import raise_descriptor_limit
 from umbel.units import format_some
 
-_QUIET_SECONDS = 2.0  # a shorter wait is not worth a line
+_MIN_REPORTED_WAIT_SECONDS = 2.0
 
 
-async def live(folder: NodeFolder, settings: NodeOptions, observer: Observer) -> NodeState:
-    """Take part in a run until it has ended, and this node has its weights."""
+def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer) -> Weights:
+    """Run a node, and turn the run's ending into a result or an error.
+
+    SIGTERM, as systemd sends it, acts like Ctrl-C: a leader gives up its role at once.
+    """
+    run_folder = NodeRunFolder(folder.path, options.run)
+
+    async def main() -> RunEnding:
+        is_unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_unhandled and is_main_thread and (task := asyncio.current_task()):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        with _lock_folder(folder):
+            return await _RunningNode(folder, options, run_folder, observer).run()
+
     if folder.is_revoked:
         raise RunError(REVOKED)
-    with _only_node_in(folder):
-        outlook = NodeState(folder, settings, observer)
-        if exposed := folder.hide_keys():
-            outlook.tell(f"others could read {format_some(exposed)}; no longer", is_warning=True)
-        if settings.seed is not None:
-            outlook.tell(PREDICTABLE_NOISE)
-        outlook.home.prepare()
-        node = _Node(outlook)
-        if not node.parting.is_over():
-            try:
-                await node.run()
-            finally:
-                outlook.home.clear_spool()
-        if (ending := outlook.view.ending) and not ending.error:
-            outlook.home.clear_replies()
-    return outlook
+    raise_descriptor_limit()
+    try:
+        ending = run_blocking(main())
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        interrupt = KeyboardInterrupt()
+        interrupt.add_note("To join the run again, give the same command.")
+        raise interrupt from None
+    if ending.error:
+        raise _error_of(ending, run_folder)
+    path = run_folder.weights if ending.weights else None
+    return Weights(round=ending.round, path=path, weights_sha256=ending.weights)
 
 
-class _Node:
-    def __init__(self, outlook: NodeState) -> None:
-        self._outlook = outlook
-        self._prober = Prober(outlook)
-        self._desk = WeightsServer(outlook.home, outlook.transfers)
-        self._voter: Election | None = None
-        self._trainer: CallExecutor | None = None
-        self.parting = NodeShutdown(outlook, self._prober)
-
-    async def run(self) -> None:
-        outlook = self._outlook
-        memory_bytes = psutil.virtual_memory().total
-        outlook.profile = NodeProfile(cores=usable_cores(), ram_bytes=memory_bytes)
-        async with AsyncExitStack() as stack:
-            jobs = await self._set_up(stack)
-            outlook.observer.started(
-                Start(
-                    app=outlook.settings.project.name,
-                    clients=len(outlook.roster.members),
-                    cores=usable_cores(),
-                    memory_bytes=memory_bytes,
-                )
-            )
-            await race(
-                self._take_part(), self._prober.run(), self._explain(), *(job() for job in jobs)
-            )
-
-    async def _set_up(self, stack: AsyncExitStack) -> list[Callable[[], Awaitable[None]]]:
-        """All that can be wrong with this node shows before any other node relies on it."""
-        outlook, prober, folder = self._outlook, self._prober, self._outlook.folder
-        if listen := folder.listen:
-            require_free(listen, "this node")
-        ledger, member = open_store(folder) if outlook.me.is_voter else (None, None)
-        if ledger:
-            stack.push_async_callback(ledger.close)
-        setup = AppSetup(outlook.settings, outlook.home, outlook.me.partition)
-        host, engine = (
-            AppLauncher(setup, outlook.manifest.sources, is_voter=outlook.me.is_voter),
-            None,
-        )
-        stack.callback(host.close)
-        if not outlook.view.ending:
-            self._trainer = CallExecutor(outlook, prober, host, await host.spawn("worker"))
-            stack.push_async_callback(self._trainer.close, politely=False)
-            engine = await host.spawn("engine") if ledger else None
-        stack.push_async_callback(outlook.hang_up)
-
-        server = RpcServer(folder)
-        jobs: list[Callable[[], Awaitable[None]]] = []
-        server.answer(protocol.PROBE, prober.answer)
-        server.answer(protocol.ROSTER, prober.news.swap_rosters)
-        server.answer(protocol.VIEW, self._view)
-        server.send(protocol.WEIGHTS, self._weights)
-        steward = None
-        if member and isinstance(ledger, EtcdStore):
-            steward = EtcdSupervisor(outlook, prober, member, ledger)
-            steward.serve(server)
-            jobs.append(steward.run)
-        if ledger:
-            self._voter = Election(outlook, prober, ledger, host, engine, steward)
-            self._voter.serve(server)
-            jobs.append(self._voter.follow)
-        if listen:
-            await stack.enter_async_context(server.listening(listen))
-        return jobs
-
-    async def _view(self, _sender: Member, _request: EmptyMessage) -> NodeView:
-        members = self._outlook.roster.members
-        heard = tuple(m.name for m in members if self._prober.last_probe_from(m.name))
-        return self._outlook.view.model_copy(update={"heard": heard})
-
-    def _weights(self, _sender: Member, _request: EmptyMessage) -> AsyncGenerator[bytes, None]:
-        return self._desk.send(self._outlook.view)
-
-    async def _take_part(self) -> None:
-        outlook, trainer, voter = self._outlook, self._trainer, self._voter
-        jobs: list[Awaitable[object]] = [outlook.changes.until(lambda: outlook.view.ending)]
-        if trainer:  # else the run had ended before this process began
-            jobs += [trainer.run(), voter.stand()] if voter else [trainer.run()]
-        await self.parting.collect(await race(*jobs), voter.replicas.store if voter else None)
-        if trainer:
-            await trainer.close(politely=True)
-        if voter:
-            await self.parting.linger()
-
-    def _why_waiting(self) -> str | None:
-        outlook, prober, view = self._outlook, self._prober, self._outlook.view
-        if view.ending:
-            return self.parting.why_waiting()
-        if self._voter and ((why := self._voter.why_waiting()) or view.is_aggregator):
-            return why
-        echoes = [prober.echoes[voter.name] for voter in prober.allies()]
-        if not (echoes or self._voter):
-            problems = (prober.news.problems.get(v.name, v.name) for v in outlook.roster.voters)
-            return f"for a voter ({'; '.join(problems)})"
-        if aggregators := [echo for echo in echoes if echo.is_aggregator]:
-            return aggregators[0].waiting
-        if view.term and view.term.node in prober.news.problems:
-            return f"for an aggregator ({prober.news.problems[view.term.node]})"
-        return "for an aggregator"
-
-    async def _explain(self) -> None:
-        """Keep saying why nothing happens, when nothing does."""
-        outlook, told, since = self._outlook, None, time.monotonic()
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            if (why := self._why_waiting()) != outlook.view.waiting:
-                outlook.update(waiting=why)
-                since = time.monotonic()
-            if why != told and time.monotonic() - since >= _QUIET_SECONDS and (told := why):
-                outlook.tell(f"waiting {why}")
+def _error_of(ending: RunEnding, run_folder: NodeRunFolder) -> UmbelError:
+    kept = f". The last good model is in {run_folder.weights}" if ending.weights else ""
+    kind = InputError if ending.is_bad_input else RunError
+    error = kind(f"on {ending.node}, {ending.error}{kept}")
+    goal = f"go on after round {ending.round}" if ending.round else "try again"
+    goal, flag = ("train again", "a new --run") if ending.is_final else (goal, "--retry")
+    error.add_note(f"To {goal}, mend the cause, and start every node with {flag}.")
+    return error
 
 
 @contextmanager
-def _only_node_in(folder: NodeFolder) -> Iterator[None]:
+def _lock_folder(folder: NodeFolder) -> Iterator[None]:
     with (folder.path / "node.crt").open("rb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"a node is running in {folder.path} already; stop it first") from None
         yield
+
+
+class _RunningNode:
+    """Makes the parts that every node has, and hands each of them what it needs."""
+
+    def __init__(
+        self,
+        folder: NodeFolder,
+        options: NodeOptions,
+        run_folder: NodeRunFolder,
+        observer: Observer,
+    ) -> None:
+        self._folder, self._options, self._run_folder = folder, options, run_folder
+        manifest = ClusterManifest.of(options)
+        self._reporter = reporter = NodeReporter(folder, run_folder, observer)
+        self._state = state = NodeState(
+            manifest, run_folder, reporter, is_voter=folder.me.is_voter, retry=options.retry
+        )
+        self._peers = peers = PeerPool(folder)
+        self._transfers = transfers = Transfers()
+        self._liveness = liveness = Liveness(folder, manifest)
+        self._gossip = gossip = Gossip(folder, state, reporter, peers, liveness)
+        self._cores, self._ram_bytes = usable_cores(), psutil.virtual_memory().total
+        self._profile = OwnProfile(NodeProfile(cores=self._cores, ram_bytes=self._ram_bytes))
+        self._prober = Prober(folder, state, peers, transfers, liveness, gossip, self._profile)
+        self._shutdown = NodeShutdown(
+            folder, run_folder, state, reporter, peers, transfers, liveness, gossip, self._prober
+        )
+        self._weights = WeightsServer(run_folder, transfers)
+        self._voter: Voter | None = None
+        self._executor: CallExecutor | None = None
+
+    async def run(self) -> RunEnding:
+        """Take part in the run until it has ended, and this node has its weights."""
+        if exposed := self._folder.make_keys_private():
+            self._reporter.warn(f"others could read {format_some(exposed)}; no longer")
+        if self._options.seed is not None:
+            self._reporter.notice(PREDICTABLE_NOISE)
+        self._run_folder.prepare()
+        if not self._shutdown.is_complete():
+            try:
+                await self._run_parts()
+            finally:
+                self._run_folder.clear_spool()
+        ending = self._state.view.ending
+        assert ending, "the parts run until the run has ended"
+        if not ending.error:
+            self._run_folder.clear_replies()
+        return ending
+
+    async def _run_parts(self) -> None:
+        async with AsyncExitStack() as stack:
+            jobs = await self._set_up(stack)
+            start = Start(
+                app=self._options.project.name,
+                clients=len(self._folder.roster.members),
+                cores=self._cores,
+                memory_bytes=self._ram_bytes,
+            )
+            self._reporter.observer.started(start)
+            jobs = [self._take_part, self._prober.run, self._report_waits, *jobs]
+            await race(*(job() for job in jobs))
+
+    async def _set_up(self, stack: AsyncExitStack) -> list[Callable[[], Awaitable[None]]]:
+        """Open the store, import the app and listen. Returns a voter's background jobs.
+
+        Listening comes last, so that any fault of this node shows before another relies on it.
+        """
+        folder, options, state = self._folder, self._options, self._state
+        reporter, peers, liveness = self._reporter, self._peers, self._liveness
+        if listen := folder.listen:
+            require_free(listen, "this node")
+        kv, etcd_process = open_store(folder) if folder.me.is_voter else (None, None)
+        if kv:
+            stack.push_async_callback(kv.close)
+        setup = AppSetup(options, self._run_folder, folder.me.partition)
+        launcher, engine = (
+            AppLauncher(setup, state.manifest.sources, is_voter=folder.me.is_voter),
+            None,
+        )
+        stack.callback(launcher.close)
+        if not state.view.ending:
+            self._executor = CallExecutor(
+                folder,
+                self._run_folder,
+                state,
+                reporter,
+                peers,
+                self._transfers,
+                self._prober,
+                self._profile,
+                options.aggregator_trains,
+                launcher,
+                await launcher.spawn("worker"),
+            )
+            stack.push_async_callback(self._executor.close, gracefully=False)
+            engine = await launcher.spawn("engine") if kv else None
+        stack.push_async_callback(peers.hang_up)
+
+        server = RpcServer(folder)
+        server.add_unary(protocol.PROBE, self._prober.serve_probe)
+        server.add_unary(protocol.ROSTER, self._gossip.serve_roster)
+        server.add_unary(protocol.VIEW, self._serve_view)
+        server.add_download(protocol.WEIGHTS, self._serve_weights)
+        jobs: list[Callable[[], Awaitable[None]]] = []
+        supervisor = None
+        if etcd_process and isinstance(kv, EtcdStore):
+            supervisor = EtcdSupervisor(
+                folder, state.changes, reporter, peers, liveness, etcd_process, kv
+            )
+            supervisor.serve(server)
+            jobs.append(supervisor.run)
+        if kv:
+            self._voter = Voter(
+                folder,
+                options,
+                self._run_folder,
+                state,
+                reporter,
+                peers,
+                self._transfers,
+                liveness,
+                self._prober,
+                kv,
+                supervisor,
+                launcher,
+                engine,
+            )
+            self._voter.serve(server)
+            jobs.append(self._voter.follow)
+        if listen:
+            await stack.enter_async_context(server.listening(listen))
+        return jobs
+
+    async def _serve_view(self, _sender: Member, _request: EmptyMessage) -> NodeView:
+        return self._state.view.model_copy(update={"heard": tuple(self._liveness.heard_from())})
+
+    def _serve_weights(self, _sender: Member, _: EmptyMessage) -> AsyncGenerator[bytes, None]:
+        return self._weights.send(self._state.view)
+
+    async def _take_part(self) -> None:
+        """Answer calls and stand for election until the run ends, and then shut down."""
+        state, executor, voter = self._state, self._executor, self._voter
+        jobs: list[Awaitable[object]] = [state.changes.until(lambda: state.view.ending)]
+        if executor:  # else the run had ended before this process began
+            jobs += [executor.run(), voter.campaign_and_lead()] if voter else [executor.run()]
+        ending = await race(*jobs)
+        await self._shutdown.collect_weights(ending, voter.replica_store if voter else None)
+        if executor:
+            await executor.close(gracefully=True)
+        if voter:
+            await self._shutdown.linger(self._options.linger_seconds)
+
+    def _why_waiting(self) -> str | None:
+        liveness, view = self._liveness, self._state.view
+        if view.ending:
+            return self._shutdown.why_waiting()
+        if self._voter and ((why := self._voter.why_waiting()) or view.is_aggregator):
+            return why
+        echoes = [liveness.echoes[voter.name] for voter in liveness.live_voters()]
+        if not (echoes or self._voter):
+            problems = (liveness.problems.get(v.name, v.name) for v in self._folder.roster.voters)
+            return f"for a voter ({'; '.join(problems)})"
+        if leaders := [echo for echo in echoes if echo.is_aggregator]:
+            return leaders[0].waiting
+        if view.term and view.term.node in liveness.problems:
+            return f"for an aggregator ({liveness.problems[view.term.node]})"
+        return "for an aggregator"
+
+    async def _report_waits(self) -> None:
+        """Whenever the node has waited a while for something new, tell the user for what."""
+        reported, since = None, time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if (why := self._why_waiting()) != self._state.view.waiting:
+                self._state.update(waiting=why)
+                since = time.monotonic()
+            if why != reported and time.monotonic() - since >= _MIN_REPORTED_WAIT_SECONDS:
+                reported = why
+                if why:
+                    self._reporter.notice(f"waiting {why}")

@@ -1,9 +1,11 @@
-"""What the functions of a cluster return."""
+"""What the cluster's public functions return."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from umbel.errors import RunError
 from umbel.runs.events import Round
 
 
@@ -15,13 +17,13 @@ class ClusterNode:
     partition: int
     is_voter: bool
     address: str | None
-    """None if it needs no open port."""
+    """None for a node that only dials out, and so needs no open port."""
     folder: Path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RosterChange:
-    """A node has been added or revoked. The voters that were told pass it on to all the others."""
+    """A node was added or revoked. The voters that were `told` pass it on to all other nodes."""
 
     node: ClusterNode
     told: tuple[str, ...]
@@ -39,7 +41,7 @@ class Weights:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeStatus:
-    """One node. A figure is None until it has been measured."""
+    """One node of a cluster. A figure is None until it has been measured."""
 
     name: str
     partition: int
@@ -47,12 +49,12 @@ class NodeStatus:
     address: str | None
     is_online: bool
     waiting: str | None
-    """What a voter says that it waits for."""
+    """What the node is waiting for, if it is a voter that has answered."""
     mean_latency_ms: float | None
     cores: int | None
     ram_bytes: int | None
     calls: int
-    """How often it has trained since it was last started."""
+    """How often the node has trained since it was last started."""
     train_seconds: float | None
     example_seconds: float | None
     cpu_load: float | None
@@ -60,11 +62,11 @@ class NodeStatus:
     uplink_bps: float | None
     downlink_bps: float | None
     evaluation_seconds: float | None = None
-    """For one example, as `example_seconds` is in training."""
+    """The time to evaluate one example; `example_seconds` is the time to train on one."""
     overhead_seconds: float | None = None
-    """What a call to it takes beyond its link and the ClientApp."""
+    """The time that a call to the node takes beyond its link and the ClientApp."""
     warmup_seconds: float | None = None
-    """How much longer its first training took than the later ones."""
+    """How much longer the node's first training took than its later ones."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +76,7 @@ class ClusterStatus:
     aggregator: str | None
     """The node that has the role, or had it last."""
     round: int
-    """The last that is committed."""
+    """The last round that is committed."""
     nodes: tuple[NodeStatus, ...]
     run: str | None
     epoch: int
@@ -85,22 +87,46 @@ class ClusterStatus:
     error: str | None
     weights_sha256: str | None
     metrics: dict[str, dict[str, object]]
-    """Those of the last round."""
+    """The metrics of the last round."""
     latency_ms: tuple[tuple[float | None, ...], ...]
-    """A row is the node that measured. None is a link that is down, or not measured."""
+    """A row for each node that measured. None is a link that is down or not measured."""
     jitter_ms: tuple[tuple[float | None, ...], ...]
     loss: tuple[tuple[float | None, ...], ...]
     """The share of probes that got no answer."""
     server_seconds: float | None = None
     """The part of a round in which the aggregator waits for no client."""
     commit_seconds: float | None = None
-    """From the end of a round until it counts."""
+    """The time from the end of a round until it is committed."""
 
     def fleet_file(self) -> str:
-        """The text of a fleet file with what has been measured, for `umbel.simulate`."""
-        from umbel.cluster.exporting import fleet_file
+        """The text of a fleet file with what has been measured, for `umbel.simulate`.
 
-        return fleet_file(self)
+        What has not been measured is left out, so that the fleet's defaults stand in for it.
+        """
+        import tomli_w
+
+        from umbel.fleet.file import FORMAT_VERSION
+
+        links = []
+        for (i, source), (j, target) in itertools.permutations(enumerate(self.nodes), 2):
+            if (loss := self.loss[i][j]) is not None:
+                link = {"from": source.name, "to": target.name}
+                if (latency := self.latency_ms[i][j]) is not None:
+                    link |= {
+                        "latency": f"{latency:.4g}ms",
+                        "jitter": f"{self.jitter_ms[i][j]:.3g}ms",
+                    }
+                links.append(link | {"loss": f"{loss * 100:.3g}%"})
+        if len(self.nodes) > 1 and not any("latency" in link for link in links):
+            raise RunError("no latency has been measured yet; start the nodes, and try again")
+        top: dict[str, object] = {"format": FORMAT_VERSION}
+        if links and any(node.name == self.aggregator for node in self.nodes):
+            top["aggregator"] = self.aggregator
+        top |= _measured(server_time=_ms(self.server_seconds), commit_time=_ms(self.commit_seconds))
+        parts = [tomli_w.dumps(top)]
+        parts += ["[[device]]\n" + tomli_w.dumps(_device_table(node)) for node in self.nodes]
+        parts += ["[[link]]\n" + tomli_w.dumps(link) for link in links]
+        return "\n".join(parts)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,8 +135,29 @@ class LocalRun:
 
     rounds: tuple[Round, ...]
     round_seconds: tuple[float, ...]
-    """The length of each, with its commit. This is what `simulated_seconds` foretells."""
+    """The length of each round with its commit. This is what `simulated_seconds` predicts."""
     status: ClusterStatus
-    """At the end, with the hash of the weights and all that was measured."""
+    """The status at the end, with the hash of the weights and all that was measured."""
     folder: Path
-    """It has a folder and a log for each node."""
+    """Holds a folder and a log for each node."""
+
+
+def _device_table(node: NodeStatus) -> dict[str, object]:
+    return _measured(
+        name=node.name,
+        compute=_ms(node.example_seconds),
+        evaluate=_ms(node.evaluation_seconds),
+        overhead=_ms(node.overhead_seconds),
+        warmup=_ms(node.warmup_seconds),
+        ram=node.ram_bytes and f"{node.ram_bytes / 2**20:.0f}MiB",
+        uplink=node.uplink_bps and f"{node.uplink_bps / 1e6:.4g}Mbit/s",
+        downlink=node.downlink_bps and f"{node.downlink_bps / 1e6:.4g}Mbit/s",
+    )
+
+
+def _ms(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds * 1000:.4g}ms"
+
+
+def _measured(**figures: str | float | None) -> dict[str, object]:
+    return {key: text for key, text in figures.items() if text}

@@ -1,4 +1,4 @@
-"""The base of all that a cluster stores or sends."""
+"""The base class and the field types of everything that a cluster stores or sends."""
 
 from typing import Annotated
 
@@ -13,10 +13,14 @@ Amount = Annotated[float, Field(ge=0, le=1e18)]
 
 
 class Record(BaseModel):
-    """Frozen, and checked whenever it is read. A field from a later release is ignored."""
+    """A frozen model that is validated whenever it is read.
+
+    Its field names are part of the stored and wire formats, and its class name is not. A field that
+    a later release has added is ignored.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def encode(self) -> bytes:
-        """As JSON."""
+        """The record as JSON."""
         return self.model_dump_json().encode()

@@ -3,14 +3,22 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.replication.replica_store import ReplicaStore
 from umbel.cluster.replication.weights import fetch_weights
 from umbel.cluster.rpc.peer import PeerError
+from umbel.cluster.rpc.peer_pool import PeerPool
+from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import RunEnding
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import TICK_SECONDS
+from umbel.cluster.telemetry.gossip import Gossip
+from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.prober import Prober
 from umbel.errors import RunError
 from umbel.runs.disk import writing
@@ -18,71 +26,75 @@ from umbel.runs.folder import RunFolder
 from umbel.units import format_some
 
 
+@dataclass(eq=False)
 class NodeShutdown:
-    """It may be begun by one process of a node, and finished by a later one."""
+    """The steps after a run has ended. If the node is killed in them, its next process goes on."""
 
-    def __init__(self, outlook: NodeState, prober: Prober) -> None:
-        self._outlook = outlook
-        self._prober = prober
+    folder: NodeFolder
+    run_folder: NodeRunFolder
+    state: NodeState
+    reporter: NodeReporter
+    peers: PeerPool
+    transfers: Transfers
+    liveness: Liveness
+    gossip: Gossip
+    prober: Prober
 
-    def is_over(self) -> bool:
-        """Whether an earlier process has left nothing to do."""
-        ending = self._outlook.view.ending
+    def is_complete(self) -> bool:
+        """Whether an earlier process of this node has done all the steps already."""
+        ending = self.state.view.ending
         return bool(ending and not self._uninformed() and self._has_weights(ending))
 
     def why_waiting(self) -> str | None:
-        """What it still lacks."""
-        if self._outlook.me.name in (names := self._uninformed()):
+        """For the user: what keeps this node from exiting."""
+        if self.folder.me.name in (names := self._uninformed()):
             return "for the final weights from a voter"
         return f"to tell {format_some(names)} of the end" if names else None
 
-    async def collect(self, ending: RunEnding, store: ReplicaStore | None) -> None:
-        """Get the weights, from a voter's own `store` if they are there, and tell the voters."""
-        outlook, prober = self._outlook, self._prober
+    async def collect_weights(self, ending: RunEnding, store: ReplicaStore | None) -> None:
+        """Get the final weights, from a voter's own `store` if possible, and tell the voters."""
         if ending.weights and not await asyncio.to_thread(self._has_weights, ending):
             fetch = partial(self._fetch, ending.weights, ending.weights_bytes, store)
-            if not await prober.ask_until_in_vain(fetch):
+            if not await self.liveness.retry_while_voters_are_missing(fetch):
                 raise RunError(
                     "the run has ended, but no voter has its weights any longer; to train "
                     "again, give every node --run with a new name"
                 )
-        if not outlook.me.is_voter:
-            await prober.news.copy_table(prober.allies())
-        outlook.hear_informed(outlook.me.name, ending.epoch)
-        await prober.probe_voters()
+        if not self.folder.me.is_voter:
+            await self.gossip.copy_table(self.liveness.live_voters())
+        self.state.observe_informed(self.folder.me.name, ending.epoch)
+        await self.prober.probe_voters()
 
-    async def linger(self) -> None:
-        """Stay for the nodes that have yet to hear of the end, and for as long as one downloads."""
-        outlook, seconds = self._outlook, self._outlook.settings.linger_seconds
+    async def linger(self, seconds: float) -> None:
+        """Stay for nodes that do not know of the end yet: `seconds`, or while one downloads."""
         began = time.monotonic()
-        while not await outlook.changes.within(seconds, lambda: not self._uninformed()):
-            if not outlook.transfers.was_busy_since(began):
-                outlook.tell(
-                    f"{format_some(self._uninformed())} never heard that the run has ended"
-                )
+        while not await self.state.changes.within(seconds, lambda: not self._uninformed()):
+            if not self.transfers.was_busy_since(began):
+                names = format_some(self._uninformed())
+                self.reporter.notice(f"{names} never heard that the run has ended")
                 break
             began = time.monotonic()
             await asyncio.sleep(TICK_SECONDS)
-        await self._prober.probe_voters()
+        await self.prober.probe_voters()
 
     def _uninformed(self) -> list[str]:
-        """Among those that this node answers for."""
-        outlook = self._outlook
-        members = outlook.roster.members if outlook.me.is_voter else [outlook.me]
-        return [member.name for member in members if member.name not in outlook.view.informed]
+        """The nodes that still lack the ending. A voter minds all nodes; a client only itself."""
+        folder, informed = self.folder, self.state.view.informed
+        members = folder.roster.members if folder.me.is_voter else [folder.me]
+        return [member.name for member in members if member.name not in informed]
 
     def _has_weights(self, ending: RunEnding) -> bool:
-        stored = RunFolder(self._outlook.home.path).weights_sha256
-        return not ending.weights or stored() == ending.weights
+        stored = RunFolder(self.run_folder.path)
+        return not ending.weights or stored.weights_sha256() == ending.weights
 
     async def _fetch(self, sha256: str, size_bytes: int, store: ReplicaStore | None) -> bool:
-        outlook, target = self._outlook, self._outlook.home.weights
-        if store and await store.hold({sha256: size_bytes}, self._prober.allies()):
+        target = self.run_folder.weights
+        if store and await store.ensure({sha256: size_bytes}, self.liveness.live_voters()):
             with writing(target):
                 await asyncio.to_thread(store.copy, sha256, target)
             return True
-        for ally in self._prober.allies():
+        for voter in self.liveness.live_voters():
             with suppress(PeerError):
-                await fetch_weights(outlook.peer(ally), outlook.transfers, target, sha256)
+                await fetch_weights(self.peers[voter], self.transfers, target, sha256)
                 return True
         return False

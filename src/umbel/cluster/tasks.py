@@ -1,4 +1,4 @@
-"""How a node's tasks are run, and wait for each other."""
+"""Helpers for a node's asyncio tasks: racing them, cancelling them, and waiting for a change."""
 
 import asyncio
 import time
@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 TICK_SECONDS = 0.5
+"""How often a task checks a condition that can become true by the mere passing of time."""
 
 
 async def race(*jobs: Awaitable[Any]) -> Any:
-    """Run jobs until one returns or raises. The others are cancelled, and have ended by then."""
+    """Run the jobs until one returns or raises, cancel the rest, and give that one's result."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -23,15 +24,20 @@ async def race(*jobs: Awaitable[Any]) -> Any:
 
 
 async def stop(*tasks: "asyncio.Future[Any] | None") -> None:
-    """Cancel tasks, and let them clear up."""
+    """Cancel the tasks, and wait until they have cleaned up."""
     present = [task for task in tasks if task]
     for task in present:
         task.cancel()
     await asyncio.gather(*present, return_exceptions=True)
 
 
+async def wait_forever() -> None:
+    """Keep a job that has done its work from ending the `race` that it is in."""
+    await asyncio.Event().wait()
+
+
 def run_blocking(job: Coroutine[Any, Any, _T]) -> _T:
-    """Run a job from blocking code, which in a notebook is itself inside an event loop."""
+    """Like `asyncio.run`, but also works in a notebook, where an event loop is running already."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -43,37 +49,37 @@ def run_blocking(job: Coroutine[Any, Any, _T]) -> _T:
 
 
 class ChangeSignal:
-    """Wakes whoever waits for something that a node knows."""
+    """A condition variable for a node's tasks, notified whenever the node learns something."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
     def notify(self) -> None:
-        """Say that something has changed."""
+        """Wake every waiting task."""
         self._event.set()
         self._event = asyncio.Event()
 
-    async def next(self, max_seconds: float | None = TICK_SECONDS) -> None:
-        """Wait for a change. The passing of time is one too."""
+    async def wait(self, max_seconds: float | None = TICK_SECONDS) -> None:
+        """Wait for the next `notify`, but no longer than `max_seconds`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(max_seconds):
                 await self._event.wait()
 
-    async def until(self, look: Callable[[], _T | None]) -> _T:
-        """Wait until `look` finds something, and return that."""
-        while not (found := look()):
-            await self.next(None)
+    async def until(self, read: Callable[[], _T | None]) -> _T:
+        """Wait until `read` returns a true value, and return that value."""
+        while not (found := read()):
+            await self.wait(None)
         return found
 
-    async def until_other(self, look: Callable[[], object], than: object) -> None:
-        """Wait until `look` finds another object."""
-        await self.until(lambda: look() is not than)
+    async def until_replaced(self, read: Callable[[], object], old: object) -> None:
+        """Wait until `read` returns another object than `old`."""
+        await self.until(lambda: read() is not old)
 
     async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
-        """Wait for a condition, and say whether it came true in time."""
+        """Wait up to `seconds` for a condition, and return whether it became true."""
         deadline = time.monotonic() + seconds
         while not condition():
             if (rest := deadline - time.monotonic()) <= 0:
                 return False
-            await self.next(min(rest, TICK_SECONDS))
+            await self.wait(min(rest, TICK_SECONDS))
         return True

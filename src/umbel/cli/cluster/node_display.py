@@ -1,4 +1,4 @@
-"""What a node prints, on standard error. It is plain lines, since it mostly goes to a journal."""
+"""What a node prints on standard error: plain lines, since they mostly go to a system log."""
 
 from umbel.cli.display import Display
 from umbel.runs.events import Failure, Notice, Start
@@ -6,12 +6,12 @@ from umbel.units import format_count
 
 
 class NodeDisplay(Display):
-    """A line for each round that the node hears of, and for each change in the cluster."""
+    """Prints a line for each round that the node learns of, and for each change in the cluster."""
 
     more_failures = "further failures are in events.jsonl, in the aggregator's folder"
 
     def started(self, start: Start) -> None:
-        """Say what runs."""
+        """Print the app's name and the size of the cluster."""
         self.say(
             f"Running {start.app} in a cluster of {format_count(start.clients, 'node')}", "bold"
         )
@@ -24,7 +24,7 @@ class NodeDisplay(Display):
             self.say(notice.text, "cyan")
 
     def client_failed(self, failure: Failure) -> None:
-        """Show a failure. That a real device has gone is news, unlike a simulated one."""
+        """Show a failure. A real device that drops out gets a line, unlike a simulated one."""
         if failure.cause == "dropout":
             self.say(f"round {failure.round}: {failure.reason}", "yellow")
         elif failure.traceback:

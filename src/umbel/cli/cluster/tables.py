@@ -1,4 +1,4 @@
-"""A cluster in the terminal."""
+"""Prints what the commands of `umbel cluster` return."""
 
 import shlex
 import time
@@ -41,7 +41,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_etcd: bool) -> None:
-    """Say what was written, and what to do with it."""
+    """List the folders that `init` wrote, and say what to do with them."""
     table = new_table("Folder", "Partition", "Role", "Listens on")
     for node in nodes:
         listens = node.address or "nothing"
@@ -65,27 +65,31 @@ def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_
 
 
 def print_status(status: ClusterStatus) -> None:
-    """Print it once."""
-    wide_console().print(Group(*_parts(status)))
+    """Print a cluster's status once."""
+    wide_console().print(Group(*_status_parts(status)))
 
 
-def watch_status(look: Callable[[], ClusterStatus]) -> None:
-    """Redraw it on a terminal. Anywhere else, print it anew for each round or change of role."""
+def watch_status(read_status: Callable[[], ClusterStatus]) -> None:
+    """Show the status until the run ends.
+
+    On a terminal it is redrawn in place. Anywhere else it is printed anew for each round or change
+    of role.
+    """
     console, shown = Console(highlight=False) if Console().is_interactive else wide_console(), None
     with Live(console=console, auto_refresh=False, vertical_overflow="ellipsis") as live:
         while True:
-            status = look()
+            status = read_status()
             if console.is_interactive:
-                live.update(Group(*map(_uncrushed, _parts(status))), refresh=True)
+                live.update(Group(*map(_cropped, _status_parts(status))), refresh=True)
             elif shown != (shown := (status.state, status.round, status.epoch, status.waiting)):
-                console.print(Group(*_parts(status), ""))
+                console.print(Group(*_status_parts(status), ""))
             if status.state in ("done", "failed"):
                 return
             time.sleep(_WATCH_SECONDS)
 
 
 def print_local_run(run: LocalRun) -> None:
-    """Say how long it took, and what can be done with its folder."""
+    """Say how long a local run took, and what can be done with its folder."""
     seconds, status = sum(run.round_seconds), run.status
     between = max(seconds - sum(finished.wall_seconds for finished in run.rounds), 0)
     node = shlex.quote(short_path(run.folder / (status.aggregator or status.nodes[0].name)))
@@ -100,14 +104,14 @@ def print_local_run(run: LocalRun) -> None:
 
 
 def print_story(item: str | ClusterStatus) -> None:
-    """Print a line of the demo, or a status in it."""
+    """Print a line of the demo, or a status that it shows."""
     if isinstance(item, str):
         wide_console().print(_line(item, "" if "  round " in item else "bold"))
     else:
-        wide_console().print(Group("", *_parts(item), ""))
+        wide_console().print(Group("", *_status_parts(item), ""))
 
 
-def _parts(status: ClusterStatus) -> Iterator[RenderableType]:
+def _status_parts(status: ClusterStatus) -> Iterator[RenderableType]:
     headline = _STATES[status.state]
     if status.run:
         headline += f': run "{status.run}", round {status.round:,}'
@@ -146,8 +150,8 @@ def _node_table(nodes: Sequence[NodeStatus]) -> Table:
     return table
 
 
-def _uncrushed(part: RenderableType) -> RenderableType:
-    """A narrow pane cuts a table off at its right edge, rather than fold every word of it."""
+def _cropped(part: RenderableType) -> RenderableType:
+    """Make a narrow pane cut a table off at its right edge, rather than wrap every cell."""
     if not isinstance(part, Table):
         return part
     with (console := wide_console()).capture() as capture:

@@ -1,9 +1,11 @@
-"""Looks at a cluster with a node's credentials, whether or not that node runs."""
+"""The admin client: asks a cluster for its status or its weights, with one node's credentials.
+
+That node need not be running.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 from umbel.cluster.admin.status import status_of
@@ -11,65 +13,64 @@ from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.replication.weights import fetch_weights, open_weights
 from umbel.cluster.results import ClusterStatus, Weights
 from umbel.cluster.rpc.peer import Peer, PeerError
-from umbel.cluster.rpc.protocol import CHUNK_BYTES, VIEW, EmptyMessage
+from umbel.cluster.rpc.protocol import VIEW, EmptyMessage
 from umbel.cluster.rpc.server import REVOKED
-from umbel.cluster.rpc.transfers import Transfers
+from umbel.cluster.rpc.transfers import Transfers, copy_file
 from umbel.cluster.state.records import NodeView
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import InputError, RunError
 from umbel.files import suggest
-from umbel.runs.disk import write_whole
 
-_STRAGGLER_SECONDS = 1.0  # for the other voters, once one has answered
+_STRAGGLER_SECONDS = 1.0  # how long to wait for the other voters once the leader has answered
 
 
 async def status(folder: NodeFolder, run: str | None) -> ClusterStatus:
-    """Ask the voters, and else read the folder."""
+    """The cluster's status as the voters tell it, or if none answers, as the folder has it."""
     async with _live_views(folder, run) as live:
         views = {peer.member.name: view for peer, view in live.items()}
-    stored = _stored(folder, run, is_needed=not views)
+    stored = _stored_view(folder, run, is_needed=not views)
     return status_of(folder.roster, views, stored[1] if stored else None)
 
 
 async def pull(folder: NodeFolder, run: str | None, out: Path) -> Weights:
-    """Store the newest weights that any voter, or else this folder, has."""
+    """Write to `out` the newest weights that any voter has, or else those in the folder."""
     problems = []
     async with _live_views(folder, run) as live:
-        for peer in sorted(live, key=lambda peer: _holding(live[peer]), reverse=True):
+        for peer in sorted(live, key=lambda peer: _weights_freshness(live[peer]), reverse=True):
             try:
-                head = await fetch_weights(peer, Transfers(), out)
+                header = await fetch_weights(peer, Transfers(), out)
             except PeerError as error:
                 problems.append(f"{peer.member.name}: {error}")
             else:
-                return Weights(round=head.round, path=out, weights_sha256=head.sha256)
+                return Weights(round=header.round, path=out, weights_sha256=header.sha256)
         runs = {view.manifest.run for view in live.values()}
-    stored = _stored(folder, run, is_needed=not live)
+    stored = _stored_view(folder, run, is_needed=not live)
     try:
         if not stored or (runs and stored[1].manifest.run not in runs):
             raise RunError("it has not taken part in the run")
-        head, file = open_weights(*stored)
+        header, file = open_weights(*stored)
     except RunError as error:
         asked = "; ".join(problems) or "no voter answers"
-        hint = "; start a voter, or pull from a voter's folder" * (
-            not live and not folder.me.is_voter
-        )
+        is_stranded = not live and not folder.me.is_voter
+        hint = "; start a voter, or pull from a voter's folder" if is_stranded else ""
         raise RunError(
             f"there are no weights to pull ({asked}; {folder.path}: {error}){hint}"
         ) from None
     with file:
-        write_whole(out, iter(partial(file.read, CHUNK_BYTES), b""))
-    return Weights(round=head.round, path=out, weights_sha256=head.sha256)
+        copy_file(file, out)
+    return Weights(round=header.round, path=out, weights_sha256=header.sha256)
 
 
 @asynccontextmanager
 async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict[Peer, NodeView]]:
+    """Give the view of each voter that answers, and keep the connections open for the block."""
     peers = [Peer(voter, folder.credentials) for voter in folder.roster.voters]
     if folder.me.is_voter and (listen := folder.listen):  # a router may not loop its address back
         peers.append(Peer(folder.me, folder.credentials, listen.from_this_machine()))
     views: dict[Peer, NodeView] = {}
     refusals: set[str] = set()
     try:
-        async with asyncio.timeout(None) as patience:
+        async with asyncio.timeout(None) as deadline:
 
             async def ask(peer: Peer) -> None:
                 try:
@@ -77,9 +78,10 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
                 except PeerError as error:
                     refusals.add(str(error))
                 else:
-                    views.update({peer: view} if run in (None, view.manifest.run) else {})
-                    if view.is_aggregator and patience.when() is None:
-                        patience.reschedule(asyncio.get_running_loop().time() + _STRAGGLER_SECONDS)
+                    if run in (None, view.manifest.run):
+                        views[peer] = view
+                    if view.is_aggregator and deadline.when() is None:
+                        deadline.reschedule(asyncio.get_running_loop().time() + _STRAGGLER_SECONDS)
 
             await asyncio.gather(*map(ask, peers))
     except TimeoutError:
@@ -93,16 +95,16 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
             await peer.hang_up()
 
 
-def _stored(
+def _stored_view(
     folder: NodeFolder, run: str | None, *, is_needed: bool
 ) -> tuple[NodeRunFolder, NodeView] | None:
-    home = NodeRunFolder(folder.path, run) if run else NodeRunFolder.latest(folder.path)
-    view = home and home.read_view()
+    run_folder = NodeRunFolder(folder.path, run) if run else NodeRunFolder.latest(folder.path)
+    view = run_folder and run_folder.read_view()
     if run and is_needed and not view:
         runs = sorted(path.name for path in folder.path.glob("runs/*"))
         raise InputError(f'{folder.path} has no run "{run}"; {suggest(run, runs, "it has")}')
-    return (home, view) if home and view else None
+    return (run_folder, view) if run_folder and view else None
 
 
-def _holding(view: NodeView) -> tuple[bool, int]:
+def _weights_freshness(view: NodeView) -> tuple[bool, int]:
     return bool(view.ending and view.ending.weights), view.model.round if view.model else 0

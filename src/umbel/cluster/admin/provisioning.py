@@ -1,4 +1,4 @@
-"""Founds a cluster, and changes who is in it."""
+"""Creates a cluster, and adds and revokes its nodes."""
 
 import asyncio
 import secrets
@@ -21,10 +21,10 @@ from umbel.files import CREDENTIAL, read_bytes
 from umbel.units import parse_choice, parse_seconds
 
 _LEDGERS = ("etcd", "sqlite")
-_LEASES_SECONDS = (2, 600)  # etcd grants none shorter
+_LEASE_RANGE_SECONDS = (2, 600)  # etcd grants no shorter lease
 
 
-def found(
+def create(
     directory: Path,
     nodes: rules.Nodes,
     ledger: str,
@@ -36,7 +36,11 @@ def found(
     ledger = parse_choice(ledger, "--ledger", _LEDGERS)
     if external and ledger == "sqlite":
         raise InputError("--etcd has no use with --ledger sqlite; leave out one of them")
-    if not _LEASES_SECONDS[0] <= (seconds := parse_seconds(lease, "--lease")) <= _LEASES_SECONDS[1]:
+    if (
+        not _LEASE_RANGE_SECONDS[0]
+        <= (seconds := parse_seconds(lease, "--lease"))
+        <= _LEASE_RANGE_SECONDS[1]
+    ):
         raise InputError(f'--lease is "{lease}"; give a time from 2s to 10min')
     roster = Roster(
         cluster=secrets.token_hex(8),
@@ -45,14 +49,14 @@ def found(
         lease_seconds=seconds,
         members=rules.founding_members(nodes, voters),
     )
-    ClusterFolder.found(directory, rules.check(roster), external)
+    ClusterFolder.create(directory, rules.check(roster), external)
     return tuple(_describe(member, directory) for member in roster.members)
 
 
 def read_external(
     endpoints: str | Sequence[str] | None, files: Sequence[Path | None]
 ) -> ExternalEtcd | None:
-    """Check what was given of the user's own etcd: its authority, a certificate and its key."""
+    """Check the flags for the user's own etcd. `files` are its CA, a certificate and a key."""
     flags = "--etcd-ca, --etcd-cert and --etcd-key"
     urls = read_endpoints(endpoints, "--etcd") if endpoints else ()
     if not any(url.startswith("https") for url in urls):
@@ -73,40 +77,41 @@ def read_external(
 
 
 def add(directory: Path, name: str, address: str | None, *, is_voter: bool) -> RosterChange:
-    """Write one more folder. If no voter is told now, the node tells them when it starts."""
-    with ClusterFolder.open(directory) as office:
-        office.add(name, address, is_voter=is_voter)
-        return _announce(office, office.roster.members[-1])
+    """Add a node. If no voter can be told now, the node itself tells them when it starts."""
+    with ClusterFolder.locked(directory) as cluster:
+        cluster.add(name, address, is_voter=is_voter)
+        return _announce(cluster, cluster.roster.members[-1])
 
 
 def revoke(directory: Path, name: str) -> RosterChange:
-    """Shut a node out. For one that is revoked already, the voters are only told again."""
-    with ClusterFolder.open(directory) as office:
-        if office.roster.named(name) or name not in office.roster.names:
-            office.revoke(name, _counted_voters(office, name))
-        return _announce(office, [m for m in office.roster.revoked if m.name == name][-1])
+    """Revoke a node. If it is revoked already, only tell the voters again."""
+    with ClusterFolder.locked(directory) as cluster:
+        if cluster.roster.named(name) or name not in cluster.roster.names:
+            cluster.revoke(name, _counted_voters(cluster, name))
+        return _announce(cluster, [m for m in cluster.roster.revoked if m.name == name][-1])
 
 
-def _counted_voters(office: ClusterFolder, doubtful: str) -> set[int]:
-    """Those that are known to have run. If the ledger cannot say, `doubtful` may have too."""
-    answers = _ask_all(office, office.roster.voters, VOTERS, EmptyMessage()).values()
+def _counted_voters(cluster: ClusterFolder, suspect: str) -> set[int]:
+    """The serials of the voters known to have run. If no voter is sure, `suspect` counts too."""
+    answers = _ask_all(cluster, cluster.roster.voters, VOTERS, EmptyMessage()).values()
     counted = {serial for answer in answers for serial in answer.counted}
-    doubtful = "" if any(answer.is_certain for answer in answers) else doubtful
-    return counted | {v.serial for v in office.roster.voters if v.is_founder or v.name == doubtful}
+    suspect = "" if any(answer.is_certain for answer in answers) else suspect
+    return counted | {v.serial for v in cluster.roster.voters if v.is_founder or v.name == suspect}
 
 
 def _ask_all(
-    office: ClusterFolder,
+    cluster: ClusterFolder,
     voters: Sequence[Member],
     method: RpcMethod[Request, Response],
     request: Request,
 ) -> dict[str, Response]:
-    credentials, answers = office.messenger(), {}
+    """Send a request to each voter, and return the responses of those that answer."""
+    credentials, answers = cluster.admin_credentials(), {}
 
     async def ask(voter: Member) -> None:
         peer = Peer(voter, credentials)
         with suppress(PeerError):
-            answers[voter.name] = await peer.ask(method, request, office.roster.silence_seconds)
+            answers[voter.name] = await peer.ask(method, request, cluster.roster.silence_seconds)
         await peer.hang_up()
 
     async def ask_all() -> None:
@@ -116,12 +121,13 @@ def _ask_all(
     return answers
 
 
-def _announce(office: ClusterFolder, member: Member) -> RosterChange:
-    voters = [voter for voter in office.roster.voters if voter != member]
-    told = _ask_all(office, voters, ROSTER, office.signed_roster)
-    office.update_folders()
+def _announce(cluster: ClusterFolder, member: Member) -> RosterChange:
+    """Send the changed roster to the voters, and copy it into the nodes' folders here."""
+    voters = [voter for voter in cluster.roster.voters if voter != member]
+    told = _ask_all(cluster, voters, ROSTER, cluster.signed_roster)
+    cluster.update_folders()
     return RosterChange(
-        node=_describe(member, office.path),
+        node=_describe(member, cluster.path),
         told=tuple(voter.name for voter in voters if voter.name in told),
         unreached=tuple(voter.name for voter in voters if voter.name not in told),
     )

@@ -1,4 +1,4 @@
-"""Makes one status of what several nodes know. There is no I/O here."""
+"""Merges the views of several nodes into one `ClusterStatus`. There is no I/O here."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from umbel.cluster.telemetry.profiles import warmup_seconds
 def status_of(
     roster: Roster, live: Mapping[str, NodeView], stored: NodeView | None
 ) -> ClusterStatus:
-    """`live` has the view of each voter that answers. If none does, `stored` is all there is."""
+    """Use the freshest of the `live` views, which voters have sent, or else the `stored` one."""
     view = max(live.values(), key=_freshness, default=stored)
     table, term, ending = (
         (view.table, view.term, view.ending) if view else (TelemetryTable(), None, None)

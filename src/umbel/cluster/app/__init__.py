@@ -1,1 +1,1 @@
-"""The processes in which the app runs. The node itself never imports it, or Flower."""
+"""The processes in which the app runs. The node's own process imports neither it nor Flower."""

@@ -1,4 +1,4 @@
-"""Keeps the heads of the checkpoints in the ledger."""
+"""Turns the round loop's checkpoints into the records that the leader commits."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -12,14 +12,15 @@ from umbel.cluster.state.records import CheckpointRecord, ModelBlob
 from umbel.runs.checkpoints import Head, Position
 from umbel.runs.events import Round
 
-_MAX_METRICS = 32  # from each source: the ledger holds only small records
+_MAX_METRICS = 32  # from each source, since the key-value store holds only small records
 _MAX_NAME = 200
 
 
 class ReplicatedCheckpoints:
-    """`commit` returns once a majority of the voters holds a checkpoint, and the ledger has it.
+    """Keeps the checkpoints' heads in the key-value store, where the simulator uses a file.
 
-    It is also told whether that checkpoint ends a round.
+    `commit` is given each record, and whether it ends a round. It returns once a majority of the
+    voters holds the blobs and the record is committed.
     """
 
     if_unsaved = "another aggregator would go on without that"
@@ -31,7 +32,7 @@ class ReplicatedCheckpoints:
         self.states: dict[int, str | None] = (
             {**last.states[max(last.states)]} if last.states else {}
         )
-        """The name of each client's state, as of its last reply."""
+        """The hash of each client's state, as of its last reply."""
         self._commit = commit
         self._lock = threading.RLock()  # an app may send from any thread
         self._sends = OwnSends(() if begin.is_retry else last.own_sends)
@@ -39,16 +40,16 @@ class ReplicatedCheckpoints:
 
     @property
     def last_checkpoint_id(self) -> str:
-        """Names the last checkpoint, and is the same for an aggregator that goes on from it."""
+        """Identifies the last checkpoint, also under a new leader that goes on from it."""
         return self.heads[max(self.heads)].state if self.heads else ""
 
     @property
     def has_own_sends(self) -> bool:
-        """Whether a successor would have to repeat what the app has sent by itself, and may not."""
+        """Whether a new leader would have to repeat the app's own sends, which may fail."""
         return bool(self._sends.digests or self._sends_in_round.digests)
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
-        """Make a checkpoint count."""
+        """Commit a checkpoint of the round loop. `finished` is the round that it ends, if any."""
         with self._lock:
             self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
             self.heads[position] = replace(head, unsaved=())
@@ -58,7 +59,7 @@ class ReplicatedCheckpoints:
             blobs = [name for kept in self.heads.values() for name in kept.blobs]
             self._sends.caught_up()
             self._sends_in_round = OwnSends()
-            self._add(
+            self._commit_changes(
                 finished,
                 heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
                 blobs=dict.fromkeys([*blobs, model.blob] if model else blobs, 0),
@@ -67,18 +68,18 @@ class ReplicatedCheckpoints:
             )
 
     def commit_own_round(self, finished: Round) -> None:
-        """Let all nodes know of a round of the app's own loop, which has no checkpoint."""
+        """Commit a round of the app's own loop, which has no checkpoint, for all nodes to see."""
         with self._lock:
             if finished.round > self._last.round:
-                self._add(finished)
+                self._commit_changes(finished)
 
     def before_own_send(self, digests: Collection[str], *, is_in_round: bool) -> None:
-        """Commit the hashes of messages that the app sends by itself, or raise if it may not."""
+        """Commit the hashes of the app's own messages. Raises if it may not send them."""
         with self._lock:
             if (self._sends_in_round if is_in_round else self._sends).add(digests):
-                self._add(None)
+                self._commit_changes(None)
 
-    def _add(self, finished: Round | None, **fields: Any) -> None:
+    def _commit_changes(self, finished: Round | None, **fields: Any) -> None:
         fields["own_sends"] = self._sends.digests
         fields["own_sends_in_round"] = self._sends_in_round.digests
         if finished:
@@ -93,5 +94,6 @@ class ReplicatedCheckpoints:
 
 
 def _brief(metrics: Mapping[str, object]) -> dict[str, object]:
+    """The first few numeric metrics, with their names cut short."""
     numbers = ((k[:_MAX_NAME], v) for k, v in metrics.items() if isinstance(v, int | float))
     return dict(islice(numbers, _MAX_METRICS))

@@ -1,7 +1,7 @@
-"""A client's `Context.state`, which never leaves its node.
+"""Stores a client's `Context.state`, which never leaves its node.
 
-Each version has a name, by which the aggregator can tell a client that has lost its disk from one
-that has never had a state.
+Each version is named by its hash. From that name, a client that has lost its disk can be told from
+one that has never had a state.
 """
 
 import secrets
@@ -18,11 +18,14 @@ from umbel.runs.disk import sync_names
 
 
 class LostStateError(Exception):
-    """A version is not on the disk as it was written."""
+    """A version of the state is missing from the disk, or is damaged."""
 
 
 class ClientStateFiles:
-    """A version's `node_config` has only what the app has changed in that. None names the empty."""
+    """The versions of one client's state. The name None stands for the empty state.
+
+    A version's `node_config` holds only the entries that the app has changed.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -31,7 +34,7 @@ class ClientStateFiles:
         self._last: tuple[str | None, ClientState] = None, self._empty
 
     def get(self, name: str | None) -> ClientState:
-        """Load a version."""
+        """Load a version by its name."""
         if name is None:
             self._last = None, self._empty
         elif name != self._last[0]:
@@ -44,9 +47,9 @@ class ClientStateFiles:
         return self._last[1]
 
     def put(self, state: Packed, node_config: UserConfig) -> str | None:
-        """Sync the version that follows the one loaded last, and give its name."""
+        """Sync the version that follows the one loaded last, if it differs, and return its name."""
         if (node := ClientState(state, node_config)) != self._last[1]:
-            # The salt keeps the aggregator from guessing a small state by its name.
+            # The salt keeps the leader from guessing a small state from its hash.
             tree = {"node_config": node_config, "salt": secrets.token_hex(16)}
             self._last = self._blobs.put(wire.encode(unpack(state))._replace(tree=tree)), node
             sync_names(self._directory)
@@ -54,9 +57,9 @@ class ClientStateFiles:
 
     @property
     def is_blank(self) -> bool:
-        """Whether nothing is stored, as on a device that has taken another's place."""
+        """Whether nothing at all is stored, as on a device that has replaced another."""
         return not any(self._directory.iterdir())
 
     def keep_only(self, names: Collection[str | None]) -> None:
-        """Delete the other versions."""
+        """Delete all versions but these."""
         self._blobs.keep_only({name for name in names if name})

@@ -1,9 +1,9 @@
-"""Keeps a new aggregator from sending a second version of what the app sends by itself.
+"""Keeps a new leader from sending a second version of the messages that the app sends itself.
 
-Umbel's loop commits the messages that it sends. Those of the legacy server, of a loop of the app's
-own, or of a strategy that uses the Grid itself, are made again by the app's code after a failover.
-So the hashes of those that train, evaluate or carry arrays are committed before they go out, and a
-successor must send the same, or stop. Any other query that differs is simply a new question.
+Umbel's round loop commits the messages that it sends. But the legacy server, a loop of the app's
+own, or a strategy that uses the Grid directly makes its messages anew after a failover. So the
+hashes of those that train, evaluate or carry arrays are committed before they go out, and a new
+leader must send the same ones or stop. Any other query that differs is simply a new question.
 """
 
 import hashlib
@@ -16,22 +16,22 @@ from umbel.errors import RunError
 from umbel.flower.patches.arrays import arrays_in
 from umbel.rounds.statistics import category
 
-_MAX_DIGESTS = 1000  # the ledger holds only small records
+_MAX_DIGESTS = 1000  # the key-value store holds only small records
 _DIGITS = 16
-_AND_MORE = "..."
+_AND_MORE = "..."  # ends a full list; no send matches it, so a new leader stops there
 
 
-def subject_of(message: Message, content_sha256: str, place: str) -> str:
-    """What tells a message from others of its client's, whoever else a successor samples.
+def subject_of(message: Message, content_sha256: str, checkpoint_id: str) -> str:
+    """A hash that tells a message from its client's others, whichever clients are sampled with it.
 
-    `place` is the same for all that is sent between two commits of a round.
+    `checkpoint_id` is the same for all messages that are sent between two commits of a round.
     """
     metadata = message.metadata
-    return _digest((place, metadata.message_type, metadata.group_id, content_sha256))
+    return _digest((checkpoint_id, metadata.message_type, metadata.group_id, content_sha256))
 
 
 def digests_of(messages: Sequence[Message], subjects: Sequence[str]) -> list[str]:
-    """What a successor must repeat of one send. For training, that includes who trains."""
+    """The hashes that a new leader must repeat for one send. For training they cover who trains."""
     trainers: dict[str, list[int]] = defaultdict(list)
     for message, subject in zip(messages, subjects, strict=True):
         kind = category(message.metadata.message_type)
@@ -47,14 +47,18 @@ def _digest(value: object) -> str:
 
 
 class OwnSends:
-    """`digests` are those that an earlier aggregator has committed."""
+    """The hashes of the app's own sends, starting with those that earlier leaders committed."""
 
     def __init__(self, digests: Collection[str] = ()) -> None:
         self.digests = tuple(digests)
         self._unrepeated = set(digests)
 
     def add(self, sent: Collection[str]) -> bool:
-        """Take in the hashes of one send, and say whether `digests` must be committed first."""
+        """Record the hashes of one send, and return whether `digests` must be committed first.
+
+        Raises `RunError` if the send is new while an earlier leader's sends have not all been
+        repeated.
+        """
         new = sorted(set(sent).difference(self.digests))
         self._unrepeated.difference_update(sent)
         if new and self._unrepeated:
@@ -70,5 +74,5 @@ class OwnSends:
         return True
 
     def caught_up(self) -> None:
-        """Hear that the run is further than any earlier aggregator had come."""
+        """Note that the run has come further than under any earlier leader."""
         self._unrepeated.clear()

@@ -1,8 +1,9 @@
-"""The calls that a client has answered, so that it never gives two replies to one of them.
+"""Remembers the calls that a client has answered, so that it never gives two replies to one.
 
-A new aggregator repeats the calls that its predecessor had not committed. A second noisy update for
-one round would let the two be averaged, so the client sends the bytes that it sent before. The same
-file names the client's present state, so that a reply and the state that counts it are one write.
+A new leader repeats the calls that its predecessor had not committed. If a client adds noise for
+privacy, two replies for one round could be averaged to weaken it, so the client resends the bytes
+that it sent before. The same file names the client's present state, so that a reply and the state
+that accounts for it are stored in one write.
 """
 
 import hashlib
@@ -24,7 +25,8 @@ from umbel.units import MB
 
 FORMAT_VERSION = 1
 
-# A successor runs the ServerApp from its top, so it repeats every call from outside a round.
+# A new leader runs the ServerApp from its start, and so repeats every call from outside a round.
+# Those replies are kept for the whole run, up to these limits.
 _MAX_LASTING_REPLIES = 256
 _MAX_LASTING_BYTES = 256 * MB
 _MAX_NOT_KEPT = 1000
@@ -32,7 +34,7 @@ _RUN_CONFIG = "the run config"
 
 
 class CallKey(NamedTuple):
-    """Names a call under every aggregator. Message ids do not, since each begins them anew."""
+    """Identifies a call across leaders. Message ids cannot, since each leader starts them anew."""
 
     round: int
     """0 for a call from outside the rounds of `Strategy.start`."""
@@ -41,51 +43,53 @@ class CallKey(NamedTuple):
     ordinal: int
 
     @classmethod
-    def of(cls, order: CallRequest) -> "CallKey":
-        """That of an order."""
-        number = order.round if order.is_in_round else 0
-        return cls(number, order.message_type, order.subject, order.ordinal)
+    def of(cls, request: CallRequest) -> "CallKey":
+        """The key of the call that a request asks for."""
+        number = request.round if request.is_in_round else 0
+        return cls(number, request.message_type, request.subject, request.ordinal)
 
 
-class _Reply(Record):
+class _CachedReply(Record):
     key: CallKey
     content: Sha256
-    """The hash of the message that it answers."""
+    """The hash of the message that this reply answers."""
     code: dict[str, str]
     """The hashes of the run config, and of the app's files that the ClientApp had imported."""
     blob: Sha256
     size_bytes: Count
 
 
-class _Index(Record):
+class _ReplyIndex(Record):
     format: int = FORMAT_VERSION
     state: Sha256 | None = None
     round: Count = 0
-    """The last with a reply. Those before it are committed."""
-    replies: tuple[_Reply, ...] = ()
+    """The last round with a reply. The rounds before it are committed."""
+    replies: tuple[_CachedReply, ...] = ()
     not_kept: dict[str, Count] = {}  # noqa: RUF012 - pydantic copies it
-    """For each subject outside the rounds, the last call whose reply has found no room."""
+    """For each subject outside the rounds, the last ordinal whose reply was not kept."""
     full_since: Count | None = None
     """The epoch in which even `not_kept` ran out of room."""
     retried: Count = 0
     """The last epoch that began with --retry."""
 
-    def seen_from(self, order: CallRequest) -> Self:
-        """With --retry the app begins again, so what it has sent by itself before is void."""
-        if not order.is_retry or order.epoch <= self.retried:
+    def after_retry(self, request: CallRequest) -> Self:
+        """Forget the calls outside the rounds if the request says that --retry has voided them."""
+        if not request.is_retry or request.epoch <= self.retried:
             return self
         replies = tuple(reply for reply in self.replies if reply.key.round)
-        return type(self)(state=self.state, round=self.round, replies=replies, retried=order.epoch)
+        return type(self)(
+            state=self.state, round=self.round, replies=replies, retried=request.epoch
+        )
 
     def may_have_answered(self, key: CallKey, epoch: int) -> bool:
-        """Whether a call that has no reply here may have had one."""
+        """Whether a call that has no reply in the cache may still have been answered."""
         if key.round:
             return key.round < self.round
         is_unrecorded = self.full_since is not None and epoch > self.full_since
         return is_unrecorded or key.ordinal <= self.not_kept.get(key.subject, 0)
 
-    def noting(self, key: CallKey, epoch: int) -> dict[str, object]:
-        """The fields that record a call whose reply is not kept."""
+    def fields_for_unkept(self, key: CallKey, epoch: int) -> dict[str, object]:
+        """The changes that record an answered call whose reply is not kept."""
         if key.subject in self.not_kept or len(self.not_kept) < _MAX_NOT_KEPT:
             last = max(key.ordinal, self.not_kept.get(key.subject, 0))
             return {"not_kept": self.not_kept | {key.subject: last}}
@@ -93,74 +97,74 @@ class _Index(Record):
 
 
 class ReplyCache:
-    """`states/answered.json` and `replies/` in a node's folder."""
+    """Keeps `states/answered.json` and `replies/` in a node's run folder."""
 
-    def __init__(self, home: NodeRunFolder, project: Project) -> None:
-        self._path = home.states / "answered.json"
-        self._blobs = Blobs(home.replies)
+    def __init__(self, run_folder: NodeRunFolder, project: Project) -> None:
+        self._path = run_folder.states / "answered.json"
+        self._blobs = Blobs(run_folder.replies)
         self._project = project
         config = json.dumps(project.run_config, sort_keys=True).encode()
         self._code = source_digests(project) | {
             _RUN_CONFIG: hashlib.sha256(config).hexdigest()[:16]
         }
-        self._index: _Index | None = None
+        self._index: _ReplyIndex | None = None
 
-    def state_for(self, order: CallRequest) -> str | None:
-        """The name of the state with which a call begins: that which the last reply has left."""
-        return index.state if (index := self._read()) else order.state
+    def state_for(self, request: CallRequest) -> str | None:
+        """The hash of the state that a call begins with, which is the one the last reply left."""
+        return index.state if (index := self._read()) else request.state
 
-    def earlier_reply(self, order: CallRequest, content: str) -> Path | None:
-        """The reply that this call has had, or None if it is to be computed.
+    def earlier_reply(self, request: CallRequest, content: str) -> Path | None:
+        """The file with the reply that this call has had, or None if the call is to be run.
 
-        Raises:
-            RunError: It has had one, which cannot be given again.
+        Raises `RunError` if the call has been answered before, but that reply cannot be sent again.
         """
-        index, key = (self._read() or _Index()).seen_from(order), CallKey.of(order)
+        index, key = (self._read() or _ReplyIndex()).after_retry(request), CallKey.of(request)
         if reply := next((reply for reply in index.replies if reply.key == key), None):
             if not reply.code.items() <= self._code.items():  # the user has mended the ClientApp
                 return None
             if reply.content == content and self._blobs.is_intact(reply.blob):
                 return self._blobs.path(reply.blob)
             problem = "with other content" if reply.content != content else "and lost the reply"
-        elif index.may_have_answered(key, order.epoch):
+        elif index.may_have_answered(key, request.epoch):
             problem = "and no longer has the reply"
         else:
             return None
-        if order.is_retry:
+        if request.is_retry:
             return None
         raise RunError(
             f"it has answered this call before {problem}; a second reply could give its data away"
         )
 
-    def add(self, order: CallRequest, content: str, reply: Document, state: str | None) -> None:
-        """Sync a reply, and make `state` the present one. Only then may the reply leave."""
-        index, key = (self._read() or _Index()).seen_from(order), CallKey.of(order)
+    def add(self, request: CallRequest, content: str, reply: Document, state: str | None) -> None:
+        """Sync a reply to disk, and make `state` the present one. Only then may it be sent."""
+        index, key = (self._read() or _ReplyIndex()).after_retry(request), CallKey.of(request)
         kept = [r for r in index.replies if r.key != key and not 0 < r.key.round < key.round]
-        lasting = [r.size_bytes for r in kept if not r.key.round]
+        outside_rounds = [r.size_bytes for r in kept if not r.key.round]
         size_bytes = sum(map(len, reply.parts))
         changes: dict[str, object] = {"state": state, "round": max(index.round, key.round)}
         has_room = (
-            len(lasting) < _MAX_LASTING_REPLIES and sum(lasting) + size_bytes <= _MAX_LASTING_BYTES
+            len(outside_rounds) < _MAX_LASTING_REPLIES
+            and sum(outside_rounds) + size_bytes <= _MAX_LASTING_BYTES
         )
         if key.round or has_room:
             blob, code = self._blobs.put(reply), self._imported_code()
             kept.append(
-                _Reply(key=key, content=content, code=code, blob=blob, size_bytes=size_bytes)
+                _CachedReply(key=key, content=content, code=code, blob=blob, size_bytes=size_bytes)
             )
         else:
-            changes |= index.noting(key, order.epoch)
+            changes |= index.fields_for_unkept(key, request.epoch)
         index = index.model_copy(update=changes | {"replies": tuple(kept)})
         write_whole(self._path, [index.encode()])
         sync_names(self._path.parent)
         self._index = index
         self._blobs.keep_only({kept_reply.blob for kept_reply in kept})
 
-    def _read(self) -> _Index | None:
+    def _read(self) -> _ReplyIndex | None:
         if not self._index and self._path.exists():
             try:
                 fields = parse_json(read_bytes(self._path, RECORD))
                 check_format(fields["format"], FORMAT_VERSION, self._path)
-                self._index = _Index.model_validate(fields)
+                self._index = _ReplyIndex.model_validate(fields)
             except (ValueError, KeyError, TypeError):
                 raise RunError(damaged_state(self._path.parent)) from None
         return self._index
@@ -176,7 +180,7 @@ class ReplyCache:
 
 
 def damaged_state(directory: Path) -> str:
-    """Why a client does not answer. An empty state would reset a privacy accountant unasked."""
+    """The message for a damaged state. Starting empty would silently reset a privacy budget."""
     return (
         f"its Context.state is damaged on its disk; to go on with an empty one, stop the node, "
         f"delete {directory}, and start it again"

@@ -1,4 +1,4 @@
-"""Where a round's time goes on the aggregator, apart from the clients' computing."""
+"""Measures how much of a round the leader spends on its own work, and how much on commits."""
 
 import threading
 from time import monotonic
@@ -7,23 +7,23 @@ from umbel.cluster.app.ipc import RoundTiming, TimedCall
 
 
 class Stopwatch:
-    """A lap runs from one round's end to the next.
+    """Times laps, each from the end of one round to the end of the next.
 
-    It has a lock of its own. A lap ends under the tracker's lock, which a reply takes while it
-    holds the courier's.
+    It needs a lock of its own. A lap ends under the round tracker's lock, and a reply takes that
+    lock while it holds the transport's, so sharing the transport's could deadlock.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._began: float | None = None
-        """None for a lap that is not like the others, as the first is not."""
+        """When this lap began, or None if it is untypical and is left out, as the first is."""
         self._waiting_since: float | None = None
         self._waited_seconds = 0.0
         self._committing_seconds = 0.0
         self._calls: list[TimedCall] = []
 
     def set_waiting(self, is_waiting: bool) -> None:
-        """Hear whether any call is open."""
+        """Record whether the leader is waiting for any client from now on."""
         with self._lock:
             now = monotonic()
             if self._waiting_since is not None:
@@ -31,21 +31,21 @@ class Stopwatch:
             self._waiting_since = now if is_waiting else None
 
     def add(self, call: TimedCall) -> None:
-        """Hear of a call that was answered."""
+        """Record the time of a call that was answered."""
         with self._lock:
             self._calls.append(call)
 
     def add_commit(self, seconds: float) -> None:
-        """Hear of a commit within a round."""
+        """Record the time of a commit in the middle of a round."""
         with self._lock:
             self._committing_seconds += seconds
 
     def discard_lap(self) -> None:
-        """Leave this lap out."""
+        """Leave the present lap out of the measurements."""
         self._began = None
 
     def lap(self, round_seconds: float) -> RoundTiming | None:
-        """Hear that a round, which took this long without its last commit, is committed."""
+        """End the lap when a round is committed. `round_seconds` excludes that last commit."""
         with self._lock:
             self.set_waiting(self._waiting_since is not None)
             began, self._began = self._began, monotonic()

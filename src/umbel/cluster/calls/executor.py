@@ -1,15 +1,18 @@
-"""A node as a client: takes calls from the aggregator, has them run, and sends the replies."""
+"""A client's side of the calls: get each from the leader, run it in the worker, send the reply."""
 
 import asyncio
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 from umbel.cluster.app.ipc import CallDone, RunCall
 from umbel.cluster.app.processes import AppLauncher, AppProcess, ProcessDiedError
-from umbel.cluster.calls.dispatcher import too_large
+from umbel.cluster.calls.dispatcher import size_limit_fault
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.rpc.peer import Download, Peer, PeerError
+from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import (
     CALLS,
     IS_CALL_OPEN,
@@ -19,12 +22,14 @@ from umbel.cluster.rpc.protocol import (
     CallSubscription,
     RemoteFault,
 )
-from umbel.cluster.rpc.transfers import BrokenTransferError
+from umbel.cluster.rpc.transfers import BrokenTransferError, Transfers
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import Term
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import race, stop
-from umbel.cluster.telemetry import profiles
 from umbel.cluster.telemetry.prober import Prober
+from umbel.cluster.telemetry.profiles import OwnProfile
 from umbel.errors import UmbelError
 from umbel.runs.events import Failure, Notice
 
@@ -34,177 +39,184 @@ _INTERRUPT_SECONDS = 2.0
 _EXIT_SECONDS = 10.0
 
 
+@dataclass(eq=False)
 class CallExecutor:
-    """A call goes on while the connection is down. Only a later call breaks it off."""
+    """Runs one call at a time. A call survives a lost connection; only a newer one cancels it."""
 
-    def __init__(
-        self, outlook: NodeState, prober: Prober, host: AppLauncher, worker: AppProcess
-    ) -> None:
-        self._outlook = outlook
-        self._prober = prober
-        self._host = host
-        self._worker = worker
-        self._job: asyncio.Task[None] | None = None
-        self._order: CallRequest | None = None
-        self._broken: asyncio.Future[None] = asyncio.Future()
-        self._places: set[str] = set()
+    folder: NodeFolder
+    run_folder: NodeRunFolder
+    state: NodeState
+    reporter: NodeReporter
+    peers: PeerPool
+    transfers: Transfers
+    prober: Prober
+    own_profile: OwnProfile
+    aggregator_trains: bool
+    launcher: AppLauncher
+    worker: AppProcess
+
+    def __post_init__(self) -> None:
+        self._request: CallRequest | None = None
+        self._task: asyncio.Task[None] | None = None
+        """Runs `_request`, and sends its reply."""
+        self._task_failed: asyncio.Future[None] = asyncio.Future()
+        self._shown_places: set[str] = set()
+        """The places in the app whose traceback the user has seen."""
 
     async def run(self) -> None:
-        """Serve each aggregator in turn, for ever. One of an older epoch is never dialled again."""
-        outlook = self._outlook
+        """Serve each leader in turn until cancelled. One of an older epoch is never dialled."""
+        state = self.state
         try:
             while True:
-                term = await outlook.changes.until(lambda: outlook.view.term)
-                is_over = outlook.changes.until_other(lambda: outlook.view.term, term)
-                await race(is_over, self._serve(term), asyncio.shield(self._broken))
+                term = await state.changes.until(lambda: state.view.term)
+                term_ended = state.changes.until_replaced(lambda: state.view.term, term)
+                await race(term_ended, self._serve_term(term), asyncio.shield(self._task_failed))
         finally:
-            await stop(self._job)
+            await stop(self._task)
 
-    async def close(self, *, politely: bool) -> None:
-        """End the worker, if need be after its exit handlers."""
-        if politely:
-            self._worker.send(None)
+    async def close(self, *, gracefully: bool) -> None:
+        """End the worker. If `gracefully`, let it run the app's exit handlers first."""
+        if gracefully:
+            self.worker.send(None)
             with suppress(ProcessDiedError, TimeoutError):
-                await asyncio.wait_for(self._worker.receive(), _EXIT_SECONDS)
-        await self._worker.kill()
+                await asyncio.wait_for(self.worker.receive(), _EXIT_SECONDS)
+        await self.worker.kill()
 
-    async def _serve(self, term: Term) -> None:
-        outlook, seconds = self._outlook, _FIRST_RETRY_SECONDS
+    async def _serve_term(self, term: Term) -> None:
+        seconds = _FIRST_RETRY_SECONDS
         while True:
-            member = outlook.roster.named(term.node)
-            is_resting = member == outlook.me and not outlook.settings.aggregator_trains
-            if member and member.is_voter and not is_resting:
+            leader = self.folder.roster.named(term.node)
+            takes_calls = self.aggregator_trains or leader != self.folder.me
+            if leader and leader.is_voter and takes_calls:
                 try:
-                    await self._subscribe(outlook.peer(member), term)
+                    await self._subscribe(self.peers[leader], term)
                 except PeerError as error:
-                    if error.code == "ENDED":  # there is news: a successor, or the run's end
-                        await self._prober.probe(member)
+                    if (
+                        error.code == "ENDED"
+                    ):  # ask whether there is a successor, or the run is over
+                        await self.prober.probe(leader)
             await asyncio.sleep(seconds)
             seconds = min(2 * seconds, _RETRY_SECONDS)
 
     async def _subscribe(self, peer: Peer, term: Term) -> None:
-        order, job = self._order, self._job
-        is_working = order and order.epoch == term.epoch and job and not job.done()
+        request, task = self._request, self._task
+        is_working = request and request.epoch == term.epoch and task and not task.done()
         subscription = CallSubscription(
-            app_digest=self._outlook.manifest.app_digest,
+            app_digest=self.state.manifest.app_digest,
             epoch=term.epoch,
-            has=order.id if order and is_working else None,
+            has=request.id if request and is_working else None,
         )
         async with peer.download(CALLS, subscription) as download:
-            while (order := await download.next()).epoch == self._outlook.epoch:
+            while (request := await download.next()).epoch == self.state.epoch:
                 with suppress(BrokenTransferError):
-                    work = await self._receive(order, download)
-                    await stop(self._job)
-                    self._order, self._job = order, asyncio.create_task(self._do(peer, order, work))
-                    self._job.add_done_callback(self._check)
+                    work = await self._receive_content(request, download)
+                    await stop(self._task)
+                    self._request = request
+                    self._task = asyncio.create_task(self._execute(peer, request, work))
+                    self._task.add_done_callback(self._raise_in_run)
 
-    def _check(self, job: "asyncio.Task[None]") -> None:
-        if not (job.cancelled() or self._broken.done()) and (error := job.exception()):
-            self._broken.set_exception(error)
+    def _raise_in_run(self, task: "asyncio.Task[None]") -> None:
+        """Pass an unexpected error of a call's task to `run`, since nothing awaits that task."""
+        if not (task.cancelled() or self._task_failed.done()) and (error := task.exception()):
+            self._task_failed.set_exception(error)
 
-    async def _receive(
-        self, order: CallRequest, download: Download[CallRequest]
+    async def _receive_content(
+        self, request: CallRequest, download: Download[CallRequest]
     ) -> RunCall | RemoteFault:
-        outlook, size_bytes = self._outlook, order.size_bytes
-        outlook.took_part(order.epoch)
-        if size_bytes > (limit := outlook.folder.settings.message_limit_bytes):
+        size_bytes = request.size_bytes
+        self.state.joined_term(request.epoch)
+        if fault := size_limit_fault(self.folder, self.folder.me, "message", size_bytes):
             while size_bytes > 0 and (chunk := await anext(download)):
                 size_bytes -= len(chunk)
-            return too_large(outlook.me, "message", order.size_bytes, limit, outlook.me)
-        path = outlook.home.new_spool_file()
-        received = await outlook.transfers.receive(download, size_bytes, path, is_kept=False)
-        if not outlook.view.is_aggregator:
-            outlook.profile = profiles.after_transfer(
-                outlook.profile, "downlink_bps", size_bytes, received.seconds
-            )
-        return RunCall(order, path, outlook.home.new_spool_file())
+            return fault
+        path = self.run_folder.new_spool_file()
+        seconds = await self.transfers.spool(download, size_bytes, path)
+        if not self.state.view.is_aggregator:
+            self.own_profile.record_transfer("downlink_bps", size_bytes, seconds)
+        return RunCall(request, path, self.run_folder.new_spool_file())
 
-    async def _do(self, peer: Peer, order: CallRequest, work: RunCall | RemoteFault) -> None:
+    async def _execute(self, peer: Peer, request: CallRequest, work: RunCall | RemoteFault) -> None:
+        def failed(fault: RemoteFault) -> CallResponse:
+            return CallResponse(epoch=request.epoch, id=request.id, trouble=fault)
+
         if isinstance(work, RemoteFault):
-            await self._reply(
-                peer, CallResponse(epoch=order.epoch, id=order.id, trouble=work), None
-            )
+            await self._send_reply(peer, failed(work), None)
             return
         try:
             try:
-                worked = await self._compute(work)
+                worked = await self._run_in_worker(work)
             except UmbelError as error:
-                trouble = RemoteFault(
-                    cause="crashed", reason=f"client {self._outlook.me.partition}: {error}"[:1000]
-                )
-                worked = CallDone(CallResponse(epoch=order.epoch, id=order.id, trouble=trouble))
-            self._record(order, worked)
-            await self._reply(peer, worked.outcome, None if worked.outcome.trouble else work.reply)
+                reason = f"client {self.folder.me.partition}: {error}"[:1000]
+                worked = CallDone(failed(RemoteFault(cause="crashed", reason=reason)))
+            self._record(request, worked)
+            response = worked.outcome
+            await self._send_reply(peer, response, None if response.trouble else work.reply)
         finally:
             work.content.unlink(missing_ok=True)
             work.reply.unlink(missing_ok=True)
 
-    async def _compute(self, work: RunCall) -> CallDone:
-        if not self._worker.is_alive:
-            await self._worker.kill()
-            self._worker = await self._host.spawn("worker")
-        self._worker.send(work)
-        answer = asyncio.create_task(self._answer())
+    async def _run_in_worker(self, work: RunCall) -> CallDone:
+        """If this is cancelled, it interrupts the worker, and kills one that does not react."""
+        if not self.worker.is_alive:
+            await self.worker.kill()
+            self.worker = await self.launcher.spawn("worker")
+        self.worker.send(work)
+        result = asyncio.create_task(self._receive_result())
         try:
-            return await asyncio.shield(answer)
+            return await asyncio.shield(result)
         except asyncio.CancelledError:
-            self._worker.interrupt()
+            self.worker.interrupt()
             try:
-                await asyncio.wait([answer], timeout=_INTERRUPT_SECONDS)
+                await asyncio.wait([result], timeout=_INTERRUPT_SECONDS)
             finally:
-                is_stuck = not answer.done()
-                await stop(answer)
+                is_stuck = not result.done()
+                await stop(result)
                 if is_stuck:
-                    await self._worker.kill()
+                    await self.worker.kill()
             raise
 
-    async def _answer(self) -> CallDone:
-        while isinstance(note := await self._worker.receive(), Notice):
-            self._outlook.tell(note.text, is_warning=True)
-        return cast(CallDone, note)
+    async def _receive_result(self) -> CallDone:
+        while isinstance(message := await self.worker.receive(), Notice):
+            self.reporter.warn(message.text)
+        return cast(CallDone, message)
 
-    def _record(self, order: CallRequest, worked: CallDone) -> None:
-        outlook, trouble = self._outlook, worked.outcome.trouble
-        if worked.profile and order.message_type.startswith("train"):
-            outlook.profile = profiles.after_training(
-                outlook.profile, worked.profile, worked.examples
-            )
-        elif worked.profile and order.message_type.startswith("evaluate"):
-            outlook.profile = profiles.after_evaluating(
-                outlook.profile, worked.profile, worked.examples
-            )
-        if trouble and not outlook.view.is_aggregator:  # which shows every client's failures
-            is_new = trouble.place not in self._places
-            self._places.add(trouble.place or "")
+    def _record(self, request: CallRequest, worked: CallDone) -> None:
+        """Update this node's profile, and show the user a call that failed."""
+        if worked.profile and request.message_type.startswith("train"):
+            self.own_profile.record_training(worked.profile, worked.examples)
+        elif worked.profile and request.message_type.startswith("evaluate"):
+            self.own_profile.record_evaluation(worked.profile, worked.examples)
+        # The leader shows every client's failures, so it would show its own twice.
+        if (fault := worked.outcome.trouble) and not self.state.view.is_aggregator:
+            is_new = fault.place not in self._shown_places
+            self._shown_places.add(fault.place or "")
             failure = Failure(
-                round=order.round,
-                client=outlook.me.partition,
-                message_type=order.message_type,
-                cause=trouble.cause,
-                reason=trouble.reason,
-                traceback=trouble.traceback if is_new else None,
+                round=request.round,
+                client=self.folder.me.partition,
+                message_type=request.message_type,
+                cause=fault.cause,
+                reason=fault.reason,
+                traceback=fault.traceback if is_new else None,
                 retried=False,
             )
-            outlook.show_failure(failure)
+            self.reporter.client_failed(failure)
 
-    async def _reply(self, peer: Peer, outcome: CallResponse, path: Path | None) -> None:
-        outlook = self._outlook
-        outcome = outcome.model_copy(update={"profile": outlook.profile})
-        is_repeated = False
-        while outcome.epoch == outlook.epoch:
+    async def _send_reply(self, peer: Peer, response: CallResponse, path: Path | None) -> None:
+        """Upload a reply, again and again until the leader takes it, refuses it or is replaced."""
+        response = response.model_copy(update={"profile": self.own_profile.current})
+        is_first_attempt = True
+        while response.epoch == self.state.epoch:
             try:
-                if is_repeated:
-                    await peer.ask(IS_CALL_OPEN, outcome, outlook.roster.silence_seconds)
+                if not is_first_attempt:
+                    await peer.ask(IS_CALL_OPEN, response, self.folder.roster.silence_seconds)
                 with (path or Path(os.devnull)).open("rb") as file:
-                    receipt = await peer.upload(REPLY, outcome, outlook.transfers.chunks(file))
+                    receipt = await peer.upload(REPLY, response, self.transfers.chunks(file))
             except PeerError as error:
                 if error.is_refusal:
                     return
-                is_repeated = True
+                is_first_attempt = False
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if not outlook.view.is_aggregator:
-                outlook.profile = profiles.after_transfer(
-                    outlook.profile, "uplink_bps", outcome.size_bytes, receipt.seconds
-                )
+            if not self.state.view.is_aggregator:
+                self.own_profile.record_transfer("uplink_bps", response.size_bytes, receipt.seconds)
             return

@@ -1,1 +1,1 @@
-"""A whole cluster on one machine, with slow links."""
+"""A whole cluster on one machine with delayed links: `umbel cluster local` and `demo`."""

@@ -1,7 +1,9 @@
-"""Real nodes on this machine, each a process of its own."""
+"""Starts and kills real nodes on this machine, each in a process of its own."""
 
+import itertools
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,10 +16,12 @@ from typing import Any, Self
 
 import psutil
 
-from umbel.cluster.api import init_cluster
+from umbel.cluster.admin.api import init_cluster
 from umbel.cluster.demo.proxy import DelayProxy, Ports
 from umbel.cluster.membership.node_folder import SETTINGS
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import RunError
+from umbel.files import parse_json
 from umbel.runs.folder import RunFolder
 from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit, tie
 
@@ -25,7 +29,7 @@ _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoi
 
 
 def free_ports() -> Iterator[int]:
-    """Ports of loopback that are free, each with the five after it."""
+    """Yield loopback ports that are free, each together with the five after it."""
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         with suppress(OSError):
             with ExitStack() as stack:
@@ -35,8 +39,13 @@ def free_ports() -> Iterator[int]:
     raise RunError("no port of this machine is free")
 
 
+def default_ledger() -> str:
+    """The `--ledger` of a cluster on one machine: etcd if it is installed, and else sqlite."""
+    return "etcd" if shutil.which("etcd") else "sqlite"
+
+
 class LocalCluster:
-    """Starts and kills the nodes whose folders are in `directory`. None outlives this process."""
+    """Runs the nodes whose folders are in `directory`. None of them outlives this process."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -44,8 +53,9 @@ class LocalCluster:
         self.proxy: DelayProxy | None = None
         self._lifelines: dict[str, int] = {}
         self._owners: dict[Ports, str] = {}
-        self._looking = threading.Lock()
-        self._looked_at = 0.0
+        self._scanning = threading.Lock()
+        self._scanned_at = 0.0
+        self._event_offsets: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -59,10 +69,14 @@ class LocalCluster:
     def init_behind_proxy(
         self, names: Sequence[str], dialling: Sequence[str] = (), **options: Any
     ) -> DelayProxy:
-        """Write the folders of nodes whose every link, etcd's too, goes through a proxy."""
+        """Write the folders of nodes whose links, etcd's too, all go through a delaying proxy.
+
+        The nodes in `dialling` get no address. `options` are passed to `init_cluster`.
+        """
         ports = dict(zip(names, free_ports(), strict=False))
         addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
         init_cluster(self.directory, addresses | dict.fromkeys(dialling), **options)
+        # The proxy takes each node's public port and etcd's peer port; the node moves up by three.
         for name, port in ports.items():
             with (self.directory / name / SETTINGS).open("a") as settings:
                 settings.write(f'listen = "127.0.0.1:{port + 3}"\n')
@@ -72,8 +86,9 @@ class LocalCluster:
         return self.proxy
 
     def start(self, name: str, *arguments: object, prefix: Sequence[str] = ()) -> None:
-        """Run `umbel node`. `prefix` is a command that execs the rest."""
+        """Start `umbel node` with `arguments`. `prefix` is a command that execs the rest."""
         self.kill(name)
+        self._event_offsets.setdefault(name, 0)
         command = [
             *prefix,
             sys.executable,
@@ -96,7 +111,7 @@ class LocalCluster:
             tie(theirs, self.processes[name].pid)
 
     def kill(self, name: str) -> None:
-        """As `kill -9` does. This returns once the node's etcd and its app are gone too."""
+        """Kill a node as `kill -9` does, and wait until its etcd and its app are gone too."""
         if process := self.processes.pop(name, None):
             family = _family(process)
             if process.poll() is None:
@@ -107,7 +122,7 @@ class LocalCluster:
                 time.sleep(0.01)
 
     def family(self, name: str) -> list[psutil.Process]:
-        """A node's process, and all that it has started."""
+        """A node's process, and all its descendants."""
         return _family(self.processes[name]) if name in self.processes else []
 
     def log_path(self, name: str) -> Path:
@@ -115,24 +130,44 @@ class LocalCluster:
         return self.directory / f"{name}.log"
 
     def events(self, name: str, kind: str, run: str = "default") -> list[dict[str, Any]]:
-        """What a node has recorded of one kind."""
-        events = RunFolder(self.directory / name / "runs" / run).events()
-        return [event for event in events if event["event"] == kind]
+        """The events of one kind in a node's log."""
+        return [event for event in self._run_folder(name, run).events() if event["event"] == kind]
+
+    def new_events(self) -> list[dict[str, Any]]:
+        """The events that any node has logged since the last call, in the order of their times.
+
+        Each line is read only once, since the nodes need the cores.
+        """
+        events = []
+        for name, offset in self._event_offsets.items():
+            with suppress(FileNotFoundError), self._run_folder(name).events_path.open("rb") as file:
+                file.seek(offset)
+                for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                    self._event_offsets[name] += len(line)
+                    events.append(parse_json(line))
+        return sorted(events, key=lambda event: event["at"])
+
+    def _run_folder(self, name: str, run: str = "default") -> RunFolder:
+        return RunFolder(NodeRunFolder(self.directory / name, run).path)
 
     def _owner_of(self, ports: Ports) -> str | None:
-        """One look serves all who wait. If each took its own, they would time out and redial."""
+        """The node that has opened a connection, or None if another program has.
+
+        One scan of the connections serves all callers that wait. With a scan each, the nodes would
+        time out and dial again.
+        """
         asked_at = time.monotonic()
-        with self._looking:
-            if self._looked_at <= asked_at:
-                self._looked_at = time.monotonic()
+        with self._scanning:
+            if self._scanned_at <= asked_at:
+                self._scanned_at = time.monotonic()
                 names = {p.pid: name for name in list(self.processes) for p in self.family(name)}
                 self._owners = {ends: names[pid] for ends, pid in _connection_ports(names)}
             return self._owners.get(ports)
 
 
 def _connection_ports(pids: Collection[int]) -> Iterator[tuple[Ports, int]]:
-    """The ports of each connection of these processes, with its process."""
-    if psutil.LINUX:  # where each call reads the table of the whole machine
+    """The two ports of each TCP connection of these processes, with the process's id."""
+    if psutil.LINUX:  # there, asking each process would read the whole machine's table each time
         for c in psutil.net_connections("tcp"):
             if c.laddr and c.raddr and c.pid and c.pid in pids:
                 yield (c.laddr.port, c.raddr.port), c.pid

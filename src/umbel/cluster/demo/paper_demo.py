@@ -1,14 +1,13 @@
-"""The running example of Dautov and Husom (their Fig. 1), and then a failure."""
+"""`umbel cluster demo`: the example in Fig. 1 of Dautov and Husom, and then a killed leader."""
 
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.cluster.api import cluster_status
-from umbel.cluster.demo.local_cluster import LocalCluster
+from umbel.cluster.admin.api import cluster_status
+from umbel.cluster.demo.local_cluster import LocalCluster, default_ledger
 from umbel.cluster.demo.proxy import LinkDelay
 from umbel.cluster.results import ClusterStatus
 from umbel.errors import RunError
@@ -24,15 +23,15 @@ _ROUND_TRIPS_MS = {
 }
 _NAMES = list(_ROUND_TRIPS_MS)
 _ROUNDS = 24
-_ROUNDS_A_SCENE = 4
-_PATIENCE_SECONDS = 120.0
+_ROUNDS_PER_SCENE = 4
+_TIMEOUT_SECONDS = 120.0
 # Two thirds are two clients, whether four nodes are online or three.
 _FLAGS = ("--select", "latency", "--run-config", f"rounds={_ROUNDS} fraction-train=0.67")
 
 
 def play(ledger: str | None, show: Show) -> ClusterStatus:
-    """Tell what the nodes record, as they record it."""
-    ledger = ledger or ("etcd" if shutil.which("etcd") else "sqlite")
+    """Run the four nodes, and pass `show` a line for each of their terms and rounds."""
+    ledger = ledger or default_ledger()
     with (
         tempfile.TemporaryDirectory(prefix="umbel-demo-") as scratch,
         LocalCluster(Path(scratch, "cluster")) as cluster,
@@ -45,10 +44,10 @@ def play(ledger: str | None, show: Show) -> ClusterStatus:
         show(f"Four nodes learn digits on this machine. N1, N2 and N3 vote, through {ledger}.")
         show("N1 is about 250 ms from the others, which are 37 to 64 ms apart.")
         show("Each round takes the two clients that are nearest to the aggregator.")
-        return _Story(cluster, new(Path(scratch, "digits")), show).tell()
+        return _Narrator(cluster, new(Path(scratch, "digits")), show).tell()
 
 
-class _Story:
+class _Narrator:
     def __init__(self, cluster: LocalCluster, app: Path, show: Show) -> None:
         self._cluster = cluster
         self._app = app
@@ -62,10 +61,10 @@ class _Story:
         cluster = self._cluster
         for name in _NAMES:
             self._start(name)
-        self._follow(lambda: self._round >= 2)
+        self._narrate_until(lambda: self._round >= 2)
         self._show(cluster_status(cluster.directory / "N4"))
-        self._follow(
-            lambda: self._terms[-1]["node"] != "N1" and self._rounds_in_term >= _ROUNDS_A_SCENE
+        self._narrate_until(
+            lambda: self._terms[-1]["node"] != "N1" and self._rounds_in_term >= _ROUNDS_PER_SCENE
         )
 
         victim, epoch = self._terms[-1]["node"], self._terms[-1]["epoch"]
@@ -73,10 +72,12 @@ class _Story:
         self._say(
             time.time(), f"kill -9 {victim}: the aggregator, its client and its vote are gone"
         )
-        self._follow(lambda: self._terms[-1]["epoch"] > epoch and self._rounds_in_term >= 2)
+        self._narrate_until(lambda: self._terms[-1]["epoch"] > epoch and self._rounds_in_term >= 2)
         self._start(victim)
         self._say(time.time(), f"{victim} is started again, with the same command")
-        self._follow(lambda: all(process.poll() == 0 for process in cluster.processes.values()))
+        self._narrate_until(
+            lambda: all(process.poll() == 0 for process in cluster.processes.values())
+        )
 
         endings = [cluster_status(cluster.directory / name) for name in _NAMES]
         self._show(endings[0])
@@ -91,11 +92,11 @@ class _Story:
     def _start(self, name: str) -> None:
         self._cluster.start(name, "--app", self._app, *_FLAGS)
 
-    def _follow(self, is_over: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def _narrate_until(self, is_over: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while True:
             was_over = is_over()
-            for event in self._news():
+            for event in self._cluster.new_events():
                 self._narrate(event)
             if was_over:
                 return
@@ -105,22 +106,13 @@ class _Story:
                     raise RunError(f"the demo cannot go on; {name} has printed:\n{printed}")
             time.sleep(0.1)
 
-    def _news(self) -> list[dict[str, Any]]:
-        events = (
-            e
-            for name in _NAMES
-            for kind in ("term", "round")
-            for e in self._cluster.events(name, kind)
-        )
-        return sorted(events, key=lambda event: event["at"])
-
     def _narrate(self, event: Mapping[str, Any]) -> None:
         if event["event"] == "term":
             if not self._terms or event["epoch"] > self._terms[-1]["epoch"]:
                 self._terms.append(event)
                 self._rounds_in_term = 0
                 self._say(event["at"], f"{event['reason']} (epoch {event['epoch']})")
-        elif event["round"] > self._round:
+        elif event["event"] == "round" and event["round"] > self._round:
             self._round, self._rounds_in_term = event["round"], self._rounds_in_term + 1
             clients = " and ".join(_NAMES[client] for client in event["clients"])
             accuracy = event["metrics"]["server"]["accuracy"]

@@ -1,4 +1,4 @@
-"""Slow links between processes on one machine, with no need of root."""
+"""A TCP proxy that delays the links between processes on one machine. It needs no root."""
 
 import asyncio
 import random
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from umbel.cluster.tasks import race, stop
+from umbel.cluster.tasks import race, stop, wait_forever
 
 _CHUNK_BYTES = 1 << 18
 _CHUNKS_IN_FLIGHT = 64
@@ -19,32 +19,33 @@ Ports = tuple[int, int]
 
 
 class LinkDelay(NamedTuple):
-    """A link. With a `loss` of 1 it is down, and holds its bytes as TCP would."""
+    """One link. With a `loss` of 1 it is down, and holds back its bytes as TCP would."""
 
     rtt_seconds: float = 0.0
     jitter_seconds: float = 0.0
     loss: float = 0.0
 
-    def one_way(self, chance: random.Random) -> float:
-        """The time of one crossing."""
-        return max(0, chance.gauss(self.rtt_seconds / 2, self.jitter_seconds / 2**0.5))
+    def one_way_seconds(self, rng: random.Random) -> float:
+        """Draw the time that a chunk takes in one direction."""
+        return max(0, rng.gauss(self.rtt_seconds / 2, self.jitter_seconds / 2**0.5))
 
 
 class DelayProxy:
-    """Listens on the ports that nodes dial, and passes each connection on after its link's delay.
+    """Listens on the ports that nodes dial, and forwards each connection with its link's delay.
 
-    `ports` gives each such port's owner and true port. `dialler` names the node that has
-    opened a connection, or gives None for anybody else, who is not delayed.
+    `ports` maps each such port to the node behind it and the port on which that really listens.
+    `dialler` names the node that has opened a connection, or returns None for any other program,
+    whose connection is not delayed.
     """
 
     def __init__(
         self, ports: Mapping[int, tuple[str, int]], dialler: Callable[[Ports], str | None]
     ) -> None:
         self.links: dict[tuple[str, str], LinkDelay] = {}
-        """By the node that dials and the node that listens. It may be changed at any time."""
+        """Keyed by the node that dials and the node that listens. It may be changed at any time."""
         self._ports = ports
         self._dialler = dialler
-        self._chance = random.Random(0)
+        self._rng = random.Random(0)
         self._loop = asyncio.new_event_loop()
         self._servers = [self._loop.run_until_complete(self._listen(port)) for port in ports]
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -74,28 +75,29 @@ class DelayProxy:
                     )
                     pair = (dialler or "", owner)
                     await race(
-                        self._carry(reader, far_writer, pair), self._carry(far_reader, writer, pair)
+                        self._forward(reader, far_writer, pair),
+                        self._forward(far_reader, writer, pair),
                     )
 
         return await asyncio.start_server(connect, "127.0.0.1", port)
 
-    async def _carry(
+    async def _forward(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pair: tuple[str, str]
     ) -> None:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_CHUNKS_IN_FLIGHT)
 
-        async def take() -> None:
+        async def read() -> None:
             while True:
                 chunk, link = await reader.read(_CHUNK_BYTES), self.links.get(pair, LinkDelay())
-                # What is lost comes again after about a round trip, and holds up what follows.
-                resend_seconds = link.rtt_seconds * (self._chance.random() < link.loss)
+                # A lost packet is resent after about a round trip, and delays those behind it.
+                resend_seconds = link.rtt_seconds if self._rng.random() < link.loss else 0
                 await in_flight.put(
-                    (time.monotonic() + link.one_way(self._chance) + resend_seconds, chunk)
+                    (time.monotonic() + link.one_way_seconds(self._rng) + resend_seconds, chunk)
                 )
                 if not chunk:
-                    await asyncio.Event().wait()
+                    await wait_forever()
 
-        async def give() -> None:
+        async def write() -> None:
             while True:
                 due, chunk = await in_flight.get()
                 await asyncio.sleep(due - time.monotonic())
@@ -106,4 +108,4 @@ class DelayProxy:
                 writer.write(chunk)
                 await writer.drain()
 
-        await race(take(), give())
+        await race(read(), write())

@@ -1,17 +1,17 @@
-"""Opens the ledger that a voter's folder names."""
+"""Opens the key-value store that a voter's folder names."""
 
 import ssl
 
 from umbel.cluster.kv.etcd import EtcdStore
-from umbel.cluster.kv.etcd_member import EtcdMember, client_address
+from umbel.cluster.kv.etcd_process import EtcdProcess, client_address
 from umbel.cluster.kv.sqlite import SqliteStore
 from umbel.cluster.kv.store import KeyValueStore
 from umbel.cluster.membership.node_folder import LEDGER_FILES, SETTINGS, NodeFolder
 from umbel.errors import InputError
 
 
-def open_store(folder: NodeFolder) -> tuple[KeyValueStore, EtcdMember | None]:
-    """The ledger, and the member of etcd that this node must run for it."""
+def open_store(folder: NodeFolder) -> tuple[KeyValueStore, EtcdProcess | None]:
+    """The store, and the etcd that this node must run for it, if any."""
     roster, settings = folder.roster, folder.settings
     if roster.ledger == "sqlite":
         if not (file := (folder.path / settings.sqlite_file).resolve()).is_file():
@@ -20,9 +20,9 @@ def open_store(folder: NodeFolder) -> tuple[KeyValueStore, EtcdMember | None]:
                 f"where they were made, or set sqlite_file in {folder.path / SETTINGS}"
             )
         return SqliteStore(file, roster.lease_seconds), None
-    member, endpoints = None, settings.etcd_endpoints
+    process, endpoints = None, settings.etcd_endpoints
     if roster.ledger == "etcd" and (listen := folder.listen):
-        member, endpoints = EtcdMember(folder, listen), (f"https://{client_address(listen)}",)
+        process, endpoints = EtcdProcess(folder, listen), (f"https://{client_address(listen)}",)
     if not endpoints:
         raise InputError(f'{folder.path / SETTINGS} needs the key "etcd_endpoints"')
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -35,4 +35,4 @@ def open_store(folder: NodeFolder) -> tuple[KeyValueStore, EtcdMember | None]:
             raise InputError(
                 f"cannot use {', '.join(LEDGER_FILES)} in {folder.path}: {error.strerror}"
             ) from None
-    return EtcdStore(endpoints, tls, f"/umbel/{roster.cluster}/", roster.lease_seconds / 2), member
+    return EtcdStore(endpoints, tls, f"/umbel/{roster.cluster}/", roster.lease_seconds / 2), process

@@ -1,4 +1,4 @@
-"""The ledger on etcd, through the JSON gateway that 3.4 to 3.6 all have."""
+"""The key-value store on etcd, through the JSON gateway that versions 3.4 to 3.6 all have."""
 
 import json
 import math
@@ -13,14 +13,14 @@ import httpx
 
 from umbel.cluster.kv.store import KvEntry, KvSnapshot, Put, UnavailableError
 
-_QUIET_TIMEOUTS = 5
+_QUIET_TIMEOUTS = 5  # a watch may be silent for this many timeouts
 _NOT_FOUND = 5  # gRPC's code, which etcd gives for a lease that has ended
 # Without this, a member that is cut off lets a watch hang for ever, and a write for 7 s.
 _NEEDS_LEADER = {"Grpc-Metadata-Hasleader": "true"}
 
 
 class EtcdStore:
-    """Uses the keys under `prefix` alone. After a failure, it turns to the next endpoint."""
+    """Uses only the keys under `prefix`. After a failure, it turns to the next endpoint."""
 
     def __init__(
         self, endpoints: Sequence[str], tls: ssl.SSLContext, prefix: str, timeout_seconds: float
@@ -37,13 +37,13 @@ class EtcdStore:
         )
 
     async def read(self) -> KvSnapshot:
-        """All keys, with every write that has returned."""
+        """All keys, including the effect of every write that has returned."""
         answer = await self.call("kv/range", self._range) or {}
         entries = {self._name(pair): _entry(pair) for pair in answer.get("kvs", ())}
         return KvSnapshot(int(answer["header"]["revision"]), entries)
 
     async def write(self, unchanged: Mapping[str, int], *puts: Put) -> int | None:
-        """Write all or nothing, and return the revision."""
+        """Apply all `puts` if the keys in `unchanged` are so, and return the new revision."""
         compare = [
             {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
             for key, revision in unchanged.items()
@@ -58,21 +58,23 @@ class EtcdStore:
         return int(answer["header"]["revision"]) if answer and answer.get("succeeded") else None
 
     async def watch(self) -> AsyncIterator[KvSnapshot]:
-        """The present snapshot, and then that of each later revision."""
+        """Yield the present snapshot, and then the snapshot of each later revision."""
         while True:
             yield (snapshot := await self.read())
-            # After a silence it reads again, since a host that has lost its power closes nothing.
-            with self._dialling("watch") as url, suppress(httpx.ReadTimeout):
+            # After a long silence, start over: a host that has lost power closes no connection.
+            with self._url_of("watch") as url, suppress(httpx.ReadTimeout):
                 async with aclosing(self._changes(url, snapshot.revision)) as changes:
                     async for revision, events in changes:
-                        yield (snapshot := KvSnapshot(revision, self._after(snapshot, events)))
+                        yield (
+                            snapshot := KvSnapshot(revision, self._apply_events(snapshot, events))
+                        )
 
     async def grant(self, seconds: float) -> int:
-        """A new lease."""
+        """Create a lease, and return its id."""
         return int((await self.call("lease/grant", {"TTL": math.ceil(seconds)}) or {})["ID"])
 
     async def renew(self, lease: int) -> bool:
-        """Extend a lease, unless it has ended."""
+        """Extend a lease. Returns False if it has expired already."""
         answer = await self.call("lease/keepalive", {"ID": str(lease)})
         return bool(answer and int(answer["result"].get("TTL", 0)) > 0)
 
@@ -85,18 +87,19 @@ class EtcdStore:
         await self._http.aclose()
 
     async def call(self, path: str, request: Mapping[str, object]) -> dict[str, Any] | None:
-        """Make any call of etcd's API. None means that what it names is not found."""
-        with self._dialling(path) as url:
+        """Call any method of etcd's API. Returns None if etcd answers "not found"."""
+        with self._url_of(path) as url:
             response = await self._http.post(url, json=request)
             answer: dict[str, Any] = json.JSONDecoder().raw_decode(response.text)[0]
             if answer.get("code") == _NOT_FOUND:
                 return None
             if response.is_error or "error" in answer:
-                raise UnavailableError(_complaint(answer))
+                raise UnavailableError(_error_text(answer))
             return answer
 
     @contextmanager
-    def _dialling(self, path: str) -> Iterator[str]:
+    def _url_of(self, path: str) -> Iterator[str]:
+        """Give the URL of a method. On any failure, rotate the endpoints and raise."""
         endpoint = self._endpoints[0]
         try:
             yield f"{endpoint}/v3/{path}"
@@ -108,19 +111,19 @@ class EtcdStore:
 
     async def _changes(self, url: str, after: int) -> AsyncGenerator[tuple[int, Any], None]:
         request = {"create_request": self._range | {"start_revision": after + 1}}
-        patient = httpx.Timeout(self._timeout_seconds, read=_QUIET_TIMEOUTS * self._timeout_seconds)
-        async with self._http.stream("POST", url, json=request, timeout=patient) as response:
+        timeout = httpx.Timeout(self._timeout_seconds, read=_QUIET_TIMEOUTS * self._timeout_seconds)
+        async with self._http.stream("POST", url, json=request, timeout=timeout) as response:
             async for line in response.aiter_lines():
                 message = json.loads(line or '{"result": {}}')
                 if (result := message.get("result")) is None or result.get("canceled"):
-                    raise UnavailableError(_complaint(result or message))
+                    raise UnavailableError(_error_text(result or message))
                 for change in groupby(
                     result.get("events", ()), lambda e: int(e["kv"]["mod_revision"])
                 ):
                     yield change
         raise UnavailableError("etcd has hung up")
 
-    def _after(self, snapshot: KvSnapshot, events: Iterator[Any]) -> dict[str, KvEntry]:
+    def _apply_events(self, snapshot: KvSnapshot, events: Iterator[Any]) -> dict[str, KvEntry]:
         entries = dict(snapshot.entries)
         for event in events:
             if event.get("type") == "DELETE":
@@ -144,6 +147,6 @@ def _entry(pair: Mapping[str, str]) -> KvEntry:
     return KvEntry(b64decode(pair.get("value", "")), int(pair["mod_revision"]))
 
 
-def _complaint(answer: Mapping[str, Any]) -> str:
+def _error_text(answer: Mapping[str, Any]) -> str:
     inner = answer["error"] if isinstance(answer.get("error"), dict) else answer
     return str(inner.get("message") or inner.get("cancel_reason") or "it has ended the watch")

@@ -1,114 +1,116 @@
-"""Runs a voter's member of etcd, and keeps etcd's membership in line with the roster."""
+"""Runs a voter's etcd, keeps etcd's membership in line with the roster, and moves its leader."""
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 
+from umbel.cluster.kv import etcd_members
 from umbel.cluster.kv.etcd import EtcdStore
-from umbel.cluster.kv.etcd_member import EtcdMember, Peers, admit, pass_lead, raft_leader, reconcile
+from umbel.cluster.kv.etcd_members import PeerUrls
+from umbel.cluster.kv.etcd_process import EtcdProcess
 from umbel.cluster.kv.store import UnavailableError
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.peer import PeerError
+from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import ADMIT, TRANSFER_RAFT_LEADER, AdmitResponse, EmptyMessage
 from umbel.cluster.rpc.server import RefusedError, RpcServer
-from umbel.cluster.state.node_state import NodeState
-from umbel.cluster.tasks import race
-from umbel.cluster.telemetry.prober import Prober
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.tasks import ChangeSignal, race
+from umbel.cluster.telemetry.liveness import Liveness
 
 _RETRY_SECONDS = 1.0
-_LEAD_SECONDS = 1.0
-_LOOK_SECONDS = 0.01
+_TRANSFER_SECONDS = 1.0
+_POLL_SECONDS = 0.01
 
 
+@dataclass(eq=False)
 class EtcdSupervisor:
-    """Every voter has one. What they do to the membership is the same, and may be done twice."""
+    """Every voter has one. They all make the same changes to etcd, which are safe to repeat."""
 
-    def __init__(
-        self, outlook: NodeState, prober: Prober, member: EtcdMember, ledger: EtcdStore
-    ) -> None:
-        self._outlook = outlook
-        self._prober = prober
-        self._member = member
-        self._ledger = ledger
+    folder: NodeFolder
+    changes: ChangeSignal
+    reporter: NodeReporter
+    peers: PeerPool
+    liveness: Liveness
+    process: EtcdProcess
+    etcd: EtcdStore
 
     def serve(self, server: RpcServer) -> None:
-        """Answer the voters that are new, and those that begin a term."""
-        server.answer(ADMIT, self._admit)
-        server.answer(TRANSFER_RAFT_LEADER, self._pass_lead)
-
-    async def take_lead(self) -> None:
-        """Try to make this voter's member lead etcd.
-
-        Else each write goes by way of whichever member has won the election, however far that is.
-        """
-        outlook = self._outlook
-        with suppress(UnavailableError, PeerError):
-            leader = await raft_leader(self._ledger, outlook.roster)
-            if leader and leader != outlook.me:
-                await outlook.peer(leader).ask(
-                    TRANSFER_RAFT_LEADER, EmptyMessage(), outlook.roster.lease_seconds
-                )
-
-    async def give_lead(self, successor: Member) -> None:
-        """Try to make another voter's member lead, or its claim goes by way of this slow one."""
-        with suppress(UnavailableError):
-            await pass_lead(self._ledger, successor)
-
-    async def expect_lead(self) -> None:
-        """Wait a little for the lead that comes with an offer, since etcd drops a write meanwhile.
-
-        Its giver would learn that it has passed only a round trip and a heartbeat later.
-        """
-        outlook = self._outlook
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LEAD_SECONDS):
-                while True:
-                    with suppress(UnavailableError):  # while the lead passes, no member has it
-                        if await raft_leader(self._ledger, outlook.roster) == outlook.me:
-                            return
-                    await asyncio.sleep(_LOOK_SECONDS)
+        """Register the handlers for new voters, and for new leaders that want the Raft lead."""
+        server.add_unary(ADMIT, self._serve_admit)
+        server.add_unary(TRANSFER_RAFT_LEADER, self._serve_transfer)
 
     async def run(self) -> None:
-        """For ever."""
+        """Keep etcd running and its membership current, until cancelled."""
+        await race(self.process.run(self._ask_to_join, self.reporter.warn), self._follow_roster())
 
-        def warn(text: str) -> None:
-            self._outlook.tell(text, is_warning=True)
+    async def take_raft_lead(self) -> None:
+        """Try to make this voter's etcd the Raft leader.
 
-        await race(self._member.run(self._seek_admission, warn), self._follow_roster())
+        Otherwise each commit travels through whichever member etcd has elected, however far away.
+        """
+        roster = self.folder.roster
+        with suppress(UnavailableError, PeerError):
+            leader = await etcd_members.raft_leader(self.etcd, roster)
+            if leader and leader != self.folder.me:
+                request = EmptyMessage()
+                await self.peers[leader].ask(TRANSFER_RAFT_LEADER, request, roster.lease_seconds)
+
+    async def give_raft_lead(self, successor: Member) -> None:
+        """Try to make a successor the Raft leader, so that its claim avoids this slow node."""
+        with suppress(UnavailableError):
+            await etcd_members.transfer_raft_leader(self.etcd, successor)
+
+    async def wait_for_raft_lead(self) -> None:
+        """Wait briefly for the Raft lead that comes with a handover; etcd drops writes meanwhile.
+
+        The successor waits, and not the old leader, which would learn of the transfer only a round
+        trip and a heartbeat later.
+        """
+        folder = self.folder
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TRANSFER_SECONDS):
+                while True:
+                    with suppress(UnavailableError):  # during the transfer, there is no leader
+                        if await etcd_members.raft_leader(self.etcd, folder.roster) == folder.me:
+                            return
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def _follow_roster(self) -> None:
-        outlook = self._outlook
-        listed = settled = 1  # the founders' roster
+        revocations_version = members_version = 1  # etcd starts out with the first roster
         while True:
-            roster = outlook.roster
-            if roster.version != listed:
-                self._member.shut_out_the_revoked()
-                listed = roster.version
+            roster = self.folder.roster
+            if roster.version != revocations_version:
+                self.process.write_revocation_list()
+                revocations_version = roster.version
             with suppress(UnavailableError):
-                if roster.version == settled or await reconcile(self._ledger, roster):
-                    settled = roster.version
-                    await outlook.changes.until_other(lambda: outlook.roster, roster)
+                is_current = roster.version == members_version
+                if is_current or await etcd_members.reconcile(self.etcd, roster):
+                    members_version = roster.version
+                    await self.changes.until_replaced(lambda: self.folder.roster, roster)
                     continue
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _seek_admission(self) -> Peers:
+    async def _ask_to_join(self) -> PeerUrls:
+        """Ask the other voters in turn to add this one's etcd to theirs, until one does."""
         while True:
-            for voter in self._prober.allies():
+            for voter in self.liveness.live_voters():
                 with suppress(PeerError):
-                    seconds = self._outlook.roster.silence_seconds
-                    return (
-                        await self._outlook.peer(voter).ask(ADMIT, EmptyMessage(), seconds)
-                    ).peers
+                    seconds = self.folder.roster.silence_seconds
+                    return (await self.peers[voter].ask(ADMIT, EmptyMessage(), seconds)).peers
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _admit(self, newcomer: Member, _request: EmptyMessage) -> AdmitResponse:
+    async def _serve_admit(self, newcomer: Member, _request: EmptyMessage) -> AdmitResponse:
         try:
-            return AdmitResponse(peers=await admit(self._ledger, newcomer, self._outlook.roster))
+            urls = await etcd_members.admit(self.etcd, newcomer, self.folder.roster)
         except UnavailableError as error:
             raise RefusedError(str(error)) from None
+        return AdmitResponse(peers=urls)
 
-    async def _pass_lead(self, aggregator: Member, _request: EmptyMessage) -> EmptyMessage:
+    async def _serve_transfer(self, leader: Member, _request: EmptyMessage) -> EmptyMessage:
         try:
-            await pass_lead(self._ledger, aggregator)
+            await etcd_members.transfer_raft_leader(self.etcd, leader)
         except UnavailableError as error:
             raise RefusedError(str(error)) from None
         return EmptyMessage()

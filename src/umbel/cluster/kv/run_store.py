@@ -1,10 +1,15 @@
-"""A run's records in the ledger. Every write of the aggregator's is fenced by its role."""
+"""One run's records in the key-value store.
+
+The keys under `runs/NAME/` are `role` (the leader's name, under its lease), `term`, `manifest`,
+`commit`, `table`, `crashes` and `ending`. Each write of a leader is fenced: it succeeds only if
+`role` is still at the revision at which that leader wrote it.
+"""
 
 import asyncio
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from umbel.cluster.kv.store import KeyValueStore, KvSnapshot, Put, UnavailableError
 from umbel.cluster.schema import Record
@@ -16,25 +21,15 @@ _R = TypeVar("_R", bound=Record)
 
 _RETRY_SECONDS = 0.2
 
+FencedKey = Literal["table", "ending", "crashes"]
+
 
 class FencedError(Exception):
-    """The role has passed on."""
-
-
-class LeaderClaim(NamedTuple):
-    """The role, as its holder has it."""
-
-    term: Term
-    lease: int
-    revision: int
-    page: "RunSnapshot"
-    """The records as the term has found them."""
-    is_offered: bool = False
-    """Whether the aggregator before has handed it over, and so is alive."""
+    """This node is no longer the leader."""
 
 
 class RunSnapshot:
-    """One run's records at one revision."""
+    """One run's records at one revision of the store."""
 
     def __init__(self, snapshot: KvSnapshot, run: str, ours: ClusterManifest | None = None) -> None:
         self._snapshot = snapshot
@@ -45,10 +40,10 @@ class RunSnapshot:
         self.commit = self._record("commit", Commit)
         self.ending = self._record("ending", RunEnding)
         self.table = self._record("table", TelemetryTable)
-        self.is_led = bool(self.revision_of("role"))
-        """Whether the lease of the last term still runs."""
+        self.has_leader = bool(self.revision_of("role"))
+        """Whether the last leader's lease is still running."""
         self.crashes = int(self._value("crashes") or 0)
-        """How often the ServerApp's process has died since the last commit."""
+        """How many leaders have failed since the last commit."""
 
     @property
     def has_trained(self) -> bool:
@@ -56,11 +51,11 @@ class RunSnapshot:
         return bool(self.commit and self.commit.checkpoint.has_trained)
 
     def revision_of(self, key: str) -> int:
-        """When a record was last written, or 0."""
+        """The revision at which a record was last written, or 0 if it is absent."""
         return self._snapshot.revision_of(self._prefix + key)
 
     def has_joined(self, serial: int) -> bool:
-        """Whether a voter that was added has ever reached the ledger."""
+        """Whether a voter that was added to the cluster later has ever reached the store."""
         return f"voters/{serial}" in self._snapshot.entries
 
     def _value(self, key: str) -> bytes | None:
@@ -71,75 +66,95 @@ class RunSnapshot:
         return _parse(kind, value) if (value := self._value(key)) else None
 
 
-@lru_cache(16)  # most revisions change one record
+@lru_cache(16)  # most revisions change one record, so the others need not be parsed again
 def _parse(kind: Any, value: bytes) -> Any:
     if kind is ClusterManifest:
         check_format(json.loads(value).get("format"), FORMAT_VERSION, "the run in the ledger")
     return kind.model_validate_json(value)
 
 
+class LeaderClaim(NamedTuple):
+    """The proof that this node has won an election."""
+
+    term: Term
+    lease: int
+    revision: int
+    """The fencing token: the revision at which the `role` key was written."""
+    snapshot: RunSnapshot
+    """The run's records just before the claim."""
+    is_handover: bool = False
+    """Whether the previous leader has handed over by choice, and so is alive."""
+
+
 class RunStore:
-    """Reads and writes the records of one run. `manifest` is this node's."""
+    """Reads and writes the records of one run. `manifest` describes what this node runs."""
 
     def __init__(
-        self, ledger: KeyValueStore, run: str, manifest: ClusterManifest | None = None
+        self, kv: KeyValueStore, run: str, manifest: ClusterManifest | None = None
     ) -> None:
-        self._manifest = manifest
-        self.ledger = ledger
+        self.kv = kv
         self._run = run
+        self._manifest = manifest
 
     async def read(self) -> RunSnapshot:
         """The records as they are now."""
-        return RunSnapshot(await self.ledger.read(), self._run, self._manifest)
+        return RunSnapshot(await self.kv.read(), self._run, self._manifest)
 
-    async def follow(self, see: Callable[[RunSnapshot], None], miss: Callable[[str], None]) -> None:
-        """Pass on each page for ever, and the cause whenever the ledger is out of reach."""
+    async def follow(
+        self, on_snapshot: Callable[[RunSnapshot], None], on_error: Callable[[str], None]
+    ) -> None:
+        """Pass on the records after each change, until cancelled. After an error, reconnect."""
         while True:
             try:
-                async for snapshot in self.ledger.watch():
-                    see(RunSnapshot(snapshot, self._run, self._manifest))
+                async for snapshot in self.kv.watch():
+                    on_snapshot(RunSnapshot(snapshot, self._run, self._manifest))
             except UnavailableError as error:
-                miss(str(error))
+                on_error(str(error))
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def join(self, serial: int) -> None:
-        """From now on, count this voter toward the majority that must hold a round."""
-        await self.ledger.write({}, Put(f"voters/{serial}", b"joined"))
+        """From now on, count this voter toward the majority that must hold a checkpoint."""
+        await self.kv.write({}, Put(f"voters/{serial}", b"joined"))
 
     async def claim(
-        self, page: RunSnapshot, term: Term, manifest: ClusterManifest, seconds: float
+        self, snapshot: RunSnapshot, term: Term, manifest: ClusterManifest, lease_seconds: float
     ) -> LeaderClaim | None:
-        """Take the role, unless the run has gone on since `page`."""
-        lease = await self.ledger.grant(seconds)
+        """Try to become the leader, in one transaction. Of several voters that try, one succeeds.
+
+        Returns None if the run has gone on since `snapshot`, as when another voter was first.
+        """
+        lease = await self.kv.grant(lease_seconds)
         unchanged = {
-            self._key(k): page.revision_of(k) for k in ("role", "term", "commit", "ending")
+            self._key(key): snapshot.revision_of(key)
+            for key in ("role", "term", "commit", "ending")
         }
-        revision = await self.ledger.write(
+        revision = await self.kv.write(
             unchanged,
             Put(self._key("role"), term.node.encode(), lease),
             Put(self._key("term"), term.encode()),
             Put(self._key("manifest"), manifest.encode()),
-            *(Put(self._key(key), None) for key in ("ending", "crashes") if page.ending),
+            *(Put(self._key(key), None) for key in ("ending", "crashes") if snapshot.ending),
         )
-        return LeaderClaim(term, lease, revision, page) if revision else None
+        return LeaderClaim(term, lease, revision, snapshot) if revision else None
 
     async def commit(self, claim: LeaderClaim, commit: Commit, after: int) -> int:
-        """Commit a checkpoint after that of revision `after`, and return its own revision.
+        """Write a commit on top of the one at revision `after`, and return its own revision.
 
-        That condition keeps a try that was given up for lost from landing after a later commit.
+        The condition on `after` keeps an attempt that timed out from landing after a later commit.
+        If such an attempt has landed already, this finds it, so it is safe to repeat.
         """
         puts = Put(self._key("commit"), commit.encode()), Put(self._key("crashes"), None)
         unchanged = self._fence(claim) | {self._key("commit"): after}
-        if revision := await self.ledger.write(unchanged, *puts):
+        if revision := await self.kv.write(unchanged, *puts):
             return revision
-        page = await self.read()
-        if page.commit and (page.commit.epoch, page.commit.number) == (commit.epoch, commit.number):
-            return page.revision_of("commit")
+        snapshot = await self.read()
+        if (last := snapshot.commit) and (last.epoch, last.number) == (commit.epoch, commit.number):
+            return snapshot.revision_of("commit")
         raise FencedError
 
-    async def record(self, claim: LeaderClaim, key: str, value: bytes) -> None:
-        """Write the "table", the "ending" or the "crashes"."""
-        if not await self.ledger.write(self._fence(claim), Put(self._key(key), value)):
+    async def record(self, claim: LeaderClaim, key: FencedKey, value: bytes) -> None:
+        """Write one of the leader's other records. Raises `FencedError` if its term is over."""
+        if not await self.kv.write(self._fence(claim), Put(self._key(key), value)):
             raise FencedError
 
     def _fence(self, claim: LeaderClaim) -> dict[str, int]:

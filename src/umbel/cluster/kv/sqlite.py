@@ -1,4 +1,4 @@
-"""The ledger in one SQLite file, for voters on one machine."""
+"""The key-value store in one SQLite file, for voters that share a machine."""
 
 import asyncio
 import sqlite3
@@ -25,11 +25,11 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS leases (id INTEGER PRIMARY KEY AUTOINCREMENT, seconds, renewed_at);
 """
 # A clock that is set far back must not keep a dead holder's lease alive.
-_ENDED = "SELECT id FROM leases WHERE abs(? - renewed_at) > seconds"
+_EXPIRED_LEASES = "SELECT id FROM leases WHERE abs(? - renewed_at) > seconds"
 
 
 class SqliteStore:
-    """Leases and conditions are checked inside `BEGIN IMMEDIATE`, so no write slips between."""
+    """Checks leases and conditions inside `BEGIN IMMEDIATE`, so that no write slips between."""
 
     def __init__(self, file: Path, timeout_seconds: float) -> None:
         self._file = file
@@ -41,11 +41,11 @@ class SqliteStore:
         self._written = asyncio.Event()
 
     async def read(self) -> KvSnapshot:
-        """All keys, with every write that has returned."""
+        """All keys, including the effect of every write that has returned."""
         return await self._run(self._snapshot)
 
     async def write(self, unchanged: Mapping[str, int], *puts: Put) -> int | None:
-        """Write all or nothing, and return the revision."""
+        """Apply all `puts` if the keys in `unchanged` are so, and return the new revision."""
 
         def write() -> int | None:
             leases = {0, *(lease for (lease,) in self._db.execute("SELECT id FROM leases"))}
@@ -58,7 +58,7 @@ class SqliteStore:
         return revision
 
     async def watch(self) -> AsyncIterator[KvSnapshot]:
-        """The present snapshot, and then that of each later revision."""
+        """Yield the present snapshot, and then the snapshot of each later revision."""
         yield (snapshot := await self.read())
         query = "SELECT * FROM changes WHERE revision > ? ORDER BY revision"
         while True:
@@ -77,14 +77,14 @@ class SqliteStore:
                     await self._written.wait()
 
     async def grant(self, seconds: float) -> int:
-        """A new lease."""
+        """Create a lease, and return its id."""
         insert = "INSERT INTO leases VALUES (NULL, ?, ?)"
         return await self._run(
             lambda: self._db.execute(insert, (seconds, time.time())).lastrowid or 0, writes=True
         )
 
     async def renew(self, lease: int) -> bool:
-        """Extend a lease, unless it has ended."""
+        """Extend a lease. Returns False if it has expired already."""
         update = "UPDATE leases SET renewed_at = ? WHERE id = ?"
         return await self._run(
             lambda: self._db.execute(update, (time.time(), lease)).rowcount > 0, writes=True
@@ -92,7 +92,7 @@ class SqliteStore:
 
     async def release(self, lease: int) -> None:
         """End a lease now."""
-        await self._run(lambda: self._end(lease), writes=True)
+        await self._run(lambda: self._end_lease(lease), writes=True)
 
     async def close(self) -> None:
         """Close the file."""
@@ -100,16 +100,18 @@ class SqliteStore:
         self._thread.shutdown()
 
     async def _run(self, step: Callable[[], _T], *, writes: bool = False) -> _T:
+        """Run `step` in a transaction on the store's thread, after ending the expired leases."""
+
         def transaction() -> _T:
             if not self._has_schema:
                 self._db.executescript(_SCHEMA)
                 self._has_schema = True
-            has_work = writes or self._db.execute(_ENDED, (time.time(),)).fetchall()
+            has_work = writes or self._db.execute(_EXPIRED_LEASES, (time.time(),)).fetchall()
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE" if has_work else "BEGIN")
                 if has_work:
-                    for (lease,) in self._db.execute(_ENDED, (time.time(),)).fetchall():
-                        self._end(lease)
+                    for (lease,) in self._db.execute(_EXPIRED_LEASES, (time.time(),)).fetchall():
+                        self._end_lease(lease)
                 return step()
 
         try:
@@ -127,7 +129,7 @@ class SqliteStore:
         rows = self._db.execute("SELECT key, value, revision FROM entries").fetchall()
         return KvSnapshot(self._revision(), {key: KvEntry(*entry) for key, *entry in rows})
 
-    def _end(self, lease: int) -> None:
+    def _end_lease(self, lease: int) -> None:
         keys = self._db.execute("SELECT key FROM entries WHERE lease = ?", (lease,)).fetchall()
         self._apply([Put(key, None) for (key,) in keys])
         self._db.execute("DELETE FROM leases WHERE id = ?", (lease,))

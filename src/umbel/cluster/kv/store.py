@@ -1,11 +1,11 @@
-"""What a cluster asks of a ledger. tests/cluster/test_ledger.py is the contract."""
+"""The interface of the key-value store, which is a small part of etcd's."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple, Protocol
 
 
 class UnavailableError(Exception):
-    """The ledger did not answer. A write that ends like this may yet take effect."""
+    """The store did not answer. A write that fails like this may still take effect."""
 
 
 class KvEntry(NamedTuple):
@@ -22,12 +22,12 @@ class KvSnapshot(NamedTuple):
     entries: Mapping[str, KvEntry]
 
     def revision_of(self, key: str) -> int:
-        """0 if the key is absent."""
+        """The revision at which a key was last written, or 0 if it is absent."""
         return self.entries[key].revision if key in self.entries else 0
 
 
 class Put(NamedTuple):
-    """A key's new value, or None to delete it. With a lease, the key goes when that ends."""
+    """A key's new value, or None to delete it. A key with a lease is deleted when that expires."""
 
     key: str
     value: bytes | None
@@ -35,29 +35,29 @@ class Put(NamedTuple):
 
 
 class KeyValueStore(Protocol):
-    """Keys and values that are linearizable, and on disk before a write returns."""
+    """A linearizable store with transactions and leases. A write is on disk before it returns."""
 
     async def read(self) -> KvSnapshot:
-        """All keys, with every write that has returned."""
+        """All keys, including the effect of every write that has returned."""
 
     async def write(self, unchanged: Mapping[str, int], *puts: Put) -> int | None:
-        """Write all or nothing, and return the revision.
+        """Apply all `puts` or none, and return the new revision.
 
-        None means that a key in `unchanged` is no longer at the revision given, where 0 is
-        absent, or that a lease has ended.
+        Returns None if a key in `unchanged` is no longer at the revision given for it (0 means
+        absent), or if a put's lease has expired.
         """
 
     def watch(self) -> AsyncIterator[KvSnapshot]:
-        """The present snapshot, and then that of each later revision."""
+        """Yield the present snapshot, and then the snapshot of each later revision."""
 
     async def grant(self, seconds: float) -> int:
-        """A new lease, which lasts at least this long after each renewal."""
+        """Create a lease that lasts at least `seconds` after each renewal, and return its id."""
 
     async def renew(self, lease: int) -> bool:
-        """Extend a lease, unless it has ended."""
+        """Extend a lease. Returns False if it has expired already."""
 
     async def release(self, lease: int) -> None:
-        """End a lease now."""
+        """End a lease now, which deletes its keys."""
 
     async def close(self) -> None:
-        """Let go of files and connections."""
+        """Close all files and connections."""

@@ -1,6 +1,7 @@
-"""Names and addresses, as people type them."""
+"""Parses and checks the names and the addresses of nodes."""
 
 import ipaddress
+import os
 import re
 import socket
 from contextlib import suppress
@@ -10,11 +11,11 @@ from umbel.errors import InputError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _ADDRESS = re.compile(r"(\[(?P<v6>[^\]]+)\]|(?P<host>[A-Za-z0-9_.-]{1,253})):(?P<port>[0-9]{1,5})")
-_HIGHEST_PORT = 65533  # a voter takes two more
+_HIGHEST_PORT = 65533  # a voter also takes the two ports after its own
 
 
 class Address(NamedTuple):
-    """Where a node is reached."""
+    """The host and the port at which a node is reached."""
 
     host: str
     port: int
@@ -24,7 +25,7 @@ class Address(NamedTuple):
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-        """None if the host is a name."""
+        """The host as an IP address, or None if it is a name."""
         try:
             return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
         except ValueError:
@@ -32,17 +33,18 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """Whether only its own machine reaches it."""
+        """Whether the address can be reached only from its own machine."""
         return bool(self.ip and self.ip.is_loopback)
 
     def plus(self, ports: int) -> "Address":
-        """A later port of the same host."""
+        """The address `ports` higher on the same host."""
         return Address(self.host, self.port + ports)
 
     def to_listen_on(self) -> "Address":
-        """The address itself if this machine has it, and else all of the machine's.
+        """This address if the machine has it, and else the wildcard address with the same port.
 
-        A name may well mean loopback on its own machine, and a public address may be a router's.
+        A host name may resolve to loopback on its own machine, and a public address may belong to a
+        router.
         """
         if (ip := self.ip) is not None:
             family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
@@ -53,12 +55,12 @@ class Address(NamedTuple):
         return Address("::" if socket.has_dualstack_ipv6() else "0.0.0.0", self.port)
 
     def from_this_machine(self) -> "Address":
-        """Where to dial a socket that listens on this address."""
+        """The address at which this machine dials a socket that listens on this one."""
         return Address("127.0.0.1", self.port) if self.ip and self.ip.is_unspecified else self
 
 
 def read_name(text: str, what: str) -> str:
-    """Check the name of a node or of a run. It is also the name of a folder."""
+    """Check the name of a node or of a run, which must also do as the name of a folder."""
     if not (isinstance(text, str) and _NAME.fullmatch(text)):
         raise InputError(
             f'{what} is "{text}"; use up to 64 of a-z, A-Z, 0-9, "-", "_" and ".", and begin with '
@@ -68,7 +70,7 @@ def read_name(text: str, what: str) -> str:
 
 
 def read_address(text: object, what: str) -> Address:
-    """Read `HOST:PORT`."""
+    """Parse `HOST:PORT`. `what` names the flag or the key, for the message."""
     if (match := _ADDRESS.fullmatch(str(text).strip())) and 0 < int(match["port"]) <= _HIGHEST_PORT:
         address = Address((match["v6"] or match["host"]).lower(), int(match["port"]))
         if address.ip or not (match["v6"] or re.fullmatch(r"[0-9.]+", address.host)):
@@ -77,3 +79,15 @@ def read_address(text: object, what: str) -> Address:
         f'{what} is "{text}"; give HOST:PORT, such as 10.0.0.1:7100, pi.local:7100 or '
         f"[fd00::1]:7100, with a port from 1 to {_HIGHEST_PORT}"
     )
+
+
+def require_free(address: Address, user: str) -> None:
+    """Raise unless `address` can be listened on. `user` names what needs it, for the message."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"{user} cannot listen on {address}: {os.strerror(error.errno or 0)}; stop what uses "
+            "that port, or make the cluster with other ports"
+        ) from None

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-# A board without a battery wakes up in 1970, and nobody is there to renew a sensor's certificate.
-# A node is shut out by revoking it. The last date is RFC 5280's way to say "never".
+# Certificates never expire: a board without a battery wakes up in 1970, and nobody is there to
+# renew a sensor's. A node is shut out by revoking it. The last date is RFC 5280's "never".
 _FROM = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _UNTIL = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)
 _SIGNATURE = ec.ECDSA(hashes.SHA256())
@@ -20,7 +20,7 @@ _PEM = serialization.Encoding.PEM
 
 
 class Credentials(NamedTuple):
-    """What one end of a connection needs, each in PEM."""
+    """What one end of a mutual TLS connection needs, each part in PEM."""
 
     authority: bytes
     certificate: bytes
@@ -41,7 +41,7 @@ class Authority:
 
     @classmethod
     def new(cls, title: str) -> Self:
-        """Make one."""
+        """Create an authority with a new key."""
         key, subject = _new_key(), _subject(title)
         usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
         certificate = (
@@ -53,7 +53,7 @@ class Authority:
         return cls(certificate.public_bytes(_PEM), _in_pem(key))
 
     def issue(self, title: str, serial: int, hosts: Iterable[str]) -> Credentials:
-        """Make a key, and a certificate with which it can both listen and dial."""
+        """Create a key, and a certificate with which its holder can both listen and dial."""
         key = _new_key()
         purposes = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         certificate = (
@@ -74,7 +74,7 @@ class Authority:
         return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.DER)
 
     def sign(self, document: bytes) -> bytes:
-        """The signature that `is_signed` checks."""
+        """Sign a document. `is_signed` checks the signature."""
         return self._key.sign(document, _SIGNATURE)
 
 
@@ -91,7 +91,7 @@ def is_signed(document: bytes, signature: bytes, authority: bytes) -> bool:
 
 
 def serial_of(credentials: Credentials) -> int:
-    """The certificate's number. Raises `ValueError` unless the three belong together."""
+    """The certificate's serial number. Raises `ValueError` unless the parts belong together."""
     certificate = x509.load_pem_x509_certificate(credentials.certificate)
     key = serialization.load_pem_private_key(credentials.key, None)
     if key.public_key() != certificate.public_key():

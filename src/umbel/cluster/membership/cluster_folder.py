@@ -39,53 +39,57 @@ class ExternalEtcd(NamedTuple):
 
 
 class ClusterFolder:
-    """There are two authorities, so that a node's own certificate opens no port of etcd's."""
+    """Issues certificates and signs the roster.
+
+    It has one authority for the nodes and another for etcd, so that a node's own certificate opens
+    none of etcd's ports.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        home = path / AUTHORITY
-        if not home.is_dir():
+        authority = path / AUTHORITY
+        if not authority.is_dir():
             raise InputError(
                 f"{path} has no {AUTHORITY}; give the folder that `umbel cluster init` wrote, "
                 "on the machine where it ran"
             )
         try:
-            self._nodes, self._ledger = (
+            self._nodes, self._etcd = (
                 Authority(
-                    read_bytes(home / f"{stem}.crt", CREDENTIAL),
-                    read_bytes(home / f"{stem}.key", CREDENTIAL),
+                    read_bytes(authority / f"{stem}.crt", CREDENTIAL),
+                    read_bytes(authority / f"{stem}.key", CREDENTIAL),
                 )
                 for stem in ("ca", "ledger-ca")
             )
         except (ValueError, TypeError):
-            raise InputError(f"the keys in {home} are damaged; restore them") from None
-        self.signed_roster, self.roster = read_roster(home / ROSTER, self._nodes.certificate)
+            raise InputError(f"the keys in {authority} are damaged; restore them") from None
+        self.signed_roster, self.roster = read_roster(authority / ROSTER, self._nodes.certificate)
 
     @classmethod
-    def found(cls, path: Path, roster: Roster, external: ExternalEtcd | None) -> Self:
-        """Write a new cluster, whole or not at all."""
-        nodes, ledger = (Authority.new(f"Umbel {n} {roster.cluster}") for n in ("nodes", "ledger"))
+    def create(cls, path: Path, roster: Roster, external: ExternalEtcd | None) -> Self:
+        """Write the folder of a new cluster, whole or not at all."""
+        nodes, etcd = (Authority.new(f"Umbel {n} {roster.cluster}") for n in ("nodes", "ledger"))
         files = {
             "ca.crt": nodes.certificate,
             "ca.key": nodes.key,
-            "ledger-ca.crt": ledger.certificate,
-            "ledger-ca.key": ledger.key,
-            ROSTER: _signed(roster, nodes, ledger).encode(),
+            "ledger-ca.crt": etcd.certificate,
+            "ledger-ca.key": etcd.key,
+            ROSTER: _signed(roster, nodes, etcd).encode(),
         }
         with _new_folder(path):
             write_private(path / AUTHORITY, files)
             write_private(path / AUTHORITY / _VOTER, _voters_files(roster, external))
             if roster.ledger == "sqlite":
                 (path / _SQLITE).touch(0o600)
-            office = cls(path)
+            folder = cls(path)
             for member in roster.members:
-                office._write_node(member)
-        return office
+                folder._write_node(member)
+        return folder
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path) -> Iterator[Self]:
-        """Be the only one who changes the roster."""
+    def locked(cls, path: Path) -> Iterator[Self]:
+        """Open the folder under a lock, so that nobody else changes the roster meanwhile."""
         import fcntl
 
         with (cls(path).path / AUTHORITY / "ca.key").open("rb") as lock:
@@ -93,29 +97,29 @@ class ClusterFolder:
             yield cls(path)
 
     def add(self, name: str, address: str | None, *, is_voter: bool) -> None:
-        """Write the folder of one more node."""
+        """Add a node to the roster, and write its folder."""
         roster = rules.with_member(self.roster, name, address, is_voter=is_voter)
         if (self.path / name).exists():
             raise InputError(f"{self.path / name} exists already; move it away first")
-        self._amend(roster)
+        self._store_roster(roster)
         self._write_node(roster.members[-1])
 
     def revoke(self, name: str, counted: Collection[int]) -> None:
-        """Shut a node out."""
-        self._amend(rules.without_member(self.roster, name, counted))
+        """Revoke a node. `counted` has the serials of the voters that have run."""
+        self._store_roster(rules.without_member(self.roster, name, counted))
 
-    def messenger(self) -> Credentials:
-        """Credentials that are nobody's, and so serve only to hand a roster over."""
+    def admin_credentials(self) -> Credentials:
+        """Credentials of no member, which open only the RPCs that are `Access.ANYONE`."""
         return self._nodes.issue("messenger", 1 + secrets.randbits(64), ["messenger.umbel.invalid"])
 
     def update_folders(self) -> None:
-        """Give the roster to the nodes' folders that are still here."""
+        """Copy the present roster into the nodes' folders that are still here."""
         for member in (*self.roster.members, *self.roster.revoked):
             if (file := self.path / member.name / ROSTER).exists():
                 write_whole(file, [self.signed_roster.encode()])
 
-    def _amend(self, roster: Roster) -> None:
-        self.signed_roster = _signed(roster, self._nodes, self._ledger)
+    def _store_roster(self, roster: Roster) -> None:
+        self.signed_roster = _signed(roster, self._nodes, self._etcd)
         self.roster = self.signed_roster.open(self._nodes.certificate)
         write_whole(self.path / AUTHORITY / ROSTER, [self.signed_roster.encode()])
 
@@ -130,18 +134,18 @@ class ClusterFolder:
             }
             if self.roster.ledger == "etcd":
                 hosts = dict.fromkeys([member.address.host, "127.0.0.1"])
-                for_etcd = self._ledger.issue(member.name, member.serial, hosts)
+                for_etcd = self._etcd.issue(member.name, member.serial, hosts)
                 files |= zip(LEDGER_FILES, for_etcd, strict=True)
         write_private(self.path / member.name, files)
 
 
-def _signed(roster: Roster, nodes: Authority, ledger: Authority) -> SignedRoster:
-    revoked = ledger.revocation_list(m.serial for m in roster.revoked if m.is_voter)
+def _signed(roster: Roster, nodes: Authority, etcd: Authority) -> SignedRoster:
+    revoked = etcd.revocation_list(m.serial for m in roster.revoked if m.is_voter)
     return SignedRoster.of(roster.model_copy(update={"revocation_list": revoked.hex()}), nodes)
 
 
 def _voters_files(roster: Roster, external: ExternalEtcd | None) -> dict[str, bytes]:
-    """What every voter's folder gets, now or when it is added."""
+    """The files that every voter's folder gets, now or when the voter is added."""
     if external:
         files = dict(zip(LEDGER_FILES, external.credentials or (), strict=False))
         return files | {SETTINGS: _settings({"etcd_endpoints": list(external.endpoints)})}
@@ -156,6 +160,7 @@ def _settings(own: dict[str, object]) -> bytes:
 
 @contextmanager
 def _new_folder(path: Path) -> Iterator[None]:
+    """Require a new or empty folder, and empty it again if the block fails."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):

@@ -27,7 +27,7 @@ LEDGER_FILES = ("ledger-ca.crt", "ledger.crt", "ledger.key")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeSettings:
-    """What `node.toml` says. Each node may have its own."""
+    """The contents of `node.toml`, which may differ from node to node."""
 
     format: int = FORMAT_VERSION
     listen: Address | None = None
@@ -38,7 +38,7 @@ class NodeSettings:
 
 
 def read_endpoints(value: Any, name: str) -> tuple[str, ...]:
-    """Check the addresses of an etcd that the user runs."""
+    """Parse and check the URLs of an etcd that the user runs."""
     endpoints = []
     for item in value if isinstance(value, list | tuple) else [value]:
         for url in text(item, name).split(","):
@@ -87,18 +87,18 @@ class NodeFolder:
 
     @property
     def is_revoked(self) -> bool:
-        """Whether this node has been shut out."""
+        """Whether the roster says that this node has been revoked."""
         return self.me not in self.roster.members
 
     @property
     def listen(self) -> Address | None:
-        """Where this node listens, if it does."""
+        """The address on which this node listens, or None if it only dials out."""
         if not self.me.address:
             return None
         return (self.settings.listen or self.me.address).to_listen_on()
 
     def adopt(self, signed: SignedRoster) -> bool:
-        """Keep a roster if it is newer. Raises `ValueError` if it is not the authority's."""
+        """Store a roster if it is newer, and say so. Raises `ValueError` for a bad signature."""
         roster = signed.open(self.credentials.authority)
         if roster.version <= self.roster.version:
             return False
@@ -106,8 +106,8 @@ class NodeFolder:
         self.signed_roster, self.roster = signed, roster
         return True
 
-    def hide_keys(self) -> list[str]:
-        """Make the keys private again, as a copy may not have, and name those that were not."""
+    def make_keys_private(self) -> list[str]:
+        """Give the keys mode 600, which a copy may have lost. Names those that were exposed."""
         exposed = [key for key in self.path.glob("*.key") if key.stat().st_mode & 0o077]
         for key in exposed:
             with suppress(OSError):

@@ -1,6 +1,7 @@
-"""The list of a cluster's nodes.
+"""The roster: the list of a cluster's nodes.
 
-The authority signs it, so a node may take a newer one from anybody, and nobody else can change it.
+The cluster's authority signs it. So a node may accept a newer one from anybody, and nobody else can
+change it.
 """
 
 from typing import Literal, Self
@@ -15,21 +16,21 @@ FORMAT_VERSION = 1
 
 
 class Member(Record):
-    """One node."""
+    """One node in the roster."""
 
     name: str
     partition: int
     serial: int
-    """The number of its certificates."""
+    """The serial number of the node's certificates."""
     address: Address | None
-    """None if it only dials out."""
+    """None if the node only dials out."""
     is_voter: bool
     is_founder: bool
-    """Whether it has been a voter from the start. Any other must join the ledger."""
+    """Whether the node has been a voter from the start. A later voter must first join etcd."""
 
     @property
     def tls_name(self) -> str:
-        """The name in its certificate, by which both ends of a connection know it."""
+        """The name in the node's certificate, by which the other end of a connection knows it."""
         return f"n{self.serial:x}.umbel.invalid"
 
 
@@ -44,43 +45,43 @@ class Roster(Record):
     members: tuple[Member, ...]
     revoked: tuple[Member, ...] = ()
     revocation_list: str = ""
-    """The revoked certificates for etcd, in hexadecimal."""
+    """A CRL of the revoked voters' etcd certificates, in hexadecimal."""
 
     @property
     def voters(self) -> list[Member]:
-        """The nodes that hold the ledger and the checkpoints, and that may aggregate."""
+        """The nodes that keep the key-value store and the checkpoints, and that may lead."""
         return [member for member in self.members if member.is_voter]
 
     @property
     def names(self) -> list[str]:
-        """The name of each partition. A revoked node's is never given to another."""
+        """The nodes' names by partition. A revoked node's partition never goes to another name."""
         by_partition = {m.partition: m.name for m in (*self.revoked, *self.members)}
         return [by_partition[partition] for partition in range(len(by_partition))]
 
     @property
     def silence_seconds(self) -> float:
-        """A node that has not been heard for this long is out of reach."""
+        """A node that has not been heard for this long counts as out of reach."""
         return 2 * self.lease_seconds
 
     def named(self, name: str) -> Member | None:
-        """The member with this name."""
+        """The member with this name, if there is one."""
         return next((member for member in self.members if member.name == name), None)
 
 
 class SignedRoster(Record):
-    """A roster as it is stored and sent."""
+    """A roster with its signature, as it is stored and sent."""
 
     text: str
     signature: str
 
     @classmethod
     def of(cls, roster: Roster, authority: Authority) -> Self:
-        """Sign one."""
+        """Sign a roster."""
         text = roster.model_dump_json()
         return cls(text=text, signature=authority.sign(text.encode()).hex())
 
     def open(self, authority: bytes) -> Roster:
-        """Raises `ValueError`, with the cause, unless this authority has signed it."""
+        """Check the signature and parse the roster. Raises `ValueError`, with the cause, if not."""
         if not is_signed(self.text.encode(), bytes.fromhex(self.signature), authority):
             raise ValueError("the cluster's authority has not signed it")
         try:
@@ -92,5 +93,5 @@ class SignedRoster(Record):
 
 
 def majority_of(count: int) -> int:
-    """How many of so many voters must agree."""
+    """The smallest majority of `count` voters."""
     return count // 2 + 1

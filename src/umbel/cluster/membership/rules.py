@@ -1,4 +1,4 @@
-"""Which rosters make sense. Nothing here touches a file."""
+"""Builds and changes rosters, and refuses those that could not work. Nothing here uses a file."""
 
 import itertools
 import secrets
@@ -18,8 +18,10 @@ _MAX_VOTERS = 7
 
 
 def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
-    """The first of the nodes with an address vote: by default 1, 3 or 5 of them."""
-    pairs = [_read(*pair) for pair in (nodes.items() if isinstance(nodes, Mapping) else nodes)]
+    """The members of a new cluster. The first 1, 3 or 5 with an address vote, or else `voters`."""
+    pairs = [
+        _parse_node(*pair) for pair in (nodes.items() if isinstance(nodes, Mapping) else nodes)
+    ]
     reachable = [name for name, address in pairs if address]
     if not reachable:
         raise InputError("no node has an address; give at least one --node NAME=HOST:PORT")
@@ -32,25 +34,26 @@ def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
         )
     chosen = reachable[:voters]
     return tuple(
-        _member(name, partition, address, is_voter=name in chosen, is_founder=name in chosen)
+        _new_member(name, partition, address, is_voter=name in chosen, is_founder=name in chosen)
         for partition, (name, address) in enumerate(pairs)
     )
 
 
 def with_member(roster: Roster, name: str, address: str | None, *, is_voter: bool) -> Roster:
-    """The roster with one more node at its end. A revoked name gets its partition back."""
-    name, place = _read(name, address)
-    if is_voter and not place:
+    """The roster with one more node at its end. A name that was revoked gets its partition back."""
+    name, parsed = _parse_node(name, address)
+    if is_voter and not parsed:
         raise InputError(f"a voter needs an address; write --node {name}=HOST:PORT")
     partition = roster.names.index(name) if name in roster.names else len(roster.names)
-    member = _member(name, partition, place, is_voter=is_voter, is_founder=False)
-    return _next(roster, (*roster.members, member), roster.revoked)
+    member = _new_member(name, partition, parsed, is_voter=is_voter, is_founder=False)
+    return _next_version(roster, (*roster.members, member), roster.revoked)
 
 
 def without_member(roster: Roster, name: str, counted: Collection[int]) -> Roster:
-    """The roster in which a node is revoked. `counted` has the numbers of the voters that have run.
+    """The roster with a node revoked. `counted` has the serials of the voters that have run.
 
-    The others must be a majority of those, or they could never agree that it is gone.
+    The remaining voters must be a majority of those, or they could never agree that the node is
+    gone.
     """
     if not (member := roster.named(name)):
         names = [member.name for member in roster.members]
@@ -63,7 +66,7 @@ def without_member(roster: Roster, name: str, counted: Collection[int]) -> Roste
             "with `umbel cluster add --voter`, and start it"
         )
     others = tuple(other for other in roster.members if other != member)
-    return _next(roster, others, (*roster.revoked, member))
+    return _next_version(roster, others, (*roster.revoked, member))
 
 
 def check(roster: Roster) -> Roster:
@@ -74,15 +77,15 @@ def check(roster: Roster) -> Roster:
         if one.name.lower() == other.name.lower():
             raise InputError(f'there is a node "{one.name}" already; give each a name of its own')
         if shared := _ports(one, roster) & _ports(other, roster):
-            hint = "; a voter also takes the two ports after its own" * (
-                one.address != other.address
-            )
+            hint = ""
+            if one.address != other.address:
+                hint = "; a voter also takes the two ports after its own"
             raise InputError(f"{one.name} and {other.name} would both use {min(shared)}{hint}")
-    _check_reach(roster.voters, is_one_machine=roster.ledger == "sqlite")
+    _check_reachable(roster.voters, is_one_machine=roster.ledger == "sqlite")
     return roster
 
 
-def _check_reach(voters: Sequence[Member], *, is_one_machine: bool) -> None:
+def _check_reachable(voters: Sequence[Member], *, is_one_machine: bool) -> None:
     places = {
         "loopback" if voter.address.is_loopback else voter.address.host: voter.name
         for voter in voters
@@ -104,7 +107,7 @@ def _ports(member: Member, roster: Roster) -> set[Address]:
     return {address.plus(n) for n in range(3 if member.is_voter and roster.ledger == "etcd" else 1)}
 
 
-def _read(name: str, text: str | None) -> tuple[str, Address | None]:
+def _parse_node(name: str, text: str | None) -> tuple[str, Address | None]:
     read_name(name, "a node's name")
     address = None if text is None else read_address(text, f"the address of {name}")
     if address and address.ip and address.ip.is_unspecified:
@@ -112,19 +115,21 @@ def _read(name: str, text: str | None) -> tuple[str, Address | None]:
     return name, address
 
 
-def _member(
+def _new_member(
     name: str, partition: int, address: Address | None, *, is_voter: bool, is_founder: bool
 ) -> Member:
     return Member(
         name=name,
         partition=partition,
-        serial=1 + secrets.randbits(52),  # exact in any reader of JSON
+        serial=1 + secrets.randbits(52),  # small enough to be exact in any JSON reader
         address=address,
         is_voter=is_voter,
         is_founder=is_founder,
     )
 
 
-def _next(roster: Roster, members: tuple[Member, ...], revoked: tuple[Member, ...]) -> Roster:
+def _next_version(
+    roster: Roster, members: tuple[Member, ...], revoked: tuple[Member, ...]
+) -> Roster:
     changes = {"version": roster.version + 1, "members": members, "revoked": revoked}
     return check(roster.model_copy(update=changes))

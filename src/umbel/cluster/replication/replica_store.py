@@ -1,152 +1,162 @@
-"""A voter's copies of the checkpoints. A blob is named by its SHA-256, which every use checks."""
+"""A voter's copies of the checkpoints' blobs. Each is named by its SHA-256, and checked by it."""
 
 import asyncio
 import hashlib
 import os
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.peer import PeerError
-from umbel.cluster.rpc.protocol import BLOB, CHUNK_BYTES, BlobRequest, FileHeader
+from umbel.cluster.rpc.peer_pool import PeerPool
+from umbel.cluster.rpc.protocol import BLOB, BlobRequest, FileHeader
 from umbel.cluster.rpc.server import RefusedError
-from umbel.cluster.rpc.transfers import BrokenTransferError
-from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.rpc.transfers import Transfers, copy_file
 from umbel.cluster.state.records import Commit
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import stop
 from umbel.runs.blobs import Blobs
 from umbel.runs.disk import sync_names, write_whole, writing
 
+_Stamp = tuple[int, int]
+"""A file's size and modification time. While they stay the same, it is not hashed again."""
+
 _ABSENT = (0, 0)
 
 
+@dataclass(eq=False)
 class ReplicaStore:
     """Fetches one blob at a time, so that a slow voter finishes some rather than starts many."""
 
-    def __init__(self, outlook: NodeState) -> None:
-        self._outlook = outlook
-        self._blobs = Blobs(outlook.home.blobs)
-        self._checked: dict[str, tuple[int, int]] = {}
+    run_folder: NodeRunFolder
+    reporter: NodeReporter
+    peers: PeerPool
+    transfers: Transfers
+
+    def __post_init__(self) -> None:
+        self._blobs = Blobs(self.run_folder.blobs)
+        self._verified: dict[str, _Stamp] = {}
         self._pins: dict[str, int] = {}
-        self._previous: Commit | None = None
+        self._previous_commit: Commit | None = None
         self._fetching: asyncio.Task[bool] | None = None
 
-    def path(self, name: str) -> Path:
-        """Where a blob is."""
-        return self._blobs.path(name)
-
     def pin(self, names: Iterable[str], number: int) -> None:
-        """Keep blobs for the commit with this number, which is not made yet."""
+        """Keep blobs from being pruned until the commit with this number has been made."""
         self._pins |= dict.fromkeys(names, number)
 
-    def trust(self, names: Iterable[str]) -> dict[str, int]:
-        """Give the sizes of blobs that this node has just written itself."""
-        stamps = {name: self._checked.setdefault(name, self._stamp(name)) for name in names}
-        return {name: size for name, (size, _) in stamps.items()}
+    def add_own(self, names: Iterable[str]) -> dict[str, int]:
+        """Accept, without hashing, blobs that this node has just written. Returns their sizes."""
+        stamps = {name: self._verified.setdefault(name, self._stamp(name)) for name in names}
+        return {name: size_bytes for name, (size_bytes, _) in stamps.items()}
 
-    def distrust(self) -> None:
-        """Have every blob hashed again. A disk can rot without a trace in a file's times."""
-        self._checked.clear()
+    async def add_inline(self, blobs: Sequence[bytes]) -> None:
+        """Store and sync small blobs that came inside the leader's request."""
 
-    async def hold(self, blobs: Mapping[str, int], sources: Collection[Member]) -> bool:
-        """Fetch those that are missing or damaged, and say whether all are on this disk now."""
+        def sync(spool_files: Iterable[Path]) -> list[str]:
+            names = [hashlib.sha256(blob).hexdigest() for blob in blobs]
+            for name, blob, file in zip(names, blobs, spool_files, strict=True):
+                write_whole(file, [blob])
+                with writing(file):
+                    file.replace(self._blobs.path(name))
+            sync_names(self.run_folder.blobs)
+            return names
+
+        names = await asyncio.to_thread(sync, [self.run_folder.new_spool_file() for _ in blobs])
+        self._verified |= {name: self._stamp(name) for name in names}
+
+    def forget_verifications(self) -> None:
+        """Have every blob hashed again, since a disk can corrupt a file and leave its stamp."""
+        self._verified.clear()
+
+    async def ensure(self, blobs: Mapping[str, int], sources: Collection[Member]) -> bool:
+        """Fetch the blobs that are missing or damaged. Returns whether all are on this disk now."""
         # The small ones first: by the time that a model has come, its sources may have pruned them.
         for name, size_bytes in sorted(blobs.items(), key=lambda blob: blob[1]):
-            if self._is_checked(name):
+            if self._is_verified(name):
                 continue
             while self._fetching and not self._fetching.done():
                 await asyncio.wait([self._fetching])
-            # It goes on if its caller is cancelled, as when the others have made a majority.
-            self._fetching = asyncio.create_task(self._secure(name, size_bytes, sources))
+            # A fetch outlives a caller that is cancelled, as when other voters made the majority.
+            self._fetching = asyncio.create_task(self._verify_or_fetch(name, size_bytes, sources))
             if not await asyncio.shield(self._fetching):
                 return False
         return True
 
-    async def take(self, blobs: Sequence[bytes]) -> None:
-        """Sync blobs that have come unasked."""
-
-        def sync(files: Iterable[Path]) -> list[str]:
-            names = [hashlib.sha256(blob).hexdigest() for blob in blobs]
-            for name, blob, file in zip(names, blobs, files, strict=True):
-                write_whole(file, [blob])
-                with writing(file):
-                    file.replace(self.path(name))
-            sync_names(self._outlook.home.blobs)
-            return names
-
-        names = await asyncio.to_thread(sync, [self._outlook.home.new_spool_file() for _ in blobs])
-        self._checked |= {name: self._stamp(name) for name in names}
-
     def prune(self, commit: Commit) -> None:
-        """Delete what neither this commit, nor the one before, nor one to come needs.
+        """Delete the blobs that neither this commit, nor the one before, nor a later one needs.
 
-        Nothing goes at the first commit after a start, since the pins from before are not known.
+        The first commit after a restart deletes nothing, since the earlier pins are not known.
         """
-        previous, self._previous = self._previous, commit
-        if not previous or previous.number >= commit.number:
-            self._previous = previous or commit
+        previous = self._previous_commit
+        if previous and previous.number >= commit.number:
+            return
+        self._previous_commit = commit
+        if not previous:
             return
         self._pins = {name: number for name, number in self._pins.items() if number > commit.number}
         kept = {*self._pins, *commit.checkpoint.blobs, *previous.checkpoint.blobs}
         self._blobs.keep_only(kept)
-        self._checked = {name: stamp for name, stamp in self._checked.items() if name in kept}
+        self._verified = {name: stamp for name, stamp in self._verified.items() if name in kept}
+
+    def read(self, name: str) -> bytes:
+        """The bytes of a small blob."""
+        with writing(self.run_folder.blobs):
+            return self._blobs.path(name).read_bytes()
 
     def copy(self, name: str, target: Path) -> None:
-        """Give a user a blob as a file of its own, which they may do anything to."""
-        with self.path(name).open("rb") as file:
-            write_whole(target, iter(partial(file.read, CHUNK_BYTES), b""))
+        """Copy a blob for the user. A link would let a change to the copy damage the blob."""
+        with self._blobs.path(name).open("rb") as file:
+            copy_file(file, target)
 
-    async def serve(self, _voter: Member, request: BlobRequest) -> AsyncGenerator[bytes, None]:
-        """Send a blob. Its receiver checks it."""
+    async def serve_blob(self, _voter: Member, request: BlobRequest) -> AsyncGenerator[bytes, None]:
+        """Send a blob to another voter, which checks its hash."""
         try:
-            file = self.path(request.name).open("rb")
+            file = self._blobs.path(request.name).open("rb")
         except OSError:
             raise RefusedError("that blob is not here") from None
         with file:
             yield FileHeader(size_bytes=os.fstat(file.fileno()).st_size).encode()
-            async with aclosing(self._outlook.transfers.chunks(file)) as chunks:
+            async with aclosing(self.transfers.chunks(file)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
     async def close(self) -> None:
-        """Break off a fetch."""
+        """Cancel the fetch that is under way."""
         await stop(self._fetching)
 
-    def _is_checked(self, name: str) -> bool:
-        return self._checked.get(name) == self._stamp(name) != _ABSENT
+    def _is_verified(self, name: str) -> bool:
+        return self._verified.get(name) == self._stamp(name) != _ABSENT
 
-    def _stamp(self, name: str) -> tuple[int, int]:
+    def _stamp(self, name: str) -> _Stamp:
         with suppress(OSError):
-            status = self.path(name).stat()
+            status = self._blobs.path(name).stat()
             return status.st_size, status.st_mtime_ns
         return _ABSENT
 
-    async def _secure(self, name: str, size_bytes: int, sources: Collection[Member]) -> bool:
-        stamp, path = self._stamp(name), self.path(name)
-        if self._is_checked(name):
+    async def _verify_or_fetch(
+        self, name: str, size_bytes: int, sources: Collection[Member]
+    ) -> bool:
+        stamp, path = self._stamp(name), self._blobs.path(name)
+        if self._is_verified(name):
             return True
         if stamp != _ABSENT:
             with suppress(OSError):
                 if await asyncio.to_thread(self._blobs.is_intact, name):
-                    self._checked[name] = stamp
+                    self._verified[name] = stamp
                     return True
-        if self._stamp(name) == stamp != _ABSENT:  # else it has come or gone meanwhile
+        if self._stamp(name) == stamp != _ABSENT:  # else it was written or pruned while hashed
             path.unlink()
-            self._outlook.log("damage", {"blob": name})
-            self._outlook.tell(f"{path} is damaged, and is fetched again", is_warning=True)
+            self.reporter.log("damage", {"blob": name})
+            self.reporter.warn(f"{path} is damaged, and is fetched again")
         for source in sources:
-            with suppress(PeerError, BrokenTransferError):
-                await self._fetch(name, size_bytes, source)
-                self._checked[name] = self._stamp(name)
+            with suppress(PeerError):
+                download = self.peers[source].download(BLOB, BlobRequest(name=name))
+                partial = self.run_folder.new_spool_file()
+                await self.transfers.save(download, path, partial, name, size_bytes)
+                await asyncio.to_thread(sync_names, self.run_folder.blobs)
+                self._verified[name] = self._stamp(name)
                 return True
         return False
-
-    async def _fetch(self, name: str, size_bytes: int, source: Member) -> None:
-        outlook, file = self._outlook, self._outlook.home.new_spool_file()
-        async with outlook.peer(source).download(BLOB, BlobRequest(name=name)) as download:
-            if (await download.next()).size_bytes != size_bytes:
-                raise BrokenTransferError("its copy has another size")
-            await outlook.transfers.fetch(download, size_bytes, name, self.path(name), file)
-        await asyncio.to_thread(sync_names, outlook.home.blobs)

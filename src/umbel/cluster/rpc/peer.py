@@ -1,4 +1,4 @@
-"""The dialling side."""
+"""The client side of the RPCs."""
 
 import asyncio
 import time
@@ -31,7 +31,7 @@ _REFUSALS = {"PERMISSION_DENIED", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "UN
 
 
 class PeerError(Exception):
-    """A call has failed. `code` is the name of gRPC's status."""
+    """An RPC has failed. `code` names gRPC's status, or is "ENDED" for a stream that ended."""
 
     def __init__(self, text: str, code: str = "UNAVAILABLE") -> None:
         super().__init__(text)
@@ -39,27 +39,27 @@ class PeerError(Exception):
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the peer was reached, and said no."""
+        """Whether the peer was reached and rejected the request, so that a retry is of no use."""
         return self.code in _REFUSALS
 
 
 class Download(Generic[Response]):
-    """Responses, each followed by the chunks of its bytes."""
+    """A stream from a peer. `next` reads a response; iterating reads the bytes that follow it."""
 
     def __init__(self, peer: "Peer", call: Any, kind: type[Response]) -> None:
         self._peer, self._call, self._kind = peer, call, kind
 
     async def next(self) -> Response:
-        """Wait for a response."""
+        """Wait for the next response."""
         frame = await anext(self)
-        with _translated():
+        with _as_peer_error():
             return self._kind.model_validate_json(frame)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
-        with _translated():
+        with _as_peer_error():
             frame = await self._call.read()
         if not isinstance(frame, bytes):
             raise PeerError("it has ended the call", "ENDED")
@@ -68,9 +68,9 @@ class Download(Generic[Response]):
 
 
 class Peer:
-    """Another node. Transfers have a connection of their own, so that no probe queues behind one.
+    """The connections to one other node, which must present that very node's certificate.
 
-    The far end must show that very node's certificate.
+    Transfers have a connection of their own, so that no probe queues behind one.
     """
 
     def __init__(self, member: Member, credentials: Credentials, at: Address | None = None) -> None:
@@ -84,8 +84,8 @@ class Peer:
     async def ask(
         self, method: RpcMethod[Request, Response], request: Request, timeout: float | None
     ) -> Response:
-        """Make a call with one response. One with no timeout counts as a transfer."""
-        with _translated():
+        """Make a unary RPC. One with no timeout goes over the connection for transfers."""
+        with _as_peer_error():
             call = self._channel(is_bulk=timeout is None).unary_unary(_path(method))
             data = await call(request.encode(), timeout=timeout)
             self.heard_at = time.monotonic()
@@ -95,7 +95,7 @@ class Peer:
     async def download(
         self, method: RpcMethod[Request, Response], request: Request
     ) -> AsyncIterator[Download[Response]]:
-        """Make a call that is answered by a stream."""
+        """Make an RPC whose response is a stream."""
         call = self._channel(is_bulk=True).unary_stream(_path(method))(request.encode())
         try:
             yield Download(self, call, method.response)
@@ -108,7 +108,7 @@ class Peer:
         request: Request,
         chunks: AsyncGenerator[bytes, None],
     ) -> Response:
-        """Make a call that sends bytes."""
+        """Make an RPC whose request is followed by `chunks`."""
 
         async def frames() -> AsyncGenerator[bytes, None]:
             yield request.encode()
@@ -120,19 +120,19 @@ class Peer:
         async with aclosing(frames()) as stream:
             call = self._channel(is_bulk=True).stream_unary(_path(method))()
             try:
-                with _translated():
-                    with suppress(asyncio.InvalidStateError):  # it has answered early
+                with _as_peer_error():
+                    with suppress(asyncio.InvalidStateError):  # the peer has answered early
                         async for frame in stream:
                             await call.write(frame)
                         await call.done_writing()
                     data = await call
             finally:
                 call.cancel()
-        with _translated():
+        with _as_peer_error():
             return method.response.model_validate_json(data)
 
     async def hang_up(self) -> None:
-        """Fail every call. The next one dials anew, and so does not wait out TCP's backoff."""
+        """Close the connections, failing every RPC. The next dials anew, free of TCP's backoff."""
         channels, self._channels = self._channels, {}
         self.dialled_at = time.monotonic()
         for channel in channels.values():
@@ -152,21 +152,25 @@ def _path(method: RpcMethod[Any, Any]) -> str:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _as_peer_error() -> Iterator[None]:
+    """Turn the ways in which gRPC fails into a `PeerError`."""
     try:
         yield
     except grpc.aio.AioRpcError as error:
         code, details = error.code().name, error.details() or ""
-        raise PeerError(details if code in _REFUSALS else _plain(code, details), code) from None
+        raise PeerError(
+            details if code in _REFUSALS else _plain_cause(code, details), code
+        ) from None
     except ValidationError:
         raise PeerError("its answer is malformed") from None
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise PeerError("no answer") from None  # that is how gRPC tells of `hang_up`
+        raise PeerError("no answer") from None  # `hang_up` cancelled the RPC, not this task
 
 
-def _plain(code: str, details: str) -> str:
+def _plain_cause(code: str, details: str) -> str:
+    """Say in a few words why a peer could not be reached."""
     causes = {
         "refused": "nothing listens there",
         "certificate": "it is not this cluster's node",

@@ -1,6 +1,7 @@
-"""Every call that a node answers, and who may make it.
+"""Every RPC that a node answers, its messages, and who may make it.
 
-A request never says who sends it. That is taken from the certificate of its connection.
+A request never says who sends it: that is taken from the certificate of its connection. The
+methods' names in quotes, and the messages' field names, are the wire format.
 """
 
 import enum
@@ -24,7 +25,7 @@ Response = TypeVar("Response", bound=Record)
 
 
 class Access(enum.IntEnum):
-    """Who may make a call, among those with a certificate of this cluster that is not revoked."""
+    """Who may make an RPC, among the holders of this cluster's unrevoked certificates."""
 
     ANYONE = 0
     MEMBER = 1
@@ -32,7 +33,7 @@ class Access(enum.IntEnum):
 
 
 class RpcMethod(NamedTuple, Generic[Request, Response]):
-    """A call. In a download its responses, and in an upload its request, are followed by bytes."""
+    """One RPC. Raw bytes follow each response of a download, and the request of an upload."""
 
     name: str
     request: type[Request]
@@ -41,30 +42,30 @@ class RpcMethod(NamedTuple, Generic[Request, Response]):
 
 
 class EmptyMessage(Record):
-    """For a call that has nothing to say."""
+    """A request or a response with no fields."""
 
 
 class TelemetryReport(Record):
-    """What a node tells the aggregator of itself."""
+    """A node's links and its profile, which it sends to the voters with each probe."""
 
     links: Row
     profile: NodeProfile
 
 
 class Probe(Record):
-    """Measures a round trip, and tells that its sender is alive."""
+    """A request that measures a round trip, and shows that its sender is alive."""
 
     app_digest: Name
     round: Count
     ended_epoch: Count | None
-    """That of the run's ending, once the sender has that and its weights."""
+    """The epoch in which the run ended, once the sender knows that and has the final weights."""
     link: MeasuredLink | None
-    """The sender's to the receiver, who cannot dial every node."""
+    """What the sender has measured of this link, for a receiver that cannot dial the sender."""
     report: TelemetryReport | None
 
 
 class Echo(Record):
-    """The answer to a probe, which carries the news."""
+    """The response to a probe. It carries the gossip: what its sender knows about the run."""
 
     run: Name
     app_digest: Name
@@ -72,10 +73,10 @@ class Echo(Record):
     roster_version: Count
     is_aggregator: bool
     is_busy: bool
-    """Whether a large transfer may have held the probe up."""
+    """Whether a large transfer may have delayed the probe."""
     term: Term | None
     misses_aggregator: bool
-    """Whether it has heard nothing from that term's node for a whole lease."""
+    """Whether the sender has heard nothing from that term's leader for a whole lease."""
     ending: RunEnding | None
     round: Count
     finished: dict[str, Any] | None
@@ -83,16 +84,16 @@ class Echo(Record):
 
 
 class CallSubscription(Record):
-    """A client asks the aggregator for its calls."""
+    """A client's request for the stream of its calls from the leader."""
 
     app_digest: Name
     epoch: Count
     has: Count | None
-    """The call of this epoch that it is still working on."""
+    """The id of a call of this epoch that the client is still running, and need not get again."""
 
 
 class CallRequest(Record):
-    """A call of the ClientApp. The message's content follows it."""
+    """The leader's request that a client run its ClientApp. The message's content follows it."""
 
     epoch: Count
     id: Count
@@ -105,15 +106,15 @@ class CallRequest(Record):
     partitions: Count
     seed_key: tuple[int | str, ...] | None
     state: Sha256 | None
-    """The client's state as the aggregator last heard of it. The client's own record decides."""
+    """The hash of the client's state as the leader last heard it. The client's own record wins."""
     is_in_round: bool
-    """Whether it belongs to a round of `Strategy.start`."""
+    """Whether the call belongs to a round of `Strategy.start`."""
     subject: Name
-    """Empty if the round loop sends it. Else a hash of what the app sends, and of where it is."""
+    """Empty if the round loop sends the message; else `own_sends.subject_of` that message."""
     ordinal: Count
-    """It is the client's n-th call with this round, type and subject."""
+    """n, if this is the client's n-th call with this round, type and subject."""
     is_retry: bool
-    """Whether the user has started this term after a failure, so that the call may have changed."""
+    """Whether the user restarted the run after a failure, so a repeated call may differ."""
 
 
 class RemoteFault(Record):
@@ -126,7 +127,7 @@ class RemoteFault(Record):
 
 
 class CallResponse(Record):
-    """What came of an order. Unless there was trouble, the reply follows it."""
+    """A client's response to a `CallRequest`. Unless there is `trouble`, the reply follows it."""
 
     epoch: Count
     id: Count
@@ -139,13 +140,13 @@ class CallResponse(Record):
 
 
 class BlobRequest(Record):
-    """Asks for a blob."""
+    """Asks a voter for one blob of a checkpoint."""
 
     name: Sha256
 
 
 class FileHeader(Record):
-    """Its bytes follow."""
+    """Announces a file, whose bytes follow."""
 
     size_bytes: Count
     round: Count = 0
@@ -153,18 +154,18 @@ class FileHeader(Record):
 
 
 class ReplicateRequest(Record):
-    """Asks a voter to fetch the blobs of a commit from the sender, and to sync them."""
+    """Asks a voter to fetch the blobs of a commit from the sender, and to sync them to its disk."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     number: Count
     blobs: dict[Sha256, Count]
     enclosed: tuple[bytes, ...] = ()
-    """Those that are new and small, which saves a round trip for each."""
+    """The blobs that are new and small. Sending them inline saves a round trip for each."""
 
 
 class HandoverRequest(Record):
-    """The aggregator asks a voter to take the role from it."""
+    """The leader's request that another voter take over its role."""
 
     epoch: Count
     commits: Count
@@ -172,21 +173,21 @@ class HandoverRequest(Record):
 
 
 class AdmitResponse(Record):
-    """The members of etcd."""
+    """Tells a new voter the name and the URL of each member of etcd."""
 
     peers: dict[str, str]
 
 
 class VotersResponse(Record):
-    """The numbers of the voters that count toward a majority."""
+    """The serials of the voters that count toward a majority."""
 
     counted: tuple[Count, ...]
     is_certain: bool
-    """If not, the ledger is out of reach, and others may count too."""
+    """False if the key-value store is out of reach, in which case more voters may count."""
 
 
 class UploadReceipt(Record):
-    """How long the bytes of an upload took to come in."""
+    """Tells a client how long its upload took to arrive, from which it computes its uplink rate."""
 
     seconds: Amount
 
@@ -205,4 +206,4 @@ REPLICATE = RpcMethod("Hold", ReplicateRequest, EmptyMessage, Access.VOTER)
 HANDOVER = RpcMethod("Offer", HandoverRequest, Term, Access.VOTER)
 ADMIT = RpcMethod("Admit", EmptyMessage, AdmitResponse, Access.VOTER)
 TRANSFER_RAFT_LEADER = RpcMethod("Lead", EmptyMessage, EmptyMessage, Access.VOTER)
-"""Asks the voter whose member leads etcd to pass that on to the sender's."""
+"""Asks the voter whose etcd is the Raft leader to pass that on to the sender's etcd."""

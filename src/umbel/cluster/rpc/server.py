@@ -1,4 +1,4 @@
-"""The listening side. A handler only ever sees a request that is well formed and allowed."""
+"""The server side of the RPCs. A handler sees only requests that are well formed and allowed."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -39,38 +39,38 @@ _OPTIONS = {
 
 
 class RefusedError(Exception):
-    """Raised by a handler. The caller is told its text."""
+    """A handler raises this to reject a request. The sender gets its text in a `PeerError`."""
 
 
 class RpcServer:
-    """Each handler is given the member whose certificate made the call."""
+    """Passes each handler the request, and the member whose certificate the sender presented."""
 
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
         self._handlers: dict[str, Any] = {}
 
-    def answer(
+    def add_unary(
         self,
         method: RpcMethod[Request, Response],
         handle: Callable[[Member, Request], Awaitable[Response]],
     ) -> None:
-        """Serve a call with one response."""
+        """Register the handler of an RPC with one request and one response."""
 
         async def serve(data: bytes, context: _Context) -> bytes:
-            async with self._admitted(method, context) as sender:
+            async with self._authorized(method, context) as sender:
                 return (await handle(sender, method.request.model_validate_json(data))).encode()
 
         self._handlers[method.name] = grpc.unary_unary_rpc_method_handler(serve)
 
-    def send(
+    def add_download(
         self,
         method: RpcMethod[Request, Any],
         handle: Callable[[Member, Request], AsyncGenerator[bytes, None]],
     ) -> None:
-        """Serve a download."""
+        """Register the handler of an RPC whose response is a stream."""
 
         async def serve(data: bytes, context: _Context) -> None:
-            async with self._admitted(method, context) as sender:
+            async with self._authorized(method, context) as sender:
                 request = method.request.model_validate_json(data)
                 async with aclosing(handle(sender, request)) as frames:
                     async for frame in frames:
@@ -78,15 +78,15 @@ class RpcServer:
 
         self._handlers[method.name] = grpc.unary_stream_rpc_method_handler(serve)
 
-    def receive(
+    def add_upload(
         self,
         method: RpcMethod[Request, Response],
         handle: Callable[[Member, Request, AsyncIterator[bytes]], Awaitable[Response]],
     ) -> None:
-        """Serve an upload."""
+        """Register the handler of an RPC whose request is followed by bytes."""
 
         async def serve(frames: AsyncIterator[bytes], context: _Context) -> bytes:
-            async with self._admitted(method, context) as sender:
+            async with self._authorized(method, context) as sender:
                 request = method.request.model_validate_json(await anext(frames, b""))
                 return (await handle(sender, request, frames)).encode()
 
@@ -94,7 +94,7 @@ class RpcServer:
 
     @asynccontextmanager
     async def listening(self, address: Address) -> AsyncIterator[None]:
-        """Serve for this long."""
+        """Serve the registered RPCs for as long as the `async with` block lasts."""
         authority, certificate, key = self._folder.credentials
         tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, self._handlers)]
@@ -110,9 +110,10 @@ class RpcServer:
             await server.stop(0.2)
 
     @asynccontextmanager
-    async def _admitted(
+    async def _authorized(
         self, method: RpcMethod[Any, Any], context: _Context
     ) -> AsyncIterator[Member]:
+        """Identify the sender, check its access, and turn the handler's errors into statuses."""
         roster = self._folder.roster
         names = {
             n.decode() for n in context.auth_context().get("x509_subject_alternative_name", ())
@@ -125,11 +126,12 @@ class RpcServer:
         if method.access >= Access.VOTER and not (sender and sender.is_voter):
             await context.abort(StatusCode.PERMISSION_DENIED, "only a voter may ask that")
         try:
-            yield sender or _NOBODY
+            yield sender or _UNLISTED
         except ValidationError:
             await context.abort(StatusCode.INVALID_ARGUMENT, "the request is malformed")
         except (RefusedError, UmbelError) as error:
             await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
 
 
-_NOBODY = Member(name="", partition=-1, serial=0, address=None, is_voter=False, is_founder=False)
+_UNLISTED = Member(name="", partition=-1, serial=0, address=None, is_voter=False, is_founder=False)
+"""Stands for a sender with a valid certificate that the roster does not list."""

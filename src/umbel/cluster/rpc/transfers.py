@@ -1,57 +1,86 @@
-"""Files go between disks in chunks, so a node never holds a model in its memory."""
+"""Streams files between disks in chunks, so that a node never holds a model in its memory."""
 
 import asyncio
 import hashlib
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from umbel.cluster.rpc.protocol import CHUNK_BYTES
-from umbel.runs.disk import writing
+from umbel.cluster.rpc.peer import Download, PeerError
+from umbel.cluster.rpc.protocol import CHUNK_BYTES, FileHeader
+from umbel.runs.disk import write_whole, writing
 
 _T = TypeVar("_T")
 
 _LARGE_BYTES = 1 << 17
-_SYNC_BYTES = 1 << 23  # one long sync at the end would hold up etcd's on the same disk
+_SYNC_BYTES = 1 << 23  # one long sync at the end would delay etcd's syncs on the same disk
 
 
 class BrokenTransferError(Exception):
-    """Other bytes came than were announced."""
-
-
-class Received(NamedTuple):
-    """A file that has come in."""
-
-    sha256: str
-    seconds: float
+    """More or fewer bytes arrived than were announced."""
 
 
 class Transfers:
-    """Moves a node's files, and knows when its link is busy with them."""
+    """Moves a node's files, and tracks when they occupy its link, since that distorts probes."""
 
     def __init__(self) -> None:
-        self._large = 0
+        self._large_in_transit = 0
         self._ended_at = 0.0
 
     def was_busy_since(self, moment: float) -> bool:
-        """Whether a large file has been on its way since then."""
-        return bool(self._large) or self._ended_at > moment
+        """Whether a large file has been in transit at any time since this `time.monotonic`."""
+        return bool(self._large_in_transit) or self._ended_at > moment
 
     async def chunks(self, file: BinaryIO) -> AsyncGenerator[bytes, None]:
-        """The bytes of an open file."""
+        """Read an open file from its start, in chunks."""
         size_bytes = os.fstat(file.fileno()).st_size
-        with self._moving(size_bytes):
+        with self._in_transit(size_bytes):
             for start in range(0, size_bytes, CHUNK_BYTES):
                 yield await _on_disk(size_bytes, os.pread, file.fileno(), CHUNK_BYTES, start)
 
-    async def receive(
+    async def spool(self, chunks: AsyncIterator[bytes], size_bytes: int, path: Path) -> float:
+        """Write a message to a temporary file, and return how long it took to arrive."""
+        began = time.monotonic()
+        await self._receive(chunks, size_bytes, path, is_kept=False)
+        return time.monotonic() - began
+
+    async def save(
+        self,
+        download: AbstractAsyncContextManager[Download[FileHeader]],
+        path: Path,
+        partial: Path,
+        sha256: str | None = None,
+        size_bytes: int | None = None,
+    ) -> FileHeader:
+        """Download a file to `partial`, and rename it to `path` if its hash is right.
+
+        Raises:
+            PeerError: The file is damaged, or is not the one with this `sha256` and size.
+        """
+        async with download as stream:
+            header = await stream.next()
+            sha256 = sha256 or header.sha256
+            if header.sha256 not in (None, sha256) or size_bytes not in (None, header.size_bytes):
+                raise PeerError("it has another file")
+            try:
+                received = await self._receive(stream, header.size_bytes, partial, is_kept=True)
+            except BrokenTransferError as error:
+                raise PeerError(str(error)) from None
+        if received != sha256:
+            partial.unlink()
+            raise PeerError("the file was damaged on its way")
+        with writing(path):
+            partial.replace(path)
+        return header
+
+    async def _receive(
         self, chunks: AsyncIterator[bytes], size_bytes: int, path: Path, *, is_kept: bool
-    ) -> Received:
-        """Write so many bytes to a file. One that `is_kept` is also hashed and synced."""
-        digest, began, done = hashlib.sha256(), time.monotonic(), 0
+    ) -> str:
+        """Write `size_bytes` to a file. If it `is_kept`, also sync it and return its hash."""
+        digest, done = hashlib.sha256(), 0
 
         def write(chunk: bytes) -> None:
             file.write(chunk)
@@ -62,7 +91,7 @@ class Transfers:
                     os.fsync(file.fileno())
 
         try:
-            with self._moving(size_bytes), writing(path), path.open("wb") as file:
+            with self._in_transit(size_bytes), writing(path), path.open("wb") as file:
                 while done < size_bytes:
                     chunk = await anext(chunks, b"")
                     if not 0 < len(chunk) <= size_bytes - done:
@@ -72,31 +101,26 @@ class Transfers:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        return Received(digest.hexdigest(), time.monotonic() - began)
-
-    async def fetch(
-        self, chunks: AsyncIterator[bytes], size_bytes: int, sha256: str, path: Path, partial: Path
-    ) -> None:
-        """Store a file by way of `partial`, and only if it has this hash."""
-        if (await self.receive(chunks, size_bytes, partial, is_kept=True)).sha256 != sha256:
-            partial.unlink()
-            raise BrokenTransferError("the file was damaged on its way")
-        with writing(path):
-            partial.replace(path)
+        return digest.hexdigest()
 
     @contextmanager
-    def _moving(self, size_bytes: int) -> Iterator[None]:
+    def _in_transit(self, size_bytes: int) -> Iterator[None]:
         is_large = size_bytes >= _LARGE_BYTES
-        self._large += is_large
+        self._large_in_transit += is_large
         try:
             yield
         finally:
-            self._large -= is_large
+            self._large_in_transit -= is_large
             self._ended_at = time.monotonic() if is_large else self._ended_at
 
 
+def copy_file(file: BinaryIO, target: Path) -> None:
+    """Copy an open file to `target`, whole or not at all."""
+    write_whole(target, iter(lambda: file.read(CHUNK_BYTES), b""))
+
+
 async def _on_disk(size_bytes: int, step: Callable[..., _T], *arguments: Any) -> _T:
-    """A slow disk must not stop the heartbeats, but a small file is not worth a thread."""
+    """Use a thread, so that a slow disk cannot stop the heartbeats, unless the file is small."""
     if size_bytes < _LARGE_BYTES:
         return step(*arguments)
     return await asyncio.to_thread(step, *arguments)

@@ -1,4 +1,7 @@
-"""What a node runs, so that nodes can check that they agree. Only hashes of the code travel."""
+"""Describes what a node runs, so that nodes can check that they run the same.
+
+Of the app's code, only hashes travel.
+"""
 
 import hashlib
 import json
@@ -8,6 +11,7 @@ from typing import Self
 
 from umbel.cluster.options import NodeOptions
 from umbel.cluster.schema import Record
+from umbel.errors import InputError
 from umbel.flower.app.project import Project
 from umbel.flower.app.sources import source_hashes
 from umbel.rounds.options import Rules
@@ -22,40 +26,44 @@ _HASH_DIGITS = 16
 
 
 class ClusterManifest(Record):
-    """Each setting is under the name that a user knows it by. The words are in the format."""
+    """A run's name, the hashes of its code, and its settings.
+
+    Each setting is keyed by the name that a user knows it by, so those names are part of the stored
+    format.
+    """
 
     format: int = FORMAT_VERSION
     run: str
     sources: dict[str, str]
     shared: dict[str, str]
-    """What every node must have alike."""
+    """The settings that must be the same on every node."""
     rules: dict[str, str]
-    """What only the voters must."""
+    """The settings that must be the same on every voter."""
 
     @classmethod
-    def of(cls, settings: NodeOptions) -> Self:
+    def of(cls, options: NodeOptions) -> Self:
         """Describe what this node was told to run."""
-        project = settings.project
+        project = options.project
         shared = {
             "the app's name": project.name,
             "the ServerApp": project.server_app,
             "the ClientApp": project.client_app,
             **{f"the run config's {key}": value for key, value in project.run_config.items()},
-            "--seed": "off" if settings.seed is None else settings.seed,
+            "--seed": "off" if options.seed is None else options.seed,
             PROTOCOL: PROTOCOL_VERSION,
         }
         return cls(
-            run=settings.run,
+            run=options.run,
             sources=source_digests(project),
             shared={name: json.dumps(v) for name, v in shared.items()},
-            rules=_rules_as_typed(settings),
+            rules=_rules_as_typed(options),
         )
 
     def migrated_for(self, ours: Self) -> Self:
-        """A stored manifest, as a node that is started with the same command describes the run now.
+        """Translate a manifest that was stored under version 1 of the protocol, to compare it.
 
-        Version 1 of the protocol had the seed 0 by default, and did not record a `--select` that
-        was left out. Its run goes on with today's defaults, or with its own if those are given.
+        In version 1 the seed was 0 by default, and a `--select` that was left out meant "utility".
+        Such a run goes on with today's defaults, or with its own if `ours` names those.
         """
         if PROTOCOL in self.shared:
             return self
@@ -70,16 +78,16 @@ class ClusterManifest(Record):
 
     @cached_property
     def app_digest(self) -> str:
-        """The same on all nodes that may train together."""
+        """A hash that is equal on all nodes that may train together."""
         return _digest([self.run, self.sources, self.shared])
 
     @cached_property
     def digest(self) -> str:
-        """The same on all voters that may take over from each other."""
+        """A hash that is equal on all voters that may take over from each other."""
         return _digest([self.app_digest, self.rules])
 
     def other_settings(self, other: Self, there: str, *, with_rules: bool = True) -> list[str]:
-        """The settings in which another differs. `there` is such as "on pi-1"."""
+        """Describe each setting that differs in `other`, which is `there`, such as "on pi-1"."""
         ours, theirs = (
             {"--run": m.run} | m.shared | (m.rules if with_rules else {}) for m in (self, other)
         )
@@ -91,7 +99,7 @@ class ClusterManifest(Record):
         ]
 
     def other_code(self, other: Self, there: str) -> list[str]:
-        """The app's files in which another differs."""
+        """Describe each file of the app that differs in `other`."""
         ours, theirs = self.sources, other.sources
         kinds = {
             "differs from the one {}": [n for n in ours if theirs.get(n, ours[n]) != ours[n]],
@@ -101,21 +109,34 @@ class ClusterManifest(Record):
         return [f"{name} {kind.format(there)}" for kind, names in kinds.items() for name in names]
 
     def differences(self, other: Self, there: str, *, with_rules: bool = True) -> str:
-        """All that differs, in words."""
+        """Describe the settings and the files that differ in `other`, in one phrase."""
         settings = self.other_settings(other, there, with_rules=with_rules)
         return format_some(settings + self.other_code(other, there))
 
 
+def completed_run_differs(
+    ours: ClusterManifest, theirs: ClusterManifest, *, with_rules: bool
+) -> InputError:
+    """The error for a run of this name that is complete, but had other code or settings."""
+    differences = ours.differences(theirs, "in that run", with_rules=with_rules)
+    return InputError(
+        f'the run "{ours.run}" is complete, but {differences}; to train again, give '
+        "every node --run with a new name"
+    )
+
+
 def source_digests(project: Project) -> dict[str, str]:
-    """Those of the app's Python files, as they are now."""
+    """The hash of each of the app's Python files, as they are on disk now."""
     return {name: digest[:_HASH_DIGITS] for name, digest in source_hashes(project.directory)}
 
 
-def _rules_as_typed(settings: NodeOptions) -> dict[str, str]:
+def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
+    """The voters' flags that differ from their defaults, as a user would type them."""
+
     def time(seconds: float | str | None) -> str | None:
         return f"{seconds * 1000:g}ms" if isinstance(seconds, float) else seconds
 
-    rules = settings.rules
+    rules = options.rules
     is_implied = rules.move_above == (rules.max_latency or Rules().move_above)
     flags = {
         "--select": rules.select != "random" and rules.select,
@@ -126,7 +147,7 @@ def _rules_as_typed(settings: NodeOptions) -> dict[str, str]:
         "--move-above": not is_implied
         and time("never" if rules.move_above == math.inf else rules.move_above),
         "--no-screening": not rules.screening and "given",
-        "--no-aggregator-training": not settings.aggregator_trains and "given",
+        "--no-aggregator-training": not options.aggregator_trains and "given",
     }
     return {flag: str(value) for flag, value in flags.items() if value}
 

@@ -1,167 +1,118 @@
-"""What a running node knows, and the one place where news comes in."""
+"""What a running node knows about its run: the term, the last round, and how the run ended."""
 
-import dataclasses
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from umbel.cluster.membership.node_folder import NodeFolder
-from umbel.cluster.membership.roster import Member, Roster, SignedRoster
-from umbel.cluster.options import NodeOptions
-from umbel.cluster.rpc.peer import Peer
-from umbel.cluster.rpc.transfers import Transfers
-from umbel.cluster.state.manifest import ClusterManifest
-from umbel.cluster.state.records import NodeProfile, NodeView, RunEnding, Term
+from umbel.cluster.state.manifest import ClusterManifest, completed_run_differs
+from umbel.cluster.state.records import NodeView, RunEnding, Term
+from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import ChangeSignal
-from umbel.errors import InputError
-from umbel.runs.events import Failure, Notice, Round, from_record
-from umbel.runs.observer import Observer
+from umbel.runs.events import Round, from_record
 
-_LASTING = {"term", "ending", "informed"}
-_PASSING = {"is_aggregator": False, "waiting": None}
+_SYNCED_FIELDS = {"term", "ending", "informed"}  # a change to these must survive a power cut
+_UNSTORED_FIELDS = {"is_aggregator": False, "waiting": None}  # true only of a running process
 
 
 class NodeState:
-    """Shared by all of a node's tasks, which run on one thread."""
+    """Holds the node's `NodeView`, and keeps it in `status.json`.
 
-    def __init__(self, folder: NodeFolder, settings: NodeOptions, observer: Observer) -> None:
-        self.folder = folder
-        self.settings = settings
-        self.observer = observer
-        self.home = NodeRunFolder(folder.path, settings.run)
-        self.manifest = ClusterManifest.of(settings)
+    The same fact may arrive from the key-value store and from several nodes' gossip, in any order,
+    so each `observe_` method ignores what is stale or known already. All of a node's tasks run on
+    one thread, so there is no lock.
+    """
+
+    def __init__(
+        self,
+        manifest: ClusterManifest,
+        run_folder: NodeRunFolder,
+        reporter: NodeReporter,
+        *,
+        is_voter: bool,
+        retry: bool,
+    ) -> None:
+        self.manifest = manifest
+        self.view = NodeView(manifest=manifest)
         self.changes = ChangeSignal()
-        self.transfers = Transfers()
-        self.profile = NodeProfile()
-        self.view = NodeView(manifest=self.manifest)
-        self._peers: dict[int, Peer] = {}
-        self._ended_epochs: dict[str, int] = {}
+        self._run_folder = run_folder
+        self._reporter = reporter
+        self._retry = retry
+        self._ending_epochs: dict[str, int] = {}
+        """For each node that has said that it knows of an ending, the epoch of that ending."""
         self._retried_epoch: int | None = None
-        """A failure of this epoch or before is what --retry has meant. None is not known yet."""
-        if stored := self.home.read_view():
-            self._take_up(stored)
-
-    @property
-    def me(self) -> Member:
-        """This node."""
-        return self.folder.me
-
-    @property
-    def roster(self) -> Roster:
-        """The newest that has come."""
-        return self.folder.roster
+        """The last epoch whose failure --retry overrides; None until the node can tell."""
+        if stored := run_folder.read_view():
+            self._restore(stored, is_voter=is_voter)
 
     @property
     def epoch(self) -> int:
-        """The highest that has been heard of. Nothing from a lower one is heeded."""
+        """The highest epoch that this node has seen. It ignores anything from a lower one."""
         return self.view.term.epoch if self.view.term else 0
 
-    def peer(self, member: Member) -> Peer:
-        """The connections to a node."""
-        if member.serial not in self._peers:
-            listen = self.folder.listen if member == self.me else None
-            at = listen and listen.from_this_machine()
-            self._peers[member.serial] = Peer(member, self.folder.credentials, at)
-        return self._peers[member.serial]
-
-    async def hang_up(self, members: Collection[Member] | None = None) -> None:
-        """Close the connections to some nodes, or to all."""
-        for peer in list(self._peers.values()):
-            if members is None or peer.member in members:
-                await peer.hang_up()
-
     def update(self, **fields: Any) -> None:
-        """Change the view, and keep it on disk."""
+        """Change fields of the view, store it, and wake the tasks that wait for a change."""
         changed = {name for name, value in fields.items() if getattr(self.view, name) != value}
         if changed:
-            self.view = self.view.model_copy(update=fields)
-            if changed - _PASSING.keys():
-                stored = self.view.model_copy(update=_PASSING)
-                self.home.write_view(stored, must_last=bool(changed & _LASTING))
+            self._set_view(self.view.model_copy(update=fields))
+            if changed - _UNSTORED_FIELDS.keys():
+                stored = self.view.model_copy(update=_UNSTORED_FIELDS)
+                self._run_folder.write_view(stored, sync=bool(changed & _SYNCED_FIELDS))
             self.changes.notify()
 
-    def hear_term(self, term: Term | None) -> None:
-        """Take in who has the role."""
+    def observe_term(self, term: Term | None) -> None:
+        """Learn that a node has been elected leader."""
         if term and term.epoch > self.epoch:
             self.update(term=term)
-            self.log("term", term.model_dump())
-            self.tell(f"{term.reason} (epoch {term.epoch})")
+            self._reporter.log("term", term.model_dump())
+            self._reporter.notice(f"{term.reason} (epoch {term.epoch})")
 
-    def hear_round(self, number: int, finished: Mapping[str, Any] | None, **more: object) -> None:
-        """Take in a round that is committed."""
+    def observe_round(
+        self, number: int, finished: Mapping[str, Any] | None, **logged: object
+    ) -> None:
+        """Learn that a round is committed. `finished` has the fields of its `Round`."""
         if number > self.view.round and finished:
             self.update(round=number, finished=finished)
-            self.log("round", {**finished, **more})
-            self.observer.round_ended(from_record(Round, finished))
+            self._reporter.log("round", {**finished, **logged})
+            self._reporter.observer.round_ended(from_record(Round, finished))
 
-    def hear_ending(self, ending: RunEnding | None) -> None:
-        """Take in that this very run has ended. With --retry, an earlier failure is no news."""
+    def observe_ending(self, ending: RunEnding | None) -> None:
+        """Learn that the run has ended. With --retry, the failure being retried is ignored."""
         if not ending or self.view.ending or ending.epoch < self.epoch:
             return
-        if ending.error and self.settings.retry:
+        if ending.error and self._retry:
             if self._retried_epoch is None:
                 self._retried_epoch = 0 if ending.is_retried else ending.epoch
             if ending.epoch <= self._retried_epoch:
                 return
         self.update(ending=ending, round=ending.round, informed=())
-        self.log("end", ending.model_dump())
-        for name, epoch in self._ended_epochs.items():
-            self.hear_informed(name, epoch)
+        self._reporter.log("end", ending.model_dump())
+        for name, epoch in self._ending_epochs.items():
+            self.observe_informed(name, epoch)
 
-    def hear_informed(self, name: str, epoch: int) -> None:
-        """Take in that a node has the ending of this epoch. It may have had it before this one."""
-        self._ended_epochs[name] = epoch
+    def observe_informed(self, name: str, epoch: int) -> None:
+        """Learn that a node knows of the ending of `epoch`, perhaps before this node does."""
+        self._ending_epochs[name] = epoch
         if self.view.ending and self.view.ending.epoch == epoch:
             self.update(informed=tuple(sorted({*self.view.informed, name})))
 
-    def took_part(self, epoch: int) -> None:
-        """Note that this node has been in a term, whose failure is therefore news."""
+    def joined_term(self, epoch: int) -> None:
+        """Note that this process works in a term, so --retry cannot mean that term's failure."""
         if self._retried_epoch is None:
             self._retried_epoch = epoch - 1
 
-    def adopt(self, signed: SignedRoster) -> None:
-        """Take in a roster. Raises `ValueError` if it is not the authority's."""
-        before, partitions = set(self.roster.members), len(self.roster.names)
-        if self.folder.adopt(signed):
-            after = set(self.roster.members)
-            for members, fate in ((before - after, "revoked"), (after - before, "added")):
-                for member in sorted(members, key=lambda member: member.partition):
-                    self.tell(f"{member.name} has been {fate}")
-            if len(self.roster.names) != partitions:
-                self.tell(f"the app's num-partitions is now {len(self.roster.names)}")
-            self.changes.notify()
+    def _set_view(self, view: NodeView) -> None:
+        self.view = view
+        self._reporter.round = view.round
 
-    def tell(self, text: str, *, is_warning: bool = False) -> None:
-        """Tell the user something."""
-        self.observer.noticed(Notice(round=self.view.round, text=text, is_warning=is_warning))
-
-    def show_failure(self, failure: Failure) -> None:
-        """Tell the user of a call that went wrong, with the name of its node."""
-        reason = f"{self.roster.names[failure.client]}: {failure.reason}"
-        self.observer.client_failed(dataclasses.replace(failure, reason=reason))
-
-    def log(self, name: str, fields: Mapping[str, object]) -> None:
-        """Record an event, with the time at which this node heard of it."""
-        self.home.add_event(name, {**fields, "at": round(time.time(), 3)})
-
-    def ended_otherwise(self, theirs: ClusterManifest) -> InputError:
-        """The error for a run of this name that is complete, and was not this one."""
-        there = "in that run"
-        changes = self.manifest.differences(theirs, there, with_rules=self.me.is_voter)
-        return InputError(
-            f'the run "{self.manifest.run}" is complete, but {changes}; to train again, give '
-            "every node --run with a new name"
-        )
-
-    def _take_up(self, stored: NodeView) -> None:
+    def _restore(self, stored: NodeView, *, is_voter: bool) -> None:
+        """Start from the view that an earlier process of this node has stored."""
         ending, theirs = stored.ending, stored.manifest.migrated_for(self.manifest)
         is_same = theirs.app_digest == self.manifest.app_digest and (
-            theirs.digest == self.manifest.digest or not self.me.is_voter
+            theirs.digest == self.manifest.digest or not is_voter
         )
         if ending and not ending.error and not is_same:
-            raise self.ended_otherwise(theirs)
-        if ending and ending.error and (self.settings.retry or not is_same):
+            raise completed_run_differs(self.manifest, theirs, with_rules=is_voter)
+        if ending and ending.error and (self._retry or not is_same):
             self._retried_epoch = ending.epoch
             stored = stored.model_copy(update={"ending": None, "informed": ()})
-        self.view = stored.model_copy(update={"manifest": self.manifest})
+        self._set_view(stored.model_copy(update={"manifest": self.manifest}))

@@ -1,4 +1,4 @@
-"""What a cluster agrees on, and what a node knows of that."""
+"""The records of a run: what the voters agree on, what nodes measure, and what one node knows."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ VIEW_FORMAT_VERSION = 1
 
 
 class Term(Record):
-    """One node's time as the aggregator. Each has a higher epoch than all before it."""
+    """One node's time as the leader. Each term has a higher epoch than all before it."""
 
     epoch: Count
     node: Name
@@ -19,39 +19,39 @@ class Term(Record):
 
 
 class ModelBlob(Record):
-    """The blob in which a round's weights are."""
+    """Names the blob that holds a round's weights."""
 
     round: Count
     blob: Sha256
 
 
 class CheckpointRecord(Record):
-    """All that the next aggregator needs, by name."""
+    """Everything that the next leader needs to go on. Large parts are blobs, named by hash."""
 
     round: Count = 0
-    """The last that is whole."""
+    """The last round that is complete."""
     finished: dict[str, Any] | None = None
-    """The fields of that `Round`."""
+    """The fields of that round's `Round`."""
     heads: tuple[tuple[tuple[int, int, bool], dict[str, Any]], ...] = ()
-    """The position and the head of the last checkpoint of each call of `Strategy.start`."""
+    """For each call of `Strategy.start`, the position and the head of its last checkpoint."""
     blobs: dict[Sha256, Count] = Field(default_factory=dict)
-    """The size of each blob that those name."""
+    """The size of each blob that the heads refer to."""
     model: ModelBlob | None = None
     states: dict[int, dict[int, Sha256]] = Field(default_factory=dict)
-    """For the last call, the name of each client's state. The state itself stays on the client."""
+    """For the last `Strategy.start`, the hash of each client's state, which stays on the client."""
     own_sends: tuple[str, ...] = ()
-    """The hashes of what the app has sent by itself, outside the rounds of `Strategy.start`."""
+    """The hashes of the messages that the app itself has sent outside `Strategy.start`."""
     own_sends_in_round: tuple[str, ...] = ()
-    """The same within a round, since the last of `heads`."""
+    """The hashes of the messages that the app itself has sent since the last of `heads`."""
 
     @property
     def has_trained(self) -> bool:
-        """Whether any training counts yet, and not only the messages that ask for it."""
+        """Whether this holds a result of training, and not only the first round's messages."""
         return self.round > 0 or any(number > 0 for (_, number, _), _ in self.heads)
 
 
 class Commit(Record):
-    """A checkpoint that counts."""
+    """A checkpoint that a majority of the voters holds, as written to the key-value store."""
 
     number: Count
     epoch: Count
@@ -62,7 +62,7 @@ class Commit(Record):
 class RunEnding(Record):
     """How a run has ended: with weights if the app left any, and perhaps with an error.
 
-    The weights of a run that was ruined are those of its last good round.
+    If training broke the model, the weights are those of the last good round.
     """
 
     epoch: Count
@@ -71,15 +71,15 @@ class RunEnding(Record):
     error: str | None = None
     is_bad_input: bool = False
     is_final: bool = False
-    """Whether going on from the last round could not mend the error."""
+    """Whether the error is one that going on from the last round could not mend."""
     is_retried: bool = False
-    """Whether its aggregator had --retry, so that it cannot be what that flag has meant."""
+    """Whether the leader ran with --retry. If so, --retry does not override this failure."""
     weights: Sha256 | None = None
     weights_bytes: Count = 0
 
 
 class MeasuredLink(Record):
-    """What one node has measured to another."""
+    """What one node has measured of its link to another. A `loss` of 1 means that it is down."""
 
     rtt_seconds: Amount = 0
     jitter_seconds: Amount = 0
@@ -88,10 +88,11 @@ class MeasuredLink(Record):
 
 LINK_DOWN = MeasuredLink(loss=1)
 Row = Annotated[dict[Name, MeasuredLink], Field(max_length=MAX_NODES)]
+"""One node's links, by the name of the node at the other end."""
 
 
 class NodeProfile(Record):
-    """A node's machine, and what its training has used. None is not measured yet."""
+    """A node's hardware, and what its calls have used. None means not measured yet."""
 
     cores: Count | None = None
     ram_bytes: Count | None = None
@@ -100,7 +101,7 @@ class NodeProfile(Record):
     train_seconds: Amount | None = None
     example_seconds: Amount | None = None
     evaluation_seconds: Amount | None = None
-    """For one example, as `example_seconds` is in training."""
+    """The time to evaluate one example; `example_seconds` is the time to train on one."""
     first_train_seconds: Amount | None = None
     cpu_load: Amount | None = None
     peak_ram_bytes: Count | None = None
@@ -109,7 +110,7 @@ class NodeProfile(Record):
 
 
 class Overheads(Record):
-    """What the aggregator has measured beyond the links and the ClientApp."""
+    """The time that the leader has measured beyond the links and the ClientApp."""
 
     server_seconds: Amount | None = None
     commit_seconds: Amount | None = None
@@ -117,7 +118,7 @@ class Overheads(Record):
 
 
 class TelemetryTable(Record):
-    """The one latency table. The aggregator writes it, from what each node reports."""
+    """All links and profiles of the cluster. The leader writes it, from what each node reports."""
 
     links: dict[Name, Row] = Field(default_factory=dict)
     profiles: dict[Name, NodeProfile] = Field(default_factory=dict)
@@ -126,7 +127,7 @@ class TelemetryTable(Record):
 
 
 class NodeView(Record):
-    """What one node knows of its run. It is also the file `status.json`."""
+    """What one node knows about its run. It is stored as `status.json`, and sent on request."""
 
     format: int = VIEW_FORMAT_VERSION
     manifest: ClusterManifest
@@ -134,12 +135,12 @@ class NodeView(Record):
     round: Count = 0
     finished: dict[str, Any] | None = None
     model: ModelBlob | None = None
-    """The last whole round that this node holds."""
+    """The weights of the last complete round of which this node has a copy."""
     ending: RunEnding | None = None
     table: TelemetryTable = TelemetryTable()
     is_aggregator: bool = False
     waiting: str | None = None
     heard: Annotated[tuple[Name, ...], Field(fail_fast=True)] = ()
-    """The nodes whose probes reach this one."""
+    """The nodes whose heartbeats reach this one."""
     informed: Annotated[tuple[Name, ...], Field(fail_fast=True)] = ()
-    """The nodes that are known to have the ending, and the weights with it."""
+    """The nodes that are known to have the run's ending and its final weights."""

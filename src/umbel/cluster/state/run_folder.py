@@ -1,4 +1,4 @@
-"""What a node keeps of one run. docs/cluster-files.md describes the format."""
+"""The files that a node keeps of one run. docs/cluster-files.md describes the format."""
 
 import itertools
 import shutil
@@ -29,12 +29,12 @@ class NodeRunFolder:
 
     @classmethod
     def latest(cls, node: Path) -> Self | None:
-        """The run that a node has taken part in last."""
+        """The folder of the run that a node took part in last, if any."""
         files = sorted(node.glob("runs/*/status.json"), key=lambda file: file.stat().st_mtime_ns)
         return cls(node, files[-1].parent.name) if files else None
 
     def prepare(self) -> None:
-        """Make the folders, and clear away what an earlier process had on its way."""
+        """Create the folders, and remove the messages that an earlier process left in the spool."""
         self.clear_spool()
         with writing(self.path):
             folders = self.blobs, self.states, self.replies, self.spool
@@ -42,23 +42,23 @@ class NodeRunFolder:
                 directory.mkdir(mode=0o700, exist_ok=True)
 
     def clear_spool(self) -> None:
-        """Remove the messages."""
+        """Remove the spool, which holds messages and blobs only while they are in transit."""
         shutil.rmtree(self.spool, ignore_errors=True)
 
     def clear_replies(self) -> None:
-        """Remove the replies that were kept in case an aggregator would ask for them again."""
+        """Remove the replies that were kept in case a new leader would repeat their calls."""
         shutil.rmtree(self.replies, ignore_errors=True)
 
     def new_spool_file(self, owner: str = "node") -> Path:
-        """A name for something that is on its way."""
+        """An unused path in the spool. A file of the owner "term" is deleted when the term ends."""
         return self.spool / f"{owner}-{next(self._numbers)}"
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
-        """Record that something happened."""
+        """Append an event to `events.jsonl`."""
         RunFolder(self.path).add_event(name, fields)
 
     def read_view(self) -> NodeView | None:
-        """What the node last knew. The other nodes can tell it all again, so damage is no error."""
+        """The stored view, or None. Damage is no error: the other nodes can tell it all again."""
         try:
             fields = read_json(self._view, RECORD)
         except (InputError, ValueError):
@@ -68,9 +68,9 @@ class NodeRunFolder:
             return NodeView.model_validate(fields)
         return None
 
-    def write_view(self, view: NodeView, *, must_last: bool) -> None:
-        """Keep what the node knows."""
-        if must_last:
+    def write_view(self, view: NodeView, *, sync: bool) -> None:
+        """Replace the stored view atomically. With `sync`, it also survives a power cut."""
+        if sync:
             write_whole(self._view, [view.encode()])
             return
         with writing(self._view):

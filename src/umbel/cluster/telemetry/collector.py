@@ -1,113 +1,116 @@
-"""The aggregator's picture of the cluster: for the ledger's table, and for the round loop."""
+"""The leader's picture of the whole cluster, put together from each node's last probe."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from umbel.cluster.app.ipc import ClusterSnapshot, RoundTiming
-from umbel.cluster.calls.dispatcher import CallDispatcher
-from umbel.cluster.kv.run_store import LeaderClaim
+from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.membership.roster import Member
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, TelemetryTable
 from umbel.cluster.telemetry.latency import LatencyTrend, mean_rtts
+from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.overheads import OverheadEstimator
 from umbel.cluster.telemetry.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
 
-_LOOK_SECONDS = 1.0
-_TABLE_SECONDS = 5.0
+_POLL_SECONDS = 1.0
+_PUBLISH_SECONDS = 5.0
 
 
+@dataclass(eq=False)
 class TelemetryCollector:
-    """Gathers what each node has reported with its last probe."""
+    """Builds, for one term, the table that is stored and the input of the selection policies."""
 
-    def __init__(self, outlook: NodeState, prober: Prober, dispatcher: CallDispatcher) -> None:
-        self._outlook = outlook
-        self._prober = prober
-        self._dispatcher = dispatcher
-        self._trend = LatencyTrend(outlook.me.name, outlook.roster.silence_seconds)
-        self._looked_at = 0.0
-        self._overheads = OverheadEstimator(outlook.me.name)
+    folder: NodeFolder
+    state: NodeState
+    liveness: Liveness
+    prober: Prober
+    online: Callable[[], list[Member]]
+    """Gives the clients that are listening for calls."""
+
+    def __post_init__(self) -> None:
+        self._trend = LatencyTrend(self.folder.me.name, self.folder.roster.silence_seconds)
+        self._trend_updated_at = 0.0
+        self._overheads = OverheadEstimator(self.folder.me.name)
 
     def table(self) -> TelemetryTable:
-        """A silent node has no row, but keeps its profile."""
-        outlook, prober = self._outlook, self._prober
-        names = [member.name for member in outlook.roster.members]
-        probes = {name: prober.last_probe_from(name) for name in names}
+        """The table as it is now. A silent node has no row of links, but keeps its profile."""
+        roster = self.folder.roster
+        names = [member.name for member in roster.members]
+        probes = {name: self.liveness.recent_probe(name) for name in names}
         reports = {name: probe.report for name, probe in probes.items() if probe and probe.report}
-        reports[outlook.me.name] = prober.report()
-        profiles = dict(outlook.view.table.profiles)
+        reports[self.folder.me.name] = self.prober.report()
+        profiles = dict(self.state.view.table.profiles)
         for name, report in reports.items():
+            # The blank profile of a node that has restarted does not replace a measured one.
             if report.profile.calls or not (name in profiles and profiles[name].calls):
                 profiles[name] = report.profile
-        # No row may be larger than the protocol gives it reason to be.
+        # Keep only the links that a node is meant to probe, so that none can inflate the table.
         is_small = len(names) <= MAX_NODES_FOR_ALL_PAIRS
-        voters = {voter.name for voter in outlook.roster.voters}
+        voters = {voter.name for voter in roster.voters}
         links = {
             name: {
-                to: r.links[to]
+                to: report.links[to]
                 for to in names
-                if to in r.links and (is_small or voters & {name, to})
+                if to in report.links and (is_small or voters & {name, to})
             }
-            for name, r in reports.items()
+            for name, report in reports.items()
         }
         return TelemetryTable(
             links=links,
             profiles={name: profiles[name] for name in names if name in profiles},
-            online=tuple(member.name for member in self._dispatcher.online()),
+            online=tuple(member.name for member in self.online()),
             overheads=self._overheads.figures,
         )
 
-    def take_times(self, timed: RoundTiming) -> None:
-        """Take in where a round's time went."""
-        self._overheads.add(timed, self._outlook.roster.names, self.table())
+    def record_round_times(self, timed: RoundTiming) -> None:
+        """Update the overheads with the times that the leader has measured in a round."""
+        self._overheads.add(timed, self.folder.roster.names, self.table())
 
-    async def keep_table(self, publish: Callable[[TelemetryTable], Awaitable[None]]) -> None:
-        """For ever, when its outline changes and else only now and then, to spare an SD card."""
-        written, written_at = None, time.monotonic()
+    async def keep_publishing(self, publish: Callable[[TelemetryTable], Awaitable[None]]) -> None:
+        """Publish the table until cancelled.
+
+        It goes out promptly when a node or a link comes or goes, and otherwise only every few
+        seconds, to spare the voters' SD cards.
+        """
+        published, published_at = None, time.monotonic()
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             table = self.table()
             rows = table.links.items()
-            cuts = {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
-            if (table.online, cuts) != written or time.monotonic() - written_at > _TABLE_SECONDS:
-                written, written_at = (table.online, cuts), time.monotonic()
+            links = {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
+            is_due = time.monotonic() - published_at > _PUBLISH_SECONDS
+            if (table.online, links) != published or is_due:
+                published, published_at = (table.online, links), time.monotonic()
                 await publish(table)
 
-    def expected(self, claim: LeaderClaim, *, is_first: bool) -> set[str]:
-        """The clients that a term waits for: all in a new run, and else those that seem alive."""
-        page, names, me = claim.page, self._outlook.roster.names, self._outlook.me.name
-        online = page.table.online if page.table else ()
-        alive = {name for name in names if name in online or self._prober.last_probe_from(name)}
-        lost = page.term.node if page.term and not claim.is_offered else None
-        others = (set(names) if is_first else alive) - {me, lost}
-        return others | {me} if self._outlook.settings.aggregator_trains else others
-
-    def absent(self, expected: set[str], *, with_links: bool) -> list[str]:
-        """Those that are not online, or `with_links`, have no latency yet to be chosen by."""
-        table, me = self.table(), self._outlook.me.name
+    def not_ready(self, expected: set[str], *, needs_latency: bool) -> list[str]:
+        """Those of `expected` that are offline or, if `needs_latency`, not yet measured."""
+        table, me = self.table(), self.folder.me.name
         ready = set(table.online)
-        if with_links:
-            ready -= {
-                n for n in ready - {me} if table.links.get(n, {}).get(me, LINK_DOWN).loss == 1
-            }
-        return [m.name for m in self._outlook.roster.members if m.name in expected - ready]
+        if needs_latency:
+            links = {name: table.links.get(name, {}).get(me, LINK_DOWN) for name in ready - {me}}
+            ready -= {name for name, link in links.items() if link.loss == 1}
+        return [m.name for m in self.folder.roster.members if m.name in expected - ready]
 
-    def scene(self, table: TelemetryTable) -> ClusterSnapshot:
-        """What the policies are given."""
-        roster, me = self._outlook.roster, self._outlook.me
-        if (now := time.monotonic()) - self._looked_at >= _LOOK_SECONDS / 2:
-            self._looked_at = now
+    def scene(self) -> ClusterSnapshot:
+        """The cluster as it is now, for the policies that select clients and place the leader."""
+        roster, me, table = self.folder.roster, self.folder.me, self.table()
+        if (now := time.monotonic()) - self._trend_updated_at >= _POLL_SECONDS / 2:
+            self._trend_updated_at = now
             self._trend.add(now, mean_rtts(table.links, [member.name for member in roster.members]))
         names, profiles = roster.names, table.profiles
         return ClusterSnapshot(
             names=names,
             members=frozenset(member.partition for member in roster.members),
             online=frozenset(map(names.index, table.online)),
-            successors=frozenset(voter.partition for voter in self._prober.allies()),
+            successors=frozenset(voter.partition for voter in self.liveness.live_voters()),
             mean_seconds=list(map(self._trend.steady_mean, names)),
             links=[
-                MeasuredLink() if n == me.name else table.links.get(n, {}).get(me.name)
-                for n in names
+                MeasuredLink() if name == me.name else table.links.get(name, {}).get(me.name)
+                for name in names
             ],
             train_seconds=[profiles[n].train_seconds if n in profiles else None for n in names],
         )

@@ -1,98 +1,116 @@
-"""What a node makes of an echo: a newer roster, term, round or ending, or another app."""
+"""Acts on what an echo says: a newer roster, term or round, the run's end, or another app."""
 
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
+from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member, SignedRoster
 from umbel.cluster.rpc.peer import PeerError
+from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import ROSTER, VIEW, Echo, EmptyMessage
 from umbel.cluster.rpc.server import RefusedError
+from umbel.cluster.state.manifest import completed_run_differs
 from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.state.records import NodeView
+from umbel.cluster.state.reporter import NodeReporter
+from umbel.cluster.telemetry.liveness import Liveness
 from umbel.errors import InputError
 
-_TABLE_SECONDS = 30.0
+_TABLE_INTERVAL_SECONDS = 30.0
 
 
+@dataclass(eq=False)
 class Gossip:
-    """Only a voter's word counts, but for a roster, which carries its own proof."""
+    """Keeps a node up to date without the key-value store, which only voters can read.
 
-    def __init__(self, outlook: NodeState) -> None:
-        self.problems: dict[str, str] = {}
-        """What is wrong with each node that is out of reach, or that runs something else."""
-        self._outlook = outlook
-        self._table_at = 0.0
+    Only a voter's echo is believed. A roster is taken from any node, because it is signed.
+    """
 
-    def agrees(self, echo: Echo) -> bool:
-        """Whether a node runs what this one does."""
-        outlook, manifest = self._outlook, self._outlook.manifest
-        if outlook.me.is_voter:
-            return echo.digest == manifest.digest
-        return echo.app_digest == manifest.app_digest
+    folder: NodeFolder
+    state: NodeState
+    reporter: NodeReporter
+    peers: PeerPool
+    liveness: Liveness
 
-    async def take(self, member: Member, echo: Echo, *, is_new: bool) -> None:
-        """Act on an echo. It `is_new` if it is the first from a process of that node's."""
-        outlook = self._outlook
-        if echo.roster_version != outlook.roster.version:
-            await self.send_roster(member)
+    def __post_init__(self) -> None:
+        self._table_copied_at = 0.0
+
+    async def process(self, member: Member, echo: Echo, *, is_new: bool) -> None:
+        """Act on an echo. `is_new` says that the node has just come into reach, or changed apps."""
+        state, is_voter = self.state, self.folder.me.is_voter
+        if echo.roster_version != self.folder.roster.version:
+            await self.exchange_rosters(member)
         if not member.is_voter:
             return
-        if not self.agrees(echo):
-            await self._disagree(member, echo, is_new=is_new)
+        if not self.liveness.runs_same_app(echo):
+            await self._handle_other_app(member, echo, is_new=is_new)
             return
-        self.problems.pop(member.name, None)
-        outlook.hear_term(echo.term)
-        if echo.ending or not outlook.me.is_voter:  # a voter has each round from the ledger
-            outlook.hear_round(echo.round, echo.finished)
-        outlook.hear_ending(echo.ending)
-        if not outlook.me.is_voter and time.monotonic() - self._table_at > _TABLE_SECONDS:
+        self.liveness.problems.pop(member.name, None)
+        state.observe_term(echo.term)
+        if echo.ending or not is_voter:  # a voter reads each round from the key-value store
+            state.observe_round(echo.round, echo.finished)
+        state.observe_ending(echo.ending)
+        if not is_voter and time.monotonic() - self._table_copied_at > _TABLE_INTERVAL_SECONDS:
             await self.copy_table([member])
 
-    async def swap_rosters(self, _sender: Member, theirs: SignedRoster) -> SignedRoster:
-        """Keep the newer of two rosters, and answer with it."""
+    async def exchange_rosters(self, member: Member) -> None:
+        """Send a node this one's roster, and adopt the node's own if that is newer."""
+        folder = self.folder
+        with suppress(ValueError):
+            seconds = folder.roster.lease_seconds
+            self._adopt(await self.peers[member].ask(ROSTER, folder.signed_roster, seconds))
+
+    async def serve_roster(self, _sender: Member, theirs: SignedRoster) -> SignedRoster:
+        """Answer `exchange_rosters`: keep the newer of the two rosters, and send it back."""
         try:
-            self._outlook.adopt(theirs)
+            self._adopt(theirs)
         except ValueError as error:
             raise RefusedError(f"cannot use the roster: {error}") from None
-        return self._outlook.folder.signed_roster
-
-    async def send_roster(self, member: Member) -> None:
-        """Swap rosters with a node."""
-        outlook = self._outlook
-        with suppress(ValueError):
-            signed = outlook.folder.signed_roster
-            outlook.adopt(
-                await outlook.peer(member).ask(ROSTER, signed, self._outlook.roster.lease_seconds)
-            )
+        return self.folder.signed_roster
 
     async def copy_table(self, voters: Iterable[Member]) -> None:
-        """For a node without the ledger, so that its folder can show the table later."""
-        self._table_at = time.monotonic()
+        """Copy the telemetry table from a voter, so that a client's folder can show it later."""
+        self._table_copied_at = time.monotonic()
         for voter in voters:
             with suppress(PeerError):
-                view = await self._outlook.peer(voter).ask(
-                    VIEW, EmptyMessage(), self._outlook.roster.lease_seconds
-                )
-                self._outlook.update(table=view.table)
+                self.state.update(table=(await self._view_of(voter)).table)
                 return
 
-    async def _disagree(self, voter: Member, echo: Echo, *, is_new: bool) -> None:
-        """A node gives up only if a majority of the voters has settled on something else."""
-        outlook = self._outlook
-        is_complete = echo.ending and not echo.ending.error and echo.run == outlook.manifest.run
-        if outlook.view.ending or not (is_new or echo.is_aggregator or is_complete):
+    async def _view_of(self, voter: Member) -> NodeView:
+        return await self.peers[voter].ask(VIEW, EmptyMessage(), self.folder.roster.lease_seconds)
+
+    def _adopt(self, signed: SignedRoster) -> None:
+        """Keep a roster if it is newer. Raises `ValueError` if its signature is wrong."""
+        old = self.folder.roster
+        if not self.folder.adopt(signed):
             return
-        theirs = (
-            await outlook.peer(voter).ask(VIEW, EmptyMessage(), self._outlook.roster.lease_seconds)
-        ).manifest
+        new = self.folder.roster
+        before, after = set(old.members), set(new.members)
+        for members, change in ((before - after, "revoked"), (after - before, "added")):
+            for member in sorted(members, key=lambda member: member.partition):
+                self.reporter.notice(f"{member.name} has been {change}")
+        if len(new.names) != len(old.names):
+            self.reporter.notice(f"the app's num-partitions is now {len(new.names)}")
+        self.state.changes.notify()
+
+    async def _handle_other_app(self, voter: Member, echo: Echo, *, is_new: bool) -> None:
+        """Note how a voter's app differs, and stop if the cluster has settled on that app.
+
+        It has settled if the voter is the leader or has completed the run: both take a majority.
+        """
+        state, with_rules = self.state, self.folder.me.is_voter
+        is_complete = echo.ending and not echo.ending.error and echo.run == state.manifest.run
+        if state.view.ending or not (is_new or echo.is_aggregator or is_complete):
+            return
+        theirs = (await self._view_of(voter)).manifest
         if is_complete:
-            raise outlook.ended_otherwise(theirs)
-        changes = outlook.manifest.differences(
-            theirs, f"on {voter.name}", with_rules=outlook.me.is_voter
-        )
-        self.problems[voter.name] = changes
-        if echo.is_aggregator and not outlook.view.is_aggregator:
+            raise completed_run_differs(state.manifest, theirs, with_rules=with_rules)
+        differences = state.manifest.differences(theirs, f"on {voter.name}", with_rules=with_rules)
+        self.liveness.problems[voter.name] = differences
+        if echo.is_aggregator and not state.view.is_aggregator:
             raise InputError(
-                f"this node does not run what the cluster does: {changes}; give every node the "
+                f"this node does not run what the cluster does: {differences}; give every node the "
                 "same app and settings"
             )

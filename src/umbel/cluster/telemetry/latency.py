@@ -1,4 +1,4 @@
-"""From probes to the latency table, and from that to each node's mean. There is no I/O here."""
+"""Estimates each link from its probes, and each node's mean round trip. There is no I/O here."""
 
 import statistics
 from collections import deque
@@ -12,22 +12,22 @@ from umbel.fleet.links import Links, mean_latencies
 
 _WINDOW = 9
 _MIN_SAMPLES = 3
-_NORMAL_MAD = 1.4826  # makes the median deviation of a normal distribution its standard one
+_NORMAL_MAD = 1.4826  # scales a median absolute deviation to a standard deviation
 
 
 class LinkEstimator:
-    """The last probes of one link. Medians keep a retransmission from counting as a slow link."""
+    """Keeps the last probes of one link. It uses medians, which a retransmission cannot move."""
 
     def __init__(self) -> None:
         self._samples: deque[float | None] = deque(maxlen=_WINDOW)
-        self._is_cut = False
+        self._is_down = False
 
     @property
     def link(self) -> MeasuredLink | None:
-        """None until enough is known. A node that does not answer is cut, and never fast."""
+        """The estimate, or None while there are too few samples. A silent node is `LINK_DOWN`."""
         answered = [seconds for seconds in self._samples if seconds is not None]
-        if self._is_cut or len(answered) < _MIN_SAMPLES:
-            return LINK_DOWN if self._is_cut else None
+        if self._is_down or len(answered) < _MIN_SAMPLES:
+            return LINK_DOWN if self._is_down else None
         median = statistics.median(answered)
         deviation = statistics.median(abs(seconds - median) for seconds in answered)
         return MeasuredLink(
@@ -37,30 +37,30 @@ class LinkEstimator:
         )
 
     def answered(self, seconds: float | None) -> None:
-        """Take in an echo. None is for one whose time says nothing of the link."""
-        self._is_cut = False
+        """Record an echo. `seconds` is None if a transfer or a handshake has distorted its time."""
+        self._is_down = False
         if seconds is not None:
             self._samples.append(seconds)
 
     def lost(self) -> None:
-        """Take in a probe that was not answered in time."""
-        if not self._is_cut:
+        """Record a probe that was not answered in time."""
+        if not self._is_down:
             self._samples.append(None)
 
     def cut(self) -> None:
-        """Take in that the node is out of reach."""
-        self._is_cut = True
+        """Record that the node cannot be reached, and forget the samples."""
+        self._is_down = True
         self._samples.clear()
 
 
 def link_matrix(rows: Mapping[str, Mapping[str, MeasuredLink]], names: Sequence[str]) -> Links:
-    """The table between these nodes, with NaN where nothing was measured."""
-    place, size = {name: index for index, name in enumerate(names)}, len(names)
+    """The links between these nodes as matrices, with NaN where nothing was measured."""
+    index_of, size = {name: index for index, name in enumerate(names)}, len(names)
     links = Links(np.full((size, size), np.nan), np.zeros((size, size)), np.zeros((size, size)))
     for source, row in rows.items():
         for target, link in row.items():
-            if source in place and target in place and source != target:
-                pair = place[source], place[target]
+            if source in index_of and target in index_of and source != target:
+                pair = index_of[source], index_of[target]
                 links.rtt_seconds[pair] = np.nan if link.loss == 1 else link.rtt_seconds
                 links.jitter_seconds[pair], links.loss[pair] = link.jitter_seconds, link.loss
     np.fill_diagonal(links.rtt_seconds, 0)
@@ -70,29 +70,29 @@ def link_matrix(rows: Mapping[str, Mapping[str, MeasuredLink]], names: Sequence[
 def mean_rtts(
     rows: Mapping[str, Mapping[str, MeasuredLink]], names: Sequence[str]
 ) -> dict[str, float]:
-    """Each node's mean round trip. That of a node that has not reported is infinite."""
+    """Each node's mean round trip to the others; infinite for a node that has not reported."""
     means: Floats = mean_latencies(link_matrix(rows, names))
     return {n: float(mean) if n in rows else np.inf for n, mean in zip(names, means, strict=True)}
 
 
 class LatencyTrend:
-    """The means of the last seconds, so that the role moves only if it *stays* badly placed."""
+    """Keeps the last seconds' means, so that the leader moves only if it *stays* badly placed."""
 
-    def __init__(self, aggregator: str, span_seconds: float) -> None:
-        self._aggregator = aggregator
+    def __init__(self, leader: str, span_seconds: float) -> None:
+        self._leader = leader
         self._span_seconds = span_seconds
-        self._looks: deque[tuple[float, Mapping[str, float]]] = deque()
+        self._samples: deque[tuple[float, Mapping[str, float]]] = deque()
 
     def add(self, now: float, means: Mapping[str, float]) -> None:
-        """Take in one look at the table."""
-        self._looks.append((now, means))
-        while len(self._looks) > 1 and self._looks[1][0] <= now - self._span_seconds:
-            self._looks.popleft()
+        """Record every node's mean round trip at the time `now`."""
+        self._samples.append((now, means))
+        while len(self._samples) > 1 and self._samples[1][0] <= now - self._span_seconds:
+            self._samples.popleft()
 
     def steady_mean(self, name: str) -> float:
-        """The aggregator's best over the span, or any other node's worst."""
-        looks = self._looks
-        if not looks or looks[-1][0] - looks[0][0] < self._span_seconds:
+        """The leader's lowest mean in the span, or another node's highest; 0 at first."""
+        samples = self._samples
+        if not samples or samples[-1][0] - samples[0][0] < self._span_seconds:
             return 0.0
-        pick = min if name == self._aggregator else max
-        return pick(means.get(name, np.inf) for _, means in looks)
+        pick = min if name == self._leader else max
+        return pick(means.get(name, np.inf) for _, means in samples)

@@ -1,0 +1,176 @@
+"""The etcd process that each voter runs."""
+
+import asyncio
+import os
+import platform
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Awaitable, Callable
+
+from umbel.cluster.kv.etcd_members import PeerUrls, member_name, peer_url
+from umbel.cluster.membership.addresses import Address, require_free
+from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
+from umbel.errors import InputError, RunError
+from umbel.runs.disk import write_whole
+from umbel.runtime.processes import describe_exit, tie
+
+_VERSIONS = ((3, 4), (3, 5), (3, 6))
+_GO_ARCH = {"aarch64": "arm64", "armv7l": "arm", "armv6l": "arm", "armv8l": "arm", "i686": "386"}
+_STEADY_SECONDS = 10.0  # an etcd that exits sooner counts as a failed start
+_MAX_FAILED_STARTS = 3
+_MAX_LOG_BYTES = 10**7
+_DATA_LOST = re.compile("already been bootstrapped|raft log corrupted|permanently removed")
+_FLAGS = {
+    "pre-vote": "true",  # or a member that comes back from a partition unseats the leader
+    "heartbeat-interval": 200,
+    "election-timeout": 1000,
+    "auto-compaction-mode": "periodic",  # or the history fills its quota
+    "auto-compaction-retention": "5m",
+    "snapshot-count": 2000,  # etcd keeps this many log entries in memory
+    "max-wals": 2,
+    "max-snapshots": 2,
+    "client-cert-auth": "true",
+    "peer-client-cert-auth": "true",
+    "logger": "zap",
+    "log-level": "warn",
+    "log-outputs": "stderr",
+}
+
+
+def client_address(listen: Address) -> Address:
+    """Where a voter reaches its own etcd. Nobody else does, so this port stays on loopback."""
+    return Address("127.0.0.1", listen.port + 1)
+
+
+class EtcdProcess:
+    """Starts etcd, and restarts it when it dies. It cannot outlive the node."""
+
+    def __init__(self, folder: NodeFolder, listen: Address) -> None:
+        self._folder = folder
+        self._listen = listen
+        self._directory = folder.path / "etcd"
+        self._log = self._directory / "etcd.log"
+        self._environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not (name.startswith("ETCD_") or name.lower().endswith("_proxy"))
+        } | {
+            "ETCD_UNSUPPORTED_ARCH": _GO_ARCH.get(platform.machine(), ""),
+            "GOMAXPROCS": "1",  # Go's idle threads spin, and the cores are needed for training
+        }
+        self._program, self._version = self._find_program()
+        if not self._has_data() and any(folder.path.glob("runs/*/checkpoints/*.blob")):
+            raise InputError(
+                self._data_loss_message()
+            )  # else an empty etcd would train from round 1
+        for address in (client_address(listen), listen.plus(2)):
+            require_free(address, "etcd, which takes the two ports after the node's own,")
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        self.write_revocation_list()
+
+    def write_revocation_list(self) -> None:
+        """Shut out revoked voters. etcd reads this file anew for each connection."""
+        write_whole(
+            self._directory / "revoked.crl", [bytes.fromhex(self._folder.roster.revocation_list)]
+        )
+
+    async def run(
+        self, join: Callable[[], Awaitable[PeerUrls]], warn: Callable[[str], None]
+    ) -> None:
+        """Keep etcd running until cancelled. A voter that was added later first calls `join`."""
+        failed_starts = 0
+        while True:
+            is_new = not self._folder.me.is_founder and not self._has_data()
+            peers = await join() if is_new else None
+            began = time.monotonic()
+            code = await self._run_once(peers)
+            failed_starts = failed_starts + 1 if time.monotonic() - began < _STEADY_SECONDS else 1
+            if failed_starts > _MAX_FAILED_STARTS:
+                raise RunError(self._failure_message(code))
+            warn(f"this node's etcd {describe_exit(code)}, and is started again")
+            await asyncio.sleep(failed_starts - 1)
+
+    async def _run_once(self, peers: PeerUrls | None) -> int:
+        theirs, lifeline = os.pipe()
+        is_long = self._log.exists() and self._log.stat().st_size > _MAX_LOG_BYTES
+        with self._log.open("wb" if is_long else "ab") as log:
+            process = subprocess.Popen(
+                [self._program, *(f"--{k}={v}" for k, v in self._flags(peers).items())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                pass_fds=[theirs],
+                process_group=0,
+            )
+        try:
+            tie(theirs, process.pid)
+            while process.poll() is None:
+                await asyncio.sleep(0.5)
+                if os.path.getsize(self._log) > _MAX_LOG_BYTES:  # noqa: PTH202
+                    os.truncate(self._log, 0)  # etcd logs all the time while a peer is down
+            return process.returncode
+        finally:
+            process.kill()  # this is safe: etcd syncs each write before it acknowledges it
+            process.wait()
+            os.close(theirs)
+            os.close(lifeline)
+
+    def _flags(self, joined: PeerUrls | None) -> dict[str, object]:
+        folder, me, client = self._folder, self._folder.me, client_address(self._listen)
+        everyone = (*folder.roster.members, *folder.roster.revoked)
+        founders = {member_name(m): peer_url(m) for m in everyone if m.is_founder or m == me}
+        files = (folder.path / name for name in LEDGER_FILES)
+        tls = dict(zip(("trusted-ca-file", "cert-file", "key-file"), files, strict=True))
+        # Know a peer by its certificate alone: its address may be a router's or a tunnel's.
+        prefix = "experimental-" if self._version < (3, 6) else ""
+        return {
+            "name": member_name(me),
+            "data-dir": self._directory / "data",
+            "listen-client-urls": f"https://{client}",
+            "advertise-client-urls": f"https://{client}",
+            "listen-peer-urls": f"https://{self._listen.plus(2)}",
+            "initial-advertise-peer-urls": peer_url(me),
+            "initial-cluster": ",".join(f"{n}={url}" for n, url in (joined or founders).items()),
+            "initial-cluster-state": "new" if me.is_founder else "existing",
+            "initial-cluster-token": folder.roster.cluster,
+            **tls,
+            **{f"peer-{flag}": file for flag, file in tls.items()},
+            **{f"{side}-crl-file": self._directory / "revoked.crl" for side in ("client", "peer")},
+            f"{prefix}peer-skip-client-san-verification": "true",
+            **_FLAGS,
+        }
+
+    def _find_program(self) -> tuple[str, tuple[int, ...]]:
+        wanted = self._folder.settings.etcd_program
+        advice = (
+            "install it, as with `sudo apt-get install etcd-server`, or set etcd_program in "
+            "node.toml. Nodes on one machine can do without: `umbel cluster init --ledger sqlite`"
+        )
+        if not (program := shutil.which(os.path.expanduser(wanted))):  # noqa: PTH111
+            raise InputError(f'a voter needs etcd, and there is no program "{wanted}"; {advice}')
+        output = subprocess.run([program, "--version"], capture_output=True, env=self._environment)
+        found = re.search(rb"etcd Version: (\d+)\.(\d+)", output.stdout)
+        if not found or (version := tuple(map(int, found.groups()))) not in _VERSIONS:
+            raise InputError(f"{program} is not etcd 3.4, 3.5 or 3.6; {advice}")
+        return program, version
+
+    def _has_data(self) -> bool:
+        return any(self._directory.glob("data/*/wal/*"))
+
+    def _data_loss_message(self) -> str:
+        name = self._folder.me.name
+        return (
+            f"{name} has been a member of the ledger, and its data in {self._directory} is lost. "
+            f"If a majority of the voters has its own, run `umbel cluster revoke DIR {name}`, and "
+            "add it again. If not, `umbel cluster pull` the weights, and make a new cluster"
+        )
+
+    def _failure_message(self, code: int) -> str:
+        output = self._log.read_text(errors="replace")[-20_000:]
+        if _DATA_LOST.search(output):
+            return self._data_loss_message()
+        last = output.strip().rpartition("\n")[2][:500]
+        return f"etcd {describe_exit(code)} each time that it started; {self._log} ends:\n{last}"
