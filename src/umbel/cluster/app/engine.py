@@ -10,6 +10,7 @@ from functools import partial
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Strategy
 
+from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
 from umbel.cluster.app.ipc import (
     Ack,
     AppFinished,
@@ -21,9 +22,8 @@ from umbel.cluster.app.ipc import (
     TermStart,
 )
 from umbel.cluster.app.network import ClusterGrid, ClusterNetwork
-from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.transport import ClusterTransport
-from umbel.cluster.records import Checkpoint
+from umbel.cluster.state.records import CheckpointRecord
 from umbel.errors import DiskError, RuinedError, UmbelError
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
@@ -70,7 +70,7 @@ class ClusterEngine:
         self._runner.load()
         channel.send(Ready())
         term: TermStart = channel.receive()
-        self._shelf = LedgerShelf(term, self._commit)
+        self._shelf = ReplicatedCheckpoints(term, self._commit)
         transport = ClusterTransport(self._setup, term, self._tracker, self._shelf, self._dispatch)
         self._network.connect(transport)
         for job in (self._listen, partial(self._drive, transport)):
@@ -140,7 +140,7 @@ class ClusterEngine:
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
-            self._shelf.note(event)
+            self._shelf.commit_own_round(event)
             if timing := self._network.transport.stopwatch.lap(event.wall_seconds):
                 self._tell_node(timing)
             self._trained.update(event.participants)
@@ -148,7 +148,7 @@ class ClusterEngine:
         elif isinstance(event, Notice | Failure):
             self._tell_node(event)
 
-    def _commit(self, checkpoint: Checkpoint, ends_round: bool) -> None:
+    def _commit(self, checkpoint: CheckpointRecord, ends_round: bool) -> None:
         began = time.monotonic()
         self._ask_node(checkpoint)
         if not ends_round:

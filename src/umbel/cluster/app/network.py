@@ -81,7 +81,7 @@ class ClusterNetwork(Network):
             if transport.snapshot.online == snapshot.online:
                 self.while_waiting()
         if told:
-            transport.stopwatch.spoil()
+            transport.stopwatch.discard_lap()
             self._tell_node(Waiting(None))
         self._online_in_phase |= snapshot.online
         self.clients = len(snapshot.names)
@@ -109,7 +109,7 @@ class ClusterNetwork(Network):
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """Offer the role to a node. This returns only if that node does not take it."""
         self._ask_node(TransferLeadership(node, reason))
-        self.transport.stopwatch.spoil()
+        self.transport.stopwatch.discard_lap()
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""

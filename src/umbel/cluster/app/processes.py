@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from umbel.cluster.app.ipc import AppSetup, ImportPlan, Role
-from umbel.cluster.manifest import hashes_of
+from umbel.cluster.state.manifest import source_digests
 from umbel.errors import RunError, UmbelError
 from umbel.runtime.environment import app_environment
 from umbel.runtime.fork_server import ForkServer
@@ -64,7 +64,7 @@ class AppLauncher:
             server.close()
 
     def _refuse_changed_code(self) -> None:
-        present = hashes_of(self._setup.settings.project)
+        present = source_digests(self._setup.settings.project)
         changed = [name for name, digest in self._sources.items() if present.get(name) != digest]
         if changed:
             raise RunError(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from flwr.app import Error, Message, RecordDict
 
+from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
 from umbel.cluster.app.ipc import (
     AppSetup,
     ClusterSnapshot,
@@ -21,9 +22,8 @@ from umbel.cluster.app.ipc import (
     TimedCall,
 )
 from umbel.cluster.app.own_sends import digests_of, subject_of
-from umbel.cluster.app.shelf import LedgerShelf
 from umbel.cluster.app.stopwatch import Stopwatch
-from umbel.cluster.transport.protocol import MAX_FRAME_BYTES, Order, Outcome
+from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallRequest, CallResponse
 from umbel.errors import DiskError, RunError
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.calls import Fault, reply_with
@@ -94,7 +94,7 @@ class ClusterTransport(Transport[Document]):
         setup: AppSetup,
         term: TermStart,
         tracker: RoundTracker,
-        shelf: LedgerShelf,
+        shelf: ReplicatedCheckpoints,
         tell_node: Callable[[object], None],
     ) -> None:
         super().__init__(setup.settings.rules, setup.settings.seed or 0, tracker)
@@ -222,7 +222,7 @@ class ClusterTransport(Transport[Document]):
     def _commit_own_send(self, messages: Sequence[Message], hashes: Sequence[str]) -> list[str]:
         """Commit what a successor would have to repeat, and return each message's subject."""
         is_in_round = self._tracker.is_looping
-        place = self._shelf.place if is_in_round else ""
+        place = self._shelf.last_checkpoint_id if is_in_round else ""
         subjects = [subject_of(m, h, place) for m, h in zip(messages, hashes, strict=True)]
         try:
             self._shelf.before_own_send(digests_of(messages, subjects), is_in_round=is_in_round)
@@ -243,7 +243,7 @@ class ClusterTransport(Transport[Document]):
 
     def _dispatch(self, entry: _NodeCall) -> None:
         call, metadata = entry.call, entry.call.metadata
-        order = Order(
+        order = CallRequest(
             epoch=self._term.epoch,
             id=entry.id,
             round=call.round,
@@ -262,7 +262,7 @@ class ClusterTransport(Transport[Document]):
         )
         self._tell_node(Dispatch(call.client, order, entry.content.path))
 
-    def _record_timing(self, entry: _NodeCall, outcome: Outcome) -> None:
+    def _record_timing(self, entry: _NodeCall, outcome: CallResponse) -> None:
         if outcome.app_seconds is not None and not entry.was_queued:
             seconds = time.monotonic() - entry.send.sent_at - outcome.app_seconds
             sizes = entry.content.size_bytes, outcome.size_bytes

@@ -1,0 +1,209 @@
+"""Every RPC that a node answers, its messages, and who may make it.
+
+A request never says who sends it: that is taken from the certificate of its connection. The
+methods' names in quotes, and the messages' field names, are the wire format.
+"""
+
+import enum
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from umbel.cluster.membership.roster import SignedRoster
+from umbel.cluster.schema import Amount, Count, Name, Record, Sha256
+from umbel.cluster.state.records import MeasuredLink, NodeProfile, NodeView, Row, RunEnding, Term
+from umbel.runs.events import Cause
+
+SERVICE = "umbel.v1.Node"
+CHUNK_BYTES = 1 << 19
+MAX_FRAME_BYTES = 1 << 21
+MAX_TEXT = 8000
+
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Request = TypeVar("Request", bound=Record)
+Response = TypeVar("Response", bound=Record)
+
+
+class Access(enum.IntEnum):
+    """Who may make an RPC, among the holders of this cluster's unrevoked certificates."""
+
+    ANYONE = 0
+    MEMBER = 1
+    VOTER = 2
+
+
+class RpcMethod(NamedTuple, Generic[Request, Response]):
+    """One RPC. Raw bytes follow each response of a download, and the request of an upload."""
+
+    name: str
+    request: type[Request]
+    response: type[Response]
+    access: Access
+
+
+class EmptyMessage(Record):
+    """A request or a response with no fields."""
+
+
+class TelemetryReport(Record):
+    """A node's links and its profile, which it sends to the voters with each probe."""
+
+    links: Row
+    profile: NodeProfile
+
+
+class Probe(Record):
+    """A request that measures a round trip, and shows that its sender is alive."""
+
+    app_digest: Name
+    round: Count
+    ended_epoch: Count | None
+    """The epoch in which the run ended, once the sender knows that and has the final weights."""
+    link: MeasuredLink | None
+    """What the sender has measured of this link, for a receiver that cannot dial the sender."""
+    report: TelemetryReport | None
+
+
+class Echo(Record):
+    """The response to a probe. It carries the gossip: what its sender knows about the run."""
+
+    run: Name
+    app_digest: Name
+    digest: Name
+    roster_version: Count
+    is_aggregator: bool
+    is_busy: bool
+    """Whether a large transfer may have delayed the probe."""
+    term: Term | None
+    misses_aggregator: bool
+    """Whether the sender has heard nothing from that term's leader for a whole lease."""
+    ending: RunEnding | None
+    round: Count
+    finished: dict[str, Any] | None
+    waiting: str | None
+
+
+class CallSubscription(Record):
+    """A client's request for the stream of its calls from the leader."""
+
+    app_digest: Name
+    epoch: Count
+    has: Count | None
+    """The id of a call of this epoch that the client is still running, and need not get again."""
+
+
+class CallRequest(Record):
+    """The leader's request that a client run its ClientApp. The message's content follows it."""
+
+    epoch: Count
+    id: Count
+    round: Count
+    size_bytes: Count
+    message_id: str
+    message_type: str
+    group_id: str
+    ttl: float | None
+    partitions: Count
+    seed_key: tuple[int | str, ...] | None
+    state: Sha256 | None
+    """The hash of the client's state as the leader last heard it. The client's own record wins."""
+    is_in_round: bool
+    """Whether the call belongs to a round of `Strategy.start`."""
+    subject: Name
+    """Empty if the round loop sends the message; else `own_sends.subject_of` that message."""
+    ordinal: Count
+    """n, if this is the client's n-th call with this round, type and subject."""
+    is_retry: bool
+    """Whether the user restarted the run after a failure, so a repeated call may differ."""
+
+
+class RemoteFault(Record):
+    """Why a call gave no reply."""
+
+    cause: Cause
+    reason: Text
+    traceback: Text | None = None
+    place: Text | None = None
+
+
+class CallResponse(Record):
+    """A client's response to a `CallRequest`. Unless there is `trouble`, the reply follows it."""
+
+    epoch: Count
+    id: Count
+    size_bytes: Count = 0
+    state: Sha256 | None = None
+    trouble: RemoteFault | None = None
+    profile: NodeProfile | None = None
+    app_seconds: Amount | None = None
+    """How long the ClientApp took."""
+
+
+class BlobRequest(Record):
+    """Asks a voter for one blob of a checkpoint."""
+
+    name: Sha256
+
+
+class FileHeader(Record):
+    """Announces a file, whose bytes follow."""
+
+    size_bytes: Count
+    round: Count = 0
+    sha256: Sha256 | None = None
+
+
+class ReplicateRequest(Record):
+    """Asks a voter to fetch the blobs of a commit from the sender, and to sync them to its disk."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    number: Count
+    blobs: dict[Sha256, Count]
+    enclosed: tuple[bytes, ...] = ()
+    """The blobs that are new and small. Sending them inline saves a round trip for each."""
+
+
+class HandoverRequest(Record):
+    """The leader's request that another voter take over its role."""
+
+    epoch: Count
+    commits: Count
+    reason: Text
+
+
+class AdmitResponse(Record):
+    """Tells a new voter the name and the URL of each member of etcd."""
+
+    peers: dict[str, str]
+
+
+class VotersResponse(Record):
+    """The serials of the voters that count toward a majority."""
+
+    counted: tuple[Count, ...]
+    is_certain: bool
+    """False if the key-value store is out of reach, in which case more voters may count."""
+
+
+class UploadReceipt(Record):
+    """Tells a client how long its upload took to arrive, from which it computes its uplink rate."""
+
+    seconds: Amount
+
+
+PROBE = RpcMethod("Probe", Probe, Echo, Access.MEMBER)
+VIEW = RpcMethod("View", EmptyMessage, NodeView, Access.MEMBER)
+ROSTER = RpcMethod("Roster", SignedRoster, SignedRoster, Access.ANYONE)
+VOTERS = RpcMethod("Voters", EmptyMessage, VotersResponse, Access.ANYONE)
+CALLS = RpcMethod("Orders", CallSubscription, CallRequest, Access.MEMBER)
+REPLY = RpcMethod("Reply", CallResponse, UploadReceipt, Access.MEMBER)
+IS_CALL_OPEN = RpcMethod("Wanted", CallResponse, EmptyMessage, Access.MEMBER)
+"""Asked before a reply is sent again, since gRPC may hide the refusal of an upload under way."""
+WEIGHTS = RpcMethod("Weights", EmptyMessage, FileHeader, Access.MEMBER)
+BLOB = RpcMethod("Blob", BlobRequest, FileHeader, Access.VOTER)
+REPLICATE = RpcMethod("Hold", ReplicateRequest, EmptyMessage, Access.VOTER)
+HANDOVER = RpcMethod("Offer", HandoverRequest, Term, Access.VOTER)
+ADMIT = RpcMethod("Admit", EmptyMessage, AdmitResponse, Access.VOTER)
+TRANSFER_RAFT_LEADER = RpcMethod("Lead", EmptyMessage, EmptyMessage, Access.VOTER)
+"""Asks the voter whose etcd is the Raft leader to pass that on to the sender's etcd."""

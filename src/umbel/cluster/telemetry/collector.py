@@ -1,0 +1,116 @@
+"""The leader's picture of the whole cluster, put together from each node's last probe."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from umbel.cluster.app.ipc import ClusterSnapshot, RoundTiming
+from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.membership.roster import Member
+from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, TelemetryTable
+from umbel.cluster.telemetry.latency import LatencyTrend, mean_rtts
+from umbel.cluster.telemetry.liveness import Liveness
+from umbel.cluster.telemetry.overheads import OverheadEstimator
+from umbel.cluster.telemetry.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
+
+_POLL_SECONDS = 1.0
+_PUBLISH_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class TelemetryCollector:
+    """Builds, for one term, the table that is stored and the input of the selection policies."""
+
+    folder: NodeFolder
+    state: NodeState
+    liveness: Liveness
+    prober: Prober
+    online: Callable[[], list[Member]]
+    """Gives the clients that are listening for calls."""
+
+    def __post_init__(self) -> None:
+        self._trend = LatencyTrend(self.folder.me.name, self.folder.roster.silence_seconds)
+        self._trend_updated_at = 0.0
+        self._overheads = OverheadEstimator(self.folder.me.name)
+
+    def table(self) -> TelemetryTable:
+        """The table as it is now. A silent node has no row of links, but keeps its profile."""
+        roster = self.folder.roster
+        names = [member.name for member in roster.members]
+        probes = {name: self.liveness.recent_probe(name) for name in names}
+        reports = {name: probe.report for name, probe in probes.items() if probe and probe.report}
+        reports[self.folder.me.name] = self.prober.report()
+        profiles = dict(self.state.view.table.profiles)
+        for name, report in reports.items():
+            # The blank profile of a node that has restarted does not replace a measured one.
+            if report.profile.calls or not (name in profiles and profiles[name].calls):
+                profiles[name] = report.profile
+        # Keep only the links that a node is meant to probe, so that none can inflate the table.
+        is_small = len(names) <= MAX_NODES_FOR_ALL_PAIRS
+        voters = {voter.name for voter in roster.voters}
+        links = {
+            name: {
+                to: report.links[to]
+                for to in names
+                if to in report.links and (is_small or voters & {name, to})
+            }
+            for name, report in reports.items()
+        }
+        return TelemetryTable(
+            links=links,
+            profiles={name: profiles[name] for name in names if name in profiles},
+            online=tuple(member.name for member in self.online()),
+            overheads=self._overheads.figures,
+        )
+
+    def record_round_times(self, timed: RoundTiming) -> None:
+        """Update the overheads with the times that the leader has measured in a round."""
+        self._overheads.add(timed, self.folder.roster.names, self.table())
+
+    async def keep_publishing(self, publish: Callable[[TelemetryTable], Awaitable[None]]) -> None:
+        """Publish the table until cancelled.
+
+        It goes out promptly when a node or a link comes or goes, and otherwise only every few
+        seconds, to spare the voters' SD cards.
+        """
+        published, published_at = None, time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            table = self.table()
+            rows = table.links.items()
+            links = {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
+            is_due = time.monotonic() - published_at > _PUBLISH_SECONDS
+            if (table.online, links) != published or is_due:
+                published, published_at = (table.online, links), time.monotonic()
+                await publish(table)
+
+    def not_ready(self, expected: set[str], *, needs_latency: bool) -> list[str]:
+        """Those of `expected` that are offline or, if `needs_latency`, not yet measured."""
+        table, me = self.table(), self.folder.me.name
+        ready = set(table.online)
+        if needs_latency:
+            links = {name: table.links.get(name, {}).get(me, LINK_DOWN) for name in ready - {me}}
+            ready -= {name for name, link in links.items() if link.loss == 1}
+        return [m.name for m in self.folder.roster.members if m.name in expected - ready]
+
+    def scene(self) -> ClusterSnapshot:
+        """The cluster as it is now, for the policies that select clients and place the leader."""
+        roster, me, table = self.folder.roster, self.folder.me, self.table()
+        if (now := time.monotonic()) - self._trend_updated_at >= _POLL_SECONDS / 2:
+            self._trend_updated_at = now
+            self._trend.add(now, mean_rtts(table.links, [member.name for member in roster.members]))
+        names, profiles = roster.names, table.profiles
+        return ClusterSnapshot(
+            names=names,
+            members=frozenset(member.partition for member in roster.members),
+            online=frozenset(map(names.index, table.online)),
+            successors=frozenset(voter.partition for voter in self.liveness.live_voters()),
+            mean_seconds=list(map(self._trend.steady_mean, names)),
+            links=[
+                MeasuredLink() if name == me.name else table.links.get(name, {}).get(me.name)
+                for name in names
+            ],
+            train_seconds=[profiles[n].train_seconds if n in profiles else None for n in names],
+        )
