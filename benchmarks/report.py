@@ -25,7 +25,7 @@ _TIME_A_SORT = """() => {
 
 
 def report(data: Path, repeats: int) -> Table:
-    """The whole command, the time until every chart and table is drawn, and a sort of all rows."""
+    """Time the command, the drawing of every chart and table, and a sort of all rows."""
     if not (chromium := shutil.which("chromium")):
         raise SystemExit("the suite report needs Chromium; apt-get install chromium")
     yield ["Clients a round", "Calls", "Command, s", "Peak MB", "Page, MB", "Drawn, s", "Sort, s"]

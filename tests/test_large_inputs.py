@@ -24,7 +24,7 @@ from umbel import InputError, files, memory, scanning
 from umbel.datasets.reader import read_dataset
 from umbel.estimators import CoCoAClassifier
 from umbel.fleet import matrix
-from umbel.report.runs import records
+from umbel.report.runs.readers import events as event_reader
 from umbel.runs.lines import read_lines
 from umbel.splitting.models import onnx_graph
 from umbel.splitting.models.loading import load_network
@@ -256,11 +256,14 @@ def test_long_list_of_wrong_items_makes_only_one_error():
     umbel.cost_split(STORED / "plan-1.json")  # for its imports
     assert peak_bytes_of_refusal(lambda: umbel.cost_split(file), '"classes.0" is wrong') < 10 * MB
     events = write_run("run", [round_(1, [-1] * 100_000)]) / "events.jsonl"
-    assert peak_bytes_of_refusal(lambda: records.Events(events, []), '"clients.0"') < 10 * MB
+    assert (
+        peak_bytes_of_refusal(lambda: event_reader.LoggedEvents(events, []), '"clients.0"')
+        < 10 * MB
+    )
 
 
 def test_log_of_too_many_damaged_lines_is_refused(monkeypatch):
-    monkeypatch.setattr(records, "MAX_DAMAGED_LINES", 5)
+    monkeypatch.setattr(event_reader, "MAX_DAMAGED_LINES", 5)
     with pytest.raises(InputError, match=r"events\.jsonl, line 2: "):
         umbel.write_report(write_run("run", [round_(1), *[{}] * 6, DONE]))
 

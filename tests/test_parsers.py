@@ -25,8 +25,8 @@ from umbel.datasets.reader import read_dataset
 from umbel.fleet.matrix import read_matrix
 from umbel.fleet.ping import read_pings
 from umbel.flower.app.project import read_config, read_project
+from umbel.planning.pilots.target import read_target
 from umbel.planning.scenario import KEYS
-from umbel.planning.target import read_target
 from umbel.profiling.records import read_profiles
 from umbel.runs.folder import RunFolder
 from umbel.splitting.hardware import sensor_of_each_input

@@ -18,14 +18,14 @@ from sklearn.datasets import load_diabetes, load_wine, make_friedman1
 from sklearn.preprocessing import PolynomialFeatures, normalize, scale
 
 from benchmarks.suites import Table
+from umbel.cocoa.config import LOSS_NAMES, CocoaConfig
 from umbel.cocoa.loop import train
-from umbel.cocoa.method import LOSS_NAMES, Method
-from umbel.cocoa.problem import Problem
+from umbel.cocoa.problem import CocoaProblem
 from umbel.planning.api import PILOT_ROUNDS
-from umbel.planning.bound import worst_case_rounds
 from umbel.planning.channels.fading import Floats
-from umbel.planning.completion import EqualDevices
-from umbel.planning.pilots import Pilots
+from umbel.planning.completion.equal import EqualDevices
+from umbel.planning.completion.round_bound import worst_case_rounds
+from umbel.planning.pilots.cocoa import CocoaPilots
 from umbel.planning.planner import make_plan
 from umbel.planning.results import NEAR_BEST
 from umbel.planning.scenario import Scenario
@@ -40,14 +40,16 @@ _MAX_ROUNDS = 20_000
 
 
 def advice(data: Path) -> Table:
-    """The time is that of training alone, since handing out the examples hides a bad count."""
+    """Judge by training time alone, because the time to distribute examples hides a bad count."""
     ratios: defaultdict[str, list[float]] = defaultdict(list)
     covered, work = [], []
     for (features, labels, losses), regularization in itertools.product(
         _sets(data), REGULARIZATIONS
     ):
         for loss in losses:
-            problem = Problem(features, labels, Method(loss=loss, regularization=regularization))
+            problem = CocoaProblem(
+                features, labels, CocoaConfig(loss=loss, regularization=regularization)
+            )
             gaps_of = cache(partial(_gaps, problem))
             for scenario in _scenarios(problem):
                 runs = np.array(
@@ -61,7 +63,7 @@ def advice(data: Path) -> Table:
                 )
                 devices = EqualDevices(scenario, COUNTS)
                 truth = devices.seconds(runs.mean(axis=0))
-                pilots = Pilots(
+                pilots = CocoaPilots(
                     partial(_pilot, gaps_of, scenario.gap),
                     scenario.gap,
                     COUNTS[-1],
@@ -118,7 +120,7 @@ def _sets(data: Path) -> Iterator[tuple[Any, Floats, Sequence[str]]]:
     yield texts, np.where(scores > np.median(scores), 1.0, -1.0), LOSS_NAMES
 
 
-def _scenarios(problem: Problem) -> Iterator[Scenario]:
+def _scenarios(problem: CocoaProblem) -> Iterator[Scenario]:
     for gap, bandwidth, cost in itertools.product(GAPS, BANDWIDTHS_HZ, COMPUTE_COSTS):
         yield Scenario(
             examples=problem.size,
@@ -126,7 +128,7 @@ def _scenarios(problem: Problem) -> Iterator[Scenario]:
             update_bits=64 * problem.width,
             model_bits=64 * problem.width,
             bandwidth_hz=bandwidth,
-            regularization=problem.method.regularization,
+            regularization=problem.config.regularization,
             gamma=1,
             local_accuracy=1,
             gap=gap,
@@ -135,7 +137,7 @@ def _scenarios(problem: Problem) -> Iterator[Scenario]:
         )
 
 
-def _gaps(problem: Problem, devices: int, seed: int, max_rounds: int) -> Floats:
+def _gaps(problem: CocoaProblem, devices: int, seed: int, max_rounds: int) -> Floats:
     return np.array([s.gap for s in train(problem, devices, seed, GAPS[-1], max_rounds, 1)])
 
 

@@ -20,7 +20,7 @@ from umbel.estimators import CoCoAClassifier, CoCoARegressor
 
 REGULARIZATION = 1e-4
 ACCURACY = 1e-6
-_HOPELESS = 2.0  # a solver this much slower than the best so far is not tuned any further
+_GIVE_UP_RATIO = 2.0  # a solver this much slower than the best so far is not tuned any further
 _SOLVERS = {
     "ridge": ["cholesky", "sparse_cg", "lsqr", "sag"],
     "logistic": [
@@ -62,14 +62,14 @@ def cocoa_speed(data: Path, repeats: int) -> Table:
         {"of length 1": normalize(pixels), "pixels / 255": pixels}.items(), _SOLVERS
     ):
         exact = _reference(loss, _SOLVERS[loss][0], 1e-12, len(labels)).fit(features, labels)
-        least = _objective(loss, exact, features, labels)
-        seconds, solver = _fastest(loss, features, labels, least, repeats)
+        optimum = _objective(loss, exact, features, labels)
+        seconds, solver = _fastest(loss, features, labels, optimum, repeats)
         kind = CoCoARegressor if loss == "ridge" else CoCoAClassifier
         ours = []
         for devices in (1, 2, 8):
             model = kind(regularization=REGULARIZATION, gap=ACCURACY, devices=devices)
             taken = _median_seconds(partial(model.fit, features, labels), repeats)
-            if _objective(loss, model, features, labels) > least + ACCURACY:
+            if _objective(loss, model, features, labels) > optimum + ACCURACY:
                 raise AssertionError(f"CoCoA on {devices} devices missed the optimum")
             ours.append((taken, f"{taken:.2f} s, {np.max(model.rounds_)} rounds"))
         one, *more = (text for _, text in ours)
@@ -77,16 +77,16 @@ def cocoa_speed(data: Path, repeats: int) -> Table:
 
 
 def _fastest(
-    loss: str, features: Any, labels: Any, least: float, repeats: int
+    loss: str, features: Any, labels: Any, optimum: float, repeats: int
 ) -> tuple[float, str]:
     best = math.inf, ""
     for solver in _SOLVERS[loss]:
         for tolerance in 10.0 ** -np.arange(0, 9, 0.5):
             model = _reference(loss, solver, tolerance, len(labels))
             fit = partial(model.fit, features, labels)
-            if _median_seconds(fit, 1) > _HOPELESS * best[0]:
+            if _median_seconds(fit, 1) > _GIVE_UP_RATIO * best[0]:
                 break
-            if _objective(loss, model, features, labels) <= least + ACCURACY:
+            if _objective(loss, model, features, labels) <= optimum + ACCURACY:
                 best = min(best, (_median_seconds(fit, repeats), solver))
                 break
     return best

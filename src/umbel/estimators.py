@@ -14,9 +14,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from umbel.cocoa.config import MAX_ROUNDS, read_cocoa_config
 from umbel.cocoa.loop import train
-from umbel.cocoa.method import MAX_ROUNDS, read_method
-from umbel.cocoa.problem import Problem
+from umbel.cocoa.problem import CocoaProblem
 from umbel.cocoa.scaling import prepare
 from umbel.errors import InputError
 from umbel.memory import check_memory
@@ -27,7 +27,7 @@ __all__ = ["CoCoAClassifier", "CoCoARegressor"]
 _INPUT = {"accept_sparse": "csr", "dtype": np.float64}
 
 
-class _CoCoA(BaseEstimator):
+class _CoCoAEstimator(BaseEstimator):
     def __init__(
         self,
         *,
@@ -66,57 +66,59 @@ class _CoCoA(BaseEstimator):
         """Fit one model for each vector of targets. Each fitted attribute has a row for each."""
         try:
             names = ("regularization", "gamma", "solver", "passes", "momentum")
-            method = read_method("", loss=loss, **{name: getattr(self, name) for name in names})
+            config = read_cocoa_config(
+                "", loss=loss, **{name: getattr(self, name) for name in names}
+            )
             devices = min(whole_number(self.devices, "devices"), features.shape[0])
             gap = None if self.gap is None else parse_number(self.gap, "gap")
             rounds = whole_number(self.max_rounds, "max_rounds")
             threads = None if self.n_jobs in (None, -1) else whole_number(self.n_jobs, "n_jobs")
             features, scaling = prepare(features, scale=self.scale, intercept=self.fit_intercept)
             offset = scaling.offset(loss, targets[0])
-            problems = [Problem(features, labels - offset, method) for labels in targets]
+            problems = [CocoaProblem(features, labels - offset, config) for labels in targets]
             gap, seed = gap or problems[0].default_gap, self.random_state
             if not isinstance(seed, int | np.integer):
                 seed = check_random_state(seed).randint(2**31)
             check_memory(8 * len(problems) * scaling.width * 2, "the model")
-            ends = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
+            finals = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
         except InputError as error:
             raise ValueError(str(error)) from None
-        if (worst := max(end.gap for end in ends)) > gap:
+        if (worst := max(final.gap for final in finals)) > gap:
             warnings.warn(
                 f"the gap is still {worst:.3g} after {rounds:,} rounds; raise max_rounds or "
                 "regularization, or set scale=True",
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        weights, intercepts = zip(*(scaling.undo(end.weights) for end in ends), strict=True)
+        weights, intercepts = zip(*(scaling.undo(final.weights) for final in finals), strict=True)
         self.coef_, self.intercept_ = np.array(weights), np.array(intercepts) + offset
-        self.rounds_ = np.array([end.rounds for end in ends])
-        self.gap_ = np.array([end.gap for end in ends])
-        self.objective_ = np.array([end.objective for end in ends])
+        self.rounds_ = np.array([final.rounds for final in finals])
+        self.gap_ = np.array([final.gap for final in finals])
+        self.objective_ = np.array([final.objective for final in finals])
 
     def _scores(self, features: Any) -> Any:
         check_is_fitted(self)
         return validate_data(self, features, reset=False, **_INPUT) @ self.coef_.T + self.intercept_
 
 
-class CoCoARegressor(RegressorMixin, _CoCoA):
+class CoCoARegressor(RegressorMixin, _CoCoAEstimator):
     """Ridge regression: minimises mean (x.w - y)^2 / 2 + regularization / 2 |w|^2.
 
     Args:
         regularization: Lambda. It is scikit-learn's `alpha` divided by the number of examples.
-        devices: How many parts the examples are split into, at most one an example.
-        gap: Training stops once the objective is proven to be this near the least there is. By
+        devices: How many parts the examples are split into, at most one per example.
+        gap: Training stops once the objective is proven to be this near the optimum. By
             default 1e-4, or less for labels that are smaller than 1.
         gamma: The weight of a device's update: "add", "average" or a number up to 1.
         solver: What a device runs: "sdca" or "gradient".
         passes: How often a device goes through its examples in a round. By default, 1 for SDCA and
             100 for the gradient solver.
-        momentum: Whether the server extrapolates. By default, on badly conditioned problems.
+        momentum: Whether the server uses momentum. By default, on badly conditioned problems.
         fit_intercept: Centre dense features and a regressor's labels, and add a constant feature.
         scale: Train on standardised features. `coef_` is still for the features as given.
         max_rounds: Warn and stop after this many.
-        n_jobs: The most threads. By default, one a core. It never changes the result.
-        random_state: Decides the parts, and the order of the examples.
+        n_jobs: The thread limit. By default, one per core. It never changes the result.
+        random_state: Seeds the split among devices, and the order of the examples.
 
     Attributes:
         coef_, intercept_: The model.
@@ -132,11 +134,11 @@ class CoCoARegressor(RegressorMixin, _CoCoA):
         return self
 
     def predict(self, X: Any) -> Any:
-        """The model's value for each example."""
+        """Return the model's prediction for each example."""
         return self._scores(X)
 
 
-class CoCoAClassifier(ClassifierMixin, _CoCoA):
+class CoCoAClassifier(ClassifierMixin, _CoCoAEstimator):
     """A linear classifier. More than two classes are trained one against the rest.
 
     `loss` is "logistic", or "hinge" for the smoothed hinge. The other arguments are those of
@@ -162,7 +164,7 @@ class CoCoAClassifier(ClassifierMixin, _CoCoA):
     ) -> None:
         # scikit-learn reads the parameters from each class's own signature.
         given = locals()
-        super().__init__(**{name: given[name] for name in _CoCoA._get_param_names()})
+        super().__init__(**{name: given[name] for name in _CoCoAEstimator._get_param_names()})
         self.loss = loss
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -180,12 +182,12 @@ class CoCoAClassifier(ClassifierMixin, _CoCoA):
         return self
 
     def decision_function(self, X: Any) -> Any:
-        """Each class's score; of two classes, that of the second."""
+        """Return each class's score. With two classes, return only the second's."""
         scores = self._scores(X)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any) -> Any:
-        """The class with the highest score."""
+        """Return the class with the highest score for each example."""
         scores = self.decision_function(X)
         return self.classes_[
             (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
@@ -193,7 +195,7 @@ class CoCoAClassifier(ClassifierMixin, _CoCoA):
 
     @available_if(lambda self: self.loss == "logistic")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Any:
-        """The chance of each class."""
+        """Return the probability of each class."""
         scores = self.decision_function(X)
         if scores.ndim == 1:
             return expit(np.column_stack([-scores, scores]))

@@ -1,5 +1,6 @@
 """Run folders written by hand, for cases whose every figure is known."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def round_(number, clients=(0,), **fields):
         "metrics": {},
         **fields,
     }
+
+
+def scores(name, values, seconds=None):
+    return [
+        round_(number, metrics={"server": {name: value}}, simulated_seconds=seconds)
+        for number, value in enumerate(values, start=1)
+    ]
 
 
 def failure(number, client, cause="raised", reason="no", **fields):
@@ -53,3 +61,8 @@ def write_run(name, events, calls=(), *, clients=4, app="trial", rules=None, **m
     folder.events_path.write_text("".join(json.dumps(event) + "\n" for event in events))
     folder.add_profiles(calls)
     return folder.path
+
+
+def read_csv(file):
+    with Path(file).open(encoding="utf-8-sig", newline="") as stream:
+        return list(csv.DictReader(stream))

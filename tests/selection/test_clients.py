@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from umbel.rounds.options import POLICIES
-from umbel.selection.clients import PATIENCE_CYCLES, Ballot, choose_clients
-from umbel.selection.history import History, Outcome
+from umbel.selection.clients import PATIENCE_CYCLES, SelectionRequest, choose_clients
+from umbel.selection.history import ClientHistory, TrainingOutcome
 
 LOST = math.nan
 
@@ -16,36 +16,38 @@ LOST = math.nan
 def probed(*rows, history=None):
     """Each row is one client's probes, in ms."""
     probes = np.array(rows, float).reshape(len(rows), -1) / 1000
-    return (history or History.blank(len(rows))).after_probes(np.arange(len(rows)), probes)
+    return (history or ClientHistory.blank(len(rows))).after_probes(np.arange(len(rows)), probes)
 
 
 def choose(policy, history, count, threshold=math.inf, **fields):
     size = len(history.loss)
-    usual = {
+    defaults = {
         "round": 1,
         "seed": 0,
         "available": np.arange(size),
         "guessed_busy_seconds": np.ones(size),
     }
-    return choose_clients(policy, Ballot(count=count, history=history, **usual | fields), threshold)
+    return choose_clients(
+        policy, SelectionRequest(count=count, history=history, **defaults | fields), threshold
+    )
 
 
-def play(rounds, count, seconds, worth=None, guessed=None, **fields):
+def simulate_rounds(rounds, count, seconds, worth=None, guessed=None, **fields):
     """The clients of each round under `utility`."""
-    history, played = History.blank(len(seconds)), []
+    history, rounds_played = ClientHistory.blank(len(seconds)), []
     guessed = seconds if guessed is None else guessed
     for number in range(1, rounds + 1):
         chosen = choose(
             "utility", history, count, round=number, guessed_busy_seconds=guessed, **fields
         ).clients
-        outcomes = [Outcome(c, seconds[c], True, worth=worth and worth[c]) for c in chosen]
+        outcomes = [TrainingOutcome(c, seconds[c], True, worth=worth and worth[c]) for c in chosen]
         history = history.after_round(number, outcomes, guessed)
-        played.append(chosen)
-    return played
+        rounds_played.append(chosen)
+    return rounds_played
 
 
-def turns(played):
-    return Counter(client for chosen in played for client in chosen)
+def turns(rounds_played):
+    return Counter(client for chosen in rounds_played for client in chosen)
 
 
 def test_section_ii_a_lowest_latency_goes_first_and_the_aggregator_last():
@@ -102,38 +104,38 @@ SPEEDS = np.exp(np.random.default_rng(0).standard_normal(60))
 
 
 def test_utility_makes_rounds_short_from_the_first():
-    lengths = [SPEEDS[chosen].max() for chosen in play(15, 6, SPEEDS)]
+    lengths = [SPEEDS[chosen].max() for chosen in simulate_rounds(15, 6, SPEEDS)]
     assert max(lengths) < np.median(SPEEDS)
 
 
 def test_utility_learns_speeds_that_no_profile_gave():
-    lengths = [SPEEDS[c].max() for c in play(60, 6, SPEEDS, guessed=np.full(60, 0.1))]
+    lengths = [SPEEDS[c].max() for c in simulate_rounds(60, 6, SPEEDS, guessed=np.full(60, 0.1))]
     assert np.median(lengths[20:]) < np.median(lengths[:5]) / 2
 
 
 def test_utility_starves_no_one_and_takes_the_slow_ones_together():
     seconds = np.array([1.0] * 48 + [1000.0] * 12)
-    played = play(120, 6, seconds)
+    rounds_played = simulate_rounds(120, 6, seconds)
     longest_wait = (PATIENCE_CYCLES + 1) * 10
     for first in range(120 - longest_wait):
-        assert len(turns(played[first : first + longest_wait])) == 60
-    slow_turns = sum(turns(played)[client] for client in range(48, 60))
-    assert sum(max(chosen) >= 48 for chosen in played) <= slow_turns / 4
+        assert len(turns(rounds_played[first : first + longest_wait])) == 60
+    slow_turns = sum(turns(rounds_played)[client] for client in range(48, 60))
+    assert sum(max(chosen) >= 48 for chosen in rounds_played) <= slow_turns / 4
 
 
 def test_utility_prefers_the_data_that_has_more_to_teach():
-    counts = turns(play(200, 4, np.ones(20), worth=[2.0] * 10 + [0.2] * 10))
+    counts = turns(simulate_rounds(200, 4, np.ones(20), worth=[2.0] * 10 + [0.2] * 10))
     assert sum(counts[c] for c in range(10)) > 1.5 * sum(counts[c] for c in range(10, 20))
 
 
 def test_score_scales_a_clients_chance_and_zero_leaves_it_out():
-    counts = turns(play(200, 2, np.ones(10), scores=np.array([0, 20] + [1] * 8)))
+    counts = turns(simulate_rounds(200, 2, np.ones(10), scores=np.array([0, 20] + [1] * 8)))
     assert counts[0] == 0
     assert counts[1] > 2 * counts[2]
 
 
 def test_client_that_was_cut_off_is_not_remembered_as_quick():
     guessed = np.array([1.0, 50.0])
-    late = [Outcome(client, 4.0, is_usable=False, is_late=True) for client in (0, 1)]
-    predicted = History.blank(2).after_round(1, late, guessed).predicted_seconds(guessed)
+    late = [TrainingOutcome(client, 4.0, is_usable=False, is_late=True) for client in (0, 1)]
+    predicted = ClientHistory.blank(2).after_round(1, late, guessed).predicted_seconds(guessed)
     assert predicted.tolist() == [6, 50]

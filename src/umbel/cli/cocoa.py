@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Argument
 
 import umbel
-from umbel.cli import plan_options as shared
 from umbel.cli.options import Decimal, Drop, Header, Json, Label, SkipBrokenRows
-from umbel.cli.plan_options import Text, given, text_option
+from umbel.cli.plan import options as shared
+from umbel.cli.plan.options import Text, given, text_option
 from umbel.cli.text import note, print_json
 from umbel.errors import RunError
 from umbel.units import format_count
@@ -79,7 +79,7 @@ def cocoa_command(
     if as_json:
         print_json(training)
     else:
-        from umbel.cli.plan_tables import print_training
+        from umbel.cli.plan.tables import print_training
 
         print_training(training)
     if not training.is_converged:

@@ -17,7 +17,7 @@ from umbel.cli.cluster import commands as cluster
 from umbel.cli.cluster.node import node_command
 from umbel.cli.cocoa import cocoa_command
 from umbel.cli.new import new_command
-from umbel.cli.plan import plan_command
+from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command
 from umbel.cli.simulate import simulate_command
 from umbel.cli.text import printable, short_path

@@ -1,1 +1,1 @@
-"""CoCoA: losses, local solvers, and the loop that joins the devices' updates."""
+"""CoCoA, a distributed trainer of linear models: losses, local solvers and the round loop."""

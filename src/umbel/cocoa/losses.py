@@ -6,20 +6,20 @@ loss's slope; for the two classifiers, alpha * y lies between 0 and 1.
 
 import math
 
-from umbel.cocoa.method import LOSS_NAMES
+from umbel.cocoa.config import LOSS_NAMES
 from umbel.compiling import vectorised
 
 RIDGE, LOGISTIC, HINGE = range(3)
 LOSSES = dict(zip(LOSS_NAMES, (RIDGE, LOGISTIC, HINGE), strict=True))
 CURVATURE = {RIDGE: 1.0, LOGISTIC: 0.25, HINGE: 1.0}
-"""The most that each loss's second derivative can be."""
+"""An upper bound on each loss's second derivative."""
 
 _NEWTON_STEPS = 100
 
 
 @vectorised
 def loss_of(loss: int, score: float, label: float) -> float:
-    """One example's loss. The hinge is smoothed between the margins 0 and 1."""
+    """Return one example's loss. The hinge is smoothed between the margins 0 and 1."""
     if loss == RIDGE:
         return (score - label) ** 2 / 2
     margin = score * label
@@ -30,10 +30,10 @@ def loss_of(loss: int, score: float, label: float) -> float:
 
 @vectorised
 def gap_of(loss: int, score: float, label: float, alpha: float) -> float:
-    """One example's part of the duality gap: l(z) + l*(-alpha) + alpha z.
+    """Return one example's term of the duality gap: l(z) + l*(-alpha) + alpha z.
 
-    It is never negative. Summing these, and not two whole objectives that nearly cancel, keeps the
-    gap exact down to where floats end.
+    The term is never negative. Summing these terms keeps the gap accurate to floating-point
+    precision, whereas the primal and dual objectives would nearly cancel.
     """
     if loss == RIDGE:
         return (score - label + alpha) ** 2 / 2
@@ -46,31 +46,32 @@ def gap_of(loss: int, score: float, label: float, alpha: float) -> float:
 
 
 @vectorised
-def best_alpha(loss: int, score: float, label: float, alpha: float, stiffness: float) -> float:
-    """The a that minimises l*(-a) + z (a - alpha) + stiffness (a - alpha)^2 / 2.
+def best_alpha(loss: int, score: float, label: float, alpha: float, curvature: float) -> float:
+    """Return the a that minimises l*(-a) + z (a - alpha) + curvature (a - alpha)^2 / 2.
 
-    That is eq. 4 along one coordinate, and also a proximal step, which stays in the dual's domain.
+    This solves eq. 4 along one coordinate. It is also a proximal step, so the result stays in the
+    domain of the dual.
     """
     if loss == RIDGE:
-        return alpha + (label - alpha - score) / (1 + stiffness)
+        return alpha + (label - alpha - score) / (1 + curvature)
     margin, share = score * label, alpha * label
     if loss == HINGE:
-        return label * min(max(share + (1 - margin - share) / (1 + stiffness), 0.0), 1.0)
-    return label * _logistic_share(margin - stiffness * share, stiffness)
+        return label * min(max(share + (1 - margin - share) / (1 + curvature), 0.0), 1.0)
+    return label * _logistic_share(margin - curvature * share, curvature)
 
 
 @vectorised
-def _logistic_share(offset: float, stiffness: float) -> float:
-    """The s in (0, 1) with logit(s) + stiffness s + offset = 0."""
-    is_large = offset + stiffness / 2 < 0
+def _logistic_share(offset: float, curvature: float) -> float:
+    """Solve logit(s) + curvature s + offset = 0 for s in (0, 1), by Newton's method."""
+    is_large = offset + curvature / 2 < 0
     if is_large:  # 1 - s solves an equation of the same kind
-        offset = -offset - stiffness
+        offset = -offset - curvature
     # Below 0 the left side is convex in logit(s), so Newton's steps from above never overshoot.
     logit = min(-offset, 0.0)
     for _ in range(_NEWTON_STEPS):
         odds = math.exp(logit)
         share = odds / (1 + odds)
-        step = (logit + stiffness * share + offset) / (1 + stiffness * share * (1 - share))
+        step = (logit + curvature * share + offset) / (1 + curvature * share * (1 - share))
         logit -= step
         if step < 1e-6:
             share -= step * share * (1 - share)

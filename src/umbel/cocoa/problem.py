@@ -1,4 +1,4 @@
-"""Examples in the form that the solvers take."""
+"""A training problem: the examples, converted to the arrays that the solvers take."""
 
 from typing import Any
 
@@ -6,19 +6,19 @@ import numpy as np
 from scipy import sparse
 
 from umbel.arrays import Floats
+from umbel.cocoa.config import CocoaConfig
 from umbel.cocoa.losses import CURVATURE, LOSSES
-from umbel.cocoa.method import Method
 from umbel.cocoa.solvers import Columns
 from umbel.errors import InputError
 
 _ILL_CONDITIONED = 5.0
 
 
-class Problem:
-    """The examples, with the way to train on them."""
+class CocoaProblem:
+    """Dense or sparse examples, with the settings to train on them."""
 
-    def __init__(self, features: Any, labels: Floats, method: Method) -> None:
-        self.method = method
+    def __init__(self, features: Any, labels: Floats, config: CocoaConfig) -> None:
+        self.config = config
         self.labels = np.ascontiguousarray(labels, float)
         self.size, self.width = features.shape
         self.columns: Columns
@@ -35,25 +35,32 @@ class Problem:
             self.values, self.columns = self.features.reshape(-1), None
             self.starts = np.arange(self.size + 1) * self.width
             self.squared_norms = np.einsum("ij,ij->i", self.features, self.features)
-        largest = max(self.squared_norms.max() / method.regularization, abs(self.labels).max())
+        largest = max(self.squared_norms.max() / config.regularization, abs(self.labels).max())
         if not largest < 1e100:
             raise InputError("the values are too large to train on; give them in a larger unit")
 
     @property
-    def stiffness(self) -> float:
-        """The condition number for each example. Plain CoCoA's rounds grow in step with it."""
-        curvature = CURVATURE[LOSSES[self.method.loss]] * float(self.squared_norms.mean())
-        return float(curvature / (self.method.regularization * self.size))
+    def condition_number(self) -> float:
+        """The condition number per example. Without momentum, rounds grow in step with it."""
+        curvature = CURVATURE[LOSSES[self.config.loss]] * float(self.squared_norms.mean())
+        return float(curvature / (self.config.regularization * self.size))
 
     @property
     def default_gap(self) -> float:
-        """Small labels have a small objective, which all-zero weights would be near enough to."""
+        """The gap to reach unless the user gives one.
+
+        It shrinks with small labels, for which all-zero weights would otherwise pass.
+        """
         return 1e-4 * min(float(np.mean(self.labels**2)) or 1, 1)
 
     @property
     def has_momentum(self) -> bool:
-        """Whether the server extrapolates. The paper's own settings do so only if asked."""
-        method = self.method
-        if method.momentum is not None:
-            return method.momentum
-        return method.solver == "sdca" and method.gamma == 1 and self.stiffness > _ILL_CONDITIONED
+        """Whether the server uses momentum. With the paper's own settings, only on request."""
+        config = self.config
+        if config.momentum is not None:
+            return config.momentum
+        return (
+            config.solver == "sdca"
+            and config.gamma == 1
+            and self.condition_number > _ILL_CONDITIONED
+        )

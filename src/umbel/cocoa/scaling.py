@@ -1,4 +1,4 @@
-"""The changes to the features that a user may ask for, and how they are undone in the weights."""
+"""Optional scaling and centring of the features, and how to undo both in the trained weights."""
 
 from typing import Any, NamedTuple
 
@@ -12,36 +12,37 @@ from umbel.memory import check_memory
 _MAX_WIDTH_KEPT_WHOLE = 10_000
 
 
-class Scaling(NamedTuple):
-    """The trainer sees (x - centres) / scales, and then a 1 if there is an intercept."""
+class FeatureScaling(NamedTuple):
+    """The trainer sees (x - centres) / scales, followed by a 1 if there is an intercept."""
 
     centres: Floats
     scales: Floats
     has_intercept: bool
     width: int
-    """Of the features as they were given."""
+    """The number of features as the user gave them."""
     kept: NDArray[Any] | None = None
-    """The columns that the trainer sees, if it does not see all. The others hold only zeros."""
+    """The columns that the trainer sees, or None for all. The others hold only zeros."""
 
     def offset(self, loss: str, labels: Floats) -> float:
-        """What moves from the labels to the intercept, so that ridge does not shrink it."""
+        """Return the label mean to move into the intercept, so that ridge does not shrink it."""
         return float(labels.mean()) if self.has_intercept and loss == "ridge" else 0.0
 
     def undo(self, weights: Floats) -> tuple[Floats, float]:
-        """The weights and the intercept that give the same scores on the features as they were."""
-        own = weights[: len(self.scales)] / self.scales
-        intercept = float(weights[-1] - own @ self.centres) if self.has_intercept else 0.0
+        """Return the weights and intercept that give the same scores on the original features."""
+        unscaled = weights[: len(self.scales)] / self.scales
+        intercept = float(weights[-1] - unscaled @ self.centres) if self.has_intercept else 0.0
         if self.kept is None:
-            return own, intercept
+            return unscaled, intercept
         full = np.zeros(self.width)
-        full[self.kept] = own
+        full[self.kept] = unscaled
         return full, intercept
 
 
-def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
-    """With `scale`, give each column a mean square of 1.
+def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, FeatureScaling]:
+    """Return the features for the trainer, and the scaling that was applied.
 
-    With an intercept, dense columns are centred. Sparse ones would lose their zeros.
+    With `scale`, each column gets a mean square of 1. With `intercept`, dense columns are centred.
+    Sparse ones are not, because they would lose their zeros.
     """
     size, width = features.shape
     if sparse.issparse(features):
@@ -56,10 +57,10 @@ def prepare(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scalin
         features = features / scales
     if intercept:
         features = np.column_stack([features, np.ones(size)])
-    return features, Scaling(centres, scales, intercept, width)
+    return features, FeatureScaling(centres, scales, intercept, width)
 
 
-def _prepare_sparse(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, Scaling]:
+def _prepare_sparse(features: Any, *, scale: bool, intercept: bool) -> tuple[Any, FeatureScaling]:
     (size, width), kept = features.shape, None
     # Each round handles several vectors as long as a row. An empty column's weight stays zero, so
     # leaving those out makes time and memory follow the values, and not the largest index.
@@ -73,7 +74,7 @@ def _prepare_sparse(features: Any, *, scale: bool, intercept: bool) -> tuple[Any
         features = features @ sparse.diags_array(1 / scales)
     if intercept:
         features = sparse.hstack([features, sparse.csr_array(np.ones((size, 1)))], "csr")
-    return features, Scaling(centres, scales, intercept, width, kept)
+    return features, FeatureScaling(centres, scales, intercept, width, kept)
 
 
 def _scales(mean_squares: Floats) -> Floats:

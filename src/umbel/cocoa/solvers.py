@@ -1,7 +1,7 @@
-"""What devices do in a round, compiled.
+"""The local solvers that devices run in a round, compiled by Numba.
 
-The examples come as the three arrays of a CSR matrix. A dense one has None for its `columns`, and
-Numba compiles each function once for either kind.
+The examples come as the three arrays of a CSR matrix. A dense matrix has None for `columns`, and
+Numba compiles each function once for the dense and once for the sparse case.
 """
 
 from typing import Any, NamedTuple
@@ -17,119 +17,132 @@ Indices = NDArray[np.intp]
 Columns = NDArray[Any] | None
 
 
-class Examples(NamedTuple):
-    """All that the devices hold but the columns. Row i is `values[starts[i] : starts[i + 1]]`."""
+class SolverArrays(NamedTuple):
+    """The examples and their dual variables. Row i is `values[starts[i] : starts[i + 1]]`.
+
+    The column indices are a separate argument, so that Numba can drop the branch for None.
+    """
 
     values: Floats
     starts: Indices
     labels: Floats
-    steepness: Floats
-    """For SDCA, each row's squared norm. For the gradient solver, that of its device's matrix."""
+    squared_norms: Floats
+    """Per row: its squared norm for SDCA, or that of its device's matrix for "gradient"."""
     alpha: Floats
 
 
-class Task(NamedTuple):
-    """The local subproblem of eq. 4, and how hard to work on it."""
+class Subproblem(NamedTuple):
+    """The parameters of the local subproblem (eq. 4), and the solver to use on it."""
 
     loss: int
     is_sdca: bool
     passes: int
     gamma: float
-    reach: float
-    """How far a unit of alpha moves a device's own copy of w: sigma' / (lambda N)."""
+    step_scale: float
+    """How far a unit change of alpha moves a device's copy of w: sigma' / (lambda N)."""
     seed: int
 
 
 @vectorised
 def train_devices(
-    examples: Examples,
+    examples: SolverArrays,
     columns: Columns,
-    task: Task,
+    subproblem: Subproblem,
     rows: Indices,
     bounds: Indices,
     weights: Floats,
     update: Floats,
 ) -> tuple[float, float]:
-    """Run one round on each device, whose rows are `rows[bounds[k] : bounds[k + 1]]`.
+    """Run one round on each device. Device k holds `rows[bounds[k] : bounds[k + 1]]`.
 
-    Leaves X times the change of alpha in `update`. Returns the sums of the losses and of the gaps
-    as they were before it, which cost little while each row is at hand.
+    Writes X times the change of alpha to `update`. Returns the sums of the losses and of the gaps
+    before the round, which are cheap to compute while each row is being read anyway.
     """
     update[:] = 0
     losses = gaps = 0.0
     for device in range(len(bounds) - 1):
-        own = rows[bounds[device] : bounds[device + 1]]
-        alpha, pull = examples.alpha[own], np.zeros_like(weights)
-        scores = np.empty(len(own))
-        if task.is_sdca:
-            _sdca(examples, columns, task, own, alpha, weights, scores, pull)
+        shard = rows[bounds[device] : bounds[device + 1]]
+        alpha, change = examples.alpha[shard], np.zeros_like(weights)
+        scores = np.empty(len(shard))
+        if subproblem.is_sdca:
+            _sdca(examples, columns, subproblem, shard, alpha, weights, scores, change)
         else:
-            _gradient(examples, columns, task, own, alpha, weights, scores, pull)
-        for place, row in enumerate(own):
+            _gradient(examples, columns, subproblem, shard, alpha, weights, scores, change)
+        for place, row in enumerate(shard):
             label, before = examples.labels[row], examples.alpha[row]
-            losses += loss_of(task.loss, scores[place], label)
-            gaps += gap_of(task.loss, scores[place], label, before)
-            examples.alpha[row] = (1 - task.gamma) * before + task.gamma * alpha[place]
+            losses += loss_of(subproblem.loss, scores[place], label)
+            gaps += gap_of(subproblem.loss, scores[place], label, before)
+            examples.alpha[row] = (1 - subproblem.gamma) * before + subproblem.gamma * alpha[place]
         for column in range(len(update)):
-            update[column] += task.gamma * pull[column]
+            update[column] += subproblem.gamma * change[column]
     return losses, gaps
 
 
 @vectorised
 def _sdca(
-    examples: Examples,
+    examples: SolverArrays,
     columns: Columns,
-    task: Task,
-    own: Indices,
+    subproblem: Subproblem,
+    shard: Indices,
     alpha: Floats,
     weights: Floats,
     scores: Floats,
-    pull: Floats,
+    change: Floats,
 ) -> None:
-    """Solve for one example at a time, in a new random order each pass."""
-    values, starts, labels, steepness, _ = examples
-    order = np.arange(len(own))
-    state = np.uint64(task.seed) + np.uint64(own[0]) * np.uint64(0xD1342543DE82EF95)
-    for done in range(task.passes):
+    """Run stochastic dual coordinate ascent: one example at a time, reshuffled for each pass."""
+    values, starts, labels, squared_norms, _ = examples
+    order = np.arange(len(shard))
+    state = np.uint64(subproblem.seed) + np.uint64(shard[0]) * np.uint64(0xD1342543DE82EF95)
+    for done in range(subproblem.passes):
         state = _shuffle(order, state)
         for place in order:
-            row = own[place]
+            row = shard[place]
             start, stop = starts[row], starts[row + 1]
-            score, drift = _dots(values, columns, start, stop, weights, pull)
+            score, change_score = _dots(values, columns, start, stop, weights, change)
             if not done:
                 scores[place] = score
-            score += task.reach * drift
+            score += subproblem.step_scale * change_score
             new = best_alpha(
-                task.loss, score, labels[row], alpha[place], task.reach * steepness[row]
+                subproblem.loss,
+                score,
+                labels[row],
+                alpha[place],
+                subproblem.step_scale * squared_norms[row],
             )
             if new != alpha[place]:
-                _add(values, columns, start, stop, new - alpha[place], pull)
+                _add(values, columns, start, stop, new - alpha[place], change)
                 alpha[place] = new
 
 
 @vectorised
 def _gradient(
-    examples: Examples,
+    examples: SolverArrays,
     columns: Columns,
-    task: Task,
-    own: Indices,
+    subproblem: Subproblem,
+    shard: Indices,
     alpha: Floats,
     weights: Floats,
     scores: Floats,
-    pull: Floats,
+    change: Floats,
 ) -> None:
-    """Algorithm 1's inner loop, with a proximal step in place of its plain one."""
-    values, starts, labels, steepness, _ = examples
-    for _ in range(task.passes):
-        earlier = pull.copy()
-        for place, row in enumerate(own):
+    """Run the inner loop of Algorithm 1, with a proximal step in place of its gradient step."""
+    values, starts, labels, squared_norms, _ = examples
+    for _ in range(subproblem.passes):
+        previous_change = change.copy()
+        for place, row in enumerate(shard):
             start, stop = starts[row], starts[row + 1]
-            scores[place], drift = _dots(values, columns, start, stop, weights, earlier)
-            score = scores[place] + task.reach * drift
-            new = best_alpha(
-                task.loss, score, labels[row], alpha[place], task.reach * steepness[row]
+            scores[place], change_score = _dots(
+                values, columns, start, stop, weights, previous_change
             )
-            _add(values, columns, start, stop, new - alpha[place], pull)
+            score = scores[place] + subproblem.step_scale * change_score
+            new = best_alpha(
+                subproblem.loss,
+                score,
+                labels[row],
+                alpha[place],
+                subproblem.step_scale * squared_norms[row],
+            )
+            _add(values, columns, start, stop, new - alpha[place], change)
             alpha[place] = new
 
 
@@ -137,6 +150,7 @@ def _gradient(
 def _dots(
     values: Floats, columns: Columns, start: int, stop: int, first: Floats, second: Floats
 ) -> tuple[float, float]:
+    """Return the dot products of one row with `first` and with `second`."""
     row, one, other = values[start:stop], 0.0, 0.0
     if columns is None:
         for place in range(len(row)):
@@ -153,6 +167,7 @@ def _dots(
 def _add(
     values: Floats, columns: Columns, start: int, stop: int, factor: float, target: Floats
 ) -> None:
+    """Add `factor` times one row to `target`."""
     row = values[start:stop]
     if columns is None:
         for place in range(len(row)):
@@ -164,7 +179,7 @@ def _add(
 
 @vectorised
 def _shuffle(order: Indices, state: np.uint64) -> np.uint64:
-    """Shuffle by SplitMix64. Seeding one of numpy's generators takes longer than a small shard."""
+    """Shuffle with SplitMix64, because seeding a numpy generator costs more than a small shard."""
     for last in range(len(order) - 1, 0, -1):
         state += np.uint64(0x9E3779B97F4A7C15)
         bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

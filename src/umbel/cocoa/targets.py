@@ -1,4 +1,4 @@
-"""From a file's labels to the numbers that a loss takes."""
+"""Converts the labels of a data file to the numbers that a loss takes."""
 
 import contextlib
 from typing import NamedTuple
@@ -13,16 +13,19 @@ from umbel.units import format_some
 
 
 class Targets(NamedTuple):
-    """The loss, and the y of each example."""
+    """The loss to use, and the target y of each example."""
 
     loss: str
     values: Floats
     positive: str | None
-    """The label that is 1, where all others are -1. None where the labels are taken as they are."""
+    """The label that becomes 1, while all others become -1. None for regression."""
 
 
 def read_targets(dataset: Dataset, loss: str | None, positive: str | None, source: str) -> Targets:
-    """Without a `loss`, it is ridge for more than two numbers, and else logistic."""
+    """Convert a data set's labels.
+
+    Without a `loss`, numeric labels with more than two values get ridge, and others logistic.
+    """
     classes, first, codes = np.unique(dataset.labels, return_index=True, return_inverse=True)
     are_numbers = classes.dtype == float
     if loss is None:
@@ -35,9 +38,10 @@ def read_targets(dataset: Dataset, loss: str | None, positive: str | None, sourc
     if positive is None and len(names) > 2:
         rarest_first = np.argsort(np.bincount(codes), kind="stable")
         listed = [f'"{names[c]}" (line {dataset.lines[first[c]]})' for c in rarest_first]
+        needed = "numbers, or two classes" if loss == "ridge" else "two classes"
         raise InputError(
             f"{source} has {len(names):,} different labels, and --loss {loss} needs "
-            f"{'numbers, or ' * (loss == 'ridge')}two classes: {format_some(listed)}; "
+            f"{needed}: {format_some(listed)}; "
             "mend them, choose another --label, or pick one class with --positive"
         )
     positive = names[-1] if positive is None else str(positive).strip()

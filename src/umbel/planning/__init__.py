@@ -1,1 +1,1 @@
-"""How many devices to use: channels, rounds, completion time, and pilots."""
+"""The planner, which finds how many devices train a model soonest."""

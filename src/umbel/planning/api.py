@@ -5,21 +5,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-from umbel.cocoa.method import MAX_ROUNDS
+from umbel.cocoa.config import MAX_ROUNDS
 from umbel.errors import InputError
 from umbel.files import File, suggest
 from umbel.memory import check_memory, refusing_memory_errors
 from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
-from umbel.planning.scenario import KEYS, MAX_DEVICES, Scenario, Settings, flag_of, read_fields
+from umbel.planning.scenario import (
+    KEYS,
+    MAX_DEVICES,
+    Scenario,
+    ScenarioSettings,
+    flag_of,
+    read_fields,
+)
 from umbel.units import format_count, parse_seconds, whole_number
 
 PILOT_ROUNDS = 50
 _MAX_SWEPT = 1000
-_WIDENING = 4  # how many times as many counts are tried, when the best was the last of them
-_BYTES_A_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
+_WIDENING_FACTOR = 4  # by which the range of counts grows when the best one is the largest tried
+_BYTES_PER_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
 
 
-class DataSettings(TypedDict, total=False):
+class DataFileSettings(TypedDict, total=False):
     """How a file of examples is read and trained on. docs/cocoa.md explains the keys."""
 
     label: str | int
@@ -37,7 +44,7 @@ class DataSettings(TypedDict, total=False):
     seed: int
 
 
-class TrainingSettings(Settings, DataSettings):
+class TrainingSettings(ScenarioSettings, DataFileSettings):
     """The keywords of `train_cocoa`."""
 
 
@@ -57,7 +64,7 @@ def plan(scenario: File | None = None, **settings: Unpack[PlanSettings]) -> Plan
 
     Args:
         scenario: A TOML file of settings.
-        **settings: Each flag of `umbel plan`, such as `bandwidth="1MHz"`. They go before the file.
+        **settings: Each flag of `umbel plan`, such as `bandwidth="1MHz"`. They override the file.
             `fleet` chooses among unequal devices. `data` takes the rounds from pilots on a file of
             examples, and not from the paper's bound. `deadline` finds the fewest devices that meet
             it, and `check` repeats the best count by Monte Carlo.
@@ -65,7 +72,7 @@ def plan(scenario: File | None = None, **settings: Unpack[PlanSettings]) -> Plan
     Raises:
         InputError: A file or a setting is wrong.
     """
-    return _plan(scenario, _given(settings, PlanSettings))
+    return _plan(scenario, _given_settings(settings, PlanSettings))
 
 
 def sweep_plan(
@@ -82,7 +89,7 @@ def sweep_plan(
         )
     if isinstance(values, str) or not 0 < len(texts) <= _MAX_SWEPT:
         raise InputError(f"give --sweep from 1 to {_MAX_SWEPT:,} values, as in snr=0,10,20")
-    if key in (given := _given(settings, PlanSettings)):
+    if key in (given := _given_settings(settings, PlanSettings)):
         raise InputError(f"{flag_of(key)} is both given and swept; leave out one of them")
     for text in texts:
         KEYS[key].parse(text, f"{key} in --sweep")
@@ -111,109 +118,114 @@ def train_cocoa(
         devices: How many parts the examples are split into.
         scenario: A TOML file of settings, as for `plan`.
         max_rounds: Stop after this many. The result then says that it has not converged.
-        threads: The most threads. By default, one a core. It never changes the result.
-        on_round: Is given the rounds so far, the gap and the objective.
-        on_remark: Is given each of the result's remarks before the training begins.
+        threads: The thread limit. By default, one per core. It never changes the result.
+        on_round: Called after each round with the number of rounds, the gap and the objective.
+        on_remark: Called with each of the result's remarks before the training begins.
         **settings: The other flags of `umbel cocoa`, such as `loss="hinge"`.
 
     Raises:
         InputError: A file or a setting is wrong.
     """
-    given = _given(settings, TrainingSettings)
+    given = _given_settings(settings, TrainingSettings)
     devices = whole_number(devices, "--devices", most=MAX_DEVICES)
     max_rounds = whole_number(max_rounds, "--max-rounds")
     threads = None if threads is None else whole_number(threads, "--threads")
-    seed, fields = _seed(given), read_fields(scenario, _only(given, Settings))
+    seed, fields = _seed(given), read_fields(scenario, _settings_of(given, ScenarioSettings))
     import numpy as np
 
     from umbel.cocoa.loop import train
-    from umbel.planning.completion import EqualDevices
-    from umbel.planning.job import load_job
+    from umbel.planning.completion.equal import EqualDevices
+    from umbel.planning.training_setup import load_training_setup
 
-    job = load_job(data, fields, **_only(given, DataSettings))
-    problem = job.problem
+    setup = load_training_setup(data, fields, **_settings_of(given, DataFileSettings))
+    problem = setup.problem
     if devices > problem.size:
         raise InputError(
             f"--devices is {devices:,}, but {data} has only "
             f"{format_count(problem.size, 'example')}; lower it"
         )
-    width = job.scaling.width
-    check_memory(width * _BYTES_A_WEIGHT, f"a model for the {width:,} features of {data}")
+    width = setup.scaling.width
+    check_memory(width * _BYTES_PER_WEIGHT, f"a model for the {width:,} features of {data}")
     if on_remark:
-        for remark in job.remarks:
+        for remark in setup.remarks:
             on_remark(remark)
-    radio, began = EqualDevices(job.scenario, [devices]), time.monotonic()
-    for state in train(problem, devices, seed, job.scenario.gap, max_rounds, threads):
+    radio, began = EqualDevices(setup.scenario, [devices]), time.monotonic()
+    for state in train(problem, devices, seed, setup.scenario.gap, max_rounds, threads):
         if on_round:
             on_round(state.rounds, state.gap, state.objective)
-    weights, intercept = job.scaling.undo(state.weights)
-    is_right = (problem.features @ state.weights > -job.offset) == (problem.labels > -job.offset)
+    weights, intercept = setup.scaling.undo(state.weights)
+    is_right = (problem.features @ state.weights > -setup.offset) == (
+        problem.labels > -setup.offset
+    )
     return Training(
         rounds=state.rounds,
         gap=state.gap,
         objective=state.objective,
         weights=tuple(weights.tolist()),
-        intercept=intercept + job.offset,
-        is_converged=state.gap <= job.scenario.gap,
-        loss=problem.method.loss,
-        features=job.feature_names,
-        positive=job.positive,
+        intercept=intercept + setup.offset,
+        is_converged=state.gap <= setup.scenario.gap,
+        loss=problem.config.loss,
+        features=setup.feature_names,
+        positive=setup.positive,
         examples=problem.size,
-        accuracy=None if job.positive is None else float(is_right.mean()),
+        accuracy=None if setup.positive is None else float(is_right.mean()),
         wall_seconds=time.monotonic() - began,
         wireless=radio.curve(np.array([float(state.rounds)]))[0],
-        scenario=job.scenario,
-        remarks=job.remarks,
+        scenario=setup.scenario,
+        remarks=setup.remarks,
     )
 
 
 @refusing_memory_errors("this plan")
 def _plan(file: File | None, given: dict[str, Any]) -> Plan:
-    fields, seed = read_fields(file, _only(given, Settings)), _seed(given)
+    """Make one plan. Unless the user set a limit, try more devices while the most are the best."""
+    fields, seed = read_fields(file, _settings_of(given, ScenarioSettings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
     pilot_rounds = whole_number(given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", least=4)
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
-    from umbel.planning.completion import refusing_overflow
-    from umbel.planning.pilots import Pilots
+    from umbel.planning.completion.equal import refusing_overflow
+    from umbel.planning.completion.unequal import UnequalDevices
+    from umbel.planning.pilots.cocoa import CocoaPilots
     from umbel.planning.planner import make_plan, max_devices
-    from umbel.planning.unequal import UnequalDevices
 
     fleet = read_fleet(given["fleet"], given.get("unit")) if "fleet" in given else None
-    job = None
+    setup = None
     if "data" in given:
-        from umbel.planning.job import load_job
+        from umbel.planning.training_setup import load_training_setup
 
-        job = load_job(given["data"], fields, **_only(given, DataSettings))
-    scenario = job.scenario if job else Scenario(**fields)
+        setup = load_training_setup(given["data"], fields, **_settings_of(given, DataFileSettings))
+    scenario = setup.scenario if setup else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
     with refusing_overflow():
         while True:
             devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
-            most = max_devices(scenario, devices)
-            made = make_plan(
+            limit = max_devices(scenario, devices)
+            pilots = None
+            if setup:
+                pilots = CocoaPilots(setup.run_pilot, scenario.gap, limit, pilot_rounds, seed)
+            result = make_plan(
                 scenario,
                 fleet=devices,
-                pilots=Pilots(job.run_pilot, scenario.gap, most, pilot_rounds, seed)
-                if job
-                else None,
+                pilots=pilots,
                 deadline_seconds=deadline,
                 check_seed=seed if given.get("check") else None,
             )
-            if MAX_TRIED not in made.remarks or "max_devices" in fields or most == MAX_DEVICES:
+            if MAX_TRIED not in result.remarks or "max_devices" in fields or limit == MAX_DEVICES:
                 break
-            scenario = replace(scenario, max_devices=min(_WIDENING * most, MAX_DEVICES))
-    return replace(made, remarks=(*job.remarks, *made.remarks)) if job else made
+            scenario = replace(scenario, max_devices=min(_WIDENING_FACTOR * limit, MAX_DEVICES))
+    return replace(result, remarks=(*setup.remarks, *result.remarks)) if setup else result
 
 
-def _given(settings: Mapping[str, Any], known: type) -> dict[str, Any]:
+def _given_settings(settings: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """Refuse keywords that the TypedDict `known` lacks, and drop those that are None."""
     for key in settings.keys() - known.__annotations__.keys():
         hint = suggest(key, list(known.__annotations__), "there are")
         raise InputError(f'there is no setting "{key}"; {hint}')
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _only(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
+def _settings_of(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return {key: value for key, value in given.items() if key in kind.__annotations__}
 
 
@@ -222,8 +234,9 @@ def _seed(given: dict[str, Any]) -> int:
 
 
 def _refuse_unused(given: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+    """Refuse a setting that would have no effect in combination with the others."""
     needs = {"unit": "fleet"} | dict.fromkeys(
-        [*DataSettings.__annotations__, "pilot_rounds"], "data"
+        [*DataFileSettings.__annotations__, "pilot_rounds"], "data"
     )
     for key, needed in needs.items():
         if key in given and needed not in given:

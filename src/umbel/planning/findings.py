@@ -1,4 +1,4 @@
-"""A plan in plain words, for the terminal and for a page."""
+"""Describes a plan in sentences, for the terminal and for an HTML page."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ PHASE_NAMES = {
     "upload": "Uploading updates",
     "multicast": "Sending the model back",
 }
-_CURES = {
+_REMEDIES = {
     "distribute": "A faster downlink or smaller examples",
     "compute": "Faster devices",
     "upload": "A faster uplink or smaller updates",
@@ -22,38 +22,46 @@ _CURES = {
 
 
 def describe_scenario(scenario: Scenario, shares: Sequence[Share] = ()) -> str:
-    """The figures that it rests on. The devices of a fleet have links and speeds of their own."""
+    """Summarise the settings in a line, without those that a fleet's devices override."""
     up, down = scenario.snr_up_db, scenario.snr_down_db
     snr = f" at {up:g} dB" if up == down else f" at {up:g} dB up and {down:g} dB down"
     passes = round(1 / scenario.local_accuracy)
-    cost = f" at {scenario.compute_cost_seconds:g} s an example" * (not shares)
-    band = f"{format_hertz(scenario.bandwidth_hz)}{snr * (not shares)}, {scenario.channel}"
+    work = "1 pass a round" if passes <= 1 else f"{passes:,} passes a round"
+    band = format_hertz(scenario.bandwidth_hz)
+    if not shares:
+        work += f" at {scenario.compute_cost_seconds:g} s an example"
+        band += snr
     parts = [
         f"{format_count(scenario.examples, 'example')} of {format_bits(scenario.example_bits)}",
-        f"{passes:,} pass{'es' * (passes > 1)} a round{cost}",
+        work,
         f"updates of {format_bits(scenario.update_bits)}",
     ]
-    return "; ".join(parts + [band] * _has_radios(shares))
+    if _has_radios(shares):
+        parts.append(f"{band}, {scenario.channel}")
+    return "; ".join(parts)
 
 
 def headline(plan: Plan) -> str:
-    """The count and its time."""
+    """Return the sentence that gives the best count and its time."""
     best = plan.best
     advice = "One device is best" if best.devices == 1 else f"Use {best.devices:,} devices"
-    rounds = f"{'about ' * bool(plan.evidence)}{format_count(round(best.rounds), 'round')}"
-    exactly = f" ({best.seconds:,.1f} s)" * (120 <= best.seconds < 1e5)
-    slowly = f", and within {format_seconds(plan.p95_seconds)} in 95% of runs"
-    slowly *= _has_radios(plan.shares)
-    return f"{advice}: {format_seconds(best.seconds)}{exactly} for {rounds}{slowly}"
+    text = f"{advice}: {format_seconds(best.seconds)}"
+    if 120 <= best.seconds < 1e5:
+        text += f" ({best.seconds:,.1f} s)"
+    rounds = format_count(round(best.rounds), "round")
+    text += f" for about {rounds}" if plan.evidence else f" for {rounds}"
+    if _has_radios(plan.shares):
+        text += f", and within {format_seconds(plan.p95_seconds)} in 95% of runs"
+    return text
 
 
 def findings(plan: Plan) -> list[str]:
-    """All that there is to say after the headline."""
+    """Return the sentences that follow the headline."""
     best = plan.best
     share = getattr(best, f"{plan.bottleneck}_seconds") / (best.seconds or 1)
     lines = [
         f"The bottleneck is {PHASE_NAMES[plan.bottleneck].lower()}, at {share:.0%} of the time. "
-        f"{_CURES[plan.bottleneck]} would help most.",
+        f"{_REMEDIES[plan.bottleneck]} would help most.",
         f"Within 5% of the best time: {_near_best(plan, 'device')}.",
     ]
     if plan.deadline:
@@ -72,15 +80,16 @@ def findings(plan: Plan) -> list[str]:
     if plan.evidence:
         lines.append(_evidence(plan.evidence, "device"))
     else:
+        case = "worst case for equal shares" if plan.shares else "worst case"
         lines.append(
-            f"The rounds are the paper's worst case{' for equal shares' * bool(plan.shares)}. Real "
+            f"The rounds are the paper's {case}. Real "
             "runs take far fewer, and often favour fewer devices: --data FILE measures them."
         )
     return lines
 
 
 def app_headline(plan: AppPlan) -> str:
-    """The count and its time."""
+    """Return the sentence that gives an app's best count of clients and its time."""
     best = plan.best
     advice = (
         "One client a round is best"
@@ -92,7 +101,7 @@ def app_headline(plan: AppPlan) -> str:
 
 
 def app_findings(plan: AppPlan) -> list[str]:
-    """All that there is to say after the headline."""
+    """Return the sentences that follow an app's headline."""
     count = plan.best.devices
     settings = f"min_train_nodes={count} and fraction_train={count / plan.clients:.3g} or less"
     if count == plan.clients:
@@ -109,9 +118,13 @@ def _has_radios(shares: Sequence[Share]) -> bool:
 
 
 def _evidence(evidence: Evidence, noun: str) -> str:
-    pilots, (fewest, most) = evidence.pilots, evidence.devices_range
+    pilots, (min_count, max_count) = evidence.pilots, evidence.devices_range
     low, high = map(format_seconds, evidence.seconds_range)
-    counts = format_count(most, noun) if fewest == most else f"{fewest:,} to {most:,} {noun}s"
+    counts = (
+        format_count(max_count, noun)
+        if min_count == max_count
+        else f"{min_count:,} to {max_count:,} {noun}s"
+    )
     return (
         f"From {format_count(len(pilots), 'pilot')} of {sum(p.rounds for p in pilots):,} rounds in "
         f"all, the best count is likely {counts}, and the time at the one advised {low} to {high}. "
@@ -132,10 +145,10 @@ def _deadline(deadline: Deadline, min_seconds: float) -> str:
 
 
 def _near_best(plan: Plan | AppPlan, noun: str) -> str:
-    """Such as `3 to 7, 9 devices`."""
+    """Describe the counts near the best, as in `3 to 7, 9 devices`."""
     counts, tried = plan.near_best, [point.devices for point in plan.curve]
     runs = [list(run) for is_in, run in itertools.groupby(tried, set(counts).__contains__) if is_in]
     spans = [f"{run[0]:,} to {run[-1]:,}" if len(run) > 1 else f"{run[0]:,}" for run in runs]
     if len(spans) > 4:
         return f"{len(counts):,} of the counts from {counts[0]:,} to {counts[-1]:,} {noun}s"
-    return f"{', '.join(spans)} {noun}{'s' * (counts[-1] > 1)}"
+    return f"{', '.join(spans)} {noun}{'s' if counts[-1] > 1 else ''}"

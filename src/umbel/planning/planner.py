@@ -1,4 +1,4 @@
-"""Puts a plan together, for equal devices or for a fleet, from the bound or from pilots."""
+"""Makes a plan for equal devices or a fleet, with rounds from the paper's bound or from pilots."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from umbel.arrays import Floats
-from umbel.planning.bound import worst_case_rounds
-from umbel.planning.channels.fading import Transfer
-from umbel.planning.completion import EqualDevices, slow_run_seconds, timings
-from umbel.planning.pilots import Pilots
+from umbel.planning.channels.fading import TransferTime
+from umbel.planning.completion.equal import EqualDevices, p95_seconds_of, timings
+from umbel.planning.completion.monte_carlo import monte_carlo
+from umbel.planning.completion.round_bound import worst_case_rounds
+from umbel.planning.completion.subsets import best_subsets
+from umbel.planning.completion.unequal import Members, UnequalDevices
+from umbel.planning.pilots.cocoa import CocoaPilots
 from umbel.planning.results import MAX_TRIED, PHASES, Deadline, Plan, Timing, near_best
-from umbel.planning.sampling import monte_carlo
 from umbel.planning.scenario import Scenario
-from umbel.planning.subsets import best_subsets
-from umbel.planning.unequal import Members, UnequalDevices
 
 
 def max_devices(scenario: Scenario, fleet: UnequalDevices | None) -> int:
-    """The largest count to try."""
+    """Return the largest count of devices to try."""
     return min(scenario.max_devices, _max_possible(scenario, fleet))
 
 
@@ -30,13 +30,13 @@ def make_plan(
     scenario: Scenario,
     *,
     fleet: UnequalDevices | None = None,
-    pilots: Pilots | None = None,
+    pilots: CocoaPilots | None = None,
     deadline_seconds: float | None = None,
     check_seed: int | None = None,
 ) -> Plan:
-    """Try every count. With a `check_seed`, check the best by Monte Carlo."""
+    """Time every count of devices and pick the best. A `check_seed` adds a Monte Carlo check."""
     counts = range(1, max_devices(scenario, fleet) + 1)
-    devices = _Chosen(fleet) if fleet else EqualDevices(scenario, counts)
+    devices = _BestSubsets(fleet) if fleet else EqualDevices(scenario, counts)
     if pilots:
         pilots.refine(devices.curve(pilots.rounds()))
     curve = devices.curve(
@@ -44,36 +44,39 @@ def make_plan(
     )
     best = min(curve, key=lambda timing: timing.seconds)
 
-    def slow_seconds(timing: Timing) -> float:
-        return slow_run_seconds(timing, devices.transfers(timing.devices), scenario)
+    def p95_seconds(timing: Timing) -> float:
+        return p95_seconds_of(timing, devices.transfers(timing.devices), scenario)
 
-    is_cut = best.devices == scenario.max_devices < _max_possible(scenario, fleet)
+    is_at_limit = best.devices == scenario.max_devices < _max_possible(scenario, fleet)
+    remarks = [MAX_TRIED] if is_at_limit else []
+    if pilots:
+        remarks += pilots.remarks()
     plan = Plan(
         scenario=scenario,
         best=best,
-        p95_seconds=slow_seconds(best),
+        p95_seconds=p95_seconds(best),
         bottleneck=max(PHASES, key=lambda phase: getattr(best, f"{phase}_seconds")),
         near_best=near_best(curve),
         curve=curve,
-        deadline=None if deadline_seconds is None else _meet(deadline_seconds, curve, slow_seconds),
+        deadline=None
+        if deadline_seconds is None
+        else _fewest_for_deadline(deadline_seconds, curve, p95_seconds),
         evidence=pilots.evidence(curve, best) if pilots else None,
-        remarks=(*[MAX_TRIED] * is_cut, *(pilots.remarks() if pilots else ())),
+        remarks=tuple(remarks),
     )
-    if isinstance(devices, _Chosen):
+    if isinstance(devices, _BestSubsets):
         members = devices.members[best.devices]
         shares = devices.fleet.describe(members, best.rounds)
         return replace(
             plan, shares=shares, remarks=(*plan.remarks, *devices.fleet.remarks(members, shares))
         )
-    return (
-        plan
-        if check_seed is None
-        else replace(plan, monte_carlo=monte_carlo(devices, best, check_seed))
-    )
+    if check_seed is None:
+        return plan
+    return replace(plan, monte_carlo=monte_carlo(devices, best, check_seed))
 
 
-class _Chosen:
-    """The best devices of a fleet at each count, with the methods of `EqualDevices`."""
+class _BestSubsets:
+    """The best devices of a fleet at each count, with the same methods as `EqualDevices`."""
 
     def __init__(self, fleet: UnequalDevices) -> None:
         self.fleet = fleet
@@ -87,16 +90,16 @@ class _Chosen:
         ]
         return tuple(timings(counts, rounds[counts - 1], *np.array(phases).T))
 
-    def transfers(self, devices: int) -> list[Transfer]:
+    def transfers(self, devices: int) -> list[TransferTime]:
         return self.fleet.transfers(self.members[devices], is_for_percentile=True)
 
 
-def _meet(
-    seconds: float, curve: Sequence[Timing], slow_seconds: Callable[[Timing], float]
+def _fewest_for_deadline(
+    seconds: float, curve: Sequence[Timing], p95_seconds: Callable[[Timing], float]
 ) -> Deadline:
     def fewest(timings: Iterable[Timing]) -> int | None:
         return next((timing.devices for timing in timings), None)
 
     in_time = [timing for timing in curve if timing.seconds <= seconds]
-    surely = (timing for timing in in_time if slow_seconds(timing) <= seconds)
+    surely = (timing for timing in in_time if p95_seconds(timing) <= seconds)
     return Deadline(seconds=seconds, devices=fewest(in_time), p95_devices=fewest(surely))

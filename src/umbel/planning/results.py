@@ -12,7 +12,7 @@ MAX_TRIED = "the best count is the most that was tried; raise --max-devices"
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """A whole run on some devices. The four phases add up to `seconds`."""
+    """The time of a whole run on some count of devices. The four phases add up to `seconds`."""
 
     devices: int
     rounds: float
@@ -26,21 +26,21 @@ class Timing:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deadline:
-    """The fewest devices that meet it, or None where none do."""
+    """The fewest devices that meet a deadline. A count is None if no count meets it."""
 
     seconds: float
     devices: int | None
-    """On average."""
+    """The fewest whose mean time meets it."""
     p95_devices: int | None
-    """In 95% of runs."""
+    """The fewest that meet it in 95% of runs."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MonteCarlo:
-    """The best count's time again, from fades that were drawn at random."""
+    """A check of the best count's time, by a simulation with random fades."""
 
     rounds: int
-    """How many were drawn."""
+    """How many rounds were simulated."""
     seconds: float
     standard_error_seconds: float
     p95_seconds: float
@@ -48,7 +48,7 @@ class MonteCarlo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Share:
-    """What one device of a fleet gets. A device with a link of its own gets no bandwidth."""
+    """The examples and the bandwidth of one device of a fleet. A wired device gets no bandwidth."""
 
     name: str
     examples: int
@@ -66,20 +66,23 @@ class Pilot:
     is_finished: bool
     """Whether it reached the gap or the target."""
     simulated_seconds: float | None = None
-    """For an app."""
+    """The length of an app's pilot. None for CoCoA."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Evidence:
-    """The pilots, and what they leave open. Each range holds 90% of the fits that they allow."""
+    """The pilots, and how uncertain they leave the plan.
+
+    Many curves are drawn within the pilots' errors, and each range holds 90% of them.
+    """
 
     pilots: tuple[Pilot, ...]
     devices_range: tuple[int, int]
-    """Of the best count."""
+    """The range of the best count."""
     seconds_range: tuple[float, float]
-    """Of the time at the count that is recommended."""
+    """The range of the time at the recommended count."""
     confidence: float
-    """The share of the fits in which that count is within 5% of the best."""
+    """The share of the curves in which the recommended count is within 5% of the best."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,9 +92,9 @@ class Plan:
     scenario: Scenario
     best: Timing
     p95_seconds: float
-    """The time that fading keeps the best count within, in 95% of runs."""
+    """The 95th percentile of the best count's time, which varies with fading."""
     bottleneck: str
-    """Its longest phase: "distribute", "compute", "upload" or "multicast"."""
+    """The best count's longest phase: "distribute", "compute", "upload" or "multicast"."""
     near_best: tuple[int, ...]
     """The counts within 5% of the best time."""
     curve: tuple[Timing, ...]
@@ -100,7 +103,7 @@ class Plan:
     shares: tuple[Share, ...] = ()
     """With a fleet, the devices to use."""
     evidence: Evidence | None = None
-    """None where the rounds are the paper's worst case."""
+    """The pilots. None if the rounds are the paper's worst case."""
     remarks: tuple[str, ...] = ()
 
 
@@ -115,7 +118,7 @@ class Sweep:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cohort:
-    """The forecast for an app with so many clients a round."""
+    """The forecast for an app that trains `devices` clients per round."""
 
     devices: int
     rounds: float
@@ -124,15 +127,15 @@ class Cohort:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AppPlan:
-    """How many clients a round take a Flower app to its target soonest."""
+    """How many clients per round take a Flower app to its target soonest."""
 
     target: str
     clients: int
-    """How many the fleet has."""
+    """How many clients the fleet has."""
     best: Cohort
     near_best: tuple[int, ...]
     curve: tuple[Cohort, ...]
-    """For the counts from the least to the most whose pilots reached the target."""
+    """A forecast for each count in the range in which the pilots reached the target."""
     evidence: Evidence
     remarks: tuple[str, ...] = ()
 
@@ -154,15 +157,15 @@ class Training:
     """The label that a score above 0 stands for."""
     examples: int
     accuracy: float | None
-    """On the examples that it was trained on, if they have classes."""
+    """The accuracy on the training examples. None for regression."""
     wall_seconds: float
     wireless: Timing
-    """The same rounds on devices that share a radio channel."""
+    """The time that the same rounds would take on devices that share a radio channel."""
     scenario: Scenario
     remarks: tuple[str, ...] = ()
 
 
 def near_best(curve: Sequence[Timing | Cohort]) -> tuple[int, ...]:
-    """The counts within 5% of the best time."""
+    """Return the counts whose time is within 5% of the best."""
     limit = NEAR_BEST * min(point.seconds for point in curve)
     return tuple(point.devices for point in curve if point.seconds <= limit)

@@ -1,4 +1,4 @@
-"""The figures of the paper's model, from a scenario file and from flags."""
+"""The parameters of the paper's model, read from a scenario file and from flags."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
-from umbel.cocoa.method import parse_gamma
+from umbel.cocoa.config import parse_gamma
 from umbel.errors import InputError
 from umbel.files import File, check_format, read_toml, user_path
 from umbel.fleet.values import Key, read_keys, snr_both_ways
@@ -25,7 +25,7 @@ MAX_DEVICES = 100_000
 MAX_EXAMPLES = 10**15
 
 
-class Settings(TypedDict, total=False):
+class ScenarioSettings(TypedDict, total=False):
     """The keys of a scenario, as Python's keywords. docs/plan.md explains them."""
 
     channel: str
@@ -48,7 +48,7 @@ class Settings(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scenario:
-    """What a plan is for. The defaults are the paper's, at 10 dB."""
+    """The settings that a plan is made for. The defaults are the paper's, at 10 dB."""
 
     channel: str = "retransmit"
     coherence_seconds: float = 0.01
@@ -63,10 +63,10 @@ class Scenario:
     gamma: float | None = None
     """The weight of each device's update. None stands for 1/K."""
     local_accuracy: float = 0.01
-    """A device passes over its examples 1 / this times a round."""
+    """A device makes 1 / local_accuracy passes over its examples in a round."""
     gap: float = 0.01
     compute_cost_seconds: float = 1e-6
-    """For one example in one pass."""
+    """The time to process one example once."""
     max_devices: int = 100
 
 
@@ -92,12 +92,12 @@ KEYS = {
 
 
 def flag_of(key: str) -> str:
-    """How a key is written on the command line."""
+    """Return the command-line flag of a setting."""
     return f"--{key.replace('_', '-')}"
 
 
 def read_fields(file: File | None, settings: Mapping[str, object]) -> dict[str, Any]:
-    """The fields of a `Scenario` that were given. Settings go before the file's keys."""
+    """Return the `Scenario` fields that the user gave. `settings` override the file."""
     fields = {KEYS[key].field: KEYS[key].parse(v, flag_of(key)) for key, v in settings.items()}
     stored = _read_file(user_path(file, "the scenario")) if file else {}
     return stored | snr_both_ways(fields)

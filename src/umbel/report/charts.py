@@ -1,4 +1,4 @@
-"""Lines and bars, as Plotly's JSON."""
+"""Builds line charts and bar charts in Plotly's JSON format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ _MAX_BARS = 300
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
-    """One series. `marked` is the index of a point to single out, such as the best."""
+class Series:
+    """One line of a chart. `marked` is the index of a point to highlight, such as the best."""
 
     name: str
     x: Sequence[float]
@@ -25,7 +25,7 @@ class Line:
     marked: int | None = None
     is_dashed: bool = False
     style: int | None = None
-    """Lines with the same number look alike on all charts. By default it is their place."""
+    """Lines with the same style look alike on all charts. By default, the line's index."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,17 +35,17 @@ class Chart:
     title: str
     x_label: str
     y_label: str
-    lines: Sequence[Line]
+    lines: Sequence[Series]
     caption: str = ""
     is_log_x: bool = False
     is_log_y: bool = False
 
     def drawing(self, *, is_narrow: bool = False) -> Drawing:
-        """The chart as a part of a page."""
+        """Convert the chart to a part of a page."""
         xs = [x for line in self.lines for x in line.x]
         layout = {
             "xaxis": axis(self.x_label, is_log=self.is_log_x)
-            | ({} if self.is_log_x else whole_ticks(xs)),
+            | ({} if self.is_log_x else integer_ticks(xs)),
             "yaxis": axis(self.y_label, is_log=self.is_log_y),
             "showlegend": len(self.lines) > 1 or self.lines[0].name != "",
             "height": 300 if is_narrow else 420,
@@ -70,25 +70,25 @@ class Bars:
 
 
 def sections_of(charts: Sequence[Chart]) -> list[Section]:
-    """A section for each chart, under the chart's title."""
+    """Return a section for each chart, under the chart's title."""
     return [Section(chart.title, [chart.drawing()]) for chart in charts]
 
 
-def stacked(
+def stacked_bars(
     title: str, labels: tuple[str, str], x: Sequence[float], layers: Sequence[Bars]
 ) -> Drawing:
-    """Bars with the `labels` of both axes. Too many to tell apart become filled steps."""
+    """Draw stacked bars, with `labels` for x and y. Too many bars become filled steps."""
     traces = []
     for layer in layers:
         look: dict[str, object] = {"type": "bar", "marker": {"color": layer.colour}}
         if len(x) > _MAX_BARS:
             line = {"shape": "hvh", "width": 0, "color": layer.colour}
             look = {"mode": "lines", "stackgroup": "all", "line": line, "fillcolor": layer.colour}
-        traces.append({"name": plain(layer.name), "x": x, "y": layer.heights, **look})
+        traces.append({"name": escape_label(layer.name), "x": x, "y": layer.heights, **look})
     tops = [sum(heights) for heights in zip(*(layer.heights for layer in layers), strict=True)]
     layout = {
-        "xaxis": axis(labels[0]) | whole_ticks(x),
-        "yaxis": axis(labels[1]) | whole_ticks([0, *tops]),
+        "xaxis": axis(labels[0]) | integer_ticks(x),
+        "yaxis": axis(labels[1]) | integer_ticks([0, *tops]),
         "barmode": "stack",
         "showlegend": len(layers) > 1,
         "height": 300,
@@ -97,34 +97,34 @@ def stacked(
 
 
 def axis(label: str, *, is_log: bool = False) -> dict[str, Any]:
-    """An axis of numbers."""
+    """Return the layout of a numeric axis."""
     kind = "log" if is_log else "linear"
-    return {"title": {"text": plain(label)}, "type": kind, "minorloglabels": "complete"}
+    return {"title": {"text": escape_label(label)}, "type": kind, "minorloglabels": "complete"}
 
 
-def whole_ticks(values: Sequence[float]) -> dict[str, Any]:
-    """Keeps a short axis of counts from showing a round 1.5."""
+def integer_ticks(values: Sequence[float]) -> dict[str, Any]:
+    """Return the layout that keeps a short axis of counts from showing ticks such as 1.5."""
     is_short = values and max(values) - min(values) < 8 and all(type(v) is int for v in values)
     return {"dtick": 1} if is_short else {}
 
 
 def time_unit(max_seconds: float) -> tuple[str, float]:
-    """The unit for an axis that reaches this far, and its length in seconds."""
+    """Return the name and the length in seconds of the unit for an axis up to `max_seconds`."""
     for name, seconds in (("h", 3600.0), ("min", 60.0)):
         if max_seconds >= 5 * seconds:
             return name, seconds
     return ("s", 1.0) if max_seconds >= 1 else ("ms", 0.001)
 
 
-def plain(text: str) -> str:
-    """Plotly obeys some HTML in its labels, links among it."""
+def escape_label(text: str) -> str:
+    """Escape a label, because Plotly renders some HTML in labels, including links."""
     return escape(text, quote=False)
 
 
-def _traces(place: int, line: Line) -> list[dict[str, Any]]:
+def _traces(place: int, line: Series) -> list[dict[str, Any]]:
     turn, index = divmod(place if line.style is None else line.style, len(COLOURS))
     colour, dash = COLOURS[index], "dash" if line.is_dashed else _DASHES[turn % len(_DASHES)]
-    shared = {"name": plain(line.name), "legendgroup": str(place)}
+    shared = {"name": escape_label(line.name), "legendgroup": str(place)}
     curve = {
         "x": line.x,
         "y": line.y,

@@ -1,4 +1,4 @@
-"""Turns a page into one HTML file that holds its own scripts, and may load nothing."""
+"""Renders a page as one HTML file that holds its own scripts and may load nothing else."""
 
 import base64
 import hashlib
@@ -8,14 +8,14 @@ from pathlib import Path
 from umbel.errors import InputError
 from umbel.extras import require
 from umbel.files import user_path, write_new
-from umbel.report.parts import Page
+from umbel.report.parts import HtmlPage
 from umbel.runs.folder import to_json
 
 _ASSETS = Path(__file__).with_name("assets")
 
 
-def check_name(file: Path, flag: str) -> None:
-    """Refuse a page that could not be written, whether or not the file is there."""
+def check_page_name(file: Path, flag: str) -> None:
+    """Refuse a name that does not end in .html, or whose folder does not exist."""
     require("plots", "plotly", "jinja2")
     if file.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{flag} is {file}; the name of a page ends in .html")
@@ -24,20 +24,20 @@ def check_name(file: Path, flag: str) -> None:
 
 
 def check_page(file: Path, flag: str = "--plot") -> None:
-    """Refuse now what `write_page` would refuse after the work is done."""
-    check_name(file, flag)
+    """Refuse, before any work is done, a file that `write_page` would refuse afterwards."""
+    check_page_name(file, flag)
     if user_path(file, flag).exists():
         raise InputError(f"{file} exists already; give {flag} a new name")
 
 
-def write_page(file: Path, page: Page, flag: str = "--plot") -> None:
-    """Write a new page."""
+def write_page(file: Path, page: HtmlPage, flag: str = "--plot") -> None:
+    """Write a page to a new file."""
     check_page(file, flag)
     write_new(file, render(page), flag)
 
 
-def render(page: Page, generator: str = "umbel") -> str:
-    """The whole file. `generator` goes into its first lines, to tell who wrote it."""
+def render(page: HtmlPage, generator: str = "umbel") -> str:
+    """Return the HTML. `generator` goes into a meta tag, by which a report is recognised later."""
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 
@@ -58,7 +58,7 @@ def render(page: Page, generator: str = "umbel") -> str:
 def _json(value: object) -> str:
     try:
         return json.dumps(value, separators=(",", ":"), allow_nan=False)
-    except ValueError:  # rare, and the walk that mends it is slow on a long table
+    except ValueError:  # NaN is rare, and to_json, which replaces it, is slow on a long table
         return to_json(value)
 
 

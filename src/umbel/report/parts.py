@@ -1,4 +1,4 @@
-"""What a page is made of. All text in here is plain, and is escaped when the page is written."""
+"""The parts of a page. Their text is plain, and is escaped when the page is rendered."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Finding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Drawing:
-    """A figure in Plotly's JSON form. Two that are narrow stand side by side."""
+    """A figure in Plotly's JSON format. Two narrow ones are shown side by side."""
 
     kind: ClassVar = "drawing"
     title: str
@@ -36,8 +36,8 @@ class Cell:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Table:
-    """A short table. The columns in `prose` hold words, and the others figures."""
+class StaticTable:
+    """A short table. The columns in `prose` hold text, and the others numbers."""
 
     kind: ClassVar = "table"
     headings: Sequence[str]
@@ -50,7 +50,7 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class Column:
-    """A column of a listing. None is a figure that is not known."""
+    """A column of a `Listing`. None is a value that is not known."""
 
     heading: str
     unit: Unit
@@ -66,7 +66,7 @@ class Listing:
     columns: Sequence[Column]
     caption: str = ""
     sorted_by: int | None = None
-    """The column whose greatest values come first."""
+    """The index of the column to sort by at first, in descending order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ class Excerpt:
     text: str
 
 
-Part = Drawing | Table | Listing | Paragraph | Excerpt
+Part = Drawing | StaticTable | Listing | Paragraph | Excerpt
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,12 +98,14 @@ class Section:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Page:
-    """`figures` are a few labels with their values. Each of `subpages` is folded at the end."""
+class HtmlPage:
+    """A whole page."""
 
     title: str
     findings: Sequence[Finding]
     sections: Sequence[Section]
     subtitle: str = ""
     figures: Sequence[tuple[str, str]] = ()
-    subpages: Sequence["Page"] = ()
+    """The key numbers, as labels with values, shown below the findings."""
+    subpages: Sequence["HtmlPage"] = ()
+    """Pages that are shown collapsed at the end."""

@@ -1,4 +1,4 @@
-"""Plans as pages, and the paper's figures."""
+"""Draws plans as HTML pages, and redraws the paper's figures."""
 
 import os
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from pathlib import Path
 
 from umbel.planning import findings
 from umbel.planning.api import sweep_plan
-from umbel.planning.results import PHASES, AppPlan, Cohort, Plan, Sweep, Timing
-from umbel.report.charts import Chart, Line, sections_of
+from umbel.planning.results import AppPlan, Cohort, Plan, Sweep, Timing
+from umbel.report.charts import Chart, Series, sections_of
 from umbel.report.page import check_page, write_page
-from umbel.report.parts import Column, Finding, Listing, Page, Section
+from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section
 from umbel.units import format_seconds
 
 _DEVICES, _SECONDS = "Devices", "Completion time, s"
@@ -30,11 +30,11 @@ def draw_plan(plan: Plan | Sweep | AppPlan, out: str | os.PathLike[str]) -> None
 
 
 def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> None:
-    """Redraw Figs. 2 to 5 of Song and Kountouris on a new HTML page. Theirs is "jensen"."""
+    """Redraw Figs. 2 to 5 of Song and Kountouris on a new page. Their channel is "jensen"."""
     check_page(Path(out), "--figures")
     gaps = sweep_plan("gap", [0.1, 0.01, 0.001], channel=channel)
     lines = [
-        Line(f"gap {gap}", [t.devices for t in plan.curve], [t.rounds for t in plan.curve])
+        Series(f"gap {gap}", [t.devices for t in plan.curve], [t.rounds for t in plan.curve])
         for gap, plan in zip(gaps.values, gaps.plans, strict=True)
     ]
     charts = [
@@ -49,7 +49,9 @@ def draw_plan_figures(out: str | os.PathLike[str], channel: str = "jensen") -> N
         "Wireless Channels. The rounds are their worst case, and a diamond marks the best count.",
         f"{findings.describe_scenario(gaps.plans[0].scenario)}.",
     ]
-    page = Page(title="How many devices?", findings=_findings(words), sections=sections_of(charts))
+    page = HtmlPage(
+        title="How many devices?", findings=_findings(words), sections=sections_of(charts)
+    )
     write_page(Path(out), page, "--figures")
 
 
@@ -57,17 +59,17 @@ def _findings(words: Sequence[str]) -> list[Finding]:
     return [Finding(text) for text in words]
 
 
-def _sweep_page(sweep: Sweep) -> Page:
+def _sweep_page(sweep: Sweep) -> HtmlPage:
     pairs = zip(sweep.values, sweep.plans, strict=True)
-    return Page(
+    return HtmlPage(
         title=f"Plans by {sweep.setting}",
         findings=[Finding(f"{value}. {findings.headline(plan)}.") for value, plan in pairs],
         sections=sections_of([_sweep_chart("Completion time", sweep)]),
     )
 
 
-def _app_page(plan: AppPlan) -> Page:
-    return Page(
+def _app_page(plan: AppPlan) -> HtmlPage:
+    return HtmlPage(
         title=findings.app_headline(plan),
         findings=_findings(findings.app_findings(plan)),
         figures=_figures("Clients a round", plan.best),
@@ -75,18 +77,23 @@ def _app_page(plan: AppPlan) -> Page:
     )
 
 
-def _plan_page(plan: Plan) -> Page:
-    phases = [
-        Column(name, "seconds", [getattr(timing, f"{phase}_seconds") for timing in plan.curve])
-        for phase, name in findings.PHASE_NAMES.items()
-    ]
-    return Page(
+def _plan_page(plan: Plan) -> HtmlPage:
+    phases = [Column(name, "seconds", seconds) for name, seconds in _phase_seconds(plan).items()]
+    return HtmlPage(
         title=findings.headline(plan),
         subtitle=f"{findings.describe_scenario(plan.scenario, plan.shares)}.",
         findings=_findings(findings.findings(plan)),
         figures=_figures(_DEVICES, plan.best),
         sections=[*sections_of(_plan_charts(plan)), _counts(_DEVICES, plan.curve, phases)],
     )
+
+
+def _phase_seconds(plan: Plan) -> dict[str, list[float]]:
+    """Return the seconds of each phase at each count, by the phase's name."""
+    return {
+        name: [getattr(timing, f"{phase}_seconds") for timing in plan.curve]
+        for phase, name in findings.PHASE_NAMES.items()
+    }
 
 
 def _figures(label: str, best: Timing | Cohort) -> list[tuple[str, str]]:
@@ -106,9 +113,9 @@ def _counts(label: str, curve: Sequence[Timing | Cohort], more: Sequence[Column]
     return Section("Each count", [Listing(title="", columns=[*columns, *more])])
 
 
-def _time_line(name: str, curve: Sequence[Timing | Cohort]) -> Line:
+def _time_line(name: str, curve: Sequence[Timing | Cohort]) -> Series:
     seconds = [point.seconds for point in curve]
-    return Line(name, [point.devices for point in curve], seconds, seconds.index(min(seconds)))
+    return Series(name, [point.devices for point in curve], seconds, seconds.index(min(seconds)))
 
 
 def _sweep_chart(title: str, sweep: Sweep) -> Chart:
@@ -122,15 +129,10 @@ def _sweep_chart(title: str, sweep: Sweep) -> Chart:
 def _plan_charts(plan: Plan) -> list[Chart]:
     counts = [timing.devices for timing in plan.curve]
     phases = [
-        Line(
-            findings.PHASE_NAMES[p],
-            counts,
-            [getattr(t, f"{p}_seconds") for t in plan.curve],
-            is_dashed=True,
-        )
-        for p in PHASES
+        Series(name, counts, seconds, is_dashed=True)
+        for name, seconds in _phase_seconds(plan).items()
     ]
-    rounds = Line("Rounds", counts, [timing.rounds for timing in plan.curve])
+    rounds = Series("Rounds", counts, [timing.rounds for timing in plan.curve])
     return [
         Chart(
             title="Completion time, and its phases",
@@ -156,7 +158,7 @@ def _app_chart(plan: AppPlan) -> Chart:
         if pilot.is_finished:
             times.setdefault(pilot.devices, []).append(pilot.simulated_seconds or 0)
     spread = [
-        Line(name, list(times), list(map(pick, times.values())), is_dashed=True)
+        Series(name, list(times), list(map(pick, times.values())), is_dashed=True)
         for name, pick in (("Slowest pilot", max), ("Quickest pilot", min))
     ]
     return Chart(

@@ -7,9 +7,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
-from umbel.report.charts import AMBER, COLOURS, Bars, Chart, Line, sections_of, stacked
+from umbel.report.charts import AMBER, COLOURS, Bars, Chart, Series, sections_of, stacked_bars
 from umbel.report.page import write_page
-from umbel.report.parts import Column, Finding, Listing, Page, Section, Unit
+from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section, Unit
 from umbel.splitting.results import (
     RegularCost,
     SemanticPoint,
@@ -46,14 +46,14 @@ def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
         for (number, matrix), colour in zip(enumerate(plan.assignment, 1), cycle(COLOURS))
     ]
     drawings = [
-        stacked("Communication", ("Node", "Values"), numbers, talk),
-        stacked("Weights", ("Node", "Weights"), numbers, layers),
+        stacked_bars("Communication", ("Node", "Values"), numbers, talk),
+        stacked_bars("Weights", ("Node", "Weights"), numbers, layers),
     ]
     columns = [
         Column(heading, unit, [getattr(node, key) for node in (*nodes, plan.sink)])
         for key, (heading, unit) in _NODE_FIGURES.items()
     ]
-    page = Page(
+    page = HtmlPage(
         title=f"{'-'.join(map(str, plan.sizes))} on {format_count(len(nodes), 'node')}",
         subtitle=f"The {plan.layout} layout and the {plan.protocol} protocol, in {plan.precision}",
         findings=_split_findings(plan),
@@ -77,9 +77,9 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
     best = layouts["best"]
     layouts = {"best": best, **layouts}
 
-    def lines(x: str, y: str) -> list[Line]:
+    def lines(x: str, y: str) -> list[Series]:
         return [
-            Line(name, [getattr(p, x) for p in own], [getattr(p, y) for p in own])
+            Series(name, [getattr(p, x) for p in own], [getattr(p, y) for p in own])
             for name, own in layouts.items()
         ]
 
@@ -130,9 +130,9 @@ def write_figures(file: Path, figures: SplitFigures) -> None:
             x_label="Degree of horizontal decomposition",
             y_label="Cost",
             lines=[
-                Line("mean", [statistics.fmean(each) for each in degrees], list(costs)),
-                Line("least", [min(each) for each in degrees], list(costs), is_dashed=True),
-                Line("greatest", [max(each) for each in degrees], list(costs), is_dashed=True),
+                Series("mean", [statistics.fmean(each) for each in degrees], list(costs)),
+                Series("least", [min(each) for each in degrees], list(costs), is_dashed=True),
+                Series("greatest", [max(each) for each in degrees], list(costs), is_dashed=True),
             ],
         ),
     ]
@@ -153,7 +153,7 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
     )
     points = sorted((*result.points, result.whole), key=lambda p: (p.values_sent, p.weights))
     lines = [
-        Line(
+        Series(
             method,
             [p.values_sent for p in own],
             [factor * getattr(p, figure) for p in own],
@@ -172,7 +172,7 @@ def write_semantic(file: Path, result: SemanticSplit) -> None:
 
 def _write(file: Path, title: str, findings: Sequence[str], charts: Sequence[Chart]) -> None:
     words = [Finding(text) for text in findings]
-    write_page(file, Page(title=title, findings=words, sections=sections_of(charts)))
+    write_page(file, HtmlPage(title=title, findings=words, sections=sections_of(charts)))
 
 
 def _split_findings(plan: SplitPlan) -> list[Finding]:
@@ -226,7 +226,7 @@ def _semantic_findings(result: SemanticSplit) -> list[str]:
 
 def _regular(title: str, figures: SplitFigures, cost_of: Callable[[RegularCost], float]) -> Chart:
     lines = [
-        Line(
+        Series(
             f"l = {depth}{suffix}",
             [c.lower for c in own],
             list(map(cost_of, own)),

@@ -16,7 +16,7 @@ from umbel.rounds.network import Arrival, Network
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.history import Outcome
+from umbel.selection.history import TrainingOutcome
 from umbel.selection.stragglers import Cutoff, closing_time
 
 _T = TypeVar("_T")
@@ -26,7 +26,7 @@ class _Returns(NamedTuple):
     """The replies for the strategy, and what the selector is to learn of each client."""
 
     replies: list[Message]
-    outcomes: list[Outcome]
+    outcomes: list[TrainingOutcome]
     metrics: Mapping[int, Mapping[str, object]]
 
 
@@ -133,13 +133,15 @@ class Exchange:
 
     def _outcomes(
         self, messages: Sequence[Message], usable: Sequence[Arrival], late: set[int], closing: float
-    ) -> list[Outcome]:
+    ) -> list[TrainingOutcome]:
         sent = {client_of(message.metadata.dst_node_id): message.content for message in messages}
-        outcomes = {client: Outcome(client, closing, False, client in late) for client in sent}
+        outcomes = {
+            client: TrainingOutcome(client, closing, False, client in late) for client in sent
+        }
         for arrival in (arrival for arrival in usable if arrival.client in sent):
             client, content = arrival.client, arrival.reply.content
             worth = worth_of(content, sent[client]) if self.needs_worth else None
-            outcomes[client] = Outcome(client, arrival.seconds, True, worth=worth)
+            outcomes[client] = TrainingOutcome(client, arrival.seconds, True, worth=worth)
         return list(outcomes.values())
 
 

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
-from umbel.selection.history import Clients, Floats, History
+from umbel.selection.history import ClientHistory, Clients, Floats
 from umbel.selection.stragglers import Cutoff
 
 
@@ -63,7 +63,7 @@ class Network:
     def begin_phase(self, min_nodes: int) -> None:
         """Hear that a strategy, which needs this many nodes, is about to choose among them."""
 
-    def probed(self, history: History, number: int) -> History:
+    def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """The history, with what the probes of the aggregator gave for this round."""
         return history
 

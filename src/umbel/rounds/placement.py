@@ -7,7 +7,7 @@ from typing import Any
 from umbel.errors import RunError
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.aggregator import Tenure, review_tenure
+from umbel.selection.aggregator import AggregatorRole, review_aggregator
 from umbel.units import format_seconds
 
 _MAX_PAUSES = 1000
@@ -36,8 +36,8 @@ class AggregatorPlacement:
         network, tracker = self._network, self._tracker
         if (present := network.aggregator) is None:
             return False
-        means, tenure = network.mean_latencies(), Tenure(present, self._slow_looks)
-        node, self._slow_looks = review_tenure(
+        means, tenure = network.mean_latencies(), AggregatorRole(present, self._slow_looks)
+        node, self._slow_looks = review_aggregator(
             tenure, means, network.awake(), self._threshold_seconds
         )
         if node == present:

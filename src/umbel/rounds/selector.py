@@ -16,8 +16,8 @@ from umbel.flower.patches.sampling import Sample
 from umbel.rounds.network import Network
 from umbel.rounds.options import AUTO, Rules
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.clients import Ballot, choose_clients
-from umbel.selection.history import Clients, Floats, History, Outcome
+from umbel.selection.clients import SelectionRequest, choose_clients
+from umbel.selection.history import ClientHistory, Clients, Floats, TrainingOutcome
 from umbel.selection.score import Candidate, Score
 from umbel.selection.stragglers import RECENT_ROUNDS, Cutoff, auto_deadline
 from umbel.units import format_count
@@ -32,7 +32,7 @@ class ClientSelector:
         self._seed = seed
         self._network = network
         self._tracker = tracker
-        self._history = History.blank(network.clients) if rules.steering_flags else None
+        self._history = ClientHistory.blank(network.clients) if rules.steering_flags else None
         self._metrics: dict[int, Mapping[str, object]] = {}
         self._recent_medians: dict[str, list[float]] = {"train": [], "evaluate": []}
         self._turns = 0
@@ -58,7 +58,7 @@ class ClientSelector:
         available = np.array([client_of(node) for node in nodes], np.intp)
         wanted = math.ceil(round(count * (1 + rules.over_select), 6))
         self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
-        ballot = Ballot(
+        ballot = SelectionRequest(
             round=number,
             seed=self._seed,
             count=count,
@@ -102,7 +102,7 @@ class ClientSelector:
             self._recent_medians[phase] = medians[-RECENT_ROUNDS:]
 
     def learn(
-        self, outcomes: Sequence[Outcome], metrics: Mapping[int, Mapping[str, object]]
+        self, outcomes: Sequence[TrainingOutcome], metrics: Mapping[int, Mapping[str, object]]
     ) -> None:
         """Take in a round's training, with the metrics of each usable reply."""
         self._make_room()
@@ -162,7 +162,7 @@ class ClientSelector:
         self._metrics, self._recent_medians = state["metrics"], state["recent_medians"]
         self._turns = state["turns"]
         if self._history and state["history"]:
-            self._history = History(**state["history"])
+            self._history = ClientHistory(**state["history"])
         if self._rules.loop_flags and len(state["was_used"]):
             self._was_used, self._was_late = state["was_used"], state["was_late"]
         if sample := state.get("sample"):

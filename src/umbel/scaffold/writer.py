@@ -1,4 +1,4 @@
-"""`umbel.new`."""
+"""`umbel.new`, which writes a new Flower app from a template."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from umbel.files import user_path
 from umbel.units import parse_choice
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_SHARED = "shared"  # the files of every template that has none of its own by that name
-_PACKAGE = "digits_app"  # the templates' own name for their package, and for their project
+_SHARED = "shared"  # files that all templates get, unless they have their own of the same name
+_PACKAGE = "digits_app"  # the placeholder names of the package and the project in the templates
 _PROJECT = "digits-app"
 
 
@@ -49,7 +49,7 @@ def _files(template: str) -> Iterator[tuple[str, str]]:
 
 
 def _package_name(folder: str) -> str:
-    """A name that Python can import, Flower accepts, and no installed package has."""
+    """Derive a name that Python can import, Flower accepts, and no installed package has."""
     import keyword
     from importlib.metadata import packages_distributions
 

@@ -1,4 +1,4 @@
-"""Which node aggregates: the paper's Section II-B, with hysteresis."""
+"""Chooses the node that aggregates, as in Section II-B of the paper, with added hysteresis."""
 
 from typing import NamedTuple
 
@@ -7,29 +7,33 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.selection.history import Clients
 
-PATIENCE = 2
-"""How many looks in a row must find the aggregator slow."""
+SLOW_CHECKS_BEFORE_MOVE = 2
+"""How many checks in a row must find the aggregator slow before its role moves."""
 MIN_GAIN = 0.2
-"""How much better its successor must be. Without this, jitter would move the role for ever."""
+"""The share by which a successor's latency must be lower, so that jitter cannot move the role."""
 
 
-class Tenure(NamedTuple):
-    """Who has the role, and for how many looks in a row it has been slow."""
+class AggregatorRole(NamedTuple):
+    """The node that aggregates, and how many checks in a row have found it slow."""
 
     node: int
-    slow_looks: int = 0
+    slow_checks: int = 0
 
 
-def review_tenure(
-    tenure: Tenure, mean_seconds: Floats, candidates: Clients, threshold_seconds: float
-) -> Tenure:
-    """Look once at each node's mean latency, and keep the role where it is or move it."""
-    present = mean_seconds[tenure.node]
-    if present <= threshold_seconds:
-        return Tenure(tenure.node)
-    is_cut_off = present == np.inf
-    if (is_cut_off or tenure.slow_looks + 1 >= PATIENCE) and len(candidates):
+def review_aggregator(
+    role: AggregatorRole, mean_seconds: Floats, candidates: Clients, threshold_seconds: float
+) -> AggregatorRole:
+    """Check the aggregator's mean latency against the threshold, and keep or move the role.
+
+    `mean_seconds` holds each node's mean latency to the others. An aggregator that is cut off is
+    replaced at the first check.
+    """
+    current_seconds = mean_seconds[role.node]
+    if current_seconds <= threshold_seconds:
+        return AggregatorRole(role.node)
+    is_cut_off = current_seconds == np.inf
+    if (is_cut_off or role.slow_checks + 1 >= SLOW_CHECKS_BEFORE_MOVE) and len(candidates):
         best = int(candidates[np.argmin(mean_seconds[candidates])])
-        if mean_seconds[best] < (1 - MIN_GAIN) * present:
-            return Tenure(best)
-    return Tenure(tenure.node, tenure.slow_looks + 1)
+        if mean_seconds[best] < (1 - MIN_GAIN) * current_seconds:
+            return AggregatorRole(best)
+    return AggregatorRole(role.node, role.slow_checks + 1)

@@ -1,4 +1,4 @@
-"""Which clients train in a round. The strategy has said how many."""
+"""The selection policies, which choose the clients of a round. The strategy says how many."""
 
 import math
 from collections.abc import Callable
@@ -9,120 +9,129 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.arrays import Floats
-from umbel.selection.history import Clients, History
+from umbel.selection.history import ClientHistory, Clients
 
 # A cycle is the number of rounds in which every client could have had one turn.
 PATIENCE_CYCLES = 3
-_PACE_QUANTILE = 0.3
+_TYPICAL_QUANTILE = 0.3
 _SLOWNESS_POWER = 16
 _WORTH_QUANTILE = 0.9
 _MIN_WORTH = 0.1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Ballot:
-    """All that a policy may look at."""
+class SelectionRequest:
+    """Everything that a policy may use to choose the clients of one round."""
 
     round: int
     seed: int
     count: int
     spare: int = 0
-    """How many more to name after those, for over-selection."""
+    """How many clients to choose beyond `count`, for over-selection."""
     available: Clients
-    history: History
+    history: ClientHistory
     guessed_busy_seconds: Floats
+    """An estimate of each client's training time, used until the client has trained once."""
     aggregator: int | None = None
     scores: Floats | None = None
-    """The user's factor for each client."""
+    """The factor that the user's `--score` gives each client's chance."""
 
 
-class Choice(NamedTuple):
-    """The clients that are to train."""
+class ClientSelection(NamedTuple):
+    """The chosen clients, and counts that explain the choice."""
 
     clients: list[int]
     excluded: int
-    """How many of the available ones were over the threshold."""
+    """How many available clients were over the latency threshold."""
     readmitted: int
-    """How many of those had to be taken all the same."""
+    """How many of the excluded clients were chosen anyway, to fill the round."""
     overdue: int = 0
-    """How many were taken because they had waited too long."""
+    """How many clients were chosen because they had waited too long for a turn."""
 
 
-def choose_clients(policy: str, ballot: Ballot, max_latency_seconds: float = math.inf) -> Choice:
-    """Apply a policy to the clients within the threshold (the paper's Section II-A).
+def choose_clients(
+    policy: str, request: SelectionRequest, max_latency_seconds: float = math.inf
+) -> ClientSelection:
+    """Apply a policy to the clients within the latency threshold (the paper's Section II-A).
 
-    A threshold never leaves a round short: the nearest of those over it make up the number.
+    If too few clients are within the threshold, those with the lowest latency beyond it fill the
+    round.
     """
-    available, history = ballot.available, ballot.history
+    available, history = request.available, request.history
     rtt_seconds = np.where(np.isnan(history.rtt_seconds), np.inf, history.rtt_seconds)
     is_within = rtt_seconds[available] <= max_latency_seconds
     within, beyond = available[is_within], available[~is_within]
-    reserve = _by_latency(beyond, ballot)
+    reserve = _order_by_latency(beyond, request)
     if policy == "latency":  # as in the paper, the aggregator trains only if nobody else can
-        is_aggregator = within == ballot.aggregator
+        is_aggregator = within == request.aggregator
         within, reserve = within[~is_aggregator], np.concatenate([reserve, within[is_aggregator]])
-    chosen = np.concatenate([_POLICIES[policy](within, ballot), reserve])[
-        : ballot.count + ballot.spare
+    chosen = np.concatenate([_POLICIES[policy](within, request), reserve])[
+        : request.count + request.spare
     ]
-    overdue = _is_overdue(within, ballot).sum() if policy == "utility" else 0
+    overdue = _is_overdue(within, request).sum() if policy == "utility" else 0
     readmitted = np.isin(chosen, beyond).sum()
-    return Choice(chosen.tolist(), len(beyond), int(readmitted), min(int(overdue), ballot.count))
+    return ClientSelection(
+        chosen.tolist(), len(beyond), int(readmitted), min(int(overdue), request.count)
+    )
 
 
-def _at_random(clients: Clients, ballot: Ballot) -> Clients:
-    return clients[np.argsort(_noise(ballot)[clients])]
+def _order_at_random(clients: Clients, request: SelectionRequest) -> Clients:
+    return clients[np.argsort(_gumbel_noise(request)[clients])]
 
 
-def _by_latency(clients: Clients, ballot: Ballot) -> Clients:
-    """Lowest latency first. Among equals, the one that has waited longest."""
-    history = ballot.history
+def _order_by_latency(clients: Clients, request: SelectionRequest) -> Clients:
+    """Put the lowest latency first. Of equal clients, the one that has waited longest leads."""
+    history = request.history
     return clients[np.lexsort((history.last_asked[clients], history.latency_seconds[clients]))]
 
 
-def _by_utility(clients: Clients, ballot: Ballot) -> Clients:
-    """Draw clients by what their data is worth, less what they would slow the round.
+def _order_by_utility(clients: Clients, request: SelectionRequest) -> Clients:
+    """Draw clients at random, favouring useful data and penalising slow clients.
 
-    Those that have waited too long go first, the slowest together: a round lasts as long as its
-    slowest client, so each further slow one is free.
+    Clients that have waited too long go first, and the slowest of them go together: a round lasts
+    as long as its slowest client, so each further slow one costs no time.
     """
     if not len(clients):
         return clients
-    history = ballot.history
-    scores = np.ones(len(clients)) if ballot.scores is None else ballot.scores[clients]
-    seconds = np.maximum(history.predicted_seconds(ballot.guessed_busy_seconds)[clients], 1e-9)
-    waited_cycles = _waited_cycles(clients, ballot)
+    history = request.history
+    scores = np.ones(len(clients)) if request.scores is None else request.scores[clients]
+    seconds = np.maximum(history.predicted_seconds(request.guessed_busy_seconds)[clients], 1e-9)
+    waited_cycles = _waited_cycles(clients, request)
     overdue = np.lexsort((-seconds, -waited_cycles))
-    overdue = overdue[_is_overdue(clients, ballot)[overdue]][: ballot.count]
+    overdue = overdue[_is_overdue(clients, request)[overdue]][: request.count]
 
-    pace_rank = (
-        min(max(ballot.count + ballot.spare, int(_PACE_QUANTILE * len(clients))), len(clients)) - 1
+    typical_rank = (
+        min(max(request.count + request.spare, int(_TYPICAL_QUANTILE * len(clients))), len(clients))
+        - 1
     )
-    pace = max(np.partition(seconds, pace_rank)[pace_rank], seconds[overdue].max(initial=0))
+    typical_seconds = max(
+        np.partition(seconds, typical_rank)[typical_rank], seconds[overdue].max(initial=0)
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
-        slowdown = np.fmax(1, seconds / pace)
+        slowdown = np.fmax(1, seconds / typical_seconds)
         log_weight = (
             np.log(_relative_worth(history.worth[clients]) * history.reliability[clients] * scores)
             + np.log(waited_cycles)
             - _SLOWNESS_POWER * np.log(slowdown)
         )
     # Sorting by this is a draw without replacement, in proportion to the weights.
-    keys = log_weight + _noise(ballot)[clients]
+    keys = log_weight + _gumbel_noise(request)[clients]
     keys[overdue] = np.inf
     return clients[np.argsort(-keys)]
 
 
-def _waited_cycles(clients: Clients, ballot: Ballot) -> Floats:
-    rounds = ballot.round - ballot.history.last_asked[clients]
-    return rounds * ballot.count / max(len(clients), 1)
+def _waited_cycles(clients: Clients, request: SelectionRequest) -> Floats:
+    rounds = request.round - request.history.last_asked[clients]
+    return rounds * request.count / max(len(clients), 1)
 
 
-def _is_overdue(clients: Clients, ballot: Ballot) -> NDArray[np.bool_]:
-    is_wanted = True if ballot.scores is None else ballot.scores[clients] > 0
-    return (_waited_cycles(clients, ballot) > PATIENCE_CYCLES) & is_wanted
+def _is_overdue(clients: Clients, request: SelectionRequest) -> NDArray[np.bool_]:
+    is_wanted = True if request.scores is None else request.scores[clients] > 0
+    return (_waited_cycles(clients, request) > PATIENCE_CYCLES) & is_wanted
 
 
 def _relative_worth(worth: Floats) -> Floats:
-    """From a tenth to one. A client that is not known gets one, and no outlier gets more."""
+    """Scale each client's worth to between 0.1 and 1. Unknown clients and outliers get 1."""
     known = worth[np.isfinite(worth)]
     top = np.quantile(known, _WORTH_QUANTILE) if len(known) else 0
     if top <= 0:
@@ -131,13 +140,15 @@ def _relative_worth(worth: Floats) -> Floats:
     return relative
 
 
-def _noise(ballot: Ballot) -> Floats:
-    """A Gumbel number for each client, which depends on the seed, the round and the client."""
-    return np.random.default_rng([ballot.seed, ballot.round]).gumbel(size=len(ballot.history.loss))
+def _gumbel_noise(request: SelectionRequest) -> Floats:
+    """Return one Gumbel variate per client, fixed by the seed, the round and the client."""
+    return np.random.default_rng([request.seed, request.round]).gumbel(
+        size=len(request.history.loss)
+    )
 
 
-_POLICIES: dict[str, Callable[[Clients, Ballot], Clients]] = {
-    "random": _at_random,
-    "latency": _by_latency,
-    "utility": _by_utility,
+_POLICIES: dict[str, Callable[[Clients, SelectionRequest], Clients]] = {
+    "random": _order_at_random,
+    "latency": _order_by_latency,
+    "utility": _order_by_utility,
 }

@@ -1,4 +1,4 @@
-"""What the aggregator has learned of each client, from probes and from rounds."""
+"""What the aggregator has learned about each client, from latency probes and from past rounds."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
@@ -11,42 +11,49 @@ from umbel.arrays import Floats as Floats
 
 Clients = NDArray[np.intp]
 
-_LATENCY_GAIN = 0.5  # the weight of a new figure against all earlier ones
+_LATENCY_GAIN = 0.5  # the weight of a new measurement in the moving average
 _LOSS_GAIN = 0.25
 _TIME_GAIN = 0.5
 _RELIABILITY_GAIN = 0.25
-_LATE_FACTOR = 1.5  # of a client that was cut off, only a least time is known
+_LATE_FACTOR = 1.5  # for a client that was cut off, the time waited is only a lower bound
 
 
-class Outcome(NamedTuple):
-    """What came of asking one client to train."""
+class TrainingOutcome(NamedTuple):
+    """The result of asking one client to train."""
 
     client: int
     seconds: float
-    """Until its reply came, or until the round ended without it."""
+    """The time until the reply came, or until the round ended without it."""
     is_usable: bool
     is_late: bool = False
     worth: float | None = None
-    """What its data still had to teach: its loss, or the length of its update."""
+    """How useful the client's data still is: its loss, or else the norm of its update."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class History:
-    """One array for each figure, indexed by client. NaN means that it is not known yet."""
+class ClientHistory:
+    """Moving averages of each client's link and training, as arrays indexed by client.
+
+    NaN marks a value that is not known yet. Checkpoints store the arrays under the names of these
+    fields, so the fields cannot be renamed.
+    """
 
     rtt_seconds: Floats
     jitter_seconds: Floats
     loss: Floats
+    """The share of probes that were lost."""
     busy_seconds: Floats
-    """The time of a training call, less the round trip."""
+    """The time of a training call, without the round trip."""
     worth: Floats
+    """The latest `TrainingOutcome.worth`, which Oort calls statistical utility."""
     reliability: Floats
+    """The share of calls that gave a usable reply. Late calls do not count."""
     last_asked: NDArray[np.int64]
-    """The round of its last turn, or 0 for never."""
+    """The last round in which the client had a turn, or 0 if it never had one."""
 
     @classmethod
     def blank(cls, clients: int) -> Self:
-        """The history before anything has happened."""
+        """Return the history of clients about which nothing is known."""
         unknown = np.full(clients, np.nan)
         return cls(
             rtt_seconds=unknown,
@@ -59,13 +66,13 @@ class History:
         )
 
     def widened(self, clients: int) -> Self:
-        """The same history, with room for clients that have joined since."""
+        """Return the history extended to `clients` entries, for nodes that have joined."""
         newcomers = asdict(self.blank(clients - len(self.loss)))
         return type(self)(**{k: np.append(getattr(self, k), new) for k, new in newcomers.items()})
 
     @property
     def latency_seconds(self) -> Floats:
-        """What a link costs: the round trip and its jitter, times the tries that its loss takes.
+        """The cost of each link: round trip plus jitter, times the expected number of tries.
 
         A link that has never answered costs infinity.
         """
@@ -74,12 +81,12 @@ class History:
         return np.where(np.isnan(cost), np.inf, cost)
 
     def predicted_seconds(self, guessed_busy_seconds: Floats) -> Floats:
-        """The time of each client's next training call. The guess serves until it has had one."""
+        """Predict each client's next training time, from the guess if it has never trained."""
         busy = np.where(np.isnan(self.busy_seconds), guessed_busy_seconds, self.busy_seconds)
         return busy + np.where(np.isnan(self.loss), 0, self.latency_seconds)
 
     def after_probes(self, clients: Clients, probes: Floats) -> Self:
-        """Take in a row of round trips for each of these clients, with NaN for a lost one."""
+        """Return the history updated with a row of round trips per client, NaN for a lost one."""
         samples = np.ma.masked_invalid(probes)
         return replace(
             self,
@@ -89,46 +96,47 @@ class History:
         )
 
     def with_links(self, rtt_seconds: Floats, jitter_seconds: Floats, loss: Floats) -> Self:
-        """Take over every client's link from a prober that has smoothed its figures itself."""
+        """Replace the link statistics of all clients with ones that are already smoothed."""
         return replace(self, rtt_seconds=rtt_seconds, jitter_seconds=jitter_seconds, loss=loss)
 
     def after_move(self) -> Self:
-        """Forget the links, which all led to the aggregator before."""
+        """Forget the link statistics, which were measured from the previous aggregator."""
         unknown = np.full(len(self.loss), np.nan)
         return replace(self, rtt_seconds=unknown, jitter_seconds=unknown, loss=unknown)
 
     def after_round(
         self,
         number: int,
-        outcomes: Iterable[Outcome],
+        outcomes: Iterable[TrainingOutcome],
         guessed_busy_seconds: Floats,
         *,
         is_last_chance: bool = False,
     ) -> Self:
-        """Take in how the training of a round went.
+        """Return the history updated with the outcomes of one round's training.
 
-        A client that was cut off has not had its turn, unless the round waited as long as any can.
+        A client that was cut off keeps waiting for its turn, unless `is_last_chance` says that the
+        round already waited as long as any round can.
         """
-        table = np.array(list(outcomes), float).reshape(-1, len(Outcome._fields))
+        table = np.array(list(outcomes), float).reshape(-1, len(TrainingOutcome._fields))
         clients, (seconds, is_usable, is_late, worth) = table[:, 0].astype(np.intp), table.T[1:]
         busy = np.maximum(0, seconds - np.nan_to_num(self.rtt_seconds[clients]))
         expected = np.where(np.isnan(self.busy_seconds), guessed_busy_seconds, self.busy_seconds)
-        if_late = np.where(expected[clients] < busy, _LATE_FACTOR * busy, np.nan)
-        busy = np.where(is_usable, busy, np.where(is_late, if_late, np.nan))
-        showed = np.where(is_late, np.nan, is_usable)
+        busy_if_late = np.where(expected[clients] < busy, _LATE_FACTOR * busy, np.nan)
+        busy = np.where(is_usable, busy, np.where(is_late, busy_if_late, np.nan))
+        has_replied = np.where(is_late, np.nan, is_usable)
         last_asked = self.last_asked.copy()
         last_asked[clients[(is_late == 0) | is_last_chance]] = number
         return replace(
             self,
             busy_seconds=_smooth(self.busy_seconds, clients, busy, _TIME_GAIN),
             worth=_smooth(self.worth, clients, worth, gain=1),
-            reliability=_smooth(self.reliability, clients, showed, _RELIABILITY_GAIN),
+            reliability=_smooth(self.reliability, clients, has_replied, _RELIABILITY_GAIN),
             last_asked=last_asked,
         )
 
 
 def _smooth(old: Floats, clients: Clients, new: Floats, gain: float) -> Floats:
-    """A moving average, in which a figure that is not known yields to one that is."""
+    """Update a moving average at `clients`. If the old or the new value is NaN, take the other."""
     before, after = old[clients], np.ma.filled(new, np.nan)
     blended = np.where(np.isnan(before), after, before + gain * (after - before))
     smoothed = old.copy()

@@ -1,4 +1,4 @@
-"""What a user's own score is told of a client."""
+"""The types of a score function, with which a user steers client selection."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ class Candidate:
     """A client that could train in this round."""
 
     client: int
-    """Its partition id."""
+    """The client's partition id."""
     name: str
     round: int
     predicted_seconds: float
-    """How long its training would take, with the link."""
+    """How long its training is expected to take, including the round trip."""
     traits: Mapping[str, object]
     """The `traits` of its device in the fleet file."""
     metrics: Mapping[str, object]
@@ -21,4 +21,4 @@ class Candidate:
 
 
 Score = Callable[[Candidate], float]
-"""Gives a factor for the client's chance: 1 changes nothing, and 0 leaves it out."""
+"""Returns a factor for the client's chance to be chosen: 1 changes nothing, 0 leaves it out."""

@@ -1,4 +1,4 @@
-"""When to stop waiting for replies."""
+"""Decides when a round stops waiting for slow clients."""
 
 import math
 import statistics
@@ -6,30 +6,30 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 RECENT_ROUNDS = 5
-_MEDIANS = 2
+_DEADLINE_IN_MEDIANS = 2
 
 
 class Cutoff(NamedTuple):
-    """The rules that end a wait, in seconds from the send."""
+    """The limits that end the wait for replies. Times count from when the messages were sent."""
 
     deadline: float = math.inf
     soft_deadline: float = math.inf
-    """It holds only once half of the usable replies are in."""
+    """A deadline that applies only once half of the usable replies have arrived."""
     enough: float = math.inf
-    """With this many usable replies, the rest are not needed."""
+    """The wait ends when this many usable replies have arrived."""
 
 
 def auto_deadline(recent_medians: Sequence[float]) -> float:
-    """Twice the usual time of a reply.
+    """Return twice the median reply time of the recent rounds.
 
     A late client counts with the time at which it was cut off. So the deadline doubles while most
-    are late, and it cannot shrink by hearing only from the quick.
+    clients are late, and it cannot shrink because only the quick ones were heard.
     """
-    return _MEDIANS * statistics.median(recent_medians) if recent_medians else math.inf
+    return _DEADLINE_IN_MEDIANS * statistics.median(recent_medians) if recent_medians else math.inf
 
 
 def closing_time(seconds: Sequence[float], is_usable: Sequence[bool], cutoff: Cutoff) -> float:
-    """When the wait ends, given when each reply or failure would come."""
+    """Return the time at which the wait ends, given when each reply or failure would arrive."""
     usable = sorted(time for time, good in zip(seconds, is_usable, strict=True) if good)
     ends = [max(seconds, default=0.0), cutoff.deadline]
     if wanted := int(min(cutoff.enough, len(usable))):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from umbel.errors import RESUMABLE, InputError, UmbelError
 from umbel.files import suggest
+from umbel.planning.pilots.target import Target
 from umbel.planning.results import Pilot
-from umbel.planning.target import Target
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from umbel.errors import InputError, RunError
 from umbel.flower.app.project import Overrides, read_project
+from umbel.planning.pilots.target import read_target
 from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MAX_DEVICES
-from umbel.planning.target import read_target
 from umbel.rounds.options import read_rules
 from umbel.simulation.api import (
     NEEDLESS_EXAMPLE_TIME,
@@ -57,7 +57,7 @@ def plan_app(
     goal, most = read_target(target), parse_count(max_devices, "--max-devices", MAX_DEVICES)
     first = whole_number(seed, "--seed", least=0)
     seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
-    from umbel.planning.cohorts import doubts, fit, run_pilots
+    from umbel.planning.pilots.app import fit_curve, out_of_rounds_remarks, run_pilots
     from umbel.profiling.machine import DEFAULT_SHARE_OF_MEMORY, usable_cores, usable_memory_bytes
     from umbel.simulation.pilots import AppPilots
 
@@ -97,7 +97,7 @@ def plan_app(
     )
     online = max(1, int(chances.sum() - _SURELY_ONLINE * (chances @ (1 - chances)) ** 0.5))
     pilots = run_pilots(run, min(most, online), seeds)
-    if not (fitted := fit(pilots)):
+    if not (fitted := fit_curve(pilots)):
         nearest = (max if goal.is_floor else min)(runner.readings)
         advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
         raise RunError(
@@ -106,7 +106,7 @@ def plan_app(
         )
     curve, evidence = fitted
     best = min(curve, key=lambda cohort: cohort.seconds)
-    remarks = [*devices.remarks, *list(runner.warnings)[:5], *doubts(pilots, best)]
+    remarks = [*devices.remarks, *list(runner.warnings)[:5], *out_of_rounds_remarks(pilots, best)]
     if best.devices == most < online:
         remarks.append(MAX_TRIED)
     elif best.devices == online < clients:

@@ -1,4 +1,4 @@
-"""A client mod that reports what each call used."""
+"""A Flower client mod that reports the time and memory that each call used."""
 
 import os
 from collections.abc import Callable
@@ -25,12 +25,12 @@ def profile_mod(
     finally:
         profile = monitor.stop()
     if profile and reply.has_content():
-        figures = {name: value for name, value in profile._asdict().items() if value is not None}
-        reply.content[PROFILE_KEY] = ConfigRecord(figures)
+        fields = {name: value for name, value in profile._asdict().items() if value is not None}
+        reply.content[PROFILE_KEY] = ConfigRecord(fields)
     return reply
 
 
 @cache
 def _monitor(_pid: int) -> Monitor:
-    """One for each process, since a forked child would read its parent's figures."""
+    """Return one monitor per process id, because a forked child would measure its parent."""
     return Monitor()

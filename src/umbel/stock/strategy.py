@@ -14,8 +14,8 @@ from umbel.flower.app.strategies import privacy_of
 from umbel.flower.codec.content import worth_of
 from umbel.flower.patches.sampling import Sample, flowers_sample, hook_sampling, steering
 from umbel.rounds.privacy import refuse_leaking_selection
-from umbel.selection.clients import Ballot, choose_clients
-from umbel.selection.history import History, Outcome
+from umbel.selection.clients import SelectionRequest, choose_clients
+from umbel.selection.history import ClientHistory, TrainingOutcome
 from umbel.stock.mod import PROFILE_KEY
 from umbel.stock.timing import TimingGrid
 from umbel.units import whole_number
@@ -50,8 +50,8 @@ class SelectByResponseTime(Strategy):
         """What each node's last training used, if the ClientApp has `profile_mod`."""
         self._select = select
         self._seed = whole_number(seed, "seed", least=0)
-        self._places: dict[int, int] = {}
-        self._history = History.blank(0)
+        self._indexes: dict[int, int] = {}
+        self._history = ClientHistory.blank(0)
         self._rounds = 0
         self._has_sampled = False
         self._sent: dict[int, RecordDict] = {}
@@ -71,7 +71,7 @@ class SelectByResponseTime(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """The wrapped strategy's messages, for the clients that are chosen here."""
+        """Return the wrapped strategy's messages, for the clients that this wrapper chooses."""
         if self._grid is None:
             raise InputError("SelectByResponseTime must be the outermost strategy: call its start")
         self._rounds += 1
@@ -86,7 +86,7 @@ class SelectByResponseTime(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Learn from the replies, and have the wrapped strategy aggregate them."""
+        """Record the response times, and let the wrapped strategy aggregate the replies."""
         replies = list(replies)
         self._learn({reply.metadata.src_node_id: reply for reply in replies})
         return self.strategy.aggregate_train(server_round, replies)
@@ -94,46 +94,46 @@ class SelectByResponseTime(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Evaluation stays uniform."""
+        """Leave the choice of clients for evaluation to the wrapped strategy."""
         return self.strategy.configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """As the wrapped strategy has it."""
+        """Let the wrapped strategy aggregate the evaluations."""
         return self.strategy.aggregate_evaluate(server_round, replies)
 
-    def _sample(self, grid: Grid, least: int, count: int) -> Sample:
-        _, nodes = flowers_sample(grid, least, 0)  # it waits until there are enough
-        places = np.array([self._place(node) for node in sorted(nodes)], np.intp)
+    def _sample(self, grid: Grid, min_nodes: int, count: int) -> Sample:
+        _, nodes = flowers_sample(grid, min_nodes, 0)  # it waits until there are enough
+        indexes = np.array([self._index_of(node) for node in sorted(nodes)], np.intp)
         self._has_sampled = True
         # A node that has never answered is tried again whenever all others could have had a turn.
-        last_asked = self._history.last_asked[places]
-        is_due = (last_asked == 0) | ((self._rounds - last_asked) * count > len(places))
-        is_new = is_due & np.isnan(self._history.rtt_seconds[places])
-        newcomers = self._choose("random", places[is_new], count)
-        policy = "utility" if self._select == "speed" else self._select  # with no worth known
-        others = self._choose(policy, places[~is_new], count - len(newcomers))
-        known = list(self._places)
-        return [known[place] for place in newcomers + others], nodes
+        last_asked = self._history.last_asked[indexes]
+        is_due = (last_asked == 0) | ((self._rounds - last_asked) * count > len(indexes))
+        is_new = is_due & np.isnan(self._history.rtt_seconds[indexes])
+        newcomers = self._choose("random", indexes[is_new], count)
+        policy = "utility" if self._select == "speed" else self._select  # "speed" records no worth
+        others = self._choose(policy, indexes[~is_new], count - len(newcomers))
+        known = list(self._indexes)
+        return [known[index] for index in newcomers + others], nodes
 
-    def _choose(self, policy: str, places: Any, count: int) -> list[int]:
-        ballot = Ballot(
+    def _choose(self, policy: str, indexes: Any, count: int) -> list[int]:
+        request = SelectionRequest(
             round=self._rounds,
             seed=self._seed,
             count=count,
-            available=places,
+            available=indexes,
             history=self._history,
-            guessed_busy_seconds=np.zeros(len(self._places)),
+            guessed_busy_seconds=np.zeros(len(self._indexes)),
         )
-        return choose_clients(policy, ballot).clients if count else []
+        return choose_clients(policy, request).clients if count else []
 
-    def _place(self, node: int) -> int:
-        """Flower's node ids are random, and the policies want numbers from 0."""
-        if node not in self._places:
-            self._places[node] = len(self._places)
-            self._history = self._history.widened(len(self._places))
-        return self._places[node]
+    def _index_of(self, node: int) -> int:
+        """Number the nodes from 0, as the policies need. Flower's node ids are random."""
+        if node not in self._indexes:
+            self._indexes[node] = len(self._indexes)
+            self._history = self._history.widened(len(self._indexes))
+        return self._indexes[node]
 
     def _learn(self, replies: dict[int, Message]) -> None:
         assert self._grid is not None
@@ -142,13 +142,15 @@ class SelectByResponseTime(Strategy):
             reply, seconds = replies.get(node), self._grid.seconds[node]
             content = reply.content if reply and reply.has_content() else None
             worth = worth_of(content, sent) if content and self._select == "utility" else None
-            outcomes.append(Outcome(self._place(node), 0.0, content is not None, worth=worth))
+            outcomes.append(
+                TrainingOutcome(self._index_of(node), 0.0, content is not None, worth=worth)
+            )
             probes.append([np.nan if content is None else seconds])
             self.response_seconds[node] = seconds
             if content and PROFILE_KEY in content:
                 self.profiles[node] = dict(content[PROFILE_KEY])
         # Link and computing cannot be told apart here, so the whole time counts as latency.
-        places = np.array([outcome.client for outcome in outcomes], np.intp)
-        history = self._history.after_probes(places, np.reshape(probes, (-1, 1)))
-        self._history = history.after_round(self._rounds, outcomes, np.zeros(len(self._places)))
+        indexes = np.array([outcome.client for outcome in outcomes], np.intp)
+        history = self._history.after_probes(indexes, np.reshape(probes, (-1, 1)))
+        self._history = history.after_round(self._rounds, outcomes, np.zeros(len(self._indexes)))
         self._sent = {}

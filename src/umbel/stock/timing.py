@@ -1,4 +1,4 @@
-"""A Grid that notes how long each reply took."""
+"""A Grid wrapper that measures how long each reply took."""
 
 import math
 import time
@@ -9,19 +9,19 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 _MIN_PAUSE_SECONDS = 0.05
-_MAX_PAUSE_SECONDS = 3.0  # Flower's own
-_PRECISION = 0.02
+_MAX_PAUSE_SECONDS = 3.0  # Flower's polling interval
+_PRECISION = 0.02  # the polling interval, as a share of the time waited so far
 
 
 class TimingGrid:
-    """Times replies on the server's clock, which a node's own may be far from.
+    """Times replies on the server's clock, because a node's clock may be far off.
 
-    Flower looks for replies every three seconds, so this waits for them by itself.
+    Flower polls for replies only every three seconds, so this class polls by itself.
     """
 
     def __init__(self, grid: Grid) -> None:
         self.seconds: dict[int, float] = {}
-        """By node, for the last messages. Of one that gave no reply, the time that was waited."""
+        """Each node's time to answer the last messages, or the time waited if it did not."""
         self._grid = grid
 
     def __getattr__(self, name: str) -> Any:

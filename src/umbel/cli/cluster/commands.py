@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import umbel
 from umbel.cli import options
-from umbel.cli.plan_options import given
+from umbel.cli.plan.options import given
 from umbel.cli.text import note, print_json, print_result, printable
 from umbel.errors import InputError, RunError
 from umbel.files import check_new, write_new

@@ -17,7 +17,7 @@ from umbel.flower.app.project import Project
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import UmbelGrid
-from umbel.selection.history import Clients, History
+from umbel.selection.history import ClientHistory, Clients
 from umbel.selection.stragglers import Cutoff
 from umbel.units import format_some
 
@@ -80,7 +80,7 @@ class ClusterNetwork(Network):
         self._counted |= scene.online
         self.clients = len(scene.names)
 
-    def probed(self, history: History, number: int) -> History:
+    def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """What each client has measured to the aggregator: the aggregator's column of the table."""
         figures = [
             (link.rtt_seconds, link.jitter_seconds, link.loss)

@@ -1,1 +1,1 @@
-"""How long a transfer takes under Rayleigh fading. Each model has a file."""
+"""Models of how long a transfer takes on a radio channel with Rayleigh fading, one per file."""

@@ -1,7 +1,8 @@
-"""A transfer spans fading blocks, each one coherence time long, and takes what each one carries.
+"""Block fading: a transfer spans blocks of one coherence time, each at the rate of its own fade.
 
-If F(t) is the chance that one device is done by t, the last of K takes the integral of 1 - F^K.
-Below, time is counted in blocks, and a `payload` in what one block carries at 1 bit/s/Hz.
+If F(t) is the probability that one device is done by t, the mean time of the last of K devices is
+the integral of 1 - F^K. In this file, time is counted in blocks, and a `payload` in units of what
+one block carries at 1 bit/s/Hz.
 """
 
 import math
@@ -11,37 +12,44 @@ from typing import Any
 import numpy as np
 
 from umbel.arrays import Floats
-from umbel.planning.channels.fading import Channel, Leg, Transfer, capacity, outage, rate_at
+from umbel.planning.channels.fading import (
+    FadingChannel,
+    LinkLoad,
+    TransferTime,
+    capacity,
+    outage,
+    rate_at,
+)
 
 _MAX_EXACT_BLOCKS = 32
-_BINS_A_BLOCK = 40
+_BINS_PER_BLOCK = 40
 _DAMPING = 20.0
 
 
 @dataclass(frozen=True, slots=True)
-class Blocks(Channel):
-    """In each block, a multicast goes at the rate of the device that fades most (eq. 15)."""
+class BlockFadingChannel(FadingChannel):
+    """In each block, a multicast goes at the rate of the device with the deepest fade (eq. 15)."""
 
     coherence_seconds: float
 
     def mean_seconds(self, loads: Any, snr: Any, devices: Any) -> Floats:
-        """One integral for each count."""
-        legs = np.column_stack(np.broadcast_arrays(loads, snr, devices)).tolist()
-        return np.array([self.transfer(Leg(*leg)).mean for leg in legs])
+        """Compute one integral for each count of devices."""
+        links = np.column_stack(np.broadcast_arrays(loads, snr, devices)).tolist()
+        return np.array([self.transfer(LinkLoad(*link)).mean for link in links])
 
-    def transfer(self, leg: Leg) -> Transfer:
-        """It starts as a block does."""
-        times, done = _done_by(leg.load / self.coherence_seconds, leg.snr)
+    def transfer(self, link: LinkLoad) -> TransferTime:
+        """Assume that the transfer starts at the beginning of a block."""
+        times, done = _done_by(link.load / self.coherence_seconds, link.snr)
         middles = (times[1:] + times[:-1]) / 2
-        return Transfer.of(self.coherence_seconds * middles, np.diff(done**leg.devices))
+        return TransferTime.of(self.coherence_seconds * middles, np.diff(done**link.devices))
 
-    def audience(self, snr: float, devices: Any) -> tuple[Any, Any]:
-        """The least of K SNRs is exponential too, with a Kth of the mean."""
+    def multicast_link(self, snr: float, devices: Any) -> tuple[Any, Any]:
+        """The minimum of K exponential SNRs is exponential too, with a Kth of the mean."""
         return snr / devices, 1
 
 
 def _done_by(payload: float, snr: float) -> tuple[Floats, Floats]:
-    """Times from 0, and F at each, from 0 to 1."""
+    """Return a grid of times in blocks, and F at each of them, rising from 0 to 1."""
     blocks = payload / float(capacity(snr))
     times, done = (_convolved if blocks < _MAX_EXACT_BLOCKS else _fitted)(payload, snr, blocks)
     done = np.maximum.accumulate(np.clip(done, 0, 1))
@@ -49,8 +57,8 @@ def _done_by(payload: float, snr: float) -> tuple[Floats, Floats]:
 
 
 def _convolved(payload: float, snr: float, blocks: float) -> tuple[Floats, Floats]:
-    """Add up the whole blocks on a grid, and then a part of one more."""
-    bins = _BINS_A_BLOCK * math.ceil(blocks + 3)
+    """For few blocks, convolve what the whole blocks carry, and then add a part of one more."""
+    bins = _BINS_PER_BLOCK * math.ceil(blocks + 3)
     carried = (np.arange(bins) + 0.5) * payload / bins
     one_block = np.diff(outage(np.linspace(0, payload, bins + 1), snr))
     # Sums past the payload would wrap around in the transform; the damping makes them vanish.
@@ -74,7 +82,7 @@ def _convolved(payload: float, snr: float, blocks: float) -> tuple[Floats, Float
 
 
 def _fitted(payload: float, snr: float, blocks: float) -> tuple[Floats, Floats]:
-    """For many blocks, take their sum as the gamma distribution with its first three moments."""
+    """For many blocks, approximate their sum by a gamma distribution with the same 3 moments."""
     from scipy.stats import pearson3
 
     deviation, skewness = _shape(snr)
@@ -87,7 +95,7 @@ def _fitted(payload: float, snr: float, blocks: float) -> tuple[Floats, Floats]:
 
 
 def _shape(snr: float) -> tuple[float, float]:
-    """The deviation of what a block carries, as a share of the mean, and its skewness."""
+    """Return the relative standard deviation and the skewness of what one block carries."""
     fades = np.geomspace(1e-12, 50, 300)
     weights = fades * np.exp(-fades)
     errors = rate_at(snr * fades) / capacity(snr) - 1

@@ -1,6 +1,7 @@
-"""Rayleigh fading, in which each SNR is exponential, and what all channel models have in common.
+"""The formulas of Rayleigh fading, in which the SNR is exponential, and the channels' base class.
 
-An SNR here is a mean ratio of powers, not decibels. A load is bits divided by the whole band.
+In this package, `snr` is a mean ratio of powers, not decibels. A `load` is a number of bits divided
+by the whole bandwidth, which gives the seconds that a transfer takes at 1 bit/s/Hz.
 """
 
 import math
@@ -12,24 +13,26 @@ from scipy.special import exp1
 
 from umbel.arrays import Floats as Floats
 
-_OVERFLOWS = 500.0
+_MAX_EXPONENT = 500.0  # exp() overflows a little above 700
 _ASYMPTOTIC_SERIES = [(-1) ** n * math.factorial(n) for n in range(8)]
 
 
 def power_ratio(decibels: Any) -> Any:
-    """10 dB is 10, and 20 dB is 100."""
+    """Convert decibels to a ratio of powers: 10 dB is 10, and 20 dB is 100."""
     return 10 ** (decibels / 10)
 
 
 def capacity(snr: Any) -> Any:
     """The mean of log2(1 + SNR), in bit/s/Hz: exp(1/m) E1(1/m) / ln 2 for the mean m (eq. 8)."""
-    inverse = np.minimum(1 / snr, _OVERFLOWS)
-    faint = snr * np.polynomial.polynomial.polyval(snr, _ASYMPTOTIC_SERIES)
-    return np.where(inverse < _OVERFLOWS, np.exp(inverse) * exp1(inverse), faint) / math.log(2)
+    inverse = np.minimum(1 / snr, _MAX_EXPONENT)
+    low_snr_series = snr * np.polynomial.polynomial.polyval(snr, _ASYMPTOTIC_SERIES)
+    return np.where(
+        inverse < _MAX_EXPONENT, np.exp(inverse) * exp1(inverse), low_snr_series
+    ) / math.log(2)
 
 
 def outage(rate: Any, snr: Any) -> Any:
-    """The chance that a fade cannot carry `rate` bit/s/Hz."""
+    """Return the probability that a fade cannot carry `rate` bit/s/Hz."""
     return -np.expm1(-snr_for(rate) / snr)
 
 
@@ -43,43 +46,43 @@ def rate_at(snr: Any) -> Any:
     return np.log1p(snr) / math.log(2)
 
 
-class Transfer(NamedTuple):
-    """The times that a phase of a round can take, with their chances."""
+class TransferTime(NamedTuple):
+    """The probability distribution of the time of one upload or multicast."""
 
     seconds: Floats
     chances: Floats
     mean: float
-    """What a plan counts with."""
+    """The mean that a plan uses. On Jensen's channel it is a lower bound on the true one."""
 
     @classmethod
-    def of(cls, seconds: Any, chances: Any) -> "Transfer":
-        """One whose mean is finite."""
+    def of(cls, seconds: Any, chances: Any) -> "TransferTime":
+        """Build a distribution, and compute its mean."""
         return cls(np.asarray(seconds), np.asarray(chances), float(np.dot(seconds, chances)))
 
-    def beside(self, latency: float, other_seconds: float) -> "Transfer":
-        """With a latency, and waiting also for devices that take a fixed time."""
-        return Transfer.of(np.maximum(self.seconds + latency, other_seconds), self.chances)
+    def with_fixed_delays(self, latency: float, other_seconds: float) -> "TransferTime":
+        """Add a latency, and also wait for wired devices, which take `other_seconds`."""
+        return TransferTime.of(np.maximum(self.seconds + latency, other_seconds), self.chances)
 
 
-class Leg(NamedTuple):
-    """One direction of a round: equal devices each have this load, and the last decides."""
+class LinkLoad(NamedTuple):
+    """One direction of a round: equal devices each transfer `load`, and the last one decides."""
 
     load: float
     snr: float
     devices: int
 
 
-class Channel(ABC):
-    """Devices upload in bands of their own, and hear a multicast in the whole band."""
+class FadingChannel(ABC):
+    """Devices upload in separate bands, and receive a multicast in the whole band."""
 
     @abstractmethod
-    def transfer(self, leg: Leg) -> Transfer:
-        """How long it can take."""
+    def transfer(self, link: LinkLoad) -> TransferTime:
+        """Return the distribution of the time until the last device is done."""
 
     @abstractmethod
     def mean_seconds(self, loads: Any, snr: Any, devices: Any) -> Floats:
-        """The means of many legs at once."""
+        """Return the mean times of many link loads at once, given as arrays."""
 
-    def audience(self, snr: float, devices: Any) -> tuple[Any, Any]:
-        """The SNR and the devices of the leg that a multicast amounts to."""
+    def multicast_link(self, snr: float, devices: Any) -> tuple[Any, Any]:
+        """Return the SNR and the count of devices of a `LinkLoad` that models a multicast."""
         return snr, devices

@@ -1,1 +1,1 @@
-"""`umbel report`: reads run folders, and says what happened in them."""
+"""`umbel report`: reads run folders, and describes what happened in the runs."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from umbel.report.runs.run import Run
+from umbel.report.runs.run import RunData
 
 _SECRET_NAME = re.compile(
     r"(secret|password|passwd|passphrase|token|credentials?"
@@ -19,17 +19,17 @@ _MIN_CHARACTERS_IN_TEXT = 6  # a shorter secret would match parts of ordinary wo
 _Line = TypeVar("_Line", bound=BaseModel)
 
 
-def without_secrets(runs: Sequence[Run]) -> list[Run]:
-    """The runs, with a mask in place of each secret in their settings, errors and notices.
+def without_secrets(runs: Sequence[RunData]) -> list[RunData]:
+    """Mask the secrets in the runs' settings, errors and notices.
 
-    Masks are numbered, so that a comparison still tells whether two runs had the same secret.
+    Masks are numbered, so that a comparison still shows whether two runs had the same secret.
     """
     secrets = dict.fromkeys(secret for run in runs for secret in _secrets(run))
     masks = {secret: f"(hidden {number})" for number, secret in enumerate(secrets, start=1)}
     return [_masked(run, masks) for run in runs] if masks else list(runs)
 
 
-def _secrets(run: Run) -> Iterator[str]:
+def _secrets(run: RunData) -> Iterator[str]:
     for name, value in run.settings.items():
         yield from [value] if _is_secret(name, value) else _PASSWORD_IN_URL.findall(value)
 
@@ -38,7 +38,7 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and value not in ("", "true", "false")
 
 
-def _masked(run: Run, masks: dict[str, str]) -> Run:
+def _masked(run: RunData, masks: dict[str, str]) -> RunData:
     longest_first = sorted(masks, key=len, reverse=True)  # one secret may hold another
 
     def in_text(text: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-State = Literal["done", "failed", "interrupted", "running", "killed", "unfinished"]
+RunState = Literal["done", "failed", "interrupted", "running", "killed", "unfinished"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,9 +12,9 @@ class ReportedRun:
     """One run of a report."""
 
     name: str
-    """What the page and the CSV call it."""
+    """The run's label on the page and in the CSV."""
     folder: Path
-    state: State
+    state: RunState
     """A cluster's run is "unfinished" until the node has heard of its end."""
     rounds: int
     findings: tuple[str, ...]
@@ -22,10 +22,10 @@ class ReportedRun:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """The files that were written, and what the page opens with."""
+    """The files that were written, and the findings at the top of the page."""
 
     page: Path
     csv: Path | None
     findings: tuple[str, ...]
-    """Those of the one run, or else of the comparison."""
+    """The findings of the single run, or of the comparison if there are several."""
     runs: tuple[ReportedRun, ...]

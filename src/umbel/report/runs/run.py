@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from umbel.cluster.results import NodeStatus
-from umbel.report.runs.calls import NO_CALLS, Calls
-from umbel.report.runs.records import FailureLine, LatencyLine, NoticeLine, RoundLine
-from umbel.report.runs.results import State
+from umbel.report.runs.readers.calls import NO_CALLS, CallTable
+from umbel.report.runs.readers.events import FailureLine, LatencyLine, NoticeLine, RoundLine
+from umbel.report.runs.results import RunState
 
 Metric = tuple[str, str]
-"""Its source, such as "train", and its name."""
+"""A metric's source, such as "train", and its name."""
 
 SIMULATED, WALL = "Simulated time", "Wall time"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Move:
-    """The aggregator's role went to another node. `round` is the first that it had."""
+class AggregatorMove:
+    """A move of the aggregator's role. `round` is the first round of the new aggregator."""
 
     round: int
     source: str
@@ -29,34 +29,36 @@ class Move:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
-    """All that its folder says so far."""
+class RunData:
+    """Everything that a run's folder holds so far."""
 
     label: str
     folder: Path
     app: str
     began: str
-    state: State
+    state: RunState
     error: str | None
     settings: Mapping[str, str]
     clients: int
     given_name: Callable[[int], str | None]
+    """Returns a client's name in the fleet or the cluster, or None if it has none."""
     rounds: Sequence[RoundLine]
     clock: str
+    """The kind of time that the report uses for this run: SIMULATED or WALL."""
     elapsed_seconds: Sequence[float]
-    """On that clock, at the end of each round."""
+    """The time on that clock at the end of each round."""
     failures: Sequence[FailureLine]
     notices: Sequence[NoticeLine]
     latencies: Sequence[LatencyLine]
-    moves: Sequence[Move]
+    moves: Sequence[AggregatorMove]
     remarks: Sequence[str]
-    """What is missing from the report."""
-    calls: Calls = NO_CALLS
+    """Warnings about what is missing from the report."""
+    calls: CallTable = NO_CALLS
     nodes: Sequence[NodeStatus] = ()
-    """A cluster's, which keeps one profile of each node and none of each call."""
+    """The nodes of a cluster, which keeps a profile of each node but none of each call."""
 
     def name(self, client: int) -> str:
-        """What to call a client."""
+        """Return a client's name for display."""
         return self.given_name(client) or f"client {client}"
 
     @cached_property
@@ -81,7 +83,9 @@ class Run:
     @cached_property
     def used(self) -> list[list[int]]:
         """For each round, the clients whose replies the strategy was given."""
-        lost = {(f.round, f.client) for f in self.lost_calls if f.message_type.startswith("train")}
+        lost = {
+            (f.round, f.client) for f in self.failed_calls if f.message_type.startswith("train")
+        }
         return [
             [client for client in line.clients if (line.round, client) not in lost]
             if line.participants is None
@@ -90,8 +94,8 @@ class Run:
         ]
 
     @cached_property
-    def lost_calls(self) -> list[FailureLine]:
-        """The failures that got no other try."""
+    def failed_calls(self) -> list[FailureLine]:
+        """The failures that were not retried."""
         return [failure for failure in self.failures if not failure.retried]
 
 

@@ -19,7 +19,7 @@ from umbel.flower.codec.content import size_of, sizes_of
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category
-from umbel.selection.history import Clients, History
+from umbel.selection.history import ClientHistory, Clients
 from umbel.selection.stragglers import Cutoff
 from umbel.simulation.time.calibration import WORK, Calibration
 
@@ -76,7 +76,7 @@ class VirtualNetwork(Network):
         """Move the clock on to the next period of availability."""
         self.now = (self._period() + 1) * self._fleet.availability_seconds
 
-    def probed(self, history: History, number: int) -> History:
+    def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """Probes go on beside the training, so they take none of its time."""
         rtt, jitter, loss = (figure[:, None] for figure in self._links())
         rng, shape = np.random.default_rng([self._seed, number, _PROBE]), (self.clients, _PROBES)

@@ -1,4 +1,4 @@
-"""What a client does."""
+"""The ClientApp, which trains and evaluates on one client's examples."""
 
 from typing import cast
 
@@ -7,14 +7,14 @@ from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordD
 from flwr.clientapp import ClientApp
 
 from . import model
-from .data import EXAMPLES, Examples, Floats, partition
+from .data import EXAMPLES, Floats, Partition, partition
 
 app = ClientApp()
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Improve this client's dual variables, and send what that does to the weights."""
+    """Improve this client's dual variables, and send the resulting change of the weights."""
     config, examples = message.content.config_records["config"], own_examples(context)
     kept, alpha = accepted_alpha(message, context)
     scale = 1 / (float(context.run_config["regularization"]) * EXAMPLES)
@@ -24,7 +24,7 @@ def train(message: Message, context: Context) -> Message:
         examples,
         alpha,
         message.content.array_records["arrays"]["weights"].numpy(),
-        reach=sigma * scale,
+        step_scale=sigma * scale,
         passes=int(context.run_config["passes"]),
     )
     new = (1 - gamma) * alpha + gamma * solved
@@ -53,10 +53,10 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def accepted_alpha(message: Message, context: Context) -> tuple[str, Floats]:
-    """The dual variables that the server's weights rest on, and the round that made them.
+    """Return the dual variables that the server's weights include, and their round.
 
-    A reply can be lost, or a round be run again, so a client keeps two versions, and the server
-    says which one it has taken in.
+    A reply can be lost, or a round can be run again. So a client keeps two versions, and the server
+    says which one it has aggregated.
     """
     accepted = str(message.content.config_records["config"]["accepted-round"])
     if accepted == "0":
@@ -64,8 +64,8 @@ def accepted_alpha(message: Message, context: Context) -> tuple[str, Floats]:
     return accepted, context.state.array_records["alpha"][accepted].numpy()
 
 
-def own_examples(context: Context) -> Examples:
-    """The partition that belongs to this node."""
+def own_examples(context: Context) -> Partition:
+    """Return the partition that belongs to this node."""
     return partition(
         int(context.node_config["partition-id"]), int(context.node_config["num-partitions"])
     )

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import entr, expit
 
-from .data import Examples, Floats
+from .data import Floats, Partition
 
 
 def losses(loss: str, scores: Floats, labels: Floats) -> Floats:
@@ -27,25 +27,25 @@ def dual_values(loss: str, alpha: Floats, labels: Floats) -> Floats:
 
 
 def solve(
-    loss: str, examples: Examples, alpha: Floats, weights: Floats, reach: float, passes: int
+    loss: str, examples: Partition, alpha: Floats, weights: Floats, step_scale: float, passes: int
 ) -> Floats:
-    """Better dual variables. A unit of one moves this client's copy of the weights by `reach`."""
+    """Return improved dual variables. A unit change in one moves the weights by `step_scale` x."""
     alpha, weights = alpha.copy(), weights.copy()
     for _ in range(passes):
         for row in np.random.permutation(len(alpha)):
             x, label = examples.features[row], examples.labels[row]
-            new = _best_alpha(loss, x @ weights, label, alpha[row], reach * (x @ x))
-            weights += reach * (new - alpha[row]) * x
+            new = _best_alpha(loss, x @ weights, label, alpha[row], step_scale * (x @ x))
+            weights += step_scale * (new - alpha[row]) * x
             alpha[row] = new
     return alpha
 
 
-def _best_alpha(loss: str, score: float, label: float, alpha: float, stiffness: float) -> float:
+def _best_alpha(loss: str, score: float, label: float, alpha: float, curvature: float) -> float:
     if loss == "logistic":
-        offset = (score - stiffness * alpha) * label
+        offset = (score - curvature * alpha) * label
         logit = brentq(
-            lambda t: t + stiffness * expit(t) + offset, -offset - stiffness - 1, -offset + 1
+            lambda t: t + curvature * expit(t) + offset, -offset - curvature - 1, -offset + 1
         )
         return float(label * expit(logit))
-    free = alpha + (label - alpha - score) / (1 + stiffness)
+    free = alpha + (label - alpha - score) / (1 + curvature)
     return free if loss == "ridge" else label * min(max(free * label, 0), 1)

@@ -1,4 +1,4 @@
-"""What the server does."""
+"""The ServerApp, which runs the strategy."""
 
 from collections.abc import Iterable
 
@@ -26,7 +26,7 @@ class CoCoA(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Tell each client the weight of its update, and how cautious to be."""
+        """Tell each client the weight of its update (gamma), and its damping (sigma)."""
         if self.is_done:
             return []
         messages = self._addressed(super().configure_train(server_round, arrays, config, grid))
@@ -40,7 +40,7 @@ class CoCoA(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Take in the changes that have come."""
+        """Add the changes that have arrived to the weights."""
         for reply in _usable(replies):
             self.weights = self.weights + reply.content.array_records["arrays"]["weights"].numpy()
             self.accepted[reply.metadata.src_node_id] = server_round
@@ -49,7 +49,7 @@ class CoCoA(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Ask every client."""
+        """Ask every client for its part of the objective."""
         if self.is_done:
             return []
         return self._addressed(super().configure_evaluate(server_round, arrays, config, grid))
@@ -57,7 +57,7 @@ class CoCoA(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """The objective and the duality gap, if every example has been heard of."""
+        """Compute the objective and the duality gap, if the replies cover every example."""
         records = [reply.content.metric_records["metrics"] for reply in _usable(replies)]
         count, loss, dual, right = (
             float(np.sum([record[key] for record in records]))
@@ -83,7 +83,7 @@ class CoCoA(FedAvg):
 
 
 def _usable(replies: Iterable[Message]) -> list[Message]:
-    """In a fixed order, so that the sums repeat exactly."""
+    """Return the replies without errors, in a fixed order so that sums repeat exactly."""
     usable = (reply for reply in replies if not reply.has_error())
     return sorted(usable, key=lambda reply: reply.metadata.src_node_id)
 

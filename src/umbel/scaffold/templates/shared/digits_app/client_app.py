@@ -1,4 +1,4 @@
-"""What a client does."""
+"""The ClientApp, which trains and evaluates on one client's examples."""
 
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -26,7 +26,7 @@ def train(message: Message, context: Context) -> Message:
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    """Try the server's model on this client's examples."""
+    """Evaluate the server's model on this client's examples."""
     examples = own_examples(context)
     accuracy = model.accuracy(message.content.array_records["arrays"], examples)
     metrics = MetricRecord({"accuracy": accuracy, "num-examples": len(examples.labels)})
@@ -34,7 +34,7 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def own_examples(context: Context) -> Examples:
-    """The partition that belongs to this node."""
+    """Return the partition that belongs to this node."""
     return partition(
         client=int(context.node_config["partition-id"]),
         clients=int(context.node_config["num-partitions"]),

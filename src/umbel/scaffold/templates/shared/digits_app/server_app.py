@@ -1,4 +1,4 @@
-"""What the server does."""
+"""The ServerApp, which runs the strategy."""
 
 from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
@@ -29,5 +29,5 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def evaluate(_round: int, arrays: ArrayRecord) -> MetricRecord:
-    """Try the model on examples that no client has seen."""
+    """Evaluate the model on examples that no client has seen."""
     return MetricRecord({"accuracy": model.accuracy(arrays, test_set())})

@@ -1,0 +1,1 @@
+"""The completion time of a training run on a given set of devices."""

@@ -1,0 +1,1 @@
+"""Pilots: short trial runs that forecast the rounds needed at each count of devices."""

@@ -1,0 +1,74 @@
+"""`--csv`: exports the rounds of runs, with an app's text escaped so that it is never a formula."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from umbel.errors import InputError
+from umbel.report.runs.run import RunData
+
+MAX_CELLS = 100_000_000
+
+_HEADINGS = (
+    "run",
+    "round",
+    "elapsed_seconds",
+    "wall_seconds",
+    "simulated_seconds",
+    "clients",
+    "participants",
+    "failed",
+    "late",
+    "download_bytes",
+    "upload_bytes",
+    "aggregator",
+)
+# A spreadsheet that expects semicolons or tabs begins a new cell there, and at a line's end.
+_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+
+
+def to_csv(runs: Sequence[RunData]) -> bytes:
+    """Return a CSV file with a row for each round and a column for each metric."""
+    stream = io.StringIO()
+    csv.writer(stream).writerows(map(_cell, row) for row in _rows(runs))
+    text = stream.getvalue()
+    # Excel needs a byte order mark to read UTF-8. It trips other readers, so ASCII gets none.
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+
+
+def _rows(runs: Sequence[RunData]) -> Iterator[list[object]]:
+    metrics = list(dict.fromkeys(metric for run in runs for metric in run.metrics))
+    rounds = sum(len(run.rounds) for run in runs)
+    if rounds * len(metrics) > MAX_CELLS:  # as when metrics are named after their round
+        raise InputError(
+            f"--csv would have {rounds:,} rounds of {len(metrics):,} metrics, and the most is "
+            f"{MAX_CELLS:,} cells; leave it out, and read events.jsonl"
+        )
+    yield [*_HEADINGS, *(f"{source}.{name}" for source, name in metrics)]
+    for run in runs:
+        for line, used, elapsed in zip(run.rounds, run.used, run.elapsed_seconds, strict=True):
+            yield [
+                run.label,
+                line.round,
+                round(elapsed, 9),
+                line.wall_seconds,
+                line.simulated_seconds,
+                len(line.clients),
+                len(used),
+                line.failed,
+                len(line.late),
+                line.download_bytes,
+                line.upload_bytes,
+                line.aggregator,
+                *(line.metrics.get(source, {}).get(name) for source, name in metrics),
+            ]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return _FORMULA.sub(r"\1'", value.replace("\0", "\\x00"))
+    return value

@@ -1,0 +1,1 @@
+"""The sections of a run's page. Each has a `section` function, and most have `findings`."""
