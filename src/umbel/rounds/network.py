@@ -9,7 +9,7 @@ from flwr.app import Message
 from umbel.arrays import Floats
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
-from umbel.selection.history import Clients, History
+from umbel.selection.history import ClientHistory, Clients
 
 
 class Arrival(NamedTuple):
@@ -63,7 +63,7 @@ class Network:
     def begin_phase(self, min_nodes: int) -> None:
         """Called before a strategy that needs this many nodes chooses among them."""
 
-    def probed(self, history: History, number: int) -> History:
+    def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """The history, updated with each client's latency to the aggregator in this round."""
         return history
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from umbel.errors import RunError
 from umbel.flower.app.project import Overrides
+from umbel.planning.pilots.target import read_target
 from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MAX_DEVICES
-from umbel.planning.target import read_target
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.settings import resolve_settings
 from umbel.units import format_seconds, parse_count, whole_number
@@ -61,7 +61,7 @@ def plan_app(
         checkpoints=False,
     )
     settings = resolve_settings(options)
-    from umbel.planning.cohorts import doubts, fit, run_pilots
+    from umbel.planning.pilots.app import fit_curve, out_of_rounds_remarks, run_pilots
     from umbel.simulation.pilots import AppPilots
 
     clients, devices = settings.clients, settings.fleet
@@ -79,7 +79,7 @@ def plan_app(
     )
     online = max(1, int(chances.sum() - _SURELY_ONLINE * (chances @ (1 - chances)) ** 0.5))
     pilots = run_pilots(run, min(most, online), seeds)
-    if not (fitted := fit(pilots)):
+    if not (fitted := fit_curve(pilots)):
         nearest = (max if goal.is_floor else min)(runner.readings)
         advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
         raise RunError(
@@ -88,7 +88,7 @@ def plan_app(
         )
     curve, evidence = fitted
     best = min(curve, key=lambda cohort: cohort.seconds)
-    remarks = [*devices.remarks, *list(runner.warnings)[:5], *doubts(pilots, best)]
+    remarks = [*devices.remarks, *list(runner.warnings)[:5], *out_of_rounds_remarks(pilots, best)]
     if best.devices == most < online:
         remarks.append(MAX_TRIED)
     elif best.devices == online < clients:

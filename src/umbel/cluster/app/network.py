@@ -15,7 +15,7 @@ from umbel.flower.app.project import Project
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import UmbelGrid
-from umbel.selection.history import Clients, History
+from umbel.selection.history import ClientHistory, Clients
 from umbel.units import format_some
 
 
@@ -86,7 +86,7 @@ class ClusterNetwork(Network):
         self._online_in_phase |= snapshot.online
         self.clients = len(snapshot.names)
 
-    def probed(self, history: History, number: int) -> History:
+    def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """The history, with the latency to the aggregator that each client has measured."""
         figures = [
             (link.rtt_seconds, link.jitter_seconds, link.loss)
