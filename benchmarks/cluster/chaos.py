@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import umbel
-from benchmarks.cluster.lab import WITNESS, Lab, run_config
+from benchmarks.cluster.lab import STATEFUL_APP, Lab, run_config
 from benchmarks.suites import Table
 from umbel.cluster.demo.proxy import LinkDelay
 from umbel.runs.folder import RunFolder
@@ -27,16 +27,16 @@ _OVERLAPPING = 0.25  # the share of faults that come before the cluster is over 
 def _kill(lab: Lab, name: str) -> Iterator[None]:
     lab.kill(name)
     yield
-    lab.up(name)
+    lab.start_nodes(name)
 
 
 @contextmanager
 def _kill_all(lab: Lab, late: str) -> Iterator[None]:
     for name in lab.names:
         lab.kill(name)
-    lab.up(*(name for name in lab.names if name != late))
+    lab.start_nodes(*(name for name in lab.names if name != late))
     yield
-    lab.up(late)
+    lab.start_nodes(late)
 
 
 @contextmanager
@@ -48,9 +48,9 @@ def _freeze(lab: Lab, name: str) -> Iterator[None]:
 
 @contextmanager
 def _cut_off(lab: Lab, name: str) -> Iterator[None]:
-    lab.shape(LinkDelay(loss=1), name)
+    lab.shape_links(LinkDelay(loss=1), name)
     yield
-    lab.shape(LinkDelay())
+    lab.shape_links(LinkDelay())
 
 
 @contextmanager
@@ -86,9 +86,9 @@ def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
     gate.touch()
     config = {"rounds": rounds, "gate": str(gate)}
     done: Counter[str] = Counter()
-    arguments = ["--app", WITNESS, "--seed", 0, *run_config(config)]
+    arguments = ["--app", STATEFUL_APP, "--seed", 0, *run_config(config)]
     with Lab(scratch / "chaos", arguments, "abc", "de", shaped=True) as lab:
-        lab.up()
+        lab.start_nodes()
         lab.wait_until(lambda: lab.events("a", "begin"))
         for number in range(1, faults + 1):
             (kind,) = chance.choices(list(_FAULTS), [weight for _, weight in _FAULTS.values()])
@@ -104,14 +104,17 @@ def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
             if chance.random() > _OVERLAPPING or "damage" in kind or number == faults:
                 lab.wait_until(lambda goal=allowed: lab.round >= goal)  # type: ignore[misc]
         os.truncate(gate, rounds)
-        statuses = lab.exits()
-    expected = umbel.simulate(WITNESS, 5, run_config=config, out=scratch / "simulated")
+        statuses = lab.wait_for_exit()
+    expected = umbel.simulate(STATEFUL_APP, 5, run_config=config, out=scratch / "simulated")
     weights = [RunFolder(lab.directory / n / "runs/default").weights_sha256() for n in lab.names]
-    recorded = {event["round"] for event in lab.everywhere("round")}
+    recorded = {event["round"] for event in lab.all_events("round")}
     yield ["Chaos", ""]
     yield from ([kind, str(done[kind])] for kind in _FAULTS)
     yield ["Terms", str(len(lab.terms()))]
     yield ["Rounds that some node saw committed", f"{len(recorded):,} of {rounds:,}"]
-    yield ["Rounds or epochs with two versions, commits out of order", str(len(lab.flaws()))]
+    yield [
+        "Rounds or epochs with two versions, commits out of order",
+        str(len(lab.inconsistencies())),
+    ]
     yield ["Nodes that exit with 0", f"{list(statuses.values()).count(0)} of 5"]
     yield ["Nodes with the simulator's weights", f"{weights.count(expected.weights_sha256)} of 5"]

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 import umbel
-from benchmarks.cluster.lab import WITNESS, Lab, run_config
+from benchmarks.cluster.lab import STATEFUL_APP, Lab, run_config
 from benchmarks.runners import APP, Workload
 from benchmarks.suites import Table
 from umbel.cluster.demo.proxy import LinkDelay
@@ -27,14 +27,14 @@ def failover(data: Path, kills: int = 21) -> Table:
     """From `kill -9` of the aggregator to the start of the next round, with a PyTorch app."""
     chance, seconds = random.Random(0), []
     with Lab(data / "failover", _pytorch("cnn", 2, _ENDLESS, data), "abc", "d") as lab:
-        lab.up()
+        lab.start_nodes()
         for _ in range(kills):
             lab.wait_until(lambda: _all_train(lab))
             time.sleep(chance.uniform(1, 3))
             term, killed_at = lab.terms()[-1], time.time()
             lab.kill(term["node"])
             seconds.append(_next_terms_start(lab, term["epoch"]) - killed_at)
-            lab.up(term["node"])
+            lab.start_nodes(term["node"])
     yield ["Failover", "Seconds"]
     yield [f"From the kill to the next round's start, {kills} kills", _spread(seconds, ".2f")]
 
@@ -46,16 +46,16 @@ def moves(data: Path, count: int = 7) -> Table:
         seconds = []
         arguments = [*_pytorch("tiny", 2, _ENDLESS, data), "--move-above", threshold]
         with Lab(data / f"moves-{rtt_ms}", arguments, "abc", "d", shaped=True) as lab:
-            lab.up()
+            lab.start_nodes()
             lab.wait_until(lambda: lab.round)
             for _ in range(count):
                 term = lab.terms()[-1]
-                lab.shape(LinkDelay())
-                lab.shape(LinkDelay(rtt_ms / 1000), term["node"])
+                lab.shape_links(LinkDelay())
+                lab.shape_links(LinkDelay(rtt_ms / 1000), term["node"])
                 began = _next_terms_start(lab, term["epoch"])
                 if "moves" not in lab.terms()[-1]["reason"]:
                     raise RuntimeError(f"this was no planned move: {lab.terms()[-1]}")
-                commits = [c for c in lab.everywhere("commit") if c["epoch"] == term["epoch"]]
+                commits = [c for c in lab.all_events("commit") if c["epoch"] == term["epoch"]]
                 seconds.append(began - commits[-1]["at"])
         yield [f"From {rtt_ms} ms away, {count} moves", _spread(seconds, ".2f")]
 
@@ -67,7 +67,7 @@ def replication(data: Path) -> Table:
         clients = [f"client-{number}" for number in range(nodes - 3)]
         arguments = [*_pytorch("cnn", nodes, rounds, data), "--wait-for-all", "10min"]
         with Lab(data / f"replication-{nodes}", arguments, "abc", clients) as lab:
-            lab.up()
+            lab.start_nodes()
             _require_success(lab)
         pairs = list(itertools.pairwise(lab.events("a", "round")))[1:]
         whole = [1000 * (later["at"] - earlier["at"]) for earlier, later in pairs]
@@ -85,13 +85,13 @@ def replication(data: Path) -> Table:
 def idle(scratch: Path) -> Table:
     """Three voters and a client, which wait for one more node."""
     yield ["An idle node", "Node and etcd, MB", "With the app, MB", "CPU, of a core"]
-    apps = {"numpy": WITNESS, "scikit-learn": umbel.new(scratch / "numpy")}
+    apps = {"numpy": STATEFUL_APP, "scikit-learn": umbel.new(scratch / "numpy")}
     apps["PyTorch"] = umbel.new(scratch / "torch", "pytorch")
     for label, app in apps.items():
         arguments = ["--app", app, "--wait-for-all", "1h"]
         with Lab(scratch / f"idle-{label}", arguments, "abc", "de") as lab:
-            lab.up(*"abcd")
-            lab.wait_until(lambda: all("waiting for e" in lab.printed(name) for name in "abcd"))
+            lab.start_nodes(*"abcd")
+            lab.wait_until(lambda: all("waiting for e" in lab.output_of(name) for name in "abcd"))
             before = {name: _cpu_seconds(lab.family(name)) for name in "abd"}
             time.sleep(_IDLE_SECONDS)
             for name, role in zip("abd", ("aggregator", "voter", "client"), strict=True):
@@ -105,14 +105,14 @@ def idle(scratch: Path) -> Table:
 def fifty(scratch: Path, rounds: int = 30) -> Table:
     """Five voters and 45 clients, all of which train and evaluate in every round."""
     config = {"rounds": rounds, "nodes": 50}
-    arguments = ["--app", WITNESS, *run_config(config), "--seed", 0, "--wait-for-all", "10min"]
+    arguments = ["--app", STATEFUL_APP, *run_config(config), "--seed", 0, "--wait-for-all", "10min"]
     with Lab(scratch / "fifty", arguments, "abcde", [f"n{n}" for n in range(45)]) as lab:
         began = time.time()
-        lab.up()
+        lab.start_nodes()
         _require_success(lab)
     ends = [event["at"] for event in lab.events(lab.aggregator, "round")]
-    simulated = umbel.simulate(WITNESS, 50, run_config=config, out=scratch / "fifty-simulated")
-    is_same = lab.everywhere("end")[0]["weights"] == simulated.weights_sha256
+    simulated = umbel.simulate(STATEFUL_APP, 50, run_config=config, out=scratch / "fifty-simulated")
+    is_same = lab.all_events("end")[0]["weights"] == simulated.weights_sha256
     yield ["50 nodes", ""]
     yield ["From their start to the first commit, s", f"{ends[0] - began:.0f}"]
     yield ["A round, s", _spread([b - a for a, b in itertools.pairwise(ends)], ".2f")]
@@ -122,10 +122,10 @@ def fifty(scratch: Path, rounds: int = 30) -> Table:
 
 def far(scratch: Path, rounds: int = 200) -> Table:
     """Round trips of 250 ms, with a jitter of 30 ms, and 1% of the packets lost."""
-    arguments = ["--app", WITNESS, *run_config({"rounds": rounds, "nodes": 4})]
+    arguments = ["--app", STATEFUL_APP, *run_config({"rounds": rounds, "nodes": 4})]
     with Lab(scratch / "far", arguments, "abc", "d", shaped=True) as lab:
-        lab.shape(LinkDelay(0.25, 0.03, 0.01))
-        lab.up()
+        lab.shape_links(LinkDelay(0.25, 0.03, 0.01))
+        lab.start_nodes()
         _require_success(lab)
     ends = [event["at"] for event in lab.events(lab.aggregator, "round")]
     yield ["250 ms, jitter and 1% loss", ""]
@@ -149,18 +149,18 @@ def _next_terms_start(lab: Lab, epoch: int) -> float:
     """The start of the first round that a later term commits. Writing its checkpoint counts too."""
 
     def commits() -> list[dict[str, Any]]:
-        return [commit for commit in lab.everywhere("commit") if commit["epoch"] > epoch]
+        return [commit for commit in lab.all_events("commit") if commit["epoch"] > epoch]
 
     lab.wait_until(commits)
     commit = commits()[0]
     lab.wait_until(lambda: lab.round >= commit["round"])
-    finished = next(e for e in lab.everywhere("round") if e["round"] == commit["round"])
+    finished = next(e for e in lab.all_events("round") if e["round"] == commit["round"])
     return float(commit["at"] - commit["seconds"] - finished["wall_seconds"])
 
 
 def _require_success(lab: Lab) -> None:
-    if failed := [name for name, status in lab.exits(seconds=1800).items() if status]:
-        raise RuntimeError(lab.printed(failed[0]))
+    if failed := [name for name, status in lab.wait_for_exit(seconds=1800).items() if status]:
+        raise RuntimeError(lab.output_of(failed[0]))
 
 
 def _cpu_seconds(family: Sequence[psutil.Process]) -> float:

@@ -17,7 +17,7 @@ from benchmarks.cluster.namespaces import Namespaces, can_make_namespaces
 from umbel.cluster.demo.local_cluster import LocalCluster, free_ports
 from umbel.cluster.demo.proxy import LinkDelay
 
-WITNESS = Path(__file__).with_name("app")
+STATEFUL_APP = Path(__file__).with_name("app")
 
 _PORT = 7100
 
@@ -66,12 +66,12 @@ class Lab(LocalCluster):
         if self.namespaces:
             self.namespaces.close()
 
-    def up(self, *names: str, flags: Sequence[object] = ()) -> None:
+    def start_nodes(self, *names: str, flags: Sequence[object] = ()) -> None:
         """Start some nodes, or all."""
         for name in names or self.names:
             self.start(name, *self.arguments, *flags, prefix=self._prefix(name))
 
-    def shape(self, delay: LinkDelay, *names: str) -> None:
+    def shape_links(self, delay: LinkDelay, *names: str) -> None:
         """Set the links of some nodes, or of all, in both directions."""
         for pair in itertools.permutations(self.names, 2):
             if not names or set(names) & set(pair):
@@ -88,18 +88,18 @@ class Lab(LocalCluster):
         command = [sys.executable, "-m", "umbel", "cluster", "status", str(self.directory / name)]
         return json.loads(subprocess.check_output([*self._prefix(name), *command, "--json"]))
 
-    def printed(self, name: str) -> str:
+    def output_of(self, name: str) -> str:
         """All that a node has printed."""
         return self.log_path(name).read_text(errors="replace")
 
-    def everywhere(self, kind: str) -> list[dict[str, Any]]:
+    def all_events(self, kind: str) -> list[dict[str, Any]]:
         """The events of one kind on all nodes, in the order of time."""
         events = (event | {"on": name} for name in self.names for event in self.events(name, kind))
         return sorted(events, key=lambda event: event["at"])
 
     def terms(self) -> list[dict[str, Any]]:
         """Each term once."""
-        by_epoch = {event["epoch"]: event for event in reversed(self.everywhere("term"))}
+        by_epoch = {event["epoch"]: event for event in reversed(self.all_events("term"))}
         return [by_epoch[epoch] for epoch in sorted(by_epoch)]
 
     @property
@@ -110,7 +110,7 @@ class Lab(LocalCluster):
     @property
     def round(self) -> int:
         """The last that any node knows to be committed."""
-        return max((event["round"] for event in self.everywhere("round")), default=0)
+        return max((event["round"] for event in self.all_events("round")), default=0)
 
     def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
         """If it never comes true, the error has what each node printed last."""
@@ -118,37 +118,39 @@ class Lab(LocalCluster):
         while not condition():
             if time.monotonic() > deadline:
                 names = (name for name in self.names if self.log_path(name).exists())
-                logs = "".join(f"\n== {name}\n{self.printed(name)[-2500:]}" for name in names)
+                logs = "".join(f"\n== {name}\n{self.output_of(name)[-2500:]}" for name in names)
                 raise TimeoutError(f"the condition never came true{logs}")
             time.sleep(0.05)
 
-    def exits(self, *names: str, seconds: float = 90) -> dict[str, int]:
+    def wait_for_exit(self, *names: str, seconds: float = 90) -> dict[str, int]:
         """Wait for some nodes, or for all that were started, and give their exit statuses."""
         processes = {name: self.processes[name] for name in names or self.processes}
         self.wait_until(lambda: all(p.poll() is not None for p in processes.values()), seconds)
         return {name: process.returncode for name, process in processes.items()}
 
-    def flaws(self) -> list[str]:
+    def inconsistencies(self) -> list[str]:
         """Check all that the nodes have recorded against each other."""
-        flaws = []
+        inconsistencies = []
         for kind, key, value in (
             ("term", "epoch", "node"),
             ("round", "round", "wall_seconds"),  # no two tries at a round take the same time
             ("commit", "number", "epoch"),
         ):
             seen: dict[int, object] = {}
-            for event in self.everywhere(kind):
+            for event in self.all_events(kind):
                 if seen.setdefault(event[key], event[value]) != event[value]:
-                    flaws.append(f"there are two of {key} {event[key]}")
+                    inconsistencies.append(f"there are two of {key} {event[key]}")
         holders = {term["epoch"]: term["node"] for term in self.terms()}
-        commits = sorted(self.everywhere("commit"), key=lambda commit: commit["number"])
+        commits = sorted(self.all_events("commit"), key=lambda commit: commit["number"])
         for commit in commits:
             if commit["on"] != holders[commit["epoch"]]:
-                flaws.append(f"{commit['on']} has committed in another's term")
+                inconsistencies.append(f"{commit['on']} has committed in another's term")
         for earlier, later in itertools.pairwise(commits):
             if later["epoch"] < earlier["epoch"] or later["round"] < earlier["round"]:
-                flaws.append(f"commit {later['number']} goes back behind the one before it")
-        return flaws
+                inconsistencies.append(
+                    f"commit {later['number']} goes back behind the one before it"
+                )
+        return inconsistencies
 
     def _prefix(self, name: str) -> list[str]:
         return self.namespaces.prefix(name) if self.namespaces else []

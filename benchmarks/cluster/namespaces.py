@@ -23,7 +23,7 @@ from umbel.cluster.demo.proxy import LinkDelay
 
 _IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
 # It makes the device, hands that over, and keeps the namespace until its socket closes.
-_KEEPER = """
+_HOLDER_SCRIPT = """
 import fcntl, os, socket, struct, subprocess, sys
 ip, host, fd = sys.argv[1:]
 tun = os.open("/dev/net/tun", os.O_RDWR)
@@ -51,20 +51,20 @@ class Namespaces:
     def __init__(self, names: Sequence[str]) -> None:
         self.links: dict[tuple[str, str], LinkDelay] = {}
         self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
-        self._keepers = {name: self._make(host) for name, host in self.hosts.items()}
+        self._holders = {name: self._make(host) for name, host in self.hosts.items()}
         self._is_open = True
         self._router = threading.Thread(target=self._route, daemon=True)
         self._router.start()
 
     def prefix(self, name: str) -> list[str]:
         """Puts a command in a node's namespace."""
-        return ["nsenter", f"--net=/proc/{self._keepers[name][0].pid}/ns/net"]
+        return ["nsenter", f"--net=/proc/{self._holders[name][0].pid}/ns/net"]
 
     def close(self) -> None:
         """Remove the namespaces."""
         self._is_open = False
         self._router.join()
-        for process, owner, tun in self._keepers.values():
+        for process, owner, tun in self._holders.values():
             os.close(tun)
             owner.close()
             process.wait()
@@ -72,7 +72,7 @@ class Namespaces:
     def _make(self, host: str) -> tuple[subprocess.Popen[bytes], socket.socket, int]:
         owner, theirs = socket.socketpair()
         with theirs:
-            script = [sys.executable, "-c", _KEEPER, str(_IP), host, str(theirs.fileno())]
+            script = [sys.executable, "-c", _HOLDER_SCRIPT, str(_IP), host, str(theirs.fileno())]
             process = subprocess.Popen(["unshare", "-n", *script], pass_fds=[theirs.fileno()])
         (tun,) = socket.recv_fds(owner, 1, 1)[1]
         os.set_inheritable(tun, False)
@@ -84,7 +84,7 @@ class Namespaces:
         in_flight: list[tuple[float, int, str, bytes]] = []
         last_due: dict[tuple[str, str], float] = {}
         with selectors.DefaultSelector() as selector:
-            for name, (*_, tun) in self._keepers.items():
+            for name, (*_, tun) in self._holders.items():
                 selector.register(tun, selectors.EVENT_READ, name)
             while self._is_open:
                 for key, _ in selector.select(
@@ -103,4 +103,4 @@ class Namespaces:
                 while in_flight and in_flight[0][0] <= time.monotonic():
                     *_, target, packet = heapq.heappop(in_flight)
                     with suppress(OSError):
-                        os.write(self._keepers[target][2], packet)
+                        os.write(self._holders[target][2], packet)

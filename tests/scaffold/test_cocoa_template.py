@@ -45,7 +45,7 @@ def test_cluster_ends_with_the_simulators_weights(tmp_path):
     with Lab(
         tmp_path / "lab", ["--app", app, "--run-config", "rounds=4", "--seed", 0], "a", "b"
     ) as lab:
-        lab.up()
-        assert set(lab.exits().values()) == {0}
+        lab.start_nodes()
+        assert set(lab.wait_for_exit().values()) == {0}
     pulled = umbel.pull_weights(tmp_path / "lab" / "a", tmp_path / "weights.safetensors")
     assert pulled.weights_sha256 == simulated.weights_sha256

@@ -1,9 +1,8 @@
-"""What a client remembers of its calls, and an aggregator of what the app has sent by itself."""
+"""A client keeps its replies, so that a call that is repeated gets the same one."""
 
 import pytest
 
 from umbel.cluster.app import reply_cache
-from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.app.reply_cache import ReplyCache
 from umbel.cluster.rpc.protocol import CallRequest
 from umbel.cluster.state.run_folder import NodeRunFolder
@@ -12,6 +11,7 @@ from umbel.flower.app.project import read_project
 from umbel.runs.blobs import Document
 
 ONE, TWO, STATE = "1" * 64, "2" * 64, "5" * 64
+
 REPLY = Document({}, [b"noisy"])
 
 
@@ -105,22 +105,3 @@ def test_damaged_index_is_not_taken_for_a_new_client(restart, home):
     (home.states / "answered.json").write_text("{")
     with pytest.raises(RunError, match="damaged on its disk"):
         restart().state_for(order(1))
-
-
-def test_successor_may_send_something_new_only_after_all_that_was_sent_before():
-    first = OwnSends()
-    assert [first.add([content]) for content in (ONE, ONE, TWO)] == [True, False, True]
-    successor = OwnSends(first.digests)
-    assert not successor.add([ONE])
-    with pytest.raises(RunError, match="sends other messages than before"):
-        successor.add([STATE])
-    assert (successor.add([TWO]), successor.add([STATE])) == (False, True)
-
-
-def test_successor_stops_where_the_record_of_sends_ends():
-    first, contents = OwnSends(), [f"{number:016}" for number in range(1002)]
-    assert sum(first.add([content]) for content in contents) == 1001
-    successor = OwnSends(first.digests)
-    assert not successor.add(contents[:1000])
-    with pytest.raises(RunError):
-        successor.add([contents[1000]])

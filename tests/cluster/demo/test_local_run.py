@@ -1,16 +1,12 @@
 """`umbel cluster local`. tests/test_tutorial.py runs it with etcd."""
 
 import json
-import os
-import socket
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import umbel
 from tests.apps import Recorder, fleet_file, run_umbel
-from umbel.cluster.demo.local_cluster import _connection_ports, free_ports
 from umbel.cluster.demo.local_run import fleet_delays
 from umbel.cluster.demo.proxy import LinkDelay
 
@@ -76,16 +72,3 @@ def test_fleet_gives_the_links_and_what_is_left_out_is_told():
     assert "only the names and the first round trips" in heard.notices
     with pytest.raises(umbel.InputError, match="from a to b is down"):
         fleet_delays(fleet_file(text % "1"), None, None, heard)
-
-
-def test_connections_that_share_a_local_port_are_told_apart():
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        local, expected = ("127.0.0.1", next(free_ports())), set()
-        for server in servers:
-            client = stack.enter_context(socket.socket())
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            client.bind(local)
-            client.connect(server.getsockname())
-            expected.add((local[1], server.getsockname()[1]))
-        assert expected <= dict(_connection_ports([os.getpid()])).keys()

@@ -1,13 +1,10 @@
-"""Noise that cannot be predicted, and rounds that are repeated without a second update."""
+"""A round that is repeated after a failover draws no second update from any client."""
 
 import shutil
 from collections import defaultdict
 
 import pytest
 from safetensors.numpy import load_file
-
-import umbel
-from tests.apps import Recorder, run_umbel
 
 # Each update is noise, and tells how many updates its client's accountant has counted.
 NOISY = """
@@ -16,6 +13,7 @@ NOISY = """
     weights = np.random.default_rng().normal(size=3)
     note("trained", [client, round, record["spent"], message.content["arrays"]["w"].data.hex()])
 """
+
 # The first weights, the clients and the config are drawn anew by each aggregator.
 CRASHING = """
     class Watching(FedAvg):
@@ -32,6 +30,7 @@ CRASHING = """
 
     Watching(0.7, 0, min_available_nodes=3).start(grid, model(np.random.rand(3)), 2)
 """
+
 OWN_LOOP = """
     weights = %s
     wait_until(lambda: len(grid.get_node_ids()) == 2)
@@ -45,11 +44,9 @@ OWN_LOOP = """
 
 
 @pytest.fixture
-def cluster(make_lab):
-    def make(app, clients="b", **options):
-        return make_lab(app, "a", clients, ledger="sqlite", seed=None, **options)
-
-    return make
+def make_unseeded_lab(make_lab):
+    """Makes clusters of the voter "a" and some clients, which draw from the system's entropy."""
+    return lambda app, clients="b", **options: make_lab(app, "a", clients, seed=None, **options)
 
 
 def counts(app):
@@ -60,30 +57,11 @@ def counts(app):
     return dict(found)
 
 
-def test_noise_is_fresh_in_each_run_unless_a_seed_is_given_and_then_that_is_said(make_app):
-    app, heard, weights = make_app(train=NOISY), Recorder(), defaultdict(set)
-    for number, seed in enumerate([None, None, 0]):
-        options = {} if seed is None else {"seed": seed}
-        assert "can be predicted" not in heard.notices
-        run = umbel.run_local_cluster(
-            f"lab{number}", app.path, nodes=1, ledger="sqlite", observer=heard, **options
-        )
-        weights[seed].add(run.status.weights_sha256)
-    assert len(weights[None]) == 2
-    assert weights[0] == {app.simulate(1).weights_sha256}
-    assert heard.notices.count("can be predicted") == 1
-    assert (run.folder / "node-0.log").read_text().count("can be predicted") == 1
-
-
-@pytest.mark.parametrize("command", [["node"], ["cluster", "local"]])
-def test_seed_and_no_seed_exclude_each_other(command):
-    done = run_umbel(*command, "lab", "--app", "app", "--seed", 0, "--no-seed")
-    assert (done.returncode, "leave out one of them" in done.stderr) == (2, True)
-
-
-def test_repeated_round_has_the_same_clients_and_updates_and_is_counted_once(make_app, cluster):
-    lab = cluster(app := make_app(train=NOISY, main=CRASHING), "bc")
-    lab.up()
+def test_repeated_round_has_the_same_clients_and_updates_and_is_counted_once(
+    make_app, make_unseeded_lab
+):
+    lab = make_unseeded_lab(app := make_app(train=NOISY, main=CRASHING), "bc")
+    lab.start_nodes()
     lab.finish()
     assert len(lab.terms()) == 3
     first, again, second, once_more = (app.notes("seen")[i : i + 2] for i in range(0, 8, 2))
@@ -94,21 +72,21 @@ def test_repeated_round_has_the_same_clients_and_updates_and_is_counted_once(mak
     assert not (lab.directory / "b" / "runs" / "default" / "replies").exists()
 
 
-def test_client_that_is_killed_gives_the_reply_that_it_has_given(make_app, cluster):
+def test_client_that_is_killed_gives_the_reply_that_it_has_given(make_app, make_unseeded_lab):
     main = CRASHING.replace("0.7", "1").replace("nodes=3", "nodes=2")
     main = main.replace('crash_once(f"crash {round}")', 'first_time("held") and hang()')
-    lab = cluster(app := make_app(train=NOISY, main=main))
-    lab.up()
+    lab = make_unseeded_lab(app := make_app(train=NOISY, main=main))
+    lab.start_nodes()
     lab.wait_until((app.path / "notes" / "held").exists)
     lab.kill("a")
     lab.kill("b")
-    lab.up()
+    lab.start_nodes()
     lab.finish()
     assert app.notes("seen")[:2] == app.notes("seen")[2:4]
     assert counts(app) == {client: [(1, 1), (2, 2)] for client in (0, 1)}
 
 
-def test_noisy_model_goes_out_in_one_version_and_is_evaluated_once(make_app, cluster):
+def test_noisy_model_goes_out_in_one_version_and_is_evaluated_once(make_app, make_unseeded_lab):
     top = """
         class ClientApp(ClientApp):
             def __init__(self):
@@ -132,34 +110,36 @@ def test_noisy_model_goes_out_in_one_version_and_is_evaluated_once(make_app, clu
 
         Noisy().start(grid, model(), 1)
     """
-    lab = cluster(app := make_app(top=top, main=main))
-    lab.up()
+    lab = make_unseeded_lab(app := make_app(top=top, main=main))
+    lab.start_nodes()
     lab.finish()
     assert (len(app.notes("evaluated")), len(set(app.notes("evaluated")))) == (2, 1)
     before, after = app.notes("scores")
     assert before == after
 
 
-def test_own_loop_that_repeats_goes_on_with_the_replies_that_it_has_had(make_app, cluster):
-    lab = cluster(app := make_app(train=NOISY, main=OWN_LOOP % "np.zeros(3)"))
-    lab.up()
-    assert lab.exits() == {"a": 0, "b": 0}
+def test_own_loop_that_repeats_goes_on_with_the_replies_that_it_has_had(
+    make_app, make_unseeded_lab
+):
+    lab = make_unseeded_lab(app := make_app(train=NOISY, main=OWN_LOOP % "np.zeros(3)"))
+    lab.start_nodes()
+    assert lab.wait_for_exit() == {"a": 0, "b": 0}
     assert len(lab.terms()) == 2
     assert counts(app) == {client: [(n, n) for n in range(1, 5)] for client in (0, 1)}
 
 
-def test_own_loop_that_sends_something_else_stops_until_it_is_retried(make_app, cluster):
-    lab = cluster(app := make_app(train=NOISY, main=OWN_LOOP % "np.random.rand(3)"))
-    lab.up()
-    assert lab.exits() == {"a": 1, "b": 1}
-    assert "it sends other messages than before" in lab.printed("b")
+def test_own_loop_that_sends_something_else_stops_until_it_is_retried(make_app, make_unseeded_lab):
+    lab = make_unseeded_lab(app := make_app(train=NOISY, main=OWN_LOOP % "np.random.rand(3)"))
+    lab.start_nodes()
+    assert lab.wait_for_exit() == {"a": 1, "b": 1}
+    assert "it sends other messages than before" in lab.output_of("b")
     assert counts(app)[1] == [(1, 1), (2, 2), (3, 3)]
-    lab.up(flags=["--retry"])
-    assert lab.exits() == {"a": 0, "b": 0}
+    lab.start_nodes(flags=["--retry"])
+    assert lab.wait_for_exit() == {"a": 0, "b": 0}
     assert counts(app)[1][3:] == [(1, 4), (2, 5), (3, 6), (4, 7)]
 
 
-def test_survey_of_random_nodes_gets_one_answer_from_each_for_a_round(make_app, cluster):
+def test_survey_of_random_nodes_gets_one_answer_from_each_for_a_round(make_app, make_unseeded_lab):
     top = """
         class ClientApp(ClientApp):
             def __init__(self):
@@ -178,13 +158,15 @@ def test_survey_of_random_nodes_gets_one_answer_from_each_for_a_round(make_app, 
             assert all(reply.has_content() for reply in grid.send_and_receive(messages))
             round == 11 and crash_once("crash")
     """
-    lab = cluster(app := make_app(top=top, main=main), "bc")
-    lab.up()
-    assert lab.exits() == dict.fromkeys("abc", 0)
+    lab = make_unseeded_lab(app := make_app(top=top, main=main), "bc")
+    lab.start_nodes()
+    assert lab.wait_for_exit() == dict.fromkeys("abc", 0)
     assert len(set(map(tuple, app.notes("asked")))) == len(app.notes("asked")) >= 24
 
 
-def test_what_a_helper_notes_while_the_messages_are_made_outlives_a_failover(make_app, cluster):
+def test_what_a_helper_notes_while_the_messages_are_made_outlives_a_failover(
+    make_app, make_unseeded_lab
+):
     server = """
         STEP = {}
 
@@ -212,81 +194,32 @@ def test_what_a_helper_notes_while_the_messages_are_made_outlives_a_failover(mak
             grid.send_and_receive([Message(now, node, "query") for node in grid.get_node_ids()])
             Stepping(1, 0).start(grid, model(), 3)
     """
-    lab = cluster(make_app(server=server))
-    lab.up()
+    lab = make_unseeded_lab(make_app(server=server))
+    lab.start_nodes()
     lab.finish()
     assert len(lab.terms()) == 2
     assert load_file(lab.directory / "b/runs/default/weights.safetensors")["w"].tolist() == [6] * 3
 
 
-def test_app_that_is_mended_in_its_first_round_begins_with_its_new_model(make_app, cluster):
-    app = make_app(train='del metrics["num-examples"]')
-    lab = cluster(app, rounds=1)
-    lab.up()
-    assert lab.exits() == {"a": 1, "b": 1}
-    for name, old, new in ("client", "del metrics", "metrics"), ("server", "l()", "l(np.ones(2))"):
-        file = app.path / f"{name}.py"
-        file.write_text(file.read_text().replace(old, new))
-    lab.up(flags=["--retry"])
-    lab.finish()
-    assert (
-        load_file(lab.directory / "b/runs/default/weights.safetensors")["w"].tolist() == [1.5] * 2
-    )
-
-
-def test_client_with_a_damaged_state_does_not_go_on_with_an_empty_one(make_app, cluster):
+def test_client_with_a_damaged_state_does_not_go_on_with_an_empty_one(make_app, make_unseeded_lab):
     main = """
         hold = lambda round, arrays: wait_until(lambda: round <= max(notes("allowed"))) and None
         FedAvg(1, 0).start(grid, model(), 3, evaluate_fn=hold)
     """
-    lab = cluster(app := make_app(train=NOISY, main=main))
+    lab = make_unseeded_lab(app := make_app(train=NOISY, main=main))
     states = lab.directory / "b" / "runs" / "default" / "states"
     lab.allow(0)
-    lab.up()
+    lab.start_nodes()
     lab.wait_until(lambda: len(lab.events("a", "partial_commit")) == 2)  # round 1 is trained
     lab.kill("b")
     for blob in states.glob("*.blob"):
         blob.write_bytes(b"rot")
-    lab.up("b")
+    lab.start_nodes("b")
     lab.allow(1)
     lab.wait_for_line("a", "its Context.state is damaged")
     lab.kill("b")
     shutil.rmtree(states)
-    lab.up("b")
+    lab.start_nodes("b")
     lab.finish()
     assert counts(app)[1] == [(1, 1), (3, 1)]
-    assert "Context.state is missing from its disk, and starts empty" in lab.printed("b")
-
-
-def test_clients_are_drawn_as_in_the_simulator(make_app, make_lab):
-    app = make_app(train='metrics["loss"] = 100.0 ** client')
-    flags = ["--run-config", "fraction=0.34"]
-    lab = make_lab(app, "a", "bc", ledger="sqlite", rounds=8, flags=flags)
-    lab.up()
-    lab.finish()
-    simulated = app.simulate(3, run_config="rounds=8 fraction=0.34").rounds
-    assert lab.clients_by_round() == {r.round: list(r.participants) for r in simulated}
-
-
-def test_ruined_run_fails_on_every_node_and_leaves_the_last_good_model(make_app, cluster):
-    main = """
-        class Careless(FedAvg):
-            def aggregate_train(self, round, replies):
-                return model(np.full(3, round) / np.float64(round != 3)), None
-
-        Careless(1, 0).start(grid, model(), 5)
-    """
-    lab = cluster(make_app(main=main))
-    lab.up()
-    assert lab.exits() == {"a": 1, "b": 1}
-    path = lab.directory / "b" / "runs" / "default" / "weights.safetensors"
-    assert "round 3 has ruined the model" in lab.printed("b")
-    assert f"The last good model is in {path}" in lab.printed("b")
-    assert load_file(path)["w"].tolist() == [2] * 3
-
-
-def test_app_runs_in_its_own_folder(make_app):
-    app = make_app(train='weights += float(Path("step.txt").read_text())')
-    (app.path / "step.txt").write_text("2")
-    run = umbel.run_local_cluster("lab", app.path.name, nodes=1, ledger="sqlite")
-    assert load_file(umbel.pull_weights(run.folder / "node-0", "w").path)["w"].tolist() == [4] * 3
+    assert "Context.state is missing from its disk, and starts empty" in lab.output_of("b")

@@ -1,10 +1,14 @@
-"""An app whose weights tell of any round that is lost or repeated, and a cluster to run it."""
+"""A cluster for the tests, and an app whose weights change if a round is lost or repeated."""
 
+import itertools
 import os
 import sqlite3
+import sys
+import textwrap
 from contextlib import closing
 
 from benchmarks.cluster.lab import Lab
+from umbel.cluster.demo.local_cluster import free_ports
 from umbel.cluster.state.records import NodeView
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.runs.folder import RunFolder
@@ -35,7 +39,7 @@ CLIENT = """
         return Message(RecordDict({{"metrics": metrics}}), reply_to=message)
 """
 
-# The strategy has momentum, and draws from the global source. The test says how far it may go.
+# The strategy has momentum, and draws global random numbers. `AppLab.allow` holds its rounds back.
 SERVER = """
     from flwr.serverapp.strategy import FedAvgM
 
@@ -55,27 +59,51 @@ SERVER = """
     def main(grid, context):
         strategy = Shaken(min_available_nodes={needs}, min_train_nodes=1, min_evaluate_nodes=1,
                           fraction_train=context.run_config["fraction"], server_momentum=0.5)
-        start = model(np.random.default_rng().random({size}))
+        start = model(np.random.default_rng().random(3))
         strategy.start(grid, start, context.run_config["rounds"], evaluate_fn=hold)
 """
 
 
-def telltale(make_app, needs, *, train="", aggregate="", size=3):
+# It is given the whole command, `python -m umbel node ...`, as its arguments.
+_RUN_COMMAND = """
+import runpy, sys
+del sys.argv[1:4]
+runpy.run_module("umbel", run_name="__main__")
+"""
+
+
+def stateful_app(make_app, needs, *, train="", aggregate=""):
+    """`needs` is the number of nodes that the strategy waits for. The others are lines of code."""
     return make_app(
         client=CLIENT.format(train=train),
-        server=SERVER.format(needs=needs, aggregate=aggregate, size=size),
+        server=SERVER.format(needs=needs, aggregate=aggregate),
     )
 
 
-class TrialLab(Lab):
-    def __init__(self, directory, app, *names, rounds=3, flags=(), seed=0, lease="2s", **options):
-        self.app, self.rounds = app, rounds
+def loopback_nodes(count):
+    """The names and free addresses of nodes n0, n1 and so on, for `umbel.init_cluster`."""
+    ports = itertools.islice(free_ports(), count)
+    return {f"n{index}": f"127.0.0.1:{port}" for index, port in enumerate(ports)}
+
+
+class AppLab(Lab):
+    """Runs one app on every node. `patch` is code that each node runs before it starts."""
+
+    def __init__(
+        self, directory, app, *names, rounds=3, flags=(), seed=0, lease="2s", patch="", **options
+    ):
+        self.app, self.rounds, self._patch = app, rounds, textwrap.dedent(patch)
         arguments = ["--app", app.path, "--run-config", f"rounds={rounds}", *flags]
         arguments += [] if seed is None else ["--seed", seed]
         super().__init__(directory, arguments, *names, lease=lease, **options)
 
+    def start(self, name, *arguments, prefix=()):
+        if self._patch:
+            prefix = [*prefix, sys.executable, "-c", self._patch + _RUN_COMMAND]
+        super().start(name, *arguments, prefix=prefix)
+
     def allow(self, last_round):
-        """The round after it is trained, but does not end."""
+        """Let the run go up to this round. The round after it is trained, but does not end."""
         self.app.note("allowed", last_round)
 
     def run_to(self, last_round):
@@ -83,13 +111,13 @@ class TrialLab(Lab):
         self.wait_until(lambda: self.round >= last_round)
 
     def wait_for_line(self, name, text):
-        self.wait_until(lambda: self.log_path(name).exists() and text in self.printed(name))
+        self.wait_until(lambda: self.log_path(name).exists() and text in self.output_of(name))
 
     def finish(self):
         """Let the run end, and give the hash of the weights that every node then has."""
         self.allow(self.rounds)
-        statuses = self.exits()
-        assert set(statuses.values()) == {0}, {name: self.printed(name) for name in statuses}
+        statuses = self.wait_for_exit()
+        assert set(statuses.values()) == {0}, {name: self.output_of(name) for name in statuses}
         (digest,) = {self.weights_of(name) for name in statuses}
         return digest
 
@@ -97,10 +125,11 @@ class TrialLab(Lab):
         return RunFolder(self.directory / name / "runs" / run).weights_sha256()
 
     def simulated(self):
+        """The hash of the weights that the simulator gives for the same run."""
         return self.app.simulate(len(self.names), run_config={"rounds": self.rounds}).weights_sha256
 
     def clients_by_round(self):
-        return {event["round"]: event["participants"] for event in self.everywhere("round")}
+        return {event["round"]: event["participants"] for event in self.all_events("round")}
 
     def view(self, name):
         return (
@@ -109,11 +138,12 @@ class TrialLab(Lab):
         )
 
     def holds(self, name, round_):
+        """Whether a node has this round as its last, with the checkpoint on its disk."""
         view = self.view(name)
         return view.model and view.model.round == view.round == round_
 
     def damage(self, name):
-        """Flip a bit of a node's last checkpoint, as rot does: its size and times stay."""
+        """Flip a bit of a node's last checkpoint, as a bad disk does: its size and times stay."""
         path = (
             NodeRunFolder(self.directory / name, "default").blobs
             / f"{self.view(name).model.blob}.blob"

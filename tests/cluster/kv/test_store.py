@@ -1,4 +1,4 @@
-"""The contract of a ledger, against SQLite and against a real etcd."""
+"""The contract of a key-value store, and the run store on top of it, on SQLite and on etcd."""
 
 import asyncio
 import threading
@@ -230,7 +230,7 @@ def test_watch_turns_from_an_endpoint_that_has_gone_silent(running_etcd, tmp_pat
 def test_cluster_trains_on_an_etcd_that_the_user_runs(running_etcd, make_app, make_lab):
     options = as_external(running_etcd)
     options["etcd"] = [f"https://127.0.0.1:{next(free_ports())}", options["etcd"]]  # one is down
-    lab = make_lab(make_app(), "a", "b", **options)
-    lab.up()
+    lab = make_lab(make_app(), "a", "b", ledger="etcd", **options)
+    lab.start_nodes()
     assert lab.finish() == lab.simulated()
     assert not (lab.directory / "a" / "etcd").exists()

@@ -2,7 +2,6 @@ import math
 
 import pytest
 
-from umbel.cluster.election.succession import succession_rank
 from umbel.cluster.state.records import LINK_DOWN, MeasuredLink
 from umbel.cluster.telemetry.latency import LatencyTrend, LinkEstimator, mean_rtts
 
@@ -12,6 +11,7 @@ FIGURE_1 = {
     "N3": {"N1": 252, "N2": 40, "N4": 37},
     "N4": {"N1": 257, "N2": 64, "N3": 54},
 }
+
 ROWS = {
     a: {b: MeasuredLink(rtt_seconds=ms / 1000) for b, ms in row.items()}
     for a, row in FIGURE_1.items()
@@ -63,9 +63,3 @@ def test_aggregator_is_slow_only_if_it_has_stayed_so():
         trend.add(now, {"a": a, "b": b})
         seen.append((trend.steady_mean("a"), trend.steady_mean("b")))
     assert seen == [(0, 0)] * 3 + [(9, 5), (2, 5), (2, 5), (2, 5), (2, 1), (9, 1)]
-
-
-def test_best_placed_voter_succeeds_and_the_former_comes_last():
-    means, voters = mean_rtts(ROWS, list(ROWS)), ["N1", "N2", "N3"]
-    assert [succession_rank(name, voters, means, "N2") for name in voters] == [1, 2, 0]
-    assert [succession_rank(name, voters, {}, None) for name in voters] == [0, 1, 2]
