@@ -10,13 +10,13 @@ from onnx import TensorProto, helper
 
 import umbel
 from tests.splitting.cases import STORED
-from umbel import InputError, files
+from umbel import InputError, files, formats
 from umbel.flower.app.project import read_config
 from umbel.runs.folder import RunFolder
 from umbel.splitting.models.loading import load_network
 from umbel.units import format_bytes
 
-LIMITS = [value for value in vars(files).values() if isinstance(value, files.Limit)]
+LIMITS = [value for value in vars(files).values() if isinstance(value, files.FileLimit)]
 READERS = {
     "config.toml": (files.SETTINGS, lambda file: read_config(file, "--run-config")),
     "scenario.toml": (files.SETTINGS, umbel.plan),
@@ -54,7 +54,7 @@ def test_pipe_is_read_up_to_the_limit():
         writer = threading.Thread(target=Path("pipe").write_bytes, args=[content])
         writer.start()
         try:
-            return files.read_bytes(Path("pipe"), files.Limit("a test", 4))
+            return files.read_bytes(Path("pipe"), files.FileLimit("a test", 4))
         finally:
             writer.join()
 
@@ -68,16 +68,17 @@ def test_docs_give_every_limit():
     page = (Path(__file__).parents[1] / "docs/formats.md").read_text(encoding="utf-8")
     for limit in LIMITS:
         assert f"| {format_bytes(limit.max_bytes)} |" in page
-    assert f"| {files.MAX_NESTING} levels |" in page
+    assert f"| {formats.MAX_KEY_PARTS} parts |" in page
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a = " + "[" * 101 + "]" * 101, "nested more than 100 deep"),
-        ("a = " + "{a = " * 10**5, "nested more than 100 deep"),
-        ("a." * 10**6 + "a = 1", "nested more than 100 deep"),
-        ("[" + '"a" . ' * 10**5 + "a]", "nested more than 100 deep"),
+        ("a = " + "[" * 1000 + "]" * 1000, "nested too deeply"),
+        ("a = " + "{a = " * 10**5, "nested too deeply"),
+        ("a = " + ("{" + "a." * 99 + "a = ") * 200 + "1" + "}" * 200, "nested too deeply"),
+        ("a." * 10**6 + "a = 1", "dotted key of over 100 parts"),
+        ("[" + '"a" . ' * 10**5 + "a]", "dotted key of over 100 parts"),
         ("a = " + "9" * 5000, "over 4,300 digits"),
         ("a = 0x" + "f" * 5000, "over 4,300 digits"),
         ("a =\N{NO-BREAK SPACE}1", "line 1.*no-break space"),
@@ -88,15 +89,15 @@ def test_docs_give_every_limit():
 def test_toml_that_cannot_be_used_is_refused_with_its_cause(text, cause):
     Path("a.toml").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=cause):
-        files.read_toml(Path("a.toml"))
+        formats.read_toml(Path("a.toml"))
 
 
 def test_nesting_up_to_the_limit_is_read():
     assert read_config("a." * 99 + "a=1", "--run-config") == {"a." * 99 + "a": 1}
-    assert files.parse_json("[" * 100 + "]" * 100)
-    for depth in (102, 10**5):
+    assert formats.parse_json("[" * 100 + "]" * 100)
+    for depth, cause in ((102, "layer 1 of .assignment"), (10**5, "nested too deeply")):
         Path("plan.json").write_text("[" * depth + "]" * depth)
-        with pytest.raises(InputError, match="nested more than 100 deep"):
+        with pytest.raises(InputError, match=cause):
             umbel.cost_split("plan.json")
 
 

@@ -20,12 +20,12 @@ import umbel
 from tests.report.folders import DONE, round_, write_run
 from tests.splitting.cases import STORED
 from tests.test_files import READERS
-from umbel import InputError, files, memory, scanning
+from umbel import InputError, formats, memory, scanning
 from umbel.datasets.reader import read_dataset
 from umbel.estimators import CoCoAClassifier
 from umbel.fleet import matrix
 from umbel.report.runs.readers import events as event_reader
-from umbel.runs.lines import read_lines
+from umbel.runs.jsonl import read_lines
 from umbel.splitting.models import onnx_graph
 from umbel.splitting.models.loading import load_network
 from umbel.units import MB
@@ -159,7 +159,7 @@ def test_marks_in_strings_and_comments_are_not_counted():
     marks = ".a.[{,=" * 200_000
     text = f"# {marks}\na = '{marks}'\nb = \"\\\"{marks}\"\nc = '''\n'{marks}''''\n"
     text += f'd = """\n"\\"""{marks}\\\n""""\n'
-    assert files.read_toml(saved("a.toml", text)) == tomllib.loads(text)
+    assert formats.read_toml(saved("a.toml", text)) == tomllib.loads(text)
 
 
 def test_error_quotes_only_the_ends_of_a_long_key():
@@ -172,7 +172,7 @@ def test_error_quotes_only_the_ends_of_a_long_key():
 def test_lines_keep_their_numbers_across_blocks(text):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scanning, "_BLOCK_CHARACTERS", 5)
-        found = list(scanning.filled_lines(text))
+        found = list(scanning.nonblank_lines(text))
     assert found == [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 

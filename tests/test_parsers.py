@@ -155,7 +155,7 @@ def test_quantity_reads_back(parse, number, data):
 @given(spliced("1.5e3 k"))
 def test_any_quantity_is_finite_or_refused(text):
     others = units.parse_bytes, units.parse_decibels, units.parse_share
-    for parse in (*QUANTITIES, *others, lambda *given: units.parse_count(*given, most=10**6)):
+    for parse in (*QUANTITIES, *others, lambda *given: units.parse_count(*given, maximum=10**6)):
         with suppress(InputError):
             assert abs(parse(text, "it")) < 1e301
 

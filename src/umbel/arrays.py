@@ -1,4 +1,4 @@
-"""The kind of array that most of Umbel's arithmetic is on."""
+"""The type of array that most of Umbel's arithmetic uses."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""The limits that Linux's control groups put on this process, as a container's are."""
+"""Reads the CPU and memory limits that Linux cgroups put on this process, as in a container."""
 
 import math
 import os
@@ -10,7 +10,7 @@ SELF = Path("/proc/self")
 
 
 def core_quotas(proc: Path = SELF) -> Iterator[int]:
-    """The cores that each CPU quota allows, rounded up."""
+    """The number of cores that each CPU quota allows, rounded up."""
     for group in _cgroups("cpu", proc):
         quota_and_period = _words(group / "cpu.max") or (
             _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -21,7 +21,7 @@ def core_quotas(proc: Path = SELF) -> Iterator[int]:
 
 
 def unused_bytes(proc: Path = SELF) -> Iterator[int]:
-    """What is left under each limit on memory. Cached files count as left."""
+    """How much memory is left under each limit. The page cache counts as free."""
     for group in _cgroups("memory", proc):
         stat = _words(group / "memory.stat")
         counters = dict(zip(stat[::2], stat[1::2], strict=False))
@@ -40,7 +40,7 @@ def unused_bytes(proc: Path = SELF) -> Iterator[int]:
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
-    """This process's cgroup and all above it, in v1 and v2: a limit on any of them binds."""
+    """This process's cgroup folder and its ancestors, in v1 and v2. All their limits apply."""
     memberships = {
         name: PurePosixPath(path)
         for _, names, path in (line.split(":", 2) for line in _lines(proc / "cgroup"))
@@ -61,6 +61,7 @@ def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
 
 
 def _unescape(path: str) -> str:
+    """`mountinfo` writes a space in a path as an octal escape."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 

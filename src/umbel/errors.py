@@ -3,7 +3,7 @@
 import re
 
 RESUMABLE = "resumable_run"
-"""The attribute, on whatever ended a run, that holds its folder if the run can be resumed."""
+"""The name of an attribute on the exception that ended a resumable run. It holds the folder."""
 
 _LONG_LINE = re.compile(r"^(.{1000}).{100,}(.{500})$", re.MULTILINE)
 
@@ -16,7 +16,7 @@ class InputError(UmbelError):
     """A file or a setting is wrong. The command exits with status 2."""
 
     def __init__(self, message: str) -> None:
-        # A message may quote a key or a value, which may be as long as its file.
+        # Cut the middle out of a very long line: a quoted key or value can be as long as its file.
         super().__init__(_LONG_LINE.sub(r"\1 ... \2", message))
 
 
@@ -25,7 +25,7 @@ class RunError(UmbelError):
 
 
 class RuinedError(RunError):
-    """Training has ruined the model, or has never succeeded. Resuming would not mend that."""
+    """Training has diverged, or no round has ever succeeded. Resuming the run would not help."""
 
 
 class DiskError(RunError):

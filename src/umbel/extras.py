@@ -1,4 +1,4 @@
-"""The libraries that only an extra installs."""
+"""Checks for the optional libraries that Umbel's extras install."""
 
 from importlib.util import find_spec
 
@@ -6,7 +6,7 @@ from umbel.errors import InputError
 
 
 def require(extra: str, *modules: str) -> None:
-    """Name the install command, if one of these modules is missing."""
+    """Raise an `InputError` with the command that installs `extra`, if a module is missing."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise InputError(
             f"this needs {' and '.join(missing)}; in Umbel's source folder, run: "

@@ -8,12 +8,12 @@ from umbel.cgroups import unused_bytes
 from umbel.errors import InputError
 from umbel.units import MB, format_bytes
 
-_MIN_CHECKED_BYTES = 16 * MB  # asking the system would take longer than using less than this
+_MIN_CHECKED_BYTES = 16 * MB  # for less, asking the system takes longer than allocating
 _ADVICE = "give less of it, or use a machine with more memory"
 
 
 def free_bytes() -> int:
-    """What this process can still allocate: without swapping, and within cgroups and `ulimit`."""
+    """How much this process can still allocate without swapping, within cgroups and `ulimit`."""
     import psutil
 
     free = [psutil.virtual_memory().available, *unused_bytes()]
@@ -27,9 +27,12 @@ def free_bytes() -> int:
 
 
 def check_memory(needed_bytes: int, owner: object) -> None:
-    """Call this before allocating: a cgroup kills the process, and raises no `MemoryError`."""
+    """Refuse the input `owner` if it needs more memory than is free.
+
+    Call this before allocating: at a cgroup's limit the process is killed, with no `MemoryError`.
+    """
     if needed_bytes >= _MIN_CHECKED_BYTES and needed_bytes > (free := free_bytes()):
-        # An endless input is refused just as it passes the free memory, so it has no such figure.
+        # An endless input is refused as soon as it passes the free memory. Its need is not stated.
         amount = f" (about {format_bytes(needed_bytes)})" if needed_bytes > 1.1 * free else ""
         raise InputError(
             f"{owner} needs more memory{amount} than the {format_bytes(free)} that is free; "
@@ -39,7 +42,7 @@ def check_memory(needed_bytes: int, owner: object) -> None:
 
 @contextmanager
 def refusing_memory_errors(owner: object) -> Iterator[None]:
-    """Name the input as the cause, where it needs more than `check_memory` was told."""
+    """Turn a `MemoryError` into an `InputError` about `owner`, in case an estimate was too low."""
     try:
         yield
     except MemoryError as error:

@@ -1,4 +1,8 @@
-"""Quantities as people type and read them."""
+"""Parses quantities as people type them, and formats quantities for people to read.
+
+Each parser takes a value and its `name`, which is the flag or key that the value was given for. If
+the value is wrong, the parser raises an `InputError` that names it and gives an example.
+"""
 
 import math
 import operator
@@ -28,7 +32,7 @@ _SECONDS: dict[str, int | Decimal] = {
     "h": 3600,
     "d": 86400,
 }
-_BITS_A_SECOND = {
+_BITS_PER_SECOND = {
     prefix + unit: factor * bits
     for prefix, factor in _PREFIXES.items()
     for unit, bits in {"": 1, "bit": 1, "bit/s": 1, "bps": 1, "b/s": 1, "byte/s": 8}.items()
@@ -44,6 +48,7 @@ _SMALLEST, _LARGEST = Decimal("1e-300"), Decimal("1e300")  # well within a float
 
 
 def _amount(text: object, name: str, units: Mapping[str, int | Decimal]) -> Decimal | None:
+    """The quantity in its base unit, or None if it is not a number with one of these units."""
     match = _QUANTITY.fullmatch(" ".join(str(text).split()))
     if not (match and (factor := units.get(match["unit"].lower()))):
         return None
@@ -54,10 +59,7 @@ def _amount(text: object, name: str, units: Mapping[str, int | Decimal]) -> Deci
 
 
 def parse_bytes(size: object, name: str) -> int:
-    """Read a size such as `3GB` or `512 MiB`. A bare number is bytes.
-
-    Here and below, `name` is the flag or key that the value was given for, and goes into the error.
-    """
+    """Read a size such as `3GB` or `512 MiB`. A bare number is bytes."""
     if count := int(_amount(size, name, _BYTES) or 0):
         return count
     raise InputError(f'{name} is "{size}"; give a size above zero, such as "3GB" or "512 MiB"')
@@ -68,13 +70,13 @@ def parse_seconds(time: object, name: str, *, allow_zero: bool = False) -> float
     seconds = _amount(time, name, _SECONDS)
     if seconds or (allow_zero and seconds == 0):
         return float(seconds)
-    least = "" if allow_zero else " above zero"
-    raise InputError(f'{name} is "{time}"; give a time{least}, such as "200ms" or "1.5s"')
+    bound = "" if allow_zero else " above zero"
+    raise InputError(f'{name} is "{time}"; give a time{bound}, such as "200ms" or "1.5s"')
 
 
 def parse_rate(rate: object, name: str) -> float:
-    """Read a rate such as `5Mbit/s` or `600 kB/s`, as bits a second, which a bare number is."""
-    if bits := _amount(re.sub(r"B(/s|ps)\s*$", "byte/s", str(rate)), name, _BITS_A_SECOND):
+    """Read a rate such as `5Mbit/s` or `600 kB/s`, in bits per second. So is a bare number."""
+    if bits := _amount(re.sub(r"B(/s|ps)\s*$", "byte/s", str(rate)), name, _BITS_PER_SECOND):
         return float(bits)
     raise InputError(f'{name} is "{rate}"; give a rate above zero, such as "5Mbit/s"')
 
@@ -84,8 +86,8 @@ def parse_bits(size: object, name: str, *, allow_zero: bool = False) -> float:
     bits = _amount(re.sub(r"B\s*$", "byte", str(size)), name, _BITS)
     if bits or (allow_zero and bits == 0):
         return float(bits)
-    least = "" if allow_zero else " above zero"
-    raise InputError(f'{name} is "{size}"; give a size{least}, such as "100kbit" or "12kB"')
+    bound = "" if allow_zero else " above zero"
+    raise InputError(f'{name} is "{size}"; give a size{bound}, such as "100kbit" or "12kB"')
 
 
 def parse_hertz(band: object, name: str) -> float:
@@ -115,17 +117,17 @@ def parse_number(value: object, name: str, below: float = math.inf) -> float:
     raise InputError(f'{name} is "{value}"; give a number {span}, such as 0.01')
 
 
-def parse_count(value: object, name: str, most: int) -> int:
+def parse_count(value: object, name: str, maximum: int) -> int:
     """Read a count that may be written as `1e10`, `10k` or `10,000`."""
     text = re.sub(r"(?<=\d)[,_](?=\d{3}\b|\d{3}_)", "", str(value))
     count = _amount(text, name, {"": 1, "k": 10**3, "m": 10**6})
-    if count and count == int(count) and count <= most:
+    if count and count == int(count) and count <= maximum:
         return int(count)
-    raise InputError(f'{name} is "{value}"; give a whole number from 1 to {most:,}')
+    raise InputError(f'{name} is "{value}"; give a whole number from 1 to {maximum:,}')
 
 
 def parse_choice(word: object, name: str, choices: Sequence[str], **spellings: str) -> str:
-    """Read one of a few words. Each keyword is another way to spell one of them."""
+    """Read one of `choices`. Each keyword maps another spelling to the choice that it means."""
     typed = str(word).strip().lower()
     if (choice := spellings.get(typed, typed)) in choices:
         return choice
@@ -140,19 +142,26 @@ def parse_share(share: object, name: str) -> float:
     raise InputError(f'{name} is "{share}"; give a share from 0 to 1, such as 0.05 or "5%"')
 
 
-def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
-    """Check a count, which may be numpy's kind of integer too."""
-    if hasattr(value, "__index__") and not isinstance(value, bool) and least <= value <= most:
+def parse_text(value: object, name: str) -> str:
+    """Check that a value is text, and is not blank."""
+    if isinstance(value, str) and value.strip():
+        return value
+    raise InputError(f"{name} is {value!r}; give some text, in quotes")
+
+
+def whole_number(value: Any, name: str, minimum: int = 1, maximum: float = math.inf) -> int:
+    """Check that a value is an integer, of Python's or of numpy's, within these bounds."""
+    if hasattr(value, "__index__") and not isinstance(value, bool) and minimum <= value <= maximum:
         return operator.index(value)
-    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+    span = f"from {minimum} up" if maximum == math.inf else f"from {minimum} to {maximum:,}"
     raise InputError(f"{name} is {value!r}; give a whole number {span}")
 
 
-def format_rate(bits_a_second: float) -> str:
+def format_rate(bits_per_second: float) -> str:
     """Write a link's rate to three digits."""
-    if bits_a_second == math.inf:
+    if bits_per_second == math.inf:
         return "unlimited"
-    return format_bytes(bits_a_second).replace("B", "bit/s")
+    return format_bytes(bits_per_second).replace("B", "bit/s")
 
 
 def format_hertz(hertz: float) -> str:
@@ -192,7 +201,7 @@ def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def format_some(items: Sequence[object], most: int = 5) -> str:
-    """Write the first few of a list, and how many more there are."""
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + rest
+def format_some(items: Sequence[object], limit: int = 5) -> str:
+    """Write the first `limit` items of a list, and how many more there are."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + rest

@@ -57,7 +57,7 @@ def write_run(name, events, calls=(), *, clients=4, app="trial", rules=None, **m
     folder.path.mkdir(parents=True)
     folder.manifest_path.touch()
     settings = {"clients": clients, "rules": rules or {}}
-    folder.describe({"app": {"name": app}, "settings": settings, **manifest})
+    folder.write_manifest({"app": {"name": app}, "settings": settings, **manifest})
     folder.events_path.write_text("".join(json.dumps(event) + "\n" for event in events))
     folder.add_profiles(calls)
     return folder.path

@@ -5,7 +5,7 @@ import pytest
 
 from umbel import InputError
 from umbel.runs.blobs import Document
-from umbel.runs.checkpoints import Changes, Checkpoints, Position, examine
+from umbel.runs.checkpoints import ChangedRows, Checkpoints, Position, plan_recovery
 
 
 class Run:
@@ -20,7 +20,7 @@ class Run:
     def commit(self, number, changed=(), call=1):
         self.table |= dict.fromkeys(changed, number)
         state = Document({"call": call, "round": number}, [b"\n" * number])
-        tables = {"rows": Changes(set(changed), self._encode)}
+        tables = {"rows": ChangedRows(set(changed), self._encode)}
         self.store.commit(Position(call, number), 100 * (call - 1) + number, state, tables, list)
 
     def _encode(self, keys):
@@ -73,14 +73,14 @@ def test_damaged_checkpoint_is_passed_over_and_named(run, part, damage):
     names = json.loads(head.read_text())
     blob = {"state": names["state"], "table": names["tables"]["rows"][-1]}.get(part)
     damage(victim := run.directory / f"{blob}.blob" if blob else head)
-    assert examine(run.directory) == (2, [], [victim.name], [head], False)
+    assert plan_recovery(run.directory) == (2, [], [victim.name], [head], False)
 
 
 def test_damage_in_an_earlier_call_gives_up_the_later_ones(run):
     for call in (1, 2, 3):
         run.commit(1, call=call)
     flip_a_bit(run.directory / "call-2-round-1.json")
-    recovery = examine(run.directory)
+    recovery = plan_recovery(run.directory)
     assert recovery.round == 1
     assert [path.stem for path in recovery.obsolete] == ["call-2-round-1", "call-3-round-1"]
 
@@ -89,4 +89,4 @@ def test_checkpoint_of_a_later_format_is_refused_and_not_taken_for_damaged(run, 
     run.commit(1)
     monkeypatch.setattr("umbel.runs.checkpoints.FORMAT_VERSION", 0)
     with pytest.raises(InputError, match=r"has format 1.*upgrade"):
-        examine(run.directory)
+        plan_recovery(run.directory)

@@ -12,10 +12,11 @@ from typing import Annotated, Any, NoReturn, ParamSpec
 import typer
 from typer.core import TyperCommand
 
-from umbel.cli import fleet, split
+from umbel.cli import split
 from umbel.cli.cluster import commands as cluster
 from umbel.cli.cluster.node import node_command
 from umbel.cli.cocoa import cocoa_command
+from umbel.cli.fleet import commands as fleet
 from umbel.cli.new import new_command
 from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command

@@ -69,8 +69,8 @@ def run_node(
         project=read_project(app, run_config),
         node_config=read_config({} if node_config is None else node_config, "--node-config"),
         run=read_name(run, "--run"),
-        seed=None if seed is None else whole_number(seed, "--seed", least=0),
-        threads=whole_number(threads, "--threads", most=1024),
+        seed=None if seed is None else whole_number(seed, "--seed", minimum=0),
+        threads=whole_number(threads, "--threads", maximum=1024),
         rules=RoundOptions(
             select="random" if select is None else select,
             score=score,

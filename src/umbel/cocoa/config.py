@@ -48,7 +48,7 @@ def read_cocoa_config(
         solver=solver,
         passes=_DEFAULT_PASSES[solver]
         if passes is None
-        else whole_number(passes, f"{prefix}passes", most=10**6),
+        else whole_number(passes, f"{prefix}passes", maximum=10**6),
         momentum=momentum,
     )
 

@@ -7,7 +7,7 @@ loss's slope; for the two classifiers, alpha * y lies between 0 and 1.
 import math
 
 from umbel.cocoa.config import LOSS_NAMES
-from umbel.compiling import vectorised
+from umbel.jit import vectorised
 
 RIDGE, LOGISTIC, HINGE = range(3)
 LOSSES = dict(zip(LOSS_NAMES, (RIDGE, LOGISTIC, HINGE), strict=True))

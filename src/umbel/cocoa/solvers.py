@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from umbel.arrays import Floats
 from umbel.cocoa.losses import best_alpha, gap_of, loss_of
-from umbel.compiling import vectorised
+from umbel.jit import vectorised
 
 Indices = NDArray[np.intp]
 Columns = NDArray[Any] | None

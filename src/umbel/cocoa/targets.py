@@ -8,7 +8,7 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.datasets.dataset import Dataset
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.spelling import suggest
 from umbel.units import format_some
 
 

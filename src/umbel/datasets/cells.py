@@ -1,4 +1,4 @@
-"""What the text of one cell means."""
+"""Parses one cell of a dataset: a number with either decimal mark, or a missing value."""
 
 import math
 import re
@@ -9,8 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_GAPS = {"", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "nan", "null"}
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_MISSING_MARKS = {
+    "",
+    "?",
+    "-",
+    "--",
+    "\N{EN DASH}",
+    "\N{EM DASH}",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "null",
+}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _MINUS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
 _SPACE = (
     " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
@@ -23,23 +35,23 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
-# Most cells of a large file: a point that cannot mark thousands.
+# The fast path, for most cells of a large file: a point that cannot be a thousands separator.
 _PLAIN = re.compile(r"-?(\d+\.(\d{1,2}|\d{4,})|0\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 
 
-def is_gap(cell: str) -> bool:
-    """Whether it says that the value is missing."""
-    return cell.lower() in _GAPS
+def is_missing_mark(cell: str) -> bool:
+    """Whether the cell stands for a missing value."""
+    return cell.lower() in _MISSING_MARKS
 
 
 @lru_cache(4096)
 def is_number(cell: str) -> bool:
-    """Whether it is one with either decimal mark."""
-    return not all(map(math.isnan, readings(cell)))
+    """Whether the cell is a number, with a decimal point or a decimal comma."""
+    return not all(map(math.isnan, parse_both_ways(cell)))
 
 
-def readings(cell: str) -> tuple[float, float]:
-    """Its value if a point marks decimals, and if a comma does. NaN where it has none."""
+def parse_both_ways(cell: str) -> tuple[float, float]:
+    """The cell's value with a decimal point, and with a decimal comma. NaN if it is no number."""
     if len(cell) < 100 and _PLAIN.fullmatch(cell):
         return float(cell), math.nan
     return _number(cell, "."), _number(cell, ",")
@@ -48,7 +60,7 @@ def readings(cell: str) -> tuple[float, float]:
 def _number(cell: str, mark: str) -> float:
     match = _NUMBERS[mark].fullmatch(cell.translate(_MINUS))
     if not match:
-        return _TRUTHS.get(cell.lower(), math.nan)
+        return _BOOLEANS.get(cell.lower(), math.nan)
     whole = re.sub(r"\D", "", match["whole"])
     if match["power"] and whole != match["whole"]:
         return math.nan
@@ -57,7 +69,7 @@ def _number(cell: str, mark: str) -> float:
 
 
 def as_labels(texts: Sequence[str], codes: NDArray[Any]) -> NDArray[Any]:
-    """The text that each code stands for, or its number if all that are used are numbers."""
+    """Look up each code in `texts`. The labels are floats if all of those used are numbers."""
     numbers = np.array([_number(text, ".") for text in texts])[codes]
     labels: NDArray[Any] = np.array(texts, object)[codes] if np.isnan(numbers).any() else numbers
     return labels

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.arrays import Floats
-from umbel.datasets.cells import is_gap, readings
+from umbel.datasets.cells import is_missing_mark, parse_both_ways
 from umbel.datasets.dataset import BrokenRows, Dataset
-from umbel.datasets.rows import Grid, find_grid
-from umbel.files import folded, suggest
+from umbel.datasets.rows import CellGrid, split_table
+from umbel.spelling import fold_case, suggest
 
 _ID = re.compile(
     r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"
@@ -29,39 +29,40 @@ def read_table(
     has_header: bool | None,
     broken: BrokenRows,
 ) -> Dataset:
-    """Read CSV or the like. Every column that is left out gets a remark."""
-    grid = find_grid(text, label, has_header, broken)
-    both = np.fromiter(chain.from_iterable(map(readings, grid.texts)), float).reshape(-1, 2)
+    """Read a CSV file or a similar table. Each column that is left out gets a remark."""
+    grid = split_table(text, label, has_header, broken)
+    both = np.fromiter(chain.from_iterable(map(parse_both_ways, grid.texts)), float).reshape(-1, 2)
     grid = _without_total(grid, np.fmin(*both.T))
     is_number = ~np.isnan(both).all(axis=1)
-    is_missing = np.fromiter(map(is_gap, grid.texts), bool)
-    if "+" in grid.texts and "-" in grid.texts:  # two classes
+    is_missing = np.fromiter(map(is_missing_mark, grid.texts), bool)
+    if "+" in grid.texts and "-" in grid.texts:  # they are two classes, so "-" is no missing value
         is_missing[grid.texts.index("-")] = False
     numbers, gaps = is_number[grid.codes].sum(axis=0), is_missing[grid.codes].sum(axis=0)
     is_empty, is_numeric = gaps == len(grid.codes), 2 * numbers > len(grid.codes) - gaps
-    names = _names(grid, is_empty, np.fmin(*both[grid.codes[:, 0]].T))
+    names = _column_names(grid, is_empty, np.fmin(*both[grid.codes[:, 0]].T))
     shown = [f'"{name}"' if name else str(index + 1) for index, name in enumerate(names)]
-    dropped = {_find(name, names, "--drop") for name in drop}
+    dropped = {_find_column(name, names, "--drop") for name in drop}
     usable = [c for c in range(len(names)) if c not in dropped and (names[c] or not is_empty[c])]
     if not (filled := [column for column in usable if not is_empty[column]]):
         raise ValueError("no column is left for the label")
-    target = filled[-1] if label is None else _find(label, names, "--label")
+    target = filled[-1] if label is None else _find_column(label, names, "--label")
     reasons = {c: "it is empty" if is_empty[c] else "it holds text" for c in usable if c != target}
     columns = [column for column in reasons if is_numeric[column]]
     ids = [c for c in columns if _holds_ids(names[c], both[grid.codes[:, c], 0], c == usable[0])]
     if len(ids) < len(columns):  # a lone feature may well count up
         reasons |= dict.fromkeys(ids, "it holds row ids")
         columns = sorted(set(columns) - set(ids))
-    remarks = [
-        f"the label is the last column, {'' if names[target] else 'number '}{shown[target]}"
-    ] * (label is None)
+    remarks = []
+    if label is None:
+        last = shown[target] if names[target] else f"number {shown[target]}"
+        remarks.append(f"the label is the last column, {last}")
     remarks += [
         f"left out column {shown[c]}: {reasons[c]}" for c in sorted(reasons.keys() - columns)
     ]
     if not columns:
         raise ValueError(f"it has no column of numbers beside the label, column {shown[target]}")
     numeric = [*columns, target] if is_numeric[target] else columns
-    values = _values(grid, both, numeric, decimal)
+    values = _choose_decimal_mark(grid, both, numeric, decimal)
     is_bad = np.isnan(values)[grid.codes[:, [*columns, target]]]
     if not is_numeric[target]:
         is_bad[:, -1] = is_missing[grid.codes[:, target]]
@@ -69,7 +70,7 @@ def read_table(
     for row in np.flatnonzero(is_bad.any(axis=1)):
         column = checked[is_bad[row].argmax()]
         cell = grid.texts[grid.codes[row, column]]
-        fault = "no value" if is_gap(cell) else f'"{cell[:40]}", which is no number,'
+        fault = "no value" if is_missing_mark(cell) else f'"{cell[:40]}", which is no number,'
         broken.add(int(grid.lines[row]), f"has {fault} in column {shown[column]}")
     codes = grid.codes[is_good := ~is_bad.any(axis=1)]
     labels: NDArray[Any] = values if is_numeric[target] else np.array(grid.texts, object)
@@ -82,7 +83,7 @@ def read_table(
     )
 
 
-def _without_total(grid: Grid, values: Floats) -> Grid:
+def _without_total(grid: CellGrid, values: Floats) -> CellGrid:
     """Leave out a last row that adds up the others, whatever it is called."""
     if len(grid.codes) < 4 or not np.isnan(last := values[grid.codes[-1]]).any():
         return grid
@@ -97,8 +98,12 @@ def _without_total(grid: Grid, values: Floats) -> Grid:
     )
 
 
-def _names(grid: Grid, is_empty: NDArray[np.bool_], first_values: Floats) -> list[str]:
-    """A header that is one short leaves row ids unnamed, as R does, or an empty last column."""
+def _column_names(grid: CellGrid, is_empty: NDArray[np.bool_], first_values: Floats) -> list[str]:
+    """The name of each column, or "" for none.
+
+    A header that is one name short belongs to unnamed row ids, as R writes them, or to an empty
+    last column.
+    """
     if grid.header is None:
         return [""] * len(is_empty)
     has_ids = _is_distinct(grid.codes[:, 0]) and not (first_values % 1 > 0).any()
@@ -119,9 +124,10 @@ def _is_distinct(values: NDArray[Any]) -> bool:
     return len(np.unique(values)) == len(values)
 
 
-def _find(wanted: str, names: Sequence[str], flag: str) -> int:
+def _find_column(wanted: str, names: Sequence[str], flag: str) -> int:
+    """The index of the column that the user gave for `flag`, by name or by number from 1."""
     exact = [index for index, name in enumerate(names) if name == wanted.strip()]
-    loose = [i for i, name in enumerate(names) if folded(name) == folded(wanted.strip())]
+    loose = [i for i, name in enumerate(names) if fold_case(name) == fold_case(wanted.strip())]
     if len(found := exact or loose) > 1:
         raise ValueError(
             f'{len(found)} columns are named "{wanted}"; give {flag} a column\'s number'
@@ -137,7 +143,11 @@ def _find(wanted: str, names: Sequence[str], flag: str) -> int:
 
 
 def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:
-    """Distinct whole numbers under a name such as "id", or a first, unnamed column of them."""
+    """Whether a column holds row ids.
+
+    Those are distinct whole numbers under a name such as "id", or an unnamed first column that
+    counts the rows.
+    """
     if not (_ID.fullmatch(name) or (is_first and not name)):
         return False
     if (values % 1 != 0).any() or len(np.unique(values)) < 0.9 * len(values):
@@ -146,8 +156,10 @@ def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:
     return bool(name) or bool(counts_rows)
 
 
-def _values(grid: Grid, both: Floats, columns: Sequence[int], decimal: str | None) -> Floats:
-    """The number in each distinct cell.
+def _choose_decimal_mark(
+    grid: CellGrid, both: Floats, columns: Sequence[int], decimal: str | None
+) -> Floats:
+    """The number in each distinct cell, from `both`: its values with a point and with a comma.
 
     The mark in 1,234 is for decimals if the file's other numbers all have that mark. It is for
     thousands only if most of its own column shows the other, since one typo must not decide that.
@@ -155,7 +167,7 @@ def _values(grid: Grid, both: Floats, columns: Sequence[int], decimal: str | Non
     if decimal:
         return both[:, ".,".index(decimal)]
     point, comma = both.T
-    is_doubtful = abs(point - comma) > 0
+    is_ambiguous = abs(point - comma) > 0
     shows = np.column_stack(
         [np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)]
     )
@@ -163,12 +175,12 @@ def _values(grid: Grid, both: Floats, columns: Sequence[int], decimal: str | Non
     is_used[grid.codes[:, columns]] = True
     has_point, has_comma = (bool(shown.any()) for shown in shows[is_used].T)
     is_clear = has_point != has_comma or not (has_point or grid.separator == ";")
-    values: Floats = np.where(is_doubtful, both[:, int(has_comma)], np.fmin(point, comma))
+    values: Floats = np.where(is_ambiguous, both[:, int(has_comma)], np.fmin(point, comma))
     is_thousands = abs(values) > np.fmin(abs(point), abs(comma))
-    for column in columns if (is_doubtful & is_used).any() else ():
+    for column in columns if (is_ambiguous & is_used).any() else ():
         codes = grid.codes[:, column]
         is_backed = shows[codes, int(has_comma)].sum() >= is_thousands[codes].sum()
-        refused = is_thousands[codes] & ~is_backed if is_clear else is_doubtful[codes]
+        refused = is_thousands[codes] & ~is_backed if is_clear else is_ambiguous[codes]
         if refused.any():
             row = refused.argmax()
             raise ValueError(

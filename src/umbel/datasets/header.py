@@ -1,4 +1,4 @@
-"""Tells a table's header from the titles above it and the examples below it."""
+"""Finds a table's header, between the titles above it and the examples below it."""
 
 import re
 from collections.abc import Sequence
@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umbel.datasets.cells import is_gap, is_number
+from umbel.datasets.cells import is_missing_mark, is_number
 
-_SUMS = {"total", "totals", "subtotal", "grand total", "sum"}
+_TOTAL_WORDS = {"total", "totals", "subtotal", "grand total", "sum"}
 _COMMENT = re.compile(r'"?sep=.?"?$|#(\s|#|$)')
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """The cells of a line that is not blank."""
 
     line: int
     cells: list[str]
 
 
-class Top(NamedTuple):
-    """How a table begins."""
+class TableStart(NamedTuple):
+    """A table's header, if it has one, and where its examples begin."""
 
-    header: Row | None
+    header: TableRow | None
     first: int
-    """The index of the first example."""
+    """The index of the first row that is an example."""
 
 
 def is_note(cells: list[str], width: int) -> bool:
@@ -36,47 +36,55 @@ def is_note(cells: list[str], width: int) -> bool:
         return True
     is_short = 2 * len(filled) <= width and not any(map(is_number, filled))
     is_short &= bool(cells[0]) or len(cells) != width
-    return is_short or bool(_COMMENT.match(cells[0])) or cells[0].lower().rstrip(":") in _SUMS
+    return (
+        is_short or bool(_COMMENT.match(cells[0])) or cells[0].lower().rstrip(":") in _TOTAL_WORDS
+    )
 
 
 def trimmed(cells: list[str], width: int) -> list[str]:
-    """Without the empty cells beyond the table."""
+    """The row without its cells beyond `width`, if those are all empty."""
     return cells if any(cells[width:]) else cells[:width]
 
 
-def find_top(rows: Sequence[Row], width: int, label: str | None, has_header: bool | None) -> Top:
-    """Look at the first rows. `label` is a name that the header would have."""
-    shown = [[is_number(cell) for cell in cells] for _, cells in rows if len(cells) == width]
-    columns = np.flatnonzero(2 * np.sum(shown, axis=0) >= len(shown)).tolist()
+def find_start(
+    rows: Sequence[TableRow], width: int, label: str | None, has_header: bool | None
+) -> TableStart:
+    """Find the header among the first rows. `label` is a column name that it should have."""
+    are_numbers = [[is_number(cell) for cell in cells] for _, cells in rows if len(cells) == width]
+    columns = np.flatnonzero(2 * np.sum(are_numbers, axis=0) >= len(are_numbers)).tolist()
 
-    def numbers(row: Row) -> list[str]:
+    def numbers(row: TableRow) -> list[str]:
         return [row.cells[c] for c in columns if c < len(row.cells) and is_number(row.cells[c])]
 
-    def is_example(row: Row) -> bool:
-        is_whole = len(trimmed(row.cells, width)) == width and not is_note(row.cells, width)
-        return is_whole and all(is_number(row.cells[c]) or is_gap(row.cells[c]) for c in columns)
+    def is_example(row: TableRow) -> bool:
+        is_full_row = len(trimmed(row.cells, width)) == width and not is_note(row.cells, width)
+        return is_full_row and all(
+            is_number(row.cells[c]) or is_missing_mark(row.cells[c]) for c in columns
+        )
 
-    clean = next((index for index, row in enumerate(rows) if is_example(row)), len(rows))
-    fitting = [i for i in range(min(clean + 1, len(rows))) if _fits(rows[i].cells, width)]
-    names = [i for i in fitting if i < clean and not numbers(rows[i])]
+    first_valid = next((index for index, row in enumerate(rows) if is_example(row)), len(rows))
+    fitting = [
+        i for i in range(min(first_valid + 1, len(rows))) if _could_be_header(rows[i].cells, width)
+    ]
+    names = [i for i in fitting if i < first_valid and not numbers(rows[i])]
     index = max(reversed(names), key=lambda i: _name_score(rows[i].cells, label), default=None)
     if index is None and fitting and has_header is not False:
         row, below = rows[fitting[0]], rows[fitting[0] + 1 :]
-        if has_header or _names_by_numbers(row, numbers(row), len(columns), below, label):
+        if has_header or _is_numeric_header(row, numbers(row), len(columns), below, label):
             index = fitting[0]
-    if index is None and clean and not numbers(last := rows[clean - 1]):
-        _refuse_misfit(last, width)
-    # A row between the header and the first sound example is a broken example, if it has numbers.
-    later = range(0 if index is None else index + 1, clean)
+    if index is None and first_valid and not numbers(last := rows[first_valid - 1]):
+        _refuse_header_of_other_width(last, width)
+    # A row between the header and the first valid example is a broken example, if it has numbers.
+    later = range(0 if index is None else index + 1, first_valid)
     broken = (i for i in later if numbers(rows[i]) and (index is not None or i in fitting))
-    first = next(broken, clean + (index == clean))
+    first = next(broken, first_valid + 1 if index == first_valid else first_valid)
     if first >= len(rows):
         raise ValueError("it holds no rows of numbers under its header")
-    return Top(None if index is None or has_header is False else rows[index], first)
+    return TableStart(None if index is None or has_header is False else rows[index], first)
 
 
-def _fits(cells: list[str], width: int) -> bool:
-    """A header may lack a name for the row ids."""
+def _could_be_header(cells: list[str], width: int) -> bool:
+    """Whether a row has enough cells to be the header, which may lack a name for the row ids."""
     is_full = len(cells) > 1 and 2 * sum(map(bool, cells)) >= width + (width > 2)
     return (
         is_full
@@ -86,16 +94,20 @@ def _fits(cells: list[str], width: int) -> bool:
 
 
 def _name_score(cells: list[str], label: str | None) -> tuple[bool, int]:
-    """A row of units has signs and brackets where a header has words."""
+    """How much a row looks like a header. A row of units has signs and brackets, not words."""
     return label in cells, len({cell for cell in cells if re.match(r"#? ?[^\W\d][^/]*$", cell)})
 
 
-def _names_by_numbers(
-    row: Row, numbers: list[str], columns: int, below: Sequence[Row], label: str | None
+def _is_numeric_header(
+    row: TableRow, numbers: list[str], columns: int, below: Sequence[TableRow], label: str | None
 ) -> bool:
     """Whether a first row that has numbers is a header, as one of years or of wavelengths is."""
     others = {cell for _, cells in below for cell in cells}
-    words = [cell for cell in row.cells if not (is_number(cell) or is_gap(cell) or cell in others)]
+    words = [
+        cell
+        for cell in row.cells
+        if not (is_number(cell) or is_missing_mark(cell) or cell in others)
+    ]
     if label in words:
         return True
     if not all(number.isdecimal() and len(number) < 10 for number in numbers):
@@ -116,14 +128,14 @@ def _names_by_numbers(
 
 
 def _is_series(cells: list[str]) -> bool:
-    """Whether these are whole numbers that rise by equal steps."""
+    """Whether the cells are whole numbers that rise by equal steps."""
     if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
         return False
     steps = set(np.diff([int(cell) for cell in cells]))
     return len(steps) == 1 and steps.pop() > 0
 
 
-def _refuse_misfit(row: Row, width: int) -> None:
+def _refuse_header_of_other_width(row: TableRow, width: int) -> None:
     if (
         len(row.cells) > 1
         and 2 * sum(map(bool, row.cells)) >= width

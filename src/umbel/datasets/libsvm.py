@@ -1,4 +1,4 @@
-"""LIBSVM's format: a label, and then `index:value` for each feature that is not zero."""
+"""Reads LIBSVM's format: a label, and then `index:value` for each feature that is not zero."""
 
 import io
 import math
@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from umbel.datasets.cells import as_labels, is_gap, is_number
+from umbel.datasets.cells import as_labels, is_missing_mark, is_number
 from umbel.datasets.dataset import BrokenRows, Dataset
 from umbel.memory import check_memory
-from umbel.scanning import SAMPLE_LINES, NumberedLine, filled_blocks, filled_lines
+from umbel.scanning import SAMPLE_LINES, NumberedLine, nonblank_blocks, nonblank_lines
 
 MAX_FEATURES = 100_000_000
 
 _PAIR = r" (qid|\d+):([^\s:,;]+|-?\d+,\d+)"
 _EXAMPLE = re.compile(rf"[^\s:]+({_PAIR})+")
 _SAMPLE_ROWS, _SAMPLE_PAIRS = 20, 1000
-_BYTES_A_PAIR, _BYTES_A_ROW = 40, 50  # of memory, at the peak
-_BYTES_A_WORD = 200  # as Python's objects: a distinct label, or a pair of the line being parsed
-_Row = tuple[int, str, str]
+_BYTES_PER_PAIR, _BYTES_PER_ROW = 40, 50  # peak memory
+_BYTES_PER_WORD = 200  # as Python's objects: a distinct label, or a pair of the line being parsed
+_LibsvmRow = tuple[int, str, str]
 """A line's number, its label and its pairs."""
 
 
 def is_libsvm(text: str) -> bool:
-    """Whether most of the first lines with more than a label look like it."""
-    rows = (row for row in _rows(islice(filled_lines(text), SAMPLE_LINES)) if row[2])
+    """Whether most of the first lines look like LIBSVM. Lines with only a label are ignored."""
+    rows = (row for row in _rows(islice(nonblank_lines(text), SAMPLE_LINES)) if row[2])
     sample = [
         " ".join([label, *pairs.split(maxsplit=_SAMPLE_PAIRS)[:_SAMPLE_PAIRS]])
         for _, label, pairs in islice(rows, _SAMPLE_ROWS)
@@ -43,17 +43,17 @@ def read_libsvm(text: str, broken: BrokenRows) -> Dataset:
 
     pair_count = text.count(":")
     check_memory(
-        pair_count * _BYTES_A_PAIR + min(text.count("\n"), pair_count) * _BYTES_A_ROW, "it"
+        pair_count * _BYTES_PER_PAIR + min(text.count("\n"), pair_count) * _BYTES_PER_ROW, "it"
     )
     is_label, parts = _label_test(text), []
     names: defaultdict[str, int] = defaultdict(count().__next__)
     lines, codes = array("q"), array("i")
-    for block in filled_blocks(text):
+    for block in nonblank_blocks(text):
         rows = list(_labelled(_rows(block), is_label, broken))
         try:
             parts.append(_parse(rows))
         except (ValueError, OverflowError):
-            rows = list(_sound(rows, broken))
+            rows = list(_valid_rows(rows, broken))
             parts.append(_parse(rows))
         lines.extend([line for line, _, _ in rows])
         codes.extend([names[label] for _, label, _ in rows])
@@ -73,26 +73,30 @@ def read_libsvm(text: str, broken: BrokenRows) -> Dataset:
     )
 
 
-def _rows(lines: Iterable[NumberedLine]) -> Iterator[_Row]:
+def _rows(lines: Iterable[NumberedLine]) -> Iterator[_LibsvmRow]:
     for number, line in lines:
         if words := line.partition("#")[0].split(None, 1):
             yield number, words[0], words[1] if len(words) > 1 else ""
 
 
 def _label_test(text: str) -> Callable[[str], bool]:
-    """Labels are numbers if most are. Otherwise they are the words that come before pairs."""
+    """A function that tells whether a line's first word is a label.
+
+    If most first words are numbers, only numbers are labels. Otherwise, a label is any word that
+    is followed by pairs somewhere in the file.
+    """
     counts = Counter[str]()
-    for block in filled_blocks(text):
+    for block in nonblank_blocks(text):
         counts.update([label for _, label, pairs in _rows(block) if pairs])
-        check_memory(len(counts) * _BYTES_A_WORD, "it")
+        check_memory(len(counts) * _BYTES_PER_WORD, "it")
     if 2 * sum(n for label, n in counts.items() if is_number(label)) > counts.total():
         return is_number
-    return lambda word: word in counts and not is_gap(word)
+    return lambda word: word in counts and not is_missing_mark(word)
 
 
 def _labelled(
-    rows: Iterable[_Row], is_label: Callable[[str], bool], broken: BrokenRows
-) -> Iterator[_Row]:
+    rows: Iterable[_LibsvmRow], is_label: Callable[[str], bool], broken: BrokenRows
+) -> Iterator[_LibsvmRow]:
     for row in rows:
         line, label, _ = row
         if not is_label(label):
@@ -103,21 +107,24 @@ def _labelled(
             yield row
 
 
-def _parse(rows: Sequence[_Row]) -> Any:
-    """A sparse matrix in which a pair's index is its column."""
+def _parse(rows: Sequence[_LibsvmRow]) -> Any:
+    """Parse the rows into a sparse matrix, in which a pair's index is its column."""
     from sklearn.datasets import load_svmlight_file
 
-    # The library reads no text as a label.
+    # scikit-learn accepts only numbers as labels, so each label is replaced with 0.
     content = "".join([f"0 {pairs}\n" for _, _, pairs in rows]).encode()
-    check_memory(content.count(b" ") * _BYTES_A_WORD // 2, "it")
+    check_memory(content.count(b" ") * _BYTES_PER_WORD // 2, "it")
     features, _ = load_svmlight_file(io.BytesIO(content), zero_based=True)
     if features.shape[1] > MAX_FEATURES + 1 or not np.isfinite(features.data).all():
         raise ValueError("an index or a value is too large")
     return features
 
 
-def _sound(rows: Iterable[_Row], broken: BrokenRows) -> Iterator[_Row]:
-    """The library names no line, and asking it about each one takes a hundred times as long."""
+def _valid_rows(rows: Iterable[_LibsvmRow], broken: BrokenRows) -> Iterator[_LibsvmRow]:
+    """Yield the rows whose pairs are valid, and report the others.
+
+    scikit-learn's errors name no line, and calling it for each line is a hundred times slower.
+    """
     for row in rows:
         if cause := _fault_in(row[2]):
             broken.add(row[0], f"is not a LIBSVM example: {cause}")

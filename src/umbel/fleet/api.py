@@ -8,32 +8,33 @@ from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.fleet.ping import read_pings
 from umbel.memory import check_memory
+from umbel.units import parse_seconds
 
-_BYTES_A_MEAN = 40  # a float in a tuple
+_BYTES_PER_MEAN = 40  # a float in a tuple
 _MIN_MS = 0.001  # zero would mean "not measured"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FleetSummary:
-    """A fleet at one moment."""
+    """A fleet at one simulated time."""
 
     nodes: tuple[str, ...]
     latency_ms: tuple[tuple[float | None, ...], ...] | None
     """A row for each node that measured, with None for a gap or a link that is down. None for a
     fleet of more than 3,000 nodes."""
     mean_latency_ms: tuple[float | None, ...]
-    """Each node's mean to the others, or None if nobody reaches it."""
+    """Each node's mean round trip to the others, or None if no node reaches it."""
     best_aggregator: str
-    """The node with the lowest mean."""
+    """The node with the lowest mean round trip."""
     first_aggregator: str | None
-    """The node that begins with the role, or None if a server outside the fleet has it."""
+    """The node that aggregates first, or None if a server outside the fleet aggregates."""
     devices: tuple[dict[str, object], ...]
     """The figures of each kind of device, in base units, with None for those that are not given."""
     remarks: tuple[str, ...]
     """What had to be assumed to read the file."""
     server_seconds: float | None = None
     commit_seconds: float | None = None
-    """What each round takes beyond its calls, where the fleet gives that."""
+    """The time that each round takes beyond its calls, if the fleet gives it."""
 
 
 def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0) -> FleetSummary:
@@ -51,7 +52,6 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
 
     from umbel.fleet.file import read_fleet
     from umbel.fleet.links import MAX_TABLE_NODES
-    from umbel.units import parse_seconds
 
     moment = parse_seconds(at, "--at", allow_zero=True)
     found = read_fleet(fleet, unit)
@@ -60,7 +60,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
         links = found.measured_links(moment)
         table = tuple(map(in_ms, np.where(links.loss == 1, np.nan, links.rtt_seconds).tolist()))
     first = found.first_aggregator
-    check_memory(found.size * _BYTES_A_MEAN, found.source)
+    check_memory(found.size * _BYTES_PER_MEAN, found.source)
     mean_latency_ms = in_ms(map(float, means))
     return FleetSummary(
         nodes=found.names,
@@ -76,7 +76,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
 
 
 def in_ms(seconds: Iterable[float]) -> tuple[float | None, ...]:
-    """Round trips in milliseconds, with None for one that is not known."""
+    """Convert round trips to milliseconds, with None for one that is not known."""
     return tuple(round(value * 1000, 6) if math.isfinite(value) else None for value in seconds)
 
 
@@ -88,7 +88,7 @@ def import_pings(
     """Turn saved output of `ping` into the text of a fleet file. Nothing is sent anywhere.
 
     Args:
-        captures: Each file, after the name of the node that ran `ping`. A file may hold many runs.
+        captures: Pairs of the node that ran `ping` and its output file, which may hold many runs.
         names: The node's name for each host or address that was pinged, where they differ.
 
     Raises:

@@ -1,4 +1,4 @@
-"""Kinds of device, and the single devices that are drawn from them."""
+"""Kinds of device, and the individual devices that are drawn at random from them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,13 @@ from umbel.arrays import Floats
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Kind:
+class DeviceKind:
     """One `[[device]]` of a fleet file. docs/fleet.md explains the fields."""
 
     name: str
     count: int = 1
     is_counted: bool = False
-    """Whether it stands for many, and so scales with `--clients`."""
+    """Whether the section has a `count`. Only such kinds scale with `--clients`."""
     example_seconds: float | None = None
     evaluation_seconds: float | None = None
     overhead_seconds: float | None = None
@@ -32,9 +32,9 @@ class Kind:
     link_spread: float = 0.0
     snr_up_db: float | None = None
     snr_down_db: float | None = None
-    """Only a plan reads these two."""
+    """Only `umbel plan` uses the two SNRs."""
     latency_steps: tuple[tuple[float, float], ...] = ((0.0, 0.0),)
-    """From each of these moments on, this round trip."""
+    """Pairs of (simulated start time, round trip), both in seconds and sorted by time."""
     latency_spread: float = 0.0
     jitter_seconds: float = 0.0
     loss: float = 0.0
@@ -43,11 +43,11 @@ class Kind:
     traits: Mapping[str, object] = field(default_factory=dict)
 
     def latency_at(self, moment: float) -> float:
-        """The round trip of its own link."""
+        """The round trip of the device's own link at a simulated time."""
         return max(step for step in self.latency_steps if step[0] <= moment)[1]
 
     def summary(self, moment: float) -> dict[str, object]:
-        """Its figures for a reader, with None for a rate that has no limit."""
+        """The fields for `FleetSummary`, at a simulated time. An unlimited rate is None."""
         fields = asdict(self) | {"latency_seconds": self.latency_at(moment)}
         del fields["is_counted"], fields["latency_steps"]
         return {name: None if value == math.inf else value for name, value in fields.items()}
@@ -55,13 +55,13 @@ class Kind:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Devices:
-    """The figures of every node, indexed by partition id."""
+    """The figures of every node, as arrays that are indexed by partition id."""
 
     kind: NDArray[np.intp]
     example_seconds: Floats
     """NaN where the fleet gives a `speed` instead."""
     evaluation_seconds: Floats
-    """For one example. NaN where the fleet leaves it to follow from training."""
+    """The time to evaluate one example. NaN where it is to be derived from the training time."""
     overhead_seconds: Floats
     warmup_seconds: Floats
     speed: Floats
@@ -74,8 +74,8 @@ class Devices:
     dropout: Floats
 
     @classmethod
-    def draw(cls, kinds: Sequence[Kind], seed: int) -> Self:
-        """Make each kind's devices. A spread is the sigma of a lognormal around the median."""
+    def draw(cls, kinds: Sequence[DeviceKind], seed: int) -> Self:
+        """Draw each kind's devices. A spread is the sigma of a lognormal around the given value."""
         kind = np.repeat(np.arange(len(kinds)), [k.count for k in kinds])
 
         def each(name: str) -> Floats:
@@ -102,7 +102,7 @@ class Devices:
 
 
 def apportion(counts: Sequence[int], total: int) -> list[int]:
-    """Scale counts to a new total. Those with the largest remainders are rounded up."""
+    """Scale counts to a new total, by the largest remainder method."""
     before = sum(counts)
     shares = [divmod(count * total, before) for count in counts]
     by_remainder = sorted(range(len(counts)), key=lambda i: -shares[i][1])

@@ -10,11 +10,11 @@ import numpy as np
 
 from umbel.arrays import Floats
 from umbel.errors import InputError
-from umbel.fleet.devices import Devices, Kind, apportion
+from umbel.fleet.devices import DeviceKind, Devices, apportion
 from umbel.fleet.links import (
-    Link,
+    LinkChange,
     Links,
-    Table,
+    TableChange,
     apply_changes,
     dead_nodes,
     fill_gaps,
@@ -23,51 +23,51 @@ from umbel.fleet.links import (
 from umbel.memory import check_memory
 from umbel.units import format_count
 
-_BYTES_A_DEVICE, _BYTES_A_NAME, _BYTES_A_PAIR = 150, 70, 80  # of memory, at the peak
+_BYTES_PER_DEVICE, _BYTES_PER_NAME, _BYTES_PER_PAIR = 150, 70, 80  # peak memory
 _ROUND_COSTS = ("server_seconds", "commit_seconds")
 _CALL_COSTS = ("evaluation_seconds", "overhead_seconds", "warmup_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fleet:
-    """The i-th node is `partition-id` i.
+    """The devices of a run, and their links. The i-th node has `partition-id` i.
 
     With `changes`, there is a latency table, and one of the nodes aggregates. Without, each node
-    has only its own link, to a server that is none of them.
+    has only its own link, to a server outside the fleet.
     """
 
     source: str
-    kinds: tuple[Kind, ...]
+    kinds: tuple[DeviceKind, ...]
     size: int
     table_size: int = 0
     table_names: tuple[str, ...] = ()
-    """Where the latency table, and not the devices, gives the names."""
+    """The nodes' names, if the latency table has names. Otherwise the kinds give them."""
     has_fixed_nodes: bool = False
     """Whether latencies or the aggregator are tied to certain devices, which then cannot scale."""
-    changes: tuple[Table | Link, ...] = ()
-    """In the order of their moments."""
+    changes: tuple[TableChange | LinkChange, ...] = ()
+    """The changes to the latency table, sorted by time."""
     first_aggregator: int | None = None
     server_uplink_bps: float = math.inf
     server_downlink_bps: float = math.inf
     server_seconds: float | None = None
     commit_seconds: float | None = None
-    """Each round takes these two beyond its calls."""
+    """The time that each round takes beyond its calls: for the server's work, and to commit."""
     availability_seconds: float = 60.0
     seed: int = 0
     remarks: tuple[str, ...] = ()
-    """What its reader had to assume, for the user to hear."""
+    """Notes for the user on what had to be assumed to read the fleet."""
 
     @cached_property
     def devices(self) -> Devices:
         """The figures of each node."""
-        check_memory(self.size * _BYTES_A_DEVICE, self.source)
+        check_memory(self.size * _BYTES_PER_DEVICE, self.source)
         return Devices.draw(self.kinds, self.seed)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The name of each node."""
         characters = sum(kind.count * len(kind.name) for kind in self.kinds)
-        check_memory(self.size * _BYTES_A_NAME + characters, self.source)
+        check_memory(self.size * _BYTES_PER_NAME + characters, self.source)
         return self.table_names[: self.size] or tuple(
             f"{kind.name}-{number}" if kind.is_counted else kind.name
             for kind in self.kinds
@@ -76,11 +76,14 @@ class Fleet:
 
     @property
     def needs_calibration(self) -> bool:
-        """Whether some device's speed is given only against the machine that simulates it."""
+        """Whether some device's speed is only given relative to the simulating machine."""
         return any(kind.example_seconds is None for kind in self.kinds)
 
     def scaled_to(self, clients: int, flag: str = "--clients") -> "Fleet":
-        """The same fleet with this many nodes: counted kinds scale, and others are cut off."""
+        """This fleet with `clients` nodes. `flag` names that number in an error.
+
+        Counted kinds scale in proportion. If nothing can scale, the first nodes are kept.
+        """
         if self.changes and clients > self.table_size:
             raise InputError(
                 f"{flag} is {clients:,}, but the latency table of {self.source} has only "
@@ -103,17 +106,18 @@ class Fleet:
         kinds, room = [], clients
         for kind in self.kinds:
             count = min(next(scaled) if kind.is_counted else 1, room)
-            kinds += [replace(kind, count=count)] * bool(count)
+            if count:
+                kinds.append(replace(kind, count=count))
             room -= count
         return replace(self, kinds=tuple(kinds), size=clients)
 
     def epoch_at(self, moment: float) -> int:
-        """A number that changes whenever a link does."""
+        """A number that is the same for two simulated times if no link changes between them."""
         return bisect.bisect_right(self._moments, moment)
 
     def measured_links(self, moment: float) -> Links:
-        """The links between all pairs, each node's own link included, with the table's gaps."""
-        check_memory(self.size**2 * _BYTES_A_PAIR, self.source)
+        """The links between all pairs, including each node's own link. Unmeasured ones are NaN."""
+        check_memory(self.size**2 * _BYTES_PER_PAIR, self.source)
         own = self._own_links(moment)
         links = _in_series(self._table(moment), Links(*(f[:, None] for f in own)), own)
         for matrix in links:
@@ -121,7 +125,7 @@ class Fleet:
         return links
 
     def links_to(self, aggregator: int | None, moment: float) -> Links:
-        """Each node's link to the aggregator, or to the server. There are no gaps."""
+        """Each node's link to the aggregator, or to the server. Unmeasured ones are filled in."""
         if aggregator is None:
             return self._own_links(moment)
         links = self.measured_links(moment)
@@ -139,14 +143,14 @@ class Fleet:
         return means
 
     def description(self) -> dict[str, object]:
-        """All that a simulation depends on, in a form that can be kept and compared."""
+        """Everything that a simulation depends on, for a run's manifest. Resuming compares it."""
         digest = hashlib.sha256()
         for change in self.changes:
             for figures in change:
                 digest.update(np.nan_to_num(np.asarray(figures, "<f8"), nan=-1).tobytes())
         return {
             "device": {
-                kind.name: {k: v for k, v in asdict(kind).items() if _is_decisive(k, v)}
+                kind.name: {k: v for k, v in asdict(kind).items() if _is_described(k, v)}
                 for kind in self.kinds
             },
             "latency_sha256": digest.hexdigest() if self.changes else None,
@@ -172,12 +176,17 @@ class Fleet:
         return Links(medians * devices.latency_factor, devices.jitter_seconds, devices.loss)
 
 
-def _is_decisive(key: str, value: object) -> bool:
-    """A cost that is not given is left out, so that a run from before it existed can resume."""
+def _is_described(key: str, value: object) -> bool:
+    """Whether a kind's field goes into `Fleet.description`.
+
+    No simulation depends on the SNRs. Stored manifests omit the costs that a fleet does not give,
+    and the description must equal theirs for those runs to resume.
+    """
     return not (key.startswith("snr_") or (key in _CALL_COSTS and value is None))
 
 
 def _in_series(*hops: Links) -> Links:
+    """Combine the hops of a path into one link, with independent jitter and loss."""
     rtt_seconds, jitter_seconds, loss = hops[0]
     for hop in hops[1:]:
         rtt_seconds = rtt_seconds + hop.rtt_seconds

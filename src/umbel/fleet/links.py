@@ -1,4 +1,4 @@
-"""The latency table: what each node has measured to each other, and how that changes."""
+"""The latency table: the round trips between pairs of nodes, and their changes over time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from umbel.arrays import Floats
 
 MAX_TABLE_NODES = 3000
 UNREACHABLE_SECONDS = 10.0
-"""What a link that loses everything counts as in a node's mean."""
+"""The round trip that a link with 100% loss counts as, in a node's mean latency."""
 
 
 class Links(NamedTuple):
-    """The figures of some links. In a table, the row is the node that measured."""
+    """The figures of some links, as vectors or matrices. A row is the node that measured."""
 
     rtt_seconds: Floats
     """NaN where it was not measured."""
@@ -22,15 +22,15 @@ class Links(NamedTuple):
     loss: Floats
 
 
-class Table(NamedTuple):
-    """From the moment `at`, these round trips replace all earlier ones."""
+class TableChange(NamedTuple):
+    """From the simulated time `at`, this matrix of round trips replaces all earlier figures."""
 
     at: float
     rtt_seconds: Floats
 
 
-class Link(NamedTuple):
-    """From the moment `at`, one link has these figures."""
+class LinkChange(NamedTuple):
+    """From the simulated time `at`, one link has these figures."""
 
     at: float
     source: int
@@ -40,13 +40,16 @@ class Link(NamedTuple):
     loss: float
 
 
-def apply_changes(changes: Sequence[Table | Link], size: int) -> Links:
-    """The table between the first `size` nodes, after these changes."""
+def apply_changes(changes: Sequence[TableChange | LinkChange], size: int) -> Links:
+    """The latency table of the first `size` nodes, after these changes.
+
+    A link's change applies to its reverse too, unless the reverse is stated for the same time.
+    """
     links = Links(np.full((size, size), np.nan), np.zeros((size, size)), np.zeros((size, size)))
-    tables = [index for index, change in enumerate(changes) if isinstance(change, Table)]
+    tables = [index for index, change in enumerate(changes) if isinstance(change, TableChange)]
     stated = set()
     for change in changes[max(tables, default=0) :]:
-        if isinstance(change, Table):
+        if isinstance(change, TableChange):
             links.rtt_seconds[:] = change.rtt_seconds[:size, :size]
             continue
         at, source, target, *figures = change
@@ -61,7 +64,7 @@ def apply_changes(changes: Sequence[Table | Link], size: int) -> Links:
 
 
 def fill_gaps(rtt_seconds: Floats) -> Floats:
-    """Give a link that was not measured its reverse, or else the worst that either end has seen.
+    """Fill in each unmeasured link from its reverse, or else with the worst at either end.
 
     A gap must never look fast, or a node that nobody reaches would be everyone's first choice.
     """
@@ -72,24 +75,24 @@ def fill_gaps(rtt_seconds: Floats) -> Floats:
 
 
 def dead_nodes(links: Links) -> NDArray[np.bool_]:
-    """Those that some node has tried to reach, and that none has reached."""
-    is_cut = links.loss == 1
-    is_silent = is_cut | np.isnan(links.rtt_seconds) | np.eye(len(is_cut), dtype=bool)
-    return np.asarray(is_cut.any(axis=0) & is_silent.all(axis=0))
+    """For each node, whether some node has tried to reach it and none has succeeded."""
+    is_down = links.loss == 1
+    is_silent = is_down | np.isnan(links.rtt_seconds) | np.eye(len(is_down), dtype=bool)
+    return np.asarray(is_down.any(axis=0) & is_silent.all(axis=0))
 
 
 def mean_latencies(links: Links) -> Floats:
-    """Each node's mean round trip to the others, with the repeats that loss causes.
+    """Each node's mean round trip to the others, including the retries that loss causes.
 
     That is the mean of what the node measured. If it measured no more than half of its links, the
     rest are filled in, so that one lucky measurement does not make it the best placed.
     """
     size = len(links.rtt_seconds)
     others = ~np.eye(size, dtype=bool)
-    is_thorough = 2 * (others & ~np.isnan(links.rtt_seconds)).sum(axis=1) > size - 1
-    rtt = np.where(is_thorough[:, None], links.rtt_seconds, fill_gaps(links.rtt_seconds))
-    is_cut = links.loss == 1
-    cost = np.where(is_cut, UNREACHABLE_SECONDS, rtt / np.where(is_cut, 1, 1 - links.loss))
+    measured_most = 2 * (others & ~np.isnan(links.rtt_seconds)).sum(axis=1) > size - 1
+    rtt = np.where(measured_most[:, None], links.rtt_seconds, fill_gaps(links.rtt_seconds))
+    is_down = links.loss == 1
+    cost = np.where(is_down, UNREACHABLE_SECONDS, rtt / np.where(is_down, 1, 1 - links.loss))
     is_dead = dead_nodes(links)
     counted = others & ~is_dead & ~np.isnan(cost)  # a dead node would raise every mean alike
     means: Floats = np.where(counted, cost, 0).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)

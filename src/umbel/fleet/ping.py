@@ -12,7 +12,8 @@ from umbel.errors import InputError
 from umbel.files import PINGS, read_text
 from umbel.memory import refusing_memory_errors
 
-_PIECE = re.compile(r".{1,100000}\s*", re.DOTALL)  # `sub` keeps an object for each replacement
+# Spaces are normalised a chunk at a time, since `sub` keeps an object for each replacement.
+_CHUNK = re.compile(r".{1,100000}\s*", re.DOTALL)
 _ODD_SPACE = re.compile(r"[^\S\n](?:[^\S\n]+|(?<! ))")
 _HEADING = re.compile(
     r"^ ?(?:PING6?(?:\(.{,200}-->)?|Pinging) (?P<target>[^\s(]++)"
@@ -36,21 +37,21 @@ class Ping(NamedTuple):
     target: str
     address: str | None
     rtt_ms: float | None
-    """None if nothing came back."""
+    """The mean round trip, or None if no reply came."""
     jitter_ms: float
     loss: float
 
 
 def read_pings(file: Path) -> Iterator[Ping]:
-    """Read each run in a file. One that was cut off before its summary will do."""
+    """Read each run of `ping` in a file. A run need not end in its summary."""
     with refusing_memory_errors(file):
-        pieces = _PIECE.finditer(read_text(file, PINGS))
-        text = "".join([_ODD_SPACE.sub(" ", piece[0]) for piece in pieces])
-        del pieces  # it holds the text as it was read
-        yield from _pings(text, file)
+        chunks = _CHUNK.finditer(read_text(file, PINGS))
+        text = "".join([_ODD_SPACE.sub(" ", chunk[0]) for chunk in chunks])
+        del chunks  # it holds the text as it was read
+        yield from _split_runs(text, file)
 
 
-def _pings(text: str, file: Path) -> Iterator[Ping]:
+def _split_runs(text: str, file: Path) -> Iterator[Ping]:
     if not _HEADING.search(text):
         raise InputError(
             f'{file} has no line that begins with "PING"; give it the whole output, '
@@ -58,14 +59,15 @@ def _pings(text: str, file: Path) -> Iterator[Ping]:
         )
     for heading, following in pairwise(chain(_HEADING.finditer(text), [None])):
         assert heading is not None
-        yield _ping(heading, text[heading.end() : following.start() if following else None], file)
+        end = following.start() if following else None
+        yield _parse_run(heading, text[heading.end() : end], file)
 
 
-def _ping(heading: re.Match[str], output: str, file: Path) -> Ping:
+def _parse_run(heading: re.Match[str], output: str, file: Path) -> Ping:
     # Windows says only "time<1ms" for a fast link.
     replies = _TIME.finditer(output)
     times = array("d", (_number(m["ms"]) / (2 if m["sign"] == "<" else 1) for m in replies))
-    # The counts are slow to search for, so the search begins at the line with their words.
+    # The patterns for the totals are slow, so they are only searched for from the totals' line on.
     start = output.rfind("\n", 0, found.start()) + 1 if (found := _TOTALS.search(output)) else None
     totals = "" if start is None else output[start:]
     received = int(match[1]) if (match := _RECEIVED.search(totals)) else len(times)
@@ -77,7 +79,7 @@ def _ping(heading: re.Match[str], output: str, file: Path) -> Ping:
         sent = len(times) + sum(1 for _ in _WINDOWS_LOST.finditer(output))
     rtt_ms = statistics.fmean(times) if times else None
     jitter_ms = statistics.pstdev(times) if times else 0.0
-    if summary := _SUMMARY.search(output):  # it has more digits, and `ping -q` prints no more
+    if summary := _SUMMARY.search(output):  # it is more precise, and all that `ping -q` prints
         rtt_ms, jitter_ms = _number(summary[1]), _number(summary[2]) if summary[2] else jitter_ms
     if not sent or (received and rtt_ms is None):
         raise InputError(f"{file}: the ping of {heading['target']} has no results; run it again")

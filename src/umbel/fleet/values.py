@@ -1,12 +1,10 @@
 """Checks the keys and the plain values of a TOML table."""
 
-import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.spelling import suggest
 
 
 class Key(NamedTuple):
@@ -43,19 +41,3 @@ def text(value: object, name: str) -> str:
     if isinstance(value, str) and value.strip():
         return value
     raise InputError(f"{name} is {value!r}; give some text, in quotes")
-
-
-def amount(value: Any, name: str, least: float = 0, most: float = math.inf) -> float:
-    """A finite number."""
-    if type(value) in (int, float) and least <= value <= min(most, sys.float_info.max):
-        return float(value)
-    span = f"from 0 to {most:g}" if most < math.inf else "above zero" if least else "from 0 up"
-    raise InputError(f"{name} is {value!r}; give a number {span}")
-
-
-def sections(value: object, name: str) -> list[dict[str, Any]]:
-    """The tables under one `[[heading]]`, or the single one under `[heading]`."""
-    tables: list[Any] = value if isinstance(value, list) else [value]
-    if all(isinstance(table, dict) for table in tables):
-        return tables
-    raise InputError(f"{name} is {value!r}; it must be a section, as in [[{name.split()[0]}]]")

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 from umbel.cocoa.config import MAX_ROUNDS
 from umbel.errors import InputError
-from umbel.files import File, suggest
+from umbel.files import File
 from umbel.memory import check_memory, refusing_memory_errors
 from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
 from umbel.planning.scenario import (
@@ -18,6 +18,7 @@ from umbel.planning.scenario import (
     flag_of,
     read_fields,
 )
+from umbel.spelling import suggest
 from umbel.units import format_count, parse_seconds, whole_number
 
 PILOT_ROUNDS = 50
@@ -127,7 +128,7 @@ def train_cocoa(
         InputError: A file or a setting is wrong.
     """
     given = _given_settings(settings, TrainingSettings)
-    devices = whole_number(devices, "--devices", most=MAX_DEVICES)
+    devices = whole_number(devices, "--devices", maximum=MAX_DEVICES)
     max_rounds = whole_number(max_rounds, "--max-rounds")
     threads = None if threads is None else whole_number(threads, "--threads")
     seed, fields = _seed(given), read_fields(scenario, _settings_of(given, ScenarioSettings))
@@ -181,7 +182,9 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     """Make one plan. Unless the user set a limit, try more devices while the most are the best."""
     fields, seed = read_fields(file, _settings_of(given, ScenarioSettings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
-    pilot_rounds = whole_number(given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", least=4)
+    pilot_rounds = whole_number(
+        given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", minimum=4
+    )
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
     from umbel.planning.completion.equal import refusing_overflow
@@ -230,7 +233,7 @@ def _settings_of(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
 
 
 def _seed(given: dict[str, Any]) -> int:
-    return whole_number(given.pop("seed", 0), "--seed", least=0)
+    return whole_number(given.pop("seed", 0), "--seed", minimum=0)
 
 
 def _refuse_unused(given: Mapping[str, Any], fields: Mapping[str, Any]) -> None:

@@ -8,8 +8,9 @@ from typing import Any, TypedDict
 
 from umbel.cocoa.config import parse_gamma
 from umbel.errors import InputError
-from umbel.files import File, check_format, read_toml, user_path
+from umbel.files import File, user_path
 from umbel.fleet.values import Key, read_keys, snr_both_ways
+from umbel.formats import check_format, read_toml
 from umbel.units import (
     parse_bits,
     parse_choice,
@@ -74,7 +75,7 @@ _accuracy = partial(parse_number, below=1)
 KEYS = {
     "channel": Key("channel", partial(parse_choice, choices=("retransmit", "jensen", "blocks"))),
     "coherence": Key("coherence_seconds", parse_seconds),
-    "examples": Key("examples", partial(parse_count, most=MAX_EXAMPLES)),
+    "examples": Key("examples", partial(parse_count, maximum=MAX_EXAMPLES)),
     "example_size": Key("example_bits", partial(parse_bits, allow_zero=True)),
     "update_size": Key("update_bits", parse_bits),
     "model_size": Key("model_bits", parse_bits),
@@ -87,7 +88,7 @@ KEYS = {
     "local_accuracy": Key("local_accuracy", _accuracy),
     "gap": Key("gap", _accuracy),
     "compute_cost": Key("compute_cost_seconds", partial(parse_seconds, allow_zero=True)),
-    "max_devices": Key("max_devices", partial(parse_count, most=MAX_DEVICES)),
+    "max_devices": Key("max_devices", partial(parse_count, maximum=MAX_DEVICES)),
 }
 
 

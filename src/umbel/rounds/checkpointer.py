@@ -20,7 +20,7 @@ from umbel.flower.codec.state import RestoreError, StateCodec
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
-from umbel.runs.checkpoints import Changes, Checkpoint, Checkpoints, Position
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position
 from umbel.runs.events import Round
 from umbel.units import format_some
 
@@ -154,8 +154,8 @@ class Checkpointer:
             self._tracker.number - (not finished),
             state,
             {
-                "clients": Changes(self._client_states.take_changed(), self._encode_clients),
-                self._rounds_table: Changes(rounds, self._encode_rounds),
+                "clients": ChangedRows(self._client_states.take_changed(), self._encode_clients),
+                self._rounds_table: ChangedRows(rounds, self._encode_rounds),
             },
             lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
             finished,
@@ -164,7 +164,7 @@ class Checkpointer:
         if unsaved := self._state.unsaved:
             self._tracker.notify(
                 f"checkpoints cannot hold {format_some([f'{p} ({k})' for p, k in unsaved.items()])}"
-                f", so {self._checkpoints.shelf.if_unsaved}",
+                f", so {self._checkpoints.head_store.unsaved_consequence}",
                 topic=("unsaved", len(unsaved).bit_length()),
             )
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from umbel.errors import InputError
-from umbel.files import suggest
 from umbel.flower.app.project import is_reference
 from umbel.options import Option, declared_options
+from umbel.spelling import suggest
 from umbel.units import parse_seconds, parse_share
 
 POLICIES = ("random", "latency", "utility")

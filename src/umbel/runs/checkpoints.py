@@ -1,8 +1,10 @@
-"""A run's checkpoints. docs/run-folder.md describes the format.
+"""Writes, checks and loads a run's checkpoints. docs/run-folder.md describes the format.
 
-A checkpoint is a small head that names blobs, and it exists from the moment that its head does.
-What grows with the run, such as the clients' states, is kept in tables of layers, so that a
-commit writes little more than what has changed.
+A checkpoint is a small JSON file, its head, which names blobs by their hashes. The blobs are
+written first, so the checkpoint is committed at the moment when its head is stored.
+
+State that grows with the run, such as the clients' states, is kept in tables. A table is a stack
+of layers, as in an LSM tree, so that a commit writes little more than the rows that have changed.
 """
 
 import hashlib
@@ -15,41 +17,42 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-from umbel.files import RECORD, check_format, read_json
+from umbel.files import RECORD
+from umbel.formats import check_format, read_json
 from umbel.runs.blobs import Blobs, Document
-from umbel.runs.disk import sync_names, write_whole, writing
+from umbel.runs.disk import sync_directory, write_atomically, writing
 from umbel.runs.events import Round
 
 FORMAT_VERSION = 1
 
-_KEPT = 2  # of the present call; of each earlier one, only the last
+_KEPT_CHECKPOINTS = 2  # of the current call; of each earlier call, only the last one is kept
 _BORROWED = "borrowed"
 _NAME = re.compile(r"call-(\d+)-round-(\d+)(-trained)?\.json")
 
 
 class Position(NamedTuple):
-    """A point in the run. A call is one call of `Strategy.start`, and has its own rounds."""
+    """Where a checkpoint is in the run. Each call of `Strategy.start` counts its own rounds."""
 
     call: int
     round: int
     is_whole: bool = True
-    """False between the round's training and its evaluation."""
+    """Whether the round is complete. False between its training and its evaluation."""
 
     @property
     def file_name(self) -> str:
-        """The name of its head."""
+        """The file name of the checkpoint's head."""
         return f"call-{self.call}-round-{self.round}{'' if self.is_whole else '-trained'}.json"
 
 
-class Changes(NamedTuple):
-    """The rows of a table that have changed, and how to write any of its rows."""
+class ChangedRows(NamedTuple):
+    """The keys of a table's changed rows, and a function that encodes the rows of any keys."""
 
     keys: set[int]
     encode: Callable[[list[int]], Document]
 
 
 class Checkpoint(NamedTuple):
-    """What was committed. Each table's layers are its keys and their rows, the oldest first."""
+    """A loaded checkpoint. Each table is a list of layers, oldest first, as (keys, rows)."""
 
     position: Position
     state: Document
@@ -58,35 +61,38 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Head:
-    """Names the blobs of one checkpoint."""
+    """The record that commits a checkpoint, by naming its blobs."""
 
     format: int = FORMAT_VERSION
     run_round: int
+    """The last complete round, counted over all calls."""
     state: str
     tables: dict[str, list[str]]
     unsaved: Sequence[str]
+    """The names of the state that could not be stored."""
     base: str | None = None
     """An earlier state with the same weights, from which this one borrows its large parts."""
 
     @property
     def blobs(self) -> list[str]:
-        """All that it names."""
+        """The names of all blobs that this checkpoint needs."""
         layers = (name for layers in self.tables.values() for name in layers)
         return [self.state, *layers, *filter(None, [self.base])]
 
     def write(self, path: Path) -> None:
-        """Store it, with a hash of its own."""
+        """Write the head to a file, with a hash of its own fields."""
         fields = {key: value for key, value in asdict(self).items() if value is not None}
-        write_whole(path, [json.dumps(fields | {"sha256": _digest(fields)}, indent=2).encode()])
+        fields["sha256"] = _digest(fields)
+        write_atomically(path, [json.dumps(fields, indent=2).encode()])
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if it is damaged."""
+        """Read a head from a file, or return None if the file is damaged."""
         try:
             fields = read_json(path, RECORD)
             if fields.pop("sha256") != _digest(fields):
                 return None
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
         check_format(fields["format"], FORMAT_VERSION, path)
         return cls(**fields)
@@ -103,21 +109,22 @@ def _heads_in(directory: Path) -> Iterator[tuple[Position, Head | None]]:
 
 
 class Recovery(NamedTuple):
-    """Where a run can go on from."""
+    """Where a run can resume, judged by its intact checkpoints."""
 
     round: int = 0
-    """The last round, of the whole run, that need not be repeated."""
+    """The last round that need not be repeated, counted over all calls."""
     unsaved: Sequence[str] = ()
+    """The names of the state that the usable checkpoints could not store."""
     damage: Sequence[str] = ()
-    """For each checkpoint that is passed over, the file that is damaged."""
+    """The name of a damaged file, for each checkpoint that has to be skipped."""
     obsolete: Sequence[Path] = ()
-    """The heads to delete before the run goes on."""
+    """The heads to delete before the run resumes."""
     is_trained: bool = False
     """Whether the training of the next round is committed too."""
 
 
-def examine(directory: Path) -> Recovery:
-    """Check every checkpoint against its hashes. Nothing is changed."""
+def plan_recovery(directory: Path) -> Recovery:
+    """Check every checkpoint against its hashes, and find where to resume. No file is changed."""
     blobs = Blobs(directory)
     is_intact = cache(blobs.is_intact)
     last_round, is_trained = 0, False
@@ -125,36 +132,38 @@ def examine(directory: Path) -> Recovery:
     damage: list[str] = []
     obsolete: list[Path] = []
     for _, heads in groupby(_heads_in(directory), key=lambda item: item[0].call):
-        is_cut_off = bool(damage)  # an earlier call is repeated, so this one must be too
+        follows_damage = bool(damage)  # an earlier call is repeated, so this one must be too
         for position, head in heads:
             path = directory / position.file_name
             broken = [blobs.path(n) for n in head.blobs if not is_intact(n)] if head else [path]
-            if is_cut_off or broken:
+            if follows_damage:
                 obsolete.append(path)
-                damage += [broken[0].name] if not is_cut_off else []
+            elif broken:
+                obsolete.append(path)
+                damage.append(broken[0].name)
             elif head:
                 last_round, is_trained, damage = head.run_round, not position.is_whole, []
                 unsaved |= dict.fromkeys(head.unsaved)
     return Recovery(last_round, list(unsaved), damage, obsolete, is_trained)
 
 
-class Shelf(Protocol):
-    """Where the heads are kept."""
+class HeadStore(Protocol):
+    """Where the heads are kept: in a folder, or in a cluster's key-value store."""
 
     heads: dict[Position, Head]
-    if_unsaved: str
-    """What it means for the user that some state is left out."""
+    unsaved_consequence: str
+    """The end of the warning to the user about state that could not be stored."""
     borrows: bool
-    """Whether a state should borrow from the one before it, to spare a network the same bytes."""
+    """Whether a state may refer to parts of the one before, so that they are not sent twice."""
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
-        """Make a checkpoint count. Its blobs are written."""
+        """Commit a checkpoint whose blobs are written. `finished` is the round that it ends."""
 
 
-class _FolderShelf:
-    """Keeps the heads beside the blobs, and deletes what is no longer needed."""
+class _FolderHeadStore:
+    """Keeps the heads as files beside the blobs, and deletes old checkpoints and their blobs."""
 
-    if_unsaved = "resuming this run will need --force"
+    unsaved_consequence = "resuming this run will need --force"
     borrows = False
 
     def __init__(self, directory: Path) -> None:
@@ -163,20 +172,20 @@ class _FolderShelf:
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         head.write(self._directory / position.file_name)
-        sync_names(self._directory)
+        sync_directory(self._directory)
         self.heads[position] = head
         for call, positions in groupby(sorted(self.heads), key=lambda position: position.call):
-            for old in list(positions)[: -_KEPT if call >= position.call else -1]:
+            for old in list(positions)[: -_KEPT_CHECKPOINTS if call >= position.call else -1]:
                 (self._directory / old.file_name).unlink()
                 del self.heads[old]
         Blobs(self._directory).keep_only({n for kept in self.heads.values() for n in kept.blobs})
 
 
 class Checkpoints:
-    """Commits and loads. The blobs of the heads on the shelf must be known to be intact."""
+    """Commits and loads checkpoints. The caller has checked that the stored ones are intact."""
 
-    def __init__(self, directory: Path, shelf: Shelf | None = None) -> None:
-        self.shelf = shelf or _FolderShelf(directory)
+    def __init__(self, directory: Path, head_store: HeadStore | None = None) -> None:
+        self.head_store = head_store or _FolderHeadStore(directory)
         self._directory = directory
         self._blobs = Blobs(directory)
         self._layers: dict[str, list[tuple[str, set[int]]]] = {}
@@ -184,10 +193,12 @@ class Checkpoints:
         """The last state that borrows nothing, and the index of each of its parts."""
 
     def load(self, call: int) -> Checkpoint | None:
-        """The last checkpoint of a call. The next commit builds on it."""
-        if not (position := max((p for p in self.shelf.heads if p.call == call), default=None)):
+        """Load the last checkpoint of a call, if there is one. The next commit builds on it."""
+        positions = [position for position in self.head_store.heads if position.call == call]
+        if not positions:
             return None
-        head = self.shelf.heads[position]
+        position = max(positions)
+        head = self.head_store.heads[position]
         tables: dict[str, list[tuple[list[int], Document]]] = {name: [] for name in head.tables}
         self._layers = {name: [] for name in head.tables}
         for table, names in head.tables.items():
@@ -202,7 +213,7 @@ class Checkpoints:
         position: Position,
         run_round: int,
         state: Document,
-        tables: Mapping[str, Changes],
+        tables: Mapping[str, ChangedRows],
         unsaved: Callable[[], Sequence[str]],
         finished: Round | None = None,
         *,
@@ -210,14 +221,21 @@ class Checkpoints:
     ) -> None:
         """Store a checkpoint.
 
-        `run_round` is the last whole round, counted over all calls. `unsaved` is asked, once the
-        tables are written, for the names of what had to be left out. `may_borrow` says that the
-        weights are those of the commit before.
+        Args:
+            position: Where the run is.
+            run_round: The last complete round, counted over all calls.
+            state: What is written anew at each commit, such as the weights.
+            tables: The changes to each table since the last commit.
+            unsaved: Called after the tables are written, for the names of what was left out.
+            finished: The round that has just ended, if one has.
+            may_borrow: Whether the weights are the same as in the last commit.
         """
         with writing(self._directory):
-            # It holds clients' states, and sums that have had no noise added yet.
+            # The folder is private: it holds clients' states, and sums with no DP noise added yet.
             self._directory.mkdir(mode=0o700, exist_ok=True)
-            self._layers = {name: self._stack(name, changes) for name, changes in tables.items()}
+            self._layers = {
+                name: self._add_layer(name, changes) for name, changes in tables.items()
+            }
             state_name, base = self._put_state(state, may_borrow=may_borrow)
             head = Head(
                 run_round=run_round,
@@ -226,30 +244,33 @@ class Checkpoints:
                 tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
                 unsaved=unsaved(),
             )
-            self.shelf.add(position, head, finished)
+            self.head_store.add(position, head, finished)
 
     def _put_state(self, state: Document, *, may_borrow: bool) -> tuple[str, str | None]:
-        """Store a state, and give its name and that of its base."""
+        """Store a state. Returns the name of its blob, and of the blob that it borrows from."""
         if may_borrow and self._base:
             base, known = self._base
             borrowed = [(i, known[part]) for i, part in enumerate(state.parts) if part in known]
             own = [b"" if part in known else part for part in state.parts]
             return self._blobs.put(Document(state.tree | {_BORROWED: borrowed}, own)), base
         name = self._blobs.put(state)
-        if self.shelf.borrows:
+        if self.head_store.borrows:
             self._base = name, {part: index for index, part in enumerate(state.parts)}
         return name, None
 
     def _get_state(self, head: Head) -> Document:
         tree, parts = self._blobs.get(head.state)
         if head.base:
-            parts, lent = list(parts), self._blobs.get(head.base).parts
+            parts, base_parts = list(parts), self._blobs.get(head.base).parts
             for index, source in tree.pop(_BORROWED):
-                parts[index] = lent[source]
+                parts[index] = base_parts[source]
         return Document(tree, parts)
 
-    def _stack(self, table: str, changes: Changes) -> list[tuple[str, set[int]]]:
-        """Add a layer. It swallows those not much larger than itself, so there are O(log n)."""
+    def _add_layer(self, table: str, changes: ChangedRows) -> list[tuple[str, set[int]]]:
+        """Write a table's changed rows as a new layer, and return all of its layers.
+
+        The new layer absorbs those that are at most twice its size, so there are O(log n) layers.
+        """
         layers, keys = list(self._layers.get(table, [])), set(changes.keys)
         if not keys:
             return layers

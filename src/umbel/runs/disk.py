@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, whenever the process or the machine stops."""
+"""Atomic, durable writes: after a crash or a power cut, a file is either complete or absent."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,8 +19,8 @@ def writing(path: Path) -> Iterator[None]:
         raise DiskError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_whole(path: Path, parts: Iterable[bytes]) -> None:
-    """Write a file under another name, and rename it once it is on the disk."""
+def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
+    """Write a file under a temporary name, sync it, and then rename it."""
     partial = path.with_suffix(PARTIAL_SUFFIX)
     with writing(path):
         try:
@@ -33,8 +33,8 @@ def write_whole(path: Path, parts: Iterable[bytes]) -> None:
             partial.unlink(missing_ok=True)
 
 
-def sync_names(directory: Path) -> None:
-    """Make the renames in a folder last."""
+def sync_directory(directory: Path) -> None:
+    """Sync a folder, so that the files created or renamed in it survive a power cut."""
     with suppress(OSError):  # some file systems cannot sync a folder
         fd = os.open(directory, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""What a run reports while it goes on."""
+"""The events that a run reports to its observer and records in its folder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ Cause = Literal["raised", "error", "crashed", "memory", "vram", "timeout", "scre
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Start:
-    """The app is loaded, and this is what the run may use."""
+    """The app is loaded. The fields give the run's size and the resources that it may use."""
 
     app: str
     clients: int
@@ -22,7 +22,7 @@ class Start:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
-    """How far the present round has come. `rounds` is None if the app does not tell."""
+    """The progress of the current round. `rounds` is None if the app does not state a total."""
 
     round: int
     rounds: int | None
@@ -37,8 +37,8 @@ class Round:
 
     round: int
     clients: tuple[int, ...]
-    """The partition ids that were asked to train; in a round without training, all that were
-    asked anything."""
+    """The partition ids of the clients that were asked to train. In a round without training,
+    those of all clients that got a message."""
     failed: int
     """How many of `clients` gave no usable reply."""
     failed_evaluations: int
@@ -47,34 +47,34 @@ class Round:
     """What the strategy aggregated, under "train" and "evaluate", and what the server's own
     evaluation gave, under "server"."""
     simulated_seconds: float | None = None
-    """Its length on the fleet, or None without one."""
+    """How long the round took on the simulated fleet, or None without a fleet."""
     participants: tuple[int, ...] = ()
     """Those of `clients` whose replies were usable."""
     late: tuple[int, ...] = ()
     """Those of `clients` that a deadline or over-selection cut off."""
     download_bytes: int = 0
-    """What the aggregator sent: to clients, and to its successor."""
+    """The bytes that the aggregator sent to clients and to its successor."""
     upload_bytes: int = 0
-    """What it received."""
+    """The bytes that the aggregator received."""
     aggregator: str | None = None
-    """The node that had the role, or None if a server outside the fleet had it."""
+    """The node that aggregated, or None if a server outside the fleet did."""
     straggler: int | None = None
-    """The client whose answer ended the training. None if a deadline or a tie did, or without
-    a clock."""
+    """The client whose reply ended the training. None if a deadline or a tie ended it, or if the
+    run has no clock."""
     straggler_seconds: float | None = None
-    """How long the training waited for it."""
+    """How long the training waited for the straggler."""
 
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """Rounds that a checkpoint has brought back, and that are not run again."""
+    """Rounds that were restored from a checkpoint, and are not run again."""
 
     rounds: tuple[Round, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class OwnLoop:
-    """The app has begun to train outside Umbel's loop, where there are no checkpoints."""
+    """The app has begun to train in a round loop of its own, which Umbel cannot checkpoint."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +88,7 @@ class Notice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Failure:
-    """A client call that went wrong."""
+    """A client call that failed."""
 
     round: int
     client: int
@@ -96,14 +96,14 @@ class Failure:
     cause: Cause
     reason: str
     traceback: str | None
-    """The app's traceback, the first time that it fails at this place."""
+    """The app's traceback. It is given only for the first failure at each place in the app."""
     retried: bool
     """Whether the client gets another try, so that nothing is lost yet."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallSummary:
-    """The profiles of all calls with one message type."""
+    """A summary of the profiles of all calls with one message type."""
 
     message_type: str
     calls: int
@@ -117,7 +117,7 @@ _Event = TypeVar("_Event", Round, Notice, Failure)
 
 
 def from_record(kind: type[_Event], record: Mapping[str, Any]) -> _Event:
-    """An event as it reads back from JSON. Keys that are not its fields are left out."""
+    """Rebuild an event from its JSON record. Keys that are not fields of `kind` are ignored."""
     known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
     known |= {name: tuple(v) for name, v in known.items() if isinstance(v, list)}
     return kind(**known)

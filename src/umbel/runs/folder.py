@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import InputError
-from umbel.files import RECORD, check_format, read_json
+from umbel.files import RECORD
+from umbel.formats import check_format, read_json
 from umbel.runs.blobs import sha256_of
-from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
-from umbel.runs.lines import read_lines
+from umbel.runs.disk import PARTIAL_SUFFIX, write_atomically, writing
+from umbel.runs.jsonl import read_lines
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("umbel-runs")
@@ -30,9 +31,9 @@ _LOCK_SECONDS = 2.0  # the processes of a run that was killed may need a moment 
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Write strict JSON, in which NaN and infinity are null.
+    """Serialise a value as strict JSON, in which NaN and infinity become null.
 
-    A dataclass is its fields, but for those whose metadata says `json=False`.
+    A dataclass becomes an object of its fields, except those whose metadata has `json=False`.
     """
     return json.dumps(_plain(value), default=str, indent=indent)
 
@@ -48,8 +49,9 @@ def _plain(value: Any) -> object:
         names = (field.name for field in fields(value) if field.metadata.get("json", True))
         return {name: _plain(getattr(value, name)) for name in names}
     if hasattr(value, "dtype") and hasattr(value, "tolist"):
-        is_whole = getattr(value.dtype, "kind", None) in ("i", "u")  # a plan has millions of them
-        return value.tolist() if is_whole else _plain(value.tolist())
+        # Integers need no check for NaN, and a plan has millions of them.
+        is_integer = getattr(value.dtype, "kind", None) in ("i", "u")
+        return value.tolist() if is_integer else _plain(value.tolist())
     return value
 
 
@@ -64,18 +66,18 @@ class RunFolder:
     def claim(
         cls, out: Path | None, app: str, *, resume: bool = False
     ) -> Iterator[tuple[Self, int]]:
-        """Be the only writer of `out`, or else of a new folder named after the app and the time.
+        """Lock the folder `out` for one run, or else a new folder named after the app and the time.
 
-        Gives the folder, and a descriptor that keeps the claim for as long as any process has it.
+        Yields the folder and a file descriptor. The lock lasts while any process holds that.
         """
         try:
             path = out or _new_directory(app)
             path.mkdir(parents=True, exist_ok=True)
-            is_there = resume and (path / _MANIFEST).exists()
-            if not is_there and any(path.iterdir()):
+            is_resuming = resume and (path / _MANIFEST).exists()
+            if not is_resuming and any(path.iterdir()):
                 raise FileExistsError
             # Exclusive creation settles a race between two runs for one folder.
-            flags = os.O_RDWR if is_there else os.O_RDWR | os.O_CREAT | os.O_EXCL
+            flags = os.O_RDWR if is_resuming else os.O_RDWR | os.O_CREAT | os.O_EXCL
             lock = os.open(path / _MANIFEST, flags, 0o666)
         except FileExistsError:
             is_run = out and (out / _MANIFEST).exists()
@@ -97,48 +99,48 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Open an earlier run."""
+        """Open the folder of an earlier run, after checking its manifest."""
         cls(path).manifest()
         return cls(path.absolute())
 
     @property
     def weights_path(self) -> Path:
-        """Where the final weights are, once there are any."""
+        """The file of the final weights, which exists once the run has ended."""
         return self.path / _WEIGHTS
 
     @property
     def manifest_path(self) -> Path:
-        """Where the run is described. A running process holds a lock on it."""
+        """The file that describes the run. A running process holds a lock on it."""
         return self.path / _MANIFEST
 
     @property
     def events_path(self) -> Path:
-        """Where the events are, once there are any."""
+        """The log of events, which is created with its first record."""
         return self.path / _EVENTS
 
     @property
     def profiles_path(self) -> Path:
-        """Where the profiles are, once there are any."""
+        """The log of the client calls' profiles, which is created with its first record."""
         return self.path / _PROFILES
 
     @property
     def checkpoints_path(self) -> Path:
-        """The folder of the checkpoints, once there are any."""
+        """The folder of the checkpoints, which is created with the first of them."""
         return self.path / "checkpoints"
 
     @property
     def calibration_path(self) -> Path:
-        """Where this machine's time for an example is, once it has been measured."""
+        """The file with this machine's training time per example, once that is measured."""
         return self.path / "calibration.json"
 
     @property
     def is_blank(self) -> bool:
-        """Whether it is claimed, but no run has been described in it."""
+        """Whether the folder holds nothing but the empty manifest that `claim` creates."""
         return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
 
     @property
     def is_claimed(self) -> bool:
-        """Whether a process is running in it. A claim that comes just now waits for this look."""
+        """Whether a process is running in the folder. A concurrent `claim` waits for this check."""
         with suppress(OSError, ImportError), self.manifest_path.open("rb") as file:
             import fcntl
 
@@ -148,10 +150,10 @@ class RunFolder:
                 return True
         return False
 
-    def describe(self, manifest: Mapping[str, object]) -> None:
-        """Write the manifest. That is done in place, since the file also carries the lock."""
+    def write_manifest(self, manifest: Mapping[str, object]) -> None:
+        """Write the manifest in place. A rename would lose the lock that is held on the file."""
         text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"
-        with writing(self.path / _MANIFEST), (self.path / _MANIFEST).open("r+b", 0) as file:
+        with writing(self.manifest_path), self.manifest_path.open("r+b", 0) as file:
             try:
                 rest = memoryview(text.encode())
                 while rest:
@@ -162,8 +164,8 @@ class RunFolder:
                 raise
 
     def manifest(self) -> dict[str, Any]:
-        """What `describe` was given."""
-        file = self.path / _MANIFEST
+        """Read the manifest, and check its format version."""
+        file = self.manifest_path
         try:
             manifest: dict[str, Any] = read_json(file, RECORD)
             version = manifest["format"]
@@ -180,20 +182,20 @@ class RunFolder:
         return manifest
 
     def add_event(self, name: str, fields: Mapping[str, object]) -> None:
-        """Record that something happened."""
+        """Append an event to the log of events."""
         self._append(_EVENTS, (to_json({"event": name, **fields}) + "\n").encode())
 
     def add_profiles(self, records: Iterable[Mapping[str, object]]) -> None:
-        """Record what client calls used."""
+        """Append the profiles of some client calls to their log."""
         self._append(_PROFILES, "".join(json.dumps(record) + "\n" for record in records).encode())
 
     def add_log(self, output: bytes) -> None:
-        """Record what the app printed."""
+        """Append the app's output to its log."""
         self._append(_LOG, output)
 
     def save_weights(self, safetensors: bytes) -> None:
-        """Store the final weights, whole or not at all."""
-        write_whole(self.weights_path, [safetensors])
+        """Write the final weights atomically."""
+        write_atomically(self.weights_path, [safetensors])
 
     def weights_sha256(self) -> str | None:
         """The hash of the final weights, if there are any."""
@@ -202,41 +204,41 @@ class RunFolder:
         return None
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """The events, as far as they are whole."""
-        return (line.record for line in read_lines(self.path / _EVENTS, stops_at_crash=True))
+        """Read the events, up to the first that a crash has damaged."""
+        return (line.record for line in read_lines(self.events_path, stops_at_crash=True))
 
     def profiles(self) -> Iterator[tuple[int, Any]]:
-        """Each record of the profiles with its line number."""
+        """Read the profiles, each with its line number."""
         return ((line.number, line.record) for line in read_lines(self.profiles_path))
 
     def rewind(self, last_round: int, *, is_trained: bool) -> None:
-        """Cut off the events and profiles of what is about to be done again.
+        """Truncate the events and the profiles after `last_round`, to resume from there.
 
-        If the next round `is_trained` already, the records of that training stay.
+        If the next round `is_trained` already, the records of that training are kept too.
         """
-        kept_bytes = dict.fromkeys([self.path / _EVENTS, self.profiles_path], 0)
+        kept_bytes = dict.fromkeys([self.events_path, self.profiles_path], 0)
         for path in kept_bytes:
             for _, end, record in read_lines(path, stops_at_crash=True):
                 kind = record.get("message_type") or record.get("event", "")
                 is_training = kind == "notice" or kind.startswith("train")
-                if kind == "end" or record.get("round", 0) > last_round + (
-                    is_trained and is_training
-                ):
+                last_kept = last_round + 1 if is_trained and is_training else last_round
+                if kind == "end" or record.get("round", 0) > last_kept:
                     break
                 kept_bytes[path] = end or kept_bytes[path]
-        for path, size_bytes in kept_bytes.items():  # not before both have been read
+        # Neither file is truncated until both have been read without an error.
+        for path, size_bytes in kept_bytes.items():
             with writing(path), suppress(FileNotFoundError):
                 os.truncate(path, size_bytes)
 
-    def tidy(self) -> None:
-        """Remove what a write that was cut short has left."""
+    def remove_partial_files(self) -> None:
+        """Delete the partial files that interrupted writes have left."""
         for path in (self.weights_path, self.calibration_path):
             path.with_suffix(PARTIAL_SUFFIX).unlink(missing_ok=True)
         for path in self.checkpoints_path.glob(f"*{PARTIAL_SUFFIX}"):
             path.unlink()
 
     def discard_if_unused(self) -> bool:
-        """Take back the folder of a run that was refused, and say so, unless it holds results."""
+        """Delete a refused run's files, unless it has results. Returns whether they are deleted."""
         has_results = any(event.get("event") in ("round", "failure") for event in self.events())
         if has_results or self.profiles_path.exists() or self.checkpoints_path.exists():
             return False
@@ -255,6 +257,7 @@ class RunFolder:
 
 
 def _lock(fd: int, path: Path) -> None:
+    """Take the exclusive lock on the manifest `fd` of the folder `path`."""
     import fcntl
 
     deadline = time.monotonic() + _LOCK_SECONDS
@@ -269,7 +272,7 @@ def _lock(fd: int, path: Path) -> None:
             time.sleep(0.05)
         except OSError as error:
             if os.fstat(fd).st_size == 0:
-                return None  # this file system has no locks, but we made the file
+                return None  # the file system has no locks, but this process created the file
             raise InputError(
                 f"cannot lock {path}: {error.strerror}; copy it to a local disk, and resume there"
             ) from None

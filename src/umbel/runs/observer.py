@@ -1,4 +1,4 @@
-"""How a caller follows a run."""
+"""The callbacks through which a caller follows a run."""
 
 import sys
 
@@ -6,31 +6,31 @@ from umbel.runs.events import Failure, Notice, Progress, Round, Start
 
 
 class Observer:
-    """Is told what happens, on the thread that began the run. Override what you want to hear.
+    """Receives a run's events, on the thread that started the run. Override the methods you need.
 
-    As it stands, it passes the app's output, tracebacks and notices on to standard error.
+    This base class writes the app's output, tracebacks and notices to standard error.
     """
 
     def started(self, start: Start) -> None:
-        """The app is loaded."""
+        """Called once the app is loaded."""
 
     def progressed(self, progress: Progress) -> None:
-        """Calls were sent or answered. This comes about ten times a second at most."""
+        """Called when client calls were sent or answered, up to about ten times a second."""
 
     def round_ended(self, finished: Round) -> None:
-        """A round has ended."""
+        """Called at the end of each round."""
 
     def client_failed(self, failure: Failure) -> None:
-        """A call went wrong."""
+        """Called when a client call has failed."""
         if failure.traceback:
             self.printed(f"{failure.traceback}\n")
         elif failure.cause not in ("raised", "dropout") and not failure.retried:
             self.printed(f"round {failure.round}: {failure.reason}\n")
 
     def noticed(self, notice: Notice) -> None:
-        """There is something to know that does not stop the run."""
+        """Called with a warning or a note that does not stop the run."""
         self.printed(f"{'warning' if notice.is_warning else 'note'}: {notice.text}\n")
 
     def printed(self, text: str) -> None:
-        """The app wrote these lines."""
+        """Called with lines that the app has printed."""
         sys.stderr.write(text)

@@ -60,7 +60,7 @@ def _prepare_folder(folder: RunFolder, settings: SimulationSettings) -> ResumePo
     manifest = manifest_of(settings)
     if not folder.is_blank:
         return prepare_to_resume(folder, manifest, force=settings.options.force)
-    folder.describe(manifest)
+    folder.write_manifest(manifest)
     notes = list(settings.fleet.remarks if settings.fleet else ())
     if settings.options.resume:
         notes.append(f"{folder.path} holds no run to resume, so a new one starts")

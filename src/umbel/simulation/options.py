@@ -49,7 +49,7 @@ class SimulationOptions(RoundOptions):
         None,
         "How many clients there are. Client i has the partition-id i.",
         "N",
-        partial(whole_number, most=MAX_CLIENTS),
+        partial(whole_number, maximum=MAX_CLIENTS),
         flag_type=int,
         default_text="the fleet's",
         affects_result=True,
@@ -65,7 +65,7 @@ class SimulationOptions(RoundOptions):
         0,
         "The same seed gives the same weights.",
         "S",
-        partial(whole_number, least=0),
+        partial(whole_number, minimum=0),
         flag_type=int,
         affects_result=True,
     )
@@ -90,7 +90,7 @@ class SimulationOptions(RoundOptions):
         1,
         "The threads that each client computes with. It changes the rounding.",
         "N",
-        partial(whole_number, most=1024),
+        partial(whole_number, maximum=1024),
         flag_type=int,
         affects_result=True,
     )

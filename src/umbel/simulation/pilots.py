@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from umbel.errors import RESUMABLE, InputError, UmbelError
-from umbel.files import suggest
 from umbel.planning.pilots.target import Target
 from umbel.planning.results import Pilot
 from umbel.runs.events import Failure, Notice, Round
@@ -18,6 +17,7 @@ from umbel.simulation.resuming import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.supervisor import supervise
 from umbel.simulation.time.calibration import read_calibration
+from umbel.spelling import suggest
 from umbel.units import format_count
 
 
@@ -38,7 +38,7 @@ class AppPilots:
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
             RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
         ):
-            folder.describe(manifest_of(settings))
+            folder.write_manifest(manifest_of(settings))
             try:
                 with contextlib.suppress(_StopPilot):
                     supervise(settings, folder, claim, observer, ResumePoint())

@@ -48,8 +48,8 @@ def plan_app(
         RunError: The app failed, or no count reached the target.
     """
     goal, most = read_target(target), parse_count(max_devices, "--max-devices", MAX_DEVICES)
-    first = whole_number(seed, "--seed", least=0)
-    seeds = range(first, first + whole_number(repeats, "--repeats", least=2, most=100))
+    first = whole_number(seed, "--seed", minimum=0)
+    seeds = range(first, first + whole_number(repeats, "--repeats", minimum=2, maximum=100))
     options = SimulationOptions(
         app,
         clients,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from umbel.errors import InputError
 from umbel.profiling.records import ProfileLog, read_profiles
-from umbel.runs.checkpoints import Recovery, examine
+from umbel.runs.checkpoints import Recovery, plan_recovery
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
@@ -52,7 +52,7 @@ def prepare_to_resume(
             f"{refusal}: {'; '.join(settings[:5])}. Give the same settings, or start a new run"
         )
     try:
-        recovery = examine(folder.checkpoints_path)
+        recovery = plan_recovery(folder.checkpoints_path)
     except OSError as error:
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
     if not (force or sources or recovery.damage) and _is_done(folder):

@@ -42,7 +42,7 @@ def supervise(
             result = engine.follow()
         finally:
             engine.stop()
-            folder.tidy()
+            folder.remove_partial_files()
         folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
     except BaseException as error:
         if not (isinstance(error, InputError) and folder.discard_if_unused()):

@@ -66,7 +66,7 @@ def plan_split(
     from umbel.splitting.search.planner import LAYOUTS
     from umbel.splitting.search.problem import Budget
 
-    count = None if nodes is None else whole_number(nodes, "--nodes", most=MAX_NODES)
+    count = None if nodes is None else whole_number(nodes, "--nodes", maximum=MAX_NODES)
     limit = parse_seconds(seconds, "--seconds")
     budget = Budget(limit) if steps is None else Budget(steps=whole_number(steps, "--steps"))
     if fleet is not None:
@@ -129,7 +129,7 @@ def cost_split(
     from umbel.splitting.models.loading import load_assignment
     from umbel.splitting.search.problem import with_owners
 
-    count = None if nodes is None else whole_number(nodes, "--nodes", most=MAX_NODES)
+    count = None if nodes is None else whole_number(nodes, "--nodes", maximum=MAX_NODES)
     found, changes = load_assignment(plan, count), dict[str, Any]()
     if protocol is not None and not checks.has_owners(protocol):
         changes["placement"] = replace(found.placement, owners=None)
@@ -202,8 +202,8 @@ def split_figures(
     from umbel.splitting.studies import figures
 
     return figures(
-        whole_number(width, "--width", most=1000),
-        whole_number(depth, "--depth", most=MAX_LAYERS),
-        whole_number(nodes, "--nodes", most=10**6),
+        whole_number(width, "--width", maximum=1000),
+        whole_number(depth, "--depth", maximum=MAX_LAYERS),
+        whole_number(nodes, "--nodes", maximum=10**6),
         checks.seed_of(seed),
     )

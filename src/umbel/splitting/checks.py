@@ -54,7 +54,7 @@ def counts(values: int | Iterable[int], flag: str, most: int) -> list[int]:
     listed = list(values) if isinstance(values, Iterable) else [values]
     if not listed:
         raise InputError(f"{flag} is empty; give one number or more")
-    return sorted({whole_number(value, flag, most=most) for value in listed})
+    return sorted({whole_number(value, flag, maximum=most) for value in listed})
 
 
 def packet_bytes_of(size: int | str) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from umbel.errors import InputError
-from umbel.files import File, suggest
+from umbel.files import File
 from umbel.fleet.file import read_fleet
+from umbel.spelling import suggest
 from umbel.splitting.arrays import Ints
 from umbel.splitting.checks import Sensors
 from umbel.splitting.packets import MAX_NODES
@@ -72,9 +73,9 @@ def every_input_sensed(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:
     most = MAX_NODES - 1
     if not isinstance(sensors, Mapping):
         tied = _shared_out(str(sensors).strip(), inputs)
-        count = whole_number(tied.max() + 1, "the number of sensors", most=most)
+        count = whole_number(tied.max() + 1, "the number of sensors", maximum=most)
         return tied, [f"sensor-{number}" for number in range(count)]
-    whole_number(len(sensors), "the number of sensors", most=most)
+    whole_number(len(sensors), "the number of sensors", maximum=most)
     names = [f"sensor-{key}" if str(key).isdecimal() else str(key) for key in sensors]
     tied = sensor_of_each_input(dict(zip(names, sensors.values(), strict=True)), inputs, names)
     if missed := np.flatnonzero(tied == NOBODY).tolist():
@@ -89,7 +90,7 @@ def _shared_out(text: str, inputs: int) -> Ints:
     if not (match := _PATCHES.fullmatch(text)):
         raise InputError(f'--sensors is "{text}"; give a count, patches such as 2x2, or NODE=0-15')
     if not match[2]:
-        count = whole_number(int(match[1]), "--sensors", most=inputs)
+        count = whole_number(int(match[1]), "--sensors", maximum=inputs)
         return (np.arange(inputs) * count // inputs).astype(np.int16)
     down, across, side = int(match[1]), int(match[2]), math.isqrt(inputs)
     if side * side != inputs or max(down, across) > side:

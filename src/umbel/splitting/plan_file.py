@@ -10,15 +10,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from umbel.errors import InputError
-from umbel.files import (
-    PLAN,
-    File,
-    check_format,
-    read_json,
-    suggest,
-    user_path,
-    write_new,
-)
+from umbel.files import PLAN, File, user_path, write_new
+from umbel.formats import check_format, read_json
+from umbel.spelling import suggest
 from umbel.splitting.activations import FORMS, Activation
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.checks import Precision

@@ -49,7 +49,7 @@ class SelectByResponseTime(Strategy):
         self.profiles: dict[int, dict[str, Any]] = {}
         """What each node's last training used, if the ClientApp has `profile_mod`."""
         self._select = select
-        self._seed = whole_number(seed, "seed", least=0)
+        self._seed = whole_number(seed, "seed", minimum=0)
         self._indexes: dict[int, int] = {}
         self._history = ClientHistory.blank(0)
         self._rounds = 0

@@ -16,7 +16,7 @@ def run_with(name, token):
     ]
     folder = RunFolder(write_run(name, events))
     app = {"name": "trial", "run_config": config}
-    folder.describe({"app": app, "settings": {"clients": 4}})
+    folder.write_manifest({"app": app, "settings": {"clients": 4}})
     return folder.path
 
 

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from umbel.cli.fleet_tables import latency_table
+from umbel.cli.fleet.tables import latency_table
 from umbel.cli.layout import add_row, new_table, show, wide_console
 from umbel.cli.tables import numbers_in
 from umbel.cli.text import printable, short_path

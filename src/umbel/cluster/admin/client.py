@@ -19,7 +19,7 @@ from umbel.cluster.rpc.transfers import Transfers, copy_file
 from umbel.cluster.state.records import NodeView
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import InputError, RunError
-from umbel.files import suggest
+from umbel.spelling import suggest
 
 _STRAGGLER_SECONDS = 1.0  # how long to wait for the other voters once the leader has answered
 

@@ -23,7 +23,7 @@ class ReplicatedCheckpoints:
     voters holds the blobs and the record is committed.
     """
 
-    if_unsaved = "another aggregator would go on without that"
+    unsaved_consequence = "another aggregator would go on without that"
     borrows = True
 
     def __init__(self, begin: TermStart, commit: Callable[[CheckpointRecord, bool], None]) -> None:

@@ -14,7 +14,7 @@ from umbel.flower.calls import ClientState
 from umbel.flower.codec import wire
 from umbel.flower.codec.packing import Packed, pack, unpack
 from umbel.runs.blobs import Blobs
-from umbel.runs.disk import sync_names
+from umbel.runs.disk import sync_directory
 
 
 class LostStateError(Exception):
@@ -52,7 +52,7 @@ class ClientStateFiles:
             # The salt keeps the leader from guessing a small state from its hash.
             tree = {"node_config": node_config, "salt": secrets.token_hex(16)}
             self._last = self._blobs.put(wire.encode(unpack(state))._replace(tree=tree)), node
-            sync_names(self._directory)
+            sync_directory(self._directory)
         return self._last[0]
 
     @property

@@ -17,10 +17,11 @@ from umbel.cluster.schema import Count, Record, Sha256
 from umbel.cluster.state.manifest import source_digests
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import RunError
-from umbel.files import RECORD, check_format, parse_json, read_bytes
+from umbel.files import RECORD, read_bytes
 from umbel.flower.app.project import Project
+from umbel.formats import check_format, parse_json
 from umbel.runs.blobs import Blobs, Document
-from umbel.runs.disk import sync_names, write_whole
+from umbel.runs.disk import sync_directory, write_atomically
 from umbel.units import MB
 
 FORMAT_VERSION = 1
@@ -154,8 +155,8 @@ class ReplyCache:
         else:
             changes |= index.fields_for_unkept(key, request.epoch)
         index = index.model_copy(update=changes | {"replies": tuple(kept)})
-        write_whole(self._path, [index.encode()])
-        sync_names(self._path.parent)
+        write_atomically(self._path, [index.encode()])
+        sync_directory(self._path.parent)
         self._index = index
         self._blobs.keep_only({kept_reply.blob for kept_reply in kept})
 

@@ -75,7 +75,7 @@ def run_local_cluster(
     }
     # Each node would refuse these too, but only after the folder is written.
     RoundOptions(**rules)
-    given = rules | {"seed": None if seed is None else whole_number(seed, "--seed", least=0)}
+    given = rules | {"seed": None if seed is None else whole_number(seed, "--seed", minimum=0)}
     flags = [f"--{key.replace('_', '-')}={v}" for key, v in given.items() if v is not None]
     delays = (
         equal_delays(nodes, latency)

@@ -21,7 +21,7 @@ from umbel.cluster.demo.proxy import DelayProxy, Ports
 from umbel.cluster.membership.node_folder import SETTINGS
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import RunError
-from umbel.files import parse_json
+from umbel.formats import parse_json
 from umbel.runs.folder import RunFolder
 from umbel.runtime.lifeline import tie
 from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit

@@ -21,7 +21,7 @@ from umbel.fleet.file import read_fleet
 from umbel.fleet.links import fill_gaps
 from umbel.flower.app.project import Project
 from umbel.profiling.machine import usable_cores
-from umbel.runs.disk import write_whole
+from umbel.runs.disk import write_atomically
 from umbel.runs.events import Failure, Notice, Round, Start, from_record
 from umbel.runs.observer import Observer
 from umbel.runtime.processes import describe_exit
@@ -39,7 +39,7 @@ _RUN_CONFIG = "_run-config.toml"  # no node's name begins like this
 
 def equal_delays(nodes: int | None, latency: float | str | None) -> Delays:
     """The links of nodes that are all the same round trip apart."""
-    count = whole_number(_DEFAULT_NODES if nodes is None else nodes, "--nodes", most=_MAX_NODES)
+    count = whole_number(_DEFAULT_NODES if nodes is None else nodes, "--nodes", maximum=_MAX_NODES)
     seconds = 0 if latency is None else parse_seconds(latency, "--latency", allow_zero=True)
     _check_rtt(seconds, f'--latency is "{latency}"')
     names = [f"node-{number}" for number in range(count)]
@@ -50,7 +50,7 @@ def fleet_delays(file: File, unit: str | None, nodes: int | None, observer: Obse
     """The links that a fleet has at its start. The observer is told what else in it is unused."""
     fleet = read_fleet(file, unit)
     if nodes is not None:
-        fleet = fleet.scaled_to(whole_number(nodes, "--nodes", most=_MAX_NODES), "--nodes")
+        fleet = fleet.scaled_to(whole_number(nodes, "--nodes", maximum=_MAX_NODES), "--nodes")
     if fleet.size > _MAX_NODES:
         raise InputError(
             f"{fleet.source} has {fleet.size:,} devices, and each would be a process here; "
@@ -113,7 +113,7 @@ def run_to_end(
     observer: Observer,
 ) -> LocalRun:
     """Start every node with `flags`, and pass their events to `observer` until all have exited."""
-    write_whole(
+    write_atomically(
         config := cluster.directory / _RUN_CONFIG, [tomli_w.dumps(project.overrides).encode()]
     )
     for name in names:

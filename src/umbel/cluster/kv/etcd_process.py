@@ -13,7 +13,7 @@ from umbel.cluster.kv.etcd_members import PeerUrls, member_name, peer_url
 from umbel.cluster.membership.addresses import Address, require_free
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 from umbel.errors import InputError, RunError
-from umbel.runs.disk import write_whole
+from umbel.runs.disk import write_atomically
 from umbel.runtime.lifeline import tie
 from umbel.runtime.processes import describe_exit
 
@@ -73,7 +73,7 @@ class EtcdProcess:
 
     def write_revocation_list(self) -> None:
         """Shut out revoked voters. etcd reads this file anew for each connection."""
-        write_whole(
+        write_atomically(
             self._directory / "revoked.crl", [bytes.fromhex(self._folder.roster.revocation_list)]
         )
 

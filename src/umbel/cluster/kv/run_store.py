@@ -15,7 +15,7 @@ from umbel.cluster.kv.store import KeyValueStore, KvSnapshot, Put, UnavailableEr
 from umbel.cluster.schema import Record
 from umbel.cluster.state.manifest import FORMAT_VERSION, ClusterManifest
 from umbel.cluster.state.records import Commit, RunEnding, TelemetryTable, Term
-from umbel.files import check_format
+from umbel.formats import check_format
 
 _R = TypeVar("_R", bound=Record)
 

@@ -24,7 +24,7 @@ from umbel.cluster.membership.node_folder import (
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_bytes
-from umbel.runs.disk import write_whole, writing
+from umbel.runs.disk import write_atomically, writing
 
 AUTHORITY = "_authority"  # no node's name begins like this
 _SQLITE = "_ledger.sqlite"
@@ -116,12 +116,12 @@ class ClusterFolder:
         """Copy the present roster into the nodes' folders that are still here."""
         for member in (*self.roster.members, *self.roster.revoked):
             if (file := self.path / member.name / ROSTER).exists():
-                write_whole(file, [self.signed_roster.encode()])
+                write_atomically(file, [self.signed_roster.encode()])
 
     def _store_roster(self, roster: Roster) -> None:
         self.signed_roster = _signed(roster, self._nodes, self._etcd)
         self.roster = self.signed_roster.open(self._nodes.certificate)
-        write_whole(self.path / AUTHORITY / ROSTER, [self.signed_roster.encode()])
+        write_atomically(self.path / AUTHORITY / ROSTER, [self.signed_roster.encode()])
 
     def _write_node(self, member: Member) -> None:
         own = self._nodes.issue(member.name, member.serial, [member.tls_name])

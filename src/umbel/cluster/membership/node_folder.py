@@ -13,9 +13,10 @@ from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
-from umbel.files import CREDENTIAL, check_format, read_text, read_toml
+from umbel.files import CREDENTIAL, read_text
 from umbel.fleet.values import Key, read_keys, text
-from umbel.runs.disk import sync_names, write_whole, writing
+from umbel.formats import check_format, read_toml
+from umbel.runs.disk import sync_directory, write_atomically, writing
 from umbel.units import format_some, parse_bytes
 
 FORMAT_VERSION = 1
@@ -102,7 +103,7 @@ class NodeFolder:
         roster = signed.open(self.credentials.authority)
         if roster.version <= self.roster.version:
             return False
-        write_whole(self.path / ROSTER, [signed.encode()])
+        write_atomically(self.path / ROSTER, [signed.encode()])
         self.signed_roster, self.roster = signed, roster
         return True
 
@@ -137,7 +138,7 @@ def write_private(directory: Path, files: Mapping[str, bytes]) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-        sync_names(directory)
+        sync_directory(directory)
 
 
 def _read_settings(path: Path) -> NodeSettings:

@@ -8,7 +8,7 @@ from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.cluster.membership.roster import Member, Roster, majority_of
 from umbel.cluster.schema import MAX_NODES
 from umbel.errors import InputError
-from umbel.files import suggest
+from umbel.spelling import suggest
 from umbel.units import format_count, whole_number
 
 Nodes = Mapping[str, str | None] | Iterable[tuple[str, str | None]]
@@ -27,7 +27,7 @@ def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
         raise InputError("no node has an address; give at least one --node NAME=HOST:PORT")
     if voters is None:
         voters = max(count for count in _USUAL_VOTERS if count <= len(reachable))
-    elif whole_number(voters, "--voters", most=_MAX_VOTERS) > len(reachable):
+    elif whole_number(voters, "--voters", maximum=_MAX_VOTERS) > len(reachable):
         raise InputError(
             f"--voters is {voters}, but an address is given for only "
             f"{format_count(len(reachable), 'node')}; a voter needs one"

@@ -19,7 +19,7 @@ from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import stop
 from umbel.runs.blobs import Blobs
-from umbel.runs.disk import sync_names, write_whole, writing
+from umbel.runs.disk import sync_directory, write_atomically, writing
 
 _Stamp = tuple[int, int]
 """A file's size and modification time. While they stay the same, it is not hashed again."""
@@ -58,10 +58,10 @@ class ReplicaStore:
         def sync(spool_files: Iterable[Path]) -> list[str]:
             names = [hashlib.sha256(blob).hexdigest() for blob in blobs]
             for name, blob, file in zip(names, blobs, spool_files, strict=True):
-                write_whole(file, [blob])
+                write_atomically(file, [blob])
                 with writing(file):
                     file.replace(self._blobs.path(name))
-            sync_names(self.run_folder.blobs)
+            sync_directory(self.run_folder.blobs)
             return names
 
         names = await asyncio.to_thread(sync, [self.run_folder.new_spool_file() for _ in blobs])
@@ -156,7 +156,7 @@ class ReplicaStore:
                 download = self.peers[source].download(BLOB, BlobRequest(name=name))
                 partial = self.run_folder.new_spool_file()
                 await self.transfers.save(download, path, partial, name, size_bytes)
-                await asyncio.to_thread(sync_names, self.run_folder.blobs)
+                await asyncio.to_thread(sync_directory, self.run_folder.blobs)
                 self._verified[name] = self._stamp(name)
                 return True
         return False

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from umbel.cluster.rpc.peer import Download, PeerError
 from umbel.cluster.rpc.protocol import CHUNK_BYTES, FileHeader
-from umbel.runs.disk import write_whole, writing
+from umbel.runs.disk import write_atomically, writing
 
 _T = TypeVar("_T")
 
@@ -116,7 +116,7 @@ class Transfers:
 
 def copy_file(file: BinaryIO, target: Path) -> None:
     """Copy an open file to `target`, whole or not at all."""
-    write_whole(target, iter(lambda: file.read(CHUNK_BYTES), b""))
+    write_atomically(target, iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
 async def _on_disk(size_bytes: int, step: Callable[..., _T], *arguments: Any) -> _T:

@@ -9,8 +9,9 @@ from typing import Self
 
 from umbel.cluster.state.records import VIEW_FORMAT_VERSION, NodeView
 from umbel.errors import InputError
-from umbel.files import RECORD, check_format, read_json
-from umbel.runs.disk import PARTIAL_SUFFIX, write_whole, writing
+from umbel.files import RECORD
+from umbel.formats import check_format, read_json
+from umbel.runs.disk import PARTIAL_SUFFIX, write_atomically, writing
 from umbel.runs.folder import RunFolder
 
 
@@ -71,7 +72,7 @@ class NodeRunFolder:
     def write_view(self, view: NodeView, *, sync: bool) -> None:
         """Replace the stored view atomically. With `sync`, it also survives a power cut."""
         if sync:
-            write_whole(self._view, [view.encode()])
+            write_atomically(self._view, [view.encode()])
             return
         with writing(self._view):
             (partial := self._view.with_suffix(PARTIAL_SUFFIX)).write_bytes(view.encode())

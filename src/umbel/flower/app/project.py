@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from umbel.errors import InputError
-from umbel.files import File, check_tree, parse_toml, read_toml, suggest, user_path
+from umbel.files import File, user_path
+from umbel.formats import check_printable, parse_toml, read_toml
+from umbel.spelling import suggest
 
 Value = bool | int | float | str
 RunConfig = dict[str, Value]
@@ -125,7 +127,7 @@ def read_config(overrides: Overrides, flag: str) -> RunConfig:
     """Read what was given for `--run-config` or `--node-config`."""
     if isinstance(overrides, Mapping):
         try:
-            check_tree(dict(overrides))
+            check_printable(dict(overrides))
         except ValueError as error:
             raise InputError(f"{flag}: {error}") from None
         return _flatten(overrides, flag)

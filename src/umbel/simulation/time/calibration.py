@@ -8,10 +8,11 @@ from collections.abc import Callable
 from flwr.app import Message
 
 from umbel.errors import InputError
-from umbel.files import RECORD, read_json
+from umbel.files import RECORD
 from umbel.flower.codec.content import examples_in
+from umbel.formats import read_json
 from umbel.rounds.statistics import category
-from umbel.runs.disk import write_whole
+from umbel.runs.disk import write_atomically
 from umbel.runs.folder import RunFolder
 from umbel.units import format_seconds
 
@@ -58,7 +59,7 @@ class Calibration:
         """The time for an example. The first call of this method fixes it."""
         if self._seconds is None:
             self._seconds = float(f"{statistics.median(self._samples or [_GUESSED_SECONDS]):.2g}")
-            write_whole(
+            write_atomically(
                 self._path, [json.dumps({"example_seconds": self._seconds}).encode() + b"\n"]
             )
             figure = format_seconds(self._seconds)

@@ -68,7 +68,7 @@ def _read_assignment(file: Path, nodes: int | None) -> Plan:
 def _around(document: dict[str, Any], nodes: int | None) -> Plan:
     if nodes is None and (stated := document.get("nodes")) is not None:
         count = len(stated) if isinstance(stated, list) else stated
-        nodes = whole_number(count, '"nodes"', most=MAX_NODES)
+        nodes = whole_number(count, '"nodes"', maximum=MAX_NODES)
     placement = placement_from(document, nodes)
     network = Network.random([len(placement.sensors), *map(len, placement.assignment)], 0)
     for layer, holders in zip(network.layers, placement.assignment, strict=True):

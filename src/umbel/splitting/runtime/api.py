@@ -52,7 +52,7 @@ def run_split(
     from umbel.splitting.runtime.running import open_radio, run
 
     epochs, rate = whole_number(epochs, "--epochs", 0), checks.number(rate, "--rate")
-    count = None if examples is None else whole_number(examples, "--examples", most=100_000)
+    count = None if examples is None else whole_number(examples, "--examples", maximum=100_000)
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     found, rng = open_plan(plan), np.random.default_rng(checks.seed_of(seed))
     if data is not None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from umbel.compiling import compiled
+from umbel.jit import compiled
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.routes import NOBODY, Placement
 from umbel.splitting.search.kernels import below, copy_into, reseed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from umbel.compiling import compiled
+from umbel.jit import compiled
 from umbel.splitting.arrays import Ints
 
 

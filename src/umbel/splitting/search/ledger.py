@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from umbel.compiling import compiled
+from umbel.jit import compiled
 from umbel.splitting import footprint
 from umbel.splitting.arrays import Flags, Floats, Ints
 from umbel.splitting.footprint import Prices

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from umbel.compiling import compiled
+from umbel.jit import compiled
 from umbel.splitting.routes import Placement
 from umbel.splitting.search.baselines import equal_runs, fill
 from umbel.splitting.search.kernels import below, reseed

@@ -86,7 +86,7 @@ def semantic_split(
         held_out=judged,
         values=checks.counts(values, "--values", len(tied)),
         sparsities=[parse_share(share, "--sparsity") for share in shares],
-        width=whole_number(width, "--width", most=1000),
+        width=whole_number(width, "--width", maximum=1000),
         steps=whole_number(steps, "--steps"),
         seed=seed,
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from umbel.errors import InputError
-from umbel.runs.lines import split_lines
+from umbel.runs.jsonl import split_lines
 from umbel.units import format_count
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]

@@ -1,32 +1,34 @@
-"""Reads a run's files of JSON lines, whose end a crash may have spoilt."""
+"""Reads a run's JSON Lines files, whose last lines a crash may have damaged."""
 
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from umbel.errors import InputError
-from umbel.files import RECORD, check_json_size, check_size, parse_json
+from umbel.files import RECORD, check_size
+from umbel.formats import check_json_size, parse_json
 from umbel.memory import check_memory, refusing_memory_errors
 from umbel.units import MB
 
-_COPIES = 3  # of a line, beside its pieces: joined, decoded and parsed
-_KINDS = {"event": str, "message_type": str, "round": int}
+_COPIES_OF_A_LINE = 3  # in memory beside its chunks: joined, decoded and parsed
+_FIELD_TYPES = {"event": str, "message_type": str, "round": int}
 
 
-class Line(NamedTuple):
-    """One record."""
+class JsonLine(NamedTuple):
+    """One record, and where it stands in its file."""
 
     number: int
     end: int | None
-    """The offset at which another line could follow. None if this one lacks its line end."""
+    """The byte offset just after the line, or None if the line has no line end."""
     record: dict[str, Any]
 
 
-def read_lines(path: Path, *, stops_at_crash: bool = False) -> Iterator[Line]:
-    """Each record. A last line that is cut short is left out, and any other spoilt one refused.
+def read_lines(path: Path, *, stops_at_crash: bool = False) -> Iterator[JsonLine]:
+    """Read each record. A truncated last line is skipped, and any other damaged line is refused.
 
-    With `stops_at_crash`, the records end at the first line that looks like a crash's work: a
-    part of an object, or the zeros that a power cut leaves.
+    With `stops_at_crash`, reading ends quietly at the first line that a crash could have left:
+    the start of an object, or the zeros that follow a power cut.
     """
     for number, end, text in split_lines(path):
         is_ended = text.endswith((b"\n", b"\r"))
@@ -40,11 +42,11 @@ def read_lines(path: Path, *, stops_at_crash: bool = False) -> Iterator[Line]:
             fault = _fault_in(record)
         if fault:
             raise InputError(f"{path}, line {number}: {fault}; mend or delete the line")
-        yield Line(number, end if is_ended else None, record)
+        yield JsonLine(number, end if is_ended else None, record)
 
 
 def split_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
-    """The number, the end's offset and the bytes of each line that is not blank."""
+    """Yield (line number, end offset, bytes) for each non-blank line. A missing file has none."""
     try:
         with path.open("rb") as file, refusing_memory_errors(path):
             end = 0
@@ -61,12 +63,12 @@ def split_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
-    """Each line with its end. One that never ends is refused once it passes a limit."""
+    """Yield each line with its line end. An endless line is refused once it passes a limit."""
     while chunk := file.readline(MB):
         pieces = [chunk]
         while len(pieces[-1]) == MB and not pieces[-1].endswith(b"\n"):
             check_size(len(pieces) * MB, RECORD, f"a line of {path}")
-            check_memory(_COPIES * len(pieces) * MB, f"a line of {path}")
+            check_memory(_COPIES_OF_A_LINE * len(pieces) * MB, f"a line of {path}")
             pieces.append(file.readline(MB))
         yield from b"".join(pieces).splitlines(keepends=True)
 
@@ -74,5 +76,7 @@ def _lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
 def _fault_in(record: object) -> str | None:
     if not isinstance(record, dict):
         return "this is not an object"
-    wrong = (key for key, kind in _KINDS.items() if not isinstance(record.get(key, kind()), kind))
-    return next((f'"{key}" is {record[key]!r}' for key in wrong), None)
+    for key, expected in _FIELD_TYPES.items():
+        if key in record and not isinstance(record[key], expected):
+            return f'"{key}" is {reprlib.repr(record[key])}'
+    return None

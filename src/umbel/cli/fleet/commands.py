@@ -1,4 +1,4 @@
-"""`umbel fleet`."""
+"""The commands `umbel fleet show`, `import` and `presets`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import umbel
-from umbel.cli.options import Json
-from umbel.cli.options import UnitOption as UnitOption
+from umbel.cli.options import Json, UnitOption
 from umbel.cli.text import note, print_json, printable
 from umbel.errors import InputError
-from umbel.files import check_new, suggest, user_path, write_new
+from umbel.files import check_new, user_path, write_new
+from umbel.spelling import suggest
 
 
 def show_command(
@@ -33,7 +33,7 @@ def show_command(
     if as_json:
         print_json(summary)
     else:
-        from umbel.cli.fleet_tables import print_fleet
+        from umbel.cli.fleet.tables import print_fleet
 
         print_fleet(summary)
 

@@ -1,4 +1,4 @@
-"""A fleet in the terminal."""
+"""Prints a fleet's devices and latencies as tables in the terminal."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,11 +32,11 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "availability": ("Online", lambda share: f"{share * 100:g}%", 1),
     "dropout": ("Dropout", lambda share: f"{share * 100:g}%", 0),
 }
-"""The heading of each figure, how it is written, and the value that is not worth a column."""
+"""Each figure's heading, formatter and default. A column of nothing but defaults is left out."""
 
 
 def print_fleet(fleet: FleetSummary) -> None:
-    """Print its devices, and if one of them aggregates, its latencies."""
+    """Print a fleet's devices, and its latencies too if one of the nodes aggregates."""
     first, devices = fleet.first_aggregator, _device_table(fleet.devices)
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
     parts: list[Table | str] = [devices] if devices else []
@@ -52,7 +52,11 @@ def print_fleet(fleet: FleetSummary) -> None:
 
 
 def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
-    shown = [key for key, (*_, dull) in _FIGURES.items() if any(d[key] != dull for d in devices)]
+    shown = [
+        key
+        for key, (*_, default) in _FIGURES.items()
+        if any(device[key] != default for device in devices)
+    ]
     if not shown:
         return None
     table = new_table("Device", "Count", *(_FIGURES[key][0] for key in shown))
@@ -66,7 +70,7 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
 
 
 def latency_table(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
-    """All round trips, if they fit."""
+    """A table of all round trips, or a ranking of the nodes if there are too many columns."""
     if len(nodes) > _MAX_COLUMNS:
         return _ranking(nodes, rows, means)
     table = new_table("Round trip, ms", *nodes, "Mean")
@@ -77,7 +81,7 @@ def latency_table(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Ta
 
 
 def _ranking(nodes: Sequence[str], rows: Sequence[_Row], means: _Row) -> Table:
-    """The best and the worst placed nodes, for a table that is too wide to print."""
+    """A table of the nodes with the lowest and the highest mean round trips."""
     order = sorted(range(len(means)), key=lambda node: (means[node] is None, means[node]))
     table = new_table("Round trip, ms", "Mean", "Nearest", "Farthest")
     for place, node in enumerate(order):

@@ -1,4 +1,4 @@
-"""How inner loops are compiled: at their first call, and kept on disk if there is a place."""
+"""Compiles inner loops with numba at their first call, and caches them on disk if it can."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,17 +9,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compiled(function: _Function, **options: Any) -> _Function:
-    """Threads can run the result side by side."""
+    """Compile a function. It releases the GIL, so threads can run it in parallel."""
     require("cocoa", "numba")
     from numba import njit
 
     options |= {"nogil": True, "error_model": "numpy"}
     try:
         return cast(_Function, njit(cache=True, **options)(function))
-    except RuntimeError:  # there is no folder that can be written
+    except RuntimeError:  # numba found no writable folder for its cache
         return cast(_Function, njit(**options)(function))
 
 
 def vectorised(function: _Function) -> _Function:
-    """Its sums may be reordered, too. NaN and infinity keep their meaning."""
+    """Compile a function whose sums may be reordered for SIMD. NaN and infinity still work."""
     return compiled(function, fastmath={"reassoc", "contract"})

@@ -1,0 +1,1 @@
+"""`umbel fleet`: its commands, and the tables that they print."""
