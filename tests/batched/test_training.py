@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from umbel.batched import train
-from umbel.batched.stacking import likeness, train_together
-from umbel.batched.training import Lesson, train_plainly
+from umbel.batched.stacking import stacking_key, train_together
+from umbel.batched.training import TrainingRequest, train_alone
 
 
 def loss_of(weights, x, y):
@@ -17,11 +17,11 @@ def step(weights, batch, rate):
     return {name: weights[name] - rate * gradients[name] for name in weights}, loss
 
 
-def lesson(examples, epochs=1, rate=0.1):
+def request_for(examples, epochs=1, rate=0.1):
     source = torch.Generator().manual_seed(examples)
     weights = {"a": torch.randn(6, 9, generator=source), "b": torch.randn(9, 3, generator=source)}
     x, y = torch.randn(examples, 6, generator=source), torch.arange(examples) % 3
-    return Lesson(
+    return TrainingRequest(
         step, weights, [*zip(x.split(4), y.split(4), strict=True)] * epochs, {"rate": rate}
     )
 
@@ -29,9 +29,9 @@ def lesson(examples, epochs=1, rate=0.1):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(1, 15), st.integers(1, 3)), min_size=1, max_size=7))
 def test_unequal_clients_each_get_what_they_would_alone(sizes):
-    lessons = [lesson(*size) for size in sizes]
-    for own, together in zip(lessons, train_together(lessons), strict=True):
-        torch.testing.assert_close(together, train_plainly(own), rtol=0, atol=1e-5)
+    requests = [request_for(*size) for size in sizes]
+    for own, together in zip(requests, train_together(requests), strict=True):
+        torch.testing.assert_close(together, train_alone(own), rtol=0, atol=1e-5)
         torch.testing.assert_close(together, train_together([own])[0], rtol=0, atol=0)
 
 
@@ -43,16 +43,16 @@ def test_tensors_stay_on_their_device_and_no_value_is_read():
         batches = [tuple(part.to("meta") for part in batch) for batch in own.batches]
         return own._replace(weights=weights, batches=batches)
 
-    lessons = [moved(lesson(examples)) for examples in (3, 9, 14)]
-    assert likeness(lessons[0]) != likeness(lesson(3))
-    trained = train_together(lessons)
+    requests = [moved(request_for(examples)) for examples in (3, 9, 14)]
+    assert stacking_key(requests[0]) != stacking_key(request_for(3))
+    trained = train_together(requests)
     assert [len(losses) for _, losses in trained] == [1, 3, 4]
     assert all(t.is_meta for weights, losses in trained for t in (*weights.values(), losses))
 
 
 def test_only_equal_settings_are_joined():
-    assert likeness(lesson(3)) == likeness(lesson(9))
-    assert likeness(lesson(3)) != likeness(lesson(3, rate=0.2))
+    assert stacking_key(request_for(3)) == stacking_key(request_for(9))
+    assert stacking_key(request_for(3)) != stacking_key(request_for(3, rate=0.2))
 
 
 def test_given_weights_are_left_alone_even_by_a_step_in_place():

@@ -14,7 +14,7 @@ from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.options import RoundOptions
-from umbel.rounds.ruin import ModelWatch
+from umbel.rounds.ruin import ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import Failure, Notice
@@ -60,7 +60,7 @@ class Bench:
     def __post_init__(self):
         act_as(1)
         self.tracker = RoundTracker(self.events.append)
-        self.screen, self.watch = Screen(self.tracker), ModelWatch(self.tracker)
+        self.screen, self.watch = Screen(self.tracker), ModelValidator(self.tracker)
 
     def send(self, messages, _timeout, _cutoff):
         number, _ = self.tracker.sent(messages)

@@ -4,8 +4,8 @@ import pytest
 from flwr.supercore import differential_privacy
 
 from tests.rounds.bench import Bench
-from umbel.flower.patches.aggregation.install import guard_aggregation, guarded_names
-from umbel.flower.patches.clipping import allow_zero_updates
+from umbel.flower.patches.aggregation.install import guarded_names, patch_aggregation
+from umbel.flower.patches.clipping import patch_clipping
 
 
 @pytest.fixture
@@ -16,6 +16,6 @@ def bench(monkeypatch):
         for holder in (holder for holder in (owner, *modules) if name in vars(holder)):
             monkeypatch.setattr(holder, name, vars(holder)[name])
     monkeypatch.setattr(differential_privacy, "get_norm", differential_privacy.get_norm)
-    guard_aggregation((bench := Bench()).screen)
-    allow_zero_updates()
+    patch_aggregation((bench := Bench()).screen)
+    patch_clipping()
     return bench

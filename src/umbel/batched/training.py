@@ -1,4 +1,4 @@
-"""`umbel.batched.train`. It imports PyTorch only when it is called."""
+"""Implements `umbel.batched.train`. PyTorch is imported only when that is called."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,11 +9,12 @@ if TYPE_CHECKING:
 Weights = dict[str, "Tensor"]
 Batch = tuple["Tensor", ...]
 Trained = tuple[Weights, "Tensor"]
+"""The last weights, and the loss of each step."""
 Step = Callable[..., Trained]
 
 
-class Lesson(NamedTuple):
-    """All that one client has to train."""
+class TrainingRequest(NamedTuple):
+    """The arguments of one client's call of `train`."""
 
     step: Step
     weights: Weights
@@ -21,8 +22,8 @@ class Lesson(NamedTuple):
     settings: dict[str, Any]
 
 
-teachers: list[Callable[[Lesson], Trained]] = []
-"""A simulator's worker puts itself here, to be given every lesson."""
+trainers: list[Callable[[TrainingRequest], Trained]] = []
+"""A simulator's worker adds a function here, which `train` calls in place of `train_alone`."""
 
 
 def train(
@@ -51,19 +52,19 @@ def train(
     import torch
 
     own = {name: _tensor(value, f'weight "{name}"').clone() for name, value in weights.items()}
-    lesson = Lesson(step, own, [_batch(batch) for batch in batches], settings)
-    if not lesson.batches:
+    request = TrainingRequest(step, own, [_batch(batch) for batch in batches], settings)
+    if not request.batches:
         return own, torch.empty(0)
-    return teachers[-1](lesson) if teachers else train_plainly(lesson)
+    return trainers[-1](request) if trainers else train_alone(request)
 
 
-def train_plainly(lesson: Lesson) -> Trained:
-    """One client, step by step."""
+def train_alone(request: TrainingRequest) -> Trained:
+    """Train one client in a plain loop, step by step."""
     import torch
 
-    weights, losses = lesson.weights, []
-    for batch in lesson.batches:
-        result = lesson.step(weights, batch, **lesson.settings)
+    weights, losses = request.weights, []
+    for batch in request.batches:
+        result = request.step(weights, batch, **request.settings)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise TypeError("the step must return the new weights, as a dict, and the loss")
         weights = dict(result[0])

@@ -1,1 +1,1 @@
-"""All that Umbel knows of Flower: loading an app, encoding its messages, and patching it."""
+"""Umbel's side of Flower: it loads an app, encodes its messages, and patches Flower itself."""

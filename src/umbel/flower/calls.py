@@ -1,4 +1,4 @@
-"""A call to a client, the two ways in which it can end, and the reply that the server gets."""
+"""A call to a client, its two possible results, and the reply message that the server gets."""
 
 import math
 import time
@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flwr.app import Error, Message, Metadata, RecordDict, UserConfig
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.supercore.constant import SYSTEM_MESSAGE_TYPE
 
 from umbel.flower.app.identity import RUN_ID
+from umbel.flower.codec.legacy import legacy_error_in
 from umbel.flower.codec.packing import Packed, unpack
 from umbel.flower.codec.spill import Extent
+from umbel.flower.patches.internals import (
+    SUPERLINK_NODE_ID,
+    SYSTEM_MESSAGE_TYPE,
+    ErrorCode,
+    new_message,
+    set_message_id,
+)
 from umbel.runs.events import Cause
 
 _ERROR_CODES: dict[Cause, int] = {
@@ -27,62 +33,64 @@ _ERROR_CODES: dict[Cause, int] = {
 
 
 class ClientState(NamedTuple):
-    """What a client's context carries from one call to the next."""
+    """The parts of a client's `Context` that last from one call to the next."""
 
     state: Packed
     node_config: UserConfig
 
 
 class Call(NamedTuple):
-    """A message for a client."""
+    """A message from the server to one client, packed so that it can cross to a worker."""
 
     client: int
     metadata: Metadata
     content: Packed
     seed_key: tuple[int | str, ...]
+    """What the client's random sources are seeded from before it runs."""
     limit_seconds: float = math.inf
     """How long a simulated client may run. Time in the queue does not count."""
 
     @property
     def message_type(self) -> str:
-        """Such as "train" or "query.status"."""
+        """The message's type, such as "train" or "query.status"."""
         return self.metadata.message_type
 
     def with_blobs(self, blobs: tuple[bytes, ...]) -> "Call":
-        """The same call, with these bytes for its arrays."""
+        """Return a copy of the call in which `blobs` are the bytes of its arrays."""
         return self._replace(content=Packed(self.content.layout, blobs))
 
 
 class PackedReply(NamedTuple):
-    """The reply that a ClientApp returned. `node` is None if the client has nothing to carry."""
+    """The reply that a ClientApp returned, packed so that it can cross from a worker."""
 
     metadata: Metadata
     body: Packed | Error
     node: ClientState | None
+    """The client's state after the call, or None if it has nothing to keep."""
     spilled: tuple[bytes | Extent, ...] = ()
-    """The body's blobs, if they went by way of the disk."""
+    """The bytes of the body's arrays, if they were spilled to disk. `body` then lacks them."""
 
     @property
     def blobs(self) -> tuple[bytes, ...]:
-        """The bytes of all its arrays."""
+        """The bytes of all arrays in the body and in the client's state."""
         body = self.body.blobs if isinstance(self.body, Packed) else ()
         return body + (self.node.state.blobs if self.node else ())
 
 
 class Fault(NamedTuple):
-    """Why a call gave no reply."""
+    """Why a call gave no usable reply."""
 
     cause: Cause
     reason: str
     traceback: str | None = None
     place: str | None = None
-    """The same for all errors of one type that were raised along the same lines."""
+    """Groups repeats of one error: it is equal for the same type, raised along the same lines."""
     blames_host: bool = False
-    """Whether the machine is the cause, so that the same call could succeed on another."""
+    """Whether the machine is the cause, so that the same call could succeed on another one."""
 
 
 def reply_to(call: Call, outcome: PackedReply | Fault) -> Message:
-    """The message that the server gets: the client's own, or an error reply that names it."""
+    """Build the message that the server gets: the client's reply, or an error for a fault."""
     if isinstance(outcome, Fault):
         return reply_with(call.metadata, outcome)
     reply = build_message(outcome.metadata, outcome.body, outcome.spilled)
@@ -91,39 +99,41 @@ def reply_to(call: Call, outcome: PackedReply | Fault) -> Message:
 
 
 def reply_with(asked: Metadata, body: RecordDict | Error | Fault) -> Message:
-    """The reply to a message, from the node that it was sent to."""
+    """Build a reply with this body, from the node that the `asked` message was sent to."""
     if isinstance(body, Fault):
         body = Error(_ERROR_CODES[body.cause], body.reason)
-    reply = Message(body, reply_to=build_message(asked, Error(ErrorCode.UNKNOWN)))
+    reply = Message(body, reply_to=new_message(asked, Error(ErrorCode.UNKNOWN)))
     set_message_id(reply, f"{asked.message_id}-reply")
     return reply
 
 
 def in_place_of(reply: Message, fault: Fault) -> Message:
-    """The error reply that the strategy gets instead of a client's own."""
-    return build_message(reply.metadata, Error(_ERROR_CODES[fault.cause], fault.reason))
+    """Build the error reply that the strategy gets instead of a client's own `reply`."""
+    return new_message(reply.metadata, Error(_ERROR_CODES[fault.cause], fault.reason))
 
 
 def reply_to_unknown(message_id: str) -> Message:
-    """What Flower's SuperLink answers when asked for the reply to a message that it lacks."""
+    """Build the error that Flower's SuperLink gives for the id of a message that it never had."""
     ids = SUPERLINK_NODE_ID, SUPERLINK_NODE_ID
     metadata = Metadata(RUN_ID, "", *ids, message_id, "", time.time(), 0, SYSTEM_MESSAGE_TYPE)
     reason = "no message with this id has been sent"
-    reply = build_message(metadata, Error(ErrorCode.MESSAGE_UNAVAILABLE, reason))
+    reply = new_message(metadata, Error(ErrorCode.MESSAGE_UNAVAILABLE, reason))
     set_message_id(reply, f"{message_id}-unknown")
     return reply
-
-
-def set_message_id(message: Message, message_id: str) -> None:
-    """Give a message its id, for which Flower has no setter."""
-    vars(message.metadata)["_message_id"] = message_id
 
 
 def build_message(
     metadata: Metadata, body: Packed | Error, spilled: Sequence[bytes | Extent] = ()
 ) -> Message:
-    """A message with exactly this metadata."""
-    if isinstance(body, Error):
-        return Message(error=body, metadata=metadata)  # type: ignore[call-overload,no-any-return]
-    content = unpack(body, spilled)
-    return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    """Unpack a body into a message that has exactly this metadata."""
+    return new_message(metadata, body if isinstance(body, Error) else unpack(body, spilled))
+
+
+def fault_in(client: int, reply: Message) -> Fault | None:
+    """Return the failure that a client reports in its own reply, on either of Flower's APIs."""
+    if reply.has_error():
+        error = reply.error
+        return Fault("error", f"client {client} replied with error {error.code}: {error.reason}")
+    if (status := legacy_error_in(reply.content)) is not None:
+        return Fault("error", f"client {client} replied: {status}")
+    return None

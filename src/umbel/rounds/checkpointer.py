@@ -113,7 +113,7 @@ class Checkpointer:
     def begin_round(self) -> None:
         """Called before a round makes its first messages."""
         if self._keeps_scratch:
-            self._state.watch_scratch()
+            self._state.watch_indirect_variables()
 
     def commit_before_training(self, number: int, outgoing: list[Message]) -> None:
         """Commit the messages that begin a round, with the strategy as it is after making them."""
@@ -147,7 +147,7 @@ class Checkpointer:
                 "random": random_state(),
                 **{name: part.state() for name, part in self._parts.items()},
             },
-            with_scratch=not finished,
+            with_indirect_variables=not finished,
         )
         self._checkpoints.commit(
             position,

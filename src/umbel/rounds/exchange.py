@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault, in_place_of
-from umbel.flower.codec.content import metrics_in, worth_of
+from umbel.flower.codec.content import metrics_in, statistical_utility
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
@@ -152,7 +152,7 @@ class PhaseExchange:
         }
         for arrival in (arrival for arrival in usable if arrival.client in sent):
             client, content = arrival.client, arrival.reply.content
-            worth = worth_of(content, sent[client]) if self.needs_worth else None
+            worth = statistical_utility(content, sent[client]) if self.needs_worth else None
             outcomes[client] = TrainingOutcome(client, arrival.seconds, True, worth=worth)
         return list(outcomes.values())
 

@@ -10,11 +10,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.app.strategies import central_privacy, min_nodes, privacy_of, runs_only_flowers
+from umbel.flower.app.strategies import central_privacy, has_stock_methods, min_nodes, privacy_of
 from umbel.flower.codec.content import size_of
 from umbel.flower.codec.state import StateCodec
-from umbel.flower.patches.aggregation.intake import NothingToAverageError
-from umbel.flower.patches.sampling import steering
+from umbel.flower.patches.aggregation.interface import NothingToAverageError
+from umbel.flower.patches.sampling import override_sampling
 from umbel.rounds.checkpointer import Checkpointed, Checkpointer, TrainingState
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.exchange import PhaseExchange, SendPhase
@@ -22,7 +22,7 @@ from umbel.rounds.network import Network
 from umbel.rounds.options import RoundOptions
 from umbel.rounds.placement import AggregatorPlacement
 from umbel.rounds.privacy import check_options
-from umbel.rounds.ruin import ModelWatch
+from umbel.rounds.ruin import ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
 from umbel.rounds.tracker import RoundTracker
@@ -45,7 +45,7 @@ class RoundLoop:
         client_states: ClientStates,
         server_state: RecordDict,
         screen: Screen | None = None,
-        watch: ModelWatch | None = None,
+        watch: ModelValidator | None = None,
     ) -> None:
         self.options = options
         self.network = network
@@ -163,14 +163,14 @@ class _Phases:
     exchange: PhaseExchange
     evaluate_fn: Evaluate | None
     checkpointer: Checkpointer | None
-    watch: ModelWatch | None
+    watch: ModelValidator | None
 
     def train(self, number: int, messages: list[Message] | None) -> None:
         training, network = self.training, self.exchange.network
         network.begin_phase(min_nodes(self.strategy, "train"))
         if messages is None:
             model_bytes = size_of(RecordDict({"arrays": training.arrays}))
-            with steering(partial(self.exchange.selector.sample, model_bytes)):
+            with override_sampling(partial(self.exchange.selector.sample, model_bytes)):
                 messages = list(
                     self.strategy.configure_train(
                         number, training.arrays, training.train_config, self.exchange.grid
@@ -220,7 +220,7 @@ class _Phases:
         strategy, checkpointer, network = self.strategy, self.checkpointer, self.exchange.network
         must_commit_model = not is_committed and bool(privacy_of(strategy) or uses_system_entropy())
         keeps_messages = network.clients_outlive_server
-        can_wait = keeps_messages and runs_only_flowers(strategy, "configure_evaluate")
+        can_wait = keeps_messages and has_stock_methods(strategy, "configure_evaluate")
         if checkpointer and must_commit_model and not can_wait:
             checkpointer.commit_training(number)
         network.begin_phase(min_nodes(strategy, "evaluate"))

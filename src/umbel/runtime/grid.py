@@ -7,15 +7,12 @@ from logging import ERROR
 from typing import Any, NamedTuple, Protocol
 
 from flwr.app import Message, MessageType, RecordDict
-from flwr.common import log
-from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
-from flwr.supercore.constant import NodeStatus
-from flwr.supercore.run import Run
 
 from umbel.flower.app.identity import client_of, node_of
-from umbel.flower.calls import reply_to_unknown, set_message_id
-from umbel.flower.patches.waiting import WaitDetector
+from umbel.flower.app.wait_detector import WaitDetector
+from umbel.flower.calls import reply_to_unknown
+from umbel.flower.patches.internals import NodeInfo, NodeStatus, Run, log, set_message_id
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
 from umbel.runtime.transport import PendingReply, Transport

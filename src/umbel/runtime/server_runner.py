@@ -10,30 +10,26 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
 from umbel.flower.app.identity import act_as, server_context
-from umbel.flower.app.loading import (
-    app_traceback,
-    configure_logging,
-    load_function,
-    load_server_app,
-)
+from umbel.flower.app.loading import app_traceback, load_function, load_server_app
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.app.strategies import watch_for_local_privacy
-from umbel.flower.codec.spill import install_spilled_arrays
-from umbel.flower.codec.weights import snapshot
-from umbel.flower.patches.aggregation.install import guard_aggregation
-from umbel.flower.patches.aggregation.intake import NothingToAverageError
-from umbel.flower.patches.arrays import install_fast_arrays
-from umbel.flower.patches.clipping import allow_zero_updates
-from umbel.flower.patches.legacy_server import install_legacy, weights_in_state
-from umbel.flower.patches.records import install_fast_dicts
+from umbel.flower.codec.weights import snapshot, weights_in_state
+from umbel.flower.patches.aggregation.install import patch_aggregation
+from umbel.flower.patches.aggregation.interface import NothingToAverageError
+from umbel.flower.patches.arrays import patch_array_conversions
+from umbel.flower.patches.clipping import patch_clipping
+from umbel.flower.patches.legacy_server import patch_legacy_server
+from umbel.flower.patches.log_filter import patch_logging
+from umbel.flower.patches.privacy import patch_local_dp_mods
+from umbel.flower.patches.records import patch_record_methods
+from umbel.flower.patches.spilled_arrays import patch_spilled_arrays
 from umbel.flower.patches.strategy_start import patch_strategy_start
-from umbel.flower.patches.waiting import refuse_waits_for_more_than
+from umbel.flower.patches.waiting import patch_node_waits
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.network import Network
 from umbel.rounds.options import RoundOptions
-from umbel.rounds.ruin import GO_ON, ModelWatch
+from umbel.rounds.ruin import NO_SCREENING_HINT, ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
@@ -63,7 +59,7 @@ class ServerRunner:
         self.trained: ArrayRecord | None = None
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
-        self.watch = ModelWatch(tracker) if options.screening else None
+        self.watch = ModelValidator(tracker) if options.screening else None
         self._project = project
         self._options = options
         self._seed = seed
@@ -110,16 +106,16 @@ class ServerRunner:
             return self.loop.start(strategy, *args, **kwargs)
 
         patch_strategy_start(start, self._keep)
-        install_legacy(self._tracker, self.screen, self._check, self._keep)
+        patch_legacy_server(self._tracker, self.screen, self._check, self._keep)
         if self.screen:
-            guard_aggregation(self.screen)
-        allow_zero_updates()
-        install_fast_arrays()
-        install_fast_dicts()
-        install_spilled_arrays()
-        watch_for_local_privacy()
-        refuse_waits_for_more_than(max_nodes, await_nodes)
-        configure_logging(verbose=verbose)
+            patch_aggregation(self.screen)
+        patch_clipping()
+        patch_array_conversions()
+        patch_record_methods()
+        patch_spilled_arrays()
+        patch_local_dp_mods()
+        patch_node_waits(max_nodes, await_nodes)
+        patch_logging(verbose=verbose)
         act_as(self.context.node_id)
 
     def load(self) -> None:
@@ -149,7 +145,7 @@ class ServerRunner:
             if self.watch and self.watch.error:  # even if the app has caught it
                 raise self.watch.error from None
         if self.screen:
-            self.screen.name_used_outliers()
+            self.screen.warn_of_used_outliers()
         self._tracker.finish()
         if grid.undelivered_training and not self._tracker.health.has_sent_training:
             raise RunError(f"nothing was trained: {grid.undelivered_training}")
@@ -166,7 +162,7 @@ class ServerRunner:
         if self.screen and (since := self.screen.diverged_since):
             raise RuinedError(
                 f"training has diverged: from round {since} on, every update held NaN or infinity. "
-                f"The likely cause is a learning rate that is too high. {GO_ON}"
+                f"The likely cause is a learning rate that is too high. {NO_SCREENING_HINT}"
             )
         if self._options.loop_flags and not tracker.has_looped:
             flags = " and ".join(self._options.loop_flags)

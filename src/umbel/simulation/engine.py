@@ -17,7 +17,7 @@ from flwr.serverapp.strategy import Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
 from umbel.flower.app.identity import describe_run
-from umbel.flower.app.strategies import privacy_of, train_with, weight_key
+from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Network
@@ -158,7 +158,7 @@ class _Simulator:
                 is_warning=False,
             )
         if self._settings.clients_a_round:
-            train_with(strategy, self._settings.clients_a_round)
+            set_train_count(strategy, self._settings.clients_a_round)
         self._calibration.examples_key = weight_key(strategy)
 
     def _await_nodes(self, count: int) -> None:

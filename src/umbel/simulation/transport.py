@@ -9,7 +9,7 @@ from typing import Self
 from flwr.app import Message, RecordDict
 
 from umbel.errors import UmbelError
-from umbel.flower.calls import Call, Fault, reply_to
+from umbel.flower.calls import Call, Fault, fault_in, reply_to
 from umbel.flower.codec.packing import Packed, pack
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
@@ -17,7 +17,6 @@ from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP, refuse_without_loop
-from umbel.rounds.screening.screen import fault_in
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder

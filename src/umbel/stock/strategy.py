@@ -11,8 +11,13 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import InputError
 from umbel.flower.app.strategies import privacy_of
-from umbel.flower.codec.content import worth_of
-from umbel.flower.patches.sampling import Sample, flowers_sample, hook_sampling, steering
+from umbel.flower.codec.content import statistical_utility
+from umbel.flower.patches.sampling import (
+    Sample,
+    override_sampling,
+    patch_sample_nodes,
+    stock_sample_nodes,
+)
 from umbel.rounds.privacy import refuse_leaking_selection
 from umbel.selection.clients import SelectionRequest, choose_clients
 from umbel.selection.history import ClientHistory, TrainingOutcome
@@ -59,7 +64,7 @@ class SelectByResponseTime(Strategy):
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
         """Run the rounds, as `Strategy.start` does."""
-        hook_sampling(self.strategy)
+        patch_sample_nodes(self.strategy)
         self._grid = TimingGrid(grid)
         return super().start(cast(Grid, self._grid), *args, **kwargs)
 
@@ -76,7 +81,7 @@ class SelectByResponseTime(Strategy):
             raise InputError("SelectByResponseTime must be the outermost strategy: call its start")
         self._rounds += 1
         self._has_sampled = False
-        with steering(self._sample):
+        with override_sampling(self._sample):
             messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
         if messages and not self._has_sampled:
             _LOG.warning("The strategy did not call sample_nodes, so response times chose nothing.")
@@ -104,7 +109,7 @@ class SelectByResponseTime(Strategy):
         return self.strategy.aggregate_evaluate(server_round, replies)
 
     def _sample(self, grid: Grid, min_nodes: int, count: int) -> Sample:
-        _, nodes = flowers_sample(grid, min_nodes, 0)  # it waits until there are enough
+        _, nodes = stock_sample_nodes(grid, min_nodes, 0)  # it waits until there are enough
         indexes = np.array([self._index_of(node) for node in sorted(nodes)], np.intp)
         self._has_sampled = True
         # A node that has never answered is tried again whenever all others could have had a turn.
@@ -141,7 +146,11 @@ class SelectByResponseTime(Strategy):
         for node, sent in self._sent.items():
             reply, seconds = replies.get(node), self._grid.seconds[node]
             content = reply.content if reply and reply.has_content() else None
-            worth = worth_of(content, sent) if content and self._select == "utility" else None
+            worth = (
+                statistical_utility(content, sent)
+                if content and self._select == "utility"
+                else None
+            )
             outcomes.append(
                 TrainingOutcome(self._index_of(node), 0.0, content is not None, worth=worth)
             )

@@ -25,7 +25,7 @@ from umbel.flower.app.seeding import (
     use_system_entropy,
     uses_system_entropy,
 )
-from umbel.flower.app.strategies import watch_for_noise
+from umbel.flower.patches.privacy import patch_privacy_classes
 from umbel.runtime.fork_safety import import_and_check
 from umbel.runtime.fork_server import Preloaded
 from umbel.runtime.ipc import Channel, ChannelClosedError
@@ -42,7 +42,7 @@ def preload(setup: AppSetup, plan: ImportPlan) -> Preloaded:
     os.nice(_NICENESS)
     prepare_output()
     children = _Children(setup, has_app=plan.imports_app)
-    watch_for_noise(use_system_entropy)
+    patch_privacy_classes(use_system_entropy)
     if plan.is_unseeded:
         use_system_entropy()
     settings = setup.settings

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from flwr.app import Message
 
 from umbel.errors import RunError
-from umbel.flower.patches.arrays import arrays_in
+from umbel.flower.codec.content import arrays_in
 from umbel.rounds.statistics import category
 
 _MAX_DIGESTS = 1000  # the key-value store holds only small records

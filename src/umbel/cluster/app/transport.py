@@ -26,11 +26,10 @@ from umbel.cluster.app.stopwatch import Stopwatch
 from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallRequest, CallResponse
 from umbel.errors import DiskError, RunError
 from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.calls import Fault, reply_with
+from umbel.flower.calls import Fault, fault_in, reply_with
 from umbel.flower.codec import wire
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP
-from umbel.rounds.screening.screen import fault_in
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
 from umbel.runtime.spilling import ReplyStore

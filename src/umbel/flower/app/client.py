@@ -11,23 +11,26 @@ from umbel.flower.app.out_of_memory import out_of_memory
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import seed_everything
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply, build_message
-from umbel.flower.codec.content import legacy_metrics_in
+from umbel.flower.codec.legacy import legacy_metrics_in
 from umbel.flower.codec.packing import pack, unpack
-from umbel.flower.patches.clipping import allow_zero_updates
+from umbel.flower.patches.clipping import patch_clipping
 
 
 class ClientRunner:
-    """Runs the app's ClientApp as any of its clients."""
+    """Loads the app's ClientApp once, and runs it as whichever client a call is for."""
 
     def __init__(self, project: Project, clients: int, seed: int) -> None:
         seed_everything(seed, "import")  # for a model that is built when its module is imported
-        allow_zero_updates()
+        patch_clipping()
         self._app = load_client_app(project)
         self._project = project
         self._clients = clients
 
     def answer(self, call: Call, node: ClientState | None) -> PackedReply | Fault:
-        """Handle one message. As in Flower, a call that raises leaves the state as it was."""
+        """Run one call for a client whose state so far is `node`.
+
+        As in Flower, a call that raises leaves the client's state as it was.
+        """
         context = client_context(self._project, call.client, self._clients)
         first_node_config = dict(context.node_config)
         if node:
@@ -37,17 +40,17 @@ class ClientRunner:
         seed_everything(*call.seed_key, in_worker=True)
         try:
             reply = self._app(message, context)
-            self._check(reply, context)
-            carries = context.state or context.node_config != first_node_config
+            self._check_reply(reply, context)
+            has_state = context.state or context.node_config != first_node_config
             return PackedReply(
                 reply.metadata,
                 reply.error if reply.has_error() else pack(reply.content),
-                ClientState(pack(context.state), context.node_config) if carries else None,
+                ClientState(pack(context.state), context.node_config) if has_state else None,
             )
         except BaseException as error:  # `sys.exit()` in a client must not end its worker
-            return _fault(call.client, error, self._project.directory)
+            return _fault_from(call.client, error, self._project.directory)
 
-    def _check(self, reply: object, context: Context) -> None:
+    def _check_reply(self, reply: object, context: Context) -> None:
         if not isinstance(reply, Message):
             raise TypeError(
                 f"the ClientApp returned {type(reply).__name__}; "
@@ -63,7 +66,7 @@ class ClientRunner:
             raise ValueError("Flower does not let a ClientApp change context.run_config")
 
 
-def _fault(client: int, error: BaseException, app_directory: Path) -> Fault:
+def _fault_from(client: int, error: BaseException, app_directory: Path) -> Fault:
     name = type(error).__name__
     lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     text = traceback.format_exception_only(error)[0].strip()

@@ -5,16 +5,18 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-# NVIDIA's on Linux and on WSL, and AMD's. Asking a driver would make a later fork unsafe.
+# The device files of NVIDIA on Linux, of WSL and of AMD. They show that there is a GPU without
+# calling a driver, which would make a later fork unsafe.
 GPU_DEVICE_FILES = [Path("/dev/nvidiactl"), Path("/dev/dxg"), Path("/dev/kfd")]
 
 
 @cache
 def prefer_deterministic_algorithms(torch: ModuleType) -> None:
-    """Call this before the app's code has used PyTorch, so that the app's own settings win.
+    """On a machine with a GPU, make PyTorch choose deterministic algorithms.
 
-    An operation with no deterministic form still runs, and PyTorch warns of it. cuDNN's benchmark,
-    which picks kernels by the clock, is off unless the app turns it on.
+    Call this before the app's code has used PyTorch, so that the app's own settings win. An
+    operation with no deterministic form still runs, and PyTorch warns of it. cuDNN's benchmark,
+    which picks kernels by timing them, stays off unless the app turns it on.
     """
     if not any(path.exists() for path in GPU_DEVICE_FILES):
         return

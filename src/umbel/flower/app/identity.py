@@ -1,11 +1,16 @@
 """The ids by which Flower knows the run, its server and its clients."""
 
 from flwr.app import Context, RecordDict
-from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY, SUPERLINK_NODE_ID
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from umbel.flower.app.project import Project
+from umbel.flower.patches.internals import (
+    NUM_PARTITIONS_KEY,
+    PARTITION_ID_KEY,
+    SUPERLINK_NODE_ID,
+    Run,
+    set_task_identity,
+    task_node_id,
+)
 
 RUN_ID = 1
 
@@ -15,27 +20,27 @@ _FIRST_NODE_ID = 1_000_000_000
 
 
 def node_of(client: int) -> int:
-    """The node id of a partition."""
+    """Return Flower's node id for a client. A client's number is its partition id."""
     return _FIRST_NODE_ID + client
 
 
 def client_of(node_id: int) -> int:
-    """The partition of a node id."""
+    """Return the number of the client that has this node id."""
     return node_id - _FIRST_NODE_ID
 
 
 def act_as(node_id: int) -> None:
-    """Let this process create messages, as the given node."""
-    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, 1, node_id
+    """Make this node the sender of the messages that this process creates from now on."""
+    set_task_identity(RUN_ID, node_id)
 
 
 def acting_as() -> int:
-    """The node that `act_as` was last given."""
-    return int(TaskIdentity.node_id or 0)
+    """Return the node id that `act_as` was last given."""
+    return task_node_id()
 
 
 def describe_run(project: Project) -> Run:
-    """What `Grid.run` tells an app."""
+    """Build the description of the run that an app gets from `Grid.run`."""
     run = Run.create_empty(RUN_ID)
     run.fab_id, run.fab_version = f"{project.publisher}/{project.name}", project.version
     run.override_config = dict(project.overrides)
@@ -43,11 +48,11 @@ def describe_run(project: Project) -> Run:
 
 
 def server_context(project: Project) -> Context:
-    """The context of the ServerApp."""
+    """Build the `Context` that the ServerApp starts with."""
     return Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(project.run_config))
 
 
 def client_context(project: Project, client: int, clients: int) -> Context:
-    """The context of a client's first call."""
+    """Build the `Context` for a client's first call."""
     partition = {PARTITION_ID_KEY: client, NUM_PARTITIONS_KEY: clients}
     return Context(RUN_ID, node_of(client), {**partition}, RecordDict(), dict(project.run_config))

@@ -1,6 +1,5 @@
-"""Imports an app's ServerApp and ClientApp into a process that is ready for them."""
+"""Imports an app's ServerApp and ClientApp, and explains why if that fails."""
 
-import logging
 import re
 import sys
 import traceback
@@ -8,36 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import flwr
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
-from flwr.supercore.logger import console_handler
-from flwr.supercore.object_ref import load_app
 
 from umbel.errors import InputError, RunError
 from umbel.flower.app.project import Project
+from umbel.flower.patches.internals import FLOWER_DIRECTORY, load_app
 
 _App = TypeVar("_App", ClientApp, ServerApp)
-_FLOWER_DIRECTORY = Path(flwr.__file__).parent
-_UMBEL_DIRECTORY = Path(__file__).parents[1]
-_OPTIMIZES = re.compile(rb"optim|torch\.func\b")
+_UMBEL_DIRECTORY = Path(__file__).parents[2]
+_USES_OPTIMIZER = re.compile(rb"optim|torch\.func\b")
 
 
 class _NoSuchNameError(Exception):
     pass
-
-
-def configure_logging(*, verbose: bool) -> None:
-    """Hide Flower's running commentary unless asked. Its warnings and the app's own lines stay."""
-    console_handler.colored = False
-    if not verbose:
-        console_handler.addFilter(_is_worth_showing)
-
-
-def _is_worth_showing(record: logging.LogRecord) -> bool:
-    is_flowers = record.pathname.startswith(f"{_FLOWER_DIRECTORY}/")
-    is_asked_for = record.module == "comms_mods"  # these mods do nothing but log
-    return record.levelno >= logging.WARNING or not is_flowers or is_asked_for
 
 
 def load_client_app(project: Project) -> ClientApp:
@@ -51,7 +34,7 @@ def load_server_app(project: Project) -> ServerApp:
 
 
 def load_function(project: Project, reference: str, flag: str) -> Callable[..., Any]:
-    """Import a function that a flag names."""
+    """Import the function that `reference` names. An error message cites `flag` as its source."""
     where = f'{flag} names "{reference}"'
     function: Callable[..., Any] = _import(project, reference, where)
     if not callable(function):
@@ -60,25 +43,25 @@ def load_function(project: Project, reference: str, flag: str) -> Callable[..., 
 
 
 def modules_to_preload(project: Project) -> tuple[str, ...]:
-    """Slow imports that every worker would otherwise repeat, given what the app has imported."""
+    """Return slow imports to do once before forking, so that the workers need not repeat them."""
     if "torch" not in sys.modules:
         return ()
     # PyTorch imports its compiler for the first optimizer or gradient, which takes seconds.
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__"))
     sources = (Path(f) for f in files if f and is_apps_own(f, project.directory))
-    optimizes = any(_OPTIMIZES.search(path.read_bytes()) for path in sources if path.is_file())
+    optimizes = any(_USES_OPTIMIZER.search(path.read_bytes()) for path in sources if path.is_file())
     return ("torch", "torch._dynamo") if optimizes else ("torch",)
 
 
 def is_apps_own(file: str, app_directory: Path) -> bool:
-    """Whether a source file is the app's, and not of a virtual environment in its folder."""
+    """Whether a source file belongs to the app, and not to a virtual environment in its folder."""
     return file.startswith(f"{app_directory}/") and "/site-packages/" not in file
 
 
 def app_traceback(error: BaseException) -> str:
-    """The traceback of an error, from the first frame that is not the engine's."""
+    """Format an error's traceback without the frames of Umbel and Flower that lead to the app."""
     report = traceback.TracebackException.from_exception(error)
-    engine = (f"{_FLOWER_DIRECTORY}/", f"{_UMBEL_DIRECTORY}/", "<frozen importlib")
+    engine = (f"{FLOWER_DIRECTORY}/", f"{_UMBEL_DIRECTORY}/", "<frozen importlib")
     for index, frame in enumerate(report.stack):
         if not frame.filename.startswith(engine) and "/importlib/" not in frame.filename:
             del report.stack[:index]

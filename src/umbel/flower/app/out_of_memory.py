@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from umbel.flower.app.loading import is_apps_own
 
-_VRAM_WORDINGS = re.compile(
+_VRAM_MESSAGES = re.compile(
     r"CUDA (driver )?(error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY"
     r"|Triton Error \[CUDA\]: out of memory|cupy\S*OutOfMemoryError"
     # cuBLAS and cuDNN say "not initialized" when there is no room for their handle.
@@ -20,31 +20,32 @@ _VRAM_WORDINGS = re.compile(
     # VRAM that cannot be had at all: another process has the GPU to itself, or it is damaged.
     r"|CUDA-capable device.* busy or unavailable|uncorrectable ECC error"
 )
-_RAM_WORDINGS = re.compile(
+_RAM_MESSAGES = re.compile(
     r"can't allocate memory|std::bad_alloc|workers are out of shared memory"  # PyTorch
     r"|OOM when allocating.*CPU"  # TensorFlow
 )
 
 
 class OutOfMemory(NamedTuple):
-    """A failed allocation."""
+    """An allocation that failed, of main memory or of a GPU's memory."""
 
     resource: Literal["memory", "vram"]
     is_real: bool
-    """False if a `raise` in the app's own code made the error, as to play a small device."""
+    """False if a `raise` in the app's own code made the error, say to imitate a small device."""
 
 
 def out_of_memory(error: BaseException, app_directory: Path | None = None) -> OutOfMemory | None:
-    """The failed allocation behind an error, even if the app or a library has wrapped it."""
+    """Find a failed allocation behind an error, even if the app or a library has wrapped it."""
     found = [
         OutOfMemory(resource, not (app_directory and _is_raised_by_app(link, app_directory)))
         for link in _chain(error)
-        if (resource := _lacking_resource(link))
+        if (resource := _exhausted_resource(link))
     ]
     return max(found, key=lambda failure: failure.is_real, default=None)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, its cause, the cause of that, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -52,18 +53,22 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _lacking_resource(error: BaseException) -> Literal["memory", "vram"] | None:
+def _exhausted_resource(error: BaseException) -> Literal["memory", "vram"] | None:
     text = traceback.format_exception_only(error)[0]
-    if _VRAM_WORDINGS.search(text):
+    if _VRAM_MESSAGES.search(text):
         return "vram"
     is_refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
-    if is_refused or isinstance(error, MemoryError) or _RAM_WORDINGS.search(text):
+    if is_refused or isinstance(error, MemoryError) or _RAM_MESSAGES.search(text):
         return "memory"
     return None
 
 
 def _is_raised_by_app(error: BaseException, app_directory: Path) -> bool:
-    """A native allocator has no frame, so its error seems to come from the line that called it."""
+    """Whether a `raise` statement in the app's own code made the error.
+
+    A native allocator has no Python frame, so its error also seems to come from the app's line that
+    called it. Only the instruction on that line tells the two apart.
+    """
     if (origin := error.__traceback__) is None:
         return False
     while origin.tb_next:

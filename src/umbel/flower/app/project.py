@@ -1,6 +1,6 @@
-"""An app's `pyproject.toml` and its run config.
+"""Reads an app's `pyproject.toml` and its run config.
 
-This does not import Flower, so that a slip is answered at once.
+This file does not import Flower, which is slow, so that a mistake in either is reported at once.
 """
 
 import os
@@ -27,25 +27,27 @@ _PAIR = re.compile(r"""\s*(?P<key>[^\s=]+)\s*=\s*(?P<value>"(\\.|[^"\\])*"|'[^']
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """A Flower app as its folder describes it."""
+    """A Flower app as its `pyproject.toml` describes it."""
 
     directory: Path
     name: str
     version: str
     publisher: str
     server_app: str
+    """A reference such as "my_app.server_app:app". So is `client_app`."""
     client_app: str
     run_config: RunConfig
+    """The app's defaults, with `overrides` applied."""
     overrides: RunConfig
 
     @property
     def file(self) -> Path:
-        """The file that describes it."""
+        """The path of the app's `pyproject.toml`."""
         return self.directory / _FILE
 
 
 def read_project(folder: File, overrides: Overrides | None = None) -> Project:
-    """Read the app in a folder, with `overrides` laid over its run config."""
+    """Read the app in a folder, and apply `overrides` to its run config."""
     app = user_path(folder, "the app")
     file = app if app.name == _FILE else app / _FILE
     if not file.is_file():
@@ -80,7 +82,7 @@ def read_project(folder: File, overrides: Overrides | None = None) -> Project:
 
 
 def is_reference(value: object) -> TypeGuard[str]:
-    """Whether it names something in a module, as "my_app.server_app:app" does."""
+    """Whether a value names an object in a module, as "my_app.server_app:app" does."""
     return isinstance(value, str) and bool(_REFERENCE.fullmatch(value))
 
 
@@ -104,6 +106,7 @@ def _reference(components: dict[str, Any], key: str, file: Path) -> str:
 
 
 def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunConfig:
+    """Turn nested sections into one level of keys with dots, such as "model.depth"."""
     if len(prefix) > _MAX_SECTION_CHARACTERS:  # each key in the section repeats it
         raise InputError(
             f"{source}: a section's name has over {_MAX_SECTION_CHARACTERS:,} characters; "
@@ -124,7 +127,7 @@ def _flatten(table: Mapping[str, object], source: str, prefix: str = "") -> RunC
 
 
 def read_config(overrides: Overrides, flag: str) -> RunConfig:
-    """Read what was given for `--run-config` or `--node-config`."""
+    """Read the value of `--run-config` or `--node-config`: a mapping, TOML files or `a=1` pairs."""
     if isinstance(overrides, Mapping):
         try:
             check_printable(dict(overrides))

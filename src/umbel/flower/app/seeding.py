@@ -20,13 +20,14 @@ from umbel.flower.app.determinism import prefer_deterministic_algorithms
 
 
 def seed_everything(*key: int | str, in_worker: bool = False) -> None:
-    """Seed all three from `key`, such as (seed, round, client).
+    """Seed Python, numpy and PyTorch from a key such as (seed, round, client).
 
-    If PyTorch is not imported yet, it is seeded when it is.
+    If PyTorch is not imported yet, it is seeded when it is. `in_worker` says that this process will
+    not fork, which allows a faster way of seeding PyTorch.
     """
     if torch := sys.modules.get("torch"):
         prefer_deterministic_algorithms(torch)
-    if _ENTROPY.is_secret:
+    if _ENTROPY.uses_system:
         use_system_entropy()
         return
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
@@ -35,33 +36,30 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     np.random.seed(numpy_seed)
     _ENTROPY.restart(digest)
     if torch is None:
-        _LATE_TORCH.seed = torch_seed
-        if _LATE_TORCH not in sys.meta_path:
-            sys.meta_path.insert(0, _LATE_TORCH)
-    elif in_worker and not _has_accelerator(torch):  # a question that is unsafe before a fork
-        torch.default_generator.manual_seed(torch_seed)  # a hundredth of manual_seed's cost
+        _TORCH_IMPORT_HOOK.install(torch_seed)
+    elif in_worker and not _has_accelerator(torch):  # asking is unsafe before a fork
+        torch.default_generator.manual_seed(torch_seed)  # 1% of the cost of torch.manual_seed
     else:
         torch.manual_seed(torch_seed)
 
 
 def use_system_entropy() -> None:
-    """From now on, ignore every key, and neither save nor restore the sources.
+    """From now on, draw from the system's entropy: ignore seeds, and keep no random state.
 
-    Noise that can be drawn again, from a known seed or from a checkpoint, protects nobody.
+    This is for differential privacy. Noise that can be drawn again, from a known seed or from a
+    checkpoint, protects nobody.
     """
-    _ENTROPY.is_secret = True
+    _ENTROPY.uses_system = True
     vars(np.random.bit_generator)["randbits"] = secrets.randbits
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):
         torch.seed()
-    _LATE_TORCH.seed = secrets.randbits(64)
-    if _LATE_TORCH not in sys.meta_path:
-        sys.meta_path.insert(0, _LATE_TORCH)
+    _TORCH_IMPORT_HOOK.install(secrets.randbits(64))
 
 
 def reseed_from_system(value: Any) -> None:
-    """If this is a random generator, give it a state that nobody knows."""
+    """If `value` is a random generator, reseed it from the system's entropy."""
     torch = sys.modules.get("torch")
     if isinstance(value, np.random.Generator):
         value.bit_generator.state = type(value.bit_generator)(secrets.randbits(128)).state
@@ -73,12 +71,12 @@ def reseed_from_system(value: Any) -> None:
 
 def uses_system_entropy() -> bool:
     """Whether `use_system_entropy` has been called."""
-    return _ENTROPY.is_secret
+    return _ENTROPY.uses_system
 
 
 def random_state() -> dict[str, Any]:
-    """Where all the sources stand."""
-    if _ENTROPY.is_secret:
+    """Return the state of all global random sources, or nothing under system entropy."""
+    if _ENTROPY.uses_system:
         return {}
     version, words, gaussian = random.getstate()
     state = {
@@ -93,8 +91,8 @@ def random_state() -> dict[str, Any]:
 
 
 def restore_random_state(state: Mapping[str, Any]) -> None:
-    """Put all the sources back where `random_state` found them."""
-    if _ENTROPY.is_secret or not state:
+    """Put all global random sources back to a state that `random_state` returned."""
+    if _ENTROPY.uses_system or not state:
         use_system_entropy()
         return
     if "torch" in state:
@@ -107,28 +105,29 @@ def restore_random_state(state: Mapping[str, Any]) -> None:
     _ENTROPY.restart(state["entropy"])
 
 
-def bookmark_sources() -> Callable[[], None]:
-    """Note where the sources stand, and return what puts them back.
+def bookmark_random_state() -> Callable[[], None]:
+    """Note the state of all global random sources, and return a function that restores it.
 
-    It does the job of the two functions above at half the cost, since nothing is to be stored.
+    This costs half as much as `random_state` with `restore_random_state`, since the state need not
+    be fit for a checkpoint.
     """
-    if _ENTROPY.is_secret:
+    if _ENTROPY.uses_system:
         return use_system_entropy
     python, entropy, torch = random.getstate(), _ENTROPY.state, importlib.import_module("torch")
     numpy: Any = np.random.get_state(legacy=False)
     if "key" in numpy["state"]:
-        numpy["state"]["key"] = memoryview(numpy["state"]["key"])  # it is read word by word
+        numpy["state"]["key"] = memoryview(numpy["state"]["key"])  # faster for set_state to index
     cpu = torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
-    def go_back() -> None:
+    def restore() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         _ENTROPY.restart(entropy)
         torch.set_rng_state(cpu)
         torch.cuda.set_rng_state_all(cuda)
 
-    return go_back
+    return restore
 
 
 @cache
@@ -136,12 +135,12 @@ def _has_accelerator(torch: ModuleType) -> bool:
     return not hasattr(torch, "accelerator") or bool(torch.accelerator.is_available())
 
 
-class _Entropy:
-    """Stands in for the system's entropy, where numpy asks for it: in `default_rng()` and such."""
+class _SeededEntropy:
+    """Replaces the system's entropy where numpy asks for it, as in an unseeded `default_rng()`."""
 
     def __init__(self) -> None:
         self.state = b""
-        self.is_secret = False
+        self.uses_system = False
         # Each child of a fork, such as a data loader's worker, needs numbers of its own.
         os.register_at_fork(
             after_in_parent=lambda: self._advance(b"parent"),
@@ -160,11 +159,16 @@ class _Entropy:
         self.state = hashlib.blake2b(self.state + step).digest()
 
 
-class _LateTorch(importlib.abc.MetaPathFinder):
-    """Seeds PyTorch as soon as it is imported, before the app can build a model with it."""
+class _TorchImportHook(importlib.abc.MetaPathFinder):
+    """An import hook that seeds PyTorch at once, before the app can build a model with it."""
 
-    seed = 0
+    _seed = 0
     _searching = False
+
+    def install(self, seed: int) -> None:
+        self._seed = seed
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -181,12 +185,12 @@ class _LateTorch(importlib.abc.MetaPathFinder):
 
             def execute_and_seed(module: ModuleType) -> None:
                 execute(module)
-                module.manual_seed(self.seed)
+                module.manual_seed(self._seed)
                 prefer_deterministic_algorithms(module)
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
 
 
-_ENTROPY = _Entropy()
-_LATE_TORCH = _LateTorch()
+_ENTROPY = _SeededEntropy()
+_TORCH_IMPORT_HOOK = _TorchImportHook()

@@ -1,14 +1,13 @@
-"""What can be read from a message, on either of Flower's APIs."""
+"""Reads sizes, arrays and metrics from the content of a message."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
-from umbel.flower.codec.spill import bytes_of
-from umbel.flower.patches.arrays import arrays_in
+from umbel.flower.codec.spill import data_size
 
 _NUMBER_BYTES = 8
 _EXAMPLE_KEYS = ("num-examples", "num_examples")
@@ -16,7 +15,7 @@ _LOSS_KEYS = ("train_loss", "train-loss", "loss")
 
 
 def size_of(content: RecordDict) -> int:
-    """The bytes of its keys and values, as Flower's `message_size_mod` counts them."""
+    """Count the bytes of a content's keys and values, as Flower's `message_size_mod` does."""
     size = 0
     for name, record in content.items():
         size += len(name) + sum(len(key) + _value_bytes(value) for key, value in record.items())
@@ -24,7 +23,7 @@ def size_of(content: RecordDict) -> int:
 
 
 def sizes_of(messages: Sequence[Message]) -> list[int]:
-    """The size of each message. A content that they share is measured once."""
+    """Return the size of each message. Content that several share is measured only once."""
     distinct = {id(message.content): message.content for message in messages}
     sizes = {key: size_of(content) for key, content in distinct.items()}
     return [sizes[id(message.content)] for message in messages]
@@ -35,28 +34,31 @@ def _value_bytes(value: Any) -> int:
         return 1 if isinstance(value, bool) else _NUMBER_BYTES
     if isinstance(value, str | bytes):
         return len(value)
-    return sum(map(_value_bytes, value)) if isinstance(value, list) else bytes_of(value)
+    return sum(map(_value_bytes, value)) if isinstance(value, list) else data_size(value)
+
+
+def arrays_in(content: RecordDict) -> dict[str, ArrayRecord]:
+    """Return a content's array records, by name.
+
+    Flower's `array_records` view is slow, and makes a reference cycle that keeps the arrays alive.
+    """
+    return {name: record for name, record in content.items() if isinstance(record, ArrayRecord)}
 
 
 def metrics_in(content: RecordDict) -> dict[str, Any]:
-    """All its metrics."""
+    """Return the metrics of all of a content's metric records, in one dict."""
     records = (record for record in content.values() if isinstance(record, MetricRecord))
     return {key: value for record in records for key, value in record.items()}
 
 
-def legacy_metrics_in(content: RecordDict) -> Mapping[str, Any]:
-    """The metrics of a legacy client's `fit` or `evaluate`, which travel as a config."""
-    return content.get("fitres.metrics") or content.get("evaluateres.metrics") or {}
-
-
 def examples_in(content: RecordDict, key: str) -> float | None:
-    """How many examples a client says that it used, under a usual name or else `key`."""
+    """Return how many examples a client reports, under one of the usual names or else `key`."""
     count = _first_number(metrics_in(content), (*_EXAMPLE_KEYS, key))
     return count if count is not None and count >= 0 else None
 
 
-def worth_of(reply: RecordDict, sent: RecordDict) -> float | None:
-    """What a client's data had to teach: its loss, or else the length of its update."""
+def statistical_utility(reply: RecordDict, sent: RecordDict) -> float | None:
+    """Estimate how useful a client's data is: by its loss, or else by the norm of its update."""
     if (loss := _first_number(metrics_in(reply), _LOSS_KEYS)) is not None:
         return loss
     before = {k: array for record in arrays_in(sent).values() for k, array in record.items()}

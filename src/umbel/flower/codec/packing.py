@@ -1,8 +1,8 @@
-"""Records in a form that crosses to a worker cheaply.
+"""Packs records so that they can be sent to a worker process cheaply.
 
 Pickling a `RecordDict` itself fails once its `object_id` has been read, and copies the weights for
-every client. Here the arrays' bytes stay apart, shared and uncopied, and each `unpack` builds new
-containers around them, which their receiver is free to change.
+every client. Here the arrays' bytes stay apart from the rest, shared and never copied. Each
+`unpack` builds new containers around them, which the receiver is free to change.
 """
 
 import pickle
@@ -18,16 +18,18 @@ class Packed(NamedTuple):
     """A snapshot of a `RecordDict`."""
 
     layout: bytes
+    """A pickle of everything but the arrays' bytes."""
     blobs: tuple[bytes, ...]
+    """The bytes of each array, in order."""
 
     @property
     def size(self) -> int:
-        """Its bytes."""
+        """The total size in bytes."""
         return len(self.layout) + sum(map(len, self.blobs))
 
 
 def pack(records: RecordDict) -> Packed:
-    """Take a snapshot that later changes to `records` do not reach."""
+    """Take a snapshot that later changes to `records` do not affect."""
     layout: list[tuple[str, str, object]] = []
     blobs: list[bytes] = []
     for name, record in records.items():
@@ -42,7 +44,7 @@ def pack(records: RecordDict) -> Packed:
 
 
 def unpack(packed: Packed, spilled: Sequence[bytes | Extent] = ()) -> RecordDict:
-    """Build the records again, around their own blobs or those that were `spilled`."""
+    """Build the records again. If `spilled` is given, the arrays' bytes come from there."""
     records = RecordDict()
     blobs = iter(spilled or packed.blobs)
     for name, kind, items in pickle.loads(packed.layout):

@@ -1,7 +1,8 @@
-"""The kinds of value that a checkpoint can hold, and how each is taken apart and put together.
+"""The types that a checkpoint can hold, and the serializer of each.
 
-A form turns a value into a list of simpler ones. The names of the forms, and those lists, are part
-of the run folder's format.
+A serializer splits a value into a list of simpler values, its parts, and makes the value again from
+them. The serializers' names and the order of their parts are stored in checkpoints, so neither may
+change.
 """
 
 import argparse
@@ -33,34 +34,42 @@ from flwr.app import (
 )
 from flwr.serverapp.strategy import Strategy
 
-from umbel.flower.patches.arrays import from_numpy, new_array
+from umbel.flower.patches.arrays import from_numpy
+from umbel.flower.patches.internals import new_array, new_message
 
 Parts = list[Any]
 
-_METADATA = (
+_METADATA_FIELDS = (
     *("run_id", "message_id", "src_node_id", "dst_node_id", "reply_to_message_id"),
     *("group_id", "created_at", "ttl", "message_type"),
 )
 
 
 class Serializer(NamedTuple):
-    """With `fill`, a value keeps its identity. It is then made from its first `fixed` parts
-    alone and filled afterwards, which lets it contain itself."""
+    """Splits the values of one type into parts, and makes them again."""
 
     name: str
     split: Callable[[Any], Parts]
     make: Callable[..., Any]
     fill: Callable[..., object] | None = None
+    """For a mutable type: puts the parts into an existing value, keeping its identity."""
     fixed: int | None = None
+    """How many of the first parts `make` takes, or None for all of them.
+
+    If this is set, a value is made first and filled afterwards, so it may contain itself.
+    """
 
 
 def name_of(code: Any) -> str:
-    """How a class or a function is found again."""
+    """Return the name under which a class or a function is stored: "module:qualified.name"."""
     return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '')}"
 
 
-def find(name: str) -> Any:
-    """A class or a function, or None. Only the app's modules and PyTorch are imported for it."""
+def find_by_name(name: str) -> Any:
+    """Return the class or the function that has this name, or None.
+
+    A checkpoint must not run arbitrary imports, so only the app's modules and PyTorch are imported.
+    """
     module, _, path = name.partition(":")
     with suppress(AttributeError, KeyError, ImportError, ValueError):
         package = module.partition(".")[0]
@@ -78,7 +87,7 @@ def is_own_module(name: str | None) -> bool:
     except (ImportError, ValueError):
         return False
     file = (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
-    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[2]}/")
     is_source = file.startswith("/") and not file.endswith(".so")
     return is_source and "-packages/" not in file and not file.startswith(libraries)
 
@@ -89,21 +98,24 @@ def _refill(container: Any, *items: Any) -> None:
 
 
 def _split_set(items: set[Any]) -> Parts:
-    """A set's order depends on all that it has ever held. Filled anew, it is like its copy."""
+    """List a set's items, and refill the set with them.
+
+    A set's order depends on all that it has ever held. Once refilled, it iterates in the same order
+    as its restored copy will.
+    """
     parts = list(items)
     _refill(items, *parts)
     return parts
 
 
 def _split_message(message: Message) -> Parts:
-    metadata = {name: getattr(message.metadata, name) for name in _METADATA}
+    metadata = {name: getattr(message.metadata, name) for name in _METADATA_FIELDS}
     error = message.error if message.has_error() else None
     return [metadata, (error.code, error.reason) if error else message.content]
 
 
 def _make_message(metadata: dict[str, Any], body: Any) -> Message:
-    parts = {"error": Error(*body)} if isinstance(body, tuple) else {"content": body}
-    return Message(**parts, metadata=Metadata(**metadata))  # type: ignore[call-overload,no-any-return]
+    return new_message(Metadata(**metadata), Error(*body) if isinstance(body, tuple) else body)
 
 
 def _flatten(mapping: Any) -> Parts:
@@ -114,7 +126,7 @@ def _pairs(parts: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
     return zip(parts[::2], parts[1::2], strict=True)
 
 
-def _remap(mapping: Any, *parts: Any) -> None:
+def _refill_mapping(mapping: Any, *parts: Any) -> None:
     mapping.clear()
     for key, value in _pairs(parts):
         mapping[key] = value
@@ -178,6 +190,7 @@ def _make_torch_generator(device: str, state: Any) -> Any:
 
 
 def _attributes(instance: Any) -> Parts:
+    """Split an object into its class, and the names and values of its attributes."""
     state = object.__getstate__(instance)  # type: ignore[arg-type,unused-ignore]
     fields, slots = state if isinstance(state, tuple) else (state, None)
     return [type(instance), *_flatten({**(fields or {}), **(slots or {})})]
@@ -193,7 +206,7 @@ def _cannot_make() -> None:
 
 
 def _mapping(name: str, kind: type) -> Serializer:
-    return Serializer(name, _flatten, kind, _remap, 0)
+    return Serializer(name, _flatten, kind, _refill_mapping, 0)
 
 
 def _iso(name: str, kind: Any) -> Serializer:
@@ -201,7 +214,7 @@ def _iso(name: str, kind: Any) -> Serializer:
 
 
 _BY_TYPE: dict[type, Serializer] = {
-    float: Serializer("float", lambda x: [repr(x)], float),  # those that JSON lacks
+    float: Serializer("float", lambda x: [repr(x)], float),  # NaN and infinity
     complex: Serializer("complex", lambda z: [z.real, z.imag], complex),
     range: Serializer("range", lambda r: [r.start, r.stop, r.step], range),
     tuple: Serializer("tuple", list, lambda *items: items),
@@ -214,8 +227,8 @@ _BY_TYPE: dict[type, Serializer] = {
     deque: Serializer(
         "deque",
         lambda items: [items.maxlen, *items],
-        lambda most: deque(maxlen=most),
-        lambda items, _most, *rest: _refill(items, *rest),
+        lambda maxlen: deque(maxlen=maxlen),
+        lambda items, _maxlen, *rest: _refill(items, *rest),
         1,
     ),
     dict: _mapping("dict", dict),
@@ -225,7 +238,7 @@ _BY_TYPE: dict[type, Serializer] = {
         "defaultdict",
         lambda mapping: [mapping.default_factory, *_flatten(mapping)],
         defaultdict,
-        lambda mapping, _factory, *rest: _remap(mapping, *rest),
+        lambda mapping, _factory, *rest: _refill_mapping(mapping, *rest),
         1,
     ),
     types.MethodType: Serializer("method", lambda m: [m.__func__, m.__self__], types.MethodType),
@@ -282,9 +295,9 @@ STATE_DICT = Serializer(
     "state_dict", lambda o: [o.state_dict()], _cannot_make, lambda o, s: o.load_state_dict(s), 0
 )
 
-FORMS = {
-    form.name: form
-    for form in (
+SERIALIZERS = {
+    serializer.name: serializer
+    for serializer in (
         *_BY_TYPE.values(),
         *_BY_NAME.values(),
         _SCALAR,
@@ -297,32 +310,39 @@ FORMS = {
 
 
 @cache
-def form_of(kind: type, *, is_original: bool) -> Serializer | None:
-    """The form for a class, if it has one. An original was there when the strategy started."""
-    if form := _BY_TYPE.get(kind) or _BY_NAME.get(name_of(kind)):
-        return form
+def serializer_for(kind: type, *, is_original: bool) -> Serializer | None:
+    """Return the serializer for a class, or None if its objects cannot be saved.
+
+    `is_original` says that the object existed when the strategy started, so that a resumed app will
+    have made it again.
+    """
+    if serializer := _BY_TYPE.get(kind) or _BY_NAME.get(name_of(kind)):
+        return serializer
     if issubclass(kind, np.generic):
         return _SCALAR
     if issubclass(kind, enum.Enum):
         return _MEMBER
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _NAMED_TUPLE
-    if is_plain_module(kind):
+    if is_plain_torch_module(kind):
         return OBJECT
     if is_original and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return STATE_DICT
     return OBJECT if all(map(_is_only_attributes, kind.__mro__)) else None
 
 
-def is_plain_module(kind: type) -> bool:
-    """Whether it is a PyTorch module whose `state_dict` is only a part of its attributes."""
+def is_plain_torch_module(kind: type) -> bool:
+    """Whether a class is a PyTorch module that its attributes alone describe in full."""
     saver = getattr(kind, "state_dict", None)
     is_compiled = kind.__module__.startswith(("torch.jit", "torch.ao", "torch._"))
     return name_of(saver) == "torch.nn.modules.module:Module.state_dict" and not is_compiled
 
 
 def _is_only_attributes(kind: type) -> bool:
-    """Not so a library's class, which may stand for a thread, a socket or a file."""
+    """Whether a class is known to keep all of its state in attributes.
+
+    A library's class is not, since it may stand for a thread, a socket or a file.
+    """
     if kind in (object, types.SimpleNamespace, *argparse.Namespace.__mro__):
         return True
     if kind.__module__ in ("abc", "typing", "collections.abc"):

@@ -1,9 +1,11 @@
-"""Keeps replies' arrays on disk, and reads each back whenever its `.data` is asked for.
+"""Keeps the arrays of replies on disk, and reads each back whenever its `.data` is asked for.
 
 The strategy's own code then aggregates them, to the same bits as from memory, while only one is
-held at a time. They stay plain `Array`s, so nothing that an app does with them can tell.
+held at a time. They stay plain `Array`s, so an app cannot tell the difference; see
+`patches/spilled_arrays.py`.
 
-Whoever makes a reply appends it to a file and passes on a receipt, so the bytes cross no socket.
+The process that makes a reply appends its arrays to a spill file, and sends the server only a
+receipt that says where they are. So the bytes cross no socket.
 """
 
 import ctypes
@@ -13,61 +15,63 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 from flwr.app import Array
 
-from umbel.flower.patches.arrays import Facts, facts_of, new_array
+from umbel.flower.codec.arrays import ArraySummary, summarize_bytes
+from umbel.flower.patches.internals import new_array
 
 MIN_BYTES = 1024
-"""Below this, the note of where an array went is about as large as the array."""
+"""A smaller array is not spilled: the note of where it went would be about as large."""
 
-_EXTENT = "_umbel_extent"
+EXTENT_ATTRIBUTE = "_umbel_extent"
+"""The attribute in which a spilled `Array` has its `Extent`, in place of `data`."""
 _BLOCK_BYTES = 4096
-_LARGEST_READ_BYTES = 1 << 30
+_MAX_READ_BYTES = 1 << 30
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
-_IN_MEMORY = ("tmpfs", "ramfs")
+_IN_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
-class _Stored(NamedTuple):
+class _StoredArray(NamedTuple):
     offset: int
     size: int
-    facts: Facts
+    summary: ArraySummary
 
 
 class SpillReceipt(NamedTuple):
-    """Where the arrays of one reply are. Small ones are in the receipt itself."""
+    """Where one reply's arrays are in a spill file. Small ones are in the receipt itself."""
 
     start: int
     end: int
-    blobs: tuple[bytes | _Stored, ...]
+    blobs: tuple[bytes | _StoredArray, ...]
 
 
 def append(fd: int, blobs: Sequence[bytes]) -> SpillReceipt:
-    """Write arrays to the end of a spill file. Their facts are taken while they are at hand."""
-    start = offset = _whole_blocks(os.fstat(fd).st_size)
-    stored: list[bytes | _Stored] = []
+    """Write arrays to the end of a spill file, and summarize them while they are in memory."""
+    start = offset = _round_up_to_block(os.fstat(fd).st_size)
+    stored: list[bytes | _StoredArray] = []
     for blob in blobs:
         if len(blob) < MIN_BYTES:
             stored.append(blob)
             continue
-        stored.append(_Stored(offset, len(blob), facts_of(blob)))
+        stored.append(_StoredArray(offset, len(blob), summarize_bytes(blob)))
         rest = memoryview(blob)
         while rest:
             written = os.pwrite(fd, rest, offset)
             offset, rest = offset + written, rest[written:]
-    return SpillReceipt(start, _whole_blocks(offset), tuple(stored))
+    return SpillReceipt(start, _round_up_to_block(offset), tuple(stored))
 
 
-def _whole_blocks(size: int) -> int:
+def _round_up_to_block(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 class SpillFile:
-    """A file without a name, which the system removes however the run ends."""
+    """A temporary file without a name, which the system removes however the run ends."""
 
     def __init__(self, directory: Path) -> None:
         with tempfile.TemporaryFile(dir=directory) as file:
@@ -76,17 +80,22 @@ class SpillFile:
         self.leases: set[int] = set()
 
     def redeem(self, receipt: SpillReceipt) -> tuple["bytes | Extent", ...]:
-        """The arrays of a reply. Their space is given back when the last of them is dropped."""
+        """Return the arrays of a receipt. Their disk space is freed when the last is dropped."""
         lease = _Lease(self, receipt.start, receipt.end)
-        return tuple(Extent(lease, b) if isinstance(b, _Stored) else b for b in receipt.blobs)
+        return tuple(Extent(lease, b) if isinstance(b, _StoredArray) else b for b in receipt.blobs)
 
     def rewind_if_unused(self) -> None:
-        """Begin at the start again. The writer must be idle, and all its receipts redeemed."""
+        """Empty the file if none of its arrays is still in use.
+
+        The writer must be idle, and all of its receipts must have been redeemed.
+        """
         if not self.leases and os.fstat(self.fd).st_size:
             os.ftruncate(self.fd, 0)
 
 
 class _Lease:
+    """Reserves one reply's part of a spill file, and frees it when garbage collected."""
+
     def __init__(self, file: SpillFile, start: int, end: int) -> None:
         self.file = file
         self._span = ctypes.c_int64(start), ctypes.c_int64(end - start)
@@ -100,76 +109,67 @@ class _Lease:
 
 
 class Extent:
-    """The bytes of one array, on disk."""
+    """The place of one array's bytes in a spill file."""
 
-    __slots__ = ("_lease", "_offset", "_size", "facts")
+    __slots__ = ("_lease", "_offset", "_size", "summary")
 
-    def __init__(self, lease: _Lease, stored: _Stored) -> None:
+    def __init__(self, lease: _Lease, stored: _StoredArray) -> None:
         self._lease = lease
-        self._offset, self._size, self.facts = stored
+        self._offset, self._size, self.summary = stored
 
     def __len__(self) -> int:
         return self._size
 
     def read(self) -> bytes:
-        """Fetch them."""
+        """Read the bytes from disk."""
         fd, end = self._lease.file.fd, self._offset + self._size
-        starts = range(self._offset, end, _LARGEST_READ_BYTES)
-        return b"".join([os.pread(fd, min(_LARGEST_READ_BYTES, end - at), at) for at in starts])
+        starts = range(self._offset, end, _MAX_READ_BYTES)
+        return b"".join([os.pread(fd, min(_MAX_READ_BYTES, end - at), at) for at in starts])
 
 
 def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | Extent) -> Array:
-    """An `Array` whose bytes may be on disk."""
+    """Build an `Array` whose bytes are either in memory or on disk."""
     if isinstance(data, bytes):
         return new_array(dtype, shape, stype, data)
     array = new_array(dtype, shape, stype, b"")
     del vars(array)["data"]
-    vars(array)[_EXTENT] = data
+    vars(array)[EXTENT_ATTRIBUTE] = data
     return array
 
 
-def install_spilled_arrays() -> None:
-    """Teach `Array` to find bytes that it does not hold, and to take them along in a copy."""
-
-    def missing(array: Array, name: str) -> bytes:
-        if name == "data" and (extent := _extent(array)):
-            return extent.read()
-        raise AttributeError(f"'Array' object has no attribute {name!r}")
-
-    def whole_state(array: Array) -> dict[str, Any]:
-        state = {name: value for name, value in vars(array).items() if name != _EXTENT}
-        return state | {"data": array.data}
-
-    Array.__getattr__ = missing  # type: ignore[attr-defined]
-    Array.__getstate__ = whole_state  # type: ignore[method-assign,assignment]
-
-
-def _extent(array: Array) -> Extent | None:
-    return None if "data" in vars(array) else vars(array).get(_EXTENT)
+def extent_of(array: Array) -> Extent | None:
+    """Return where an array's bytes are on disk, or None if they are in memory."""
+    return None if "data" in vars(array) else vars(array).get(EXTENT_ATTRIBUTE)
 
 
 def is_spilled(array: Array) -> bool:
-    """Whether its bytes are on disk."""
-    return _extent(array) is not None
+    """Whether an array's bytes are on disk."""
+    return extent_of(array) is not None
 
 
-def bytes_of(array: Array) -> int:
-    """The length of its data, without reading that."""
-    return len(_extent(array) or array.data)
+def data_size(array: Array) -> int:
+    """Return the length of an array's bytes, without reading them from disk."""
+    return len(extent_of(array) or array.data)
 
 
-def examine(array: Array) -> Facts:
-    """Its facts, without reading it again."""
-    return extent.facts if (extent := _extent(array)) else facts_of(array.data)
+def summarize_array(array: Array) -> ArraySummary:
+    """Return an array's summary. That of a spilled array was made when it was written."""
+    return extent.summary if (extent := extent_of(array)) else summarize_bytes(array.data)
 
 
 def real_disk(preferred: Path) -> Path | None:
-    """A folder to spill to. A file in a tmpfs is memory by another name."""
+    """Return a writable folder to spill to, `preferred` if possible, or None if there is none.
+
+    A folder in a tmpfs does not count, since its files take up memory.
+    """
     mounts = {Path(p.mountpoint): p.fstype for p in psutil.disk_partitions(all=True)}
     for directory in (preferred, Path(os.environ.get("TMPDIR", "/tmp")), Path("/var/tmp")):
         with suppress(StopIteration):
             resolved = directory.resolve()
-            if next(mounts[p] for p in (resolved, *resolved.parents) if p in mounts) in _IN_MEMORY:
+            if (
+                next(mounts[p] for p in (resolved, *resolved.parents) if p in mounts)
+                in _IN_MEMORY_FILE_SYSTEMS
+            ):
                 continue
         if os.access(directory, os.W_OK):
             return directory

@@ -1,4 +1,4 @@
-"""A client's reply in one form for screening, whichever of Flower's APIs it has come through."""
+"""Gives a client's reply one form for screening, whichever of Flower's APIs it came through."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,23 +7,23 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 
-from umbel.flower.codec.spill import examine, is_spilled
-from umbel.flower.patches.arrays import Facts, facts_of, facts_of_values, values_of
+from umbel.flower.codec.arrays import ArraySummary, summarize_bytes, summarize_values, values_of
+from umbel.flower.codec.spill import is_spilled, summarize_array
 
 Source = Array | bytes | NDArray[Any]
-"""An array as a record holds it, as the legacy API's `Parameters` does, or as numpy's own."""
+"""An array in any of its forms: from a record, from the legacy `Parameters`, or from numpy."""
 
 
 class Tensor(NamedTuple):
-    """An array, and what is known of it without reading it again."""
+    """An array together with its summary, so that most checks need not read its values again."""
 
     source: Source
-    facts: Facts
+    summary: ArraySummary
 
     def values(self) -> NDArray[Any] | None:
-        """Read it. The result must not be written to, and is None if it is not numbers."""
+        """Read the values, which must not be changed. None if they are not numbers."""
         source = self.source
-        if self.facts.shape is None:
+        if self.summary.shape is None:
             return None
         if isinstance(source, np.ndarray):
             return source
@@ -31,43 +31,44 @@ class Tensor(NamedTuple):
 
 
 Tensors = Mapping[str, Tensor]
-"""A model, or a client's version of it, by the arrays' keys."""
+"""The arrays of a model, or of a client's version of it, by their keys."""
 
 
 class Update(NamedTuple):
-    """What one client has replied."""
+    """One client's reply, as screening sees it."""
 
     client: int
     weight: object
-    """The value by which Flower weighs it, usually its number of examples. None if it has none."""
+    """The reply's weight in the mean, usually its number of examples. None if it gives none."""
     metrics: Mapping[str, object]
     records: Mapping[str, Tensors]
-    """Its arrays, by the name of the record that holds them."""
+    """The reply's arrays, by the name of the record that holds them."""
     record_names: frozenset[str] = frozenset()
-    """The records that Flower requires to be named alike in all replies."""
+    """The names of the records that Flower requires to be the same in all replies."""
 
     @property
     def tensors(self) -> Tensors:
-        """The arrays of all its records."""
+        """The arrays of all the reply's records, in one mapping."""
         if len(self.records) == 1:
             return next(iter(self.records.values()))
         return {key: tensor for record in self.records.values() for key, tensor in record.items()}
 
 
-class Examiner:
-    """Reads the facts of arrays, and remembers them, so that no array is read twice."""
+class UpdateReader:
+    """Turns replies into `Update`s. It caches the summaries, so no array is read twice."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[bytes, Facts]] = {}  # the bytes are held to keep their id
+        # By the id of the bytes, which are held so that no other object can take that id.
+        self._cache: dict[int, tuple[bytes, ArraySummary]] = {}
 
     def tensors(self, sources: Mapping[str, Source]) -> Tensors:
-        """Examine the arrays of one record."""
-        return {key: Tensor(source, self._facts(source)) for key, source in sources.items()}
+        """Summarize the arrays of one record."""
+        return {key: Tensor(source, self._summarize(source)) for key, source in sources.items()}
 
     def update(
         self, client: int, content: RecordDict, weight_key: str, is_training: bool
     ) -> Update:
-        """Examine a message's content. Arrays count only in a reply to training."""
+        """Read a reply's content. Its arrays are included only if it is a reply to training."""
         metrics: dict[str, object] = {}
         records, names = {}, []
         for name, record in content.items():
@@ -79,12 +80,12 @@ class Examiner:
                 names.append(name)
         return Update(client, metrics.get(weight_key), metrics, records, frozenset(names))
 
-    def _facts(self, source: Source) -> Facts:
+    def _summarize(self, source: Source) -> ArraySummary:
         if not isinstance(source, Array | bytes):
-            return facts_of_values(source if isinstance(source, np.ndarray) else None)
+            return summarize_values(source if isinstance(source, np.ndarray) else None)
         if isinstance(source, Array) and is_spilled(source):
-            return examine(source)
+            return summarize_array(source)
         data = source.data if isinstance(source, Array) else source
-        if id(data) not in self._known:
-            self._known[id(data)] = data, facts_of(data)
-        return self._known[id(data)][1]
+        if id(data) not in self._cache:
+            self._cache[id(data)] = data, summarize_bytes(data)
+        return self._cache[id(data)][1]

@@ -1,4 +1,7 @@
-"""The variables that an app's code keeps beside its objects: in closures, modules and classes."""
+"""Finds the variables in which an app's code keeps state: in closures, modules and classes.
+
+A checkpoint stores each variable under the name that it gets here, so these names must not change.
+"""
 
 import functools
 import sys
@@ -11,26 +14,28 @@ from umbel.flower.codec.serializers import is_own_module, name_of
 
 
 class Variable(NamedTuple):
-    """`get` raises `KeyError` or `ValueError` while it has no value."""
+    """Reads and writes one variable. `get` raises `KeyError` or `ValueError` while it is unset."""
 
     get: Callable[[], object]
     set: Callable[[object], None]
 
 
 def variables_of(objects: Iterable[object]) -> dict[str, Variable]:
-    """Those that these functions and classes use themselves. Calls are not followed."""
+    """Return the variables that these functions and classes use directly, not through calls."""
     found: dict[str, Variable] = {}
     for item in objects:
         owned = dict(_variables(item))
         # Closures from one factory share their names, but not their cells.
-        is_twin = isinstance(item, types.FunctionType | functools.partial) and owned.keys() & found
-        suffix = f" {len(found)}" if is_twin else ""
+        has_name_clash = (
+            isinstance(item, types.FunctionType | functools.partial) and owned.keys() & found
+        )
+        suffix = f" {len(found)}" if has_name_clash else ""
         found |= {name + suffix: variable for name, variable in owned.items()}
     return found
 
 
-def variables_behind(known: Mapping[str, Variable]) -> dict[str, Variable]:
-    """The further ones that code can reach through the app's functions, classes and modules."""
+def indirect_variables_of(known: Mapping[str, Variable]) -> dict[str, Variable]:
+    """Return the further variables that the functions, classes and modules in `known` can reach."""
     found, pending, seen = dict(known), list(known.values()), {}
     for variable in pending:
         with suppress(KeyError, ValueError):
@@ -47,6 +52,7 @@ def variables_behind(known: Mapping[str, Variable]) -> dict[str, Variable]:
 
 
 def _reachable(code: object) -> Iterator[tuple[str, Variable]]:
+    """Yield the variables that a function or a class uses, or all those of an app's module."""
     if isinstance(code, types.ModuleType) and is_own_module(code.__name__):
         for name in (name for name in list(vars(code)) if not name.startswith("__")):
             yield f"{code.__name__}:{name}", _attribute(code, name)
@@ -54,6 +60,7 @@ def _reachable(code: object) -> Iterator[tuple[str, Variable]]:
 
 
 def _variables(item: object) -> Iterator[tuple[str, Variable]]:
+    """Yield the variables that a function, a partial or a class of the app uses directly."""
     if isinstance(item, functools.partial):
         yield from _variables(item.func)
         arguments = {"": item.args, **item.keywords}
@@ -70,6 +77,7 @@ def _variables(item: object) -> Iterator[tuple[str, Variable]]:
 
 
 def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Variable]]:
+    """Yield the cells of a function's closure, and the globals that its code names."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         get = functools.partial(getattr, cell, "cell_contents")

@@ -1,4 +1,6 @@
-"""Every change to Flower, and every use of one of its private names.
+"""Every change that Umbel makes to Flower, and every use of one of Flower's private names.
 
-tests/flower/test_private_names.py fails, with the name, when Flower moves one.
+A function named `patch_...` changes Flower for the whole process. Other packages get private names
+from `internals.py`. When Flower moves one, tests/flower/patches/test_internals.py fails and says
+which.
 """

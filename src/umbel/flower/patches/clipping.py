@@ -8,8 +8,12 @@ from flwr.supercore import differential_privacy
 _stock_norm = differential_privacy.get_norm
 
 
-def allow_zero_updates() -> None:
-    """Flower scales by min(1, limit / norm), which raises for a norm of zero, and should give 1."""
+def patch_clipping() -> None:
+    """Keep the norm that Flower computes above zero.
+
+    Flower scales an update by min(1, limit / norm). For a norm of zero that raises, where it should
+    give 1.
+    """
     vars(differential_privacy)["get_norm"] = _positive_norm
 
 

@@ -1,14 +1,15 @@
 """Makes Flower's legacy server repeatable, and lets the scheduler see a whole round at once.
 
 Flower calls each client from a pool of cores + 4 threads, and reads the results out of a set. That
-caps the clients in flight, and sums their updates in another order each time.
+limits the clients in flight, and sums their updates in a different order each time. Here all of a
+phase's messages go to the Grid together, and the results come in the order of the clients.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.common import Code, FitRes, Parameters
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import History, Server, ServerConfig
@@ -16,98 +17,62 @@ from flwr.server import server as server_module
 from flwr.server.compat import app as compat_app
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow import default_workflows
-from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 from flwr.serverapp import Grid
 
 from umbel.errors import RunError
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
+from umbel.flower.codec.legacy import FIT_PARAMETERS, SpilledTensors
 from umbel.flower.codec.spill import is_spilled
-from umbel.flower.patches.aggregation.intake import NothingToAverageError
+from umbel.flower.patches.aggregation.interface import NothingToAverageError
 
 _Pairs = list[tuple[Any, Any]]
 _Gather = Callable[..., tuple[_Pairs, list[Any]]]
 
 
-class Scorekeeper(Protocol):
-    """Hears how a legacy run is going."""
+class LegacyRunObserver(Protocol):
+    """Is told of the progress of a run on the legacy API."""
 
     def expect(self, rounds: int) -> None:
-        """This many rounds are to come."""
+        """Record that this many more rounds are to come."""
 
     def measured(self, source: str, metrics: object) -> None:
-        """The present round has these metrics."""
+        """Record metrics of the current round, from "train", "evaluate" or "server"."""
 
     def discarded(self, cause: str) -> None:
-        """The present round's training gives no model."""
+        """Record why the current round's training gave no model."""
 
     def dropped(self, reply: Message, fault: Fault | None, *, has_arrived: bool) -> None:
-        """The strategy does not get this reply."""
+        """Record that the strategy will not get this reply."""
 
 
-class Sieve(Protocol):
-    """Screens the replies before the strategy gets them."""
+class LegacyReplyScreen(Protocol):
+    """Screens the replies before a legacy strategy gets them."""
 
     def begin(self, strategy: object) -> None:
-        """The next rounds are for this strategy."""
+        """Prepare to screen the next rounds for this strategy."""
 
-    def sieve(self, replies: Sequence[Message], *, is_training: bool) -> list[Message]:
-        """The replies, with an error in place of each that is unfit."""
+    def replace_unusable(self, replies: Sequence[Message], *, is_training: bool) -> list[Message]:
+        """Return the replies, with an error in place of each unusable one."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Phase:
+    """How `fit` or `evaluate` turns instructions into messages, and replies into results."""
+
     message_type: str
     encode: Callable[[Any], RecordDict]
     decode: Callable[[RecordDict], Any]
 
 
-class _SpilledTensors(list[Any]):
-    """The `tensors` of a reply that is on disk. Each is read when it is asked for."""
-
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        if isinstance(index, slice):
-            return _SpilledTensors(item)
-        return item.data if isinstance(item, Array) else item
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (self[index] for index in range(len(self)))
-
-    def __reversed__(self) -> Iterator[bytes]:
-        return (self[index] for index in reversed(range(len(self))))
-
-    def __eq__(self, other: object) -> bool:
-        return [*self] == other
-
-    def __ne__(self, other: object) -> bool:
-        return [*self] != other
-
-    def __add__(self, other: list[Any]) -> list[Any]:
-        return [*self, *other]
-
-    def __radd__(self, other: list[Any]) -> list[Any]:
-        return [*other, *self]
-
-    def __reduce_ex__(self, _protocol: object) -> Any:
-        return list, ([*self],)
-
-    def copy(self) -> Any:
-        return self[:]
-
-    def pop(self, index: Any = -1) -> Any:
-        tensor = self[index]
-        del self[index]
-        return tensor
-
-
 def _fit_result(records: RecordDict) -> FitRes:
-    arrays = list(records.array_records["fitres.parameters"].values())
+    """Decode a reply to `fit`, leaving spilled arrays on disk."""
+    arrays = list(records.array_records[FIT_PARAMETERS].values())
     if not any(map(is_spilled, arrays)):
         return compat.recorddict_to_fitres(records, keep_input=False)
-    records["fitres.parameters"] = ArrayRecord()
+    records[FIT_PARAMETERS] = ArrayRecord()
     result = compat.recorddict_to_fitres(records, keep_input=False)
-    result.parameters = Parameters(_SpilledTensors(arrays), arrays[0].stype)
+    result.parameters = Parameters(SpilledTensors(arrays), arrays[0].stype)
     return result
 
 
@@ -123,47 +88,50 @@ _EVALUATE = _Phase(
 )
 
 
-def install_legacy(
-    score: Scorekeeper,
-    sieve: Sieve | None,
-    check: Callable[[ArrayRecord], None],
-    keep: Callable[[ArrayRecord], None],
+def patch_legacy_server(
+    observer: LegacyRunObserver,
+    screen: LegacyReplyScreen | None,
+    on_round: Callable[[ArrayRecord], None],
+    on_result: Callable[[ArrayRecord], None],
 ) -> None:
-    """Adapt the legacy server. `check` is given each round's weights, and `keep` the final ones."""
+    """Make the legacy server send each phase in one batch, and report on its rounds.
+
+    `on_round` is called with the weights of each round, and `on_result` with the final ones.
+    """
     run_fl, fit_round = server_module.run_fl, Server.fit_round
     fit_workflow = default_workflows.default_fit_workflow
 
-    def run_and_keep(server: Server, config: ServerConfig) -> History:
-        score.expect(config.num_rounds)
-        if sieve:
-            sieve.begin(server.strategy)
+    def run_and_report(server: Server, config: ServerConfig) -> History:
+        observer.expect(config.num_rounds)
+        if screen:
+            screen.begin(server.strategy)
         history = run_fl(server, config)
         if server.parameters.tensors:
-            keep(compat.parameters_to_arrayrecord(server.parameters, keep_input=True))
+            on_result(compat.parameters_to_arrayrecord(server.parameters, keep_input=True))
         return history
 
-    def fit_and_check(self: Server, server_round: int, timeout: float | None) -> Any:
+    def fit_and_report(self: Server, server_round: int, timeout: float | None) -> Any:
         try:
             result = fit_round(self, server_round, timeout)
         except NothingToAverageError as error:
-            score.discarded(str(error))
+            observer.discarded(str(error))
             return None
         if result and isinstance(result[0], Parameters):
-            check(compat.parameters_to_arrayrecord(result[0], keep_input=True))
+            on_round(compat.parameters_to_arrayrecord(result[0], keep_input=True))
         return result
 
     def fit_in_workflow(grid: Grid, context: Context) -> None:
         try:
             fit_workflow(grid, context)
         except NothingToAverageError as error:
-            score.discarded(str(error))
+            observer.discarded(str(error))
 
-    vars(compat_app)["run_fl"] = run_and_keep
+    vars(compat_app)["run_fl"] = run_and_report
     vars(default_workflows)["default_fit_workflow"] = fit_in_workflow
-    Server.fit_round = fit_and_check  # type: ignore[method-assign]
+    Server.fit_round = fit_and_report  # type: ignore[method-assign]
     vars(server_module).update(
-        fit_clients=_gather(_FIT, server_module.fit_clients, score, sieve),
-        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients, score, sieve),
+        fit_clients=_gather(_FIT, server_module.fit_clients, observer, screen),
+        evaluate_clients=_gather(_EVALUATE, server_module.evaluate_clients, observer, screen),
         reconnect_clients=_reconnect_clients,
     )
     for method, source in {
@@ -173,42 +141,19 @@ def install_legacy(
         "add_loss_centralized": "server",
         "add_metrics_centralized": "server",
     }.items():
-        setattr(History, method, _reporting(getattr(History, method), source, score))
+        setattr(History, method, _reporting(getattr(History, method), source, observer))
 
 
-def weights_in_state(context: Context) -> ArrayRecord | None:
-    """The weights that a workflow or a custom loop has left in the server's state."""
-    records = context.state.array_records
-    names = (MAIN_PARAMS_RECORD, "arrays", "weights", "model")
-    return next((records[name] for name in names if name in records), None)
+def _gather(
+    phase: _Phase, stock: _Gather, observer: LegacyRunObserver, screen: LegacyReplyScreen | None
+) -> _Gather:
+    """Return the replacement for Flower's `fit_clients` or `evaluate_clients`."""
 
-
-def is_fit_result(content: RecordDict) -> bool:
-    """Whether it is what a legacy client's `fit` has returned."""
-    return "fitres.parameters" in content
-
-
-def refusal_in(content: RecordDict) -> str | None:
-    """What a legacy client says if its status is not OK, as when it has no `fit`."""
-    status = content.get("fitres.status") or content.get("evaluateres.status")
-    if status and status.get("code", Code.OK.value) != Code.OK.value:
-        return str(status.get("message"))
-    return None
-
-
-def tensors_of(parameters: object) -> dict[str, Array | bytes]:
-    """A result's arrays, under the keys that a message has for them. None is read from the disk."""
-    tensors = getattr(parameters, "tensors", [])
-    held = list.__iter__(tensors) if isinstance(tensors, list) else tensors
-    return {str(index): tensor for index, tensor in enumerate(held)}
-
-
-def _gather(phase: _Phase, stock: _Gather, score: Scorekeeper, sieve: Sieve | None) -> _Gather:
     def gather(
         client_instructions: _Pairs, max_workers: int | None, timeout: float | None, group_id: int
     ) -> tuple[_Pairs, list[Any]]:
         if client_instructions and all(type(p) is GridClientProxy for p, _ in client_instructions):
-            return _call_together(phase, score, sieve, client_instructions, timeout, group_id)
+            return _call_together(phase, observer, screen, client_instructions, timeout, group_id)
         # The app's own proxies may do anything, so they are called as Flower calls them.
         results, failures = stock(client_instructions, max_workers, timeout, group_id)
         return sorted(results, key=lambda result: result[0].cid), failures
@@ -218,12 +163,13 @@ def _gather(phase: _Phase, stock: _Gather, score: Scorekeeper, sieve: Sieve | No
 
 def _call_together(
     phase: _Phase,
-    score: Scorekeeper,
-    sieve: Sieve | None,
+    observer: LegacyRunObserver,
+    screen: LegacyReplyScreen | None,
     instructions: _Pairs,
     timeout: float | None,
     group_id: int,
 ) -> tuple[_Pairs, list[Any]]:
+    """Send all instructions in one batch, and return results and failures as Flower does."""
     group = str(group_id) if group_id else ""
     proxies = {proxy.node_id: proxy for proxy, _ in instructions}
     results: _Pairs = []
@@ -241,8 +187,8 @@ def _call_together(
     if failures and not messages:  # Flower would go on, and never say why
         raise RunError(f"no client can be sent its config to {phase.message_type}: {failures[0]}")
     replies = instructions[0][0].grid.send_and_receive(messages)
-    if sieve:
-        replies = sieve.sieve(replies, is_training=phase is _FIT)
+    if screen:
+        replies = screen.replace_unusable(replies, is_training=phase is _FIT)
     for reply in replies:
         try:
             if reply.has_error():
@@ -254,7 +200,7 @@ def _call_together(
                 fault = Fault(
                     "error", f"client {client} sent a reply that cannot be read: {error!r}"
                 )
-                score.dropped(reply, fault, has_arrived=True)
+                observer.dropped(reply, fault, has_arrived=True)
             failures.append(error)
             continue
         pair = (proxies[reply.metadata.src_node_id], result)
@@ -265,15 +211,19 @@ def _call_together(
 def _reconnect_clients(
     client_instructions: Sequence[tuple[Any, Any]], max_workers: int | None, timeout: float | None
 ) -> tuple[_Pairs, list[Any]]:
-    # This sends nothing over a Grid, but Flower makes a future for every client, idle or not.
+    # Over a Grid, reconnecting sends nothing, so Flower's future for every client is wasted.
     return [(p, p.reconnect(ins, timeout, None)) for p, ins in client_instructions], []
 
 
-def _reporting(add: Callable[..., None], source: str, score: Scorekeeper) -> Callable[..., None]:
+def _reporting(
+    add: Callable[..., None], source: str, observer: LegacyRunObserver
+) -> Callable[..., None]:
+    """Wrap one of the `add_...` methods of `History`, so that it also tells the observer."""
+
     def add_and_report(self: History, server_round: int, *args: Any, **kwargs: Any) -> None:
         add(self, server_round, *args, **kwargs)
         (value,) = (*args, *kwargs.values())
         if server_round:  # round 0 is the model before training
-            score.measured(source, {"loss": value} if "loss" in add.__name__ else value)
+            observer.measured(source, {"loss": value} if "loss" in add.__name__ else value)
 
     return add_and_report

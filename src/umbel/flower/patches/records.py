@@ -1,7 +1,7 @@
 """Faster methods for the base class of Flower's records, with the same checks and results.
 
-Flower's own build a generic type such as `Callable[[K], None]` at each call, only to hand it to
-`cast`. That is most of what the method costs, and a reply makes dozens of calls.
+Flower's own methods build a generic type such as `Callable[[K], None]` at each call, only to pass
+it to `cast`. That is most of what they cost, and one reply makes dozens of calls.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ FAST_METHODS: dict[str, Any] = {
 }
 
 
-def install_fast_dicts() -> None:
-    """Put the methods in place of Flower's."""
+def patch_record_methods() -> None:
+    """Replace Flower's methods with the faster ones."""
     for name, method in FAST_METHODS.items():
         setattr(TypedDict, name, method)

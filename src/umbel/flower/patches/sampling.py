@@ -1,4 +1,4 @@
-"""Lets a selector answer Flower's `sample_nodes`. The strategy still says how many nodes."""
+"""Lets Umbel choose the nodes in Flower's `sample_nodes`. The strategy still says how many."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,38 +11,40 @@ from flwr.serverapp.strategy import fedavg, strategy_utils
 from umbel.flower.app.strategies import layers
 
 Sample = tuple[list[int], list[int]]
-"""The nodes that were chosen, and all that there were."""
+"""What `sample_nodes` returns: the ids of the chosen nodes, and those of all nodes."""
 Sampler = Callable[[Grid, int, int], Sample]
-Steering = Callable[[Grid, int, int], Sample | None]
-"""Takes the grid, the least number of nodes and the sample's size. None leaves it to Flower."""
+SamplingOverride = Callable[[Grid, int, int], Sample | None]
+"""Takes the grid, the minimum number of nodes and the sample size. None lets Flower sample."""
 
-_steering: ContextVar[Steering | None] = ContextVar("steering", default=None)
-flowers_sample: Sampler = strategy_utils.sample_nodes
+_override: ContextVar[SamplingOverride | None] = ContextVar("sampling_override", default=None)
+stock_sample_nodes: Sampler = strategy_utils.sample_nodes
 
 
 def _sample_nodes(grid: Grid, min_available_nodes: int, sample_size: int) -> Sample:
-    steer = _steering.get()
-    sample = steer(grid, max(min_available_nodes, sample_size), sample_size) if steer else None
-    return sample or flowers_sample(grid, min_available_nodes, sample_size)
+    override = _override.get()
+    sample = (
+        override(grid, max(min_available_nodes, sample_size), sample_size) if override else None
+    )
+    return sample or stock_sample_nodes(grid, min_available_nodes, sample_size)
 
 
-def hook_sampling(strategy: object = None) -> None:
-    """Take the place of `sample_nodes` in Flower, and in the modules of a strategy's classes.
+def patch_sample_nodes(strategy: object = None) -> None:
+    """Make `sample_nodes` obey `override_sampling`, in Flower and in a strategy's own modules.
 
-    FedXgbCyclic is left alone: it takes all nodes, in order to go round them.
+    FedXgbCyclic is left alone: it samples all nodes, in order to visit them in turn.
     """
     kinds = (kind for layer in layers(strategy) for kind in type(layer).__mro__)
     own = (sys.modules.get(k.__module__) for k in kinds if not k.__module__.startswith("flwr."))
     for module in (strategy_utils, fedavg, *own):
-        if getattr(module, "sample_nodes", None) is flowers_sample:
+        if getattr(module, "sample_nodes", None) is stock_sample_nodes:
             vars(module)["sample_nodes"] = _sample_nodes
 
 
 @contextmanager
-def steering(steer: Steering) -> Iterator[None]:
-    """Have `steer` answer, on this thread and for this long."""
-    token = _steering.set(steer)
+def override_sampling(override: SamplingOverride) -> Iterator[None]:
+    """Have `override` answer the calls of `sample_nodes` in this block, on this thread."""
+    token = _override.set(override)
     try:
         yield
     finally:
-        _steering.reset(token)
+        _override.reset(token)

@@ -1,1 +1,1 @@
-"""Keeps one odd reply from ending a run or ruining its model."""
+"""Screening keeps one faulty reply from ending a run or ruining its model."""

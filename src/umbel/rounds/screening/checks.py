@@ -1,4 +1,8 @@
-"""The tests that a reply can fail. Each names the problem as what the client did: "sent ..."."""
+"""The checks that a reply can fail.
+
+Each describes a problem as what the client did, such as "sent no arrays", so that the client's name
+can go in front.
+"""
 
 import math
 import statistics
@@ -8,37 +12,40 @@ from typing import TypeVar
 
 import numpy as np
 
+from umbel.flower.codec.arrays import norm_of
 from umbel.flower.codec.updates import Tensor, Tensors, Update
-from umbel.flower.patches.arrays import norm_of
 
 Problems = dict[int, str]
-"""For each reply that fails a test, by its index, what is wrong with it."""
+"""What is wrong with each reply that fails a check, by the reply's index."""
 Updates = Mapping[int, Update]
 Layout = frozenset[tuple[str, tuple[int, ...] | None, bool]]
 """For each array: its key, its shape, and whether it is complex."""
 
 OUTLIER_RATIO = 1e5
-"""Honest sites differ by a thousand times and more, and a fault is about a million times off."""
+"""A value is an outlier if it is this many times the median.
 
-_MIN_OTHERS = 3  # of fewer, the median may itself be the outlier
+Honest sites differ by a factor of a thousand and more, while a fault is off by about a million.
+"""
+
+_MIN_OTHERS = 3  # with fewer other replies, the median may itself be the outlier
 _T = TypeVar("_T", bound=Hashable)
 
 
-def commonest(values: Iterable[_T]) -> _T:
-    """The most frequent value, and of equally frequent ones the first."""
+def most_common_of(values: Iterable[_T]) -> _T:
+    """Return the most frequent value, or in a tie the one that comes first."""
     return Counter(values).most_common(1)[0][0]
 
 
-def is_amount(value: object) -> bool:
-    """Whether it is a finite number from zero up."""
+def is_valid_weight(value: object) -> bool:
+    """Whether a value is a finite number that is not negative."""
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def is_newly_not_finite(after: Tensor, before: Tensor | None) -> bool:
     """Whether an array has NaN or infinity where it had none. A mask may always have had some."""
-    if after.facts.is_finite:
+    if after.summary.is_finite:
         return False
-    if before is None or before.facts.is_finite or before.facts.shape != after.facts.shape:
+    if before is None or before.summary.is_finite or before.summary.shape != after.summary.shape:
         return True
     new, old = after.values(), before.values()
     assert new is not None
@@ -47,18 +54,18 @@ def is_newly_not_finite(after: Tensor, before: Tensor | None) -> bool:
 
 
 def weight_problem(update: Update, weight_key: str, loss_key: str | None) -> str | None:
-    """A negative or non-finite number among those by which a reply is weighed."""
+    """Check that the numbers by which a reply is weighted are finite and not negative."""
     for key, value in (weight_key, update.weight), (loss_key, update.metrics.get(loss_key or "")):
-        if isinstance(value, int | float) and not is_amount(value):
+        if isinstance(value, int | float) and not is_valid_weight(value):
             return f'gave "{key}" as {value}'
     return None
 
 
 def value_problem(update: Update, sent: Sequence[Tensors]) -> str | None:
-    """NaN or infinity that none of the records which the client was `sent` had."""
+    """Check for NaN or infinity that was not already in the records that the client was `sent`."""
     for record in update.records.values():
         for key, tensor in record.items():
-            if tensor.facts.is_finite:
+            if tensor.summary.is_finite:
                 continue
             if all(is_newly_not_finite(tensor, model.get(key)) for model in (*sent, {})):
                 return f'sent NaN or infinity in "{key}"'
@@ -66,14 +73,15 @@ def value_problem(update: Update, sent: Sequence[Tensors]) -> str | None:
 
 
 def record_problems(updates: Updates, weight_key: str) -> Problems:
-    """The replies over which Flower's check of replies would end the run, but for their metrics.
+    """Find the replies without a single weight, or with other records than most replies have.
 
-    If no reply has the metric that weighs it, the fault is the app's, and Flower says so.
+    Flower's consistency check would end the run over these. If no reply has a weight, the mistake
+    is the app's, and Flower is left to report it.
     """
-    weighed = [update for update in updates.values() if update.weight is not None]
-    if not weighed:
+    weighted = [update for update in updates.values() if update.weight is not None]
+    if not weighted:
         return {}
-    usual = commonest(update.record_names for update in weighed)
+    usual = most_common_of(update.record_names for update in weighted)
     problems = {}
     for index, update in updates.items():
         if update.weight is None:
@@ -88,25 +96,26 @@ def record_problems(updates: Updates, weight_key: str) -> Problems:
 
 
 def loss_problems(updates: Updates, loss_key: str) -> Problems:
-    """The replies without the loss by which QFedAvg weighs them, if any reply has it."""
-    lacking = [i for i, u in updates.items() if not is_amount(u.metrics.get(loss_key))]
+    """Find the replies without the loss by which QFedAvg weights them, unless all lack it."""
+    lacking = [i for i, u in updates.items() if not is_valid_weight(u.metrics.get(loss_key))]
     if len(lacking) == len(updates):
         return {}
     return dict.fromkeys(lacking, f'gave no number as "{loss_key}"')
 
 
 def layout_of(tensors: Tensors, *, with_shapes: bool = True) -> Layout:
-    """What must agree between arrays that are averaged.
+    """Return what must agree between records that are averaged.
 
-    Of the type, only whether it is complex counts, since averaging turns integers into floats.
+    Of an array's type, only whether it is complex counts, since averaging turns integers into
+    floats.
     """
     if not with_shapes:
         return frozenset((key, (), False) for key in tensors)
-    return frozenset((key, t.facts.shape, t.facts.kind == "c") for key, t in tensors.items())
+    return frozenset((key, t.summary.shape, t.summary.kind == "c") for key, t in tensors.items())
 
 
 def layout_problems(found: Mapping[int, Layout], expected: Layout) -> Problems:
-    """The replies whose arrays are not as expected."""
+    """Find the replies whose layout is not the expected one, and say how it differs."""
     return {i: _difference(layout, expected) for i, layout in found.items() if layout != expected}
 
 
@@ -127,12 +136,14 @@ def _difference(found: Layout, expected: Layout) -> str:
 
 
 def integer_problems(updates: Updates, models: Mapping[int, Tensors]) -> Problems:
-    """The replies with integers where the model and most others have floats.
+    """Find the replies with integers where the model and most other replies have floats.
 
-    The legacy API sums into the first reply, which would then truncate the mean.
+    The legacy API sums into the first reply's arrays, which would then truncate the mean.
     """
     integers = {
-        index: [key for key, tensor in update.tensors.items() if tensor.facts.kind in tuple("biu")]
+        index: [
+            key for key, tensor in update.tensors.items() if tensor.summary.kind in tuple("biu")
+        ]
         for index, update in updates.items()
     }
     senders = Counter(key for keys in integers.values() for key in keys)
@@ -142,36 +153,40 @@ def integer_problems(updates: Updates, models: Mapping[int, Tensors]) -> Problem
         for key in keys
         if 2 * senders[key] < len(updates)
         and key in models[index]
-        and models[index][key].facts.kind == "f"
+        and models[index][key].summary.kind == "f"
     }
 
 
 def first_of_usual_precision(updates: Updates) -> int | None:
-    """Flower sums into the first reply, so one of half precision must not be that."""
+    """Return the index of the reply that should come first, or None if the order will do.
+
+    Flower sums into the first reply's arrays, so a reply of lower precision must not be first.
+    """
     widths = {
-        index: sum(tensor.facts.item_bytes for tensor in update.tensors.values())
+        index: sum(tensor.summary.item_bytes for tensor in update.tensors.values())
         for index, update in updates.items()
     }
-    usual = commonest(sorted(widths.values(), reverse=True)) if widths else 0
+    usual = most_common_of(sorted(widths.values(), reverse=True)) if widths else 0
     first = next((index for index, width in widths.items() if width >= usual), None)
     return None if first == next(iter(widths), None) else first
 
 
 def weight_outliers(updates: Updates, weight_key: str) -> Problems:
-    """The replies whose number of examples would drown out all the others."""
+    """Find the replies whose number of examples would outweigh all the others by far."""
     weights = {i: u.weight for i, u in updates.items() if isinstance(u.weight, int | float)}
     return {
         index: f'gave "{weight_key}" as {weights[index]:.3g}, where the others give {usual:.3g}'
         for index, usual in outliers_among(weights).items()
-        if weights[index] > OUTLIER_RATIO  # shares that an app has put there may be that uneven
+        # An app may weight by fractions, which can be that uneven without a fault.
+        if weights[index] > OUTLIER_RATIO
     }
 
 
 def norm_outliers(updates: Updates, models: Mapping[int, Tensors]) -> Problems:
-    """The replies that are far further from the model, or from zero, than the others are.
+    """Find the replies that are much further from the model, or from zero, than the others are.
 
-    Only a reply of more than twice the model's norm is judged. That spares an ordinary step among
-    clients that have converged, and it means that an ordinary round reads no array again.
+    Only a reply of more than twice the model's norm can be an outlier. That spares an ordinary step
+    among clients that have converged, and it means that an ordinary round reads no array again.
     """
     norms = {index: _norm(update.tensors) for index, update in updates.items()}
     suspects = {index for index, norm in norms.items() if norm > 2 * _norm(models[index])}
@@ -187,16 +202,17 @@ def norm_outliers(updates: Updates, models: Mapping[int, Tensors]) -> Problems:
 
 
 def outliers_among(sizes: Mapping[int, float]) -> dict[int, float]:
-    """For each size that is an outlier, the median of the others that are not zero."""
+    """Map the index of each outlier to the median of the other sizes that are not zero."""
     ordered = sorted(size for size in sizes.values() if size > 0)
     if len(ordered) <= _MIN_OTHERS:
         return {}
-    usual = statistics.median_low(ordered[:-1])  # an outlier is in the upper half, like the last
+    # An outlier is in the upper half, so dropping the largest size gives the median of its others.
+    usual = statistics.median_low(ordered[:-1])
     return {index: usual for index, size in sizes.items() if size > OUTLIER_RATIO * usual}
 
 
 def _norm(tensors: Tensors) -> float:
-    return math.hypot(*(tensor.facts.norm for tensor in tensors.values()))
+    return math.hypot(*(tensor.summary.norm for tensor in tensors.values()))
 
 
 def _distance(tensors: Tensors, model: Tensors) -> float:
@@ -204,9 +220,10 @@ def _distance(tensors: Tensors, model: Tensors) -> float:
 
 
 def _step(after: Tensor, before: Tensor | None) -> float:
-    if before and before.facts.norm and before.facts.shape == after.facts.shape:
+    """Return the norm of an array's change, or of the array itself if there is none to compare."""
+    if before and before.summary.norm and before.summary.shape == after.summary.shape:
         new, old = after.values(), before.values()
         if new is not None and old is not None:
             with np.errstate(all="ignore"):
                 return norm_of(np.subtract(new, old, dtype=np.result_type(new, old, float)))[0]
-    return after.facts.norm
+    return after.summary.norm

@@ -8,9 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from umbel.flower.codec.content import legacy_metrics_in, metrics_in
-from umbel.flower.patches.aggregation.intake import SentMetrics
-from umbel.rounds.screening.checks import OUTLIER_RATIO, commonest, is_amount, outliers_among
+from umbel.flower.codec.content import metrics_in
+from umbel.flower.codec.legacy import legacy_metrics_in
+from umbel.flower.patches.aggregation.interface import ClientMetrics
+from umbel.rounds.screening.checks import (
+    OUTLIER_RATIO,
+    is_valid_weight,
+    most_common_of,
+    outliers_among,
+)
 from umbel.rounds.tracker import RoundTracker
 
 _T = TypeVar("_T")
@@ -21,12 +27,12 @@ _NUMBER = "a number"
 
 
 class MetricScreen:
-    """An odd metric costs that metric of that client, and never its update or the run."""
+    """Leaves a client's faulty metric out of the mean, and keeps the client's update."""
 
     def __init__(self, tracker: RoundTracker) -> None:
         self._tracker = tracker
 
-    def name_not_finite(self, contents: Iterable[tuple[int, RecordDict]]) -> None:
+    def warn_of_not_finite(self, contents: Iterable[tuple[int, RecordDict]]) -> None:
         """Warn of the clients that have NaN or infinity among their metrics."""
         senders = defaultdict(list)
         for client, content in contents:
@@ -36,43 +42,54 @@ class MetricScreen:
         for key, clients in senders.items():
             self._tracker.name_clients(clients, f'sent NaN or infinity in the metric "{key}"')
 
-    def mean_despite_faults(self, replies: SentMetrics, weight_key: str) -> dict[str, Any] | None:
-        """The weighted mean of the metrics, or None if Flower's own function will do."""
+    def robust_metrics_mean(self, replies: ClientMetrics, weight_key: str) -> dict[str, Any] | None:
+        """Average the usable metrics, or return None if Flower's function can average all."""
         weights = {index: metrics.get(weight_key) for index, (_, metrics) in enumerate(replies)}
         if all(weight is None for weight in weights.values()):
-            return None  # the fault is the app's, and Flower says so
-        odd = {i for i, w in weights.items() if replies[i][0] is not None and not is_amount(w)}
-        counts = {i: w for i, w in weights.items() if isinstance(w, int | float) and i not in odd}
-        odd |= {i for i in outliers_among(counts) if counts[i] > OUTLIER_RATIO}
-        self._name(replies, {f'gave an unusable "{weight_key}"': sorted(odd)})
-        weighed = [replies[index] for index, count in counts.items() if count and index not in odd]
-        metrics = [values for _, values in weighed]
-        self._name(weighed, problems := _unlike_the_others(metrics))
-        if len(weighed) == len(replies) and not (problems or any(map(_any_not_finite, metrics))):
+            return None  # the app never sends a weight, which Flower reports itself
+        faulty = {
+            i for i, w in weights.items() if replies[i][0] is not None and not is_valid_weight(w)
+        }
+        counts = {
+            i: w for i, w in weights.items() if isinstance(w, int | float) and i not in faulty
+        }
+        faulty |= {i for i in outliers_among(counts) if counts[i] > OUTLIER_RATIO}
+        self._warn(replies, {f'gave an unusable "{weight_key}"': sorted(faulty)})
+        weighted = [
+            replies[index] for index, count in counts.items() if count and index not in faulty
+        ]
+        metrics = [values for _, values in weighted]
+        self._warn(weighted, problems := _mismatches(metrics))
+        if len(weighted) == len(replies) and not (problems or any(map(_any_not_finite, metrics))):
             return None
-        return _mean_of_the_usable(metrics, weight_key)
+        return _mean_of_usable(metrics, weight_key)
 
-    def combine(self, replies: SentMetrics, combine: Callable[[list[int]], _T]) -> _T:
-        """Call the app's own function with all replies, and if that goes wrong, without the odd."""
-        everyone, metrics = list(range(len(replies))), [values for _, values in replies]
+    def combine(self, replies: ClientMetrics, combine: Callable[[list[int]], _T]) -> _T:
+        """Call the app's function for metrics. `combine` takes the indices of the replies.
+
+        It gets all replies first. If it raises, or returns NaN or infinity, it is called again
+        without the faulty ones.
+        """
+        all_indices, metrics = list(range(len(replies))), [values for _, values in replies]
         try:
-            result = combine(everyone)
+            result = combine(all_indices)
         except Exception:
-            problems = _unlike_the_others(metrics)
-            odd = {index for indices in problems.values() for index in indices}
-            odd |= {index for index in everyone if _any_not_finite(metrics[index])}
-            if not 0 < len(odd) < len(replies):
+            problems = _mismatches(metrics)
+            faulty = {index for indices in problems.values() for index in indices}
+            faulty |= {index for index in all_indices if _any_not_finite(metrics[index])}
+            if not 0 < len(faulty) < len(replies):
                 raise
-            self._name(replies, problems)
-            return combine([index for index in everyone if index not in odd])
+            self._warn(replies, problems)
+            return combine([index for index in all_indices if index not in faulty])
         if isinstance(result, MutableMapping) and _any_not_finite(result):
-            sound = [index for index in everyone if not _any_not_finite(metrics[index])]
-            second = combine(sound) if 0 < len(sound) < len(replies) else None
+            usable = [index for index in all_indices if not _any_not_finite(metrics[index])]
+            second = combine(usable) if 0 < len(usable) < len(replies) else None
             if isinstance(second, Mapping):
                 result.update({k: v for k, v in second.items() if _is_not_finite(result.get(k))})
         return result
 
-    def _name(self, replies: SentMetrics, problems: Mapping[str, Sequence[int]]) -> None:
+    def _warn(self, replies: ClientMetrics, problems: Mapping[str, Sequence[int]]) -> None:
+        """Warn of each problem, and name the clients whose replies have it."""
         for problem, indices in problems.items():
             clients = [client for index in indices if (client := replies[index][0]) is not None]
             self._tracker.name_clients(clients, problem)
@@ -89,26 +106,26 @@ def _is_not_finite(value: object) -> bool:
     return isinstance(value, float | np.floating) and not math.isfinite(value)
 
 
-def _unlike_the_others(replies: Sequence[Metrics]) -> dict[str, list[int]]:
-    """For each metric's problem, the replies that have it, by their index."""
+def _mismatches(replies: Sequence[Metrics]) -> dict[str, list[int]]:
+    """Find missing, extra and mistyped metrics. Map each problem to the replies' indices."""
     problems: dict[str, list[int]] = {}
     for key in _keys(replies):
         kinds = [_kind(metrics.get(key)) for metrics in replies]
         if len(set(kinds)) == 1:
             continue
-        usual = commonest(sorted(kinds, key=lambda kind: kind == _ABSENT))
+        usual = most_common_of(sorted(kinds, key=lambda kind: kind == _ABSENT))
         for index, kind in enumerate(kinds):
             if kind != usual:
                 problems.setdefault(_describe(key, kind, usual), []).append(index)
     return problems
 
 
-def _mean_of_the_usable(replies: Sequence[Metrics], weight_key: str) -> dict[str, Any]:
-    """Each metric's weighted mean over the replies that have its usual kind, and are finite."""
+def _mean_of_usable(replies: Sequence[Metrics], weight_key: str) -> dict[str, Any]:
+    """Take each metric's weighted mean over its finite values of the most common kind."""
     means = {}
     for key in _keys(replies):
         having = [metrics for metrics in replies if key in metrics]
-        usual = commonest(_kind(metrics[key]) for metrics in having)
+        usual = most_common_of(_kind(metrics[key]) for metrics in having)
         alike = [metrics for metrics in having if _kind(metrics[key]) == usual]
         values = np.array([metrics[key] for metrics in alike], float).T
         is_finite = np.isfinite(values)

@@ -1,8 +1,10 @@
-"""Screens replies at the places where Flower's own code takes them in, on both of its APIs.
+"""Screens replies wherever Flower's own code aggregates them, on both of its APIs.
 
-Those are the `aggregate_*` methods of its strategies, its check of replies, and its averaging
-functions. What an app's own code can make of a reply is not known, so that code is given them all,
-and a reply is dropped only by the part of Flower that could not use it.
+Those places are the `aggregate_*` methods of its strategies, its consistency check, and its
+averaging functions. Umbel cannot know which replies an app's own code can use, so that code gets
+them all. A reply is dropped only by the part of Flower that could not use it.
 
-A guard takes the gate and one of Flower's functions, and returns what is to stand in its place.
+Each place has a guard: a function that takes an `AggregationScreen` and Flower's stock function,
+and returns the replacement. The guards are in `message_api.py` and `legacy_api.py`, and
+`install.py` puts them in place. The checks themselves are in `umbel.rounds.screening`.
 """

@@ -1,4 +1,4 @@
-"""Puts each guard in the place of Flower's function."""
+"""Lists the functions in which Flower aggregates, and replaces each with its guarded version."""
 
 import functools
 import sys
@@ -9,31 +9,31 @@ from flwr.server import strategy as legacy_strategies
 from flwr.serverapp import strategy as strategies
 from flwr.serverapp.strategy import FedAvg, fedavg, strategy_utils
 
-from umbel.flower.app.strategies import is_privacy_wrapper
 from umbel.flower.patches.aggregation import legacy_api, message_api
-from umbel.flower.patches.aggregation.intake import Gate
-from umbel.flower.patches.aggregation.running import Function
+from umbel.flower.patches.aggregation.interface import AggregationScreen
+from umbel.flower.patches.aggregation.invoke import Function
+from umbel.flower.patches.privacy import is_privacy_wrapper
 
-_Guard = Callable[[Gate, Function], Function]
+_Guard = Callable[[AggregationScreen, Function], Function]
 
 
-def guard_aggregation(gate: Gate) -> None:
-    """Have `gate` screen all that Flower aggregates in this process.
+def patch_aggregation(screen: AggregationScreen) -> None:
+    """Have `screen` check all replies that Flower aggregates in this process.
 
-    Call this before the app is imported, since it may take its own references.
+    Call this before the app is imported, since the app may import Flower's functions by name.
     """
     packages = (strategies.__name__, legacy_strategies.__name__)
     modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
     for owner, name, guard in guarded_names():
         stock = getattr(owner, name)
-        guarded = functools.wraps(stock)(guard(gate, stock))
+        guarded = functools.wraps(stock)(guard(screen, stock))
         for holder in [owner] if isinstance(owner, type) else modules:
             if vars(holder).get(name) is stock:
                 setattr(holder, name, guarded)
 
 
 def guarded_names() -> Iterator[tuple[object, str, _Guard]]:
-    """Each function of Flower's that takes replies in, by its owner and name, and its guard."""
+    """Yield the class or module, the name and the guard of each function that is replaced."""
     methods = (
         (strategies, message_api.guard_method, "aggregate_train"),
         (legacy_strategies, legacy_api.guard_method, "aggregate_fit"),

@@ -12,43 +12,44 @@ from flwr.serverapp.exception import InconsistentMessageReplies
 from umbel.flower.app.identity import client_of
 from umbel.flower.app.strategies import weight_key
 from umbel.flower.calls import in_place_of
-from umbel.flower.codec.content import metrics_in
+from umbel.flower.codec.content import arrays_in, metrics_in
 from umbel.flower.codec.updates import Update
-from umbel.flower.patches.aggregation.intake import (
-    Gate,
-    Intake,
-    Verdict,
+from umbel.flower.patches.aggregation.interface import (
+    AggregationScreen,
+    AggregationSpec,
+    ScreeningResult,
 )
-from umbel.flower.patches.aggregation.running import (
+from umbel.flower.patches.aggregation.invoke import (
     Function,
     Scope,
     admit,
-    intake_of,
     run_average,
     run_strategy,
     run_training,
     scope,
+    spec_of,
 )
-from umbel.flower.patches.arrays import arrays_in
 
 
-def _updates_in(gate: Gate, replies: Sequence[Message], intake: Intake) -> dict[int, Update]:
+def _read_updates(
+    screen: AggregationScreen, replies: Sequence[Message], spec: AggregationSpec
+) -> dict[int, Update]:
     return {
-        index: gate.examiner.update(client, reply.content, intake.weight_key, intake.is_training)
+        index: screen.reader.update(client, reply.content, spec.weight_key, spec.is_training)
         for index, reply in enumerate(replies)
         if reply.has_content() and (client := client_of(reply.metadata.src_node_id)) >= 0
     }
 
 
-def _apply(verdict: Verdict, replies: Sequence[Message]) -> list[Message]:
-    errors = [in_place_of(replies[index], fault) for index, fault in verdict.faults.items()]
-    return verdict.survivors(replies) + errors
+def _screened_replies(screened: ScreeningResult, replies: Sequence[Message]) -> list[Message]:
+    errors = [in_place_of(replies[index], fault) for index, fault in screened.faults.items()]
+    return screened.accepted(replies) + errors
 
 
-def _mend(gate: Gate, contents: Sequence[RecordDict]) -> None:
-    """Undo the differences that need not cost an update.
+def _repair(screen: AggregationScreen, contents: Sequence[RecordDict]) -> None:
+    """Remove, in place, the differences between replies for which none need be dropped.
 
-    Those are a record of metrics that the others lack, and arrays in another order, which
+    Those are a record of metrics that the other replies lack, and arrays in another order, which
     some strategies would pair up by their positions.
     """
     names = Counter(frozenset(content) for content in contents)
@@ -61,59 +62,66 @@ def _mend(gate: Gate, contents: Sequence[RecordDict]) -> None:
         for name in sorted(set(content) - usual_names) if usual_names < set(content) else ():
             if isinstance(content[name], MetricRecord):
                 del content[name]
-                gate.name_sender(content, f'sent a record "{name}" that the others do not')
+                screen.warn_of_repair(content, f'sent a record "{name}" that the others do not')
         for record in arrays_in(content).values():
             if (order := usual_orders[frozenset(record)]) != tuple(record):
                 for key in order:
                     record[key] = record.pop(key)
 
 
-def guard_method(gate: Gate, stock: Function, *, is_training: bool) -> Function:
-    """For a strategy's `aggregate_train` or `aggregate_evaluate`."""
+def guard_method(screen: AggregationScreen, stock: Function, *, is_training: bool) -> Function:
+    """Guard a strategy's `aggregate_train` or `aggregate_evaluate`."""
 
     def guard_metrics(combine: Function) -> Function:
-        return lambda contents, key: gate.combine_metrics(
-            [(gate.sender_of(content), metrics_in(content)) for content in contents],
+        return lambda contents, key: screen.combine_metrics(
+            [(screen.sender_of(content), metrics_in(content)) for content in contents],
             lambda indices: combine([contents[index] for index in indices], key),
         )
 
     def aggregate(self: Any, server_round: int, replies: Iterable[Message]) -> Any:
         if scope.get() is Scope.STRATEGY:
             return stock(self, server_round, replies)
-        intake, given = intake_of(self, is_training=is_training, is_legacy=False), list(replies)
-        _mend(gate, [reply.content for reply in given if reply.has_content()])
-        verdict = admit(gate, _updates_in(gate, given, intake), intake)
-        passed = _apply(verdict, given)
+        spec, given = spec_of(self, is_training=is_training, is_legacy=False), list(replies)
+        _repair(screen, [reply.content for reply in given if reply.has_content()])
+        screened = admit(screen, _read_updates(screen, given, spec), spec)
+        passed = _screened_replies(screened, given)
         run = functools.partial(
             run_strategy,
-            gate,
+            screen,
             self,
             lambda: stock(self, server_round, passed),
             sum(reply.has_content() for reply in passed),
             "train_metrics_aggr_fn" if is_training else "evaluate_metrics_aggr_fn",
             guard_metrics,
         )
-        return run_training(gate, self, run, verdict) if is_training and given else run()
+        return run_training(screen, self, run, screened) if is_training and given else run()
 
     return aggregate
 
 
-def guard_check(gate: Gate, stock: Function) -> Function:
-    """For the method by which a strategy checks its replies and sets the errors apart."""
+def guard_check(screen: AggregationScreen, stock: Function) -> Function:
+    """Guard `_check_and_log_replies`, in which a strategy checks replies and sets errors apart."""
 
     def check(self: Any, replies: Iterable[Message], is_train: bool, validate: bool = True) -> Any:
         if validate and scope.get() is not Scope.STRATEGY:
-            # It compares names alone, so an app that calls it may still merge models of any sizes.
-            intake = Intake(is_training=is_train, weight_key=weight_key(self), averages=False)
+            # Flower compares only names here, so an app may still merge models of any size.
+            spec = AggregationSpec(
+                is_training=is_train, weight_key=weight_key(self), averages=False
+            )
             replies = list(replies)
-            replies = _apply(admit(gate, _updates_in(gate, replies, intake), intake), replies)
+            replies = _screened_replies(
+                admit(screen, _read_updates(screen, replies, spec), spec), replies
+            )
         return stock(self, replies, is_train, validate)
 
     return check
 
 
-def guard_validation(gate: Gate, stock: Function) -> Function:
-    """For the function that raises if replies differ. It passes what the averaging will screen."""
+def guard_validation(screen: AggregationScreen, stock: Function) -> Function:
+    """Guard `validate_message_reply_consistency`, which raises if replies differ.
+
+    It no longer raises over metrics, or over a client's reply that the averaging will drop anyway.
+    """
 
     def validate(replies: list[RecordDict], weighted_by_key: str, check_arrayrecord: bool) -> None:
         with suppress(InconsistentMessageReplies):
@@ -125,7 +133,7 @@ def guard_validation(gate: Gate, stock: Function) -> Function:
         others = [
             _with_one_metric(content, weighted_by_key)
             for content, outline in zip(replies, outlines, strict=True)
-            if outline == usual or is_screened or gate.sender_of(content) is None
+            if outline == usual or is_screened or screen.sender_of(content) is None
         ]
         stock(others, weighted_by_key, check_arrayrecord)
 
@@ -133,6 +141,7 @@ def guard_validation(gate: Gate, stock: Function) -> Function:
 
 
 def _outline(content: RecordDict, weight_key: str) -> Hashable:
+    """Return a reply's record names, its array keys, and whether it has a weight."""
     keys = frozenset(key for record in arrays_in(content).values() for key in record)
     return frozenset(content), keys, isinstance(metrics_in(content).get(weight_key), int | float)
 
@@ -148,31 +157,33 @@ def _with_one_metric(content: RecordDict, key: str) -> RecordDict:
     )
 
 
-def guard_arrays_mean(gate: Gate, stock: Function) -> Function:
-    """For `aggregate_arrayrecords`. Records that the app has made itself are left alone."""
+def guard_arrays_mean(screen: AggregationScreen, stock: Function) -> Function:
+    """Guard `aggregate_arrayrecords`. Records that the app has made itself pass unchecked."""
 
     def mean(records: list[RecordDict], weighting_metric_name: str) -> Any:
-        def examine() -> dict[int, Update]:
+        def read_updates() -> dict[int, Update]:
             return {
-                index: gate.examiner.update(client, content, weighting_metric_name, True)
+                index: screen.reader.update(client, content, weighting_metric_name, True)
                 for index, content in enumerate(records)
-                if (client := gate.sender_of(content)) is not None
+                if (client := screen.sender_of(content)) is not None
             }
 
-        intake = Intake(is_training=True, weight_key=weighting_metric_name, compares_arrays=True)
+        spec = AggregationSpec(
+            is_training=True, weight_key=weighting_metric_name, compares_arrays=True
+        )
         return run_average(
-            gate, records, examine, intake, lambda r: stock(r, weighting_metric_name)
+            screen, records, read_updates, spec, lambda r: stock(r, weighting_metric_name)
         )
 
     return mean
 
 
-def guard_metrics_mean(gate: Gate, stock: Function) -> Function:
-    """For `aggregate_metricrecords`."""
+def guard_metrics_mean(screen: AggregationScreen, stock: Function) -> Function:
+    """Guard `aggregate_metricrecords`."""
 
     def mean(records: list[RecordDict], weighting_metric_name: str) -> Any:
-        replies = [(gate.sender_of(content), metrics_in(content)) for content in records]
-        repaired = gate.mean_despite_faults(replies, weighting_metric_name)
+        replies = [(screen.sender_of(content), metrics_in(content)) for content in records]
+        repaired = screen.robust_metrics_mean(replies, weighting_metric_name)
         return stock(records, weighting_metric_name) if repaired is None else MetricRecord(repaired)
 
     return mean

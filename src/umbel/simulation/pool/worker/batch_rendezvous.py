@@ -1,7 +1,7 @@
 """Lets the calls in a worker meet at `umbel.batched.train`, to be trained together.
 
-Each call of a group runs the app's own handler, mods and all, in a greenlet. At `train` it hands
-in its lesson and is set aside. When all have got there or have ended, the lessons are trained, and
+Each call of a group runs the app's own handler, mods and all, in a greenlet. At `train` it hands in
+its request and is set aside. When all have got there or have ended, the requests are trained, and
 each call goes on with its result. Nothing runs in parallel, so no call sees another's seeds.
 """
 
@@ -15,10 +15,10 @@ from typing import TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from umbel.batched.training import Lesson, Trained, teachers, train_plainly
+from umbel.batched.training import Trained, TrainingRequest, train_alone, trainers
 from umbel.flower.app.identity import act_as, acting_as
 from umbel.flower.app.out_of_memory import out_of_memory
-from umbel.flower.app.seeding import bookmark_sources, random_state
+from umbel.flower.app.seeding import bookmark_random_state, random_state
 
 _Outcome = TypeVar("_Outcome")
 
@@ -31,7 +31,7 @@ class BatchRendezvous:
         self._hub: greenlet | None = None
         self._refused_steps: set[object] = set()
         if enabled:
-            teachers.append(self._teach)
+            trainers.append(self._train_client)
 
     def run_one(self, call: Callable[[], _Outcome]) -> tuple[_Outcome, int]:
         """Its outcome, and how many of its steps could have been taken in a group."""
@@ -44,39 +44,39 @@ class BatchRendezvous:
         members = [greenlet(call) for call in calls]
         self._steps = dict.fromkeys(members, 0)
         said = {member: member.switch() for member in members}
-        while lessons := {member: said[member] for member in members if not member.dead}:
-            for member, trained in _train(lessons).items():
+        while requests := {member: said[member] for member in members if not member.dead}:
+            for member, trained in _train(requests).items():
                 said[member] = member.switch(trained)
         self._hub = None
         return [(said[member], self._steps.pop(member)) for member in members]
 
-    def _teach(self, lesson: Lesson) -> Trained:
+    def _train_client(self, request: TrainingRequest) -> Trained:
         import torch
 
         if threading.current_thread() is not threading.main_thread():
-            return train_plainly(lesson)
+            return train_alone(request)
         member = getcurrent()
         # These modes belong to the thread, and would reach the other calls.
         has_mode = torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
         may_join = member in self._steps and not has_mode
-        trained = self._wait(self._hub, lesson) if self._hub and may_join else None
+        trained = self._wait(self._hub, request) if self._hub and may_join else None
         obstacle = None
         try:
-            trained = trained or _train_stacked([lesson])[0]
+            trained = trained or _train_stacked([request])[0]
         except Exception as error:
             if out_of_memory(error):  # the plain loop might fit, but it rounds differently
                 raise
             obstacle = str(error).strip().partition("\n")[0]
         if trained is None:
-            trained = train_plainly(lesson)  # if the step is at fault, this tells where
-            self._report_refusal(lesson, obstacle)
+            trained = train_alone(request)  # if the step is at fault, this tells where
+            self._report_refusal(request, obstacle)
         elif may_join:
-            self._steps[member] += len(lesson.batches)
+            self._steps[member] += len(request.batches)
         return trained
 
-    def _report_refusal(self, lesson: Lesson, obstacle: str | None) -> None:
+    def _report_refusal(self, request: TrainingRequest, obstacle: str | None) -> None:
         """The next client still tries, or its rounding would depend on who came before it."""
-        code = getattr(lesson.step, "__code__", type(lesson.step))
+        code = getattr(request.step, "__code__", type(request.step))
         if code not in self._refused_steps:
             self._refused_steps.add(code)
             print(
@@ -84,45 +84,45 @@ class BatchRendezvous:
                 file=sys.stderr,
             )
 
-    def _wait(self, hub: greenlet, lesson: Lesson) -> Trained | None:
+    def _wait(self, hub: greenlet, request: TrainingRequest) -> Trained | None:
         import torch
 
         node, restore_sources, has_gradients = (
             acting_as(),
-            bookmark_sources(),
+            bookmark_random_state(),
             torch.is_grad_enabled(),
         )
         # The other clients' handlers run meanwhile, and may fill the same buffers.
-        lesson.batches[:] = [tuple(part.clone() for part in batch) for batch in lesson.batches]
+        request.batches[:] = [tuple(part.clone() for part in batch) for batch in request.batches]
         torch.set_grad_enabled(True)
-        trained: Trained | None = hub.switch(lesson)
+        trained: Trained | None = hub.switch(request)
         torch.set_grad_enabled(has_gradients)
         restore_sources()
         act_as(node)
         return trained
 
 
-def _train(lessons: dict[greenlet, Lesson]) -> dict[greenlet, Trained | None]:
+def _train(requests: dict[greenlet, TrainingRequest]) -> dict[greenlet, Trained | None]:
     """Where something goes wrong, each client gets None and tries alone, so no other suffers."""
-    from umbel.batched.stacking import likeness
+    from umbel.batched.stacking import stacking_key
 
     alike: dict[object, list[greenlet]] = defaultdict(list)
-    for member, lesson in lessons.items():
-        alike[likeness(lesson)].append(member)
-    results: dict[greenlet, Trained | None] = dict.fromkeys(lessons)
+    for member, request in requests.items():
+        alike[stacking_key(request)].append(member)
+    results: dict[greenlet, Trained | None] = dict.fromkeys(requests)
     for members in alike.values():
         with suppress(Exception):
-            results |= zip(members, _train_stacked([lessons[m] for m in members]), strict=True)
+            results |= zip(members, _train_stacked([requests[m] for m in members]), strict=True)
     return results
 
 
-def _train_stacked(lessons: Sequence[Lesson]) -> list[Trained]:
+def _train_stacked(requests: Sequence[TrainingRequest]) -> list[Trained]:
     """`vmap` refuses PyTorch's random numbers, but would give a whole group one draw of numpy's."""
     from umbel.batched.stacking import train_together
 
-    restore_sources, before = bookmark_sources(), _random_position()
+    restore_sources, before = bookmark_random_state(), _random_position()
     try:
-        trained = train_together(lessons)
+        trained = train_together(requests)
         if _random_position() != before:
             raise RuntimeError("it draws random numbers")
     except Exception:

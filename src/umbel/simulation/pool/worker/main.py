@@ -12,13 +12,13 @@ from functools import partial
 from typing import NamedTuple
 
 from umbel.flower.app.client import ClientRunner
-from umbel.flower.app.loading import configure_logging
 from umbel.flower.app.out_of_memory import out_of_memory
 from umbel.flower.app.project import Project
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
 from umbel.flower.codec.spill import SpillReceipt
-from umbel.flower.patches.arrays import install_fast_arrays
-from umbel.flower.patches.records import install_fast_dicts
+from umbel.flower.patches.arrays import patch_array_conversions
+from umbel.flower.patches.log_filter import patch_logging
+from umbel.flower.patches.records import patch_record_methods
 from umbel.profiling.gpu import VramHolding
 from umbel.profiling.monitor import CallMonitor
 from umbel.profiling.profile import Profile
@@ -90,9 +90,9 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray blocks it in its children
     keep_from_children(channel.fileno())
     faulthandler.enable(2)  # a segmentation fault then says where it was
-    configure_logging(verbose=setup.verbose)
-    install_fast_arrays()
-    install_fast_dicts()
+    patch_logging(verbose=setup.verbose)
+    patch_array_conversions()
+    patch_record_methods()
     drop_inherited_exit_handlers()
     try:
         with suppress(ChannelClosedError, KeyboardInterrupt):

@@ -8,7 +8,7 @@ from flwr.common import parameters_to_ndarrays
 from flwr.server import strategy as strategies
 
 from tests.rounds.bench import evaluate_result, fit_result
-from umbel.flower.patches.aggregation.intake import NothingToAverageError
+from umbel.flower.patches.aggregation.interface import NothingToAverageError
 
 averages = import_module("flwr.server.strategy.aggregate")
 
@@ -45,7 +45,7 @@ WAYS = {
         (9, 0, None),
     ],
 )
-def test_odd_result_is_left_out_and_its_sender_named(bench, way, value, examples, reason):
+def test_faulty_result_is_left_out_and_its_sender_named(bench, way, value, examples, reason):
     results = bench.legacy_results([fit_result(value, examples), *map(fit_result, [1.5] * 3)])
     np.testing.assert_allclose(*WAYS[way](results), 1.5)
     assert bench.dropped == ([f"client 0 {reason}"] if reason else [])
@@ -71,7 +71,7 @@ def test_results_without_examples_give_no_model(bench):
         averages.aggregate(bare(results))
 
 
-def test_arrays_that_the_app_has_made_are_not_judged(bench):
+def test_arrays_that_the_app_has_made_are_not_screened(bench):
     bench.legacy_results([fit_result(1)] * 4)
     steps = [([np.full(2, value)], weight) for value, weight in ((1.0, 2), (3.0, -1))]
     np.testing.assert_allclose(*averages.aggregate(steps), -1)
@@ -87,8 +87,8 @@ def test_wrapper_for_privacy_discards_a_short_round_and_scales_for_an_empty_clie
     wrapper = getattr(strategies, f"DifferentialPrivacy{side}SideFixedClipping")
     private = wrapper(strategies.FedAvg(), 1, 1, 3)
     private.current_round_params = [zeros := np.zeros(20_000)]
-    odd = bench.legacy_results([fit_result(zeros), fit_result(zeros), fit_result(np.ones(1))])
-    assert private.aggregate_fit(1, odd, []) == (None, {})
+    faulty = bench.legacy_results([fit_result(zeros), fit_result(zeros), fit_result(np.ones(1))])
+    assert private.aggregate_fit(1, faulty, []) == (None, {})
     results = bench.legacy_results([fit_result(zeros, count) for count in (1, 1, 0)])
     (noise,) = parameters_to_ndarrays(private.aggregate_fit(2, results, [])[0])
     assert noise.std() == pytest.approx(1 / 2, rel=0.05)
@@ -99,7 +99,7 @@ def weighted_accuracy(pairs):
 
 
 @pytest.mark.parametrize(
-    ("odd", "said"),
+    ("faulty", "said"),
     [
         (lambda: evaluate_result(np.nan, 0, accuracy=np.nan), "had no examples to evaluate on"),
         (
@@ -110,8 +110,8 @@ def weighted_accuracy(pairs):
         (lambda: evaluate_result(2.0, 1, accuracy="n/a"), 'sent the metric "accuracy" as text'),
     ],
 )
-def test_evaluation_is_the_mean_of_the_other_clients(bench, odd, said):
-    replies = [odd(), evaluate_result(1.0, accuracy=0.5), evaluate_result(3.0, accuracy=1.0)]
+def test_evaluation_is_the_mean_of_the_other_clients(bench, faulty, said):
+    replies = [faulty(), evaluate_result(1.0, accuracy=0.5), evaluate_result(3.0, accuracy=1.0)]
     strategy = strategies.FedAvg(evaluate_metrics_aggregation_fn=weighted_accuracy)
     results = bench.legacy_results(replies, "evaluate")
     assert strategy.aggregate_evaluate(1, results, []) == (2, {"accuracy": 0.75})

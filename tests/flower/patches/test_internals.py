@@ -4,31 +4,60 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import flwr
 import numpy as np
 import pytest
-from flwr.app import Array, Message, RecordDict
+from flwr.app import Array, Error, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 import umbel
 from umbel.flower.app.identity import act_as
-from umbel.flower.calls import set_message_id
+from umbel.flower.patches import internals
 from umbel.flower.patches.aggregation.install import guarded_names
+from umbel.flower.patches.internals import set_message_id
 from umbel.rounds.loop import RoundLoop
 from umbel.runtime.grid import UmbelGrid
 
 SOURCE = Path(umbel.__file__).parent
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
-IMPORTS = sorted(
-    (file.relative_to(SOURCE).parts[0], node.module, alias.name)
+TREES = {
+    file.relative_to(SOURCE).as_posix(): ast.parse(file.read_text(encoding="utf-8"))
     for file in SOURCE.rglob("*.py")
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-    if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "flwr"
-    for alias in node.names
-)
+}
+OUTSIDE_PATCHES = {file: t for file, t in TREES.items() if not file.startswith("flower/patches/")}
+PRIVATE_FIELDS = {"_message_id", "_is_dirty", "_check_and_log_replies", "_check_key_fn"}
+
+
+def flower_imports(tree):
+    """Yield the module and the name of each import from Flower. A plain `import` has no name."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "flwr":
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((a.name, None) for a in node.names if a.name.partition(".")[0] == "flwr")
+
+
+def assigned_owners(tree):
+    """Yield each `X` of `X.name = ...`, `vars(X)[...] = ...` and `setattr(X, ...)`."""
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Attribute(value=ast.Name(id=owner), ctx=ast.Store())
+                | ast.Subscript(
+                    value=ast.Call(func=ast.Name(id="vars"), args=[ast.Name(id=owner)]),
+                    ctx=ast.Store(),
+                )
+                | ast.Call(func=ast.Name(id="setattr"), args=[ast.Name(id=owner), *_])
+            ):
+                yield owner
+
+
+IMPORTED = {f"{m}.{name}" for tree in TREES.values() for m, name in flower_imports(tree) if name}
 GATHER = "client_instructions max_workers timeout"
 MEAN = "records weighting_metric_name"
 REPLACED = {
@@ -39,6 +68,9 @@ REPLACED = {
     "flwr.server:SimpleClientManager.sample": "self num_clients min_num_clients criterion",
     "flwr.server:SimpleClientManager.wait_for": "self num_clients timeout",
     "flwr.server:History.add_loss_distributed": "self server_round loss",
+    "flwr.server:History.add_loss_centralized": "self server_round loss",
+    "flwr.server:History.add_metrics_distributed": "self server_round metrics",
+    "flwr.server:History.add_metrics_distributed_fit": "self server_round metrics",
     "flwr.server:History.add_metrics_centralized": "self server_round metrics",
     "flwr.server:Server.fit_round": "self server_round timeout",
     "flwr.server.strategy.aggregate:aggregate": "results",
@@ -57,16 +89,44 @@ REPLACED = {
     ),
     "flwr.serverapp.strategy.strategy_utils:aggregate_arrayrecords": MEAN,
     "flwr.serverapp.strategy.strategy_utils:aggregate_metricrecords": MEAN,
+    "flwr.app:Array.numpy": "self",
+    "flwr.app:Array.from_numpy_ndarray": "ndarray",
     "flwr.supercore.differential_privacy:get_norm": "input_arrays",
     "flwr.serverapp.strategy.strategy_utils:sample_nodes": "grid min_available_nodes sample_size",
 }
 
 
-def test_private_names_are_imported_in_one_package_alone():
-    assert {package for package, module, _ in IMPORTS if module not in PUBLIC} == {"flower"}
+def test_only_the_patches_import_flowers_private_modules():
+    imports = ((file, m) for file, tree in OUTSIDE_PATCHES.items() for m, _ in flower_imports(tree))
+    assert [(file, module) for file, module in imports if module not in PUBLIC] == []
 
 
-@pytest.mark.parametrize("name", sorted({f"{module}.{name}" for _, module, name in IMPORTS}))
+def test_only_the_patches_name_flowers_private_fields():
+    names = (
+        (file, node.attr if isinstance(node, ast.Attribute) else node.value)
+        for file, tree in OUTSIDE_PATCHES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute | ast.Constant)
+    )
+    assert [(file, name) for file, name in names if name in PRIVATE_FIELDS] == []
+
+
+def test_only_the_patches_change_flowers_classes_and_modules():
+    for file, tree in OUTSIDE_PATCHES.items():
+        flowers = {name for _, name in flower_imports(tree)} | set(internals.__all__)
+        assert not flowers & set(assigned_owners(tree)), file
+
+
+def test_internals_add_only_the_app_loader_to_what_importing_flower_loads():
+    code = (
+        "import sys, flwr; before = set(sys.modules); import umbel.flower.patches.internals; "
+        "print(*(name for name in set(sys.modules) - before if name.startswith('flwr')))"
+    )
+    added = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert added == ["flwr.supercore.object_ref"]
+
+
+@pytest.mark.parametrize("name", sorted(IMPORTED))
 def test_imported_name_is_still_there(name):
     assert pkgutil.resolve_name(name) is not None
 
@@ -107,6 +167,31 @@ def test_message_id_can_be_set_and_the_task_identity_names_the_sender():
     message = Message(RecordDict(), 5, "train")
     set_message_id(message, "first")
     assert (message.metadata.message_id, message.metadata.src_node_id) == ("first", 41)
+
+
+def test_message_can_be_built_with_given_metadata():
+    act_as(41)
+    metadata = Message(RecordDict(), 5, "train").metadata
+    assert internals.new_message(metadata, RecordDict()).metadata is metadata
+    assert internals.new_message(metadata, Error(3, "why")).error.reason == "why"
+
+
+@pytest.mark.parametrize(
+    ("module", "attribute"),
+    [
+        ("flwr.serverapp.strategy", "train_metrics_aggr_fn"),
+        ("flwr.serverapp.strategy", "evaluate_metrics_aggr_fn"),
+        ("flwr.serverapp.strategy", "weighted_by_key"),
+        ("flwr.server.strategy", "fit_metrics_aggregation_fn"),
+        ("flwr.server.strategy", "evaluate_metrics_aggregation_fn"),
+    ],
+)
+def test_fedavg_has_the_attribute_that_the_guards_read(module, attribute):
+    assert attribute in vars(importlib.import_module(module).FedAvg())
+
+
+def test_array_has_no_attribute_hooks_that_the_patch_for_spilling_would_replace():
+    assert not {"__getattr__", "__getstate__"} & vars(Array).keys()
 
 
 def test_array_has_no_fields_but_those_that_umbel_fills():

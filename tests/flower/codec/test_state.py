@@ -222,7 +222,7 @@ def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone(
             best = max(best, score)
             return history, best, settings["value"], test_set.size, loader.locked()
 
-        return evaluate, StateCodec(nearby={"evaluate_fn": evaluate})
+        return evaluate, StateCodec(extra_roots={"evaluate_fn": evaluate})
 
     evaluate, state = make("first")
     evaluate(5)
@@ -234,8 +234,6 @@ def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone(
 
 
 def test_generators_that_are_restored_can_be_made_to_forget_their_seed():
-    import torch
-
     def make():
         return [
             random.Random(0),

@@ -8,19 +8,13 @@ import psutil
 import pytest
 from flwr.app import Array
 
-from umbel.flower.codec.spill import (
-    SpillFile,
-    append,
-    array_of,
-    install_spilled_arrays,
-    is_spilled,
-    real_disk,
-)
+from umbel.flower.codec.spill import SpillFile, append, array_of, is_spilled, real_disk
+from umbel.flower.patches.spilled_arrays import patch_spilled_arrays
 
 
 @pytest.fixture
 def file(tmp_path):
-    install_spilled_arrays()
+    patch_spilled_arrays()
     yield SpillFile(tmp_path)
     del Array.__getattr__, Array.__getstate__
 

@@ -10,7 +10,6 @@ from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, QFedAvg, strategy_utils
 
 from tests.rounds.bench import MODEL, content, filled
-from umbel.flower.app.strategies import central_privacy
 
 ServerClipping = strategies.DifferentialPrivacyServerSideFixedClipping
 ClientClipping = strategies.DifferentialPrivacyClientSideFixedClipping
@@ -60,7 +59,7 @@ def weights(result):
     return result.arrays["w"].numpy()
 
 
-UNFIT = [
+UNUSABLE = [
     (MODEL | {"w": np.full((2, 3), np.nan)}, 'sent NaN or infinity in "w"'),
     (MODEL | {"w": np.full((3, 2), -np.inf, "f2").T}, 'sent NaN or infinity in "w"'),
     (MODEL | {"w": np.zeros(3)}, 'sent "w" with the shape (3,) in place of (2, 3)'),
@@ -83,22 +82,22 @@ UNFIT = [
 
 
 @pytest.mark.parametrize("kind", [FedAvg, Logging, CallsTheMean, strategies.FedMedian])
-@pytest.mark.parametrize(("reply", "reason"), UNFIT)
-def test_unfit_reply_is_dropped_and_its_sender_named(bench, kind, reply, reason):
-    odd = reply() if callable(reply) else reply
-    result = bench.start(kind(), [odd, filled(1), filled(1), filled(1)])
+@pytest.mark.parametrize(("reply", "reason"), UNUSABLE)
+def test_unusable_reply_is_dropped_and_its_sender_named(bench, kind, reply, reason):
+    faulty = reply() if callable(reply) else reply
+    result = bench.start(kind(), [faulty, filled(1), filled(1), filled(1)])
     assert bench.dropped == [f"client 0 {reason}"]
     np.testing.assert_allclose(weights(result), 1)
 
 
 @pytest.mark.parametrize(
     ("wrapper", "reply", "reason"),
-    [(ClientClipping, *case) for case in UNFIT]
-    + [(ServerClipping, *case) for case in UNFIT if "norm" not in case[1]],
+    [(ClientClipping, *case) for case in UNUSABLE]
+    + [(ServerClipping, *case) for case in UNUSABLE if "norm" not in case[1]],
 )
-def test_wrapper_for_privacy_discards_a_round_with_an_unfit_reply(bench, wrapper, reply, reason):
-    odd, model = reply() if callable(reply) else reply, MODEL | {"steps": np.array(0.0)}
-    replies = [odd, filled(1), filled(1), filled(1)]
+def test_wrapper_for_privacy_discards_a_round_with_an_unusable_reply(bench, wrapper, reply, reason):
+    faulty, model = reply() if callable(reply) else reply, MODEL | {"steps": np.array(0.0)}
+    replies = [faulty, filled(1), filled(1), filled(1)]
     assert not bench.start(wrapper(FedAvg(), 1, 9, 4), replies, model=model).arrays
     assert bench.dropped == [f"client 0 {reason}"]
     assert "nothing was trained" in bench.tracker.total_failure()
@@ -107,14 +106,14 @@ def test_wrapper_for_privacy_discards_a_round_with_an_unfit_reply(bench, wrapper
 @pytest.mark.parametrize(
     "name", ["FedAdam", "FedYogi", "FedAdagrad", "FedAvgM", "FedTrimmedAvg", "Krum", "MultiKrum"]
 )
-def test_other_strategies_give_the_model_that_the_sound_replies_alone_give(bench, name):
-    def sound():
+def test_other_strategies_give_the_model_that_the_usable_replies_alone_give(bench, name):
+    def usable():
         return [filled(value) for value in (1, 2, 3, 5)]
 
-    alone = bench.start(getattr(strategies, name)(), sound())
-    odd = [filled(1e9), {"w": np.ones(1)}, filled(0, examples=0)]
+    alone = bench.start(getattr(strategies, name)(), usable())
+    faulty = [filled(1e9), {"w": np.ones(1)}, filled(0, examples=0)]
     np.testing.assert_array_equal(
-        weights(bench.start(getattr(strategies, name)(), sound() + odd)), weights(alone)
+        weights(bench.start(getattr(strategies, name)(), usable() + faulty)), weights(alone)
     )
     assert len(bench.dropped) == 2
 
@@ -146,8 +145,8 @@ def test_one_reply_of_half_precision_does_not_set_the_models(bench):
 
 
 def test_further_record_of_metrics_costs_only_that_record(bench):
-    (odd := filled(3))["timing"] = MetricRecord({"seconds": 1})
-    np.testing.assert_allclose(weights(bench.start(FedAvg(), [odd, filled(0), filled(0)])), 1)
+    (faulty := filled(3))["timing"] = MetricRecord({"seconds": 1})
+    np.testing.assert_allclose(weights(bench.start(FedAvg(), [faulty, filled(0), filled(0)])), 1)
     assert bench.notices == 'client 0 sent a record "timing" that the others do not'
 
 
@@ -204,7 +203,7 @@ def test_reply_that_is_merely_unusual_passes(bench, model, replies):
     assert bench.dropped == []
 
 
-def test_outlier_is_judged_by_its_step_from_the_model(bench):
+def test_outlier_is_found_by_its_step_from_the_model(bench):
     replies = [filled(1 + 1e-5), filled(1 - 1e-5), filled(1 + 2e-5), filled(11)]
     bench.start(FedAvg(), replies, model=MODEL | {"w": np.ones((2, 3))})
     assert [reason[:23] for reason in bench.dropped] == ["client 3 sent an update"]
@@ -217,7 +216,7 @@ def test_model_that_was_sent_decides_even_against_a_majority(bench):
 
 
 @pytest.mark.parametrize(("kind", "count"), [(FedAvg, 5), (Logging, 1)])
-def test_wrong_replies_alone_cannot_replace_a_model_that_clients_have_mirrored(bench, kind, count):
+def test_wrong_replies_alone_cannot_replace_a_model_that_replies_have_matched(bench, kind, count):
     result = bench.start(kind(), [MODEL] * count, [{"w": np.zeros(1)}] * count)
     assert (len(bench.dropped), weights(result).shape) == (count, (2, 3))
 
@@ -245,7 +244,7 @@ def test_apps_own_code_gets_replies_of_any_shapes_but_no_nan(bench, kind):
 
 def test_apps_own_code_gets_an_outlier_and_the_user_is_told(bench):
     bench.start(strategy := OfItsOwn(), [filled(1), filled(1), filled(1), filled(1e9)])
-    bench.screen.name_used_outliers()
+    bench.screen.warn_of_used_outliers()
     assert (len(strategy.got), bench.dropped) == (4, [])
     assert "client 3 sent an update with the norm 2.45e+09" in bench.notices
 
@@ -264,7 +263,7 @@ def test_trees_may_have_any_size(bench):
 
 def test_flowers_mean_is_screened_in_a_loop_of_the_apps_own(bench):
     replies = bench.ask([filled(1), filled(np.nan), filled(3), {"w": np.ones(1)}])
-    own = filled(8)  # such as the server's own model, which is not Umbel's to judge
+    own = filled(8)  # such as the server's own model, which is not screened
     contents = [*(reply.content for reply in replies), own]
     np.testing.assert_allclose(
         strategy_utils.aggregate_arrayrecords(contents, "num-examples")["w"].numpy(), 4
@@ -282,7 +281,7 @@ def test_infinity_that_the_model_had_is_no_fault(bench):
     ("metrics", "reason"),
     [({"train_loss": np.nan}, 'gave "train_loss" as nan'), ({}, 'gave no number as "train_loss"')],
 )
-def test_loss_by_which_qfedavg_weighs_is_screened(bench, metrics, reason):
+def test_loss_by_which_qfedavg_weights_is_screened(bench, metrics, reason):
     model = {"w": np.zeros(3)}
     replies = [content(model, **metrics), content(model, train_loss=1.0)]
     bench.start(QFedAvg(0.1), replies, model=model)
@@ -292,48 +291,6 @@ def test_loss_by_which_qfedavg_weighs_is_screened(bench, metrics, reason):
 def test_app_whose_clients_all_lack_the_weight_gets_flowers_error(bench):
     with pytest.raises(InconsistentMessageReplies, match="Missing required key"):
         bench.start(FedAvg(), [content(examples=None)] * 2)
-
-
-def own_mean(contents, _key):
-    rows = [content["metrics"]["recall"] for content in contents]
-    return MetricRecord({"recall": np.mean(rows, axis=0).tolist()})
-
-
-@pytest.mark.parametrize("mean", [None, own_mean], ids=["Flower's", "the app's"])
-@pytest.mark.parametrize(
-    ("odd", "said"),
-    [
-        ({"recall": [9.0]}, 'sent the metric "recall" as a list of 1 in place of a list of 2'),
-        ({"recall": 9.0}, 'sent the metric "recall" as a number in place of a list of 2'),
-        ({}, 'left out the metric "recall"'),
-        ({"recall": [np.nan, np.inf]}, 'sent NaN or infinity in the metric "recall"'),
-    ],
-)
-def test_odd_metric_costs_the_metric_and_not_the_update(bench, mean, odd, said):
-    replies = [filled(6, **odd), filled(0, recall=[1.0, 2.0]), filled(0, recall=[3.0, 4.0])]
-    result = bench.start(FedAvg(train_metrics_aggr_fn=mean), replies)
-    np.testing.assert_allclose(weights(result), 2)
-    assert dict(result.train_metrics_clientapp[1]) == {"recall": [2, 3]}
-    assert (bench.dropped, bench.notices) == ([], f"client 0 {said}")
-
-
-def test_nan_costs_only_its_own_entry_of_the_metrics(bench):
-    replies = [
-        filled(0, 1, loss=4.0, recall=[np.nan, 4.0]),
-        filled(0, 3, loss=8.0, recall=[1.0, 8.0], extra=5),
-    ]
-    metrics = bench.start(FedAvg(), replies).train_metrics_clientapp[1]
-    assert dict(metrics) == {"loss": 7, "recall": [1, 7], "extra": 5}
-
-
-def test_apps_function_gets_metrics_of_any_length_if_it_can_use_them(bench):
-    def count(contents, _key):
-        return MetricRecord({"scores": sum(len(c["metrics"]["scores"]) for c in contents)})
-
-    replies = [filled(0, scores=[1.0] * length) for length in (1, 1, 5)]
-    result = bench.start(strategy := FedAvg(train_metrics_aggr_fn=count), replies)
-    assert (result.train_metrics_clientapp[1]["scores"], bench.notices) == (7, "")
-    assert strategy.train_metrics_aggr_fn is count
 
 
 @pytest.mark.parametrize("kind", [FedAvg, Logging, CallsTheMean, strategies.FedMedian])
@@ -377,9 +334,3 @@ def test_noise_is_scaled_for_the_updates_that_are_averaged(bench):
 def test_wrapper_for_privacy_discards_a_round_without_examples(bench, make):
     assert not bench.start(make(), [filled(0, 0), filled(0, 0)]).arrays
     assert "had any examples" in bench.tracker.total_failure()
-
-
-def test_privacy_is_seen_through_a_wrapper_of_the_apps_own():
-    wrapper, private = Logging(), ServerClipping(FedAvg(), 1, 1, 2)
-    wrapper.inner, wrapper.itself = private, wrapper
-    assert central_privacy(wrapper) is private
