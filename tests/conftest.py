@@ -1,16 +1,31 @@
 import itertools
 import os
 import shutil
+from contextlib import nullcontext
 
 import psutil
 import pytest
 from hypothesis import settings
 
+from tests import warm_start
 from tests.apps import App
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_processes():
+    with warm_start.enabled():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_processes_where_marked(request):
+    is_marked = request.node.get_closest_marker("fresh_processes")
+    with warm_start.disabled() if is_marked else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +41,8 @@ def make_app(tmp_path, tmp_path_factory, monkeypatch):
     numbers = itertools.count(1)
     children = set(psutil.Process().children(recursive=True))
     yield lambda **parts: App(tmp_path / f"app{next(numbers)}", **parts)
-    assert set(psutil.Process().children(recursive=True)) <= children
+    new_children = set(psutil.Process().children(recursive=True)) - children
+    assert {child.pid for child in new_children} <= warm_start.template_pids()
     # PyTorch keeps a cache there under any engine.
     assert [p for p in temporary_files.iterdir() if not p.name.startswith("torchinductor")] == []
 

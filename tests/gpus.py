@@ -28,7 +28,8 @@ def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", ki
 def board_of(path, gpus):
     """The variables under which a process has these GPUs."""
     path.write_text(json.dumps(gpus))
-    folders = filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")])
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = dict.fromkeys([str(STAND_INS), *inherited])
     return {"STAND_IN_GPUS": str(path), "PYTHONPATH": os.pathsep.join(folders)}
 
 

@@ -11,7 +11,8 @@ def install(tmp_path, monkeypatch):
 
     def install(*gpus):
         path = tmp_path / "gpus.json"
-        monkeypatch.setenv("STAND_IN_GPUS", board_of(path, gpus)["STAND_IN_GPUS"])
+        for name, value in board_of(path, gpus).items():
+            monkeypatch.setenv(name, value)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.syspath_prepend(STAND_INS)
         return lambda: [gpu["peak"] / MB for gpu in json.loads(path.read_text())]
