@@ -88,7 +88,7 @@ class App:
 
     def __init__(self, path, *, top="", train="", main=_FEDAVG, client=None, server=None):
         self.path = path
-        self.heard = Recorder()
+        self.observer = Recorder()
         (path / "notes").mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("kit.py"), path)
         (path / "pyproject.toml").write_text(PYPROJECT)
@@ -100,8 +100,8 @@ class App:
             (path / f"{name}.py").write_text("from kit import *\n" + textwrap.dedent(source))
 
     def simulate(self, clients=None, **options):
-        self.heard = Recorder()
-        return umbel.simulate(self.path, clients, observer=self.heard, **options)
+        self.observer = Recorder()
+        return umbel.simulate(self.path, clients, observer=self.observer, **options)
 
     def note(self, name, value=True):
         """Leave a value for the app."""
@@ -112,7 +112,7 @@ class App:
         return read_lines(self.path / "notes" / name)
 
     def final_failures(self):
-        return [(f.round, f.client, f.cause) for f in self.heard.failures if not f.retried]
+        return [(f.round, f.client, f.cause) for f in self.observer.failures if not f.retried]
 
 
 def _body(source):
@@ -137,7 +137,7 @@ def profiles(result):
     return read_lines(result.folder / "profiles.jsonl")
 
 
-def most_at_once(calls):
+def max_concurrent(calls):
     steps = [(call["started"], 1) for call in calls]
     steps += [(call["started"] + call["wall_seconds"], -1) for call in calls]
     return max(itertools.accumulate(step for _, step in sorted(steps)))
@@ -147,7 +147,7 @@ def command(*arguments):
     return [sys.executable, "-m", "umbel", *map(str, arguments)]
 
 
-def heed_signals():
+def restore_default_signals():
     """For a child. A shell's `&` and `nohup` ignore these signals, and that is inherited."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)

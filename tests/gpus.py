@@ -11,7 +11,7 @@ from tests.apps import profiles
 STAND_INS = Path(__file__).with_name("stand_ins")
 MB = 10**6
 SEEN_OR_HIDDEN = pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
-ROOMY = {"client_cpus": 0.1}  # so that cores decide nothing
+FEW_CORES = {"client_cpus": 0.1}  # so that cores decide nothing
 
 
 def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", kind="GPU"):
@@ -25,7 +25,7 @@ def gpu(name, megabytes, foreign=0, hidden=False, reserved=0, mode="DEFAULT", ki
     return {"name": name, "uuid": uuid, "processes": {}, **traits, **sizes}
 
 
-def board_of(path, gpus):
+def gpu_environment(path, gpus):
     """The variables under which a process has these GPUs."""
     path.write_text(json.dumps(gpus))
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -33,15 +33,15 @@ def board_of(path, gpus):
     return {"STAND_IN_GPUS": str(path), "PYTHONPATH": os.pathsep.join(folders)}
 
 
-def holding(make_app, megabytes, load=10, company=1, seconds=0.12):
-    """In round 2, clients hold their VRAM until so many of them have."""
+def vram_app(make_app, megabytes, load=10, concurrent=1, seconds=0.12):
+    """An app whose clients hold VRAM for `seconds`. In round 2, `concurrent` of them overlap."""
     return make_app(
         top="import cuda",
         train=f"""
         with cuda.tensor({megabytes}, {load}) as name:
             note(f"round{{round}}", [client, name])
-            wait_until(lambda: round < 2 or len(notes("round2")) >= {company})
-            compute({seconds})
+            wait_until(lambda: round < 2 or len(notes("round2")) >= {concurrent})
+            time.sleep({seconds})
         """,
     )
 

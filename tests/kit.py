@@ -37,7 +37,8 @@ def note(name, value=True):
 
 def notes(name):
     path = NOTES / name
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def first_time(name):
@@ -66,11 +67,23 @@ def crash_once(name):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def compute_until(condition):
+    """As `wait_until`, but keep a core busy meanwhile."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the app computed in vain"
+
+
 def compute(seconds):
     """Use this much CPU time."""
     end = time.process_time() + seconds
-    while time.process_time() < end:
-        pass
+    compute_until(lambda: time.process_time() >= end)
+
+
+def meet(name, count, wait=wait_until):
+    """Wait until `count` calls have come here, so that they all run at the same time."""
+    note(name)
+    wait(lambda: len(notes(name)) >= count)
 
 
 def fill(megabytes):

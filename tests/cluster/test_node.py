@@ -17,8 +17,8 @@ def test_node_runs_from_python_and_returns_the_weights(make_app, tmp_path):
     (node,) = umbel.init_cluster(
         tmp_path / "c", {"a": f"localhost:{next(free_ports())}"}, ledger="sqlite"
     )
-    weights = umbel.run_node(node.folder, app.path, observer=app.heard)
-    assert "a aggregates" in app.heard.notices
+    weights = umbel.run_node(node.folder, app.path, observer=app.observer)
+    assert "a aggregates" in app.observer.notices
     assert (weights.round, weights.weights_sha256) == (2, app.simulate(1).weights_sha256)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import socket
 import subprocess
 import sys
 
@@ -67,7 +68,7 @@ def test_run_folder_holds_the_whole_run(make_app, tmp_path):
     digest = hashlib.sha256((folder / "weights.safetensors").read_bytes()).hexdigest()
     assert digest == result.weights_sha256 == events[-1]["weights_sha256"]
     assert (folder / "app.log").read_text().count("hello from 1\n") == 2
-    assert app.heard.output.count("hello from 1\n") == 2
+    assert app.observer.output.count("hello from 1\n") == 2
 
 
 def test_second_run_does_not_overwrite_the_first(make_app):
@@ -94,3 +95,25 @@ def test_script_needs_no_main_guard_and_gets_no_app_imported_into_it(make_app, t
         "print(len(result.rounds), {'flwr', 'client', 'server'} & set(sys.modules))\n"
     )
     assert subprocess.check_output([sys.executable, script], text=True) == "2 set()\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"backend": "dask"}, "choose local or ray"),
+        ({"backend": "local", "ray_address": "auto"}, "no use with --backend local"),
+        ({"ray_address": "ray://head:10001"}, "HOST:PORT"),
+        ({"ray_address": "head:99999"}, "HOST:PORT"),
+        ({"vram": "1GB", "client_vram": "2GB"}, "more than --vram"),
+    ],
+)
+def test_bad_settings_are_refused(make_app, options, words):
+    with pytest.raises(umbel.InputError, match=words):
+        make_app().simulate(2, **options)
+
+
+def test_address_where_nothing_answers_is_refused_at_once(make_app):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(umbel.InputError, match="where nothing answers"):
+            make_app().simulate(2, ray_address=f"127.0.0.1:{unused.getsockname()[1]}")

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from tests.internals import GPU_DEVICE_FILES, patch_in_app
+
 NOISE = "random.random() + np.random.rand(3) + np.random.default_rng().random() + hash('a') % 7"
 UNEVEN = "time.sleep(os.urandom(1)[0] / 20_000)"  # so that replies come in no fixed order
 SAMPLED = """
@@ -71,7 +73,7 @@ def test_one_seed_gives_the_same_weights_for_any_workers(make_app, parts):
         for count in (1, 3)
     )
     assert (one.workers, three.workers) == (1, 3)
-    assert app.heard.failures == []
+    assert app.observer.failures == []
     assert one.weights_sha256 == three.weights_sha256 is not None
     assert [r.clients for r in one.rounds] == [r.clients for r in three.rounds]
 
@@ -127,3 +129,41 @@ def test_seed_that_the_app_sets_on_import_holds_for_its_server(make_app):
     app = make_app(top="random.seed(42)", main="note('draw', random.random())")
     app.simulate(1)
     assert app.notes("draw") == [random.Random(42).random()]
+
+
+# Real PyTorch, on a machine that has a GPU's device file or none.
+TORCH_SETTINGS = f"""
+{patch_in_app(GPU_DEVICE_FILES, '[NOTES / "gpu"]')}
+torch = __import__("torch")  # an import statement would bring a template that has PyTorch already
+
+def settings():
+    torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))  # which has no deterministic form
+    return [torch.get_deterministic_debug_mode(), os.environ.get("CUBLAS_WORKSPACE_CONFIG")]
+"""
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "choice", "expected"),
+    [
+        (True, "", [1, ":4096:8"]),
+        (True, "torch.set_deterministic_debug_mode(0)", [0, ":4096:8"]),
+        (False, "", [0, None]),
+    ],
+    ids=["default", "the app's own choice", "no GPU"],
+)
+def test_pytorch_takes_deterministic_algorithms_on_a_gpu(
+    make_app, monkeypatch, has_gpu, choice, expected
+):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    app = make_app(
+        top=TORCH_SETTINGS + choice,
+        train="note('settings', settings())",
+        main="""
+        grid.send_and_receive(ask(grid))
+        note("settings", sys.modules["client"].settings())
+        """,
+    )
+    if has_gpu:
+        app.note("gpu")
+    app.simulate(2)
+    assert app.notes("settings") == [expected] * 3

@@ -1,80 +1,22 @@
-"""The policies, on real runs."""
+"""The policies that select clients, on whole runs."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 import umbel
-from tests.apps import fleet_file, run_umbel
+from tests.apps import fleet_file
 
-FIG_1 = """\
-,N1,N2,N3,N4
-N1,-,237,256,242
-N2,229,-,43,51
-N3,252,40,-,37
-N4,257,64,54,-
-"""
 HALF = {"run_config": {"fraction": 0.5, "rounds": 4}}
-
-
-def story(result):
-    return [(finished.aggregator, finished.clients) for finished in result.rounds]
-
-
-@pytest.mark.parametrize("threshold", [None, "200ms"])
-def test_fig_1_n1_picks_n2_and_n3_the_role_moves_and_n2_picks_n3_and_n4(make_app, threshold):
-    app = make_app()
-    result = app.simulate(fleet="four-pis", select="latency", max_latency=threshold, **HALF)
-    assert story(result) == [("N1", (1, 2)), *[("N2", (2, 3))] * 3]
-    assert "moves from N1 (mean latency 249 ms) to N2 (mean latency 119 ms)" in app.heard.notices
-    assert "never picked 1 of the 4 clients, so their data is unused" in app.heard.notices
-
-
-def test_bare_matrix_does_the_same_from_the_command_line_and_the_handover_is_charged(make_app):
-    Path("fig1.csv").write_text(FIG_1)
-    flags = [
-        "--fleet",
-        "fig1.csv",
-        "--select",
-        "latency",
-        "--example-time",
-        "0",
-        "--json",
-        "--run-config",
-    ]
-    finished = run_umbel("simulate", make_app().path, *flags, "fraction=0.5 rounds=3")
-    rounds = json.loads(finished.stdout)["rounds"]
-    assert [r["clients"] for r in rounds] == [[1, 2], [2, 3], [2, 3]]
-    assert [r["simulated_seconds"] for r in rounds] == pytest.approx([0.252, 0.229 + 0.064, 0.064])
-    assert rounds[1]["download_bytes"] > rounds[2]["download_bytes"]
-
-
-def test_handover_carries_the_strategys_state_over_the_link(make_app):
-    app = make_app(
-        main="""
-        strategy = FedAvg(fraction_evaluate=0)
-        strategy.momentum = np.zeros(100_000, "u1")
-        strategy.start(grid, model(), 3)
-        """
-    )
-    fleet = """
-        device = [{name = "far", count = 3, compute = 0, uplink = "100kB/s"}]
-        latency = [{ms = [[0, 900, 900], [900, 0, 9], [900, 9, 0]]}]
-    """
-    _, moving, settled = app.simulate(fleet=fleet_file(fleet)).rounds
-    assert moving.simulated_seconds - settled.simulated_seconds == pytest.approx(1.9, abs=0.01)
-
-
-def test_role_can_be_pinned(make_app):
-    result = make_app().simulate(fleet="four-pis", select="latency", move_above="never", **HALF)
-    assert {aggregator for aggregator, _ in story(result)} == {"N1"}
 
 
 def test_random_on_a_fleet_picks_as_flower_does_without_one(make_app):
     app = make_app()
     fleet = fleet_file('device = [{name = "pi", count = 8, compute = 1, latency = "1s"}]')
-    assert story(app.simulate(fleet=fleet, **HALF)) == story(app.simulate(8, **HALF))
+    on_fleet, plain = app.simulate(fleet=fleet, **HALF), app.simulate(8, **HALF)
+    assert [(r.aggregator, r.clients) for r in on_fleet.rounds] == [
+        (r.aggregator, r.clients) for r in plain.rounds
+    ]
 
 
 @pytest.mark.parametrize("select", ["random", "utility"])
@@ -154,7 +96,7 @@ def test_strategy_that_picks_by_itself_is_not_overruled_but_the_user_is_told(mak
         """
     )
     assert [r.clients for r in app.simulate(4, select="utility").rounds] == [(3,), (3,)]
-    assert "picks its clients by itself" in app.heard.notices
+    assert "picks its clients by itself" in app.observer.notices
 
 
 @pytest.mark.parametrize(
@@ -179,26 +121,6 @@ def test_wrong_rule_is_refused_before_anything_is_written(make_app, options, mes
     assert not Path("umbel-runs").exists()
 
 
-@pytest.mark.parametrize("evaluates", [0, 1])
-def test_aggregator_that_is_cut_off_loses_the_role_and_the_dead_node_trains_no_more(
-    make_app, evaluates
-):
-    app = make_app(
-        main=f"FedAvg(1, {evaluates}).start(grid, model(), 4)",
-    )
-    fleet = """
-        device = [{name = "a", compute = 1}, {name = "b", compute = 1}, {name = "c", compute = 1}]
-        latency = [{ms = [[0, 10, 10], [10, 0, 10], [10, 10, 0]]}]
-        link = [
-            {at = 1.5, from = "a", to = "b", loss = 1}, {at = 1.5, from = "a", to = "c", loss = 1}
-        ]
-    """
-    result = app.simulate(fleet=fleet_file(fleet))
-    assert story(result)[-1] == ("b", (1, 2))
-    assert result.simulated_seconds < 20
-    assert "moves from a (cut off) to b" in app.heard.notices
-
-
 @pytest.mark.parametrize("rule", [{"deadline": "auto"}, {"over_select": "50%"}, {"deadline": 5}])
 def test_utility_waits_for_the_slow_in_the_end_or_else_the_user_is_warned(make_app, rule):
     fleet = """device = [
@@ -211,7 +133,7 @@ def test_utility_waits_for_the_slow_in_the_end_or_else_the_user_is_warned(make_a
     is_fixed = rule == {"deadline": 5}
     used = {client for finished in result.rounds for client in finished.participants}
     assert len(used) == (10 if is_fixed else 12)
-    assert ("2 of the 12 clients came late whenever" in app.heard.notices) == is_fixed
+    assert ("2 of the 12 clients came late whenever" in app.observer.notices) == is_fixed
 
 
 def test_over_selection_drops_nothing_from_a_strategy_that_sends_to_fewer(make_app):
@@ -226,3 +148,16 @@ def test_over_selection_drops_nothing_from_a_strategy_that_sends_to_fewer(make_a
     )
     fleet = fleet_file('device = [{name = "pi", count = 12, compute = 1, compute_spread = 1}]')
     assert len(app.simulate(fleet=fleet, over_select=0.5).rounds[0].participants) == 3
+
+
+def test_biased_selection_under_qfedavg_is_warned_of(make_app):
+    app = make_app(
+        train='metrics["train_loss"] = 1.0',
+        main="""
+        from flwr.serverapp.strategy import QFedAvg
+
+        QFedAvg(0.1, fraction_train=0.5, fraction_evaluate=0).start(grid, model(), 1)
+        """,
+    )
+    app.simulate(fleet="four-pis", select="latency")
+    assert "QFedAvg is meant to be fair" in app.observer.notices

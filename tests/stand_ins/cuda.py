@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 
-from board import board, used
+from gpu_state import locked_gpus, used
 
 MB = 10**6
 CONTEXT_BYTES = 300 * MB
@@ -33,14 +33,14 @@ def tensor(megabytes, load=10, device=0):
 
 
 def _visible():
-    with board() as gpus:
+    with locked_gpus() as gpus:
         uuids = [gpu["uuid"] for gpu in gpus]
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids)).split(",")
     return [int(name) if name.isdigit() else uuids.index(name) for name in names if name]
 
 
 def _reserve(index, size):
-    with board() as gpus:
+    with locked_gpus() as gpus:
         gpu, pid = gpus[index], str(os.getpid())
         own = gpu["processes"].get(pid, {"bytes": 0, "load": 0, "sampled": 0, "sampled_at": 0})
         others = used(gpu) - own["bytes"]
@@ -56,7 +56,7 @@ def _reserve(index, size):
 
 
 def _work(**figures):
-    with board() as gpus:
+    with locked_gpus() as gpus:
         gpus[_own["gpu"]]["processes"][str(os.getpid())].update(figures)
         return gpus[_own["gpu"]]["name"]
 

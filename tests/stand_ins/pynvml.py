@@ -1,4 +1,4 @@
-"""NVML's own bindings, with the calls into the driver answered from the board.
+"""NVML's own bindings, with the calls into the driver answered from the GPUs' state file.
 
 On a GPU that is `hidden`, the process ids are the host's, as they are seen from a container.
 """
@@ -11,7 +11,7 @@ from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
-from board import board, used
+from gpu_state import locked_gpus, used
 
 _elsewhere = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 _spec = importlib.machinery.PathFinder.find_spec("pynvml", _elsewhere)
@@ -21,7 +21,7 @@ _Handle = namedtuple("_Handle", "index is_instance")
 
 
 def _gpu(handle):
-    with board() as gpus:
+    with locked_gpus() as gpus:
         return gpus[handle.index]
 
 
@@ -30,7 +30,7 @@ def _is_mig_parent(handle):
 
 
 def _by_uuid(uuid):
-    with board() as gpus:
+    with locked_gpus() as gpus:
         return _Handle([gpu["uuid"] for gpu in gpus].index(uuid), is_instance=True)
 
 
@@ -57,7 +57,7 @@ def _processes(handle):
 
 
 def _count():
-    with board() as gpus:
+    with locked_gpus() as gpus:
         return len(gpus)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.apps import command, heed_signals, is_running, read_lines, wait_until
+from tests.apps import command, is_running, read_lines, restore_default_signals, wait_until
 
 STUCK = """
     if round == 2:
@@ -27,21 +27,21 @@ def start_until_stuck(app, stuck=2):
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,
-        preexec_fn=heed_signals,
+        preexec_fn=restore_default_signals,
     )
     wait_until(lambda: len(app.notes("stuck")) == stuck)
     return process, [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
 
 
 def test_ctrl_c_exits_130_and_keeps_the_finished_rounds(make_app, tmp_path):
-    process, family = start_until_stuck(make_app(train=STUCK))
-    assert len(family) == 6  # the server, the nursery, two workers and their helpers
+    process, processes = start_until_stuck(make_app(train=STUCK))
+    assert len(processes) == 6  # the server, the fork server, two workers and their helpers
     os.killpg(process.pid, signal.SIGINT)
     _, errors = process.communicate()
     assert process.returncode == 130
     assert "Interrupted." in errors
     assert "Traceback" not in errors
-    wait_until(lambda: not any(map(is_running, family)))
+    wait_until(lambda: not any(map(is_running, processes)))
     first, last = read_lines(tmp_path / "run/events.jsonl")
     assert (first["round"], last["status"]) == (1, "interrupted")
 
@@ -56,19 +56,19 @@ def test_ctrl_c_lets_the_server_clean_up(make_app):
 
 def test_ctrl_c_ends_a_server_that_ignores_it(make_app):
     app = make_app(main="signal.signal(signal.SIGINT, signal.SIG_IGN); note('stuck'); hang()")
-    process, family = start_until_stuck(app, stuck=1)
+    process, processes = start_until_stuck(app, stuck=1)
     os.killpg(process.pid, signal.SIGINT)
     process.communicate()
     assert process.returncode == 130
-    wait_until(lambda: not any(map(is_running, family)))
+    wait_until(lambda: not any(map(is_running, processes)))
 
 
 @pytest.mark.parametrize("fatal", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
 def test_killed_parent_leaves_nothing_behind(make_app, fatal):
-    process, family = start_until_stuck(make_app(train=STUCK))
+    process, processes = start_until_stuck(make_app(train=STUCK))
     process.send_signal(fatal)
     process.communicate()
-    wait_until(lambda: not any(map(is_running, family)))
+    wait_until(lambda: not any(map(is_running, processes)))
 
 
 def test_helper_in_a_session_of_its_own_is_stopped_with_the_run(make_app):
@@ -97,11 +97,11 @@ IN_A_FOLDER = """
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_running_clients_get_to_remove_their_temporary_files(make_app, ending):
-    process, family = start_until_stuck(make_app(train=IN_A_FOLDER))
+    process, processes = start_until_stuck(make_app(train=IN_A_FOLDER))
     assert len(list(Path(os.environ["TMPDIR"]).iterdir())) == 2
     process.send_signal(ending)
     process.communicate()
-    wait_until(lambda: not any(map(is_running, family)))
+    wait_until(lambda: not any(map(is_running, processes)))
     assert list(Path(os.environ["TMPDIR"]).iterdir()) == []
 
 

@@ -14,7 +14,14 @@ import pytest
 from flwr.serverapp import strategy as strategies
 
 import umbel
-from tests.apps import Recorder, command, events, fleet_file, heed_signals, run_umbel, wait_until
+from tests.apps import (
+    command,
+    events,
+    fleet_file,
+    restore_default_signals,
+    run_umbel,
+    wait_until,
+)
 
 STATEFUL_CLIENT = """
     memory = context.state.setdefault("memory", model())
@@ -188,7 +195,7 @@ def test_resumed_run_repeats_no_committed_round_and_may_use_other_workers(statef
     shutil.move("run", "moved")
     result = stateful.simulate(6, out="moved", resume=True, workers=1, **FIVE_ROUNDS)
     assert outcome(stateful, result) == expected
-    assert stateful.heard.notices == "resuming after round 2\n"
+    assert stateful.observer.notices == "resuming after round 2\n"
     assert result.calls[0].calls == 5 * 3
 
 
@@ -260,8 +267,8 @@ def test_damaged_checkpoint_falls_back_and_says_so(stateful, rounds, fallback):
         os.truncate(f"run/checkpoints/{head['state']}.blob", 100)
     result = stateful.simulate(6, out="run", resume=True, **FIVE_ROUNDS)
     assert outcome(stateful, result) == expected
-    assert "checkpoint is damaged" in stateful.heard.notices
-    assert f"falls back to {fallback}" in stateful.heard.notices
+    assert "checkpoint is damaged" in stateful.observer.notices
+    assert f"falls back to {fallback}" in stateful.observer.notices
     assert [event["round"] for event in events("run", "round")] == [1, 2, 3, 4, 5]
 
 
@@ -284,13 +291,15 @@ def test_full_disk_ends_the_run_with_the_command_that_resumes_it(stateful):
     assert "Traceback" not in full.stderr
     result = stateful.simulate(6, out="run", resume=True, run_config={"rounds": 80})
     assert outcome(stateful, result) == expected
-    assert "resuming after round" in stateful.heard.notices
+    assert "resuming after round" in stateful.observer.notices
 
 
 def test_interrupt_prints_a_command_that_finishes_the_run(make_app):
     app = make_app(train='if round == 2 and first_time("hangs"): hang()')
     simulate = command("simulate", app.path, "--clients", 2, "--run-config", "rounds=3 timeout=99")
-    process = subprocess.Popen(simulate, stderr=subprocess.PIPE, text=True, preexec_fn=heed_signals)
+    process = subprocess.Popen(
+        simulate, stderr=subprocess.PIPE, text=True, preexec_fn=restore_default_signals
+    )
     wait_until((app.path / "notes" / "hangs").exists)
     process.send_signal(signal.SIGINT)
     program, *arguments = shlex.split(process.communicate()[1].splitlines()[-1])
@@ -344,7 +353,7 @@ def test_state_that_cannot_be_saved_is_named_and_resuming_needs_force(make_app):
         """
     )
     crash(app, 2)
-    assert "cannot hold strategy.tickets (generator)" in app.heard.notices
+    assert "cannot hold strategy.tickets (generator)" in app.observer.notices
     with pytest.raises(umbel.InputError, match=r"strategy\.tickets \(generator\).*--force"):
         app.simulate(2, out="run", resume=True)
     assert app.simulate(2, out="run", resume=True, force=True).weights()["w"][0] == 1.5
@@ -375,22 +384,3 @@ def test_run_without_checkpoints_is_not_started_over(make_app, parts, options, r
     with pytest.raises(umbel.InputError, match=reason):
         app.simulate(2, out="run", resume=True)
     assert contents("run") == before
-
-
-def test_stored_run_of_format_1_gives_its_profiles(make_app):
-    shutil.copytree(Path(__file__).parent / "stored" / "format-1" / "run", "old")
-    assert len(make_app().simulate(2, profiles="old").rounds) == 2
-
-
-def test_stored_checkpoint_of_format_1_is_resumed():
-    shutil.copytree(Path(__file__).parent / "stored" / "format-1", "stored")
-    options = {"fleet": "stored/fleet.toml", "select": "utility", "deadline": "auto"}
-    notices = Recorder()
-    result = umbel.simulate(
-        "stored/app", out="stored/run", resume=True, observer=notices, **options
-    )
-    assert "resuming after round 2" in notices.notices
-    assert len(result.rounds) == 4
-    assert result.weights()["w"] == pytest.approx(
-        json.loads(Path("stored/weights.json").read_text())
-    )

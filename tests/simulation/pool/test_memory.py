@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.apps import events, most_at_once, profiles, run_umbel
+from tests.apps import events, max_concurrent, profiles, run_umbel
+from tests.internals import EXIT_GRACE_SECONDS, VMSTAT_PATH, patch_in_app
 
 ASK = "grid.send_and_receive(ask(grid))"
 
@@ -28,15 +29,21 @@ def test_budget_holds_for_the_whole_tree(make_app, pin_cores):
     pin_cores(2)
     app = make_app(
         top=TREE_BYTES,
-        train="data = fill(400 if client % 2 else 20); compute(0.1); note('tree', tree_bytes())",
+        train="""
+        data = fill(400 if client % 2 else 20)
+        if round > 1:
+            meet(f"round{round}", 2, compute_until)
+        compute(0.1)
+        note("tree", tree_bytes())
+        """,
     )
     result = app.simulate(6, memory="750MB", run_config={"rounds": 3})
     assert [r.failed for r in result.rounds] == [0, 0, 0]
     assert 400e6 < max(app.notes("tree")) < 750e6
     known = [call for call in profiles(result) if call["round"] > 1]
     assert {call["outcome"] for call in known} == {"ok"}
-    assert most_at_once([call for call in known if call["client"] % 2]) == 1
-    assert most_at_once(known) == 2
+    assert max_concurrent([call for call in known if call["client"] % 2]) == 1
+    assert max_concurrent(known) == 2
 
 
 def test_client_stopped_for_memory_is_tried_again_alone(make_app, pin_cores):
@@ -52,19 +59,19 @@ def test_client_stopped_for_memory_is_tried_again_alone(make_app, pin_cores):
             if meets:
                 wait_until(lambda: not all(map(psutil.pid_exists, notes("pids"))))
             else:
-                note("company", len(psutil.Process().parent().children()) - 1)
+                note("other workers", len(psutil.Process().parent().children()) - 1)
         """
     )
     result = app.simulate(2, memory="750MB")
     assert [r.failed for r in result.rounds] == [0, 0]
-    assert [(f.cause, f.retried) for f in app.heard.failures] == [("memory", True)]
-    assert app.notes("company") == [0]
+    assert [(f.cause, f.retried) for f in app.observer.failures] == [("memory", True)]
+    assert app.notes("other workers") == [0]
 
 
 def test_memory_error_is_tried_again_alone(make_app):
     app = make_app(train="if client == 1 and first_time('short'): raise MemoryError")
     assert app.simulate(3).rounds[0].failed == 0
-    assert [(f.client, f.cause, f.retried) for f in app.heard.failures] == [(1, "memory", True)]
+    assert [(f.client, f.cause, f.retried) for f in app.observer.failures] == [(1, "memory", True)]
 
 
 def test_memory_error_that_the_app_makes_up_stays_that_clients_failure(make_app):
@@ -102,7 +109,7 @@ def test_run_whose_clients_state_fills_the_budget_resumes_with_more_to_the_same_
 
 def test_round_is_not_committed_although_the_app_catches_the_error(make_app):
     app = make_app(
-        train="if (round, client) == (2, 1): data = fill(600); compute(0.3)",
+        train="if (round, client) == (2, 1): data = fill(600); wait_until(lambda: notes('more'))",
         main="""
         send = grid.send_and_receive
 
@@ -121,6 +128,7 @@ def test_round_is_not_committed_although_the_app_catches_the_error(make_app):
         app.simulate(3, memory="400MB", out="run")
     assert app.notes("caught")
     assert not Path("run/weights.safetensors").exists()
+    app.note("more")
     resumed = app.simulate(3, memory="3GB", out="run", resume=True)
     assert resumed.weights()["w"].tolist() == [2, 2, 2]
 
@@ -160,20 +168,20 @@ def test_lack_of_memory_ends_the_run_of_any_kind_of_server(make_app, parts):
 
 
 def test_app_that_catches_the_error_and_never_ends_is_stopped(make_app, monkeypatch):
-    monkeypatch.setattr("umbel.simulation.supervisor._EXIT_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(EXIT_GRACE_SECONDS, 0.1)
     app = make_app(train="data = fill(2000)", main=SERVERS["own loop"]["main"] + "\nhang()")
     with pytest.raises(umbel.RunError, match="client 0 needs more memory"):
         app.simulate(1, memory="500MB")
 
 
 # The kernel's count of its kills is a file of the test's, which `kill` raises.
-OOM_KILLER = """
-    import umbel.profiling.machine
-    umbel.profiling.machine._VMSTAT = vmstat = NOTES / "vmstat"
+OOM_KILLER = f"""
+    vmstat = NOTES / "vmstat"
+    {patch_in_app(VMSTAT_PATH, "vmstat")}
     vmstat.write_text("oom_kill 0")
 
     def kill(pid):
-        vmstat.write_text(f"oom_kill {time.monotonic_ns()}")
+        vmstat.write_text(f"oom_kill {{time.monotonic_ns()}}")
         os.kill(pid, signal.SIGKILL)
 """
 SHORTAGES = {
@@ -190,7 +198,7 @@ def test_client_for_which_the_system_has_no_memory_ends_the_run(make_app, shorta
     app = make_app(top=OOM_KILLER, train=f"if client == 1: {shortage}")
     with pytest.raises(umbel.RunError, match=r"(?s)^client 1 .*Raise --memory"):
         app.simulate(2)
-    assert [(f.cause, f.retried) for f in app.heard.failures] == [
+    assert [(f.cause, f.retried) for f in app.observer.failures] == [
         ("memory", True),
         ("memory", False),
     ]
@@ -227,7 +235,7 @@ def test_budget_that_the_server_alone_breaks_is_refused(make_app):
 def test_budget_above_what_is_free_is_lowered(make_app):
     app = make_app()
     app.simulate(1, memory="900TB")
-    assert "--memory is more than is free" in app.heard.output
+    assert "--memory is more than is free" in app.observer.output
 
 
 def test_shared_memory_of_a_client_counts(make_app):

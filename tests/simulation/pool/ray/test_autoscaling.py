@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.apps import App, wait_until
-from tests.rays import Cluster, finish
+from tests.ray_cluster import RayCluster, finish
 
 # Prints the number of CPUs that the autoscaler is asked for, whenever it is given a line.
 REQUESTS = """
@@ -30,7 +30,7 @@ for _ in sys.stdin:
 def scaling(monkeypatch, version):
     """A new cluster, which remembers no dead machine, and what reads its request."""
     monkeypatch.setenv("RAY_enable_autoscaler_v2", str(int(version == 2)))
-    with closing(Cluster()) as cluster:
+    with closing(RayCluster()) as cluster:
         line = [sys.executable, "-c", REQUESTS, cluster.address, str(version)]
         with cluster.start(line, stdin=subprocess.PIPE) as reader:
 

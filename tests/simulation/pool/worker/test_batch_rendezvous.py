@@ -1,3 +1,5 @@
+"""Clients that use `umbel.batched` train in groups, and get what they would get alone."""
+
 import numpy as np
 import pytest
 
@@ -76,20 +78,20 @@ def test_client_that_fails_in_a_group_fails_alone(batched_app):
     app = batched_app(before=before)
     assert largest_group(app.simulate(40)) > 1
     assert sorted(app.final_failures()) == [(2, 7, "crashed"), (2, 8, "raised"), (2, 9, "raised")]
-    assert {failure.client for failure in app.heard.failures} == {7, 8, 9}
+    assert {failure.client for failure in app.observer.failures} == {7, 8, 9}
 
 
 def test_step_that_vmap_refuses_is_taken_plainly_with_a_word(batched_app):
     app = batched_app(step="gradient = torch.nn.functional.dropout(gradient)")
     result = app.simulate(12)
-    assert "vmap cannot take this step" in app.heard.output
+    assert "vmap cannot take this step" in app.observer.output
     assert result.weights_sha256 == app.simulate(12, batching=False).weights_sha256
 
 
 def test_step_that_draws_from_numpy_gives_each_client_its_own_numbers(batched_app):
     app = batched_app(step="gradient = gradient * np.random.rand()")
     result = app.simulate(12)
-    assert "one by one: it draws random numbers" in app.heard.output
+    assert "one by one: it draws random numbers" in app.observer.output
     assert result.weights_sha256 == app.simulate(12, batching=False).weights_sha256
 
 
@@ -109,5 +111,5 @@ def test_client_that_vmap_refuses_does_not_change_how_the_next_ones_train(batche
 def test_lack_of_memory_under_vmap_is_not_taken_for_a_refusal(batched_app):
     app = batched_app(step="first_time('short') and torch.empty(1 << 58)")
     app.simulate(1)
-    assert [(f.cause, f.retried) for f in app.heard.failures] == [("memory", True)]
-    assert "vmap cannot" not in app.heard.output
+    assert [(f.cause, f.retried) for f in app.observer.failures] == [("memory", True)]
+    assert "vmap cannot" not in app.observer.output

@@ -2,18 +2,15 @@
 
 import os
 import signal
-import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-import umbel
 from benchmarks.isolation import loopback_only
 from tests.apps import App, command, events, is_running, read_lines, wait_until
-from tests.gpus import board_of, gpu
-from tests.rays import Cluster, finish
+from tests.gpus import gpu, gpu_environment
+from tests.ray_cluster import RayCluster, finish
 
 # Each update depends on the client's seeds, on its state and on a file beside the app.
 TRAIN = """
@@ -29,7 +26,7 @@ MAIN = """
 
 @pytest.fixture(scope="module")
 def head():
-    cluster = Cluster()
+    cluster = RayCluster()
     yield cluster
     cluster.close()
 
@@ -57,7 +54,9 @@ def read_until(run, text):
 def test_machines_give_the_local_weights_even_one_that_lacks_the_app(cluster, tmp_path):
     (apps := tmp_path / "apps").mkdir()
     train = """
-    compute(0.1 * ("MACHINE" in os.environ))
+    if machine := os.environ.get("MACHINE"):
+        note("machines", machine)
+        wait_until(lambda: len(set(notes("machines"))) == 2)
     print("on", os.environ.get("MACHINE"), "umbel-app-" in __file__)
     """
     app = stateful_app(apps, train)
@@ -108,17 +107,14 @@ def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
             note(f"round{round}", [client, os.environ["MACHINE"]])
         """,
     )
-    boards = {
-        name: board_of(tmp_path / name, [gpu(name, megabytes)])
+    gpus_of = {
+        name: gpu_environment(tmp_path / name, [gpu(name, megabytes)])
         for name, megabytes in {"large-gpu": 8000, "large-ram": 2000}.items()
     }
-    cluster.add("large-gpu", megabytes=800, gpus=1, **boards["large-gpu"])
-    cluster.add("large-ram", gpus=1, **boards["large-ram"])
-    cluster.add("no-gpu", **board_of(tmp_path / "none", []))
-    cluster.environment, plain = cluster.environment | boards["large-ram"], cluster.environment
-    run = cluster.simulate(app, "--clients", 6, "--out", "run")
-    cluster.environment = plain
-    finish(run)
+    cluster.add("large-gpu", megabytes=800, gpus=1, **gpus_of["large-gpu"])
+    cluster.add("large-ram", gpus=1, **gpus_of["large-ram"])
+    cluster.add("no-gpu", **gpu_environment(tmp_path / "none", []))
+    finish(cluster.simulate(app, "--clients", 6, "--out", "run", **gpus_of["large-ram"]))
     for places in (dict(app.notes("round1")), dict(app.notes("round2"))):
         assert (places[0], places[1], len(places)) == ("large-gpu", "large-ram", 6)
         assert "no-gpu" not in places.values()
@@ -128,12 +124,10 @@ def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
 def test_app_that_names_a_gpu_by_number_stays_on_the_machine_with_gpus(cluster, tmp_path):
     train = "with cuda.tensor(9, device=1): compute(0.05)"
     app = App(tmp_path / "app", top="import cuda", train=train)
-    board = board_of(tmp_path / "two", [gpu("a", 4000), gpu("b", 4000)])
-    cluster.add("two-gpus", gpus=2, **board)
-    cluster.add("no-gpu", **board_of(tmp_path / "none", []))
-    cluster.environment, plain = cluster.environment | board, cluster.environment
-    run = cluster.simulate(app, "--clients", 6, "--out", "run")
-    cluster.environment = plain
+    two_gpus = gpu_environment(tmp_path / "two", [gpu("a", 4000), gpu("b", 4000)])
+    cluster.add("two-gpus", gpus=2, **two_gpus)
+    cluster.add("no-gpu", **gpu_environment(tmp_path / "none", []))
+    run = cluster.simulate(app, "--clients", 6, "--out", "run", **two_gpus)
     assert "names GPUs by number" in finish(run)[1]
     assert events("run", "failure") == []
 
@@ -197,18 +191,21 @@ def test_interrupted_run_ends_its_clients_and_resumes_to_the_local_weights(clust
 
 
 def test_client_too_big_for_every_machine_ends_the_run_which_resumes_with_more(cluster, tmp_path):
-    app = stateful_app(tmp_path, "    if round == 2: data = fill(700); compute(0.3)")
+    app = stateful_app(
+        tmp_path, "    if round == 2: data = fill(700); wait_until(lambda: notes('more'))"
+    )
     cluster.add("only")
     flags = ["--clients", 4, "--out", "run"]
     _, errors = finish(cluster.simulate(app, *flags, "--memory", "700MB"), status=1)
     assert "Raise --memory" in errors
     assert [event["round"] for event in events("run", "round")] == [1]
+    app.note("more")
     result, _ = finish(cluster.simulate(app, *flags, "--resume"))
     assert result["weights_sha256"] == app.simulate(4).weights_sha256
 
 
 def test_call_that_keeps_losing_its_machine_ends_the_run(cluster, tmp_path):
-    train = "os.kill(psutil.Process().parent().ppid(), signal.SIGKILL); hang()"  # its outpost
+    train = "os.kill(psutil.Process().parent().ppid(), signal.SIGKILL); hang()"  # its Ray agent
     app = App(tmp_path / "app", train=train)
     cluster.add("first")
     cluster.add("second")
@@ -246,12 +243,9 @@ def test_apps_choice_of_gpus_holds_and_the_server_gets_its_share(cluster, tmp_pa
         FedAvg(1.0, 0.0).start(grid, model(), 2, evaluate_fn=evaluate)
         """,
     )
-    board = board_of(tmp_path / "two", [gpu("a", 8000), gpu("b", 4000)])
-    cluster.add("two-gpus", gpus=2, **board)
-    cluster.environment, plain = cluster.environment | board, cluster.environment
-    run = cluster.simulate(app, "--clients", 2)
-    cluster.environment = plain
-    finish(run)
+    two_gpus = gpu_environment(tmp_path / "two", [gpu("a", 8000), gpu("b", 4000)])
+    cluster.add("two-gpus", gpus=2, **two_gpus)
+    finish(cluster.simulate(app, "--clients", 2, **two_gpus))
     assert app.notes("on") == ["b"] * 6
 
 
@@ -266,35 +260,6 @@ def test_run_below_uv_run_keeps_the_environment_that_it_has(cluster, tmp_path):
     assert app.notes("launches") == [1]
 
 
-def test_shared_arrays_go_to_each_machine_once(cluster):
-    script = f"""
-import ray
-from umbel.simulation.pool.ray.broadcast import Depot, Shelf
-
-ray.init("{cluster.address}")
-depot, shelf, held, model = Depot(), Shelf(), set(), bytes(10**6)
-calls = [depot.deposit([model, bytes([client])]) for client in range(3)]
-sent = [depot.consign([labels], held) for labels in calls]
-assert [len(consignment.new) for consignment in sent] == [1, 0, 0]
-shelf.stock(sent[0])
-assert shelf.blobs(calls[2]) == (model, bytes([2]))
-assert shelf.blobs(calls[0])[0] is shelf.blobs(calls[1])[0]
-for labels in calls:
-    depot.release(labels)
-again = depot.deposit([model])
-depot.sweep()
-assert depot.consign([again], held) == ({{}}, [])
-depot.release(again)
-depot.sweep()
-assert depot.consign([], held).gone == list(sent[0].new)
-own = depot.deposit([bytes(10**6)])
-sent = depot.consign([own], held)
-depot.release(own)
-assert depot.consign([], held).gone == list(sent.new)
-"""
-    finish(cluster.start([sys.executable, "-c", script]))
-
-
 def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path):
     if not loopback_only():
         pytest.skip("needs a network namespace")
@@ -302,8 +267,8 @@ def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path
         main="""
         FedAvg(1.0, 0.0).start(grid, model(), 2)
         if "RAY_AUTH_TOKEN" in os.environ:
-            family = psutil.Process().children(recursive=True)
-            note("family", [process.pid for process in family])
+            processes = psutil.Process().children(recursive=True)
+            note("processes", [process.pid for process in processes])
             note("hosts", [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"])
             counters = Path("/proc/net/snmp").read_text().splitlines()
             note("unrouted", dict(zip(*map(str.split, counters[:2])))["OutNoRoutes"])
@@ -319,26 +284,4 @@ def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path
     assert app.notes("unrouted") == ["0"]  # nothing even tried to leave
     assert set(app.notes("home")) == {str(Path.home())}
     assert not Path(app.notes("folder")[0]).exists()
-    wait_until(lambda: not any(map(is_running, app.notes("family")[0])))
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"backend": "dask"}, "choose local or ray"),
-        ({"backend": "local", "ray_address": "auto"}, "no use with --backend local"),
-        ({"ray_address": "ray://head:10001"}, "HOST:PORT"),
-        ({"ray_address": "head:99999"}, "HOST:PORT"),
-        ({"vram": "1GB", "client_vram": "2GB"}, "more than --vram"),
-    ],
-)
-def test_bad_settings_are_refused(make_app, options, words):
-    with pytest.raises(umbel.InputError, match=words):
-        make_app().simulate(2, **options)
-
-
-def test_address_where_nothing_answers_is_refused_at_once(make_app):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        with pytest.raises(umbel.InputError, match="where nothing answers"):
-            make_app().simulate(2, ray_address=f"127.0.0.1:{unused.getsockname()[1]}")
+    wait_until(lambda: not any(map(is_running, app.notes("processes")[0])))

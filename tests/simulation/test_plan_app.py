@@ -1,3 +1,5 @@
+"""`umbel.plan_app` finds how many clients should train in a round."""
+
 from pathlib import Path
 
 import pytest

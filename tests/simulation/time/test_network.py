@@ -183,11 +183,11 @@ def test_calibration_is_measured_once_kept_and_can_be_given_again(make_app):
     example = json.loads(Path("run/calibration.json").read_text())["example_seconds"]
     assert example >= 0.005  # the client uses that much CPU time, however busy the machine is
     assert seconds(result) == pytest.approx([100 * example] * 2)
-    given = app.heard.notices.split()[-1]
+    given = app.observer.notices.split()[-1]
     assert seconds(app.simulate(example_time=given, **options)) == seconds(result)
     shutil.rmtree("run/checkpoints")
     assert seconds(app.simulate(out="run", resume=True, **options)) == seconds(result)
-    assert "--example-time" not in app.heard.notices
+    assert "--example-time" not in app.observer.notices
 
 
 @pytest.mark.parametrize(

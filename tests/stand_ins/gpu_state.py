@@ -11,7 +11,7 @@ VARIABLE = "STAND_IN_GPUS"
 
 
 @contextmanager
-def board():
+def locked_gpus():
     """Each GPU, with its `processes`. As with a driver, what a dead process held is free."""
     with open(os.environ[VARIABLE], "r+") as file:  # noqa: PTH123
         fcntl.flock(file, fcntl.LOCK_EX)

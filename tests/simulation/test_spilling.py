@@ -1,3 +1,5 @@
+"""Replies are spilled to disk, so the server's memory does not grow with the clients."""
+
 import numpy as np
 import pytest
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import command, heed_signals, wait_until
+from tests.apps import command, restore_default_signals, wait_until
 from umbel.runtime.processes import kill_each
 
 # As `ray.cluster_utils` starts a node. `ray start` joins no head while Ray is kept to loopback.
@@ -29,22 +29,22 @@ signal.pause()
 _QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
 
 
-class Cluster:
+class RayCluster:
     """Its head gives no core, so each test adds the machines that it wants."""
 
     def __init__(self):
         self._home = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
         self.environment = quiet_environment(Path(self._home.name))
         self.prefix, self.nodes = [], []
-        self._keeper = subprocess.Popen(
+        self._namespace_holder = subprocess.Popen(
             [*loopback_only(), "sh", "-c", "echo; read line"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        self._keeper.stdout.readline()
+        self._namespace_holder.stdout.readline()
         if loopback_only():
             user = ["--user", "--preserve-credentials"] * ("-rn" in loopback_only())
-            self.prefix = ["nsenter", f"--target={self._keeper.pid}", "--net", *user]
+            self.prefix = ["nsenter", f"--target={self._namespace_holder.pid}", "--net", *user]
         self._head = self._start([], {}, num_cpus=0, num_gpus=0, _system_config=_QUICK)
 
     def add(self, name, cores=1, megabytes=4000, gpus=0, without=None, **variables):
@@ -60,21 +60,22 @@ class Cluster:
         self.nodes.append(self._start(wrapper, variables, gcs_address=self.address, **sizes))
         return self.nodes[-1]
 
-    def simulate(self, app, *flags):
+    def simulate(self, app, *flags, **variables):
         """Start `umbel simulate` on the cluster."""
         line = command("simulate", app.path, "--ray-address", self.address, "--json", *flags)
-        return self.start(line)
+        return self.start(line, variables)
 
-    def start(self, line, **options):
+    def start(self, line, variables=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        environment = self.environment | dict(variables)
         return subprocess.Popen(
-            [*self.prefix, *line], env=self.environment, preexec_fn=heed_signals, **pipes
+            [*self.prefix, *line], env=environment, preexec_fn=restore_default_signals, **pipes
         )
 
     def has_actor(self, name):
         """Whether one of that class runs on any node. Ray names its process after it."""
-        family = [p for node in [self._head, *self.nodes] for p in node.children(recursive=True)]
-        for process in family:
+        processes = [p for node in [self._head, *self.nodes] for p in node.children(recursive=True)]
+        for process in processes:
             with suppress(psutil.Error):
                 if "".join(process.cmdline()).startswith(f"ray::{name}"):
                     return True
@@ -83,11 +84,11 @@ class Cluster:
     def kill(self, node):
         """As a power cut would."""
         with suppress(psutil.NoSuchProcess):
-            family = [node, *node.children(recursive=True)]
-            for process in family:
+            processes = [node, *node.children(recursive=True)]
+            for process in processes:
                 with suppress(psutil.Error):
                     process.suspend()
-            kill_each(family)
+            kill_each(processes)
         node.wait()
 
     def remove_machines(self):
@@ -97,8 +98,8 @@ class Cluster:
     def close(self):
         self.remove_machines()
         self.kill(self._head)
-        self._keeper.kill()
-        self._keeper.communicate()
+        self._namespace_holder.kill()
+        self._namespace_holder.communicate()
         self._home.cleanup()
 
     def _start(self, wrapper, variables, **options):
