@@ -14,8 +14,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
 from benchmarks.suites import Table
-from umbel.splitting.api import plan_split
-from umbel.splitting.arrays import on_one_thread
+from umbel.splitting.arrays import single_threaded_blas
+from umbel.splitting.search.api import plan_split
 from umbel.splitting.semantic.api import semantic_split
 from umbel.units import MB
 
@@ -55,7 +55,7 @@ def semantic(data: Path) -> Table:
         x, test_x, y, test_y = train_test_split(
             inputs / 16, labels, random_state=seed, stratify=labels
         )
-        with warnings.catch_warnings(action="ignore"), on_one_thread():
+        with warnings.catch_warnings(action="ignore"), single_threaded_blas():
             model = MLPClassifier(hidden_layer_sizes=(32,), max_iter=500, random_state=seed)
             model.fit(x, y)
         result = semantic_split(

@@ -13,7 +13,7 @@ from tests.splitting.cases import STORED
 from umbel import InputError, files, formats
 from umbel.flower.app.project import read_config
 from umbel.runs.folder import RunFolder
-from umbel.splitting.models.loading import load_network
+from umbel.splitting.loading import load_network
 from umbel.units import format_bytes
 
 LIMITS = [value for value in vars(files).values() if isinstance(value, files.FileLimit)]

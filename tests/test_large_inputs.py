@@ -26,8 +26,8 @@ from umbel.estimators import CoCoAClassifier
 from umbel.fleet import matrix
 from umbel.report.runs.readers import events as event_reader
 from umbel.runs.jsonl import read_lines
+from umbel.splitting.loading import load_network
 from umbel.splitting.models import onnx_graph
-from umbel.splitting.models.loading import load_network
 from umbel.units import MB
 
 HIGH_INDEX = "1 1:1 99999999:1\n-1 2:1\n"

@@ -29,10 +29,11 @@ from umbel.planning.pilots.target import read_target
 from umbel.planning.scenario import KEYS
 from umbel.profiling.records import read_profiles
 from umbel.runs.folder import RunFolder
-from umbel.splitting.hardware import sensor_of_each_input
-from umbel.splitting.models.loading import load_network
+from umbel.splitting.loading import load_network, open_plan
 from umbel.splitting.packets import Packet
-from umbel.splitting.plan_file import open_plan, write_plan
+from umbel.splitting.plan.file import write_plan
+from umbel.splitting.plan.sensors import sensor_of_each_input
+from umbel.splitting.plan.summary import summarise
 
 TESTS = Path(__file__).parent
 FLEET = """
@@ -223,7 +224,7 @@ def test_plan_reads_back(plan, saving):
     write_plan(plan, "plan.json")
     found = open_plan(saved(Path("plan.json").read_text(), saving))
     inputs = np.ones((1, plan.network.sizes[0]))
-    assert found.summary().nodes == plan.summary().nodes
+    assert summarise(found).nodes == summarise(plan).nodes
     assert found.network(inputs).tolist() == plan.network(inputs).tolist()
 
 

@@ -45,24 +45,16 @@ from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
 from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
-from umbel.splitting.api import cost_split, plan_split, split_figures, split_tradeoff
 from umbel.splitting.firmware.api import export_split
-from umbel.splitting.results import (
-    DataFile,
-    FireAlarm,
-    Firmware,
-    MoteTraffic,
-    NodeCost,
-    RegularCost,
-    SemanticPoint,
-    SemanticSplit,
-    SplitFigures,
-    SplitPlan,
-    SplitRun,
-    TradeoffPoint,
-)
+from umbel.splitting.firmware.results import Firmware
+from umbel.splitting.models.data_file import DataFile
+from umbel.splitting.plan.results import NodeCost, SplitPlan
 from umbel.splitting.runtime.api import run_split, split_demo
+from umbel.splitting.runtime.results import FireAlarm, MoteTraffic, SplitRun
+from umbel.splitting.search.api import cost_split, plan_split, split_figures, split_tradeoff
+from umbel.splitting.search.results import RegularCost, SplitFigures, TradeoffPoint
 from umbel.splitting.semantic.api import semantic_split
+from umbel.splitting.semantic.results import SemanticPoint, SemanticSplit
 
 __all__ = [
     "AppPlan",

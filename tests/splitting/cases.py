@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
-from umbel.splitting.activations import FORMS, Activation
-from umbel.splitting.footprint import Prices
-from umbel.splitting.hardware import plain_nodes
-from umbel.splitting.network import Layer, Network
-from umbel.splitting.plan import Plan
-from umbel.splitting.routes import Placement
-from umbel.splitting.search.problem import Problem
+from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.network import DenseLayer, DenseNetwork
+from umbel.splitting.plan.footprint import ByteCosts
+from umbel.splitting.plan.nodes import plain_nodes
+from umbel.splitting.plan.placement import WeightPlacement
+from umbel.splitting.plan.plan import NetworkPlan
+from umbel.splitting.search.problem import PlacementProblem
 
 STORED = Path(__file__).parent / "stored"
 REFERENCE = json.loads((STORED / "reference.json").read_text())
 
 
-def scattered(
+def random_plan(
     sizes,
     nodes,
     *,
@@ -39,11 +39,11 @@ def scattered(
         weights = np.where(mask, rng.normal(0, shape[1] ** -0.5, shape), 0).astype("f4")
         name = activations[depth % len(activations)]
         activation = Activation(name, 0.25 * (name in ("leaky_relu", "elu")))
-        layers.append(Layer(weights, rng.normal(0, 0.5, shape[0]).astype("f4"), activation))
+        layers.append(DenseLayer(weights, rng.normal(0, 0.5, shape[0]).astype("f4"), activation))
         assignment.append(np.where(mask, rng.integers(nodes, size=shape), -1))
-    return Plan(
-        network=Network(tuple(layers), head),
-        placement=Placement(
+    return NetworkPlan(
+        network=DenseNetwork(tuple(layers), head),
+        placement=WeightPlacement(
             nodes=nodes,
             assignment=tuple(assignment),
             sensors=rng.integers(-1, nodes if senses else 0, sizes[0]),
@@ -58,12 +58,12 @@ def scattered(
 
 def plans(widest=9, most_layers=3, max_nodes=5):
     return st.builds(
-        scattered,
+        random_plan,
         st.lists(st.integers(1, widest), min_size=2, max_size=most_layers + 1),
         st.integers(1, max_nodes),
         seed=st.integers(0, 10**6),
         kept=st.sampled_from([1.0, 0.7, 0.3]),
-        activations=st.permutations(list(FORMS)),
+        activations=st.permutations(list(ACTIVATIONS)),
         head=st.sampled_from([None, "softmax", "log_softmax"]),
         senses=st.booleans(),
         owners=st.booleans(),
@@ -72,9 +72,9 @@ def plans(widest=9, most_layers=3, max_nodes=5):
 
 
 def problem_of(plan, flash=np.inf, ram=np.inf, **settings):
-    return Problem(
+    return PlacementProblem(
         masks=plan.network.masks,
-        prices=Prices.of(plan.network, plan.precision, plan.packet_bytes),
+        byte_costs=ByteCosts.of(plan.network, plan.precision, plan.packet_bytes),
         flash_limits=np.full(len(plan.nodes), float(flash)),
         ram_limits=np.full(len(plan.nodes), float(ram)),
         sensors=plan.placement.sensors,

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from tests.splitting.cases import REFERENCE, scattered
+from tests.splitting.cases import REFERENCE, random_plan
 from umbel.errors import InputError
-from umbel.splitting.api import cost_split, plan_split, split_figures
-from umbel.splitting.footprint import sum_bytes
+from umbel.splitting.plan.footprint import sum_bytes
+from umbel.splitting.plan.summary import summarise
+from umbel.splitting.search.api import cost_split, plan_split, split_figures
 
 
 @pytest.mark.parametrize("name", REFERENCE["assignments"])
@@ -76,7 +77,7 @@ def test_an_int8_sum_has_just_the_bytes_that_it_needs(inputs):
 
 
 def test_pruned_weights_take_less_flash():
-    dense, sparse = (scattered([200, 100], 1, kept=kept).summary().nodes[0] for kept in (1, 0.1))
+    dense, sparse = (summarise(random_plan([200, 100], 1, kept=kept)).nodes[0] for kept in (1, 0.1))
     assert dense.flash_bytes - sparse.flash_bytes > 0.8 * 4 * 200 * 100
 
 

@@ -6,16 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.splitting.cases import scattered
+from tests.splitting.cases import random_plan
 from umbel.errors import InputError
-from umbel.splitting.activations import FORMS
-from umbel.splitting.api import plan_split
 from umbel.splitting.firmware.api import export_split
-from umbel.splitting.firmware.quantising import IntegerNetwork
-from umbel.splitting.network import apply_head
+from umbel.splitting.firmware.quantisation import IntegerNetwork
+from umbel.splitting.loading import open_plan
+from umbel.splitting.models.activations import ACTIVATIONS
+from umbel.splitting.models.network import apply_head
 from umbel.splitting.packets import START, Packet
-from umbel.splitting.plan import Node
-from umbel.splitting.plan_file import open_plan
+from umbel.splitting.plan.plan import SplitNode
+from umbel.splitting.plan.summary import summarise
+from umbel.splitting.search.api import plan_split
 
 HERE = Path(__file__).parent
 STRICT = "-Werror -Wconversion -Wshadow -Wstrict-prototypes"
@@ -28,7 +29,12 @@ SHAPES = {
         "head": "softmax",
     },
     "pruned": {"sizes": [30, 12, 9, 5], "nodes": 3, "kept": 0.15, "activations": ["relu"]},
-    "curves": {"sizes": [5] * 10, "nodes": 2, "activations": list(FORMS), "head": "log_softmax"},
+    "curves": {
+        "sizes": [5] * 10,
+        "nodes": 2,
+        "activations": list(ACTIVATIONS),
+        "head": "log_softmax",
+    },
     "idle": {"sizes": [1, 1], "nodes": 2, "packet_bytes": 255},
 }
 
@@ -42,7 +48,7 @@ def run(*command, **options):
 def build(plan, inputs, flags="-O1"):
     """Export and compile. Returns the outputs that Python expects."""
     is_int8 = plan.precision == "int8"
-    export_split(plan.summary(), "firmware", data=inputs if is_int8 else None)
+    export_split(summarise(plan), "firmware", data=inputs if is_int8 else None)
     assert run("make", "-C", "firmware", f"CFLAGS={STRICT} {flags}").stderr == ""
     network = IntegerNetwork.of(plan.network, inputs) if is_int8 else plan.network
     return apply_head(plan.network.head, network.scores(inputs))
@@ -63,12 +69,12 @@ def inputs_for(plan, count):
 @pytest.mark.parametrize("precision", ["float", "int8"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precision):
-    plan = scattered(**SHAPES[shape], precision=precision)
+    plan = random_plan(**SHAPES[shape], precision=precision)
     inputs = inputs_for(plan, 20)
     expected = build(plan, inputs, "-O0 -fsanitize=undefined -fno-sanitize-recover")
     outputs, packets = on_host(inputs)
     np.testing.assert_allclose(outputs, expected, rtol=1e-5, atol=1e-5)
-    summary = plan.summary()
+    summary = summarise(plan)
     for number, node in enumerate((*summary.nodes, summary.sink)):
         sizes = [len(p.encode()) for p in packets if p.sender == number and p.kind != START]
         assert (len(sizes), sum(sizes)) == (20 * node.tx_packets, 20 * node.tx_bytes)
@@ -78,7 +84,7 @@ def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precis
 
 
 def test_a_dead_radio_gives_no_answer():
-    plan = scattered([2, 2], 1)
+    plan = random_plan([2, 2], 1)
     build(plan, inputs_for(plan, 1))
     done = subprocess.run(["firmware/host", "1"], input="1 2", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "lost\n")
@@ -116,7 +122,7 @@ def on_simavr(is_sink, packets, readings):
 
 def check_on_the_atmega128(plan, inputs):
     build(plan, inputs)
-    packets, summary = on_host(inputs[:2])[1], plan.summary()
+    packets, summary = on_host(inputs[:2])[1], summarise(plan)
     is_int8 = plan.precision == "int8"
     integers = IntegerNetwork.of(plan.network, inputs)
     readings = integers.inputs.encode(inputs[:2]) if is_int8 else inputs[:2]
@@ -140,19 +146,21 @@ def check_on_the_atmega128(plan, inputs):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_int8_node_runs_on_the_atmega128_within_its_predicted_memory(shape):
-    plan = scattered(**SHAPES[shape], precision="int8")
+    plan = random_plan(**SHAPES[shape], precision="int8")
     check_on_the_atmega128(plan, inputs_for(plan, 50))
 
 
-@pytest.mark.parametrize("activations", [["relu"], [name for name in FORMS if name != "gelu"]])
+@pytest.mark.parametrize(
+    "activations", [["relu"], [name for name in ACTIVATIONS if name != "gelu"]]
+)
 def test_float_nodes_run_on_the_atmega128_too(activations):
-    plan = scattered([4] * 9, 1, activations=activations, owners=True, kept=0.8)
+    plan = random_plan([4] * 9, 1, activations=activations, owners=True, kept=0.8)
     check_on_the_atmega128(plan, inputs_for(plan, 2))
 
 
 def test_a_node_can_fill_the_flash_beyond_64_kib():
-    plan = scattered([560, 200, 10], 1, precision="int8")
-    assert 110_000 < plan.summary().nodes[0].flash_bytes < 128 * 1024
+    plan = random_plan([560, 200, 10], 1, precision="int8")
+    assert 110_000 < summarise(plan).nodes[0].flash_bytes < 128 * 1024
     check_on_the_atmega128(plan, inputs_for(plan, 20))
 
 
@@ -164,9 +172,9 @@ def test_digits_on_four_motes_keep_their_accuracy_in_int8(digits):
     assert accuracy > model.score(test_inputs, test_labels) - 0.01
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_int8_stays_close_with_any_activation_and_inputs_of_any_scale(name):
-    network = scattered([12, 16, 4], 1, activations=[name, "identity"]).network
+    network = random_plan([12, 16, 4], 1, activations=[name, "identity"]).network
     scales = np.geomspace(1e-3, 1e4, 12)
     network.layers[0].weights[:] /= scales
     inputs = np.random.default_rng(0).normal(1, 1, (300, 12)) * scales
@@ -177,16 +185,16 @@ def test_int8_stays_close_with_any_activation_and_inputs_of_any_scale(name):
 
 
 def test_names_never_become_code():
-    plan = scattered([3, 2], 1)
+    plan = random_plan([3, 2], 1)
     name = "*/ oops(); /* $(oops)"
     named = replace(
         plan,
-        nodes=(Node(name=name),),
+        nodes=(SplitNode(name=name),),
         layout=name,
         network=replace(plan.network, classes=(name, name)),
     )
     for folder, each in (("plain", plan), ("named", named)):
-        files = export_split(each.summary(), folder).files
+        files = export_split(summarise(each), folder).files
     assert "node_0.c" in files
     assert all(Path("plain", f).read_text() == Path("named", f).read_text() for f in files)
 
@@ -195,7 +203,7 @@ def test_no_file_is_overwritten():
     Path("firmware").mkdir()
     Path("firmware/sink.c").write_text("mine")
     with pytest.raises(InputError, match="exists already"):
-        export_split(scattered([2, 2], 1).summary(), "firmware")
+        export_split(summarise(random_plan([2, 2], 1)), "firmware")
     assert [file.read_text() for file in Path("firmware").iterdir()] == ["mine"]
 
 
@@ -211,13 +219,13 @@ def test_int8_needs_a_range_and_float_may_not_fit():
 def test_builds_that_differ_only_in_an_activation_have_different_tags():
     tags = set()
     for name in ("relu", "tanh"):
-        export_split(scattered([4, 3, 2], 2, activations=[name]).summary(), name)
+        export_split(summarise(random_plan([4, 3, 2], 2, activations=[name])), name)
         tags |= set(re.findall(r"UMBEL_TAG (\w+)", Path(name, "umbel_plan.h").read_text()))
     assert len(tags) == 2
 
 
 def test_a_node_follows_the_sink_across_any_jump_in_rounds():
-    plan = scattered([4, 3, 2], 2)
+    plan = random_plan([4, 3, 2], 2)
     inputs = inputs_for(plan, 30)
     expected = build(plan, inputs)
     host = Path("firmware/host.c")
@@ -228,12 +236,12 @@ def test_a_node_follows_the_sink_across_any_jump_in_rounds():
 
 
 def test_a_node_that_hears_nothing_builds_without_warnings():
-    plan = scattered([1, 1], 3)
+    plan = random_plan([1, 1], 3)
     build(plan, inputs_for(plan, 1), "-O2")
 
 
 def test_the_host_refuses_a_line_with_a_label_left_on_it():
-    plan = scattered([2, 2], 1)
+    plan = random_plan([2, 2], 1)
     build(plan, inputs_for(plan, 1))
     done = subprocess.run(
         ["firmware/host"], input="1,2\r\n\n3,4,0\n", capture_output=True, text=True
@@ -243,9 +251,9 @@ def test_the_host_refuses_a_line_with_a_label_left_on_it():
 
 
 def test_encoding_readings_on_an_avr_takes_no_ram():
-    plan = scattered([784, 2], 1, precision="int8")
+    plan = random_plan([784, 2], 1, precision="int8")
     inputs = inputs_for(plan, 9)
-    export_split(plan.summary(), "firmware", data=inputs)
+    export_split(summarise(plan), "firmware", data=inputs)
     Path("app.c").write_text(
         "#include <avr/io.h>\n#include <avr/interrupt.h>\n#include <avr/sleep.h>\n"
         '#include "umbel_convert.h"\n'
@@ -270,8 +278,8 @@ def test_encoding_readings_on_an_avr_takes_no_ram():
     ],
 )
 def test_node_that_no_avr_can_hold_says_why_on_export_and_on_build(sizes, nodes, cause):
-    plan = scattered(sizes=sizes, nodes=nodes, packet_bytes=20)
-    remark = export_split(plan.summary(), "firmware").remarks[0]
+    plan = random_plan(sizes=sizes, nodes=nodes, packet_bytes=20)
+    remark = export_split(summarise(plan), "firmware").remarks[0]
     assert re.search(cause, remark)
     target = remark.split()[0].replace(".c", ".avr.o")
     built = subprocess.run(["make", "-C", "firmware", target], capture_output=True, text=True)

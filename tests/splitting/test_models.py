@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 
 from tests.splitting.cases import STORED
 from umbel.errors import InputError
-from umbel.splitting.models.loading import load_network
+from umbel.splitting.loading import load_network
 
 INPUTS = np.random.default_rng(5).normal(size=(40, 4)).astype("f4")
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}

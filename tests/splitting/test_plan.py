@@ -6,8 +6,8 @@ import pytest
 
 from tests.splitting.cases import STORED
 from umbel.errors import InputError
-from umbel.splitting.api import cost_split
 from umbel.splitting.runtime.api import run_split
+from umbel.splitting.search.api import cost_split
 
 STORED_PLAN = json.loads((STORED / "plan-1.json").read_text())
 

@@ -9,24 +9,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
-from tests.splitting.cases import plans, scattered
+from tests.splitting.cases import plans, random_plan
 from umbel.errors import InputError, RunError
-from umbel.splitting.activations import FORMS
-from umbel.splitting.api import plan_split
-from umbel.splitting.examples import Examples
+from umbel.splitting.models.activations import ACTIVATIONS
+from umbel.splitting.models.examples import ExampleSet
 from umbel.splitting.packets import Packet
+from umbel.splitting.plan.summary import summarise
 from umbel.splitting.runtime.api import run_split, split_demo
-from umbel.splitting.runtime.briefs import briefs, reassemble
-from umbel.splitting.runtime.mote import Mote, Order, Sink, Task
+from umbel.splitting.runtime.mote import Mote, RoundCommand, RoundKind, Sink
 from umbel.splitting.runtime.radio import MemoryRadio
-from umbel.splitting.runtime.running import infer, open_radio
+from umbel.splitting.runtime.runner import infer, start_motes
+from umbel.splitting.runtime.sharding import configure_motes, reassemble
+from umbel.splitting.search.api import plan_split
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 def examples_for(plan, count=2):
     rng, sizes = np.random.default_rng(1), plan.network.sizes
-    return Examples(rng.normal(size=(count, sizes[0])), rng.dirichlet(np.ones(sizes[-1]), count))
+    return ExampleSet(rng.normal(size=(count, sizes[0])), rng.dirichlet(np.ones(sizes[-1]), count))
 
 
 def by_torch(network, inputs, target):
@@ -53,11 +54,11 @@ def test_outputs_and_gradients_equal_the_whole_networks(plan, trouble):
     examples = examples_for(plan)
     scores, gradients = by_torch(plan.network, examples.inputs[1], examples.targets[1])
     names = [node.name for node in plan.nodes]
-    radio = MemoryRadio(briefs(plan, examples), names, loss=trouble, seed=0, echo=trouble)
-    radio.perform(Order(Task.DISCOVER))
+    radio = MemoryRadio(configure_motes(plan, examples), names, loss=trouble, seed=0, echo=trouble)
+    radio.perform(RoundCommand(RoundKind.DISCOVER))
     np.testing.assert_allclose(infer(radio, [0, 1])[1], scores, **CLOSE)
-    radio.perform(Order(Task.TRAIN, example=1, rate=1.0))
-    after = reassemble(plan.network, [report.shares for report in radio.reports()])
+    radio.perform(RoundCommand(RoundKind.TRAIN, example=1, rate=1.0))
+    after = reassemble(plan.network, [report.shards for report in radio.reports()])
     for old, new, (weights, bias) in zip(plan.network.layers, after.layers, gradients, strict=True):
         np.testing.assert_allclose(old.weights - new.weights, weights, **CLOSE)
         np.testing.assert_allclose(old.bias - new.bias, bias, **CLOSE)
@@ -66,41 +67,43 @@ def test_outputs_and_gradients_equal_the_whole_networks(plan, trouble):
 @given(plans(widest=14))
 def test_what_is_on_the_air_is_what_the_plan_predicts(plan):
     """Counted by listening in, and not by the motes."""
-    *motes, sink = briefs(plan, examples_for(plan))
+    *motes, sink = configure_motes(plan, examples_for(plan))
     everyone, heard = [*map(Mote, motes), Sink(sink)], []
-    for task in (Task.DISCOVER, Task.INFER):
-        air = everyone[-1].start(Order(task))
+    for kind in (RoundKind.DISCOVER, RoundKind.INFER):
+        air = everyone[-1].start(RoundCommand(kind))
         for data, to in air:
             heard.append(Packet.decode(data))
             assert len(data) <= plan.packet_bytes
             for mote in everyone if to is None else [everyone[to]]:
                 air += mote.hear(data)
         assert everyone[-1].is_idle
-    summary, stages = plan.summary(), 2 * len(plan.network.sizes)
+    summary, stages = summarise(plan), 2 * len(plan.network.sizes)
     for mote, node in zip(everyone, (*summary.nodes, summary.sink), strict=True):
-        own = [p for p in heard if p.sender == mote.brief.number and p.kind < stages]
+        own = [p for p in heard if p.sender == mote.config.number and p.kind < stages]
         assert sum(len(p.body) // 4 for p in own) == node.tx
         assert (len(own), sum(len(p.encode()) for p in own)) == (node.tx_packets, node.tx_bytes)
-        assert mote.report().tally.rx == node.rx
+        assert mote.report().counters.rx == node.rx
 
 
 @given(plans())
 def test_a_mote_is_told_only_its_own_weights_and_readings(plan):
     examples = examples_for(plan)
-    for brief in briefs(plan, examples):
-        for share, holders in zip(brief.shares, plan.placement.assignment, strict=True):
-            assert np.count_nonzero(share.weights) == (holders == brief.number).sum()
-        sensor = -1 if brief.number == brief.sink else brief.number
-        assert np.array_equal(brief.readings, examples.inputs[:, plan.placement.sensors == sensor])
+    for config in configure_motes(plan, examples):
+        for shard, holders in zip(config.shards, plan.placement.assignment, strict=True):
+            assert np.count_nonzero(shard.weights) == (holders == config.number).sum()
+        sensor = -1 if config.number == config.sink else config.number
+        assert np.array_equal(config.readings, examples.inputs[:, plan.placement.sensors == sensor])
 
 
 @pytest.mark.parametrize("loss", [0, 0.15])
 def test_processes_over_udp_train_and_infer_like_the_whole_network(loss):
-    plan = scattered([12, 7, 5, 3], 3, senses=True, owners=bool(loss), activations=list(FORMS)[1:])
+    plan = random_plan(
+        [12, 7, 5, 3], 3, senses=True, owners=bool(loss), activations=list(ACTIVATIONS)[1:]
+    )
     examples = examples_for(plan, 3)
     children = psutil.Process().children()
     data = examples.inputs, examples.targets
-    run = run_split(plan.summary(), data, epochs=1, rate=0.1, loss=loss)
+    run = run_split(summarise(plan), data, epochs=1, rate=0.1, loss=loss)
     assert psutil.Process().children() == children
     assert run.largest_error < 1e-5 < np.abs(run.outputs - plan.network(examples.inputs)).max()
     for mote, node in zip((*run.motes, run.sink), (*run.plan.nodes, run.plan.sink), strict=True):
@@ -109,38 +112,38 @@ def test_processes_over_udp_train_and_infer_like_the_whole_network(loss):
 
 
 def test_a_mote_that_dies_is_named():
-    plan = scattered([4, 3, 2], 2)
-    with closing(open_radio(plan, examples_for(plan), "udp", 0, 0)) as radio:
-        radio.perform(Order(Task.DISCOVER))
+    plan = random_plan([4, 3, 2], 2)
+    with closing(start_motes(plan, examples_for(plan), "udp", 0, 0)) as radio:
+        radio.perform(RoundCommand(RoundKind.DISCOVER))
         radio.processes[1].kill()
         with pytest.raises(RunError, match="node-1 ended with status -9"):
-            radio.perform(Order(Task.INFER))
+            radio.perform(RoundCommand(RoundKind.INFER))
 
 
 def test_motes_end_when_their_parent_is_gone():
-    plan = scattered([4, 2], 1)
-    with closing(open_radio(plan, examples_for(plan), "udp", 0, 0)) as radio:
+    plan = random_plan([4, 2], 1)
+    with closing(start_motes(plan, examples_for(plan), "udp", 0, 0)) as radio:
         radio.processes[0].stdin.close()
         assert radio.processes[0].wait() == 0
 
 
 def test_a_dead_radio_is_reported_and_gives_no_answer():
     with pytest.raises(RunError, match="node-0, node-1 are still missing"):
-        run_split(scattered([4, 3, 2], 2).summary(), radio="memory", loss="100%")
+        run_split(summarise(random_plan([4, 3, 2], 2)), radio="memory", loss="100%")
 
 
 def test_scraps_and_other_networks_packets_are_ignored():
-    plan = scattered([6, 4, 2], 2)
+    plan = random_plan([6, 4, 2], 2)
     examples = examples_for(plan)
-    *nodes, sink = briefs(plan, examples)
+    *nodes, sink = configure_motes(plan, examples)
     everyone = [*map(Mote, nodes), Sink(sink)]
-    for task in (Task.DISCOVER, Task.INFER):
-        air = everyone[-1].start(Order(task))
+    for kind in (RoundKind.DISCOVER, RoundKind.INFER):
+        air = everyone[-1].start(RoundCommand(kind))
         for data, _ in air:
             packet = Packet.decode(data)
             wrong = packet._replace(body=bytes(len(packet.body)))
             noise = [data[:5], wrong._replace(tag=packet.tag ^ 1).encode()]
-            if task == Task.INFER and packet.body:
+            if kind == RoundKind.INFER and packet.body:
                 noise += [data[:-1], wrong._replace(round=packet.round - 1).encode()]
             for mote in everyone:
                 air += [sent for each in (*noise, data) for sent in mote.hear(each)]
@@ -156,17 +159,17 @@ def test_training_on_motes_learns_digits(digits):
 
 
 def test_training_that_diverges_is_reported():
-    plan = scattered([4, 3, 2], 2, activations=["identity"])
+    plan = random_plan([4, 3, 2], 2, activations=["identity"])
     examples = examples_for(plan, 20)
     with pytest.raises(RunError, match="lower"):
         run_split(
-            plan.summary(), (examples.inputs, examples.targets), epochs=2, rate=100, radio="memory"
+            summarise(plan), (examples.inputs, examples.targets), epochs=2, rate=100, radio="memory"
         )
 
 
 def test_training_needs_labels():
     with pytest.raises(InputError, match="no labels"):
-        run_split(scattered([2, 2], 1).summary(), [[1, 2]], epochs=1)
+        run_split(summarise(random_plan([2, 2], 1)), [[1, 2]], epochs=1)
 
 
 def test_the_fire_alarm_sounds_for_a_fire_alone_and_costs_more_with_two_brains():

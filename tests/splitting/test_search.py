@@ -8,16 +8,24 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.splitting.cases import REFERENCE, plans, problem_of, scattered
+from tests.splitting.cases import REFERENCE, plans, problem_of, random_plan
 from umbel.errors import InputError
-from umbel.splitting.api import cost_split, plan_split, split_tradeoff
-from umbel.splitting.routes import Placement
+from umbel.splitting.plan.placement import WeightPlacement
+from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.annealing import anneal
+from umbel.splitting.search.api import cost_split, plan_split, split_tradeoff
 from umbel.splitting.search.baselines import fill
-from umbel.splitting.search.bound import lower_bound
-from umbel.splitting.search.exact import solve
-from umbel.splitting.search.ledger import Graph, Ledger, Rules, appraise, move, to_placement
-from umbel.splitting.search.problem import Budget
+from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.cp_sat import solve
+from umbel.splitting.search.incremental_cost import (
+    IncrementalCost,
+    SearchLimits,
+    WeightGraph,
+    move_weight,
+    score_totals,
+    to_placement,
+)
+from umbel.splitting.search.lower_bound import lower_bound
 from umbel.splitting.search.tiling import tilings
 
 QUICK = 20_000
@@ -41,7 +49,7 @@ def test_the_default_reaches_the_annealed_column(case):
 
 
 def test_annealing_beats_tiling_on_a_pruned_network_and_repeats():
-    model = scattered([64, 32, 10], 1, kept=0.1).summary()
+    model = summarise(random_plan([64, 32, 10], 1, kept=0.1))
     first, second = (plan_split(model, nodes=16, steps=200_000) for _ in range(2))
     assert first.cost < 0.8 * plan_split(model, nodes=16, layout="tiling").cost
     assert all(map(np.array_equal, first.assignment, second.assignment))
@@ -58,25 +66,25 @@ def test_the_swap_search_keeps_even_shares_and_improves_on_its_start():
 
 
 def test_the_solver_proves_what_counting_cannot():
-    pruned = scattered([4, 4, 3], 3, kept=0.7).summary()
+    pruned = summarise(random_plan([4, 4, 3], 3, kept=0.7))
     plan = plan_split(pruned, nodes=3, steps=2_000_000)
     assert plan_split(pruned, nodes=3, layout="tiling").lower_bound < plan.lower_bound == plan.cost
 
 
 @given(plans(), st.sampled_from([0, 0.5]), st.integers(0, 99))
 def test_the_running_totals_follow_any_moves(plan, memory_weight, seed):
-    prices = problem_of(plan).prices
-    limits = {"flash": prices.fixed_flash + 100, "ram": prices.fixed_ram + 30}
+    byte_costs = problem_of(plan).byte_costs
+    limits = {"flash": byte_costs.fixed_flash + 100, "ram": byte_costs.fixed_ram + 30}
     problem = problem_of(plan, memory_weight=memory_weight, imbalance=0, **limits)
     assume(problem.weights)
-    graph, rng = Graph.of(problem), np.random.default_rng(seed)
-    ledger = Ledger.of(graph, plan.placement)
+    graph, rng = WeightGraph.of(problem), np.random.default_rng(seed)
+    state = IncrementalCost.of(graph, plan.placement)
     for _ in range(20):
         weight, to = int(rng.integers(problem.weights)), int(rng.integers(problem.nodes))
-        if ledger.holder[weight] != to:
-            move(graph, ledger, weight, to, True)
-    exact = problem.score(to_placement(problem, ledger.holder, ledger.owner))
-    assert appraise(ledger.totals, Rules.of(problem), 0.0)[:2] == pytest.approx(exact)
+        if state.holder[weight] != to:
+            move_weight(graph, state, weight, to, True)
+    exact = problem.score(to_placement(problem, state.holder, state.owner))
+    assert score_totals(state.totals, SearchLimits.of(problem), 0.0)[:2] == pytest.approx(exact)
 
 
 @given(plans(), st.sampled_from([0, 0.03, 0.5]))
@@ -85,8 +93,16 @@ def test_tilings_are_even_and_annealing_never_loses_to_them(plan, imbalance):
     assume(problem.weights)
     starts = tilings(problem)
     assert not any(problem.score(start).excess for start in starts)
-    budget = Budget(steps=2000)
-    end = anneal(problem, Graph.of(problem), starts[0], heat=0.5, enough=0, budget=budget, seed=1)
+    budget = SearchBudget(steps=2000)
+    end = anneal(
+        problem,
+        WeightGraph.of(problem),
+        starts[0],
+        temperature=0.5,
+        enough=0,
+        budget=budget,
+        seed=1,
+    )
     assert (0, lower_bound(problem)) <= problem.score(end) <= problem.score(starts[0])
 
 
@@ -102,14 +118,14 @@ def test_the_solver_and_the_bound_agree_with_trying_everything(plan, memory_weig
     for choice in itertools.product(range(problem.nodes), repeat=problem.weights + neurons):
         holders, owners = np.split(np.array(choice), [problem.weights])
         cuts = np.cumsum(plan.network.sizes[1:-1], dtype=int)
-        placement = Placement(
+        placement = WeightPlacement(
             nodes=problem.nodes,
             assignment=tuple(fill(problem.masks, holders)),
             sensors=problem.sensors,
             owners=tuple(np.split(owners, cuts)) if neurons else None,
         )
         scores.append(problem.score(placement))
-    placement, bound = solve(problem, math.inf, Budget())
+    placement, bound = solve(problem, math.inf, SearchBudget())
     assert problem.score(placement) == min(scores) == (0, bound)
     assert lower_bound(problem) <= bound
 
@@ -119,7 +135,7 @@ def test_the_solver_and_the_bound_agree_with_trying_everything(plan, memory_weig
 def test_the_bound_never_passes_the_optimum_of_a_deep_network(plan, imbalance):
     problem = problem_of(plan, imbalance=imbalance)
     assume(problem.weights)
-    assert solve(problem, lower_bound(problem), Budget())[0] is None
+    assert solve(problem, lower_bound(problem), SearchBudget())[0] is None
 
 
 def test_the_bound_proves_a_pipeline_optimal():

@@ -3,11 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.splitting.cases import scattered
+from tests.splitting.cases import random_plan
 from umbel.errors import InputError
+from umbel.splitting.plan.summary import summarise
 from umbel.splitting.runtime.api import run_split
-from umbel.splitting.semantic.algebra import prune
 from umbel.splitting.semantic.api import semantic_split
+from umbel.splitting.semantic.pruning import prune
 
 INPUTS = np.random.default_rng(0).normal(size=(200, 12))
 
@@ -35,14 +36,16 @@ def test_low_rank_gains_with_each_value_and_ends_exact(digits):
 
 
 def test_a_linear_network_collapses_to_one_value_a_sensor():
-    model = scattered([12, 6, 5, 1], 1, activations=["identity", "identity", "sigmoid"]).summary()
+    model = summarise(
+        random_plan([12, 6, 5, 1], 1, activations=["identity", "identity", "sigmoid"])
+    )
     (point,) = semantic_split(model, INPUTS, sensors=3, method="collapse").points
     assert (point.values_sent, point.weights, point.accuracy) == (3, 12, None)
     assert point.deviation < 1e-6
 
 
 def test_pruning_removes_the_smallest_weights_and_dead_ends_change_nothing():
-    network = scattered([12, 9, 7, 3], 1).network
+    network = random_plan([12, 9, 7, 3], 1).network
     pruned = prune(network, 0.8)
     for layer in network.layers:
         layer.weights[
@@ -54,11 +57,11 @@ def test_pruning_removes_the_smallest_weights_and_dead_ends_change_nothing():
 
 
 def test_a_regression_is_distilled_in_its_own_units():
-    plan = scattered([12, 6, 2], 1, activations=["tanh", "identity"])
+    plan = random_plan([12, 6, 2], 1, activations=["tanh", "identity"])
     plan.network.layers[0].weights[:] /= 1000
     plan.network.layers[1].weights[:] *= 500
     inputs, sensors = 1000 * INPUTS + 300, {"left": "0-2,9-11", "right": range(3, 9)}
-    result = semantic_split(plan.summary(), inputs, sensors=sensors, values=8, steps=1500)
+    result = semantic_split(summarise(plan), inputs, sensors=sensors, values=8, steps=1500)
     assert [p.method for p in result.points] == ["prune"] * 3 + ["low-rank", "distil"]
     assert result.points[-1].deviation < 0.2 * plan.network(inputs).std(axis=0).mean()
     assert [node.name for node in result.points[-1].plan.nodes] == ["left", "right", "merger"]
@@ -73,10 +76,10 @@ def test_a_regression_is_distilled_in_its_own_units():
     ],
 )
 def test_examples_come_from_tables_with_or_without_labels_and_from_libsvm(text, accuracy):
-    plan = scattered([2, 2], 1, activations=["identity"])
+    plan = random_plan([2, 2], 1, activations=["identity"])
     plan.network.layers[0].weights[:], plan.network.layers[0].bias[:] = [[1, 1e-9], [1e-9, 1]], 0
     Path("data.txt").write_text(text)
-    assert run_split(plan.summary(), "data.txt", radio="memory").accuracy == accuracy
+    assert run_split(summarise(plan), "data.txt", radio="memory").accuracy == accuracy
 
 
 @pytest.mark.parametrize(
@@ -93,4 +96,4 @@ def test_examples_come_from_tables_with_or_without_labels_and_from_libsvm(text, 
 )
 def test_a_wrong_setting_is_named(settings, cause):
     with pytest.raises(InputError, match=cause):
-        semantic_split(scattered([12, 4, 2], 1).summary(), INPUTS, **{"sensors": 2} | settings)
+        semantic_split(summarise(random_plan([12, 4, 2], 1)), INPUTS, **{"sensors": 2} | settings)

@@ -10,14 +10,9 @@ from typing import TypeVar
 from umbel.report.charts import AMBER, COLOURS, Bars, Chart, Series, sections_of, stacked_bars
 from umbel.report.page import write_page
 from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section, Unit
-from umbel.splitting.results import (
-    RegularCost,
-    SemanticPoint,
-    SemanticSplit,
-    SplitFigures,
-    SplitPlan,
-    TradeoffPoint,
-)
+from umbel.splitting.plan.results import SplitPlan
+from umbel.splitting.search.results import RegularCost, SplitFigures, TradeoffPoint
+from umbel.splitting.semantic.results import SemanticPoint, SemanticSplit
 from umbel.units import format_bytes, format_count
 
 _Item = TypeVar("_Item")

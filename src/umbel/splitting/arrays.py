@@ -10,11 +10,11 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
-Flags = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 
 
 @contextmanager
-def on_one_thread() -> Iterator[None]:
+def single_threaded_blas() -> Iterator[None]:
     """For many small products. On a busy machine, threads that wait for each other take ages."""
     with threadpool_limits(1, "blas"):
         yield

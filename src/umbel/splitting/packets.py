@@ -45,6 +45,6 @@ def network_tag(*contents: bytes) -> int:
     return zlib.crc32(b"".join(contents), WIRE_VERSION) & 0xFFFF
 
 
-def values_a_packet(packet_bytes: int, value_bytes: int) -> int:
+def values_per_packet(packet_bytes: int, value_bytes: int) -> int:
     """How many values fit after the header."""
     return (packet_bytes - HEADER.size) // value_bytes

@@ -7,8 +7,9 @@ from typing import Any
 from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.memory import refusing_memory_errors
-from umbel.splitting import checks
-from umbel.splitting.results import Firmware, SplitPlan
+from umbel.splitting import options
+from umbel.splitting.firmware.results import Firmware
+from umbel.splitting.plan.results import SplitPlan
 
 _RANDOM_EXAMPLES = 2000
 
@@ -36,13 +37,13 @@ def export_split(
     """
     import numpy as np
 
-    from umbel.splitting.examples import Examples, check_room, load_examples
-    from umbel.splitting.firmware.exporting import export
-    from umbel.splitting.plan_file import open_plan
+    from umbel.splitting.firmware.export import export
+    from umbel.splitting.loading import open_plan
+    from umbel.splitting.models.examples import ExampleSet, check_forward_memory, load_examples
 
     found = open_plan(plan)
     if precision is not None:
-        found = replace(found, precision=checks.precision_of(precision))
+        found = replace(found, precision=options.parse_precision(precision))
     given = (data is not None) + (input_range is not None)
     if found.precision == "float" and given:
         raise InputError("--data and --input-range are for int8; add --precision int8")
@@ -56,10 +57,10 @@ def export_split(
         if len(input_range) != 2 or not -1e30 < input_range[0] < input_range[1] < 1e30:
             raise InputError("--input-range is the least input and the greatest, such as 0,1")
         low, high = input_range
-        check_room(_RANDOM_EXAMPLES, found.network, "--input-range")
+        check_forward_memory(_RANDOM_EXAMPLES, found.network, "--input-range")
         # Rows with every mix of low and high inputs reach further than uniform noise does.
         rng, shape = np.random.default_rng(0), (_RANDOM_EXAMPLES, found.network.sizes[0])
         shares = np.clip(rng.uniform(-1, 2, (shape[0], 1)) + rng.uniform(-2, 2, shape), 0, 1)
         remark = "the ranges come from random inputs; with --data the results are closer"
-        samples = Examples(low + (high - low) * shares, remarks=(remark,))
+        samples = ExampleSet(low + (high - low) * shares, remarks=(remark,))
     return export(found, samples, user_path(out, "--out"))

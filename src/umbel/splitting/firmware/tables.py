@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from umbel.splitting.arrays import Flags, Ints
-from umbel.splitting.footprint import block_bytes, stages
-from umbel.splitting.packets import values_a_packet
-from umbel.splitting.plan import Plan
-from umbel.splitting.routes import Level
+from umbel.splitting.arrays import Bools, Ints
+from umbel.splitting.packets import values_per_packet
+from umbel.splitting.plan.footprint import block_bytes, stages
+from umbel.splitting.plan.placement import NeuronLevel
+from umbel.splitting.plan.plan import NetworkPlan
 
 
-class Route(NamedTuple):
+class FirmwareRoute(NamedTuple):
     """A run of values in one packet, and the slots that they are for."""
 
     part: int
@@ -23,20 +23,20 @@ class Route(NamedTuple):
     length: int
 
 
-def roles(level: Level) -> Ints:
+def roles(level: NeuronLevel) -> Ints:
     """By node and neuron, a bit each for READS, MAKES, ADDS, SENDS_SUM and SENDS_VALUE."""
     flags = [level.reads, level.makes, level.adds, level.sums.sends, level.values.sends]
     return np.asarray(np.packbits(flags, axis=0, bitorder="little")[0])
 
 
-def routes(plan: Plan) -> list[list[Route]]:
+def routes(plan: NetworkPlan) -> list[list[FirmwareRoute]]:
     """For each node and then the sink, in the order of the stages."""
     placement = plan.placement
-    found: list[list[Route]] = [[] for _ in range(placement.nodes + 1)]
+    found: list[list[FirmwareRoute]] = [[] for _ in range(placement.nodes + 1)]
     slots = np.hstack([level.touches for level in placement.levels]).cumsum(axis=1) - 1
     firsts = np.cumsum([0, *plan.network.sizes])
     for stage, (exchange, width) in enumerate(stages(placement, plan.precision)):
-        size = values_a_packet(plan.packet_bytes, width)
+        size = values_per_packet(plan.packet_bytes, width)
         for sender in np.flatnonzero(exchange.tx).tolist():
             neurons = np.flatnonzero(exchange.sends[sender])
             wants = exchange.wants[:, neurons]
@@ -47,15 +47,17 @@ def routes(plan: Plan) -> list[list[Route]]:
     return found
 
 
-def _runs(stage: int, sender: int, size: int, positions: Ints, slots: Ints) -> Iterator[Route]:
+def _runs(
+    stage: int, sender: int, size: int, positions: Ints, slots: Ints
+) -> Iterator[FirmwareRoute]:
     continues = (np.diff(positions) == 1) & (np.diff(slots) == 1) & (positions[1:] % size > 0)
     starts = np.flatnonzero(np.append(True, ~continues))
     for start, count in zip(starts, np.diff(starts, append=len(positions)), strict=True):
         part, place = divmod(int(positions[start]), size)
-        yield Route(part, int(slots[start]), stage, sender, place, int(count))
+        yield FirmwareRoute(part, int(slots[start]), stage, sender, place, int(count))
 
 
-def weight_stream(block: Any, holds: Flags) -> tuple[bytes, bool]:
+def weight_stream(block: Any, holds: Bools) -> tuple[bytes, bool]:
     """A node's weights in one layer, row by row, and whether they are masked.
 
     If masked, a byte comes before each 8 cells, with a bit for each that has a weight.

@@ -9,10 +9,10 @@ import onnx
 
 from umbel.errors import InputError
 from umbel.memory import refusing_memory_errors
-from umbel.splitting.activations import Activation
-from umbel.splitting.models.chain import Chain, class_name
+from umbel.splitting.models.activations import Activation
+from umbel.splitting.models.builder import NetworkBuilder, class_name
+from umbel.splitting.models.network import DenseNetwork
 from umbel.splitting.models.onnx_graph import FLOATS, evaluate, load_model
-from umbel.splitting.network import Network
 from umbel.units import format_some
 
 _ACTIVATIONS = {
@@ -31,18 +31,18 @@ _ON_CONSTANTS = {"Constant", "Shape", "Gather", "Slice", "Concat", "Transpose", 
 _LABELLING = {"ArgMax", "ArrayFeatureExtractor", "ZipMap"}
 
 
-def read_onnx(file: Path) -> tuple[Network, list[str]]:
+def read_onnx(file: Path) -> tuple[DenseNetwork, list[str]]:
     """The network, and remarks on how it differs from the file."""
     model = load_model(file)
     try:
         with refusing_memory_errors("it"):
-            reader = _Reader(model)
-            return reader.read(), reader.chain.remarks
+            reader = _OnnxReader(model)
+            return reader.read(), reader.builder.remarks
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = model.graph
         _refuse_unknown(self.graph)
@@ -50,7 +50,7 @@ class _Reader:
         self.source, self.values = evaluate(self.graph, opsets)
         shape = self.values[self.source].shape
         self.batch = shape[0] if len(shape) > 1 else 1
-        self.chain = Chain(math.prod(shape) // self.batch)
+        self.builder = NetworkBuilder(math.prod(shape) // self.batch)
         self.varying = {self.source}
         self.users: dict[str, list[onnx.NodeProto]] = {}
         for node in self.graph.node:
@@ -59,13 +59,13 @@ class _Reader:
                 for name in used:
                     self.users.setdefault(name, []).append(node)
 
-    def read(self) -> Network:
+    def read(self) -> DenseNetwork:
         tensor = self.source
         while (users := self.users.get(tensor)) and not self._is_labelling(tensor):
             tensor = self._step(tensor, users)
         self._read_labels(tensor)
         probe = self.values[self.source].reshape(self.batch, -1).astype(float)
-        return self.chain.network(probe, self.values[tensor])
+        return self.builder.network(probe, self.values[tensor])
 
     def _step(self, tensor: str, users: list[onnx.NodeProto]) -> str:
         """Add what is done to this tensor to the chain, and return the result's name."""
@@ -73,7 +73,7 @@ class _Reader:
         if any(output.name == tensor for output in self.graph.output):
             raise InputError(f'"{tensor}" is an output in mid-network; export only the last one')
         if others and _is_silu(tensor, users) and len(self.users[node.output[0]]) == 1:
-            self.chain.activate(Activation("silu"))
+            self.builder.activate(Activation("silu"))
             return str(others[0].output[0])
         if others or sum(name in self.varying for name in node.input) > 1:
             raise InputError(
@@ -88,48 +88,48 @@ class _Reader:
         return str(node.output[0])
 
     def _apply(self, node: onnx.NodeProto, tensor: str) -> None:
-        kind, chain, given = node.op_type, self.chain, _attributes(node)
+        kind, builder, given = node.op_type, self.builder, _attributes(node)
         constants: list[Any] = [self.values.get(name) for name in node.input if name != tensor]
         constants += [None, None]  # for optional inputs that are left out
         if kind in _ACTIVATIONS and given.get("approximate", b"none") == b"none":
             name, alpha = _ACTIVATIONS[kind]
-            chain.activate(Activation(name, given.get("alpha", alpha)))
+            builder.activate(Activation(name, given.get("alpha", alpha)))
         elif kind in ("Gemm", "MatMul") and not given.get("transA"):
             weights = np.atleast_2d(
                 constants[0] if given.get("transB") else np.transpose(constants[0])
             )
-            chain.linear(given.get("alpha", 1.0) * weights.astype(float))
+            builder.linear(given.get("alpha", 1.0) * weights.astype(float))
             if constants[1] is not None:
-                chain.affine(shift=given.get("beta", 1.0) * self._by_neuron(constants[1], node))
+                builder.affine(shift=given.get("beta", 1.0) * self._by_neuron(constants[1], node))
         elif kind in _ARITHMETIC:
             self._arithmetic(node, self._by_neuron(constants[0], node), node.input[0] == tensor)
         elif kind == "Scaler":
             scale = np.array(given.get("scale", 1.0))
-            chain.affine(scale, -scale * np.array(given.get("offset", 0.0)))
+            builder.affine(scale, -scale * np.array(given.get("offset", 0.0)))
         elif kind == "BatchNormalization" and not given.get("training_mode"):
             spare = (1,) * (self.values[tensor].ndim - 2)
             scale, shift, mean, variance = (
                 self._by_neuron(np.reshape(each, (-1, *spare)), node) for each in constants[:4]
             )
-            chain.normalise(mean, variance + given.get("epsilon", 1e-5), scale, shift)
+            builder.normalise(mean, variance + given.get("epsilon", 1e-5), scale, shift)
         elif kind == "Clip" and (
             given.get("min", constants[0]),
             given.get("max", constants[1]),
         ) == (0, 6):
-            chain.activate(Activation("relu6"))
+            builder.activate(Activation("relu6"))
         elif kind in ("Softmax", "LogSoftmax"):
-            chain.end_with("softmax" if kind == "Softmax" else "log_softmax")
+            builder.end_with("softmax" if kind == "Softmax" else "log_softmax")
         elif kind not in _RESHAPES or given.get("to", FLOATS[0]) not in FLOATS:
             raise _unsupported(node, "with these settings")
 
     def _arithmetic(self, node: onnx.NodeProto, constant: Any, is_data_first: bool) -> None:
-        if not self.chain.arithmetic(node.op_type.lower(), constant, is_data_first=is_data_first):
+        if not self.builder.arithmetic(node.op_type.lower(), constant, is_data_first=is_data_first):
             raise _unsupported(node, "by the data, or by zero")
 
     def _by_neuron(self, constant: Any, node: onnx.NodeProto) -> Any:
         """Broadcast a constant as the operator does, and take one example's part."""
         shape = self.values[node.output[0]].shape
-        if math.prod(shape) != self.batch * self.chain.width:
+        if math.prod(shape) != self.batch * self.builder.width:
             raise _unsupported(node, "where it changes the number of values")
         return np.broadcast_to(constant, shape).reshape(self.batch, -1)[0].astype(float)
 
@@ -138,7 +138,7 @@ class _Reader:
         users = self.users.get(tensor, [])
         if [node.op_type for node in users] == ["Sub", "Concat"]:
             one, pair = self.values.get(users[0].input[0]), [users[0].output[0], tensor]
-            is_pair = list(users[1].input) == pair and self.chain.width == 1
+            is_pair = list(users[1].input) == pair and self.builder.width == 1
             return is_pair and bool(np.all(one == 1)) and self._only_labels(users[1].output[0])
         return any(node.op_type in _LABELLING for node in users) and self._only_labels(tensor)
 
@@ -154,11 +154,13 @@ class _Reader:
 
     def _read_labels(self, tensor: str) -> None:
         if tensor in self.users:
-            kept = "the second class's probability" if self.chain.width == 1 else "the scores"
-            self.chain.remarks.append(f"the model goes on to name the class; the nodes give {kept}")
+            kept = "the second class's probability" if self.builder.width == 1 else "the scores"
+            self.builder.remarks.append(
+                f"the model goes on to name the class; the nodes give {kept}"
+            )
         for node in self.graph.node:
             if node.op_type == "ArrayFeatureExtractor" and node.input[0] not in self.varying:
-                self.chain.classes = tuple(map(class_name, self.values[node.input[0]].ravel()))
+                self.builder.classes = tuple(map(class_name, self.values[node.input[0]].ravel()))
 
 
 def _refuse_unknown(graph: onnx.GraphProto) -> None:

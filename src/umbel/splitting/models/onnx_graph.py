@@ -19,9 +19,9 @@ from onnx.reference import ReferenceEvaluator
 from umbel.errors import InputError
 from umbel.files import NETWORK, check_size, read_bytes
 from umbel.memory import check_memory
-from umbel.splitting.models.chain import probe_inputs
+from umbel.splitting.models.builder import probe_inputs
+from umbel.splitting.models.network import MAX_NEURONS
 from umbel.splitting.models.protobuf_fields import has_more_fields
-from umbel.splitting.network import MAX_NEURONS
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 MAX_OPERATORS = 5000
@@ -31,7 +31,7 @@ MAX_FIELDS = 1_000_000
 MAX_MULTIPLICATIONS = 10**11
 
 _MAX_BATCH_VALUES = 10**7
-_BYTES_A_VALUE = 16  # a double, and the evaluator's copy of it
+_BYTES_PER_VALUE = 16  # a double, and the evaluator's copy of it
 
 
 def load_model(file: Path) -> onnx.ModelProto:
@@ -109,7 +109,7 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
             multiplications += size * _inner_size(node, feeds)
             if multiplications > MAX_MULTIPLICATIONS:
                 raise ValueError(f"it would take over {MAX_MULTIPLICATIONS:,} multiplications")
-            check_memory(size * _BYTES_A_VALUE, doing)
+            check_memory(size * _BYTES_PER_VALUE, doing)
             with np.errstate(all="ignore"):
                 results: Any = ReferenceEvaluator(step, opsets=versions).run(None, feeds)
             values.update(zip(node.output, results, strict=False))

@@ -9,14 +9,14 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
 from umbel.errors import InputError
-from umbel.splitting.activations import FORMS, Activation
-from umbel.splitting.models.chain import Chain, class_name, probe_inputs
-from umbel.splitting.network import Network
+from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.builder import NetworkBuilder, class_name, probe_inputs
+from umbel.splitting.models.network import DenseNetwork
 
 _SCALERS = (StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler)
 
 
-def read_sklearn(model: Any) -> tuple[Network, list[str]]:
+def read_sklearn(model: Any) -> tuple[DenseNetwork, list[str]]:
     """The network, with the scalers folded into its first layer, and remarks."""
     steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
     *scalers, last = [step for step in steps if step not in (None, "passthrough")]
@@ -29,26 +29,28 @@ def read_sklearn(model: Any) -> tuple[Network, list[str]]:
             )
         if not hasattr(step, "n_features_in_"):
             raise InputError(f"the {type(step).__name__} is not trained; call its fit first")
-    chain = Chain(last.n_features_in_)
-    probe = probe_inputs(3, chain.width)
+    builder = NetworkBuilder(last.n_features_in_)
+    probe = probe_inputs(3, builder.width)
     with warnings.catch_warnings(action="ignore"):  # that arrays have no column names
         for scaler in scalers:
-            at_zero, at_one = scaler.transform(np.outer([0.0, 1.0], np.ones(chain.width)))
-            chain.affine(at_one - at_zero, at_zero)
-        _add_layers(chain, last)
+            at_zero, at_one = scaler.transform(np.outer([0.0, 1.0], np.ones(builder.width)))
+            builder.affine(at_one - at_zero, at_zero)
+        _add_layers(builder, last)
         if isinstance(last, MLPRegressor):
-            return chain.network(probe, model.predict(probe)), chain.remarks
-        chain.classes = tuple(map(class_name, last.classes_))
-        return chain.network(probe, model.predict_proba(probe)[:, -chain.width :]), chain.remarks
+            return builder.network(probe, model.predict(probe)), builder.remarks
+        builder.classes = tuple(map(class_name, last.classes_))
+        return builder.network(
+            probe, model.predict_proba(probe)[:, -builder.width :]
+        ), builder.remarks
 
 
-def _add_layers(chain: Chain, model: Any) -> None:
+def _add_layers(builder: NetworkBuilder, model: Any) -> None:
     names = [model.activation] * (len(model.coefs_) - 1) + [model.out_activation_]
     for weights, bias, name in zip(model.coefs_, model.intercepts_, names, strict=True):
-        chain.linear(weights.T, bias)
+        builder.linear(weights.T, bias)
         if name == "softmax":
-            chain.end_with("softmax")
-        elif name in (*FORMS, "logistic"):
-            chain.activate(Activation("sigmoid" if name == "logistic" else name))
+            builder.end_with("softmax")
+        elif name in (*ACTIVATIONS, "logistic"):
+            builder.activate(Activation("sigmoid" if name == "logistic" else name))
         else:
             raise InputError(f'Umbel does not support the activation "{name}"')

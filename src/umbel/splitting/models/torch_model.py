@@ -8,19 +8,19 @@ from torch import fx, nn
 from torch.fx.operator_schemas import normalize_function
 
 from umbel.errors import InputError
-from umbel.splitting.activations import FORMS, Activation
-from umbel.splitting.models.chain import Chain, probe_inputs
-from umbel.splitting.network import Network
+from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.builder import NetworkBuilder, probe_inputs
+from umbel.splitting.models.network import DenseNetwork
 
 # A module, a function and a method of one name do the same, so names are compared in one spelling.
-_ACTIVATIONS = {name.replace("_", ""): name for name in FORMS}
+_ACTIVATIONS = {name.replace("_", ""): name for name in ACTIVATIONS}
 _RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous", "float"}
 _RESHAPES |= {"dropout", "dropout1d", "alphadropout"}
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "div": "div"}
 _SHAPES = {"size", "shape", "ndim", "dtype", "device"}
 
 
-def read_torch(module: nn.Module) -> Network:
+def read_torch(module: nn.Module) -> DenseNetwork:
     """The module as it computes after `eval()`. It is left as it was."""
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("the module is TorchScript; give the plain module, or export it to ONNX")
@@ -33,7 +33,7 @@ def read_torch(module: nn.Module) -> Network:
             part.training = is_training
 
 
-def _read(module: nn.Module) -> Network:
+def _read(module: nn.Module) -> DenseNetwork:
     for each in module.modules():
         hooks = (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
         if any(
@@ -53,14 +53,14 @@ def _read(module: nn.Module) -> Network:
             raise _unsupported(name)
     if first is None:
         raise InputError("the module has no Linear layer")
-    chain, probe = Chain(first.in_features), probe_inputs(3, first.in_features)
+    builder, probe = NetworkBuilder(first.in_features), probe_inputs(3, first.in_features)
     try:  # this also brings up to date the weights that torch.nn.utils.prune has masked
         expected = _array(module(torch.from_numpy(probe).to(first.weight)))
     except (RuntimeError, ValueError, IndexError) as error:
-        raise InputError(f"the module fails on rows of {chain.width} inputs: {error}") from None
+        raise InputError(f"the module fails on rows of {builder.width} inputs: {error}") from None
     for step in steps:
-        _apply(chain, *step)
-    return chain.network(probe, expected)
+        _apply(builder, *step)
+    return builder.network(probe, expected)
 
 
 def _steps(module: nn.Module) -> list[tuple[str, Any, dict[str, Any]]]:
@@ -88,21 +88,21 @@ def _steps(module: nn.Module) -> list[tuple[str, Any, dict[str, Any]]]:
             steps.append((_name(node), None, _settings(node)))
 
 
-def _apply(chain: Chain, name: str, part: Any, settings: dict[str, Any]) -> None:
+def _apply(builder: NetworkBuilder, name: str, part: Any, settings: dict[str, Any]) -> None:
     key = _key(name)
     if isinstance(part, nn.Linear):
-        chain.linear(_array(part.weight), _array(part.bias))
+        builder.linear(_array(part.weight), _array(part.bias))
     elif isinstance(part, nn.BatchNorm1d) and part.running_var is not None:
         mean, variance = _array(part.running_mean), _array(part.running_var) + part.eps
-        chain.normalise(mean, variance, _array(part.weight, 1.0), _array(part.bias))
+        builder.normalise(mean, variance, _array(part.weight, 1.0), _array(part.bias))
     elif key in _ACTIVATIONS and settings.get("approximate", "none") == "none":
         default = {"leakyrelu": 0.01, "elu": 1.0}.get(key, 0.0)
         alpha = settings.get("negative_slope", settings.get("alpha", default))
-        chain.activate(Activation(_ACTIVATIONS[key], float(alpha)))
+        builder.activate(Activation(_ACTIVATIONS[key], float(alpha)))
     elif key in ("softmax", "logsoftmax"):
-        chain.end_with("softmax" if key == "softmax" else "log_softmax")
+        builder.end_with("softmax" if key == "softmax" else "log_softmax")
     elif key in _ARITHMETIC and "constant" in settings:
-        if not chain.arithmetic(_ARITHMETIC[key], **settings):
+        if not builder.arithmetic(_ARITHMETIC[key], **settings):
             raise _unsupported("division by the data, or by zero")
     elif key not in _RESHAPES:
         raise _unsupported(f"{name} with these settings")

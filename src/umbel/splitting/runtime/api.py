@@ -6,8 +6,9 @@ from typing import Any
 from umbel.errors import InputError
 from umbel.files import File
 from umbel.memory import refusing_memory_errors
-from umbel.splitting import checks
-from umbel.splitting.results import FireAlarm, SplitPlan, SplitRun
+from umbel.splitting import options
+from umbel.splitting.plan.results import SplitPlan
+from umbel.splitting.runtime.results import FireAlarm, SplitRun
 from umbel.units import parse_choice, parse_share, whole_number
 
 _RADIOS = ("udp", "memory")
@@ -47,22 +48,22 @@ def run_split(
     """
     import numpy as np
 
-    from umbel.splitting.examples import Examples, check_room, load_examples
-    from umbel.splitting.plan_file import open_plan
-    from umbel.splitting.runtime.running import open_radio, run
+    from umbel.splitting.loading import open_plan
+    from umbel.splitting.models.examples import ExampleSet, check_forward_memory, load_examples
+    from umbel.splitting.runtime.runner import run, start_motes
 
-    epochs, rate = whole_number(epochs, "--epochs", 0), checks.number(rate, "--rate")
+    epochs, rate = whole_number(epochs, "--epochs", 0), options.parse_non_negative(rate, "--rate")
     count = None if examples is None else whole_number(examples, "--examples", maximum=100_000)
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
-    found, rng = open_plan(plan), np.random.default_rng(checks.seed_of(seed))
+    found, rng = open_plan(plan), np.random.default_rng(options.parse_seed(seed))
     if data is not None:
         given = load_examples(data, found.network, needs_labels=epochs > 0, count=count)
     elif epochs:
         raise InputError("--epochs needs examples with labels; give --data")
     else:
-        check_room(count or _RANDOM_EXAMPLES, found.network, "--examples")
-        given = Examples(rng.random((count or _RANDOM_EXAMPLES, found.network.sizes[0])))
-    motes = open_radio(found, given, kind, share, seed)
+        check_forward_memory(count or _RANDOM_EXAMPLES, found.network, "--examples")
+        given = ExampleSet(rng.random((count or _RANDOM_EXAMPLES, found.network.sizes[0])))
+    motes = start_motes(found, given, kind, share, seed)
     return run(found, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
 
 
@@ -75,7 +76,7 @@ def split_demo(*, radio: str = "udp", loss: float | str = 0) -> tuple[FireAlarm,
         InputError: A setting is wrong.
         RunError: Too many packets were lost, or a mote died.
     """
-    from umbel.splitting.runtime.alarm import fire_alarm
+    from umbel.splitting.runtime.fire_alarm import fire_alarm
 
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     return fire_alarm(1, kind, share), fire_alarm(2, kind, share)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from umbel.splitting.arrays import Ints
-from umbel.splitting.packets import HEADER, values_a_packet
-from umbel.splitting.runtime.parts import Duty
+from umbel.splitting.packets import HEADER, values_per_packet
+from umbel.splitting.runtime.mote_config import StageRole
 
 VALUE = np.dtype("<f4")
 
@@ -22,7 +22,7 @@ _OFFER = struct.Struct("<HH")
 """The neuron of the first bit, and how many values the provider sends before it."""
 
 
-class Source(NamedTuple):
+class PacketId(NamedTuple):
     """Names one packet of a pass."""
 
     stage: int
@@ -30,22 +30,22 @@ class Source(NamedTuple):
     part: int
 
 
-class Directory:
+class ServiceDirectory:
     """What a mote has learned of its peers."""
 
-    def __init__(self, duties: Sequence[Duty], packet_bytes: int) -> None:
-        self._duties = duties
-        self._bits_an_offer = 8 * (packet_bytes - HEADER.size - _OFFER.size)
-        self._values_a_packet = values_a_packet(packet_bytes, VALUE.itemsize)
-        self._unknown = [int(duty.expected.sum()) for duty in duties]
-        self.contents: dict[Source, dict[int, int]] = {}
+    def __init__(self, roles: Sequence[StageRole], packet_bytes: int) -> None:
+        self._roles = roles
+        self._bits_per_offer = 8 * (packet_bytes - HEADER.size - _OFFER.size)
+        self._values_per_packet = values_per_packet(packet_bytes, VALUE.itemsize)
+        self._unknown = [int(role.expected.sum()) for role in roles]
+        self.contents: dict[PacketId, dict[int, int]] = {}
         """For each packet that it needs: the neuron at each place that matters."""
 
     def requests(self) -> Iterator[tuple[int, bytes]]:
         """For each stage whose providers are not all known."""
-        for stage, duty in enumerate(self._duties):
+        for stage, role in enumerate(self._roles):
             if self._unknown[stage]:
-                yield stage, _REQUEST.pack(*np.flatnonzero(duty.expected)[[0, -1]])
+                yield stage, _REQUEST.pack(*np.flatnonzero(role.expected)[[0, -1]])
 
     @property
     def is_complete(self) -> bool:
@@ -54,29 +54,29 @@ class Directory:
 
     def offers(self, stage: int, request: bytes) -> Iterator[bytes]:
         """Describe what it provides of what a peer asks for."""
-        if stage >= len(self._duties) or len(request) != _REQUEST.size:
+        if stage >= len(self._roles) or len(request) != _REQUEST.size:
             return
         first, last = _REQUEST.unpack(request)
-        sends = self._duties[stage].sends
+        sends = self._roles[stage].sends
         start, end = np.searchsorted(sends, [first, last + 1])
         while start < end:
-            stop = min(end, np.searchsorted(sends, sends[start] + self._bits_an_offer))
+            stop = min(end, np.searchsorted(sends, sends[start] + self._bits_per_offer))
             bits = np.bincount(sends[start:stop] - sends[start])
             yield _OFFER.pack(sends[start], start) + np.packbits(bits).tobytes()
             start = stop
 
     def learn(self, stage: int, provider: int, offer: bytes) -> bool:
         """Take note of an offer. Returns whether it held anything new."""
-        if stage >= len(self._duties) or len(offer) < _OFFER.size:
+        if stage >= len(self._roles) or len(offer) < _OFFER.size:
             return False
         first, before = _OFFER.unpack_from(offer)
         bits = np.unpackbits(np.frombuffer(offer, np.uint8, offset=_OFFER.size))
         neurons: Ints = first + np.flatnonzero(bits)
-        expected, unknown = self._duties[stage].expected, self._unknown[stage]
+        expected, unknown = self._roles[stage].expected, self._unknown[stage]
         for position, neuron in enumerate(neurons[neurons < len(expected)].tolist(), start=before):
             if expected[neuron]:
-                part, place = divmod(position, self._values_a_packet)
-                places = self.contents.setdefault(Source(stage, provider, part), {})
+                part, place = divmod(position, self._values_per_packet)
+                places = self.contents.setdefault(PacketId(stage, provider, part), {})
                 self._unknown[stage] -= place not in places
                 places[place] = neuron
         return self._unknown[stage] < unknown

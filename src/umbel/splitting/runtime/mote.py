@@ -13,19 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 from umbel.splitting.arrays import Floats
-from umbel.splitting.losses import loss_and_gradient
+from umbel.splitting.models.losses import loss_and_gradient
 from umbel.splitting.packets import DONE, REQUEST, START, Packet
-from umbel.splitting.runtime.link import Link
-from umbel.splitting.runtime.parts import Brief, Outgoing, Report
+from umbel.splitting.runtime.link import MoteLink
+from umbel.splitting.runtime.mote_config import MoteConfig, MoteReport, OutgoingPacket
 
-_ORDER = struct.Struct("<BIf")
+_COMMAND = struct.Struct("<BIf")
 _ROUNDS = 2**16
 
 _Retry = Callable[[], None]
 """What a mote that has to wait does when nothing comes."""
 
 
-class Task(IntEnum):
+class RoundKind(IntEnum):
     """What a round is for."""
 
     DISCOVER = 0
@@ -35,10 +35,10 @@ class Task(IntEnum):
     TRAIN = 3
 
 
-class Order(NamedTuple):
+class RoundCommand(NamedTuple):
     """The body of a START."""
 
-    task: int
+    kind: int
     example: int = 0
     rate: float = 0.0
 
@@ -46,8 +46,8 @@ class Order(NamedTuple):
 class Mote:
     """One node."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self._link = brief, Link(brief)
+    def __init__(self, config: MoteConfig) -> None:
+        self.config, self._link = config, MoteLink(config)
         self._gathered: dict[int, Floats] = {}
         self._work: Generator[_Retry, None, None] | None = None
         self._retry: _Retry | None = None
@@ -61,19 +61,19 @@ class Mote:
         """Whether its part in the round is over."""
         return self._retry is None
 
-    def report(self) -> Report:
+    def report(self) -> MoteReport:
         """Its counts and its weights."""
-        return Report(self._link.tally, self.brief.shares)
+        return MoteReport(self._link.counters, self.config.shards)
 
-    def hear(self, data: bytes) -> list[Outgoing]:
+    def hear(self, data: bytes) -> list[OutgoingPacket]:
         """React to a packet."""
         packet = Packet.decode(data)
-        if packet and packet.tag == self.brief.tag and packet.sender != self.brief.number:
+        if packet and packet.tag == self.config.tag and packet.sender != self.config.number:
             with np.errstate(all="ignore"):  # the run reports training that diverges
                 self._hear(packet)
         return self._flush()
 
-    def time_out(self) -> list[Outgoing]:
+    def time_out(self) -> list[OutgoingPacket]:
         """React to a while without progress."""
         if self._retry:
             self._retry()
@@ -81,80 +81,80 @@ class Mote:
 
     def _hear(self, packet: Packet) -> None:
         is_current = packet.round == self._link.round
-        if packet.kind == START and len(packet.body) == _ORDER.size:
+        if packet.kind == START and len(packet.body) == _COMMAND.size:
             if packet.round == (self._link.round + 1) % _ROUNDS:
-                self._begin(Order(*_ORDER.unpack(packet.body)))
+                self._begin(RoundCommand(*_COMMAND.unpack(packet.body)))
             elif is_current and self.is_idle:
-                self._link.signal(DONE, to=self.brief.sink)
+                self._link.signal(DONE, to=self.config.sink)
         elif (is_current or packet.kind == REQUEST) and self._link.hear(packet):
             self._advance()
 
-    def _begin(self, order: Order) -> None:
+    def _begin(self, command: RoundCommand) -> None:
         self._link.begin((self._link.round + 1) % _ROUNDS)
-        self._work = self._round(order)
+        self._work = self._round(command)
         self._advance()
 
     def _advance(self) -> None:
         self.progress += 1
         self._retry = next(self._work, None) if self._work else None
 
-    def _flush(self) -> list[Outgoing]:
+    def _flush(self) -> list[OutgoingPacket]:
         outgoing, self._link.outbox = self._link.outbox, []
         return outgoing
 
-    def _round(self, order: Order) -> Generator[_Retry, None, None]:
-        yield from self._perform(order)
-        self._link.signal(DONE, to=self.brief.sink)
+    def _round(self, command: RoundCommand) -> Generator[_Retry, None, None]:
+        yield from self._perform(command)
+        self._link.signal(DONE, to=self.config.sink)
 
-    def _perform(self, order: Order) -> Generator[_Retry, None, None]:
-        if order.task == Task.DISCOVER:
+    def _perform(self, command: RoundCommand) -> Generator[_Retry, None, None]:
+        if command.kind == RoundKind.DISCOVER:
             self._link.request()
             while not self._link.directory.is_complete:
                 yield self._link.request
             return
-        inputs = self._gathered.get(order.example)
+        inputs = self._gathered.get(command.example)
         if inputs is None:
-            sensed = np.zeros(len(self.brief.senses))
-            sensed[self.brief.senses] = self.brief.readings[order.example]
+            sensed = np.zeros(len(self.config.senses))
+            sensed[self.config.senses] = self.config.readings[command.example]
             inputs = yield from self._exchange(1, sensed)
-        if order.task == Task.GATHER:
-            self._gathered[order.example] = inputs
+        if command.kind == RoundKind.GATHER:
+            self._gathered[command.example] = inputs
             return
         sums, values = yield from self._forward(inputs)
         self.scores = values[-1]
-        if order.task == Task.TRAIN:
+        if command.kind == RoundKind.TRAIN:
             errors: Floats = np.zeros(len(self.scores))
-            if (targets := self.brief.targets) is not None:
+            if (targets := self.config.targets) is not None:
                 self.loss, errors = loss_and_gradient(
-                    self.scores, targets[order.example], self.brief.are_logits
+                    self.scores, targets[command.example], self.config.are_logits
                 )
-            yield from self._backward(sums, values, errors, order.rate)
+            yield from self._backward(sums, values, errors, command.rate)
 
     def _forward(
         self, inputs: Floats
     ) -> Generator[_Retry, None, tuple[list[Floats], list[Floats]]]:
         sums, values = [], [inputs]
-        for level, share in enumerate(self.brief.shares, start=1):
-            own = share.bias.copy()
-            own[share.rows] += share.weights @ values[-1][share.columns]
+        for level, shard in enumerate(self.config.shards, start=1):
+            own = shard.bias.copy()
+            own[shard.rows] += shard.weights @ values[-1][shard.columns]
             sums.append((yield from self._exchange(2 * level, own)))
-            finished = np.where(share.adds, share.activation(sums[-1]), 0)
+            finished = np.where(shard.adds, shard.activation(sums[-1]), 0)
             values.append((yield from self._exchange(2 * level + 1, finished)))
         return sums, values
 
     def _backward(
         self, sums: list[Floats], values: list[Floats], errors: Floats, rate: float
     ) -> Generator[_Retry, None, None]:
-        for depth, share in reversed(list(enumerate(self.brief.shares))):
+        for depth, shard in reversed(list(enumerate(self.config.shards))):
             stage = 2 * (len(values) + depth)
             errors = yield from self._exchange(stage + 1, errors)
-            own = np.where(share.adds, errors * share.activation.slope(sums[depth]), 0)
+            own = np.where(shard.adds, errors * shard.activation.slope(sums[depth]), 0)
             deltas = yield from self._exchange(stage, own)
             errors = np.zeros(len(values[depth]))
-            errors[share.columns] = deltas[share.rows] @ share.weights
-            gradient = np.outer(deltas[share.rows], values[depth][share.columns])
-            share.weights[:] -= rate * gradient * share.holds
-            share.bias[:] -= rate * deltas * share.keeps_bias
+            errors[shard.columns] = deltas[shard.rows] @ shard.weights
+            gradient = np.outer(deltas[shard.rows], values[depth][shard.columns])
+            shard.weights[:] -= rate * gradient * shard.holds
+            shard.bias[:] -= rate * deltas * shard.keeps_bias
 
     def _exchange(self, stage: int, own: Floats) -> Generator[_Retry, None, Floats]:
         """Send its own values, and add its peers' to them."""
@@ -167,17 +167,17 @@ class Mote:
 class Sink(Mote):
     """The base station."""
 
-    def __init__(self, brief: Brief) -> None:
-        super().__init__(brief)
+    def __init__(self, config: MoteConfig) -> None:
+        super().__init__(config)
         self.unfinished: set[int] = set()
         """The motes that have not said that they are done."""
         self.overheard: set[tuple[int, int, int]] = set()
         """The packets of this round so far, which show that the motes are getting on."""
 
-    def start(self, order: Order) -> list[Outgoing]:
+    def start(self, command: RoundCommand) -> list[OutgoingPacket]:
         """Begin a round."""
-        self.unfinished, self.overheard = set(range(self.brief.sink)), set()
-        self._begin(order)
+        self.unfinished, self.overheard = set(range(self.config.sink)), set()
+        self._begin(command)
         return self._flush()
 
     def _hear(self, packet: Packet) -> None:
@@ -190,10 +190,10 @@ class Sink(Mote):
             self.unfinished.remove(packet.sender)
             self._advance()
 
-    def _round(self, order: Order) -> Generator[_Retry, None, None]:
-        announce = partial(self._link.signal, START, body=_ORDER.pack(*order))
+    def _round(self, command: RoundCommand) -> Generator[_Retry, None, None]:
+        announce = partial(self._link.signal, START, body=_COMMAND.pack(*command))
         announce()
-        for retry in self._perform(order):
+        for retry in self._perform(command):
             yield partial(_both, announce, retry)
         while self.unfinished:
             yield announce

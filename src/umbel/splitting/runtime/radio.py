@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from umbel.errors import RunError
-from umbel.splitting.runtime.mote import Mote, Order, Sink
-from umbel.splitting.runtime.parts import Brief, Outgoing, Report
+from umbel.splitting.runtime.mote import Mote, RoundCommand, Sink
+from umbel.splitting.runtime.mote_config import MoteConfig, MoteReport, OutgoingPacket
 from umbel.units import format_some
 
 _PATIENCE = 60
@@ -16,12 +16,12 @@ _PATIENCE = 60
 class Radio(ABC):
     """Motes, and a sink that gives them orders."""
 
-    def __init__(self, briefs: Sequence[Brief], names: Sequence[str]) -> None:
-        self.sink, self._names = Sink(briefs[-1]), names
+    def __init__(self, configs: Sequence[MoteConfig], names: Sequence[str]) -> None:
+        self.sink, self._names = Sink(configs[-1]), names
 
-    def perform(self, order: Order) -> None:
+    def perform(self, command: RoundCommand) -> None:
         """Go through one round, or say who is missing."""
-        self._carry(self.sink.start(order))
+        self._carry(self.sink.start(command))
         retries = 0
         while not self.sink.is_idle:
             signs = self.sink.progress, len(self.sink.overheard)
@@ -35,7 +35,7 @@ class Radio(ABC):
                 )
 
     @abstractmethod
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[MoteReport]:
         """Read out each mote, and then the sink."""
 
     @abstractmethod
@@ -43,11 +43,11 @@ class Radio(ABC):
         """Release what it holds."""
 
     @abstractmethod
-    def _carry(self, outgoing: list[Outgoing]) -> None:
+    def _carry(self, outgoing: list[OutgoingPacket]) -> None:
         """Send the sink's packets, and go on until the sink is done or gets no further."""
 
     @abstractmethod
-    def _time_out(self) -> list[Outgoing]:
+    def _time_out(self) -> list[OutgoingPacket]:
         """Let the motes retry. Returns what the sink sends."""
 
 
@@ -55,22 +55,27 @@ class MemoryRadio(Radio):
     """Each listener misses a packet with chance `loss`, and hears it again later with `echo`."""
 
     def __init__(
-        self, briefs: Sequence[Brief], names: Sequence[str], loss: float, seed: int, echo: float = 0
+        self,
+        configs: Sequence[MoteConfig],
+        names: Sequence[str],
+        loss: float,
+        seed: int,
+        echo: float = 0,
     ) -> None:
-        super().__init__(briefs, names)
-        self._motes = [*map(Mote, briefs[:-1]), self.sink]
+        super().__init__(configs, names)
+        self._motes = [*map(Mote, configs[:-1]), self.sink]
         self._loss, self._echo, self._random = loss, echo, random.Random(seed)
-        self._air: deque[Outgoing] = deque()
-        self._echoes: list[Outgoing] = []
+        self._air: deque[OutgoingPacket] = deque()
+        self._echoes: list[OutgoingPacket] = []
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[MoteReport]:
         """Read out each mote, and then the sink."""
         return [mote.report() for mote in self._motes]
 
     def close(self) -> None:
         """It holds nothing."""
 
-    def _carry(self, outgoing: list[Outgoing]) -> None:
+    def _carry(self, outgoing: list[OutgoingPacket]) -> None:
         self._air += outgoing
         while self._air:
             data, to = self._air.popleft()
@@ -78,9 +83,9 @@ class MemoryRadio(Radio):
                 if self._random.random() >= self._loss:
                     self._air += mote.hear(data)
                 if self._random.random() < self._echo:
-                    self._echoes.append(Outgoing(data, mote.brief.number))
+                    self._echoes.append(OutgoingPacket(data, mote.config.number))
             if self._echoes and self._random.random() < 0.5:
                 self._air.append(self._echoes.pop(self._random.randrange(len(self._echoes))))
 
-    def _time_out(self) -> list[Outgoing]:
+    def _time_out(self) -> list[OutgoingPacket]:
         return [packet for mote in self._motes for packet in mote.time_out()]

@@ -12,18 +12,19 @@ import numpy as np
 
 from umbel.jit import compiled
 from umbel.splitting.arrays import Floats, Ints
-from umbel.splitting.routes import NOBODY, Placement
-from umbel.splitting.search.kernels import below, copy_into, reseed
-from umbel.splitting.search.ledger import (
-    Graph,
-    Ledger,
-    Rules,
-    appraise,
-    charge,
-    move,
+from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
+from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.incremental_cost import (
+    IncrementalCost,
+    SearchLimits,
+    WeightGraph,
+    add_neuron_cost,
+    move_weight,
+    score_totals,
     to_placement,
 )
-from umbel.splitting.search.problem import Budget, Problem
+from umbel.splitting.search.numba_support import below, copy_into, reseed
+from umbel.splitting.search.problem import PlacementProblem
 
 _COLDEST = 0.04
 _WEIGHT_OF_ALL = 0.5
@@ -31,7 +32,7 @@ _PRICE_STEP = 1.0001
 _EXCESS, _COST, _PRICE = range(3)
 
 
-class _Best(NamedTuple):
+class _BestSoFar(NamedTuple):
     holder: Ints
     owner: Ints
     figures: Floats
@@ -39,91 +40,100 @@ class _Best(NamedTuple):
 
 
 def anneal(
-    problem: Problem,
-    graph: Graph,
-    start: Placement,
+    problem: PlacementProblem,
+    graph: WeightGraph,
+    start: WeightPlacement,
     *,
-    heat: float,
+    temperature: float,
     enough: float,
-    budget: Budget,
+    budget: SearchBudget,
     seed: int,
-) -> Placement:
+) -> WeightPlacement:
     """Cool once from `heat`, and return the best placement seen. A cost of `enough` ends it."""
-    ledger, rules = Ledger.of(graph, start), Rules.of(problem)
-    best = _Best(ledger.holder.copy(), ledger.owner.copy(), np.array([*problem.score(start), 1.0]))
+    state, limits = IncrementalCost.of(graph, start), SearchLimits.of(problem)
+    best = _BestSoFar(
+        state.holder.copy(), state.owner.copy(), np.array([*problem.score(start), 1.0])
+    )
     # Short enough that the clock is read every few milliseconds.
     stride = max(50, 200_000 // (problem.nodes * math.isqrt(problem.weights)))
     reseed(seed)
     while (spent := budget.spent) < 1 and (best.figures[_EXCESS] or best.figures[_COST] > enough):
-        _walk(graph, ledger, rules, best, heat * (_COLDEST / heat) ** spent, stride)
+        _walk(graph, state, limits, best, temperature * (_COLDEST / temperature) ** spent, stride)
         budget.take(stride)
     return to_placement(problem, best.holder, best.owner)
 
 
 @compiled
-def _walk(graph: Graph, ledger: Ledger, rules: Rules, best: _Best, heat: float, steps: int) -> None:
-    totals, figures = ledger.totals, best.figures
+def _walk(
+    graph: WeightGraph,
+    state: IncrementalCost,
+    limits: SearchLimits,
+    best: _BestSoFar,
+    temperature: float,
+    steps: int,
+) -> None:
+    totals, figures = state.totals, best.figures
     saved = totals.copy()
     journal = np.empty((2, 4 * len(graph.depth)), np.int64)
-    excess, _, total, above = appraise(totals, rules, figures[_COST] - 1)
+    excess, _, total, above = score_totals(totals, limits, figures[_COST] - 1)
     for _ in range(steps):
         price = figures[_PRICE] * (_PRICE_STEP if excess else 1 / _PRICE_STEP)
         figures[_PRICE] = price = min(max(price, 0.01), 100.0)
-        moved, neuron, owner = _propose(graph, ledger, journal)
-        new_excess, cost, new_total, new_above = appraise(totals, rules, figures[_COST] - 1)
+        moved, neuron, owner = _propose(graph, state, journal)
+        new_excess, cost, new_total, new_above = score_totals(totals, limits, figures[_COST] - 1)
         is_best = (new_excess, cost + 1e-9) < (figures[_EXCESS], figures[_COST])
         rise = price * (new_excess - excess) + _WEIGHT_OF_ALL * (new_total - total)
         rise += new_above - above
         if is_best:
             figures[_EXCESS], figures[_COST] = new_excess, cost
-            copy_into(best.holder, ledger.holder)
-            copy_into(best.owner, ledger.owner)
-            new_above = appraise(totals, rules, cost - 1)[3]
-        if is_best or rise <= 0 or np.random.random() < math.exp(-rise / heat):
+            copy_into(best.holder, state.holder)
+            copy_into(best.owner, state.owner)
+            new_above = score_totals(totals, limits, cost - 1)[3]
+        if is_best or rise <= 0 or np.random.random() < math.exp(-rise / temperature):
             excess, total, above = new_excess, new_total, new_above
             copy_into(saved, totals)
         else:
             for entry in range(moved - 1, -1, -1):
-                move(graph, ledger, journal[0, entry], journal[1, entry], False)
-            ledger.owner[neuron] = owner
+                move_weight(graph, state, journal[0, entry], journal[1, entry], False)
+            state.owner[neuron] = owner
             copy_into(totals, saved)
 
 
 @compiled
-def _propose(graph: Graph, ledger: Ledger, journal: Ints) -> tuple[int, int, int]:
+def _propose(graph: WeightGraph, state: IncrementalCost, journal: Ints) -> tuple[int, int, int]:
     """Make a random move. Returns the weights moved, and a neuron with its former owner."""
-    weight, side = below(len(ledger.holder)), below(2)
-    neuron, origin = graph.ends[side, weight], ledger.holder[weight]
-    owner = ledger.owner[neuron]
+    weight, side = below(len(state.holder)), below(2)
+    neuron, origin = graph.ends[side, weight], state.holder[weight]
+    owner = state.owner[neuron]
     # A node that already has one of the weight's neurons is the likeliest to gain from it.
     other = _neighbour(graph, weight, 1 - side if below(2) else side)
-    to = ledger.holder[other] if below(8) else below(ledger.totals.shape[1] - 1)
+    to = state.holder[other] if below(8) else below(state.totals.shape[1] - 1)
     kind = np.random.random()
-    if owner != NOBODY and (kind < 0.15 or (kind > 0.6 and owner == origin)):
-        charge(ledger.counts, ledger.totals, neuron, graph.depth[neuron], owner, -1)
-        ledger.owner[neuron] = to
-        charge(ledger.counts, ledger.totals, neuron, graph.depth[neuron], to, 1)
+    if owner != NO_NODE and (kind < 0.15 or (kind > 0.6 and owner == origin)):
+        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], owner, -1)
+        state.owner[neuron] = to
+        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], to, 1)
         if kind < 0.15:
             return 0, neuron, owner
     if to == origin:
         return 0, neuron, owner
     is_single, moved = kind < 0.5, 0
-    moved = _carry(graph, ledger, journal, moved, weight, side, is_single, origin, to)
+    moved = _carry(graph, state, journal, moved, weight, side, is_single, origin, to)
     if kind > 0.9 and _has_weights(graph, neuron, 1 - side):
         across = graph.weights[1 - side, graph.starts[1 - side, neuron]]
-        moved = _carry(graph, ledger, journal, moved, across, 1 - side, is_single, origin, to)
+        moved = _carry(graph, state, journal, moved, across, 1 - side, is_single, origin, to)
     if below(3) == 0:
-        moved = _carry(graph, ledger, journal, moved, other, side, is_single, to, origin)
+        moved = _carry(graph, state, journal, moved, other, side, is_single, to, origin)
     return moved, neuron, owner
 
 
 @compiled
-def _has_weights(graph: Graph, neuron: int, side: int) -> bool:
+def _has_weights(graph: WeightGraph, neuron: int, side: int) -> bool:
     return bool(graph.starts[side, neuron] < graph.starts[side, neuron + 1])
 
 
 @compiled
-def _neighbour(graph: Graph, weight: int, side: int) -> int:
+def _neighbour(graph: WeightGraph, weight: int, side: int) -> int:
     neuron = graph.ends[side, weight]
     first, end = graph.starts[side, neuron], graph.starts[side, neuron + 1]
     return int(graph.weights[side, first + below(end - first)])
@@ -131,8 +141,8 @@ def _neighbour(graph: Graph, weight: int, side: int) -> int:
 
 @compiled
 def _carry(
-    graph: Graph,
-    ledger: Ledger,
+    graph: WeightGraph,
+    state: IncrementalCost,
     journal: Ints,
     moved: int,
     weight: int,
@@ -146,8 +156,8 @@ def _carry(
     first, end = graph.starts[side, neuron], graph.starts[side, neuron + 1]
     for place in range(first, first + 1 if is_single else end):
         chosen = weight if is_single else graph.weights[side, place]
-        if ledger.holder[chosen] == origin and not graph.is_pinned[chosen]:
+        if state.holder[chosen] == origin and not graph.is_pinned[chosen]:
             journal[0, moved], journal[1, moved] = chosen, origin
-            move(graph, ledger, chosen, to, True)
+            move_weight(graph, state, chosen, to, True)
             moved += 1
     return moved

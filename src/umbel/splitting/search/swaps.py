@@ -5,62 +5,74 @@ from collections.abc import Iterator
 import numpy as np
 
 from umbel.jit import compiled
-from umbel.splitting.routes import Placement
+from umbel.splitting.plan.placement import WeightPlacement
 from umbel.splitting.search.baselines import equal_runs, fill
-from umbel.splitting.search.kernels import below, reseed
-from umbel.splitting.search.ledger import Graph, Ledger, Rules, appraise, move, to_placement
-from umbel.splitting.search.problem import Budget, Problem
+from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.incremental_cost import (
+    IncrementalCost,
+    SearchLimits,
+    WeightGraph,
+    move_weight,
+    score_totals,
+    to_placement,
+)
+from umbel.splitting.search.numba_support import below, reseed
+from umbel.splitting.search.problem import PlacementProblem
 
 _KICK_SWAPS = 3
 _MAX_PAIRS = 50_000  # a larger neighbourhood is sampled, or one step would never end
 
 
-def swap_search(problem: Problem, budget: Budget, seed: int) -> Placement:
+def swap_search(problem: PlacementProblem, budget: SearchBudget, seed: int) -> WeightPlacement:
     """The best placement that the search visits."""
     best = None
-    for cost, ledger in visits(problem, budget, seed):
+    for cost, state in visits(problem, budget, seed):
         if best is None or cost < best[0]:
-            best = cost, to_placement(problem, ledger.holder, ledger.owner)
+            best = cost, to_placement(problem, state.holder, state.owner)
     assert best
     return best[1]
 
 
-def visits(problem: Problem, budget: Budget, seed: int) -> Iterator[tuple[float, Ledger]]:
+def visits(
+    problem: PlacementProblem, budget: SearchBudget, seed: int
+) -> Iterator[tuple[float, IncrementalCost]]:
     """A random even start, and the state after each step. It is one ledger, which changes."""
     holders = np.random.default_rng(seed).permutation(equal_runs(problem.weights, problem.nodes))
-    graph, rules = Graph.of(problem), Rules.of(problem)
-    ledger = Ledger.of(graph, problem.place(fill(problem.masks, holders)))
+    graph, limits = WeightGraph.of(problem), SearchLimits.of(problem)
+    state = IncrementalCost.of(graph, problem.place(fill(problem.masks, holders)))
     pairs = problem.weights * (problem.weights - 1) // 2
-    yield appraise(ledger.totals, rules, 0.0)[1], ledger
+    yield score_totals(state.totals, limits, 0.0)[1], state
     reseed(seed)
     while pairs and budget.spent < 1:
-        yield _step(graph, ledger, rules, pairs > _MAX_PAIRS), ledger
+        yield _step(graph, state, limits, pairs > _MAX_PAIRS), state
         budget.take(min(pairs, _MAX_PAIRS))
 
 
 @compiled
-def _step(graph: Graph, ledger: Ledger, rules: Rules, is_sampled: bool) -> float:
-    count = len(ledger.holder)
-    least, best = appraise(ledger.totals, rules, 0.0)[1], (0, 0)
+def _step(
+    graph: WeightGraph, state: IncrementalCost, limits: SearchLimits, is_sampled: bool
+) -> float:
+    count = len(state.holder)
+    least, best = score_totals(state.totals, limits, 0.0)[1], (0, 0)
     for pair in range(_MAX_PAIRS if is_sampled else count * count):
         first, second = (below(count), below(count)) if is_sampled else divmod(pair, count)
-        if (is_sampled or first < second) and ledger.holder[first] != ledger.holder[second]:
-            _swap(graph, ledger, first, second)
-            cost = appraise(ledger.totals, rules, 0.0)[1]
-            _swap(graph, ledger, first, second)
+        if (is_sampled or first < second) and state.holder[first] != state.holder[second]:
+            _swap(graph, state, first, second)
+            cost = score_totals(state.totals, limits, 0.0)[1]
+            _swap(graph, state, first, second)
             if cost < least:
                 least, best = cost, (first, second)
     if best != (0, 0):
-        _swap(graph, ledger, best[0], best[1])
+        _swap(graph, state, best[0], best[1])
     else:
         for _ in range(_KICK_SWAPS):
-            _swap(graph, ledger, below(count), below(count))
-    return appraise(ledger.totals, rules, 0.0)[1]
+            _swap(graph, state, below(count), below(count))
+    return score_totals(state.totals, limits, 0.0)[1]
 
 
 @compiled
-def _swap(graph: Graph, ledger: Ledger, first: int, second: int) -> None:
-    here, there = ledger.holder[first], ledger.holder[second]
+def _swap(graph: WeightGraph, state: IncrementalCost, first: int, second: int) -> None:
+    here, there = state.holder[first], state.holder[second]
     if here != there and not (graph.is_pinned[first] or graph.is_pinned[second]):
-        move(graph, ledger, first, there, True)
-        move(graph, ledger, second, here, True)
+        move_weight(graph, state, first, there, True)
+        move_weight(graph, state, second, here, True)

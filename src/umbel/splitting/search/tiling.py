@@ -11,22 +11,30 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from umbel.splitting.arrays import Flags, Floats, Ints, on_one_thread
-from umbel.splitting.routes import NOBODY, Level, Placement, at_sink, ends, sources
-from umbel.splitting.search.problem import Budget, Problem, choose_owners
+from umbel.splitting.arrays import Bools, Floats, Ints, single_threaded_blas
+from umbel.splitting.plan.placement import (
+    NO_NODE,
+    NeuronLevel,
+    WeightPlacement,
+    input_makers,
+    neurons_by_node,
+    sink_only,
+)
+from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.problem import PlacementProblem, choose_owners
 
-_KEPT_A_CUT = 3
+_BEAM_WIDTH = 3
 _FINALISTS = 6
 MIN_SECONDS = 1.0
 """Most tilings end well before, and annealing cannot make up for one that is cut short."""
 
 
-class _Path(NamedTuple):
+class _PartialTiling(NamedTuple):
     """A choice for each layer so far."""
 
     load: Floats
     """What each node has paid up to the neurons that the last layer makes."""
-    makes: Flags
+    makes: Bools
     choices: tuple[tuple[int, Ints], ...] = ()
     """The number of strips, and the node of each tile."""
 
@@ -35,11 +43,11 @@ class _Path(NamedTuple):
         return self.load[:-1].max(), self.load[:-1].sum()
 
 
-@on_one_thread()
-def tilings(problem: Problem, seconds: float = math.inf) -> list[Placement]:
+@single_threaded_blas()
+def tilings(problem: PlacementProblem, seconds: float = math.inf) -> list[WeightPlacement]:
     """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
-    budget = Budget(seconds)
-    masks = [problem.masks[0] & (problem.pinned == NOBODY), *problem.masks[1:]]
+    budget = SearchBudget(seconds)
+    masks = [problem.masks[0] & (problem.pinned == NO_NODE), *problem.masks[1:]]
     counts = np.array([mask.sum() for mask in masks])
     shares = _shares(problem, int(counts.sum()))
     # Inputs of one sensor must lie side by side to fall into one strip.
@@ -60,9 +68,9 @@ def tilings(problem: Problem, seconds: float = math.inf) -> list[Placement]:
     return sorted(found, key=problem.score)
 
 
-def _shares(problem: Problem, free: int) -> Ints:
+def _shares(problem: PlacementProblem, free: int) -> Ints:
     """Deal out the weights that are not pinned: evenly, or else by the size of each node."""
-    pinned = np.bincount(problem.pinned[problem.pinned != NOBODY], minlength=problem.nodes)
+    pinned = np.bincount(problem.pinned[problem.pinned != NO_NODE], minlength=problem.nodes)
     sizes = np.ones(problem.nodes)
     if problem.max_held == problem.weights:
         sizes = np.minimum(problem.room, 2 * problem.weights) + 1e-9
@@ -93,9 +101,9 @@ def _stacked(counts: Ints, shares: Ints) -> Ints:
     return np.asarray(np.diff(np.diff(filled, axis=0), axis=1))
 
 
-def _cut(mask: Flags, quota: Ints, strips: int, nodes: Ints) -> Ints:
+def _cut(mask: Bools, quota: Ints, strips: int, nodes: Ints) -> Ints:
     """Give the tiles to `nodes` in turn, strip by strip."""
-    layer = np.full(mask.shape, NOBODY, np.int16)
+    layer = np.full(mask.shape, NO_NODE, np.int16)
     nodes = nodes[quota[nodes] > 0]
     strip_of_tile = (np.arange(len(nodes)) * strips // max(len(nodes), 1)).astype(np.int16)
     layer.T[mask.T] = np.repeat(strip_of_tile, quota[nodes])
@@ -106,18 +114,26 @@ def _cut(mask: Flags, quota: Ints, strips: int, nodes: Ints) -> Ints:
 
 
 def _search(
-    problem: Problem, masks: list[Flags], orders: Sequence[Ints], quotas: Ints, budget: Budget
-) -> list[_Path]:
+    problem: PlacementProblem,
+    masks: list[Bools],
+    orders: Sequence[Ints],
+    quotas: Ints,
+    budget: SearchBudget,
+) -> list[_PartialTiling]:
     everyone = np.arange(problem.nodes)
-    paths = [_Path(np.zeros(problem.nodes + 1), sources(problem.sensors, problem.nodes))]
+    paths = [
+        _PartialTiling(np.zeros(problem.nodes + 1), input_makers(problem.sensors, problem.nodes))
+    ]
     for depth, (mask, order, quota) in enumerate(zip(masks, orders, quotas, strict=True)):
-        pinned_makes, pinned_reads = ends(problem.pinned, problem.nodes) if not depth else (0, 0)
-        longer: list[_Path] = []
+        pinned_makes, pinned_reads = (
+            neurons_by_node(problem.pinned, problem.nodes) if not depth else (0, 0)
+        )
+        longer: list[_PartialTiling] = []
         for strips in _strip_counts(int(np.count_nonzero(quota))):
             if longer and budget.spent == 1:
                 break
             layer = _cut(mask, quota, strips, everyone)[:, np.argsort(order)]
-            makes, reads = ends(layer, problem.nodes)
+            makes, reads = neurons_by_node(layer, problem.nodes)
             options = []
             for path in paths:
                 for nodes in _seatings(path.makes, reads, quota, strips):
@@ -125,12 +141,12 @@ def _search(
                     paid = _toll(problem, path.makes, reads[tiles] | pinned_reads, depth)
                     choices = (*path.choices, (strips, nodes))
                     made = (makes[tiles] | pinned_makes).astype(bool)
-                    options.append(_Path(path.load + paid, made, choices))
-            longer += sorted(options, key=_Path.rank)[:_KEPT_A_CUT]
+                    options.append(_PartialTiling(path.load + paid, made, choices))
+            longer += sorted(options, key=_PartialTiling.rank)[:_BEAM_WIDTH]
         paths = longer
-    sink = at_sink(len(masks[-1]), problem.nodes)
+    sink = sink_only(len(masks[-1]), problem.nodes)
     ended = [p._replace(load=p.load + _toll(problem, p.makes, sink, len(masks))) for p in paths]
-    return sorted(ended, key=_Path.rank)
+    return sorted(ended, key=_PartialTiling.rank)
 
 
 def _strip_counts(tiles: int) -> list[int]:
@@ -141,7 +157,7 @@ def _strip_counts(tiles: int) -> list[int]:
     return sorted(divisors | ladder, key=lambda count: (abs(np.log(count**2 / tiles)), count))
 
 
-def _seatings(makes: Flags, reads: Flags, quota: Ints, strips: int) -> Iterator[Ints]:
+def _seatings(makes: Bools, reads: Bools, quota: Ints, strips: int) -> Iterator[Ints]:
     """Ways to give the tiles to the nodes."""
     everyone = np.arange(len(quota))
     yield everyone
@@ -154,9 +170,9 @@ def _seatings(makes: Flags, reads: Flags, quota: Ints, strips: int) -> Iterator[
         yield matched
 
 
-def _toll(problem: Problem, makes: Flags, reads: Flags, depth: int) -> Floats:
+def _toll(problem: PlacementProblem, makes: Bools, reads: Bools, depth: int) -> Floats:
     """What one level costs each node."""
     reads = reads.astype(bool)
     owners = choose_owners(makes, reads) if problem.has_owners and depth else None
-    level = Level.of(makes, reads, owners)
+    level = NeuronLevel.of(makes, reads, owners)
     return np.asarray(level.traffic + problem.memory_weight * level.touches.sum(axis=1))

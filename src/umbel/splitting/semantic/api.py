@@ -5,9 +5,9 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.memory import refusing_memory_errors
-from umbel.splitting import checks
-from umbel.splitting.checks import Sensors
-from umbel.splitting.results import SemanticSplit
+from umbel.splitting import options
+from umbel.splitting.options import Sensors
+from umbel.splitting.semantic.results import SemanticSplit
 from umbel.units import parse_choice, parse_share, whole_number
 
 
@@ -47,14 +47,14 @@ def semantic_split(
     """
     import numpy as np
 
-    from umbel.splitting.examples import load_examples
-    from umbel.splitting.hardware import every_input_sensed
-    from umbel.splitting.models.loading import load_network
-    from umbel.splitting.semantic.algebra import is_linear
-    from umbel.splitting.semantic.comparing import METHODS, Study
+    from umbel.splitting.loading import load_network
+    from umbel.splitting.models.examples import load_examples
+    from umbel.splitting.plan.sensors import standalone_sensors
+    from umbel.splitting.semantic.linear import is_linear
+    from umbel.splitting.semantic.study import METHODS, SemanticStudy
 
-    network, remarks = load_network(model, checks.seed_of(seed))
-    tied, names = every_input_sensed(sensors, network.sizes[0])
+    network, remarks = load_network(model, options.parse_seed(seed))
+    tied, names = standalone_sensors(sensors, network.sizes[0])
     methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
     if method is not None:
         methods = [parse_choice(method, "--method", METHODS, distill="distil")]
@@ -78,13 +78,13 @@ def semantic_split(
             f"that leaves {len(fitted)} examples to fit and {len(judged)} to judge on; "
             "give more, or change --held-out"
         )
-    study = Study(
+    study = SemanticStudy(
         network=network,
         sensors=tied,
         names=names,
         fitted=fitted,
         held_out=judged,
-        values=checks.counts(values, "--values", len(tied)),
+        values=options.parse_counts(values, "--values", len(tied)),
         sparsities=[parse_share(share, "--sparsity") for share in shares],
         width=whole_number(width, "--width", maximum=1000),
         steps=whole_number(steps, "--steps"),

@@ -1,0 +1,100 @@
+"""The flags that the commands of `umbel split` share, and how their text is read."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Argument, Option
+
+import umbel
+from umbel.errors import InputError
+
+_Number = TypeVar("_Number")
+
+Model = Annotated[Path | None, Argument(metavar="[MODEL]", hidden=True)]
+PlanFile = Annotated[Path, Argument(metavar="PLAN", hidden=True)]
+Layers = Annotated[
+    str | None, Option(metavar="SIZES", help="In place of MODEL: layer sizes, such as 64,32,10.")
+]
+Sensors = Annotated[
+    list[str] | None,
+    Option(
+        metavar="N|2x2|NODE=INPUTS",
+        help="Who senses the inputs: N equal runs, patches of a square image, or one node's, "
+        "such as 0=0-15,32. The last may be repeated.",
+    ),
+]
+Protocol = Annotated[
+    str, Option(metavar="direct|owner", help="Who adds up a neuron: each reader, or one owner.")
+]
+MemoryWeight = Annotated[
+    float, Option(metavar="K", help="What a value kept costs against a value sent.")
+]
+Precision = Annotated[str, Option(metavar="float|int8", help="The numbers on the nodes.")]
+OtherPrecision = Annotated[
+    str | None,
+    Option(metavar="float|int8", help="The numbers on the nodes.  [default: the plan's]"),
+]
+Seconds = Annotated[str, Option(metavar="S", help="How long to search.")]
+Seed = Annotated[int, Option(metavar="S", help="For all that is random.")]
+Radio = Annotated[
+    str, Option(metavar="udp|memory", help="A process for each mote, or all of them in this one.")
+]
+Loss = Annotated[str, Option(metavar="SHARE", help="The share of packets that each mote misses.")]
+
+
+def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
+    """Whichever of the two was given."""
+    if layers is not None and model is None:
+        return parse_numbers(
+            layers.replace("-", ",") if layers[:1] != "-" else layers, int, "--layers", "64,32,10"
+        )
+    if model is not None and layers is None:
+        return model
+    raise InputError("give either an ONNX file or --layers, such as --layers 64,32,10")
+
+
+def parse_numbers(
+    text: str, kind: Callable[[str], _Number], flag: str, example: str
+) -> list[_Number]:
+    """Numbers with commas between them."""
+    try:
+        return [kind(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f'{flag} is "{text}"; give numbers such as {example}') from None
+
+
+def parse_sensors(given: list[str]) -> str | dict[str, str]:
+    """One rule for all, or each node's inputs."""
+    if len(given) == 1 and "=" not in given[0]:
+        return given[0]
+    inputs: dict[str, str] = {}
+    for item in given:
+        node, equals, numbers = item.rpartition("=")
+        if not equals:
+            raise InputError(f'--sensors is "{item}"; when it is repeated, write NODE=INPUTS')
+        inputs[node] = f"{inputs[node]},{numbers}" if node in inputs else numbers
+    return inputs
+
+
+def data_file(
+    path: Path | None,
+    label: str | None,
+    drop: list[str] | None,
+    decimal: str | None,
+    header: bool | None,
+    skip: bool | None,
+) -> "umbel.DataFile | None":
+    """The file, if there is one, with the flags that say how to read it."""
+    if path is not None:
+        return umbel.DataFile(
+            path,
+            label=label,
+            drop=drop or (),
+            decimal=decimal,
+            header=header,
+            skip_broken_rows=bool(skip),
+        )
+    if label or drop or decimal or skip or header is not None:
+        raise InputError("--label, --drop, --decimal, --header and --skip-broken-rows need --data")
+    return None

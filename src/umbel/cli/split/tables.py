@@ -1,0 +1,175 @@
+"""The results of `umbel split` in the terminal."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+
+from umbel.cli.layout import add_row, new_table, show
+from umbel.splitting.firmware.results import Firmware
+from umbel.splitting.plan.results import NodeCost, SplitPlan
+from umbel.splitting.runtime.results import FireAlarm, SplitRun
+from umbel.splitting.search.results import SplitFigures, TradeoffPoint
+from umbel.splitting.semantic.results import SemanticSplit
+from umbel.units import format_count
+
+_MAX_NODES = 16
+
+
+def print_plan(plan: SplitPlan) -> None:
+    """The cost, and a row for each node."""
+    shown = _busiest(plan)
+    rows = [
+        [
+            node.name,
+            node.weights,
+            node.memory,
+            node.rx,
+            node.tx,
+            f"{node.rx_packets:,} / {node.tx_packets:,}",
+            f"{node.rx_bytes:,} / {node.tx_bytes:,}",
+            *_memory(node),
+        ]
+        for node in (*shown, plan.sink)
+    ]
+    if more := len(plan.nodes) - len(shown):
+        rows.insert(-1, [f"({more} more)"])
+    headings = ["Weights", "Memory", "Rx", "Tx", "Packets in / out", "Bytes in / out"]
+    memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
+    bound = f"none can cost less than {plan.lower_bound:,}"
+    show(
+        f"{'-'.join(map(str, plan.sizes))} on {format_count(len(plan.nodes), 'node')}: "
+        f"{plan.layout} layout, {plan.protocol} protocol, {plan.precision}",
+        _table(["One inference", *headings, "Flash, B", "RAM, B"], rows),
+        f"Cost {plan.cost:,}, the worst node's Rx + Tx{memory}; "
+        + ("that is optimal." if plan.cost <= plan.lower_bound else f"{bound}."),
+    )
+
+
+def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
+    """A row for each number of nodes."""
+    plain = list(dict.fromkeys(point.layout for point in points if point.layout != "best"))
+    talk = {(point.nodes, point.layout): point.communication for point in points}
+    rows = [
+        [p.nodes, p.memory, p.flash_bytes, p.ram_bytes, p.sink_rx, p.communication]
+        + [talk[p.nodes, layout] for layout in plain]
+        for p in points
+        if p.layout == "best"
+    ]
+    headings = ["Nodes", "Memory", "Flash, B", "RAM, B", "Sink Rx", "Rx + Tx"]
+    show(
+        "The worst node in the best layout, and its Rx + Tx in the plain ones",
+        _table([*headings, *map(str.capitalize, plain)], rows),
+    )
+
+
+def print_regular(figures: SplitFigures) -> None:
+    """Section IV's table."""
+    rows = [
+        [
+            c.depth,
+            c.lower,
+            c.upper,
+            c.rx,
+            c.tx,
+            c.rx + c.tx,
+            c.memory,
+            f"{smooth.rx + smooth.tx:.1f}",
+            f"{smooth.memory:.1f}",
+        ]
+        for c, smooth in zip(figures.printed, figures.smooth, strict=True)
+    ]
+    show(
+        "Section IV as printed; Figs. 3 and 4 drop its ceilings",
+        _table(["l", "d", "u", "Rx", "Tx", "Rx + Tx", "Memory", "Fig. 3", "Fig. 4"], rows),
+    )
+
+
+def print_semantic(result: SemanticSplit) -> None:
+    """Values sent against accuracy."""
+    rows = [
+        [p.method, p.values_sent, p.weights, _share(p.accuracy), f"{p.deviation:.3g}"]
+        for p in (result.whole, *result.points)
+    ]
+    show(
+        f"On {format_count(result.held_out, 'held-out example')}",
+        _table(["Method", "Values sent", "Weights", "Accuracy", "Deviation"], rows),
+    )
+
+
+def print_run(run: SplitRun) -> None:
+    """What each mote counted, beside what the plan predicts."""
+    trains = bool(run.losses)
+    rows = [
+        [mote.name, mote.rx, node.rx * run.passes, mote.tx, node.tx * run.passes]
+        + [mote.backward_rx, mote.backward_tx] * trains
+        + [mote.packets, mote.resent_packets, mote.control_packets]
+        for mote, node in zip((*run.motes, run.sink), (*run.plan.nodes, run.plan.sink), strict=True)
+    ]
+    headings = ["Mote", "Rx", "Predicted", "Tx", "Predicted"]
+    headings += ["Backward Rx", "Backward Tx"] * trains
+    accuracy = "" if run.accuracy is None else f" Accuracy: {run.accuracy:.1%}."
+    show(
+        f"{format_count(len(run.outputs), 'example')} on {format_count(len(run.motes), 'mote')}"
+        + f", after {format_count(len(run.losses), 'epoch')}" * trains,
+        _table([*headings, "Packets", "Sent again", "Control"], rows),
+        f"The outputs are within {run.largest_error:.2g} of the whole network's.{accuracy}",
+    )
+
+
+def print_alarms(alarms: Sequence[FireAlarm]) -> None:
+    """The two runs side by side."""
+    names = [alarm.layout.capitalize() for alarm in alarms]
+    packets = [[phase, *(a.packets[phase] for a in alarms)] for phase in alarms[0].packets]
+    scenes = [
+        [sounds[0][0], *("alarm" if sound else "quiet" for _, sound in sounds)]
+        for sounds in zip(*(alarm.alarms for alarm in alarms), strict=True)
+    ]
+    losses = alarms[-1].losses
+    show(
+        "The fire alarm: two sensors, one brain or two, and an actuator",
+        _table(["Packets", *names], packets),
+        f"In {len(losses)} iterations the loss fell from {losses[0]:.2g} to {losses[-1]:.2g}.",
+        _table(["Scene", *names], scenes),
+    )
+
+
+def print_firmware(firmware: Firmware) -> None:
+    """Which file is for which node."""
+    plan = firmware.plan
+    rows = [[f"node_{n}.c", node.name, *_memory(node)] for n, node in enumerate(plan.nodes)]
+    rows.append(["sink.c", plan.sink.name, *_memory(plan.sink)])
+    lines = []
+    if firmware.largest_error is not None:
+        lines.append(f"On those inputs, scores are within {firmware.largest_error:.3g} of float's.")
+    if firmware.agreement is not None:
+        lines.append(f"The best output is the same for {firmware.agreement:.1%} of them.")
+    show(
+        f"Wrote {plan.precision} firmware to {firmware.folder}",
+        _table(["File", "Node", "Flash, B", "RAM, B"], rows),
+        "\n".join([*lines, f"Try it with: make -C {shlex.quote(str(firmware.folder))} host"]),
+    )
+
+
+def _busiest(plan: SplitPlan) -> Sequence[NodeCost]:
+    if len(plan.nodes) <= _MAX_NODES:
+        return plan.nodes
+    return sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))[
+        : _MAX_NODES // 2
+    ]
+
+
+def _memory(node: NodeCost) -> list[str]:
+    uses = (node.flash_bytes, node.flash_limit_bytes), (node.ram_bytes, node.ram_limit_bytes)
+    return [f"{used:,}" + (f" of {limit:,}" if limit else "") for used, limit in uses]
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = new_table(*headings)
+    for row in rows:
+        add_row(table, *(cell if isinstance(cell, str) else f"{cell:,}" for cell in row))
+    return table

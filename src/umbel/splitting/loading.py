@@ -1,0 +1,102 @@
+"""A network from whatever the user has."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.extras import require
+from umbel.files import File, user_path
+from umbel.splitting.models.network import DenseNetwork
+from umbel.splitting.packets import MAX_NODES, MICA2_PACKET_BYTES
+from umbel.splitting.plan.file import parse_placement, parse_plan, read_plan_json
+from umbel.splitting.plan.nodes import plain_nodes
+from umbel.splitting.plan.placement import NO_NODE
+from umbel.splitting.plan.plan import NetworkPlan
+from umbel.splitting.plan.results import SplitPlan
+from umbel.units import whole_number
+
+_ONLY_THE_NETWORK = "only the plan's network is taken, and not its nodes, sensors or precision"
+
+
+def load_network(model: Any, seed: int) -> tuple[DenseNetwork, list[str]]:
+    """The network in a file, a plan or an object, or a random one of these sizes; and remarks."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if isinstance(model, SplitPlan):
+        return open_plan(model).network, [_ONLY_THE_NETWORK]
+    if isinstance(model, str | os.PathLike):
+        return _read_file(user_path(model, "the model"))
+    if "torch" in libraries and hasattr(model, "modules"):
+        from umbel.splitting.models.torch_model import read_torch
+
+        return read_torch(model), []
+    if "sklearn" in libraries:
+        from umbel.splitting.models.sklearn_model import read_sklearn
+
+        return read_sklearn(model)
+    if isinstance(model, Iterable) and libraries <= {"builtins", "numpy"}:
+        return DenseNetwork.random(
+            [whole_number(size, "a layer's size") for size in model], seed
+        ), []
+    raise InputError(
+        f"the model is a {type(model).__name__}; give an ONNX file, a torch module, "
+        "a scikit-learn MLP or a list of layer sizes"
+    )
+
+
+def open_plan(plan: SplitPlan | File) -> NetworkPlan:
+    """Return the plan behind a public result, or read it from a file."""
+    if isinstance(plan, SplitPlan):
+        return plan._plan
+    file = user_path(plan, "the plan")
+    return parse_plan(read_plan_json(file), file)
+
+
+def load_assignment(given: Any, nodes: int | None) -> NetworkPlan:
+    """A plan as it is, or one with random weights around a bare assignment."""
+    if isinstance(given, SplitPlan):
+        plan = open_plan(given)
+    elif isinstance(given, str | os.PathLike):
+        plan = _read_assignment(user_path(given, "the plan"), nodes)
+    else:
+        plan = _around({"assignment": given}, nodes)
+    if nodes not in (None, len(plan.nodes)):
+        raise InputError(f"--nodes is {nodes}, but the plan has {len(plan.nodes)}; leave it out")
+    return plan
+
+
+def _read_assignment(file: Path, nodes: int | None) -> NetworkPlan:
+    if isinstance(document := read_plan_json(file), dict) and "format" in document:
+        return parse_plan(document, file)
+    try:
+        return _around(document if isinstance(document, dict) else {"assignment": document}, nodes)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def _around(document: dict[str, Any], nodes: int | None) -> NetworkPlan:
+    if nodes is None and (stated := document.get("nodes")) is not None:
+        count = len(stated) if isinstance(stated, list) else stated
+        nodes = whole_number(count, '"nodes"', maximum=MAX_NODES)
+    placement = parse_placement(document, nodes)
+    network = DenseNetwork.random([len(placement.sensors), *map(len, placement.assignment)], 0)
+    for layer, holders in zip(network.layers, placement.assignment, strict=True):
+        layer.weights[holders == NO_NODE] = 0
+    return NetworkPlan(
+        network=network,
+        placement=placement,
+        nodes=tuple(plain_nodes(placement.nodes)),
+        precision="float",
+        packet_bytes=MICA2_PACKET_BYTES,
+        layout="given",
+    )
+
+
+def _read_file(file: Path) -> tuple[DenseNetwork, list[str]]:
+    if file.suffix.lower() == ".json":
+        return open_plan(file).network, [_ONLY_THE_NETWORK]
+    require("split", "onnx")
+    from umbel.splitting.models.onnx_file import read_onnx
+
+    return read_onnx(file)

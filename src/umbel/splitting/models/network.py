@@ -1,0 +1,115 @@
+"""A fully connected network, computed whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.splitting.arrays import Bools, Floats
+from umbel.splitting.models.activations import IDENTITY, RELU, Activation
+
+MAX_WEIGHTS = 5_000_000
+MAX_LAYERS = 24
+MAX_NEURONS = 60_000  # the firmware numbers them in 16 bits
+
+Head = Literal["softmax", "log_softmax"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DenseLayer:
+    """`weights` has a row for each output. A weight of exactly zero is pruned."""
+
+    weights: Floats
+    bias: Floats
+    activation: Activation = IDENTITY
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DenseNetwork:
+    """Layers in a chain. The `head` needs all outputs at once, so the sink applies it."""
+
+    layers: tuple[DenseLayer, ...]
+    head: Head | None = None
+    classes: tuple[str, ...] = ()
+    """The label of each output, if the model names them."""
+
+    @classmethod
+    def random(cls, sizes: Sequence[int], seed: int, hidden: Activation = RELU) -> Self:
+        """An untrained network, with He's initial weights."""
+        check_sizes(sizes)
+        rng = np.random.default_rng(seed)
+        layers = []
+        for depth, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
+            weights = rng.normal(0, np.sqrt(2 / inputs), (outputs, inputs)).astype(np.float32)
+            activation = hidden if depth < len(sizes) else IDENTITY
+            layers.append(DenseLayer(weights, np.zeros(outputs, np.float32), activation))
+        return cls(tuple(layers))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The neurons of each level, from the inputs to the outputs."""
+        return (self.layers[0].weights.shape[1], *(len(layer.bias) for layer in self.layers))
+
+    @property
+    def masks(self) -> tuple[Bools, ...]:
+        """Which weights of each layer are not pruned."""
+        return tuple(layer.weights != 0 for layer in self.layers)
+
+    def trace(self, inputs: Floats) -> tuple[list[Floats], list[Floats]]:
+        """For rows of inputs: each layer's sums, and each level's values."""
+        sums, values = list[Floats](), [inputs]
+        for layer in self.layers:
+            sums.append(values[-1] @ layer.weights.T + layer.bias)
+            values.append(layer.activation(sums[-1]))
+        return sums, values
+
+    def scores(self, inputs: Floats) -> Floats:
+        """The outputs before the head."""
+        return self.trace(inputs)[1][-1]
+
+    def __call__(self, inputs: Floats) -> Floats:
+        """The outputs."""
+        return apply_head(self.head, self.scores(inputs))
+
+    def gradients(
+        self, sums: Sequence[Floats], values: Sequence[Floats], errors: Floats
+    ) -> list[tuple[Floats, Floats]]:
+        """Backpropagate the gradient at the scores through a `trace`, to weights and biases."""
+        found = []
+        for depth, layer in reversed(list(enumerate(self.layers))):
+            deltas = errors * layer.activation.slope(sums[depth])
+            found.append((deltas.T @ values[depth] * (layer.weights != 0), deltas.sum(axis=0)))
+            errors = deltas @ layer.weights
+        return found[::-1]
+
+
+def log_softmax(scores: Floats) -> Floats:
+    """The logarithm of each class's probability."""
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def apply_head(head: Head | None, scores: Floats) -> Floats:
+    """Turn scores into outputs."""
+    if head is None:
+        return scores
+    return np.exp(log_softmax(scores)) if head == "softmax" else log_softmax(scores)
+
+
+def check_sizes(sizes: Sequence[int], *, is_whole: bool = True) -> None:
+    """Refuse a network that is too large to plan. If it is not whole, these are its first sizes."""
+    if len(sizes) < 2 or min(sizes) < 1:
+        raise InputError("a network needs two or more sizes above zero, such as 64,32,10")
+    for count, most, noun in (
+        (len(sizes) - 1, MAX_LAYERS, "layers"),
+        (sum(sizes), MAX_NEURONS, "neurons"),
+        (sum(a * b for a, b in pairwise(sizes)), MAX_WEIGHTS, "weights"),
+    ):
+        if count > most:
+            raise InputError(
+                f"the network has {count:,} {noun}{'' if is_whole else ' or more'}, "
+                f"and Umbel splits up to {most:,}; use a smaller network"
+            )

@@ -1,0 +1,68 @@
+"""The settings of `umbel split`, checked before any work is done."""
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal
+
+from umbel.errors import InputError
+from umbel.splitting.packets import MAX_PACKET_BYTES, MIN_PACKET_BYTES
+from umbel.units import parse_bytes, parse_choice, whole_number
+
+Sensors = int | str | Mapping[Any, str | Iterable[int]]
+Precision = Literal["float", "int8"]
+
+
+def parse_non_negative(value: object, flag: str, most: float = 10**6) -> float:
+    """A number from zero up."""
+    if isinstance(value, Real) and 0 <= float(value) <= most:
+        return float(value)
+    raise InputError(f"{flag} is {value}; give a number from 0 to {most:,}")
+
+
+def parse_precision(word: str) -> Precision:
+    """The kind of number on a node."""
+    return "int8" if parse_choice(word, "--precision", ("float", "int8")) == "int8" else "float"
+
+
+def is_owner_protocol(protocol: str) -> bool:
+    """Whether each neuron has one node that adds it up."""
+    return parse_choice(protocol, "--protocol", ("direct", "owner")) == "owner"
+
+
+def parse_memory_weight(value: float) -> float:
+    """To six places, so that the solver can take it as a fraction."""
+    return round(parse_non_negative(value, "--memory-weight"), 6)
+
+
+def parse_imbalance(value: float | str | None) -> float | None:
+    """A share such as 0.03 or "3%", which may be above 1, or infinite."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not share >= 0:
+        raise InputError(f'--imbalance is "{value}"; give a share such as 0.03 or "3%", or "inf"')
+    return share
+
+
+def parse_counts(values: int | Iterable[int], flag: str, most: int) -> list[int]:
+    """One whole number or several, in rising order."""
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise InputError(f"{flag} is empty; give one number or more")
+    return sorted({whole_number(value, flag, maximum=most) for value in listed})
+
+
+def parse_packet_size(size: int | str) -> int:
+    """The payload of one radio packet."""
+    given = parse_bytes(size, "--packet-size")
+    return whole_number(given, "--packet-size", MIN_PACKET_BYTES, MAX_PACKET_BYTES)
+
+
+def parse_seed(seed: int) -> int:
+    """A seed that numpy takes."""
+    return whole_number(seed, "--seed", 0, 2**31)

@@ -1,0 +1,38 @@
+"""Says by how much a plan exceeds its nodes' flash or RAM."""
+
+from collections.abc import Sequence
+
+from umbel.errors import InputError
+from umbel.splitting.plan.results import SplitPlan
+from umbel.units import format_count, format_some
+
+
+def describe_overflow(plan: SplitPlan) -> list[str]:
+    """By how much a plan is too large for its nodes, in words."""
+    flash = _lacking([(n.name, n.flash_bytes, n.flash_limit_bytes) for n in plan.nodes], "flash")
+    return flash + _lacking([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
+
+
+def check_fits(plan: SplitPlan, *more_fixes: str) -> None:
+    """Say by how much a plan is too large for its nodes, if it is."""
+    if lacking := describe_overflow(plan):
+        fixes = ["use more nodes", "prune the network", *more_fixes]
+        fixes += ["use --precision int8"] * (plan.precision == "float")
+        fixes += ["use --layout best"] * (plan.layout != "best")
+        raise InputError(
+            f"the network does not fit on {format_count(len(plan.nodes), 'node')}: "
+            f"{'; '.join(lacking)}. To make it fit, {', or '.join(fixes)}"
+        )
+
+
+def _lacking(uses: Sequence[tuple[str, int, int | None]], kind: str) -> list[str]:
+    over = [
+        (used - limit, name, used, limit) for name, used, limit in uses if limit and used > limit
+    ]
+    if not over:
+        return []
+    most, name, used, limit = max(over, key=lambda each: each[0])
+    text = f"{name} needs {used:,} B of {kind} and has {limit:,} B, which is {most:,} B too little"
+    if others := [each[1] for each in over if each[1] != name]:
+        text += f" (with {format_some(others, 3)}, {sum(each[0] for each in over):,} B in all)"
+    return [text]

@@ -1,0 +1,96 @@
+"""The nodes that the user has, and which of them senses which input."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from umbel.errors import InputError
+from umbel.spelling import suggest
+from umbel.splitting.arrays import Ints
+from umbel.splitting.options import Sensors
+from umbel.splitting.packets import MAX_NODES
+from umbel.splitting.plan.placement import NO_NODE
+from umbel.units import format_some, whole_number
+
+_RANGE = re.compile(r"([0-9]{1,9})(?: ?[-\N{EN DASH}] ?([0-9]{1,9}))?")
+_PATCHES = re.compile(r"([1-9][0-9]{0,2})(?: ?[xX\N{MULTIPLICATION SIGN}] ?([1-9][0-9]{0,2}))?")
+
+
+def sensor_of_each_input(sensors: Sensors | None, inputs: int, names: Sequence[str]) -> Ints:
+    """The node that senses each input, or NOBODY."""
+    if sensors is not None and not isinstance(sensors, Mapping):
+        tied = _shared_out(str(sensors).strip(), inputs)
+        if tied.max() >= len(names):
+            raise InputError(f"--sensors {sensors} needs {tied.max() + 1} nodes; raise --nodes")
+        return tied
+    tied = np.full(inputs, NO_NODE, np.int16)
+    for key, given in (sensors or {}).items():
+        node = _node_number(key, names)
+        for index in _input_numbers(given, inputs, f"an input of {names[node]}"):
+            if tied[index] not in (NO_NODE, node):
+                raise InputError(
+                    f"both {names[tied[index]]} and {names[node]} sense input {index}; "
+                    "give each input one sensor"
+                )
+            tied[index] = node
+    return tied
+
+
+def standalone_sensors(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:
+    """For sensors that are not among given nodes: each input's sensor, and their names."""
+    most = MAX_NODES - 1
+    if not isinstance(sensors, Mapping):
+        tied = _shared_out(str(sensors).strip(), inputs)
+        count = whole_number(tied.max() + 1, "the number of sensors", maximum=most)
+        return tied, [f"sensor-{number}" for number in range(count)]
+    whole_number(len(sensors), "the number of sensors", maximum=most)
+    names = [f"sensor-{key}" if str(key).isdecimal() else str(key) for key in sensors]
+    tied = sensor_of_each_input(dict(zip(names, sensors.values(), strict=True)), inputs, names)
+    if missed := np.flatnonzero(tied == NO_NODE).tolist():
+        raise InputError(f"--sensors leaves out input {format_some(missed)}; give each a sensor")
+    if len(np.unique(tied)) < len(names):
+        raise InputError("--sensors has a sensor with no input; leave it out")
+    return tied, names
+
+
+def _shared_out(text: str, inputs: int) -> Ints:
+    """Equal runs for "4", and patches of a square image for "2x2"."""
+    if not (match := _PATCHES.fullmatch(text)):
+        raise InputError(f'--sensors is "{text}"; give a count, patches such as 2x2, or NODE=0-15')
+    if not match[2]:
+        count = whole_number(int(match[1]), "--sensors", maximum=inputs)
+        return (np.arange(inputs) * count // inputs).astype(np.int16)
+    down, across, side = int(match[1]), int(match[2]), math.isqrt(inputs)
+    if side * side != inputs or max(down, across) > side:
+        raise InputError(
+            f"--sensors is {text}, but {inputs:,} inputs are no square image with that many "
+            "patches; list each sensor's inputs, as in 0=0-15"
+        )
+    row, column = np.divmod(np.arange(inputs), side)
+    return np.asarray(row * down // side * across + column * across // side)
+
+
+def _node_number(key: int | str, names: Sequence[str]) -> int:
+    text = str(key).strip()
+    if text in names:
+        return names.index(text)
+    if re.fullmatch("[0-9]{1,3}", text) and int(text) < len(names):
+        return int(text)
+    raise InputError(f'--sensors: there is no node "{key}"; {suggest(text, names, "there are")}')
+
+
+def _input_numbers(given: str | Iterable[int], inputs: int, name: str) -> list[int]:
+    if not isinstance(given, Iterable):
+        given = [given]
+    if not isinstance(given, str):
+        return [whole_number(index, name, 0, inputs - 1) for index in given]
+    numbers: list[int] = []
+    for part in given.split(","):
+        match = _RANGE.fullmatch(part.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f'{name} is "{part}"; list numbers and ranges, such as 0-3,8')
+        last = whole_number(int(match[2] or match[1]), name, 0, inputs - 1)
+        numbers += range(int(match[1]), last + 1)
+    return numbers

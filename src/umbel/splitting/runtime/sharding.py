@@ -1,0 +1,95 @@
+"""What each mote is told: its own weights, and which neurons it must send and hear.
+
+It is not told who its peers are. It finds them by asking for the neurons that it needs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from umbel.splitting.arrays import Bools, Ints
+from umbel.splitting.models.examples import ExampleSet
+from umbel.splitting.models.losses import gives_logits
+from umbel.splitting.models.network import DenseLayer, DenseNetwork
+from umbel.splitting.packets import network_tag
+from umbel.splitting.plan.placement import NeuronLevel, RadioExchange
+from umbel.splitting.plan.plan import NetworkPlan
+from umbel.splitting.runtime.mote_config import LayerShard, MoteConfig, StageRole
+
+
+def configure_motes(plan: NetworkPlan, examples: ExampleSet) -> list[MoteConfig]:
+    """One for each node, and then the sink's."""
+    placement, levels = plan.placement, plan.placement.levels
+    exchanges = [stage for level in levels for stage in (level.sums, level.values)]
+    exchanges += [stage for level in levels[1:] for stage in _backward(level)]
+    expected = [exchange.expected for exchange in exchanges]
+    tag = network_tag(b"motes", *(layer.tobytes() for layer in placement.assignment))
+    return [
+        MoteConfig(
+            number=node,
+            sink=placement.nodes,
+            tag=tag,
+            packet_bytes=plan.packet_bytes,
+            roles=tuple(
+                StageRole(np.flatnonzero(exchange.sends[node]), counts[node])
+                for exchange, counts in zip(exchanges, expected, strict=True)
+            ),
+            shards=tuple(
+                map(
+                    _shard,
+                    [node] * len(placement.assignment),
+                    plan.network.layers,
+                    placement.assignment,
+                    levels,
+                    levels[1:],
+                )
+            ),
+            senses=levels[0].makes[node],
+            readings=examples.inputs[:, levels[0].makes[node]],
+            targets=examples.targets if node == placement.nodes else None,
+            are_logits=gives_logits(plan.network, examples.has_classes),
+        )
+        for node in range(placement.nodes + 1)
+    ]
+
+
+def reassemble(network: DenseNetwork, shards: Sequence[Sequence[LayerShard]]) -> DenseNetwork:
+    """The whole network, from each mote's share of each layer."""
+    layers = []
+    for layer, parts in zip(network.layers, zip(*shards, strict=True), strict=True):
+        weights, bias = np.zeros_like(layer.weights), layer.bias.copy()
+        for part in parts:
+            weights[np.ix_(part.rows, part.columns)] += part.weights
+            bias[part.keeps_bias] = part.bias[part.keeps_bias]
+        layers.append(replace(layer, weights=weights, bias=bias))
+    return replace(network, layers=tuple(layers))
+
+
+def _shard(
+    node: int, layer: DenseLayer, holders: Ints, below: NeuronLevel, level: NeuronLevel
+) -> LayerShard:
+    rows, columns = np.flatnonzero(level.makes[node]), np.flatnonzero(below.reads[node])
+    holds, keeps_bias = holders[np.ix_(rows, columns)] == node, _keeps_bias(level)[node]
+    return LayerShard(
+        rows=rows,
+        columns=columns,
+        holds=holds,
+        weights=layer.weights[np.ix_(rows, columns)].astype(float) * holds,
+        keeps_bias=keeps_bias,
+        bias=layer.bias.astype(float) * keeps_bias,
+        adds=level.adds[node],
+        activation=layer.activation,
+    )
+
+
+def _keeps_bias(level: NeuronLevel) -> Bools:
+    """A neuron's first maker. If pruning left it none, each reader has a copy."""
+    first = level.makes & (level.makes.cumsum(axis=0) == 1)
+    return np.where(level.makes.any(axis=0), first, level.adds)
+
+
+def _backward(level: NeuronLevel) -> tuple[RadioExchange, RadioExchange]:
+    """Gradients go back the way that sums and values came."""
+    learns = level.makes | _keeps_bias(level)
+    return RadioExchange.between(level.adds, learns), RadioExchange.between(level.reads, level.owns)

@@ -1,0 +1,73 @@
+"""The paper's figures, and its trade-off for the user's own network."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from umbel.splitting.models.network import DenseNetwork
+from umbel.splitting.packets import MICA2_PACKET_BYTES
+from umbel.splitting.plan.costs import ValueCosts
+from umbel.splitting.plan.nodes import plain_nodes
+from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
+from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.fitting import SplitRequest
+from umbel.splitting.search.results import RegularCost, SplitFigures
+
+_FIG_5_SIZES, _FIG_5_NODES = (5, 5, 5), 4
+_FIG_5_STARTS, _FIG_5_STEPS = 20, 200_000
+
+
+def figures(width: int, layers: int, nodes: int, seed: int) -> SplitFigures:
+    """Figs. 3 and 4 for this N, L and P, and Fig. 5 for the paper's own."""
+    shapes = [(depth, lower) for depth in range(1, layers + 1) for lower in range(1, width + 1)]
+    smooth, printed = (
+        tuple(regular_cost(width, layers, nodes, *shape, smooth=smooth) for shape in shapes)
+        for smooth in (True, False)
+    )
+    return SplitFigures(smooth=smooth, printed=printed, visited=tuple(_visited(seed)))
+
+
+def regular_cost(
+    width: int, layers: int, nodes: int, depth: int, lower: int, *, smooth: bool
+) -> RegularCost:
+    """For the paper's N, L, P, l and d. `smooth` drops the ceilings, as its figures do."""
+    ceil = float if smooth else math.ceil
+    weights = ceil(layers * width**2 / nodes)
+    upper = ceil(weights / (lower * depth))
+    return RegularCost(
+        depth=depth,
+        lower=lower,
+        upper=upper,
+        rx=depth * lower * ceil(width / lower - 1) - (depth - 1) * min(upper, lower),
+        tx=depth * upper,
+        memory=weights + depth * max(lower, upper) + min(lower, upper),
+    )
+
+
+def horizontal_degree(placement: WeightPlacement) -> float:
+    """Section V-C: lower over upper neurons, times the weights of a layer; the nodes' mean."""
+    lower = np.sum([level.reads[:-1].sum(axis=1) for level in placement.levels[:-1]], axis=0)
+    upper = np.sum([level.makes[:-1].sum(axis=1) for level in placement.levels[1:]], axis=0)
+    held = placement.held[:, :-1]
+    return float(np.mean(lower / upper * held.sum(axis=0) / np.count_nonzero(held, axis=0)))
+
+
+def _visited(seed: int) -> Iterator[tuple[float, float]]:
+    """Where each search starts, and every solution with which it beats its best."""
+    from umbel.splitting.search.incremental_cost import to_placement
+    from umbel.splitting.search.swaps import visits
+
+    problem = SplitRequest(
+        network=DenseNetwork.random(_FIG_5_SIZES, seed),
+        nodes=tuple(plain_nodes(_FIG_5_NODES)),
+        sensors=np.full(_FIG_5_SIZES[0], NO_NODE),
+        precision="float",
+        packet_bytes=MICA2_PACKET_BYTES,
+    ).problem(imbalance=0)
+    for start in range(_FIG_5_STARTS):
+        least = np.inf
+        for cost, state in visits(problem, SearchBudget(steps=_FIG_5_STEPS), seed + start):
+            if cost < least:
+                least, placement = cost, to_placement(problem, state.holder, state.owner)
+                yield horizontal_degree(placement), ValueCosts.of(placement).objective(0)

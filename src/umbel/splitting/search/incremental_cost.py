@@ -1,0 +1,202 @@
+"""Costs that follow each move of a weight at once. This is costs.py, compiled and incremental.
+
+Neurons are numbered through all levels, and weights by layer, output and input. A weight has two
+sides: READ, the neuron that it comes from, and MAKE, the one that it leads to. All integers have
+64 bits, since numba would compile a function again for each mix of widths.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from umbel.jit import compiled
+from umbel.splitting import footprint
+from umbel.splitting.arrays import Bools, Floats, Ints
+from umbel.splitting.plan.footprint import ByteCosts
+from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
+from umbel.splitting.search.baselines import fill
+from umbel.splitting.search.problem import PlacementProblem
+
+READ, MAKE = 0, 1
+RX, TX, NEURONS, INNER, HELD, LAYERS = range(6)
+"""The rows of `totals`. From LAYERS on, each layer has three: neurons read, made, and weights."""
+
+_block_bytes = compiled(footprint.block_bytes)
+_flash_bytes = compiled(footprint.flash_bytes)
+_ram_bits = compiled(footprint.ram_bits)
+
+
+class WeightGraph(NamedTuple):
+    """What never changes."""
+
+    ends: Ints
+    """By side and weight: the neuron."""
+    depth: Ints
+    """The level of each neuron."""
+    starts: Ints
+    """By side and neuron: where its weights begin in `weights`."""
+    weights: Ints
+    is_pinned: Bools
+
+    @classmethod
+    def of(cls, problem: PlacementProblem) -> Self:
+        """Index the weights by neuron."""
+        sizes = [problem.masks[0].shape[1], *map(len, problem.masks)]
+        firsts = np.cumsum([0, *sizes])
+        ends = np.hstack(
+            [
+                np.array(np.nonzero(mask)[::-1]) + firsts[depth : depth + 2, None]
+                for depth, mask in enumerate(problem.masks)
+            ]
+        ).astype(np.int64, order="C")
+        starts = [np.bincount(side + 1, minlength=firsts[-1] + 1).cumsum() for side in ends]
+        is_pinned = np.zeros(problem.weights, bool)
+        first = problem.pinned[problem.masks[0]]
+        is_pinned[: len(first)] = first != NO_NODE
+        return cls(
+            ends=ends,
+            depth=np.repeat(np.arange(len(sizes), dtype=np.int64), sizes),
+            starts=np.array(starts, np.int64),
+            weights=np.argsort(ends, axis=1, kind="stable").astype(np.int64),
+            is_pinned=is_pinned,
+        )
+
+
+class SearchLimits(NamedTuple):
+    """The problem's limits, in a form that compiled code can take."""
+
+    memory_weight: float
+    min_held: int
+    max_held: int
+    has_limits: bool
+    limits: Floats
+    """Flash and RAM, by node."""
+    byte_costs: ByteCosts
+
+    @classmethod
+    def of(cls, problem: PlacementProblem) -> Self:
+        """Copy them."""
+        return cls(
+            float(problem.memory_weight),
+            problem.min_held,
+            problem.max_held,
+            problem.has_limits,
+            np.array([problem.flash_limits, problem.ram_limits], float),
+            problem.byte_costs,
+        )
+
+
+class IncrementalCost(NamedTuple):
+    """A placement and its running totals. Tables by node end with the sink."""
+
+    holder: Ints
+    owner: Ints
+    counts: Ints
+    """By side, neuron and node: the weights there. A last column counts the nodes that have any."""
+    totals: Ints
+
+    @classmethod
+    def of(cls, graph: WeightGraph, placement: WeightPlacement) -> Self:
+        """Open the books."""
+        sink, inputs = placement.nodes, len(placement.sensors)
+        holder = np.concatenate([layer[layer != NO_NODE] for layer in placement.assignment])
+        owner = np.full(len(graph.depth), NO_NODE, np.int64)
+        if placement.owners:
+            owner[inputs:] = np.concatenate(placement.owners)
+        counts = np.zeros((2, len(owner), sink + 2), np.int64)
+        for side in (READ, MAKE):
+            cells = graph.ends[side] * (sink + 2) + holder
+            counts[side].flat = np.bincount(cells, minlength=counts[side].size)
+        counts[MAKE, :inputs, :-1] = placement.levels[0].makes.T
+        counts[READ, -len(placement.assignment[-1]) :, sink] = 1
+        counts[..., -1] = np.count_nonzero(counts, axis=-1)
+        totals = np.zeros((LAYERS + 3 * len(placement.assignment), sink + 1), np.int64)
+        totals[HELD] = placement.held.sum(axis=0)
+        totals[LAYERS + READ :: 3] = [level.reads.sum(axis=1) for level in placement.levels[:-1]]
+        totals[LAYERS + MAKE :: 3] = [level.makes.sum(axis=1) for level in placement.levels[1:]]
+        totals[LAYERS + 2 :: 3] = placement.held
+        for neuron, depth in enumerate(graph.depth):
+            add_neuron_cost(counts, totals, neuron, depth, owner[neuron], 1)
+        return cls(holder.astype(np.int64), owner, counts, totals)
+
+
+def to_placement(problem: PlacementProblem, holder: Ints, owner: Ints) -> WeightPlacement:
+    """The placement that a ledger's lists stand for."""
+    placement = WeightPlacement(
+        nodes=problem.nodes, assignment=tuple(fill(problem.masks, holder)), sensors=problem.sensors
+    )
+    if not problem.has_owners:
+        return placement
+    firsts = np.cumsum([mask.shape[1] for mask in problem.masks])
+    return replace(placement, owners=tuple(np.split(owner.copy(), firsts)[1:]))
+
+
+@compiled
+def add_neuron_cost(
+    counts: Ints, totals: Ints, neuron: int, depth: int, owner: int, sign: int
+) -> None:
+    """Add what one neuron costs each node to the totals, or take it off."""
+    readers, makers = counts[READ, neuron, -1], counts[MAKE, neuron, -1]
+    is_owned = owner != NO_NODE and readers > 0 and makers > 0
+    for node in range(totals.shape[1] - 1):
+        reads, makes = counts[READ, neuron, node] > 0, counts[MAKE, neuron, node] > 0
+        if is_owned and node == owner:
+            rx, tx = makers - makes, readers > reads
+        elif not (reads or makes):
+            continue
+        elif is_owned:
+            rx, tx = 1 * reads, makes
+        else:
+            rx, tx = reads * (makers - makes), makes and readers > reads
+        totals[RX, node] += sign * rx
+        totals[TX, node] += sign * tx
+        totals[NEURONS, node] += sign
+        totals[INNER, node] += sign * (depth > 0)
+
+
+@compiled
+def move_weight(
+    graph: WeightGraph, state: IncrementalCost, weight: int, to: int, is_costed: bool
+) -> None:
+    """Give a weight to another node. To undo moves, it is quicker to restore a copy of `totals`."""
+    counts, totals, origin = state.counts, state.totals, state.holder[weight]
+    row = LAYERS + 3 * graph.depth[graph.ends[READ, weight]]
+    state.holder[weight] = to
+    for side in range(2):
+        neuron = graph.ends[side, weight]
+        leaves, joins = counts[side, neuron, origin] == 1, counts[side, neuron, to] == 0
+        if is_costed and (leaves or joins):
+            add_neuron_cost(counts, totals, neuron, graph.depth[neuron], state.owner[neuron], -1)
+        counts[side, neuron, origin] -= 1
+        counts[side, neuron, to] += 1
+        counts[side, neuron, -1] += 1 * joins - leaves
+        if is_costed and (leaves or joins):
+            add_neuron_cost(counts, totals, neuron, graph.depth[neuron], state.owner[neuron], 1)
+            totals[row + side, origin] -= leaves
+            totals[row + side, to] += joins
+    for total in (HELD + 0, row + 2):
+        totals[total, origin] -= 1
+        totals[total, to] += 1
+
+
+@compiled
+def score_totals(
+    totals: Ints, limits: SearchLimits, target: float
+) -> tuple[float, float, float, float]:
+    """A Score's excess and cost, and then the sum of all costs and of their parts over `target`."""
+    excess = worst = total = above = 0.0
+    for node in range(totals.shape[1] - 1):
+        rx, neurons, held = totals[RX, node], totals[NEURONS, node], totals[HELD, node]
+        cost = rx + totals[TX, node] + limits.memory_weight * (held + neurons)
+        worst, total, above = max(worst, cost), total + cost, above + max(cost - target, 0.0)
+        excess += max(held - limits.max_held, limits.min_held - held, 0)
+        if limits.has_limits:
+            byte_costs, inner, blocks = limits.byte_costs, totals[INNER, node], 0
+            for row in range(LAYERS, len(totals), 3):
+                cells = totals[row + READ, node] * totals[row + MAKE, node]
+                blocks += _block_bytes(totals[row + 2, node], cells, byte_costs.value)
+            flash = _flash_bytes(byte_costs, blocks, neurons, inner, rx) - limits.limits[0, node]
+            ram = (_ram_bits(byte_costs, neurons, inner, rx) + 7) // 8 - limits.limits[1, node]
+            excess += (max(flash, 0.0) + max(ram, 0.0)) / byte_costs.value
+    return excess, worst, total, above

@@ -1,0 +1,116 @@
+"""Trains a small network at each sensor, and one that merges them, to imitate the whole network.
+
+The whole network labels any input, so the students see endless variations of the examples.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from umbel.splitting.arrays import Floats, Ints, single_threaded_blas
+from umbel.splitting.models.activations import IDENTITY, RELU
+from umbel.splitting.models.examples import ExampleSet
+from umbel.splitting.models.losses import gives_logits, loss_and_gradient
+from umbel.splitting.models.network import DenseLayer, DenseNetwork, apply_head
+from umbel.splitting.semantic.sensor_split import SensorSplit, by_sensor, repeated
+
+_BATCH = 128
+_RATE = 0.01
+_NOISE = 0.6
+"""At most, in deviations of each input."""
+_TEMPERATURE = 2.0
+
+
+@single_threaded_blas()
+def distil(
+    teacher: DenseNetwork,
+    sensors: Ints,
+    examples: ExampleSet,
+    values: int,
+    *,
+    width: int,
+    steps: int,
+    seed: int,
+) -> SensorSplit:
+    """Each network has one hidden layer: of `width` at a sensor, and twice that in the merger."""
+    rng, count = np.random.default_rng(seed), int(sensors.max()) + 1
+    codes = np.bincount(np.arange(values) % count, minlength=count)
+    student = _student(np.bincount(sensors), codes, width, teacher.sizes[-1], sensors, rng)
+    inputs = examples.inputs.astype(np.float32)
+    mean, spread = inputs.mean(axis=0), inputs.std(axis=0)
+    # An input that hardly varies must not be blown up.
+    scale = np.maximum(spread, _floor(spread, teacher))
+    are_logits = gives_logits(teacher, examples.has_classes)
+    last = teacher.layers[-1]
+    centre, unit = _output_units(teacher.trace(inputs)[0][-1], are_logits)
+    optimiser = _Adam([array for layer in student.layers for array in (layer.weights, layer.bias)])
+    for step in range(steps):
+        noise = rng.standard_normal((_BATCH, len(mean)), np.float32) * spread
+        batch = inputs[rng.integers(len(inputs), size=_BATCH)]
+        batch += _NOISE * rng.random((_BATCH, 1), np.float32) * noise
+        targets: Floats = (teacher.trace(batch)[0][-1] - centre) / unit
+        sums, levels = student.trace((batch - mean) / scale)
+        targets = apply_head("softmax", targets) if are_logits else targets
+        errors = loss_and_gradient(levels[-1], targets, are_logits)[1] / _BATCH
+        gradients = [each for pair in student.gradients(sums, levels, errors) for each in pair]
+        optimiser.step(gradients, _RATE * (1 + np.cos(np.pi * step / steps)) / 2)
+    first, *middle, final = student.layers
+    layers = (
+        DenseLayer(first.weights / scale, first.bias - first.weights @ (mean / scale), RELU),
+        *middle,
+        DenseLayer(final.weights * unit[:, None], final.bias * unit + centre, last.activation),
+    )
+    makers = [repeated(np.where(codes, width, 0)), repeated(codes)]
+    return SensorSplit.of(replace(teacher, layers=layers), sensors, makers)
+
+
+def _floor(spread: Floats, teacher: DenseNetwork) -> Floats:
+    """The deviation at which each input would stir the first layer as much as a typical one."""
+    reach = np.linalg.norm(teacher.layers[0].weights, axis=0)
+    typical = np.sqrt(np.mean(np.square(spread * reach))) or 1.0
+    return np.asarray(typical / np.where(reach > 0, reach, 1e-12), np.float32)
+
+
+def _output_units(sums: Floats, are_logits: bool) -> tuple[Floats, Floats]:
+    """What the student's last sums are measured from, and in."""
+    if are_logits:
+        return np.zeros_like(sums[0]), np.full_like(sums[0], _TEMPERATURE)
+    return sums.mean(axis=0), np.maximum(sums.std(axis=0), 1e-12)
+
+
+def _student(
+    inputs: Ints, codes: Ints, width: int, outputs: int, sensors: Ints, rng: np.random.Generator
+) -> DenseNetwork:
+    def fresh(rows: int, columns: int) -> Floats:
+        return rng.normal(0, np.sqrt(1 / max(columns, 1)), (rows, columns))
+
+    widths = np.where(codes, width, 0)
+    matrices = (
+        by_sensor(list(map(fresh, widths, inputs)), sensors),
+        block_diag(*map(fresh, codes, widths)),
+        fresh(2 * width, int(codes.sum())),
+        fresh(outputs, 2 * width),
+    )
+    return DenseNetwork(
+        tuple(
+            DenseLayer(matrix.astype(np.float32), np.zeros(len(matrix), np.float32), activation)
+            for matrix, activation in zip(matrices, (RELU, IDENTITY, RELU, IDENTITY), strict=True)
+        )
+    )
+
+
+class _Adam:
+    """Changes its arrays in place. A weight whose gradient is always zero stays zero."""
+
+    def __init__(self, arrays: list[Floats]) -> None:
+        self._states = [(array, np.zeros_like(array), np.zeros_like(array)) for array in arrays]
+        self._steps = 0
+
+    def step(self, gradients: list[Floats], rate: float) -> None:
+        self._steps += 1
+        rate = float(rate * np.sqrt(1 - 0.999**self._steps) / (1 - 0.9**self._steps))
+        for (array, mean, square), gradient in zip(self._states, gradients, strict=True):
+            mean += 0.1 * (gradient - mean)
+            square += 0.001 * (gradient * gradient - square)
+            array -= rate * mean / (np.sqrt(square) + 1e-8)
