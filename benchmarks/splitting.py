@@ -1,4 +1,4 @@
-"""`umbel split` against its plain layouts, at a million weights, and on digits."""
+"""Benchmarks of `umbel split`: its search against the plain layouts, and semantic splits."""
 
 import json
 import statistics
@@ -36,7 +36,7 @@ main()
 
 
 def splitting(data: Path) -> Table:
-    """The worst node's Rx + Tx. Time and memory are those of the whole default command."""
+    """Tabulate the worst node's Rx + Tx by layout, and the default command's time and memory."""
     plan_split([8, 8, 8], nodes=5, steps=1)  # numba compiles once for each installation
     yield ["Network", "Nodes", *map(str.capitalize, _PLAIN), "Best", "Bound", "Seconds", "Peak MB"]
     for sizes, nodes in _CASES:
@@ -48,7 +48,7 @@ def splitting(data: Path) -> Table:
 
 
 def semantic(data: Path) -> Table:
-    """Digits with a sensor for each quadrant: the mean accuracy, in %, over several splits."""
+    """Tabulate the mean accuracy in % on digits, with a sensor for each quadrant."""
     inputs, labels = load_digits(return_X_y=True)
     accuracies: dict[tuple[str, int], list[float]] = {}
     for seed in range(_SPLITS):
@@ -83,7 +83,7 @@ def _command(sizes: list[int], nodes: int) -> tuple[Any, float, int]:
 
 
 def measured_command(*arguments: str) -> tuple[Any, float, int]:
-    """What an `umbel` command prints with --json, its seconds, and its peak in bytes."""
+    """Run an `umbel` command. Returns its --json output, its seconds, and its peak RSS in bytes."""
     command = [*arguments, "--json"]
     began = time.perf_counter()
     done = subprocess.run(

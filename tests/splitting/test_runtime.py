@@ -55,9 +55,9 @@ def test_outputs_and_gradients_equal_the_whole_networks(plan, trouble):
     scores, gradients = by_torch(plan.network, examples.inputs[1], examples.targets[1])
     names = [node.name for node in plan.nodes]
     radio = MemoryRadio(configure_motes(plan, examples), names, loss=trouble, seed=0, echo=trouble)
-    radio.perform(RoundCommand(RoundKind.DISCOVER))
+    radio.run_round(RoundCommand(RoundKind.DISCOVER))
     np.testing.assert_allclose(infer(radio, [0, 1])[1], scores, **CLOSE)
-    radio.perform(RoundCommand(RoundKind.TRAIN, example=1, rate=1.0))
+    radio.run_round(RoundCommand(RoundKind.TRAIN, example=1, rate=1.0))
     after = reassemble(plan.network, [report.shards for report in radio.reports()])
     for old, new, (weights, bias) in zip(plan.network.layers, after.layers, gradients, strict=True):
         np.testing.assert_allclose(old.weights - new.weights, weights, **CLOSE)
@@ -68,18 +68,18 @@ def test_outputs_and_gradients_equal_the_whole_networks(plan, trouble):
 def test_what_is_on_the_air_is_what_the_plan_predicts(plan):
     """Counted by listening in, and not by the motes."""
     *motes, sink = configure_motes(plan, examples_for(plan))
-    everyone, heard = [*map(Mote, motes), Sink(sink)], []
+    everyone, received = [*map(Mote, motes), Sink(sink)], []
     for kind in (RoundKind.DISCOVER, RoundKind.INFER):
         air = everyone[-1].start(RoundCommand(kind))
         for data, to in air:
-            heard.append(Packet.decode(data))
+            received.append(Packet.decode(data))
             assert len(data) <= plan.packet_bytes
             for mote in everyone if to is None else [everyone[to]]:
-                air += mote.hear(data)
+                air += mote.receive(data)
         assert everyone[-1].is_idle
     summary, stages = summarise(plan), 2 * len(plan.network.sizes)
     for mote, node in zip(everyone, (*summary.nodes, summary.sink), strict=True):
-        own = [p for p in heard if p.sender == mote.config.number and p.kind < stages]
+        own = [p for p in received if p.sender == mote.config.number and p.kind < stages]
         assert sum(len(p.body) // 4 for p in own) == node.tx
         assert (len(own), sum(len(p.encode()) for p in own)) == (node.tx_packets, node.tx_bytes)
         assert mote.report().counters.rx == node.rx
@@ -114,10 +114,10 @@ def test_processes_over_udp_train_and_infer_like_the_whole_network(loss):
 def test_a_mote_that_dies_is_named():
     plan = random_plan([4, 3, 2], 2)
     with closing(start_motes(plan, examples_for(plan), "udp", 0, 0)) as radio:
-        radio.perform(RoundCommand(RoundKind.DISCOVER))
+        radio.run_round(RoundCommand(RoundKind.DISCOVER))
         radio.processes[1].kill()
         with pytest.raises(RunError, match="node-1 ended with status -9"):
-            radio.perform(RoundCommand(RoundKind.INFER))
+            radio.run_round(RoundCommand(RoundKind.INFER))
 
 
 def test_motes_end_when_their_parent_is_gone():
@@ -146,7 +146,7 @@ def test_scraps_and_other_networks_packets_are_ignored():
             if kind == RoundKind.INFER and packet.body:
                 noise += [data[:-1], wrong._replace(round=packet.round - 1).encode()]
             for mote in everyone:
-                air += [sent for each in (*noise, data) for sent in mote.hear(each)]
+                air += [sent for each in (*noise, data) for sent in mote.receive(each)]
     np.testing.assert_allclose(everyone[-1].scores, plan.network(examples.inputs)[0], **CLOSE)
 
 

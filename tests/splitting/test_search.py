@@ -14,7 +14,7 @@ from umbel.splitting.plan.placement import WeightPlacement
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.annealing import anneal
 from umbel.splitting.search.api import cost_split, plan_split, split_tradeoff
-from umbel.splitting.search.baselines import fill
+from umbel.splitting.search.baselines import to_assignment
 from umbel.splitting.search.budget import SearchBudget
 from umbel.splitting.search.cp_sat import solve
 from umbel.splitting.search.incremental_cost import (
@@ -99,7 +99,7 @@ def test_tilings_are_even_and_annealing_never_loses_to_them(plan, imbalance):
         WeightGraph.of(problem),
         starts[0],
         temperature=0.5,
-        enough=0,
+        target_cost=0,
         budget=budget,
         seed=1,
     )
@@ -120,7 +120,7 @@ def test_the_solver_and_the_bound_agree_with_trying_everything(plan, memory_weig
         cuts = np.cumsum(plan.network.sizes[1:-1], dtype=int)
         placement = WeightPlacement(
             nodes=problem.nodes,
-            assignment=tuple(fill(problem.masks, holders)),
+            assignment=tuple(to_assignment(problem.masks, holders)),
             sensors=problem.sensors,
             owners=tuple(np.split(owners, cuts)) if neurons else None,
         )

@@ -1,4 +1,4 @@
-"""Pages for `umbel split`."""
+"""The HTML pages that the commands of `umbel split` write for --plot."""
 
 import os
 import statistics
@@ -35,13 +35,13 @@ _NODE_FIGURES: dict[str, tuple[str, Unit]] = {
 def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
     """Write a new HTML page with what one inference costs each node of a split."""
     nodes, numbers = plan.nodes, list(range(len(plan.nodes)))
-    talk = [Bars("received", [n.rx for n in nodes]), Bars("sent", [n.tx for n in nodes], AMBER)]
+    traffic = [Bars("received", [n.rx for n in nodes]), Bars("sent", [n.tx for n in nodes], AMBER)]
     layers = [
         Bars(f"layer {number}", [int((matrix == node).sum()) for node in numbers], colour)
         for (number, matrix), colour in zip(enumerate(plan.assignment, 1), cycle(COLOURS))
     ]
     drawings = [
-        stacked_bars("Communication", ("Node", "Values"), numbers, talk),
+        stacked_bars("Communication", ("Node", "Values"), numbers, traffic),
         stacked_bars("Weights", ("Node", "Weights"), numbers, layers),
     ]
     columns = [
@@ -67,7 +67,7 @@ def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
 
 
 def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
-    """Communication against memory, and each against the number of nodes."""
+    """Write a page with communication against memory, and each against the number of nodes."""
     layouts = _grouped(points, lambda point: point.layout)
     best = layouts["best"]
     layouts = {"best": best, **layouts}
@@ -112,7 +112,7 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
 
 
 def write_figures(file: Path, figures: SplitFigures) -> None:
-    """Figs. 3 to 5 of the paper."""
+    """Write a page with Figs. 3 to 5 of the paper."""
     costs = _grouped(sorted(figures.visited, key=lambda pair: pair[1]), lambda pair: pair[1])
     degrees = [[degree for degree, _ in visits] for visits in costs.values()]
     charts = [
@@ -141,7 +141,7 @@ def write_figures(file: Path, figures: SplitFigures) -> None:
 
 
 def write_semantic(file: Path, result: SemanticSplit) -> None:
-    """Values sent against accuracy, or for a regression against the deviation."""
+    """Write a page with the accuracy (or, without classes, the deviation) against values sent."""
     figure = "deviation" if result.whole.accuracy is None else "accuracy"
     factor, label = (
         (100, "Accuracy, %") if figure == "accuracy" else (1, "Deviation of the outputs")

@@ -1,4 +1,8 @@
-"""The kinds of array that this package passes around."""
+"""The array types of this package.
+
+Unlike those of `umbel.arrays` they allow any width, because weights are stored in 32 bits and node
+numbers in 16, while sums are computed in 64.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +19,9 @@ Bools = NDArray[np.bool_]
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """For many small products. On a busy machine, threads that wait for each other take ages."""
+    """Limit BLAS to one thread, for code that multiplies many small matrices.
+
+    On a busy machine, BLAS threads spend far longer waiting for each other than computing.
+    """
     with threadpool_limits(1, "blas"):
         yield

@@ -1,4 +1,4 @@
-"""A network from whatever the user has."""
+"""Loads a network or a plan from whatever the user passes: a file, an object or a list."""
 
 import os
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from umbel.errors import InputError
 from umbel.extras import require
 from umbel.files import File, user_path
 from umbel.splitting.models.network import DenseNetwork
-from umbel.splitting.packets import MAX_NODES, MICA2_PACKET_BYTES
+from umbel.splitting.packets import MAX_NODES
 from umbel.splitting.plan.file import parse_placement, parse_plan, read_plan_json
 from umbel.splitting.plan.nodes import plain_nodes
 from umbel.splitting.plan.placement import NO_NODE
@@ -21,7 +21,10 @@ _ONLY_THE_NETWORK = "only the plan's network is taken, and not its nodes, sensor
 
 
 def load_network(model: Any, seed: int) -> tuple[DenseNetwork, list[str]]:
-    """The network in a file, a plan or an object, or a random one of these sizes; and remarks."""
+    """Return the network in a file, a plan or a library's object, and remarks for the user.
+
+    A list of layer sizes gives a network with random weights.
+    """
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if isinstance(model, SplitPlan):
         return open_plan(model).network, [_ONLY_THE_NETWORK]
@@ -36,9 +39,8 @@ def load_network(model: Any, seed: int) -> tuple[DenseNetwork, list[str]]:
 
         return read_sklearn(model)
     if isinstance(model, Iterable) and libraries <= {"builtins", "numpy"}:
-        return DenseNetwork.random(
-            [whole_number(size, "a layer's size") for size in model], seed
-        ), []
+        sizes = [whole_number(size, "a layer's size") for size in model]
+        return DenseNetwork.random(sizes, seed), []
     raise InputError(
         f"the model is a {type(model).__name__}; give an ONNX file, a torch module, "
         "a scikit-learn MLP or a list of layer sizes"
@@ -54,13 +56,13 @@ def open_plan(plan: SplitPlan | File) -> NetworkPlan:
 
 
 def load_assignment(given: Any, nodes: int | None) -> NetworkPlan:
-    """A plan as it is, or one with random weights around a bare assignment."""
+    """Load a plan, or build one with random weights around an assignment that comes without any."""
     if isinstance(given, SplitPlan):
         plan = open_plan(given)
     elif isinstance(given, str | os.PathLike):
         plan = _read_assignment(user_path(given, "the plan"), nodes)
     else:
-        plan = _around({"assignment": given}, nodes)
+        plan = _with_random_weights({"assignment": given}, nodes)
     if nodes not in (None, len(plan.nodes)):
         raise InputError(f"--nodes is {nodes}, but the plan has {len(plan.nodes)}; leave it out")
     return plan
@@ -69,13 +71,15 @@ def load_assignment(given: Any, nodes: int | None) -> NetworkPlan:
 def _read_assignment(file: Path, nodes: int | None) -> NetworkPlan:
     if isinstance(document := read_plan_json(file), dict) and "format" in document:
         return parse_plan(document, file)
+    if not isinstance(document, dict):
+        document = {"assignment": document}
     try:
-        return _around(document if isinstance(document, dict) else {"assignment": document}, nodes)
+        return _with_random_weights(document, nodes)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def _around(document: dict[str, Any], nodes: int | None) -> NetworkPlan:
+def _with_random_weights(document: dict[str, Any], nodes: int | None) -> NetworkPlan:
     if nodes is None and (stated := document.get("nodes")) is not None:
         count = len(stated) if isinstance(stated, list) else stated
         nodes = whole_number(count, '"nodes"', maximum=MAX_NODES)
@@ -87,8 +91,6 @@ def _around(document: dict[str, Any], nodes: int | None) -> NetworkPlan:
         network=network,
         placement=placement,
         nodes=tuple(plain_nodes(placement.nodes)),
-        precision="float",
-        packet_bytes=MICA2_PACKET_BYTES,
         layout="given",
     )
 

@@ -1,4 +1,4 @@
-"""The settings of `umbel split`, checked before any work is done."""
+"""Parses the settings that several commands of `umbel split` share, before any work is done."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,30 +13,30 @@ Sensors = int | str | Mapping[Any, str | Iterable[int]]
 Precision = Literal["float", "int8"]
 
 
-def parse_non_negative(value: object, flag: str, most: float = 10**6) -> float:
-    """A number from zero up."""
-    if isinstance(value, Real) and 0 <= float(value) <= most:
+def parse_non_negative(value: object, flag: str, maximum: float = 10**6) -> float:
+    """Return `value` as a float, or raise `InputError` if it is not from zero to `maximum`."""
+    if isinstance(value, Real) and 0 <= float(value) <= maximum:
         return float(value)
-    raise InputError(f"{flag} is {value}; give a number from 0 to {most:,}")
+    raise InputError(f"{flag} is {value}; give a number from 0 to {maximum:,}")
 
 
 def parse_precision(word: str) -> Precision:
-    """The kind of number on a node."""
+    """Parse --precision, the type of the numbers on the nodes."""
     return "int8" if parse_choice(word, "--precision", ("float", "int8")) == "int8" else "float"
 
 
 def is_owner_protocol(protocol: str) -> bool:
-    """Whether each neuron has one node that adds it up."""
+    """Parse --protocol. Returns whether each neuron has one owner that adds it up."""
     return parse_choice(protocol, "--protocol", ("direct", "owner")) == "owner"
 
 
 def parse_memory_weight(value: float) -> float:
-    """To six places, so that the solver can take it as a fraction."""
+    """Parse --memory-weight. It is rounded to six places, since CP-SAT needs it as a fraction."""
     return round(parse_non_negative(value, "--memory-weight"), 6)
 
 
 def parse_imbalance(value: float | str | None) -> float | None:
-    """A share such as 0.03 or "3%", which may be above 1, or infinite."""
+    """Parse --imbalance: a share such as 0.03 or "3%", which may be above 1 or infinite."""
     if value is None:
         return None
     text = str(value).strip()
@@ -49,20 +49,20 @@ def parse_imbalance(value: float | str | None) -> float | None:
     return share
 
 
-def parse_counts(values: int | Iterable[int], flag: str, most: int) -> list[int]:
-    """One whole number or several, in rising order."""
+def parse_counts(values: int | Iterable[int], flag: str, maximum: int) -> list[int]:
+    """Parse one whole number or several. Returns them in rising order, without duplicates."""
     listed = list(values) if isinstance(values, Iterable) else [values]
     if not listed:
         raise InputError(f"{flag} is empty; give one number or more")
-    return sorted({whole_number(value, flag, maximum=most) for value in listed})
+    return sorted({whole_number(value, flag, maximum=maximum) for value in listed})
 
 
 def parse_packet_size(size: int | str) -> int:
-    """The payload of one radio packet."""
+    """Parse --packet-size, the payload of one radio packet, to bytes."""
     given = parse_bytes(size, "--packet-size")
     return whole_number(given, "--packet-size", MIN_PACKET_BYTES, MAX_PACKET_BYTES)
 
 
 def parse_seed(seed: int) -> int:
-    """A seed that numpy takes."""
+    """Check that --seed is in the range that numpy accepts."""
     return whole_number(seed, "--seed", 0, 2**31)

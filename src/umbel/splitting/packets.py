@@ -1,4 +1,4 @@
-"""The packets on the radio. firmware/c/umbel_core.h reads and writes the same header."""
+"""The format of the radio's packets. firmware/c/umbel_core.h reads and writes the same header."""
 
 import struct
 import zlib
@@ -6,20 +6,20 @@ from typing import NamedTuple, Self
 
 WIRE_VERSION = 1
 HEADER = struct.Struct("<HHBBH")
-MAX_NODES = 255  # with the sink, they fill the header's byte for the sender
+MAX_NODES = 255  # the header numbers the sender, a node or the sink, in one byte
 MIN_PACKET_BYTES, MAX_PACKET_BYTES = 20, 255
 MICA2_PACKET_BYTES = 29  # the payload of a TinyOS message
 
-# Kinds below these are stages, and carry values.
+# The kinds of control packet. A lower kind is the number of a stage, whose values the packet has.
 START, DONE, REQUEST, OFFER = range(0x7C, 0x80)
 ASK = 0x80
-"""Added to a stage, it asks for packets of that stage again."""
+"""A packet whose kind is ASK plus a stage asks for lost packets of that stage to be sent again."""
 MISSING = struct.Struct("<BH")
-"""The body of an ASK is a list of these: a sender and a part."""
+"""One entry in the body of an ASK packet: the sender and the part of a lost packet."""
 
 
 class Packet(NamedTuple):
-    """A header and a body."""
+    """One radio packet. `part` numbers the packets that a sender needs for one stage."""
 
     tag: int
     round: int
@@ -29,22 +29,22 @@ class Packet(NamedTuple):
     body: bytes = b""
 
     def encode(self) -> bytes:
-        """As it goes on the air."""
+        """Return the bytes that are transmitted."""
         return HEADER.pack(*self[:-1]) + self.body
 
     @classmethod
     def decode(cls, data: bytes) -> Self | None:
-        """None for a scrap."""
+        """Parse received bytes. Returns None if they are shorter than a header."""
         if len(data) < HEADER.size:
             return None
         return cls._make((*HEADER.unpack_from(data), data[HEADER.size :]))
 
 
 def network_tag(*contents: bytes) -> int:
-    """Tells these nodes' packets from those of another plan, or another version of this format."""
+    """Compute the 16-bit tag by which nodes ignore packets of another plan or wire version."""
     return zlib.crc32(b"".join(contents), WIRE_VERSION) & 0xFFFF
 
 
 def values_per_packet(packet_bytes: int, value_bytes: int) -> int:
-    """How many values fit after the header."""
+    """Return how many values fit in a packet after its header."""
     return (packet_bytes - HEADER.size) // value_bytes

@@ -44,11 +44,11 @@ Loss = Annotated[str, Option(metavar="SHARE", help="The share of packets that ea
 
 
 def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
-    """Whichever of the two was given."""
+    """Return the MODEL argument or the sizes of --layers. Exactly one of them must be given."""
     if layers is not None and model is None:
-        return parse_numbers(
-            layers.replace("-", ",") if layers[:1] != "-" else layers, int, "--layers", "64,32,10"
-        )
+        # 64-32-10 is read as 64,32,10, but a leading minus is left to be refused as negative.
+        text = layers if layers.startswith("-") else layers.replace("-", ",")
+        return parse_numbers(text, int, "--layers", "64,32,10")
     if model is not None and layers is None:
         return model
     raise InputError("give either an ONNX file or --layers, such as --layers 64,32,10")
@@ -57,7 +57,7 @@ def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
 def parse_numbers(
     text: str, kind: Callable[[str], _Number], flag: str, example: str
 ) -> list[_Number]:
-    """Numbers with commas between them."""
+    """Parse a list of numbers that are separated by commas."""
     try:
         return [kind(part) for part in text.split(",")]
     except ValueError:
@@ -65,7 +65,7 @@ def parse_numbers(
 
 
 def parse_sensors(given: list[str]) -> str | dict[str, str]:
-    """One rule for all, or each node's inputs."""
+    """Parse the --sensors flags: one count or pattern of patches, or NODE=INPUTS for each node."""
     if len(given) == 1 and "=" not in given[0]:
         return given[0]
     inputs: dict[str, str] = {}
@@ -85,7 +85,7 @@ def data_file(
     header: bool | None,
     skip: bool | None,
 ) -> "umbel.DataFile | None":
-    """The file, if there is one, with the flags that say how to read it."""
+    """Combine --data with the flags that say how to read it. Returns None without --data."""
     if path is not None:
         return umbel.DataFile(
             path,

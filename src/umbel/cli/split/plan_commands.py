@@ -1,4 +1,4 @@
-"""`umbel split`: the commands that plan. Those that act on a plan are in split_use.py."""
+"""The subcommands of `umbel split` that make or cost plans: plan, cost, tradeoff and figures."""
 
 from pathlib import Path
 from typing import Annotated
@@ -49,7 +49,7 @@ def plan_command(
     ] = str(MICA2_PACKET_BYTES),
     seconds: options.Seconds = "10",
     steps: Annotated[
-        int | None, Option(metavar="N", help="Moves to try, in place of --seconds. It repeats.")
+        int | None, Option(metavar="N", help="Moves to try, in place of --seconds. Reproducible.")
     ] = None,
     seed: options.Seed = 0,
     out: Annotated[Path | None, Option(metavar="PLAN.json", help="Save the plan.")] = None,

@@ -1,4 +1,4 @@
-"""`umbel split`: the commands that put examples through a network."""
+"""The subcommands of `umbel split` that work on examples: semantic, run, export and demo."""
 
 import sys
 from pathlib import Path
@@ -175,14 +175,15 @@ def export_command(
       umbel split export plan.json --precision int8 --data digits.csv --out firmware
       make -C firmware host avr
     """
+    bounds = None
+    if input_range is not None:
+        bounds = parse_numbers(input_range, float, "--input-range", "0,1")
     firmware = umbel.export_split(
         plan,
         out,
         precision=precision,
         data=data_file(data, label, drop, decimal, header, skip_broken_rows),
-        input_range=None
-        if input_range is None
-        else parse_numbers(input_range, float, "--input-range", "0,1"),
+        input_range=bounds,
     )
     note(*firmware.remarks)
     if as_json:

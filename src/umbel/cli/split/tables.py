@@ -1,4 +1,4 @@
-"""The results of `umbel split` in the terminal."""
+"""Prints the results of `umbel split` as tables in the terminal."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -13,11 +13,11 @@ from umbel.splitting.search.results import SplitFigures, TradeoffPoint
 from umbel.splitting.semantic.results import SemanticSplit
 from umbel.units import format_count
 
-_MAX_NODES = 16
+_MAX_NODE_ROWS = 16
 
 
 def print_plan(plan: SplitPlan) -> None:
-    """The cost, and a row for each node."""
+    """Print a row for each node (or for the busiest, if there are many), and the plan's cost."""
     shown = _busiest(plan)
     rows = [
         [
@@ -47,12 +47,12 @@ def print_plan(plan: SplitPlan) -> None:
 
 
 def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
-    """A row for each number of nodes."""
+    """Print a row for each number of nodes."""
     plain = list(dict.fromkeys(point.layout for point in points if point.layout != "best"))
-    talk = {(point.nodes, point.layout): point.communication for point in points}
+    traffic = {(point.nodes, point.layout): point.communication for point in points}
     rows = [
         [p.nodes, p.memory, p.flash_bytes, p.ram_bytes, p.sink_rx, p.communication]
-        + [talk[p.nodes, layout] for layout in plain]
+        + [traffic[p.nodes, layout] for layout in plain]
         for p in points
         if p.layout == "best"
     ]
@@ -64,7 +64,7 @@ def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
 
 
 def print_regular(figures: SplitFigures) -> None:
-    """Section IV's table."""
+    """Print the costs of regular layouts, by Section IV of the paper."""
     rows = [
         [
             c.depth,
@@ -86,7 +86,7 @@ def print_regular(figures: SplitFigures) -> None:
 
 
 def print_semantic(result: SemanticSplit) -> None:
-    """Values sent against accuracy."""
+    """Print the values sent and the accuracy of each method and setting."""
     rows = [
         [p.method, p.values_sent, p.weights, _share(p.accuracy), f"{p.deviation:.3g}"]
         for p in (result.whole, *result.points)
@@ -98,27 +98,28 @@ def print_semantic(result: SemanticSplit) -> None:
 
 
 def print_run(run: SplitRun) -> None:
-    """What each mote counted, beside what the plan predicts."""
-    trains = bool(run.losses)
+    """Print what each mote counted, beside what the plan predicts."""
+    headings = ["Mote", "Rx", "Predicted", "Tx", "Predicted"]
+    title = f"{format_count(len(run.outputs), 'example')} on {format_count(len(run.motes), 'mote')}"
+    if run.losses:
+        headings += ["Backward Rx", "Backward Tx"]
+        title += f", after {format_count(len(run.losses), 'epoch')}"
     rows = [
         [mote.name, mote.rx, node.rx * run.passes, mote.tx, node.tx * run.passes]
-        + [mote.backward_rx, mote.backward_tx] * trains
+        + ([mote.backward_rx, mote.backward_tx] if run.losses else [])
         + [mote.packets, mote.resent_packets, mote.control_packets]
         for mote, node in zip((*run.motes, run.sink), (*run.plan.nodes, run.plan.sink), strict=True)
     ]
-    headings = ["Mote", "Rx", "Predicted", "Tx", "Predicted"]
-    headings += ["Backward Rx", "Backward Tx"] * trains
     accuracy = "" if run.accuracy is None else f" Accuracy: {run.accuracy:.1%}."
     show(
-        f"{format_count(len(run.outputs), 'example')} on {format_count(len(run.motes), 'mote')}"
-        + f", after {format_count(len(run.losses), 'epoch')}" * trains,
+        title,
         _table([*headings, "Packets", "Sent again", "Control"], rows),
         f"The outputs are within {run.largest_error:.2g} of the whole network's.{accuracy}",
     )
 
 
 def print_alarms(alarms: Sequence[FireAlarm]) -> None:
-    """The two runs side by side."""
+    """Print the fire alarm's runs with one brain and with two, side by side."""
     names = [alarm.layout.capitalize() for alarm in alarms]
     packets = [[phase, *(a.packets[phase] for a in alarms)] for phase in alarms[0].packets]
     scenes = [
@@ -135,7 +136,7 @@ def print_alarms(alarms: Sequence[FireAlarm]) -> None:
 
 
 def print_firmware(firmware: Firmware) -> None:
-    """Which file is for which node."""
+    """Print which file is for which node, and the memory that each needs."""
     plan = firmware.plan
     rows = [[f"node_{n}.c", node.name, *_memory(node)] for n, node in enumerate(plan.nodes)]
     rows.append(["sink.c", plan.sink.name, *_memory(plan.sink)])
@@ -152,11 +153,10 @@ def print_firmware(firmware: Firmware) -> None:
 
 
 def _busiest(plan: SplitPlan) -> Sequence[NodeCost]:
-    if len(plan.nodes) <= _MAX_NODES:
+    if len(plan.nodes) <= _MAX_NODE_ROWS:
         return plan.nodes
-    return sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))[
-        : _MAX_NODES // 2
-    ]
+    by_cost = sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))
+    return by_cost[: _MAX_NODE_ROWS // 2]
 
 
 def _memory(node: NodeCost) -> list[str]:

@@ -1,1 +1,1 @@
-"""A plan as C."""
+"""Exports a plan as C99 for microcontrollers."""

@@ -1,4 +1,4 @@
-"""The public function that writes firmware. numpy is imported only when it is called."""
+"""The public function that writes firmware. Heavy libraries are imported late."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ def export_split(
         out: A new or empty folder.
         precision: "float" or "int8". By default the plan's.
         data: For int8: typical inputs, as for `run_split`. Values beyond theirs are clamped.
-        input_range: In place of `data`: the least and the greatest input.
+        input_range: In place of `data`: the minimum and the maximum input.
 
     Raises:
         InputError: A file or a setting is wrong, or a node has no room for its firmware.
@@ -41,26 +41,26 @@ def export_split(
     from umbel.splitting.loading import open_plan
     from umbel.splitting.models.examples import ExampleSet, check_forward_memory, load_examples
 
-    found = open_plan(plan)
+    loaded = open_plan(plan)
     if precision is not None:
-        found = replace(found, precision=options.parse_precision(precision))
+        loaded = replace(loaded, precision=options.parse_precision(precision))
     given = (data is not None) + (input_range is not None)
-    if found.precision == "float" and given:
+    if loaded.precision == "float" and given:
         raise InputError("--data and --input-range are for int8; add --precision int8")
-    if found.precision == "int8" and given != 1:
+    if loaded.precision == "int8" and given != 1:
         raise InputError(
             "int8 needs to know the range of the inputs; give either --data with typical "
             "examples, or --input-range such as 0,1"
         )
-    samples = None if data is None else load_examples(data, found.network)
+    samples = None if data is None else load_examples(data, loaded.network)
     if input_range is not None:
         if len(input_range) != 2 or not -1e30 < input_range[0] < input_range[1] < 1e30:
             raise InputError("--input-range is the least input and the greatest, such as 0,1")
         low, high = input_range
-        check_forward_memory(_RANDOM_EXAMPLES, found.network, "--input-range")
+        check_forward_memory(_RANDOM_EXAMPLES, loaded.network, "--input-range")
         # Rows with every mix of low and high inputs reach further than uniform noise does.
-        rng, shape = np.random.default_rng(0), (_RANDOM_EXAMPLES, found.network.sizes[0])
+        rng, shape = np.random.default_rng(0), (_RANDOM_EXAMPLES, loaded.network.sizes[0])
         shares = np.clip(rng.uniform(-1, 2, (shape[0], 1)) + rng.uniform(-2, 2, shape), 0, 1)
         remark = "the ranges come from random inputs; with --data the results are closer"
         samples = ExampleSet(low + (high - low) * shares, remarks=(remark,))
-    return export(found, samples, user_path(out, "--out"))
+    return export(loaded, samples, user_path(out, "--out"))

@@ -1,4 +1,7 @@
-"""The text of the C files that differ from plan to plan. It holds numbers, and never a name."""
+"""Generates the C files that differ from plan to plan.
+
+Only numbers are written into them, so a name in a user's file can never become code.
+"""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -16,41 +19,43 @@ from umbel.splitting.plan.footprint import sum_bytes
 from umbel.splitting.plan.placement import NO_NODE
 from umbel.splitting.plan.plan import NetworkPlan
 
-_BANK_BYTES = 32_000  # avr-gcc allows no array of 32 KiB
+_BANK_BYTES = 32_000  # avr-gcc allows only arrays of less than 32 KiB
 _MAX_ROUTES = 65_535
-_MAX_AVR_ROUTES, _MAX_AVR_SLOTS = 4095, 8190  # of 8 and of 4 bytes, in one array each
+_MAX_AVR_ROUTES, _MAX_AVR_SLOTS = 4095, 8190  # what such an array holds, at 8 and 4 bytes each
 _HEADS = {None: 0, "softmax": 1, "log_softmax": 2}
 
 
-def sources(plan: NetworkPlan, integers: IntegerNetwork | None) -> tuple[dict[str, str], list[str]]:
-    """Every file of the firmware by name, and why any of them cannot be built for an AVR."""
-    obstacles = []
-    made = {
+def generate_files(
+    plan: NetworkPlan, integers: IntegerNetwork | None
+) -> tuple[dict[str, str], list[str]]:
+    """Return the text of each file by name, and a warning for each node too large for an AVR."""
+    avr_warnings = []
+    texts = {
         file.name: file.read_text(encoding="utf-8")
         for file in sorted((files(__package__) / "c").iterdir(), key=lambda file: file.name)
     }
-    made["umbel_model.h"] = _model_header(plan, integers)
+    texts["umbel_model.h"] = _model_header(plan, integers)
     levels = plan.placement.levels
     flags = [roles(level) for level in levels]
     slots = [level.touches for level in levels]
-    for node, its_routes in enumerate(routes(plan)):
+    for node, own_routes in enumerate(routes(plan)):
         name = "sink.c" if node == len(plan.nodes) else f"node_{node}.c"
-        if len(its_routes) > _MAX_ROUTES:
+        if len(own_routes) > _MAX_ROUTES:
             raise InputError(
-                f"{name} would receive {len(its_routes):,} runs of values, and the most is "
+                f"{name} would receive {len(own_routes):,} runs of values, and the most is "
                 f"{_MAX_ROUTES:,}; raise --packet-size, or use --protocol owner"
             )
         kept = [np.flatnonzero(each[node]) for each in slots]
         own_roles = np.concatenate([f[node, k] for f, k in zip(flags, kept, strict=True)])
-        made[name] = "\n".join(_node(plan, integers, node, kept, own_roles, its_routes))
-        if obstacle := _too_much_for_avr(len(its_routes), len(own_roles)):
-            obstacles.append(f"{name} {obstacle}")
-            made[name] = f'#ifdef __AVR__\n#error "{obstacles[-1]}"\n#endif\n{made[name]}'
-    made["umbel_plan.h"] = _plan_header(plan, list(made.values()))
-    return made, obstacles
+        texts[name] = "\n".join(_node_source(plan, integers, node, kept, own_roles, own_routes))
+        if warning := _avr_warning(len(own_routes), len(own_roles)):
+            avr_warnings.append(f"{name} {warning}")
+            texts[name] = f'#ifdef __AVR__\n#error "{avr_warnings[-1]}"\n#endif\n{texts[name]}'
+    texts["umbel_plan.h"] = _plan_header(plan, list(texts.values()))
+    return texts, avr_warnings
 
 
-def _too_much_for_avr(route_count: int, slot_count: int) -> str | None:
+def _avr_warning(route_count: int, slot_count: int) -> str | None:
     if route_count > _MAX_AVR_ROUTES:
         return (
             f"receives {route_count:,} runs of values, and an AVR can take {_MAX_AVR_ROUTES:,}; "
@@ -65,6 +70,11 @@ def _too_much_for_avr(route_count: int, slot_count: int) -> str | None:
 
 
 def _plan_header(plan: NetworkPlan, other_files: list[str]) -> str:
+    """Return umbel_plan.h.
+
+    The tag is a checksum of the text of all other files. Any edit to c/, even of a comment, thus
+    gives nodes that ignore the packets of nodes that were exported before the edit.
+    """
     placement, sizes = plan.placement, plan.network.sizes
     tag = network_tag(bytes([plan.packet_bytes]), *(text.encode() for text in other_files))
     every_node = " ".join(f"X({node})" for node in range(placement.nodes))
@@ -94,14 +104,15 @@ def _model_header(plan: NetworkPlan, integers: IntegerNetwork | None) -> str:
     )
 
 
-def _node(
+def _node_source(
     plan: NetworkPlan,
     integers: IntegerNetwork | None,
     node: int,
     kept: list[Any],
     own_roles: Any,
-    its_routes: list[FirmwareRoute],
+    own_routes: list[FirmwareRoute],
 ) -> Iterator[str]:
+    """Yield the pieces of one node's C file. `kept` has the neurons that it touches, by level."""
     layers = integers.layers if integers else plan.network.layers
     streams, masked = zip(*_streams(plan, integers, node), strict=True)
     firsts, starts = np.cumsum([0, *map(len, kept)]), np.cumsum([0, *map(len, streams)])
@@ -116,7 +127,7 @@ def _node(
         NODE=node,
         SLOTS=firsts[-1],
         INPUT_SLOTS=firsts[1],
-        ROUTES=len(its_routes),
+        ROUTES=len(own_routes),
         BANK_BYTES=_BANK_BYTES,
     )
     levels = [(0, firsts[1], 0, 0, 0, 0)] + [
@@ -131,7 +142,7 @@ def _node(
     ]
     yield _table("struct level", "levels", map(_row, levels))
     yield _table("uint8_t", "roles", own_roles)
-    yield _table("struct route", "routes", map(_row, its_routes), filler=_row([0] * 6))
+    yield _table("struct route", "routes", map(_row, own_routes), filler=_row([0] * 6))
     yield _table("umbel_sum", "biases", by_slot("bias"))
     if integers:
         yield _table("uint16_t", "multipliers", by_slot("multiplier"))
@@ -185,7 +196,7 @@ def _function(head: str, lines: Iterable[str]) -> str:
 
 
 def _table(kind: str, name: str, items: Iterable[Any], filler: object = 0) -> str:
-    """C has no empty arrays."""
+    """Define an array in flash. An empty one gets the `filler`, since C has no empty arrays."""
     return f"static const {kind} {name}[] IN_FLASH = {_braces(list(items) or [filler])};\n"
 
 

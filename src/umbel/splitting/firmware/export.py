@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from umbel.errors import DiskError, InputError
-from umbel.splitting.firmware.codegen import sources
+from umbel.splitting.firmware.codegen import generate_files
 from umbel.splitting.firmware.quantisation import IntegerNetwork
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.examples import ExampleSet, predicted_classes
@@ -13,11 +13,11 @@ from umbel.splitting.plan.overflow import check_fits
 from umbel.splitting.plan.plan import NetworkPlan
 from umbel.splitting.plan.summary import summarise
 
-_MAX_OBSTACLES = 3
+_MAX_WARNINGS = 3
 
 
 def export(plan: NetworkPlan, samples: ExampleSet | None, folder: Path) -> Firmware:
-    """`samples` set the ranges of an int8 network."""
+    """Generate the firmware and write it to `folder`. For int8, `samples` calibrate the ranges."""
     summary = summarise(plan)
     check_fits(summary)
     integers = agreement = largest_error = None
@@ -28,7 +28,7 @@ def export(plan: NetworkPlan, samples: ExampleSet | None, folder: Path) -> Firmw
         largest_error = float(np.abs(exact - rounded).max())
         if exact.shape[1] > 1:
             agreement = float(np.mean(predicted_classes(exact) == predicted_classes(rounded)))
-    texts, obstacles = sources(plan, integers)
+    texts, avr_warnings = generate_files(plan, integers)
     _write(folder, texts)
     return Firmware(
         folder=folder,
@@ -36,7 +36,7 @@ def export(plan: NetworkPlan, samples: ExampleSet | None, folder: Path) -> Firmw
         plan=summary,
         agreement=agreement,
         largest_error=largest_error,
-        remarks=(*(samples.remarks if samples else ()), *obstacles[:_MAX_OBSTACLES]),
+        remarks=(*(samples.remarks if samples else ()), *avr_warnings[:_MAX_WARNINGS]),
     )
 
 
@@ -51,6 +51,6 @@ def _write(folder: Path, texts: dict[str, str]) -> None:
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
-        for name in texts:  # part of a firmware is of no use, and would block the next try
+        for name in texts:  # a partial export is useless, and would block the next one
             (folder / name).unlink(missing_ok=True)
         raise DiskError(f"cannot write {folder}: {error.strerror}") from None

@@ -1,7 +1,7 @@
-"""A network in 8-bit integers, computed exactly as the firmware does.
+"""Quantises a network to 8-bit integers, and computes it exactly as the firmware does.
 
-A value stands for `offset + scale x q`. Offsets are folded into the next biases, so a node only
-multiplies and adds, and since integer sums are exact, the result does not depend on the plan.
+An integer q stands for `offset + scale x q`. Offsets are folded into the next layer's biases, so a
+node only multiplies and adds. Integer sums are exact, so the result does not depend on the plan.
 """
 
 from dataclasses import dataclass
@@ -15,20 +15,20 @@ from umbel.splitting.plan.footprint import TABLE_FREE_ACTIVATIONS
 
 _STEPS = np.arange(-128, 128)
 _FLAT_BEYOND = {"sigmoid": 7.0, "tanh": 3.5}
-"""Further out, these change by less than half a step."""
+"""Beyond these sums, the activations change by less than half a quantisation step."""
 _MIN_STEP = 1e-30
 _MULTIPLIER_BITS, _BIAS_BITS = 16, 30
 
 
 class Int8Quantiser(NamedTuple):
-    """The 256 values that each neuron of a level can take."""
+    """Maps the values of each neuron of a level to 256 evenly spaced steps, and back."""
 
     offset: Floats
     scale: Floats
 
     @classmethod
     def between(cls, low: Floats, high: Floats) -> Self:
-        """A neuron that never varied gets the median span of the others."""
+        """Span each neuron's own range. A neuron that never varied gets the median span."""
         spans = high - low
         usual = np.median(spans[spans > 0]) if spans.any() else 1.0
         scale = np.maximum(np.where(spans > 0, spans, usual) / 255, _MIN_STEP).astype(np.float32)
@@ -36,23 +36,27 @@ class Int8Quantiser(NamedTuple):
 
     @classmethod
     def shared(cls, values: Floats) -> Self:
-        """One grid for all the columns."""
+        """Span the range of all these values, with the same steps for every neuron."""
         width = values.shape[1]
         return cls.between(np.full(width, values.min()), np.full(width, values.max()))
 
     def encode(self, values: Floats) -> Ints:
-        """The nearest steps, in the arithmetic of `umbel_encode`."""
+        """Round values to the nearest step, with the same arithmetic as `umbel_encode` in C."""
         steps = (values.astype(np.float32) - self.offset) / self.scale
         return np.asarray(np.floor(np.clip(steps, -128, 127) + np.float32(0.5)), np.int64)
 
     def decode(self, steps: Ints) -> Floats:
-        """What the steps stand for."""
+        """Return the values that these steps stand for."""
         return np.asarray(self.offset + self.scale * steps)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class IntegerLayer:
-    """Each sum is scaled by `multiplier / 2^shift`, clamped to 8 bits, and looked up in `table`."""
+    """A quantised layer.
+
+    Each sum is scaled by `multiplier / 2^shift`, clamped to 8 bits, and then looked up in `table`
+    if the activation needs one.
+    """
 
     weights: Ints
     bias: Ints
@@ -61,7 +65,7 @@ class IntegerLayer:
     table: Ints | None
 
     def __call__(self, values: Ints) -> Ints:
-        """The values of the next level."""
+        """Compute the layer's int8 outputs from its int8 inputs."""
         # Floats hold these sums exactly, and multiply much faster.
         sums = (values.astype(float) @ self.weights.T).astype(np.int64) + self.bias
         sizes = (np.abs(sums) * self.multiplier + (1 << (self.shift - 1))) >> self.shift
@@ -71,7 +75,7 @@ class IntegerLayer:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class IntegerNetwork:
-    """The layers, and the grids of the inputs and of the scores."""
+    """The quantised layers, with the quantisers of the inputs and of the scores."""
 
     layers: tuple[IntegerLayer, ...]
     inputs: Int8Quantiser
@@ -79,17 +83,17 @@ class IntegerNetwork:
 
     @classmethod
     def of(cls, network: DenseNetwork, samples: Floats) -> Self:
-        """Choose the grids so that they span what these rows of inputs bring about."""
+        """Quantise a network, with ranges that cover its values on these rows of inputs."""
         sums, values = network.trace(samples)
-        first = grid = Int8Quantiser.between(samples.min(axis=0), samples.max(axis=0))
+        first = quantiser = Int8Quantiser.between(samples.min(axis=0), samples.max(axis=0))
         layers = []
         for layer, before, after in zip(network.layers, sums, values[1:], strict=True):
-            below, grid = grid, Int8Quantiser.shared(after)
-            layers.append(_quantise(layer, below, before, grid))
-        return cls(tuple(layers), first, grid)
+            below, quantiser = quantiser, Int8Quantiser.shared(after)
+            layers.append(_quantise(layer, below, before, quantiser))
+        return cls(tuple(layers), first, quantiser)
 
     def scores(self, inputs: Floats) -> Floats:
-        """The outputs before the head."""
+        """Compute the outputs before the head is applied, as floats."""
         values = self.inputs.encode(inputs)
         for layer in self.layers:
             values = layer(values)
@@ -99,17 +103,17 @@ class IntegerNetwork:
 def _quantise(
     layer: DenseLayer, below: Int8Quantiser, sums: Floats, above: Int8Quantiser
 ) -> IntegerLayer:
-    grid, table = above, None
+    quantiser, table = above, None
     if layer.activation.name not in TABLE_FREE_ACTIVATIONS:
         reach = _FLAT_BEYOND.get(layer.activation.name, np.inf)
-        grid = Int8Quantiser.shared(np.clip(sums, -reach, reach))
-        table = above.encode(layer.activation(grid.decode(_STEPS[:, None])))[:, 0]
+        quantiser = Int8Quantiser.shared(np.clip(sums, -reach, reach))
+        table = above.encode(layer.activation(quantiser.decode(_STEPS[:, None])))[:, 0]
     weights = layer.weights.astype(float) * below.scale
-    bias = layer.weights.astype(float) @ below.offset + layer.bias - grid.offset
-    # The unit of each row's sum: as fine as its largest weight allows, and its bias, in 32 bits.
-    coarsest = np.maximum(np.abs(bias), grid.scale) / 2**_BIAS_BITS
+    bias = layer.weights.astype(float) @ below.offset + layer.bias - quantiser.offset
+    # Each row's sum gets the finest unit at which its weights fit in 8 bits and its bias in 32.
+    coarsest = np.maximum(np.abs(bias), quantiser.scale) / 2**_BIAS_BITS
     unit = np.maximum(np.abs(weights).max(axis=1) / 127, coarsest)
-    fraction, exponent = np.frexp(np.minimum(unit / grid.scale, 256))
+    fraction, exponent = np.frexp(np.minimum(unit / quantiser.scale, 256))
     return IntegerLayer(
         weights=np.rint(weights / unit[:, None]).astype(np.int64),
         bias=np.rint(bias / unit).astype(np.int64),

@@ -8,14 +8,15 @@ from umbel.splitting.plan.results import NOT_IN_JSON, SplitPlan
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Firmware:
-    """A folder of C."""
+    """The folder of C files that was written, and how close int8 comes to float."""
 
     folder: Path
     files: tuple[str, ...]
     plan: SplitPlan = field(repr=False, metadata=NOT_IN_JSON)
-    """With flash and RAM for the precision that was exported."""
+    """The plan, with its flash and RAM for the precision that was exported."""
     agreement: float | None
-    """For int8 and two or more outputs: the share of examples with the same best output."""
+    """For int8 with two or more outputs: the share of examples with the same top output as float.
+    """
     largest_error: float | None
-    """For int8: against the float network, before any softmax."""
+    """For int8: the largest difference from the float network, before any softmax."""
     remarks: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The tables that make the shared C code one particular node. c/umbel_tables.h explains them."""
+"""Computes the tables that adapt the shared C code to one node. See c/umbel_tables.h."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from umbel.splitting.plan.plan import NetworkPlan
 
 
 class FirmwareRoute(NamedTuple):
-    """A run of values in one packet, and the slots that they are for."""
+    """A run of values in one packet, and the node's slots that they go to: `struct route` in C."""
 
     part: int
     slot: int
@@ -24,13 +24,13 @@ class FirmwareRoute(NamedTuple):
 
 
 def roles(level: NeuronLevel) -> Ints:
-    """By node and neuron, a bit each for READS, MAKES, ADDS, SENDS_SUM and SENDS_VALUE."""
+    """Return a bit mask for each node and neuron: READS, MAKES, ADDS, SENDS_SUM and SENDS_VALUE."""
     flags = [level.reads, level.makes, level.adds, level.sums.sends, level.values.sends]
     return np.asarray(np.packbits(flags, axis=0, bitorder="little")[0])
 
 
 def routes(plan: NetworkPlan) -> list[list[FirmwareRoute]]:
-    """For each node and then the sink, in the order of the stages."""
+    """Return the routes of each node and then of the sink, in the order of the stages."""
     placement = plan.placement
     found: list[list[FirmwareRoute]] = [[] for _ in range(placement.nodes + 1)]
     slots = np.hstack([level.touches for level in placement.levels]).cumsum(axis=1) - 1
@@ -58,9 +58,9 @@ def _runs(
 
 
 def weight_stream(block: Any, holds: Bools) -> tuple[bytes, bool]:
-    """A node's weights in one layer, row by row, and whether they are masked.
+    """Encode a node's weights in one layer, row by row. Also returns whether they are masked.
 
-    If masked, a byte comes before each 8 cells, with a bit for each that has a weight.
+    In the masked form, each 8 cells are preceded by a byte with a bit for each that has a weight.
     """
     width, cells = block.itemsize, holds.size
     if block_bytes(holds.sum(), cells, width) == cells * width:
@@ -71,6 +71,6 @@ def weight_stream(block: Any, holds: Bools) -> tuple[bytes, bool]:
 
 
 def banks(streams: Sequence[bytes], size: int) -> list[bytes]:
-    """Cut the streams, end to end, into arrays."""
+    """Join the streams, and cut the result into C arrays of at most `size` bytes."""
     whole = b"".join(streams)
     return [whole[start : start + size] for start in range(0, len(whole) or 1, size)]

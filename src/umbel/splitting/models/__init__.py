@@ -1,1 +1,1 @@
-"""Networks as other libraries keep them."""
+"""Fully connected networks, the readers for ONNX, torch and scikit-learn, and examples."""

@@ -1,4 +1,4 @@
-"""The squashing functions, each with its slope and its form in C."""
+"""The activation functions, each with its derivative and its expression in C."""
 
 import math
 from collections.abc import Callable
@@ -60,6 +60,8 @@ ACTIVATIONS = {
         "0.5f * x * (1 + erff(0.70710678f * x))",
     ),
 }
+DEFAULT_ALPHAS = {"leaky_relu": 0.01, "elu": 1.0}
+"""The `alpha` that ONNX and torch both use if a model gives none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +73,11 @@ class Activation:
     """The factor on the negative side of `leaky_relu` and `elu`."""
 
     def __call__(self, sums: Floats) -> Floats:
-        """The neurons' values."""
+        """Apply the function to the neurons' sums."""
         return np.asarray(ACTIVATIONS[self.name].value(sums, self.alpha))
 
     def slope(self, sums: Floats) -> Floats:
-        """The derivative."""
+        """Return the derivative at these sums."""
         return np.asarray(ACTIVATIONS[self.name].slope(sums, self.alpha), sums.dtype)
 
 

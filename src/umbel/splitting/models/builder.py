@@ -1,4 +1,4 @@
-"""Turns a chain of operations, in any library's order, into layers."""
+"""Builds a network from the operations that a model's reader finds, one after another."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,11 +11,14 @@ from umbel.splitting.models.activations import IDENTITY, Activation
 from umbel.splitting.models.network import DenseLayer, DenseNetwork, Head, check_sizes
 
 _TOLERANCE = 1e-3
-_FAR = 1e4
+_MAX_PRECISE_SHIFT = 1e4
 
 
 class NetworkBuilder:
-    """Scaling and normalisation cost a mote nothing: they are folded into a neighbouring layer."""
+    """Collects operations into layers.
+
+    Scaling and normalisation are folded into a neighbouring layer, so they cost a node nothing.
+    """
 
     def __init__(self, inputs: int) -> None:
         self.width = inputs
@@ -24,9 +27,9 @@ class NetworkBuilder:
         self._layers: list[DenseLayer] = []
         self._head: Head | None = None
         self._is_open = False
-        """Whether the last layer's activation is yet to come."""
+        """Whether the last layer has no activation yet, so that a scaling can be folded into it."""
         self._pending: tuple[Floats, Floats] | None = None
-        """A scale and a shift that wait for the next layer."""
+        """A scale and a shift that will be folded into the next layer."""
 
     def linear(self, weights: Any, bias: Any = 0.0) -> None:
         """Multiply by a matrix with a row for each output, and add a bias."""
@@ -37,13 +40,13 @@ class NetworkBuilder:
                 f"layer {len(self._layers) + 1} does not take all {self.width:,} values of an "
                 "example at once; Umbel splits only fully connected layers"
             )
-        # One matrix of a file may serve any number of layers, and each gets a copy.
+        # Check before copying: a small file can use one matrix for any number of layers.
         inputs = [layer.weights.shape[1] for layer in self._layers]
         check_sizes([*inputs, self.width, len(weights)], is_whole=False)
         bias = np.zeros(len(weights)) + bias
         if self._pending:
             (scale, shift), self._pending = self._pending, None
-            if (far := np.abs(shift).max()) > _FAR:
+            if (far := np.abs(shift).max()) > _MAX_PRECISE_SHIFT:
                 self.remarks.append(
                     f"some inputs lie {far:.1g} times their spread from zero, so in 32-bit floats "
                     "the nodes' answers can differ from the model's; subtract a constant first"
@@ -64,7 +67,10 @@ class NetworkBuilder:
             self._pending = before * scale, offset * scale + shift
 
     def arithmetic(self, kind: str, constant: Any, *, is_data_first: bool) -> bool:
-        """Fold in an "add", "sub", "mul" or "div" with a constant. Returns whether it can be."""
+        """Fold in an "add", "sub", "mul" or "div" with a constant.
+
+        Returns False for a division by the data or by zero, which cannot be folded.
+        """
         if kind == "add":
             self.affine(shift=constant)
         elif kind == "mul":
@@ -78,15 +84,15 @@ class NetworkBuilder:
         return True
 
     def normalise(self, mean: Any, variance: Any, scale: Any, shift: Any) -> None:
-        """Batch normalisation, with the statistics that training left."""
+        """Fold in batch normalisation, with the running statistics from training."""
         factor = scale / np.sqrt(np.asarray(variance, float))
         self.affine(factor, shift - mean * factor)
 
     def activate(self, activation: Activation) -> None:
-        """Apply a function to each value."""
+        """Apply an activation function to each value."""
         if activation != IDENTITY:
             self._refuse_after_head()
-            self._open()
+            self._ensure_open_layer()
             self._layers[-1] = replace(self._layers[-1], activation=activation)
             self._is_open = False
 
@@ -94,23 +100,20 @@ class NetworkBuilder:
         """Apply softmax, or its logarithm."""
         self._refuse_after_head()
         if self._pending:
-            self._open()
+            self._ensure_open_layer()
         self._head = head
 
-    def network(self, probe: Floats, expected: Any) -> DenseNetwork:
-        """The result, which must give the model's own outputs for the rows of `probe`."""
+    def build(self, probe: Floats, expected: Any) -> DenseNetwork:
+        """Return the network, after checking that it gives `expected` for the rows of `probe`."""
         if not self._layers:
             raise InputError("it has no fully connected layer")
         if self._pending:
-            self._open()
+            self._ensure_open_layer()
         with np.errstate(over="ignore"):
-            layers = [
-                DenseLayer(layer.weights.astype("f4"), layer.bias.astype("f4"), layer.activation)
-                for layer in self._layers
-            ]
-        network = DenseNetwork(tuple(layers), self._head, self.classes)
+            network = DenseNetwork(tuple(self._layers), self._head, self.classes).as_float32()
         check_sizes(network.sizes)
-        if not all(np.isfinite(a).all() for layer in layers for a in (layer.weights, layer.bias)):
+        arrays = (array for layer in network.layers for array in (layer.weights, layer.bias))
+        if not all(np.isfinite(array).all() for array in arrays):
             raise InputError("some of its weights are NaN or infinite; train it again")
         found, expected = network(probe).ravel(), np.asarray(expected, float).ravel()
         tolerance = _TOLERANCE * max(1, np.abs(expected).max())
@@ -121,8 +124,8 @@ class NetworkBuilder:
             )
         return network
 
-    def _open(self) -> None:
-        """An activation or a last scaling that follows no layer needs one of its own."""
+    def _ensure_open_layer(self) -> None:
+        """Add an identity layer for an activation or a final scaling that follows no layer."""
         if not self._is_open:
             check_sizes([self.width, self.width])
             self.linear(np.eye(self.width))
@@ -133,12 +136,12 @@ class NetworkBuilder:
 
 
 def probe_inputs(*shape: int) -> Floats:
-    """Inputs on which to compare a network with the model that it was read from."""
+    """Return fixed random inputs, for comparing a network with the model that it was read from."""
     return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32).astype(float)
 
 
 def class_name(label: object) -> str:
-    """1, 1.0 and "1" are one class."""
+    """Spell a label so that 1, 1.0 and "1" are the same class."""
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
     try:
         return f"{float(text):.15g}"

@@ -1,4 +1,4 @@
-"""The user's examples, matched to a network, and how outputs are judged on them."""
+"""Loads the user's examples, and matches their columns and labels to a network."""
 
 import math
 import os
@@ -25,13 +25,13 @@ _TAKEN_AS_NUMBERS = (
     "logit, end the model with a sigmoid"
 )
 _MAX_VALUES = 2 * 10**8
-_MIN_COMPARED, _MAX_COMPARED = 10, 500  # examples, to tell where the indices count from
-_BYTES_PER_VALUE = 24  # a network's sums, its values, and one more array of either
+_MIN_COMPARED, _MAX_COMPARED = 10, 500  # how many examples `_refuse_if_from_zero` compares
+_BYTES_PER_VALUE = 24  # three float64 arrays: the sums, the activations and a temporary one
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ExampleSet:
-    """A row of inputs for each, and perhaps a row of the outputs that it should give."""
+    """A row of inputs for each example and, if there are labels, a row of target outputs."""
 
     inputs: Floats
     targets: Floats | None = None
@@ -42,34 +42,37 @@ class ExampleSet:
         return len(self.inputs)
 
     def take(self, rows: Ints | slice) -> Self:
-        """Some of them."""
+        """Return the examples in these rows."""
         targets = None if self.targets is None else self.targets[rows]
         return replace(self, inputs=self.inputs[rows], targets=targets)
 
     def accuracy(self, outputs: Floats) -> float | None:
-        """The share of the examples whose class these outputs give."""
+        """Return the share of examples that `outputs` classify correctly; None without classes."""
         if self.targets is None or not self.has_classes:
             return None
         return float(np.mean(predicted_classes(outputs) == predicted_classes(self.targets)))
 
 
 def predicted_classes(outputs: Floats) -> Ints:
-    """The class of each row. A single output is the probability of the second of two."""
+    """Return the class of each row. A single output is the probability of class 1 of two."""
     return np.asarray(outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0.5, int)
 
 
-def check_forward_memory(rows: int, network: DenseNetwork, owner: str) -> None:
-    """Refuse examples that the whole network cannot compute at once in the free memory."""
+def check_forward_memory(rows: int, network: DenseNetwork, name: str) -> None:
+    """Refuse a number of examples whose forward pass would not fit in the free memory."""
     check_memory(
         rows * sum(network.sizes) * _BYTES_PER_VALUE,
-        f"{owner}, with {rows:,} examples for {sum(network.sizes):,} neurons,",
+        f"{name}, with {rows:,} examples for {sum(network.sizes):,} neurons,",
     )
 
 
 def load_examples(
     data: Any, network: DenseNetwork, *, needs_labels: bool = False, count: int | None = None
 ) -> ExampleSet:
-    """From a file, an array of inputs, or a pair of inputs and labels. `count` takes the first."""
+    """Load a file, an array of inputs, or a pair of inputs and labels.
+
+    With `count`, only that many examples are returned, from the start.
+    """
     width, name, remarks = network.sizes[0], "the data", list[str]()
     may_be_from_zero = False
     if isinstance(data, str | os.PathLike | DataFile):
@@ -85,17 +88,20 @@ def load_examples(
         )
         may_be_from_zero = found.is_from_one and found.features.shape[1] < width
         has_labels = bool(file.label) or needs_labels
-        name, (inputs, labels, remarks) = str(file.path), _parts(found, path, width, has_labels)
+        name, (inputs, labels, remarks) = (
+            str(file.path),
+            _inputs_and_labels(found, path, width, has_labels),
+        )
     else:
         inputs, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-    examples = ExampleSet(_checked(inputs, width, name), remarks=tuple(remarks))
+    examples = ExampleSet(_check_inputs(inputs, width, name), remarks=tuple(remarks))
     check_forward_memory(min(len(examples), count or len(examples)), network, name)
-    check_memory(len(examples) * network.sizes[-1] * 9, name)  # the targets, as flags and floats
+    check_memory(len(examples) * network.sizes[-1] * 9, name)  # a bool and a float per target
     try:
         if labels is None and needs_labels:
             raise ValueError("it has no labels; give a pair of inputs and labels")
         if labels is not None:
-            examples = _labelled(examples, np.asarray(labels), network)
+            examples = _with_targets(examples, np.asarray(labels), network)
     except ValueError as error:
         if needs_labels:
             raise InputError(f"{name}: {error}") from None
@@ -134,8 +140,10 @@ def _refuse_if_from_zero(examples: ExampleSet, network: DenseNetwork, name: str)
         )
 
 
-def _parts(found: Dataset, path: Path, width: int, has_labels: bool) -> tuple[Any, Any, list[str]]:
-    """The inputs, the labels if there are any, and remarks."""
+def _inputs_and_labels(
+    found: Dataset, path: Path, width: int, has_labels: bool
+) -> tuple[Any, Any, list[str]]:
+    """Return a file's inputs, its labels (None if all columns are inputs) and remarks."""
     inputs, (rows, columns) = found.features, found.features.shape
     if sparse.issparse(inputs):
         if columns < width:  # LIBSVM leaves out zeros, even whole last columns of them
@@ -147,7 +155,8 @@ def _parts(found: Dataset, path: Path, width: int, has_labels: bool) -> tuple[An
     return inputs, found.labels, list(found.remarks)
 
 
-def _checked(given: Any, width: int, name: str) -> Floats:
+def _check_inputs(given: Any, width: int, name: str) -> Floats:
+    """Return the inputs as a dense matrix of finite numbers with `width` columns."""
     try:
         inputs: Any = given if sparse.issparse(given) else np.atleast_2d(np.asarray(given, float))
     except (TypeError, ValueError):
@@ -160,7 +169,8 @@ def _checked(given: Any, width: int, name: str) -> Floats:
         )
     if rows * columns > _MAX_VALUES:
         raise InputError(f"{name} has over {_MAX_VALUES:,} values; give a sample of it")
-    check_memory(rows * columns * (17 if sparse.issparse(inputs) else 9), name)  # with the test
+    # The check for finite values takes 9 bytes for each, and making the matrix dense 8 more.
+    check_memory(rows * columns * (17 if sparse.issparse(inputs) else 9), name)
     table: Floats = inputs.toarray() if sparse.issparse(inputs) else inputs.reshape(rows, width)
     if not (is_fine := np.abs(table) < np.finfo(np.float32).max).all():
         row = np.argwhere(~is_fine)[0, 0] + 1
@@ -168,7 +178,8 @@ def _checked(given: Any, width: int, name: str) -> Floats:
     return table
 
 
-def _labelled(examples: ExampleSet, labels: Any, network: DenseNetwork) -> ExampleSet:
+def _with_targets(examples: ExampleSet, labels: Any, network: DenseNetwork) -> ExampleSet:
+    """Turn labels into target outputs. Raises `ValueError` if they do not suit the network."""
     outputs, last = network.sizes[-1], network.layers[-1].activation.name
     if labels.shape not in ((len(examples),), (len(examples), 1), (len(examples), outputs)):
         raise ValueError(f"{len(examples):,} examples have labels of shape {labels.shape}")
@@ -191,18 +202,24 @@ def _labelled(examples: ExampleSet, labels: Any, network: DenseNetwork) -> Examp
 
 
 def _class_numbers(labels: list[str], network: DenseNetwork) -> tuple[Ints, tuple[str, ...]]:
-    """By the model's own names, or as outputs' numbers, or else in the labels' sorted order."""
+    """Return the number of the output that stands for each label, and remarks.
+
+    Labels are matched to the model's class names if it has them. Otherwise they are taken as the
+    numbers of outputs or, failing that, given to the outputs in sorted order.
+    """
     count, seen = max(network.sizes[-1], 2), set(labels)
-    choices = [list(network.classes)] * (len(network.classes) == count)
-    if not choices:
+    if len(network.classes) == count:
+        choices = [list(network.classes)]
+    else:
         choices = [[str(number) for number in range(count)]]
-        choices += [sorted(seen, key=_sorting_key)] * (len(seen) == count)
+        if len(seen) == count:
+            choices.append(sorted(seen, key=_sorting_key))
     for names in choices:
         if seen <= set(names):
             numbers = {name: number for number, name in enumerate(names)}
             is_guess = not network.classes and (names is not choices[0] or "0" not in seen)
             remark = f"outputs 0, 1... are taken to stand for the labels {format_some(names)}"
-            return np.array([numbers[label] for label in labels]), (remark,) * is_guess
+            return np.array([numbers[label] for label in labels]), (remark,) if is_guess else ()
     raise ValueError(
         f"the network's classes are {format_some(choices[0])}, and the labels include "
         f"{format_some(sorted(seen - set(choices[0])))}; name the right column with --label"

@@ -1,4 +1,4 @@
-"""What training minimises."""
+"""The losses for training: cross-entropy for class scores, and otherwise squared error."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from umbel.splitting.models.network import DenseNetwork, log_softmax
 
 
 def gives_logits(network: DenseNetwork, has_classes: bool) -> bool:
-    """Whether its scores are judged by cross-entropy, and not by squared error."""
+    """Return whether the network's scores are logits, and so are trained with cross-entropy."""
     is_bare = network.layers[-1].activation == IDENTITY and network.sizes[-1] > 1
     return network.head is not None or (has_classes and is_bare)
 
 
 def loss_and_gradient(scores: Floats, targets: Floats, are_logits: bool) -> tuple[float, Floats]:
-    """The summed loss, and its gradient at the scores."""
+    """Return the loss summed over the examples, and its gradient with respect to the scores."""
     if not are_logits:
         return float(np.square(scores - targets).sum() / 2), scores - targets
     logs = log_softmax(scores)

@@ -1,7 +1,7 @@
-"""A fully connected network, computed whole."""
+"""A fully connected network, with the forward and backward pass of the unsplit whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -20,7 +20,7 @@ Head = Literal["softmax", "log_softmax"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DenseLayer:
-    """`weights` has a row for each output. A weight of exactly zero is pruned."""
+    """One fully connected layer. `weights` has a row for each output; a zero is a pruned weight."""
 
     weights: Floats
     bias: Floats
@@ -29,7 +29,11 @@ class DenseLayer:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DenseNetwork:
-    """Layers in a chain. The `head` needs all outputs at once, so the sink applies it."""
+    """A chain of fully connected layers.
+
+    The `head` is a final softmax or log-softmax. It needs all outputs at once, so in a split the
+    sink applies it. The outputs before the head are called scores.
+    """
 
     layers: tuple[DenseLayer, ...]
     head: Head | None = None
@@ -38,7 +42,7 @@ class DenseNetwork:
 
     @classmethod
     def random(cls, sizes: Sequence[int], seed: int, hidden: Activation = RELU) -> Self:
-        """An untrained network, with He's initial weights."""
+        """Create an untrained network, with He initialisation."""
         check_sizes(sizes)
         rng = np.random.default_rng(seed)
         layers = []
@@ -50,16 +54,27 @@ class DenseNetwork:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The neurons of each level, from the inputs to the outputs."""
+        """The number of inputs, and then the number of neurons in each layer."""
         return (self.layers[0].weights.shape[1], *(len(layer.bias) for layer in self.layers))
 
     @property
     def masks(self) -> tuple[Bools, ...]:
-        """Which weights of each layer are not pruned."""
+        """For each layer, which of its weights are not pruned."""
         return tuple(layer.weights != 0 for layer in self.layers)
 
+    def as_float32(self) -> Self:
+        """Round the weights and biases to 32 bits, in which nodes and plan files store them."""
+        layers = (
+            DenseLayer(layer.weights.astype("f4"), layer.bias.astype("f4"), layer.activation)
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
+
     def trace(self, inputs: Floats) -> tuple[list[Floats], list[Floats]]:
-        """For rows of inputs: each layer's sums, and each level's values."""
+        """Run a forward pass on rows of inputs, and keep what backpropagation needs.
+
+        Returns each layer's sums, and the inputs followed by each layer's activations.
+        """
         sums, values = list[Floats](), [inputs]
         for layer in self.layers:
             sums.append(values[-1] @ layer.weights.T + layer.bias)
@@ -67,17 +82,20 @@ class DenseNetwork:
         return sums, values
 
     def scores(self, inputs: Floats) -> Floats:
-        """The outputs before the head."""
+        """Compute the outputs before the head is applied."""
         return self.trace(inputs)[1][-1]
 
     def __call__(self, inputs: Floats) -> Floats:
-        """The outputs."""
+        """Compute the outputs for rows of inputs."""
         return apply_head(self.head, self.scores(inputs))
 
     def gradients(
         self, sums: Sequence[Floats], values: Sequence[Floats], errors: Floats
     ) -> list[tuple[Floats, Floats]]:
-        """Backpropagate the gradient at the scores through a `trace`, to weights and biases."""
+        """Return the gradients of each layer's weights and biases.
+
+        `sums` and `values` come from `trace`, and `errors` is the loss's gradient at the scores.
+        """
         found = []
         for depth, layer in reversed(list(enumerate(self.layers))):
             deltas = errors * layer.activation.slope(sums[depth])
@@ -87,7 +105,7 @@ class DenseNetwork:
 
 
 def log_softmax(scores: Floats) -> Floats:
-    """The logarithm of each class's probability."""
+    """Return the logarithm of each class's probability."""
     shifted = scores - scores.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
@@ -100,16 +118,19 @@ def apply_head(head: Head | None, scores: Floats) -> Floats:
 
 
 def check_sizes(sizes: Sequence[int], *, is_whole: bool = True) -> None:
-    """Refuse a network that is too large to plan. If it is not whole, these are its first sizes."""
+    """Refuse a network that is too large to plan.
+
+    A reader that has seen only the first layers so far passes `is_whole=False`.
+    """
     if len(sizes) < 2 or min(sizes) < 1:
         raise InputError("a network needs two or more sizes above zero, such as 64,32,10")
-    for count, most, noun in (
+    for count, limit, noun in (
         (len(sizes) - 1, MAX_LAYERS, "layers"),
         (sum(sizes), MAX_NEURONS, "neurons"),
         (sum(a * b for a, b in pairwise(sizes)), MAX_WEIGHTS, "weights"),
     ):
-        if count > most:
+        if count > limit:
             raise InputError(
                 f"the network has {count:,} {noun}{'' if is_whole else ' or more'}, "
-                f"and Umbel splits up to {most:,}; use a smaller network"
+                f"and Umbel splits up to {limit:,}; use a smaller network"
             )

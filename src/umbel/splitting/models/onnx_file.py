@@ -9,30 +9,30 @@ import onnx
 
 from umbel.errors import InputError
 from umbel.memory import refusing_memory_errors
-from umbel.splitting.models.activations import Activation
+from umbel.splitting.models.activations import DEFAULT_ALPHAS, Activation
 from umbel.splitting.models.builder import NetworkBuilder, class_name
 from umbel.splitting.models.network import DenseNetwork
 from umbel.splitting.models.onnx_graph import FLOATS, evaluate, load_model
 from umbel.units import format_some
 
-_ACTIVATIONS = {
-    "Relu": ("relu", 0.0),
-    "Sigmoid": ("sigmoid", 0.0),
-    "Tanh": ("tanh", 0.0),
-    "Gelu": ("gelu", 0.0),
-    "LeakyRelu": ("leaky_relu", 0.01),
-    "Elu": ("elu", 1.0),
+_ACTIVATION_NAMES = {
+    "Relu": "relu",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+    "Gelu": "gelu",
+    "LeakyRelu": "leaky_relu",
+    "Elu": "elu",
 }
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _OTHER_STEPS = {"Gemm", "MatMul", "BatchNormalization", "Scaler", "Clip", "Softmax", "LogSoftmax"}
-_STEPS = {*_ACTIVATIONS, *_RESHAPES, *_ARITHMETIC, *_OTHER_STEPS}
+_STEPS = {*_ACTIVATION_NAMES, *_RESHAPES, *_ARITHMETIC, *_OTHER_STEPS}
 _ON_CONSTANTS = {"Constant", "Shape", "Gather", "Slice", "Concat", "Transpose", "Sqrt"}
 _LABELLING = {"ArgMax", "ArrayFeatureExtractor", "ZipMap"}
 
 
 def read_onnx(file: Path) -> tuple[DenseNetwork, list[str]]:
-    """The network, and remarks on how it differs from the file."""
+    """Return the network in an ONNX file, and remarks on how it differs from the file."""
     model = load_model(file)
     try:
         with refusing_memory_errors("it"):
@@ -43,6 +43,8 @@ def read_onnx(file: Path) -> tuple[DenseNetwork, list[str]]:
 
 
 class _OnnxReader:
+    """Follows the data from the graph's input to its output, and hands each step to a builder."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = model.graph
         _refuse_unknown(self.graph)
@@ -65,10 +67,10 @@ class _OnnxReader:
             tensor = self._step(tensor, users)
         self._read_labels(tensor)
         probe = self.values[self.source].reshape(self.batch, -1).astype(float)
-        return self.builder.network(probe, self.values[tensor])
+        return self.builder.build(probe, self.values[tensor])
 
     def _step(self, tensor: str, users: list[onnx.NodeProto]) -> str:
-        """Add what is done to this tensor to the chain, and return the result's name."""
+        """Add the operator that consumes this tensor, and return the name of its result."""
         node, *others = users
         if any(output.name == tensor for output in self.graph.output):
             raise InputError(f'"{tensor}" is an output in mid-network; export only the last one')
@@ -91,9 +93,9 @@ class _OnnxReader:
         kind, builder, given = node.op_type, self.builder, _attributes(node)
         constants: list[Any] = [self.values.get(name) for name in node.input if name != tensor]
         constants += [None, None]  # for optional inputs that are left out
-        if kind in _ACTIVATIONS and given.get("approximate", b"none") == b"none":
-            name, alpha = _ACTIVATIONS[kind]
-            builder.activate(Activation(name, given.get("alpha", alpha)))
+        if kind in _ACTIVATION_NAMES and given.get("approximate", b"none") == b"none":
+            name = _ACTIVATION_NAMES[kind]
+            builder.activate(Activation(name, given.get("alpha", DEFAULT_ALPHAS.get(name, 0.0))))
         elif kind in ("Gemm", "MatMul") and not given.get("transA"):
             weights = np.atleast_2d(
                 constants[0] if given.get("transB") else np.transpose(constants[0])
@@ -112,10 +114,7 @@ class _OnnxReader:
                 self._by_neuron(np.reshape(each, (-1, *spare)), node) for each in constants[:4]
             )
             builder.normalise(mean, variance + given.get("epsilon", 1e-5), scale, shift)
-        elif kind == "Clip" and (
-            given.get("min", constants[0]),
-            given.get("max", constants[1]),
-        ) == (0, 6):
+        elif kind == "Clip" and _clip_range(given, constants) == (0, 6):
             builder.activate(Activation("relu6"))
         elif kind in ("Softmax", "LogSoftmax"):
             builder.end_with("softmax" if kind == "Softmax" else "log_softmax")
@@ -127,14 +126,17 @@ class _OnnxReader:
             raise _unsupported(node, "by the data, or by zero")
 
     def _by_neuron(self, constant: Any, node: onnx.NodeProto) -> Any:
-        """Broadcast a constant as the operator does, and take one example's part."""
+        """Broadcast a constant as the operator does, and return its value for each neuron."""
         shape = self.values[node.output[0]].shape
         if math.prod(shape) != self.batch * self.builder.width:
             raise _unsupported(node, "where it changes the number of values")
         return np.broadcast_to(constant, shape).reshape(self.batch, -1)[0].astype(float)
 
     def _is_labelling(self, tensor: str) -> bool:
-        """Whether all that follows only names the class, as scikit-learn's exporter has it."""
+        """Return whether the rest of the graph only turns scores into a class label.
+
+        scikit-learn's exporter ends every classifier that way.
+        """
         users = self.users.get(tensor, [])
         if [node.op_type for node in users] == ["Sub", "Concat"]:
             one, pair = self.values.get(users[0].input[0]), [users[0].output[0], tensor]
@@ -176,6 +178,11 @@ def _refuse_unknown(graph: onnx.GraphProto) -> None:
             f"Umbel does not support {format_some(unknown, 10)}; "
             "it splits fully connected layers, so export only that part of the model"
         )
+
+
+def _clip_range(attributes: dict[str, Any], constants: list[Any]) -> tuple[Any, Any]:
+    """Return the limits of a Clip, which are attributes in old opsets and inputs in new ones."""
+    return attributes.get("min", constants[0]), attributes.get("max", constants[1])
 
 
 def _is_silu(tensor: str, users: list[onnx.NodeProto]) -> bool:

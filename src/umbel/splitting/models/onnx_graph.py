@@ -26,7 +26,7 @@ from umbel.splitting.models.protobuf_fields import has_more_fields
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 MAX_OPERATORS = 5000
 MAX_VALUES = 5 * 10**8
-"""Of all tensors together. A small file can ask for any number, by broadcasting."""
+"""The limit on all tensors together. By broadcasting, a small file can ask for any number."""
 MAX_FIELDS = 1_000_000
 MAX_MULTIPLICATIONS = 10**11
 
@@ -35,10 +35,10 @@ _BYTES_PER_VALUE = 16  # a double, and the evaluator's copy of it
 
 
 def load_model(file: Path) -> onnx.ModelProto:
-    """The model, with the weights that it keeps in files beside it."""
+    """Load a model, together with any weights that it stores in external data files."""
     try:
         model = _parse(read_bytes(file, NETWORK), file)
-        _load_beside(model.graph, file)
+        _load_external_data(model.graph, file)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror}") from None
     except DecodeError:
@@ -61,8 +61,12 @@ def _parse(content: bytes, file: Path) -> onnx.ModelProto:
     return model
 
 
-def _load_beside(graph: onnx.GraphProto, file: Path) -> None:
-    """Many tensors may name the same bytes, so the limit is on what is loaded."""
+def _load_external_data(graph: onnx.GraphProto, file: Path) -> None:
+    """Load the external weights.
+
+    Many tensors may refer to the same bytes, so the limit applies to what is loaded and not to the
+    size of the files.
+    """
     constants = (entry.t for node in graph.node for entry in node.attribute)
     tensors = list(filter(uses_external_data, (*graph.initializer, *constants)))
     size_bytes = 0
@@ -78,7 +82,7 @@ def _load_beside(graph: onnx.GraphProto, file: Path) -> None:
 
 
 def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[str, Any]]:
-    """The name of the input, and every tensor's value for one batch."""
+    """Run the graph on one random batch. Returns the input's name, and each tensor by name."""
     _refuse_cycles(graph)
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [entry for entry in graph.input if entry.name not in constants]
@@ -94,7 +98,7 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
         raise InputError(f"its input of {shape} is too large; Umbel takes {MAX_NEURONS:,} neurons")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     values, doing = {inputs[0].name: probe_inputs(*shape).astype(dtype)}, "its weights"
-    room, multiplications = MAX_VALUES, 0
+    values_left, multiplications = MAX_VALUES, 0
     try:
         values |= {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         for node in (node for node in graph.node if node.op_type != "ZipMap"):
@@ -102,9 +106,9 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
             feeds = {name: values[name] for name in node.input if name}
             # Before opset 14, the evaluator mixes the batch's own statistics in.
             versions = opsets | {"": 15} if node.op_type == "BatchNormalization" else opsets
-            step = _alone(node)
+            step = _as_graph(node)
             size = _result_size(step, feeds, versions)
-            if (room := room - size) < 0:
+            if (values_left := values_left - size) < 0:
                 raise ValueError(f"the model's tensors would hold over {MAX_VALUES:,} values")
             multiplications += size * _inner_size(node, feeds)
             if multiplications > MAX_MULTIPLICATIONS:
@@ -121,8 +125,8 @@ def evaluate(graph: onnx.GraphProto, opsets: dict[str, int]) -> tuple[str, dict[
     return inputs[0].name, values
 
 
-def _alone(node: onnx.NodeProto) -> onnx.GraphProto:
-    """The evaluator heeds the model's opset for a graph, but not for a bare node."""
+def _as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
+    """Wrap a node in a graph, since the evaluator ignores the model's opset for a bare node."""
     inputs, outputs = (
         [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
         for names in (node.input, node.output)
@@ -138,7 +142,7 @@ def _refuse_cycles(graph: onnx.GraphProto) -> None:
 
 
 def _inner_size(node: onnx.NodeProto, feeds: Mapping[str, Any]) -> int:
-    """How many products make up each value of a step's result."""
+    """Return how many multiplications an operator needs for each value of its result."""
     if node.op_type not in ("MatMul", "Gemm"):
         return 0
     is_transposed = any(entry.name == "transA" and entry.i for entry in node.attribute)
@@ -146,7 +150,10 @@ def _inner_size(node: onnx.NodeProto, feeds: Mapping[str, Any]) -> int:
 
 
 def _result_size(step: onnx.GraphProto, feeds: Mapping[str, Any], opsets: dict[str, int]) -> int:
-    """How many values a step would make. One whose shape rests on values only rearranges them."""
+    """Return how many values a step would produce, without running it.
+
+    This is zero if the shape depends on the inputs' values. Such operators only rearrange values.
+    """
     helper = onnx.helper
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     model = helper.make_model(step, opset_imports=imports)

@@ -11,39 +11,40 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def has_more_fields(content: bytes, descriptor: Any, limit: int) -> bool:
-    """Whether it has more than `limit`, with those of nested messages. An array counts as one.
+    """Return whether the message has more than `limit` fields, nested messages included.
 
-    Damage ends the count, and is left for the parser to report.
+    A packed array counts as one field. Counting stops at damaged data, which is left for the parser
+    to report.
     """
-    open_messages, place = [(descriptor, len(content))], 0
+    open_messages, offset = [(descriptor, len(content))], 0
     for _ in range(limit + 1):
-        while open_messages and place >= open_messages[-1][1]:
+        while open_messages and offset >= open_messages[-1][1]:
             open_messages.pop()
         if not open_messages:
             return False
-        tag, place = _varint(content, place)
+        tag, offset = _varint(content, offset)
         number, wire_type = divmod(tag, 8)
         if wire_type == _VARINT:
-            _, place = _varint(content, place)
+            _, offset = _varint(content, offset)
         elif wire_type == _LENGTH_DELIMITED:
-            length, place = _varint(content, place)
+            length, offset = _varint(content, offset)
             field = open_messages[-1][0].fields_by_number.get(number % 2**29)
             if field and field.message_type:
-                open_messages.append((field.message_type, min(place + length, len(content))))
+                open_messages.append((field.message_type, min(offset + length, len(content))))
             else:
-                place += length
+                offset += length
         elif wire_type in _FIXED_BYTES:
-            place += _FIXED_BYTES[wire_type]
+            offset += _FIXED_BYTES[wire_type]
         else:
             return False
     return True
 
 
-def _varint(content: bytes, place: int) -> tuple[int, int]:
-    """The number that begins at `place`, and where it ends."""
+def _varint(content: bytes, offset: int) -> tuple[int, int]:
+    """Decode the varint that begins at `offset`. Returns its value and the offset after it."""
     value = 0
-    for index, byte in enumerate(content[place : place + 10]):
+    for index, byte in enumerate(content[offset : offset + 10]):
         value |= (byte & 127) << 7 * index
         if byte < 128:
-            return value, place + index + 1
+            return value, offset + index + 1
     return 0, len(content)

@@ -17,7 +17,7 @@ _SCALERS = (StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler)
 
 
 def read_sklearn(model: Any) -> tuple[DenseNetwork, list[str]]:
-    """The network, with the scalers folded into its first layer, and remarks."""
+    """Return the network, with the scalers folded into its first layer, and remarks."""
     steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
     *scalers, last = [step for step in steps if step not in (None, "passthrough")]
     for step in (*scalers, last):
@@ -31,15 +31,15 @@ def read_sklearn(model: Any) -> tuple[DenseNetwork, list[str]]:
             raise InputError(f"the {type(step).__name__} is not trained; call its fit first")
     builder = NetworkBuilder(last.n_features_in_)
     probe = probe_inputs(3, builder.width)
-    with warnings.catch_warnings(action="ignore"):  # that arrays have no column names
+    with warnings.catch_warnings(action="ignore"):  # sklearn warns of missing column names
         for scaler in scalers:
             at_zero, at_one = scaler.transform(np.outer([0.0, 1.0], np.ones(builder.width)))
             builder.affine(at_one - at_zero, at_zero)
         _add_layers(builder, last)
         if isinstance(last, MLPRegressor):
-            return builder.network(probe, model.predict(probe)), builder.remarks
+            return builder.build(probe, model.predict(probe)), builder.remarks
         builder.classes = tuple(map(class_name, last.classes_))
-        return builder.network(
+        return builder.build(
             probe, model.predict_proba(probe)[:, -builder.width :]
         ), builder.remarks
 

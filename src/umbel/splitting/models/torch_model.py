@@ -8,20 +8,21 @@ from torch import fx, nn
 from torch.fx.operator_schemas import normalize_function
 
 from umbel.errors import InputError
-from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.activations import ACTIVATIONS, DEFAULT_ALPHAS, Activation
 from umbel.splitting.models.builder import NetworkBuilder, probe_inputs
 from umbel.splitting.models.network import DenseNetwork
 
-# A module, a function and a method of one name do the same, so names are compared in one spelling.
-_ACTIVATIONS = {name.replace("_", ""): name for name in ACTIVATIONS}
+# nn.LeakyReLU and functional.leaky_relu do the same, so names are compared as `_key` spells them.
+_ACTIVATION_NAMES = {name.replace("_", ""): name for name in ACTIVATIONS}
 _RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous", "float"}
 _RESHAPES |= {"dropout", "dropout1d", "alphadropout"}
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "div": "div"}
+_SUPPORTED = {*_ACTIVATION_NAMES, *_RESHAPES, *_ARITHMETIC, "softmax", "logsoftmax"}
 _SHAPES = {"size", "shape", "ndim", "dtype", "device"}
 
 
 def read_torch(module: nn.Module) -> DenseNetwork:
-    """The module as it computes after `eval()`. It is left as it was."""
+    """Return the network that the module computes in `eval()` mode. The module is not changed."""
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("the module is TorchScript; give the plain module, or export it to ONNX")
     modes = [(part, part.training) for part in module.modules()]
@@ -43,13 +44,7 @@ def _read(module: nn.Module) -> DenseNetwork:
     steps = _steps(module)
     first = next((part for _, part, _ in steps if isinstance(part, nn.Linear)), None)
     for name, part, _ in steps:
-        if _key(name) not in {
-            *_ACTIVATIONS,
-            *_RESHAPES,
-            *_ARITHMETIC,
-            "softmax",
-            "logsoftmax",
-        } and not (isinstance(part, nn.Linear | nn.BatchNorm1d)):
+        if _key(name) not in _SUPPORTED and not isinstance(part, nn.Linear | nn.BatchNorm1d):
             raise _unsupported(name)
     if first is None:
         raise InputError("the module has no Linear layer")
@@ -60,11 +55,11 @@ def _read(module: nn.Module) -> DenseNetwork:
         raise InputError(f"the module fails on rows of {builder.width} inputs: {error}") from None
     for step in steps:
         _apply(builder, *step)
-    return builder.network(probe, expected)
+    return builder.build(probe, expected)
 
 
 def _steps(module: nn.Module) -> list[tuple[str, Any, dict[str, Any]]]:
-    """Each operation's name, its module if it is one, and its settings."""
+    """Trace the module. Returns each operation's name, its submodule or None, and its settings."""
     try:
         graph = fx.Tracer().trace(module)
     except Exception as error:  # tracing runs the user's own code
@@ -95,10 +90,10 @@ def _apply(builder: NetworkBuilder, name: str, part: Any, settings: dict[str, An
     elif isinstance(part, nn.BatchNorm1d) and part.running_var is not None:
         mean, variance = _array(part.running_mean), _array(part.running_var) + part.eps
         builder.normalise(mean, variance, _array(part.weight, 1.0), _array(part.bias))
-    elif key in _ACTIVATIONS and settings.get("approximate", "none") == "none":
-        default = {"leakyrelu": 0.01, "elu": 1.0}.get(key, 0.0)
+    elif key in _ACTIVATION_NAMES and settings.get("approximate", "none") == "none":
+        default = DEFAULT_ALPHAS.get(_ACTIVATION_NAMES[key], 0.0)
         alpha = settings.get("negative_slope", settings.get("alpha", default))
-        builder.activate(Activation(_ACTIVATIONS[key], float(alpha)))
+        builder.activate(Activation(_ACTIVATION_NAMES[key], float(alpha)))
     elif key in ("softmax", "logsoftmax"):
         builder.end_with("softmax" if key == "softmax" else "log_softmax")
     elif key in _ARITHMETIC and "constant" in settings:

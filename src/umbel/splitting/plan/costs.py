@@ -1,4 +1,4 @@
-"""The paper's Section V: what any assignment costs each node, in values."""
+"""What a placement costs each node, counted in values as in Section V of the paper."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,7 @@ from umbel.splitting.plan.placement import WeightPlacement
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ValueCosts:
-    """For one forward pass. Each array has an entry for each node, and a last for the sink."""
+    """The costs of one forward pass. Each array has an entry for each node, and then the sink."""
 
     rx: Ints
     tx: Ints
@@ -20,7 +20,7 @@ class ValueCosts:
 
     @classmethod
     def of(cls, placement: WeightPlacement) -> Self:
-        """Count them."""
+        """Count the costs of a placement."""
         stages = [stage for level in placement.levels for stage in (level.sums, level.values)]
         return cls(
             rx=np.sum([stage.rx for stage in stages], axis=0),
@@ -31,19 +31,19 @@ class ValueCosts:
 
     @property
     def communication(self) -> Ints:
-        """Cost_comm(p)."""
+        """The values that each node receives and sends: the paper's Cost_comm(p)."""
         return self.rx + self.tx
 
     @property
     def memory(self) -> Ints:
-        """Cost_mem(p)."""
+        """The weights and neurons that each node keeps: the paper's Cost_mem(p)."""
         return self.weights + self.neurons
 
     def objective(self, memory_weight: float) -> float:
-        """The cost of Section III: that of the worst node. The sink is not a node."""
+        """Return the cost of the worst node, as in Section III. The sink is not counted."""
         return float((self.communication + memory_weight * self.memory)[:-1].max())
 
 
 def round_cost(number: float) -> float:
-    """A cost as it is shown: whole if it can be, and without the noise of rounding."""
+    """Prepare a cost for display: an int if it is whole, and otherwise without rounding noise."""
     return int(number) if float(number).is_integer() else round(number, 9)

@@ -1,4 +1,4 @@
-"""The file that keeps a plan. docs/split.md describes the format."""
+"""Reads and writes plan files. docs/split.md describes the format."""
 
 import base64
 import json
@@ -50,7 +50,7 @@ class _StoredPlan(_Strict):
 
 
 def write_plan(plan: NetworkPlan, file: File) -> None:
-    """Write a new file, with a line for each key."""
+    """Write a plan to a new JSON file, with one line for each key."""
     placement, network = plan.placement, plan.network
     stored = _StoredPlan(
         layout=plan.layout,
@@ -84,7 +84,7 @@ def write_plan(plan: NetworkPlan, file: File) -> None:
 
 
 def read_plan_json(file: Path) -> Any:
-    """Read a plan or an assignment."""
+    """Read the JSON of a plan file, or of a file with only an assignment."""
     try:
         return read_json(file, PLAN)
     except ValueError as error:
@@ -94,7 +94,7 @@ def read_plan_json(file: Path) -> Any:
 
 
 def parse_plan(document: Any, file: Path) -> NetworkPlan:
-    """Check all of it, since people edit assignments by hand."""
+    """Build a plan from its JSON. Everything is checked, since people edit assignments by hand."""
     if not isinstance(document, dict) or not {"format", "layers"} <= set(document):
         raise InputError(f"{file} is not a plan; write one with umbel split plan --out")
     check_format(document["format"], FORMAT_VERSION, file)
@@ -128,7 +128,7 @@ def parse_plan(document: Any, file: Path) -> NetworkPlan:
 
 
 def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacement:
-    """Read "assignment", and "sensors" and "owners" if they are there."""
+    """Build a placement from the key "assignment", and "sensors" and "owners" if present."""
     matrices, limit = document.get("assignment"), nodes or MAX_NODES
     if not isinstance(matrices, list | tuple) or not matrices:
         raise InputError('"assignment" must list an (outputs x inputs) matrix for each layer')
@@ -147,7 +147,7 @@ def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacem
         if not isinstance(owners, list) or len(owners) != len(assignment):
             raise InputError('"owners" must have a list for each layer, or be null')
         owners = tuple(
-            _numbers(each, (size,), nodes, 'a list in "owners"', least=0)
+            _numbers(each, (size,), nodes, 'a list in "owners"', minimum=0)
             for each, size in zip(owners, sizes[1:], strict=True)
         )
     return WeightPlacement(
@@ -159,11 +159,11 @@ def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacem
 
 
 def _numbers(
-    given: Any, shape: tuple[int | None, ...], nodes: int, name: str, least: int = NO_NODE
+    given: Any, shape: tuple[int | None, ...], nodes: int, name: str, minimum: int = NO_NODE
 ) -> Ints:
-    whole_numbers = f"{name} must hold whole numbers from {least} to {nodes - 1}"
+    whole_numbers = f"{name} must hold whole numbers from {minimum} to {nodes - 1}"
     try:
-        # With one long text among the numbers, numpy would make each of them as long.
+        # Given one long string among the numbers, numpy would store them all at that length.
         if str in set(map(type, np.asarray(given, object).ravel())):
             raise InputError(whole_numbers)
         array = np.asarray(given)
@@ -173,7 +173,7 @@ def _numbers(
     if not (fits and array.size):
         form = "a list of" if len(shape) == 1 else "a row for each output, each with"
         raise InputError(f"{name} must be {form} {shape[-1] or 'some'} node numbers")
-    if array.dtype.kind not in "iuf" or not np.isin(array, np.arange(least, nodes)).all():
+    if array.dtype.kind not in "iuf" or not np.isin(array, np.arange(minimum, nodes)).all():
         raise InputError(whole_numbers)
     return array.astype(np.int16)
 

@@ -1,4 +1,4 @@
-"""What a placement takes of a real node: flash, RAM, and packets on the radio.
+"""What a placement uses of a real node: flash, RAM, and packets on the radio.
 
 The figures are upper bounds for the exported firmware on an ATmega128. They leave out the radio's
 driver and the application.
@@ -27,43 +27,52 @@ _ROUTE_BYTES = 8
 _SUM_BYTES = 4
 _RESCALE_BYTES = 3
 TABLE_FREE_ACTIVATIONS = ("identity", "relu", "relu6")
-"""In int8, the activations that need no table."""
+"""The activations that int8 firmware computes by clamping. The others need a lookup table."""
 
 
 class ByteCosts(NamedTuple):
-    """The bytes that each part of a node takes. `inner` neurons are those after the inputs."""
+    """The sizes in bytes from which a node's flash and RAM are worked out."""
 
     value: int
+    """The size of one weight, or of one neuron's value."""
     fixed_flash: int
     inner_flash: int
+    """The flash for the bias and scale of one inner neuron, which is any neuron but an input."""
     fixed_ram: int
 
     @classmethod
     def of(cls, network: DenseNetwork, precision: Precision, packet_bytes: int) -> Self:
-        """For this network's firmware."""
+        """Return the sizes for this network's firmware."""
         curved = sum(
             layer.activation.name not in TABLE_FREE_ACTIVATIONS for layer in network.layers
         )
         is_int8 = precision == "int8"
-        curves = curved * _TABLE_BYTES if is_int8 else bool(curved) * _MATH_LIBRARY_BYTES
+        curves = curved * _TABLE_BYTES
+        if curved and not is_int8:
+            curves = _MATH_LIBRARY_BYTES
         return cls(
             value=1 if is_int8 else 4,
             fixed_flash=_CODE_BYTES[precision] + _LEVEL_BYTES * len(network.sizes) + curves,
-            inner_flash=_SUM_BYTES + is_int8 * _RESCALE_BYTES,
+            inner_flash=_SUM_BYTES + (_RESCALE_BYTES if is_int8 else 0),
             fixed_ram=_STACK_AND_STATE_BYTES + 2 * packet_bytes,
         )
 
 
-# The next three take arrays here, single numbers in the annealer, and variables in the solver.
+# The next three functions are called with arrays here, with numbers by the compiled annealer, and
+# with variables by CP-SAT.
 
 
 def block_bytes(weights: Any, cells: Any, value_bytes: int) -> Any:
-    """A node's part of a layer: a full block of `cells`, or its weights and a bit for each cell."""
+    """Return the flash for a node's weights in one layer, in the smaller of two forms.
+
+    The dense form stores all `cells` of the node's rows and columns. The sparse form stores only
+    its weights, and a bit for each cell.
+    """
     return np.minimum(cells * value_bytes, weights * value_bytes + (cells + 7) // 8)
 
 
 def flash_bytes(byte_costs: ByteCosts, blocks: Any, neurons: Any, inner: Any, rx: Any) -> Any:
-    """Code, weights, a role for each neuron, biases and scales, and a route for each value."""
+    """Add up code, weights, each neuron's role, biases and scales, and a route for each value."""
     return (
         byte_costs.fixed_flash
         + blocks
@@ -74,19 +83,19 @@ def flash_bytes(byte_costs: ByteCosts, blocks: Any, neurons: Any, inner: Any, rx
 
 
 def ram_bits(byte_costs: ByteCosts, neurons: Any, inner: Any, rx: Any) -> Any:
-    """The stack, two packets, values and sums, and a bit for each value that has to arrive."""
+    """Add up the stack, two packets, values, sums, and a bit for each value to be received."""
     return 8 * (byte_costs.fixed_ram + byte_costs.value * neurons + _SUM_BYTES * inner) + rx
 
 
 def sum_bytes(precision: Precision, inputs: int) -> int:
-    """The bytes that hold any partial sum over this many inputs, with no rounding in int8."""
+    """Return the size of a partial sum over this many inputs. In int8 it is never rounded."""
     return 4 if precision == "float" else (inputs * 127 * 128).bit_length() // 8 + 1
 
 
 def memory_use(
     placement: WeightPlacement, costs: ValueCosts, byte_costs: ByteCosts
 ) -> tuple[Ints, Ints]:
-    """The bytes of flash and of RAM of each node, and then the sink."""
+    """Return the bytes of flash and the bytes of RAM that each node, and then the sink, needs."""
     levels = placement.levels
     blocks = sum(
         block_bytes(held, below.reads.sum(axis=1) * above.makes.sum(axis=1), byte_costs.value)
@@ -98,7 +107,7 @@ def memory_use(
 
 
 def stages(placement: WeightPlacement, precision: Precision) -> list[tuple[RadioExchange, int]]:
-    """The exchanges of a forward pass in order, each with the bytes of one value."""
+    """List the stages of a forward pass in order, each with the size in bytes of its values."""
     found, inputs = [], 1
     for level in placement.levels:
         found.append((level.sums, sum_bytes(precision, inputs)))
@@ -109,7 +118,10 @@ def stages(placement: WeightPlacement, precision: Precision) -> list[tuple[Radio
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PacketCounts:
-    """One forward pass with no loss, by node. A node receives only the packets that it needs."""
+    """Each node's packets and bytes in one forward pass without packet loss.
+
+    A broadcast packet counts as received only by the nodes that need it.
+    """
 
     rx_packets: Ints
     tx_packets: Ints
@@ -118,7 +130,7 @@ class PacketCounts:
 
     @classmethod
     def of(cls, placement: WeightPlacement, precision: Precision, packet_bytes: int) -> Self:
-        """Count them, headers included."""
+        """Count the packets of a placement. The bytes include headers."""
         total = cls(*np.zeros((4, placement.nodes + 1), int))
         for exchange, width in stages(placement, precision):
             for sender in np.flatnonzero(exchange.tx):

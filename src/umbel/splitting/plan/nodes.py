@@ -8,14 +8,14 @@ from umbel.splitting.plan.plan import SplitNode
 
 
 def plain_nodes(count: int) -> list[SplitNode]:
-    """Nodes with no limits."""
+    """Return nodes named node-0, node-1 and so on, with unlimited memory."""
     return [SplitNode(name=f"node-{number}") for number in range(count)]
 
 
 def fleet_nodes(
     source: File, count: int | None
 ) -> tuple[list[SplitNode], dict[int | str, str], list[str]]:
-    """A fleet's nodes, the inputs that their trait `senses` names, and remarks."""
+    """Return a fleet's nodes, the inputs that each senses (its `senses` trait), and remarks."""
     fleet = read_fleet(source)
     remarks = list(fleet.remarks)
     if count is None and fleet.size > MAX_NODES:

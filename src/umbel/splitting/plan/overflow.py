@@ -8,31 +8,35 @@ from umbel.units import format_count, format_some
 
 
 def describe_overflow(plan: SplitPlan) -> list[str]:
-    """By how much a plan is too large for its nodes, in words."""
-    flash = _lacking([(n.name, n.flash_bytes, n.flash_limit_bytes) for n in plan.nodes], "flash")
-    return flash + _lacking([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
+    """Return a sentence for flash and one for RAM, if some node has too little of it."""
+    flash = _shortfall([(n.name, n.flash_bytes, n.flash_limit_bytes) for n in plan.nodes], "flash")
+    return flash + _shortfall([(n.name, n.ram_bytes, n.ram_limit_bytes) for n in plan.nodes], "RAM")
 
 
-def check_fits(plan: SplitPlan, *more_fixes: str) -> None:
-    """Say by how much a plan is too large for its nodes, if it is."""
+def check_fits(plan: SplitPlan, *, has_private_inputs: bool = False) -> None:
+    """Raise `InputError`, with the shortfall and the fixes, if the plan does not fit its nodes."""
     if lacking := describe_overflow(plan):
-        fixes = ["use more nodes", "prune the network", *more_fixes]
-        fixes += ["use --precision int8"] * (plan.precision == "float")
-        fixes += ["use --layout best"] * (plan.layout != "best")
+        fixes = ["use more nodes", "prune the network"]
+        if has_private_inputs:
+            fixes.append("leave out --private-inputs")
+        if plan.precision == "float":
+            fixes.append("use --precision int8")
+        if plan.layout != "best":
+            fixes.append("use --layout best")
         raise InputError(
             f"the network does not fit on {format_count(len(plan.nodes), 'node')}: "
             f"{'; '.join(lacking)}. To make it fit, {', or '.join(fixes)}"
         )
 
 
-def _lacking(uses: Sequence[tuple[str, int, int | None]], kind: str) -> list[str]:
+def _shortfall(uses: Sequence[tuple[str, int, int | None]], kind: str) -> list[str]:
     over = [
         (used - limit, name, used, limit) for name, used, limit in uses if limit and used > limit
     ]
     if not over:
         return []
-    most, name, used, limit = max(over, key=lambda each: each[0])
-    text = f"{name} needs {used:,} B of {kind} and has {limit:,} B, which is {most:,} B too little"
+    lack, name, used, limit = max(over, key=lambda each: each[0])
+    text = f"{name} needs {used:,} B of {kind} and has {limit:,} B, which is {lack:,} B too little"
     if others := [each[1] for each in over if each[1] != name]:
         text += f" (with {format_some(others, 3)}, {sum(each[0] for each in over):,} B in all)"
     return [text]

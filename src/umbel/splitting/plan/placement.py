@@ -1,7 +1,14 @@
-"""Who tells whom about each neuron. Costs, motes and firmware all follow from this.
+"""Where each weight is, and which nodes therefore send and receive each neuron.
 
-Every table has a row for each node and one more for the sink, and a column for each neuron of a
-level. The sink makes the inputs that no node senses, and reads the outputs.
+The costs, the motes and the firmware are all derived from this module, and share its terms. A
+*level* is the inputs, or the neurons that one layer of weights leads to. A node *makes* a neuron if
+it holds a weight that leads to it, and so computes a partial sum of it. A node *reads* a neuron if
+it holds a weight that comes from it. Each level has two *stages* on the radio: first partial sums
+are sent, and then finished values.
+
+The *sink* is the base station. It makes the inputs that no node senses, and reads the outputs.
+Every table has a row for each node and a last row for the sink, and a column for each neuron of a
+level.
 """
 
 from dataclasses import dataclass
@@ -17,45 +24,48 @@ NO_NODE = -1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RadioExchange:
-    """One stage on the radio: each node broadcasts its `sends`, and takes in its `wants`."""
+    """One stage on the radio: each node broadcasts its `sends` and receives its `wants`."""
 
     sends: Bools
     wants: Bools
 
     @classmethod
     def between(cls, has: Bools, wants: Bools) -> Self:
-        """A value goes on the air only if another node wants it."""
+        """Build the exchange in which a node sends a value that it has only if another wants it."""
         return cls(has & (wants.sum(axis=0) > wants), wants)
 
     @property
     def expected(self) -> Ints:
-        """How many values each node hears for each neuron."""
+        """How many values each node receives for each neuron."""
         return np.asarray(self.wants * (self.sends.sum(axis=0) - self.sends))
 
     @property
     def rx(self) -> Ints:
-        """Rx(p) of Section V."""
+        """How many values each node receives: Rx(p) in Section V of the paper."""
         return np.asarray(self.expected.sum(axis=1))
 
     @property
     def tx(self) -> Ints:
-        """Tx(p) of Section V."""
+        """How many values each node sends: Tx(p) in Section V of the paper."""
         return np.asarray(self.sends.sum(axis=1))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class NeuronLevel:
-    """The inputs, or the neurons that one layer of weights leads to."""
+    """What each node does with each neuron of one level."""
 
     makes: Bools
-    """Who computes a partial sum."""
+    """Which nodes compute a partial sum of the neuron."""
     reads: Bools
     owns: Bools
-    """Who alone finishes the neuron and broadcasts its value. Otherwise each reader does it."""
+    """Which node, if any, adds up the neuron and broadcasts its value.
+
+    If a neuron has no owner, each of its readers adds it up.
+    """
 
     @classmethod
     def of(cls, makes: Bools, reads: Bools, owners: Ints | None = None) -> Self:
-        """Without `owners`, only a neuron with a single maker has one."""
+        """Build a level. Without `owners`, a neuron has an owner only if a single node makes it."""
         makers = makes.sum(axis=0)
         if owners is None:
             owns = makes & (makers == 1)
@@ -65,46 +75,46 @@ class NeuronLevel:
 
     @property
     def adds(self) -> Bools:
-        """Who adds up the partial sums and applies the activation."""
+        """Which nodes add up the partial sums and apply the activation."""
         return np.where(self.owns.any(axis=0), self.owns, self.reads)
 
     @property
     def touches(self) -> Bools:
-        """Who keeps the neuron in memory."""
+        """Which nodes keep the neuron in memory."""
         return self.makes | self.reads | self.owns
 
     @property
     def sums(self) -> RadioExchange:
-        """Partial sums, on their way to be added."""
+        """The stage that carries partial sums from the makers to the nodes that add them up."""
         return RadioExchange.between(self.makes, self.adds)
 
     @property
     def values(self) -> RadioExchange:
-        """Finished values, on their way from owners to readers."""
+        """The stage that carries finished values from the owners to the readers."""
         return RadioExchange.between(self.owns, self.reads)
 
     @property
     def traffic(self) -> Ints:
-        """Rx + Tx of each node."""
+        """How many values each node receives and sends in both stages together."""
         sums, values = self.sums, self.values
         return sums.rx + sums.tx + values.rx + values.tx
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WeightPlacement:
-    """Where everything is."""
+    """Which node holds each weight, senses each input, and owns each neuron."""
 
     nodes: int
     assignment: tuple[Ints, ...]
-    """For each layer, the node of each weight, or NOBODY for a pruned one."""
+    """For each layer, the node that holds each weight, or NO_NODE for a pruned weight."""
     sensors: Ints
-    """The node that senses each input, or NOBODY."""
+    """The node that senses each input, or NO_NODE if the sink supplies it."""
     owners: tuple[Ints, ...] | None = None
-    """For each layer, the owner of each neuron. None is the paper's protocol."""
+    """For each layer, the owner of each neuron. None means the paper's "direct" protocol."""
 
     @cached_property
     def levels(self) -> tuple[NeuronLevel, ...]:
-        """From the inputs to the outputs."""
+        """The levels, from the inputs to the outputs."""
         makes, reads = zip(
             *(neurons_by_node(layer, self.nodes) for layer in self.assignment), strict=True
         )
@@ -119,15 +129,15 @@ class WeightPlacement:
 
     @cached_property
     def held(self) -> Ints:
-        """The number of weights, by layer and node."""
+        """How many weights each node holds, with a row for each layer."""
         rows = self.nodes + 1
         return np.array([np.bincount(at[at != NO_NODE], minlength=rows) for at in self.assignment])
 
 
 def neurons_by_node(layer: Ints, nodes: int) -> tuple[Bools, Bools]:
-    """V_out and V_in of Section V: the neurons that each node's weights lead to, and come from."""
+    """Return which neurons each node makes and reads in a layer: V_out and V_in of Section V."""
     outputs, inputs = layer.shape
-    # NOBODY indexes the spare last row.
+    # NO_NODE indexes the spare last row.
     makes, reads = np.zeros((nodes + 2, outputs), bool), np.zeros((nodes + 2, inputs), bool)
     makes[layer, np.arange(outputs)[:, None]] = True
     reads[layer, np.arange(inputs)] = True
@@ -135,10 +145,10 @@ def neurons_by_node(layer: Ints, nodes: int) -> tuple[Bools, Bools]:
 
 
 def input_makers(sensors: Ints, nodes: int) -> Bools:
-    """Who makes each input."""
+    """Return the table of which node makes each input: its sensor, or else the sink."""
     return np.asarray(np.arange(nodes + 1)[:, None] == np.where(sensors == NO_NODE, nodes, sensors))
 
 
 def sink_only(neurons: int, nodes: int) -> Bools:
-    """A table in which only the sink takes part."""
+    """Return a table in which only the sink's row is set."""
     return input_makers(np.full(neurons, NO_NODE), nodes)

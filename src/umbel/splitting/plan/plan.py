@@ -1,4 +1,4 @@
-"""A network on named nodes."""
+"""A network together with its placement on named nodes."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,12 @@ from pydantic import BaseModel, ConfigDict
 
 from umbel.splitting.models.network import DenseNetwork
 from umbel.splitting.options import Precision
+from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.plan.placement import WeightPlacement
 
 
 class SplitNode(BaseModel):
-    """A mote, with its memory if that is limited."""
+    """A node's name, and the size of its flash and RAM. None means unlimited."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -21,13 +22,13 @@ class SplitNode(BaseModel):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class NetworkPlan:
-    """All that motes and firmware are made from."""
+    """Everything that motes and firmware are built from. Users see it as a `SplitPlan`."""
 
     network: DenseNetwork
     placement: WeightPlacement
     nodes: tuple[SplitNode, ...]
-    precision: Precision
-    packet_bytes: int
+    precision: Precision = "float"
+    packet_bytes: int = MICA2_PACKET_BYTES
     layout: str
     memory_weight: float = 0.0
     lower_bound: float = 0.0

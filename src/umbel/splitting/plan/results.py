@@ -1,4 +1,4 @@
-"""What the functions of `umbel split` return. docs/split.md explains the figures."""
+"""The public result of planning. docs/split.md explains its figures."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from umbel.splitting.arrays import Ints
     from umbel.splitting.plan.plan import NetworkPlan
 
-NOT_IN_JSON = {"json": False}  # a plan has a file of its own
+NOT_IN_JSON = {"json": False}
+"""The metadata of a field that --json leaves out. A plan is saved to a file of its own."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +56,7 @@ class SplitPlan:
     _plan: NetworkPlan = field(repr=False, metadata=NOT_IN_JSON)
 
     def save(self, file: File) -> None:
-        """Write it, with the network's weights, to a new JSON file."""
+        """Write the plan, with the network's weights, to a new JSON file."""
         from umbel.splitting.plan.file import write_plan
 
         write_plan(self._plan, file)

@@ -1,4 +1,4 @@
-"""The nodes that the user has, and which of them senses which input."""
+"""Reads --sensors, which says which node senses which input."""
 
 import math
 import re
@@ -19,44 +19,49 @@ _PATCHES = re.compile(r"([1-9][0-9]{0,2})(?: ?[xX\N{MULTIPLICATION SIGN}] ?([1-9
 
 
 def sensor_of_each_input(sensors: Sensors | None, inputs: int, names: Sequence[str]) -> Ints:
-    """The node that senses each input, or NOBODY."""
+    """Return the node that senses each input, or NO_NODE. `names` are the nodes' names."""
     if sensors is not None and not isinstance(sensors, Mapping):
-        tied = _shared_out(str(sensors).strip(), inputs)
-        if tied.max() >= len(names):
-            raise InputError(f"--sensors {sensors} needs {tied.max() + 1} nodes; raise --nodes")
-        return tied
-    tied = np.full(inputs, NO_NODE, np.int16)
+        sensor_of = _divide_inputs(str(sensors).strip(), inputs)
+        if sensor_of.max() >= len(names):
+            raise InputError(
+                f"--sensors {sensors} needs {sensor_of.max() + 1} nodes; raise --nodes"
+            )
+        return sensor_of
+    sensor_of = np.full(inputs, NO_NODE, np.int16)
     for key, given in (sensors or {}).items():
         node = _node_number(key, names)
         for index in _input_numbers(given, inputs, f"an input of {names[node]}"):
-            if tied[index] not in (NO_NODE, node):
+            if sensor_of[index] not in (NO_NODE, node):
                 raise InputError(
-                    f"both {names[tied[index]]} and {names[node]} sense input {index}; "
+                    f"both {names[sensor_of[index]]} and {names[node]} sense input {index}; "
                     "give each input one sensor"
                 )
-            tied[index] = node
-    return tied
+            sensor_of[index] = node
+    return sensor_of
 
 
 def standalone_sensors(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:
-    """For sensors that are not among given nodes: each input's sensor, and their names."""
-    most = MAX_NODES - 1
+    """Return each input's sensor, and the sensors' names, when there is no list of nodes.
+
+    Every input must have a sensor, and every sensor an input.
+    """
+    max_sensors = MAX_NODES - 1
     if not isinstance(sensors, Mapping):
-        tied = _shared_out(str(sensors).strip(), inputs)
-        count = whole_number(tied.max() + 1, "the number of sensors", maximum=most)
-        return tied, [f"sensor-{number}" for number in range(count)]
-    whole_number(len(sensors), "the number of sensors", maximum=most)
+        sensor_of = _divide_inputs(str(sensors).strip(), inputs)
+        count = whole_number(sensor_of.max() + 1, "the number of sensors", maximum=max_sensors)
+        return sensor_of, [f"sensor-{number}" for number in range(count)]
+    whole_number(len(sensors), "the number of sensors", maximum=max_sensors)
     names = [f"sensor-{key}" if str(key).isdecimal() else str(key) for key in sensors]
-    tied = sensor_of_each_input(dict(zip(names, sensors.values(), strict=True)), inputs, names)
-    if missed := np.flatnonzero(tied == NO_NODE).tolist():
+    sensor_of = sensor_of_each_input(dict(zip(names, sensors.values(), strict=True)), inputs, names)
+    if missed := np.flatnonzero(sensor_of == NO_NODE).tolist():
         raise InputError(f"--sensors leaves out input {format_some(missed)}; give each a sensor")
-    if len(np.unique(tied)) < len(names):
+    if len(np.unique(sensor_of)) < len(names):
         raise InputError("--sensors has a sensor with no input; leave it out")
-    return tied, names
+    return sensor_of, names
 
 
-def _shared_out(text: str, inputs: int) -> Ints:
-    """Equal runs for "4", and patches of a square image for "2x2"."""
+def _divide_inputs(text: str, inputs: int) -> Ints:
+    """Divide the inputs into equal runs for "4", or into patches of a square image for "2x2"."""
     if not (match := _PATCHES.fullmatch(text)):
         raise InputError(f'--sensors is "{text}"; give a count, patches such as 2x2, or NODE=0-15')
     if not match[2]:

@@ -9,7 +9,7 @@ from umbel.splitting.plan.results import NodeCost, SplitPlan
 
 
 def summarise(plan: NetworkPlan, remarks: Sequence[str] = ()) -> SplitPlan:
-    """Its costs."""
+    """Work out the plan's costs. `remarks` are passed on to the user."""
     costs = ValueCosts.of(plan.placement)
     air = PacketCounts.of(plan.placement, plan.precision, plan.packet_bytes)
     byte_costs = ByteCosts.of(plan.network, plan.precision, plan.packet_bytes)

@@ -1,1 +1,1 @@
-"""Motes that carry out a plan by sending each other packets."""
+"""Runs a plan on motes (simulated sensor nodes) that send each other packets."""

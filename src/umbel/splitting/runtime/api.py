@@ -1,4 +1,4 @@
-"""The public functions that run motes. numpy is imported only when one is called."""
+"""The public functions that run motes. Heavy libraries are imported late."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,13 +34,13 @@ def run_split(
         plan: A plan, or its file.
         data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
             By default, random inputs.
-        examples: Use only this many, the first.
-        epochs: Train for this many first, by backpropagation on one example at a time.
+        examples: Use only this many examples, from the start.
+        epochs: First train for this many epochs, by backpropagation on one example at a time.
         rate: The learning rate.
         radio: "udp" for a process for each mote, or "memory" for all in this one.
         loss: The share of the packets that each mote misses.
-        seed: For random inputs, the order of training, and losses.
-        on_epoch: Is told each epoch's number and mean loss.
+        seed: For random inputs, the order of training, and packet loss.
+        on_epoch: Is called with each epoch's number and mean loss.
 
     Raises:
         InputError: A file or a setting is wrong.
@@ -55,16 +55,16 @@ def run_split(
     epochs, rate = whole_number(epochs, "--epochs", 0), options.parse_non_negative(rate, "--rate")
     count = None if examples is None else whole_number(examples, "--examples", maximum=100_000)
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
-    found, rng = open_plan(plan), np.random.default_rng(options.parse_seed(seed))
+    loaded, rng = open_plan(plan), np.random.default_rng(options.parse_seed(seed))
     if data is not None:
-        given = load_examples(data, found.network, needs_labels=epochs > 0, count=count)
+        given = load_examples(data, loaded.network, needs_labels=epochs > 0, count=count)
     elif epochs:
         raise InputError("--epochs needs examples with labels; give --data")
     else:
-        check_forward_memory(count or _RANDOM_EXAMPLES, found.network, "--examples")
-        given = ExampleSet(rng.random((count or _RANDOM_EXAMPLES, found.network.sizes[0])))
-    motes = start_motes(found, given, kind, share, seed)
-    return run(found, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
+        check_forward_memory(count or _RANDOM_EXAMPLES, loaded.network, "--examples")
+        given = ExampleSet(rng.random((count or _RANDOM_EXAMPLES, loaded.network.sizes[0])))
+    motes = start_motes(loaded, given, kind, share, seed)
+    return run(loaded, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
 
 
 def split_demo(*, radio: str = "udp", loss: float | str = 0) -> tuple[FireAlarm, FireAlarm]:

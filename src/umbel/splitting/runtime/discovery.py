@@ -17,13 +17,13 @@ from umbel.splitting.runtime.mote_config import StageRole
 VALUE = np.dtype("<f4")
 
 _REQUEST = struct.Struct("<HH")
-"""The first and the last neuron wanted."""
+"""The body of a request: the first and the last neuron wanted."""
 _OFFER = struct.Struct("<HH")
-"""The neuron of the first bit, and how many values the provider sends before it."""
+"""The start of an offer: its first neuron, and how many values the provider sends before that."""
 
 
 class PacketId(NamedTuple):
-    """Names one packet of a pass."""
+    """Identifies one packet of values within a round."""
 
     stage: int
     sender: int
@@ -31,7 +31,7 @@ class PacketId(NamedTuple):
 
 
 class ServiceDirectory:
-    """What a mote has learned of its peers."""
+    """What a mote has learned about which peer sends which value in which packet."""
 
     def __init__(self, roles: Sequence[StageRole], packet_bytes: int) -> None:
         self._roles = roles
@@ -39,21 +39,21 @@ class ServiceDirectory:
         self._values_per_packet = values_per_packet(packet_bytes, VALUE.itemsize)
         self._unknown = [int(role.expected.sum()) for role in roles]
         self.contents: dict[PacketId, dict[int, int]] = {}
-        """For each packet that it needs: the neuron at each place that matters."""
+        """For each packet that the mote needs: the neuron at each index that it uses."""
 
     def requests(self) -> Iterator[tuple[int, bytes]]:
-        """For each stage whose providers are not all known."""
+        """Yield the stage and the body of a request, for each stage with unknown providers."""
         for stage, role in enumerate(self._roles):
             if self._unknown[stage]:
                 yield stage, _REQUEST.pack(*np.flatnonzero(role.expected)[[0, -1]])
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has a provider for every value."""
+        """Whether a provider is known for every value that the mote needs."""
         return not any(self._unknown)
 
     def offers(self, stage: int, request: bytes) -> Iterator[bytes]:
-        """Describe what it provides of what a peer asks for."""
+        """Yield the bodies of the offers that answer a peer's request."""
         if stage >= len(self._roles) or len(request) != _REQUEST.size:
             return
         first, last = _REQUEST.unpack(request)
@@ -66,7 +66,7 @@ class ServiceDirectory:
             start = stop
 
     def learn(self, stage: int, provider: int, offer: bytes) -> bool:
-        """Take note of an offer. Returns whether it held anything new."""
+        """Record a peer's offer. Returns whether it held anything new."""
         if stage >= len(self._roles) or len(offer) < _OFFER.size:
             return False
         first, before = _OFFER.unpack_from(offer)
@@ -75,8 +75,8 @@ class ServiceDirectory:
         expected, unknown = self._roles[stage].expected, self._unknown[stage]
         for position, neuron in enumerate(neurons[neurons < len(expected)].tolist(), start=before):
             if expected[neuron]:
-                part, place = divmod(position, self._values_per_packet)
-                places = self.contents.setdefault(PacketId(stage, provider, part), {})
-                self._unknown[stage] -= place not in places
-                places[place] = neuron
+                part, index = divmod(position, self._values_per_packet)
+                indices = self.contents.setdefault(PacketId(stage, provider, part), {})
+                self._unknown[stage] -= index not in indices
+                indices[index] = neuron
         return self._unknown[stage] < unknown

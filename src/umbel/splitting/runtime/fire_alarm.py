@@ -1,8 +1,8 @@
 """The paper's fire alarm (Section VI): two light sensors, one or two brains, and an actuator.
 
-The network has N = 3 and L = 2. Its third input is a constant that the first brain supplies, and
-its outputs are darkness, a lamp and a fire. The actuator is the sink, and knows the right answers
-in training.
+A "brain" is the paper's word for a node that holds weights. The network has N = 3 and L = 2. Its
+third input is a constant that the first brain supplies, and its outputs stand for darkness, a lamp
+and a fire. The actuator is the sink, and knows the right answers in training.
 """
 
 from contextlib import closing
@@ -13,7 +13,6 @@ import numpy as np
 from umbel.splitting.models.activations import Activation
 from umbel.splitting.models.examples import ExampleSet, predicted_classes
 from umbel.splitting.models.network import DenseNetwork
-from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.plan.placement import WeightPlacement
 from umbel.splitting.plan.plan import NetworkPlan, SplitNode
 from umbel.splitting.runtime.mote import RoundCommand, RoundKind
@@ -32,7 +31,7 @@ _ITERATIONS, _RATE = 100, 0.2
 
 
 def fire_alarm(brains: int, kind: str, loss: float) -> FireAlarm:
-    """Discover, gather data, train and operate."""
+    """Run the experiment's four phases (discover, gather, train, operate), and count packets."""
     lights = np.array([*_PATTERNS, *_SCENES.values()])
     examples = ExampleSet(
         np.column_stack([lights, np.ones(len(lights))]), np.eye(3)[list(_PATTERNS.values())], True
@@ -46,10 +45,10 @@ def fire_alarm(brains: int, kind: str, loss: float) -> FireAlarm:
             total = sum(t.packets + t.resent_packets + t.control_packets for t in counters)
             packets[phase] = total - sum(packets.values())
 
-        radio.perform(RoundCommand(RoundKind.DISCOVER))
+        radio.run_round(RoundCommand(RoundKind.DISCOVER))
         end_of("discover")
         for pattern in patterns:
-            radio.perform(RoundCommand(RoundKind.GATHER, pattern))
+            radio.run_round(RoundCommand(RoundKind.GATHER, pattern))
         end_of("gather")
         losses = tuple(train(radio, patterns, _RATE) for _ in range(_ITERATIONS))
         end_of("train")
@@ -74,7 +73,5 @@ def _plan(brains: int) -> NetworkPlan:
             sensors=np.array([0, 1, first]),
         ),
         nodes=tuple(SplitNode(name=name) for name in names),
-        precision="float",
-        packet_bytes=MICA2_PACKET_BYTES,
         layout="horizontal",
     )

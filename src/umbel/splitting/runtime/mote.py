@@ -1,7 +1,8 @@
-"""A mote, with no I/O: packets and timeouts go in, and packets come out.
+"""A mote's state machine, with no I/O: packets and timeouts go in, and packets come out.
 
-The sink starts each round, and starts no other until every mote has said that it is done. So no
-mote can miss an update of its weights, or make one twice.
+The sink starts each round, and does not start the next until every mote has reported that it is
+done. No mote can therefore miss an update of its weights, or apply one twice. A round is written as
+a generator, which yields whenever the mote has to wait for packets.
 """
 
 import struct
@@ -22,21 +23,21 @@ _COMMAND = struct.Struct("<BIf")
 _ROUNDS = 2**16
 
 _Retry = Callable[[], None]
-"""What a mote that has to wait does when nothing comes."""
+"""What a waiting mote calls if the packets that it waits for do not arrive in time."""
 
 
 class RoundKind(IntEnum):
-    """What a round is for."""
+    """What the motes do in a round."""
 
     DISCOVER = 0
     GATHER = 1
-    """Keep an example's inputs, so that they need not be sent again."""
+    """Receive and keep an example's inputs, so that later rounds need not send them again."""
     INFER = 2
     TRAIN = 3
 
 
 class RoundCommand(NamedTuple):
-    """The body of a START."""
+    """The body of a START packet: the kind of round, the example, and the learning rate."""
 
     kind: int
     example: int = 0
@@ -44,59 +45,59 @@ class RoundCommand(NamedTuple):
 
 
 class Mote:
-    """One node."""
+    """One node of a plan, which computes with its own shard of each layer."""
 
     def __init__(self, config: MoteConfig) -> None:
         self.config, self._link = config, MoteLink(config)
         self._gathered: dict[int, Floats] = {}
-        self._work: Generator[_Retry, None, None] | None = None
+        self._steps: Generator[_Retry, None, None] | None = None
         self._retry: _Retry | None = None
         self.scores: Floats = np.empty(0)
         self.loss = 0.0
         self.progress = 0
-        """Rises whenever something comes that it needed."""
+        """A counter that rises whenever a packet arrives that the mote needed."""
 
     @property
     def is_idle(self) -> bool:
-        """Whether its part in the round is over."""
+        """Whether the mote has finished its part of the round."""
         return self._retry is None
 
     def report(self) -> MoteReport:
-        """Its counts and its weights."""
+        """Return the mote's counters and weights."""
         return MoteReport(self._link.counters, self.config.shards)
 
-    def hear(self, data: bytes) -> list[OutgoingPacket]:
-        """React to a packet."""
+    def receive(self, data: bytes) -> list[OutgoingPacket]:
+        """Handle a received packet, and return the packets to send."""
         packet = Packet.decode(data)
         if packet and packet.tag == self.config.tag and packet.sender != self.config.number:
-            with np.errstate(all="ignore"):  # the run reports training that diverges
-                self._hear(packet)
+            with np.errstate(all="ignore"):  # the runner reports it if training diverges
+                self._handle(packet)
         return self._flush()
 
     def time_out(self) -> list[OutgoingPacket]:
-        """React to a while without progress."""
+        """Handle a timeout without progress, and return the packets to send."""
         if self._retry:
             self._retry()
         return self._flush()
 
-    def _hear(self, packet: Packet) -> None:
+    def _handle(self, packet: Packet) -> None:
         is_current = packet.round == self._link.round
         if packet.kind == START and len(packet.body) == _COMMAND.size:
             if packet.round == (self._link.round + 1) % _ROUNDS:
                 self._begin(RoundCommand(*_COMMAND.unpack(packet.body)))
             elif is_current and self.is_idle:
-                self._link.signal(DONE, to=self.config.sink)
-        elif (is_current or packet.kind == REQUEST) and self._link.hear(packet):
+                self._link.send_control(DONE, to=self.config.sink)
+        elif (is_current or packet.kind == REQUEST) and self._link.receive(packet):
             self._advance()
 
     def _begin(self, command: RoundCommand) -> None:
         self._link.begin((self._link.round + 1) % _ROUNDS)
-        self._work = self._round(command)
+        self._steps = self._round(command)
         self._advance()
 
     def _advance(self) -> None:
         self.progress += 1
-        self._retry = next(self._work, None) if self._work else None
+        self._retry = next(self._steps, None) if self._steps else None
 
     def _flush(self) -> list[OutgoingPacket]:
         outgoing, self._link.outbox = self._link.outbox, []
@@ -104,13 +105,13 @@ class Mote:
 
     def _round(self, command: RoundCommand) -> Generator[_Retry, None, None]:
         yield from self._perform(command)
-        self._link.signal(DONE, to=self.config.sink)
+        self._link.send_control(DONE, to=self.config.sink)
 
     def _perform(self, command: RoundCommand) -> Generator[_Retry, None, None]:
         if command.kind == RoundKind.DISCOVER:
-            self._link.request()
+            self._link.request_providers()
             while not self._link.directory.is_complete:
-                yield self._link.request
+                yield self._link.request_providers
             return
         inputs = self._gathered.get(command.example)
         if inputs is None:
@@ -157,41 +158,41 @@ class Mote:
             shard.bias[:] -= rate * deltas * shard.keeps_bias
 
     def _exchange(self, stage: int, own: Floats) -> Generator[_Retry, None, Floats]:
-        """Send its own values, and add its peers' to them."""
+        """Broadcast this mote's values for a stage, wait for its peers' values, and add them."""
         self._link.send(stage, own)
         while self._link.awaits(stage):
             yield partial(self._link.ask_again, stage)
-        return own + self._link.heard(stage)
+        return own + self._link.received(stage)
 
 
 class Sink(Mote):
-    """The base station."""
+    """The base station, which starts each round and collects the outputs."""
 
     def __init__(self, config: MoteConfig) -> None:
         super().__init__(config)
         self.unfinished: set[int] = set()
-        """The motes that have not said that they are done."""
+        """The motes that have not yet reported that they are done with this round."""
         self.overheard: set[tuple[int, int, int]] = set()
-        """The packets of this round so far, which show that the motes are getting on."""
+        """The packets seen in this round. While the set grows, the motes are making progress."""
 
     def start(self, command: RoundCommand) -> list[OutgoingPacket]:
-        """Begin a round."""
+        """Begin a round, and return the packets to send."""
         self.unfinished, self.overheard = set(range(self.config.sink)), set()
         self._begin(command)
         return self._flush()
 
-    def _hear(self, packet: Packet) -> None:
+    def _handle(self, packet: Packet) -> None:
         if packet.round != self._link.round:
             return
         self.overheard.add((packet.kind, packet.sender, packet.part))
         if packet.kind != DONE:
-            super()._hear(packet)
+            super()._handle(packet)
         elif packet.sender in self.unfinished:
             self.unfinished.remove(packet.sender)
             self._advance()
 
     def _round(self, command: RoundCommand) -> Generator[_Retry, None, None]:
-        announce = partial(self._link.signal, START, body=_COMMAND.pack(*command))
+        announce = partial(self._link.send_control, START, body=_COMMAND.pack(*command))
         announce()
         for retry in self._perform(command):
             yield partial(_both, announce, retry)

@@ -1,4 +1,4 @@
-"""What a mote is made from, and what it reports."""
+"""The data that a mote starts with, and the report that it gives after a run."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from umbel.splitting.models.activations import Activation
 
 
 class StageRole(NamedTuple):
-    """A mote's part in one stage."""
+    """What a mote sends and receives in one stage."""
 
     sends: Ints
-    """The neurons that it broadcasts."""
+    """The neurons for which it broadcasts a value."""
     expected: Ints
-    """For each neuron of the level, how many values it must hear."""
+    """For each neuron of the level, how many values it must receive."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -23,7 +23,7 @@ class LayerShard:
     rows: Ints
     columns: Ints
     holds: Bools
-    """Which weights between those rows and columns are its own. The others are zero."""
+    """Which weights in those rows and columns belong to this mote. The others are zero."""
     weights: Floats
     keeps_bias: Bools
     bias: Floats
@@ -33,25 +33,29 @@ class LayerShard:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MoteConfig:
-    """All that one mote knows."""
+    """Everything that a mote knows when it starts."""
 
     number: int
     sink: int
     tag: int
     packet_bytes: int
     roles: tuple[StageRole, ...]
-    """By stage: the sums and the values of each level, and then the same backward from level 1."""
+    """Its role in each stage.
+
+    First come the sums and the values of each level in the forward pass. The same two stages of the
+    backward pass follow, for each level but the inputs.
+    """
     shards: tuple[LayerShard, ...]
     senses: Bools
     readings: Floats
-    """What its sensors show in each example."""
+    """The values of the inputs that it senses, with a row for each example."""
     targets: Floats | None
     are_logits: bool
 
 
 @dataclass(slots=True)
 class TrafficCounters:
-    """The counts of a MoteTraffic."""
+    """A mote's running counts. They become the public `MoteTraffic`, which explains them."""
 
     rx: int = 0
     tx: int = 0
@@ -63,15 +67,15 @@ class TrafficCounters:
 
 
 class MoteReport(NamedTuple):
-    """What is read from a mote after a run, by cable as it were."""
+    """A mote's counters and current weights. They are read directly, not over the radio."""
 
     counters: TrafficCounters
     shards: tuple[LayerShard, ...]
 
 
 class OutgoingPacket(NamedTuple):
-    """A packet for the radio."""
+    """An encoded packet that a mote wants to have sent."""
 
     data: bytes
     to: int | None = None
-    """None is a broadcast."""
+    """The number of the receiving mote, or None for a broadcast."""

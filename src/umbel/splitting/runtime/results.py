@@ -17,15 +17,15 @@ class MoteTraffic:
 
     name: str
     rx: int
-    """Values taken in on forward passes."""
+    """The values that it received in forward passes."""
     tx: int
     backward_rx: int
     backward_tx: int
     packets: int
-    """Sent with values, for the first time."""
+    """The packets of values that it sent, not counting repeats."""
     resent_packets: int
     control_packets: int
-    """Sent to discover, to start and end a pass, and to ask again."""
+    """The packets that it sent for discovery, to start or end a pass, and to ask for repeats."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -35,15 +35,15 @@ class SplitRun:
     outputs: Floats = field(repr=False)
     """A row for each example, after any training."""
     largest_error: float
-    """Against the same work done on the whole network."""
+    """The largest difference from the outputs of the unsplit network, after the same training."""
     accuracy: float | None
     losses: tuple[float, ...]
-    """The mean of each epoch."""
+    """The mean loss of each epoch."""
     passes: int
     motes: tuple[MoteTraffic, ...]
     sink: MoteTraffic
     plan: SplitPlan = field(repr=False, metadata=NOT_IN_JSON)
-    """With the weights that the motes hold at the end."""
+    """The plan, with the weights that the motes hold at the end."""
     remarks: tuple[str, ...]
 
 
@@ -53,7 +53,7 @@ class FireAlarm:
 
     layout: str
     alarms: tuple[tuple[str, bool], ...]
-    """Each scene of the operation, and whether the actuator sounded."""
+    """Each scene that the trained network was shown, and whether the alarm sounded."""
     losses: tuple[float, ...]
     packets: dict[str, int]
-    """All that went on the air, by phase."""
+    """The number of packets that were sent in each phase."""

@@ -1,4 +1,4 @@
-"""A whole run: the motes discover each other, train if asked to, and infer."""
+"""Runs a plan from start to end: the motes discover each other, train if asked to, and infer."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -23,7 +23,7 @@ from umbel.splitting.runtime.udp_radio import MAX_PROCESSES, UdpRadio
 def start_motes(
     plan: NetworkPlan, examples: ExampleSet, kind: str, loss: float, seed: int
 ) -> Radio:
-    """Switch on the motes."""
+    """Start a mote for each node, on the radio of this kind: "udp" or "memory"."""
     if kind == "udp" and len(plan.nodes) > MAX_PROCESSES:
         raise InputError(
             f"the plan has {len(plan.nodes)} nodes, and --radio udp starts up to {MAX_PROCESSES} "
@@ -46,10 +46,10 @@ def run(
     seed: int,
     on_epoch: Callable[[int, float], None] | None = None,
 ) -> SplitRun:
-    """Do it on the motes, and for comparison on the whole network."""
+    """Train and infer on the motes, and do the same on the unsplit network for comparison."""
     rng, losses, whole = np.random.default_rng(seed), [], plan.network
     with closing(radio):
-        radio.perform(RoundCommand(RoundKind.DISCOVER))
+        radio.run_round(RoundCommand(RoundKind.DISCOVER))
         for epoch in range(1, epochs + 1):
             rows = rng.permutation(len(examples)).tolist()
             losses.append(train(radio, rows, rate))
@@ -68,11 +68,8 @@ def run(
     remarks, accuracy = list(examples.remarks), examples.accuracy(outputs)
     if plan.precision == "int8":
         remarks.append("these motes compute in floats; umbel split export measures int8's error")
-    if (
-        (before := examples.accuracy(plan.network(examples.inputs)))
-        and epochs
-        and before > (accuracy or 0)
-    ):
+    before = examples.accuracy(plan.network(examples.inputs)) if epochs else None
+    if before and before > (accuracy or 0):
         remarks.append(f"training has lowered the accuracy, from {before:.1%}; try a lower --rate")
     return SplitRun(
         outputs=outputs,
@@ -88,20 +85,20 @@ def run(
 
 
 def train(radio: Radio, rows: Sequence[int], rate: float) -> float:
-    """A step of gradient descent on each of these examples. Returns the mean loss."""
+    """Take a step of gradient descent on each of these examples. Returns the mean loss."""
     total = 0.0
     for row in rows:
-        radio.perform(RoundCommand(RoundKind.TRAIN, row, rate))
+        radio.run_round(RoundCommand(RoundKind.TRAIN, row, rate))
         if not np.isfinite(total := total + radio.sink.loss):
             raise RunError(f"training diverged at --rate {rate:g}; lower it")
     return total / len(rows)
 
 
 def infer(radio: Radio, rows: Sequence[int]) -> Floats:
-    """The scores that reach the sink."""
+    """Run a forward pass on each of these examples. Returns the scores that reach the sink."""
     scores = []
     for row in rows:
-        radio.perform(RoundCommand(RoundKind.INFER, row))
+        radio.run_round(RoundCommand(RoundKind.INFER, row))
         if not np.isfinite(radio.sink.scores).all():
             raise RunError(
                 f"example {row + 1} overflows 32-bit floats; scale the inputs, or lower --rate"

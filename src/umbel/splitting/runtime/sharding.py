@@ -1,6 +1,7 @@
-"""What each mote is told: its own weights, and which neurons it must send and hear.
+"""Cuts a plan into one configuration for each mote, and joins the motes' weights up again.
 
-It is not told who its peers are. It finds them by asking for the neurons that it needs.
+A mote gets only its own weights, and the neurons that it must send and receive. It is not told who
+its peers are: it finds them by service discovery.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from umbel.splitting.runtime.mote_config import LayerShard, MoteConfig, StageRol
 
 
 def configure_motes(plan: NetworkPlan, examples: ExampleSet) -> list[MoteConfig]:
-    """One for each node, and then the sink's."""
+    """Return the configuration of each node, and then that of the sink."""
     placement, levels = plan.placement, plan.placement.levels
     exchanges = [stage for level in levels for stage in (level.sums, level.values)]
     exchanges += [stage for level in levels[1:] for stage in _backward(level)]
@@ -36,14 +37,8 @@ def configure_motes(plan: NetworkPlan, examples: ExampleSet) -> list[MoteConfig]
                 for exchange, counts in zip(exchanges, expected, strict=True)
             ),
             shards=tuple(
-                map(
-                    _shard,
-                    [node] * len(placement.assignment),
-                    plan.network.layers,
-                    placement.assignment,
-                    levels,
-                    levels[1:],
-                )
+                _shard(node, layer, placement.assignment[depth], levels[depth], levels[depth + 1])
+                for depth, layer in enumerate(plan.network.layers)
             ),
             senses=levels[0].makes[node],
             readings=examples.inputs[:, levels[0].makes[node]],
@@ -55,7 +50,7 @@ def configure_motes(plan: NetworkPlan, examples: ExampleSet) -> list[MoteConfig]
 
 
 def reassemble(network: DenseNetwork, shards: Sequence[Sequence[LayerShard]]) -> DenseNetwork:
-    """The whole network, from each mote's share of each layer."""
+    """Rebuild the whole network from each mote's shard of each layer."""
     layers = []
     for layer, parts in zip(network.layers, zip(*shards, strict=True), strict=True):
         weights, bias = np.zeros_like(layer.weights), layer.bias.copy()
@@ -84,12 +79,15 @@ def _shard(
 
 
 def _keeps_bias(level: NeuronLevel) -> Bools:
-    """A neuron's first maker. If pruning left it none, each reader has a copy."""
+    """Return which nodes hold each neuron's bias: the first node that makes the neuron.
+
+    If pruning has left a neuron with no maker, each of its readers holds a copy.
+    """
     first = level.makes & (level.makes.cumsum(axis=0) == 1)
     return np.where(level.makes.any(axis=0), first, level.adds)
 
 
 def _backward(level: NeuronLevel) -> tuple[RadioExchange, RadioExchange]:
-    """Gradients go back the way that sums and values came."""
+    """Return a level's two stages of the backward pass, which reverse those of the forward pass."""
     learns = level.makes | _keeps_bias(level)
     return RadioExchange.between(level.adds, learns), RadioExchange.between(level.reads, level.owns)

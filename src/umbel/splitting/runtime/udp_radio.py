@@ -16,7 +16,10 @@ MAX_PROCESSES = 64
 
 
 class UdpRadio(Radio):
-    """The sink is this process. A pipe gives each mote its brief, and brings back its report."""
+    """Runs the sink in this process, and each mote in a child process.
+
+    Pipes bring each child its configuration, and carry its reports back.
+    """
 
     def __init__(
         self, configs: Sequence[MoteConfig], names: Sequence[str], loss: float, seed: int
@@ -36,14 +39,14 @@ class UdpRadio(Radio):
             raise
 
     def reports(self) -> list[MoteReport]:
-        """Read out each mote, and then the sink."""
+        """Return the report of each mote, and then that of the sink."""
         return [
             *(self._call(number, None) for number in range(len(self.processes))),
             self.sink.report(),
         ]
 
     def close(self) -> None:
-        """End the processes."""
+        """Kill the motes' processes, and close the sink's sockets."""
         for process in self.processes:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
@@ -75,7 +78,7 @@ class UdpRadio(Radio):
             raise self._stopped(number) from None
         return report
 
-    def _carry(self, outgoing: list[OutgoingPacket]) -> None:
+    def _deliver(self, outgoing: list[OutgoingPacket]) -> None:
         self._endpoint.send(outgoing)
         self._endpoint.listen()
 

@@ -1,1 +1,1 @@
-"""Where each weight goes."""
+"""Searches for the placement of the weights that costs the worst node least."""

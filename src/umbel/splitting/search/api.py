@@ -1,4 +1,4 @@
-"""The public functions that plan a split. numpy is imported only when one is called."""
+"""The public functions that plan a split. Heavy libraries are imported late."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ def plan_split(
     Args:
         model: An ONNX file, a torch module, a scikit-learn MLP or pipeline, a plan or its file, or
             a list of layer sizes, which get random weights.
-        nodes: How many there are. By default, all of the fleet.
+        nodes: The number of nodes. By default, all those of the fleet.
         fleet: A fleet file or a preset, for each node's flash and RAM.
         flash: Every node's flash, in place of the fleet's.
         ram: Every node's RAM, in place of the fleet's.
@@ -50,13 +50,13 @@ def plan_split(
         private_inputs: Keep each sensed input on its node, with all its weights.
         layout: "best", "tiling", "centralised", "horizontal", "vertical", "columns" or "swap".
         protocol: "direct", in which every reader adds up the partial sums, or "owner".
-        memory_weight: The paper's k: what a value kept costs against a value sent.
+        memory_weight: The cost of keeping a value, relative to sending one: the paper's k.
         imbalance: How far above an even share of the weights a node may go. By default 0.03, or
             no limit where memory or private inputs rule that out.
         precision: "float" or "int8", for flash, RAM and bytes on the radio.
         packet_size: The payload of the radio's packets.
         seconds: How long to search.
-        steps: How many moves to try, in place of `seconds`. The result then repeats.
+        steps: How many moves to try, in place of `seconds`. The result is then reproducible.
         seed: For the search, and for random weights.
 
     Raises:
@@ -71,30 +71,31 @@ def plan_split(
     from umbel.splitting.search.layouts import LAYOUTS
 
     count = None if nodes is None else whole_number(nodes, "--nodes", maximum=MAX_NODES)
-    limit = parse_seconds(seconds, "--seconds")
-    budget = (
-        SearchBudget(limit) if steps is None else SearchBudget(steps=whole_number(steps, "--steps"))
-    )
+    budget = SearchBudget(parse_seconds(seconds, "--seconds"))
+    if steps is not None:
+        budget = SearchBudget(steps=whole_number(steps, "--steps"))
     if fleet is not None:
-        motes, senses, remarks = fleet_nodes(fleet, count)
+        targets, senses, remarks = fleet_nodes(fleet, count)
     elif count or fewest:
-        motes, senses, remarks = plain_nodes(count or MAX_NODES), {}, []
+        targets, senses, remarks = plain_nodes(count or MAX_NODES), {}, []
     else:
         raise InputError("say where the network is to go: give --nodes or --fleet")
     for name, size in (("flash", flash), ("ram", ram)):
         if size is not None:
             change = {f"{name}_bytes": parse_bytes(size, f"--{name}")}
-            motes = [mote.model_copy(update=change) for mote in motes]
-    if fewest and not any(mote.flash_bytes or mote.ram_bytes for mote in motes):
+            targets = [node.model_copy(update=change) for node in targets]
+    if fewest and not any(node.flash_bytes or node.ram_bytes for node in targets):
         raise InputError("--fewest needs the nodes' memory; give --flash, --ram or a fleet with it")
     if private_inputs and not (sensors or senses):
         raise InputError("--private-inputs needs to know who senses them; give --sensors")
-    network, on_model = load_network(model, options.parse_seed(seed))
+    network, model_remarks = load_network(model, options.parse_seed(seed))
     request = fitting.SplitRequest(
         network=network,
-        nodes=tuple(motes),
+        nodes=tuple(targets),
         sensors=sensor_of_each_input(
-            senses if sensors is None else sensors, network.sizes[0], [m.name for m in motes]
+            senses if sensors is None else sensors,
+            network.sizes[0],
+            [node.name for node in targets],
         ),
         precision=options.parse_precision(precision),
         packet_bytes=options.parse_packet_size(packet_size),
@@ -105,8 +106,8 @@ def plan_split(
         imbalance=options.parse_imbalance(imbalance),
         seed=seed,
     )
-    plan, on_fit = (fitting.fit_fewest if fewest else fitting.fit)(request, budget)
-    return summarise(plan, [*remarks, *on_model, *on_fit])
+    plan, fit_remarks = (fitting.fit_fewest if fewest else fitting.fit)(request, budget)
+    return summarise(plan, [*remarks, *model_remarks, *fit_remarks])
 
 
 def cost_split(
@@ -118,13 +119,13 @@ def cost_split(
     precision: str | None = None,
     packet_size: int | str | None = None,
 ) -> SplitPlan:
-    """Work out what a plan, or any assignment, costs. Settings that are left out are its own.
+    """Work out what a plan or any assignment costs. Settings that are left out are the plan's.
 
     Args:
         plan: A plan or its file; or an assignment, or its JSON file, which gets random weights.
-        nodes: For a bare assignment, if the last ones hold nothing.
+        nodes: For a bare assignment: the number of nodes, if the last ones hold no weights.
         protocol: "direct" or "owner".
-        memory_weight: The paper's k.
+        memory_weight: As for `plan_split`.
         precision: "float" or "int8".
         packet_size: The payload of the radio's packets.
 
@@ -138,21 +139,20 @@ def cost_split(
     from umbel.splitting.search.problem import with_owners
 
     count = None if nodes is None else whole_number(nodes, "--nodes", maximum=MAX_NODES)
-    found, changes = load_assignment(plan, count), dict[str, Any]()
+    loaded, changes = load_assignment(plan, count), dict[str, Any]()
     if protocol is not None and not options.is_owner_protocol(protocol):
-        changes["placement"] = replace(found.placement, owners=None)
-    elif protocol is not None and found.placement.owners is None:
-        changes["placement"] = with_owners(found.placement)
+        changes["placement"] = replace(loaded.placement, owners=None)
+    elif protocol is not None and loaded.placement.owners is None:
+        changes["placement"] = with_owners(loaded.placement)
     if memory_weight is not None:
         changes["memory_weight"] = options.parse_memory_weight(memory_weight)
     if precision is not None:
         changes["precision"] = options.parse_precision(precision)
     if packet_size is not None:
         changes["packet_bytes"] = options.parse_packet_size(packet_size)
-    summary = summarise(with_lower_bound(replace(found, **changes)))
-    return replace(
-        summary, remarks=tuple(f"it does not fit: {t}" for t in describe_overflow(summary))
-    )
+    summary = summarise(with_lower_bound(replace(loaded, **changes)))
+    remarks = (f"it does not fit: {shortfall}" for shortfall in describe_overflow(summary))
+    return replace(summary, remarks=tuple(remarks))
 
 
 def split_tradeoff(
@@ -165,7 +165,7 @@ def split_tradeoff(
     seconds: float | str = 20,
     seed: int = 0,
 ) -> tuple[TradeoffPoint, ...]:
-    """Communication against memory, for the best layout and the plain ones on each of `nodes`.
+    """Compare communication and memory, for the best and the plain layouts on each of `nodes`.
 
     `seconds` is for all the searches together. The other arguments are those of `plan_split`.
 
@@ -185,7 +185,6 @@ def split_tradeoff(
         nodes=(),
         sensors=sensor_of_each_input(None, network.sizes[0], []),
         precision=options.parse_precision(precision),
-        packet_bytes=MICA2_PACKET_BYTES,
         has_owners=options.is_owner_protocol(protocol),
         memory_weight=options.parse_memory_weight(memory_weight),
         seed=seed,
@@ -196,12 +195,12 @@ def split_tradeoff(
 def split_figures(
     *, width: int = 10, depth: int = 2, nodes: int = 10, seed: int = 0
 ) -> SplitFigures:
-    """The numbers behind Figs. 3 to 5 of the paper.
+    """Compute the numbers behind Figs. 3 to 5 of the paper.
 
     Args:
         width: The paper's N, for Figs. 3 and 4: the neurons in each layer.
-        depth: Its L: the layers of weights.
-        nodes: Its P.
+        depth: The paper's L: the number of layers of weights.
+        nodes: The paper's P: the number of nodes.
         seed: For the searches of Fig. 5, which has N = 5, L = 2 and P = 4.
 
     Raises:

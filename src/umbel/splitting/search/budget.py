@@ -8,7 +8,7 @@ from typing import Self
 
 @dataclass(slots=True)
 class SearchBudget:
-    """How long a search may go on: by the clock, or for a number of steps, which repeats."""
+    """How long a search may run: in seconds, or in steps, which makes it reproducible."""
 
     seconds: float = math.inf
     steps: float = math.inf
@@ -17,31 +17,33 @@ class SearchBudget:
 
     @property
     def seconds_left(self) -> float:
-        """Zero when the time is up."""
+        """The remaining time, which is never negative."""
         return max(0.0, self.seconds - (time.monotonic() - self._began))
 
     @property
     def steps_left(self) -> float:
-        """Zero when all are taken."""
+        """The remaining steps, which are never negative."""
         return max(0, self.steps - self._taken)
 
     @property
     def spent(self) -> float:
-        """The share that is gone, from 0 to 1."""
+        """The share of the budget that has been used, from 0 to 1."""
         if not (self.seconds_left and self.steps_left):
             return 1.0
         return max((time.monotonic() - self._began) / self.seconds, self._taken / self.steps)
 
     def take(self, steps: int) -> None:
-        """Count steps."""
+        """Record that this many steps have been made."""
         self._taken += steps
 
-    def keep(self, share: float) -> None:
-        """Put the end off, if less than this share of the time is left."""
+    def extend_to(self, share: float) -> None:
+        """Postpone the deadline, if necessary, so that this share of the time is left."""
         self._began = max(self._began, time.monotonic() - (1 - share) * self.seconds)
 
     def part(self, share: float, max_steps: float = math.inf) -> Self:
-        """Set aside a share of what is left."""
+        """Return a budget for a share of what is left. Its steps are deducted from this one at
+        once.
+        """
         steps = min(self.steps_left * share, max_steps)
         if math.isfinite(self.steps):
             self.take(math.ceil(steps))

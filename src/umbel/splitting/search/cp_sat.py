@@ -1,4 +1,4 @@
-"""CP-SAT, which proves the optimum of a small case."""
+"""Finds and proves the optimum of a small problem, with the CP-SAT solver of OR-Tools."""
 
 import math
 from dataclasses import replace
@@ -10,23 +10,23 @@ from ortools.sat.python import cp_model
 
 from umbel.splitting.plan.footprint import flash_bytes, ram_bits
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
-from umbel.splitting.search.baselines import fill
+from umbel.splitting.search.baselines import to_assignment
 from umbel.splitting.search.budget import SearchBudget
 from umbel.splitting.search.problem import PlacementProblem
 
 _STEPS_PER_SOLVER_SECOND = 200_000
-_FINEST_WEIGHT = 10**6
+_MAX_DENOMINATOR = 10**6
 
 
 def solve(
     problem: PlacementProblem, to_beat: float, budget: SearchBudget
 ) -> tuple[WeightPlacement | None, float]:
-    """Look for a cost below `to_beat`. Returns what it found, if anything, and a lower bound.
+    """Look for a placement that costs less than `to_beat`. Returns it or None, and a lower bound.
 
-    The model leaves out the bits that mark a sparse block, so its bound holds, but its placement
-    may be a few bytes too large.
+    The model leaves out the bit masks of sparse blocks. Its bound therefore holds, but its
+    placement may need a few bytes more flash than a node has.
     """
-    weight = Fraction(problem.memory_weight).limit_denominator(_FINEST_WEIGHT)
+    weight = Fraction(problem.memory_weight).limit_denominator(_MAX_DENOMINATOR)
     model = _SolverModel(problem, weight)
     if math.isfinite(to_beat):
         model.model.add(model.worst < round(to_beat * weight.denominator))
@@ -45,7 +45,7 @@ def solve(
 
 
 class _SolverModel:
-    """Section V, with a Boolean for each weight and node."""
+    """The costs of Section V as constraints, with a Boolean for each weight and node."""
 
     def __init__(self, problem: PlacementProblem, memory_weight: Fraction) -> None:
         self.problem, self.model = problem, cp_model.CpModel()
@@ -59,22 +59,22 @@ class _SolverModel:
             self.model.add(self.holds[0, row, column][problem.pinned[row, column]] == 1)
         self.owns: dict[tuple[int, int], list[Any]] = {}
         self.rx, self.tx, self.neurons, self.inner = np.zeros((4, problem.nodes), object)
-        for depth, size in enumerate([len(problem.sensors), *map(len, problem.masks)]):
+        for depth, size in enumerate(problem.sizes):
             for neuron in range(size):
-                self._charge(depth, neuron)
+                self._add_neuron(depth, neuron)
         self.worst = self.model.new_int_var(0, 2**48, "worst")
         for node in self.nodes:
-            self._limit(node, memory_weight)
+            self._add_limits(node, memory_weight)
         self.model.minimize(self.worst)
 
     def placement(self, solver: cp_model.CpSolver) -> WeightPlacement:
-        """Read the solution."""
+        """Convert the solver's solution to a placement."""
 
         def chosen(choice: list[Any]) -> int:
             return next(node for node in self.nodes if solver.value(choice[node]))
 
         holders = np.array([chosen(choice) for choice in self.holds.values()])
-        placement = self.problem.place(fill(self.problem.masks, holders))
+        placement = self.problem.place(to_assignment(self.problem.masks, holders))
         if placement.owners is None:
             return placement
         for (depth, neuron), choice in self.owns.items():
@@ -96,8 +96,8 @@ class _SolverModel:
     def _both(self, first: Any, second: Any) -> Any:
         return ~self._any([~first, ~second])
 
-    def _charge(self, depth: int, neuron: int) -> None:
-        """Add one neuron's costs. Lists by node end with the sink."""
+    def _add_neuron(self, depth: int, neuron: int) -> None:
+        """Add one neuron's costs. Each list has an entry for each node, and then the sink."""
         yes, no = self.model.new_constant(1), self._any([])
         into = [h for (d, row, _), h in self.holds.items() if (d + 1, row) == (depth, neuron)]
         out = [h for (d, _, column), h in self.holds.items() if (d, column) == (depth, neuron)]
@@ -105,7 +105,7 @@ class _SolverModel:
         makes = [*(self._any([holds[node] for holds in into]) for node in self.nodes), no]
         reads = [*(self._any([holds[node] for holds in out]) for node in self.nodes), no]
         if depth == 0:
-            makes[self.problem.sensors[neuron]] = yes  # NOBODY indexes the sink
+            makes[self.problem.sensors[neuron]] = yes  # NO_NODE indexes the sink
         if is_output:
             reads[-1] = yes
         owns = [no] * len(makes)
@@ -126,7 +126,7 @@ class _SolverModel:
             self.rx[node] += sum(self._both(wants[node], has[other]) for other in others)
             self.tx[node] += self._both(has[node], self._any([wants[other] for other in others]))
 
-    def _limit(self, node: int, weight: Fraction) -> None:
+    def _add_limits(self, node: int, weight: Fraction) -> None:
         problem, rx = self.problem, self.rx[node]
         neurons, inner = self.neurons[node], self.inner[node]
         held = sum(holds[node] for holds in self.holds.values())

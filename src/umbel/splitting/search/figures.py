@@ -1,4 +1,4 @@
-"""The paper's figures, and its trade-off for the user's own network."""
+"""Computes the numbers behind Figs. 3 to 5 of the paper."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from umbel.splitting.models.network import DenseNetwork
-from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.plan.costs import ValueCosts
 from umbel.splitting.plan.nodes import plain_nodes
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
@@ -19,7 +18,7 @@ _FIG_5_STARTS, _FIG_5_STEPS = 20, 200_000
 
 
 def figures(width: int, layers: int, nodes: int, seed: int) -> SplitFigures:
-    """Figs. 3 and 4 for this N, L and P, and Fig. 5 for the paper's own."""
+    """Compute Figs. 3 and 4 for this N, L and P, and Fig. 5 for the paper's own network."""
     shapes = [(depth, lower) for depth in range(1, layers + 1) for lower in range(1, width + 1)]
     smooth, printed = (
         tuple(regular_cost(width, layers, nodes, *shape, smooth=smooth) for shape in shapes)
@@ -31,7 +30,12 @@ def figures(width: int, layers: int, nodes: int, seed: int) -> SplitFigures:
 def regular_cost(
     width: int, layers: int, nodes: int, depth: int, lower: int, *, smooth: bool
 ) -> RegularCost:
-    """For the paper's N, L, P, l and d. `smooth` drops the ceilings, as its figures do."""
+    """Return the cost of a node with `depth` layers of `lower` x `upper` weights (Section IV).
+
+    The arguments are the paper's N, L, P, l and d. `smooth` drops the ceilings, as its figures do.
+    These formulas disagree with Section V on the same layout, and their Rx can be negative, so they
+    serve only to redraw the figures and never to plan.
+    """
     ceil = float if smooth else math.ceil
     weights = ceil(layers * width**2 / nodes)
     upper = ceil(weights / (lower * depth))
@@ -46,7 +50,11 @@ def regular_cost(
 
 
 def horizontal_degree(placement: WeightPlacement) -> float:
-    """Section V-C: lower over upper neurons, times the weights of a layer; the nodes' mean."""
+    """Return the degree of horizontal decomposition (Section V-C), averaged over the nodes.
+
+    For one node it is the neurons read, over the neurons made, times its mean number of weights in
+    the layers that it takes part in.
+    """
     lower = np.sum([level.reads[:-1].sum(axis=1) for level in placement.levels[:-1]], axis=0)
     upper = np.sum([level.makes[:-1].sum(axis=1) for level in placement.levels[1:]], axis=0)
     held = placement.held[:, :-1]
@@ -54,7 +62,7 @@ def horizontal_degree(placement: WeightPlacement) -> float:
 
 
 def _visited(seed: int) -> Iterator[tuple[float, float]]:
-    """Where each search starts, and every solution with which it beats its best."""
+    """Yield the degree and cost of each swap search's start, and of each new best solution."""
     from umbel.splitting.search.incremental_cost import to_placement
     from umbel.splitting.search.swaps import visits
 
@@ -62,12 +70,10 @@ def _visited(seed: int) -> Iterator[tuple[float, float]]:
         network=DenseNetwork.random(_FIG_5_SIZES, seed),
         nodes=tuple(plain_nodes(_FIG_5_NODES)),
         sensors=np.full(_FIG_5_SIZES[0], NO_NODE),
-        precision="float",
-        packet_bytes=MICA2_PACKET_BYTES,
     ).problem(imbalance=0)
     for start in range(_FIG_5_STARTS):
-        least = np.inf
+        min_cost = np.inf
         for cost, state in visits(problem, SearchBudget(steps=_FIG_5_STEPS), seed + start):
-            if cost < least:
-                least, placement = cost, to_placement(problem, state.holder, state.owner)
+            if cost < min_cost:
+                min_cost, placement = cost, to_placement(problem, state.holder, state.owner)
                 yield horizontal_degree(placement), ValueCosts.of(placement).objective(0)

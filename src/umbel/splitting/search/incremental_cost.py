@@ -1,8 +1,8 @@
-"""Costs that follow each move of a weight at once. This is costs.py, compiled and incremental.
+"""The costs of plan/costs.py, compiled with numba and updated as single weights move.
 
 Neurons are numbered through all levels, and weights by layer, output and input. A weight has two
-sides: READ, the neuron that it comes from, and MAKE, the one that it leads to. All integers have
-64 bits, since numba would compile a function again for each mix of widths.
+sides: READ, the neuron that it comes from, and MAKE, the one that it leads to. All integers have 64
+bits, since numba would compile a function again for each mix of widths.
 """
 
 from dataclasses import replace
@@ -15,12 +15,15 @@ from umbel.splitting import footprint
 from umbel.splitting.arrays import Bools, Floats, Ints
 from umbel.splitting.plan.footprint import ByteCosts
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
-from umbel.splitting.search.baselines import fill
+from umbel.splitting.search.baselines import to_assignment
 from umbel.splitting.search.problem import PlacementProblem
 
 READ, MAKE = 0, 1
 RX, TX, NEURONS, INNER, HELD, LAYERS = range(6)
-"""The rows of `totals`. From LAYERS on, each layer has three: neurons read, made, and weights."""
+"""The rows of `IncrementalCost.totals`.
+
+From LAYERS on, each layer has three rows: the neurons read, the neurons made, and the weights held.
+"""
 
 _block_bytes = compiled(footprint.block_bytes)
 _flash_bytes = compiled(footprint.flash_bytes)
@@ -28,21 +31,22 @@ _ram_bits = compiled(footprint.ram_bits)
 
 
 class WeightGraph(NamedTuple):
-    """What never changes."""
+    """The network as a graph of neurons and weights. It does not change during a search."""
 
     ends: Ints
-    """By side and weight: the neuron."""
+    """For each side and weight, the neuron at that end."""
     depth: Ints
     """The level of each neuron."""
     starts: Ints
-    """By side and neuron: where its weights begin in `weights`."""
+    """For each side and neuron, the index in `weights` at which its weights begin."""
     weights: Ints
+    """For each side, the numbers of all weights, sorted by their neuron on that side."""
     is_pinned: Bools
 
     @classmethod
     def of(cls, problem: PlacementProblem) -> Self:
-        """Index the weights by neuron."""
-        sizes = [problem.masks[0].shape[1], *map(len, problem.masks)]
+        """Index the problem's weights by neuron."""
+        sizes = problem.sizes
         firsts = np.cumsum([0, *sizes])
         ends = np.hstack(
             [
@@ -64,19 +68,19 @@ class WeightGraph(NamedTuple):
 
 
 class SearchLimits(NamedTuple):
-    """The problem's limits, in a form that compiled code can take."""
+    """The problem's limits and cost settings, in a form that compiled code can take."""
 
     memory_weight: float
     min_held: int
     max_held: int
     has_limits: bool
-    limits: Floats
-    """Flash and RAM, by node."""
+    memory_bytes: Floats
+    """A row with each node's flash, and a row with each node's RAM."""
     byte_costs: ByteCosts
 
     @classmethod
     def of(cls, problem: PlacementProblem) -> Self:
-        """Copy them."""
+        """Copy the limits from a problem."""
         return cls(
             float(problem.memory_weight),
             problem.min_held,
@@ -88,17 +92,22 @@ class SearchLimits(NamedTuple):
 
 
 class IncrementalCost(NamedTuple):
-    """A placement and its running totals. Tables by node end with the sink."""
+    """A placement, with running totals of its costs. Tables by node end with the sink."""
 
     holder: Ints
+    """The node that holds each weight."""
     owner: Ints
+    """The node that owns each neuron, or NO_NODE."""
     counts: Ints
-    """By side, neuron and node: the weights there. A last column counts the nodes that have any."""
+    """For each side, neuron and node, how many weights the node holds there.
+
+    An extra last column counts the nodes that hold any.
+    """
     totals: Ints
 
     @classmethod
     def of(cls, graph: WeightGraph, placement: WeightPlacement) -> Self:
-        """Open the books."""
+        """Compute the counts and totals of a placement from scratch."""
         sink, inputs = placement.nodes, len(placement.sensors)
         holder = np.concatenate([layer[layer != NO_NODE] for layer in placement.assignment])
         owner = np.full(len(graph.depth), NO_NODE, np.int64)
@@ -122,9 +131,11 @@ class IncrementalCost(NamedTuple):
 
 
 def to_placement(problem: PlacementProblem, holder: Ints, owner: Ints) -> WeightPlacement:
-    """The placement that a ledger's lists stand for."""
+    """Convert the `holder` and `owner` arrays of an `IncrementalCost` to a placement."""
     placement = WeightPlacement(
-        nodes=problem.nodes, assignment=tuple(fill(problem.masks, holder)), sensors=problem.sensors
+        nodes=problem.nodes,
+        assignment=tuple(to_assignment(problem.masks, holder)),
+        sensors=problem.sensors,
     )
     if not problem.has_owners:
         return placement
@@ -136,7 +147,7 @@ def to_placement(problem: PlacementProblem, holder: Ints, owner: Ints) -> Weight
 def add_neuron_cost(
     counts: Ints, totals: Ints, neuron: int, depth: int, owner: int, sign: int
 ) -> None:
-    """Add what one neuron costs each node to the totals, or take it off."""
+    """Add what one neuron costs each node to the totals, or subtract it if `sign` is -1."""
     readers, makers = counts[READ, neuron, -1], counts[MAKE, neuron, -1]
     is_owned = owner != NO_NODE and readers > 0 and makers > 0
     for node in range(totals.shape[1] - 1):
@@ -159,7 +170,11 @@ def add_neuron_cost(
 def move_weight(
     graph: WeightGraph, state: IncrementalCost, weight: int, to: int, is_costed: bool
 ) -> None:
-    """Give a weight to another node. To undo moves, it is quicker to restore a copy of `totals`."""
+    """Move a weight to another node.
+
+    Without `is_costed`, the totals are left invalid. That is for undoing moves, where restoring a
+    copy of the totals is quicker than updating them.
+    """
     counts, totals, origin = state.counts, state.totals, state.holder[weight]
     row = LAYERS + 3 * graph.depth[graph.ends[READ, weight]]
     state.holder[weight] = to
@@ -184,7 +199,10 @@ def move_weight(
 def score_totals(
     totals: Ints, limits: SearchLimits, target: float
 ) -> tuple[float, float, float, float]:
-    """A Score's excess and cost, and then the sum of all costs and of their parts over `target`."""
+    """Return the excess and cost of a `PlacementScore`, and two sums for the annealer's energy.
+
+    These are the sum of all nodes' costs, and the sum of the amounts by which they exceed `target`.
+    """
     excess = worst = total = above = 0.0
     for node in range(totals.shape[1] - 1):
         rx, neurons, held = totals[RX, node], totals[NEURONS, node], totals[HELD, node]
@@ -196,7 +214,11 @@ def score_totals(
             for row in range(LAYERS, len(totals), 3):
                 cells = totals[row + READ, node] * totals[row + MAKE, node]
                 blocks += _block_bytes(totals[row + 2, node], cells, byte_costs.value)
-            flash = _flash_bytes(byte_costs, blocks, neurons, inner, rx) - limits.limits[0, node]
-            ram = (_ram_bits(byte_costs, neurons, inner, rx) + 7) // 8 - limits.limits[1, node]
+            flash = (
+                _flash_bytes(byte_costs, blocks, neurons, inner, rx) - limits.memory_bytes[0, node]
+            )
+            ram = (_ram_bits(byte_costs, neurons, inner, rx) + 7) // 8 - limits.memory_bytes[
+                1, node
+            ]
             excess += (max(flash, 0.0) + max(ram, 0.0)) / byte_costs.value
     return excess, worst, total, above

@@ -1,4 +1,4 @@
-"""The layouts by name, and the default: the best tiling, improved by annealing and CP-SAT."""
+"""Runs the search for each --layout. The default, "best", improves a tiling by annealing."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _MAX_SOLVER_WEIGHTS, _MAX_SOLVER_CHOICES = 100, 400
 
 @dataclass(slots=True)
 class SearchResult:
-    """The best placement so far, and a cost that none can beat."""
+    """The best placement found so far, and a cost that no placement can beat."""
 
     problem: PlacementProblem
     placement: WeightPlacement
@@ -29,17 +29,17 @@ class SearchResult:
 
     @property
     def fits(self) -> bool:
-        """Whether it keeps to every limit."""
+        """Whether the placement keeps to every limit."""
         return not self.problem.score(self.placement).excess
 
     @property
     def is_optimal(self) -> bool:
-        """Whether no search can do better."""
+        """Whether the lower bound shows that more searching cannot do better."""
         excess, cost = self.problem.score(self.placement)
         return self.lower_bound == math.inf or (not excess and cost <= self.lower_bound)
 
     def offer(self, placement: WeightPlacement) -> None:
-        """Keep this one, unless it is worse."""
+        """Replace the placement with this one, unless this one is worse."""
         self.placement = min(placement, self.placement, key=self.problem.score)
 
 
@@ -52,7 +52,11 @@ def search(
     start: WeightPlacement | None = None,
     until_it_fits: bool = False,
 ) -> SearchResult:
-    """Find a placement in one of the LAYOUTS, no worse than `start` if there is one."""
+    """Find a placement in one of the LAYOUTS.
+
+    The searching layouts return one that is no worse than `start`. With `until_it_fits`, the search
+    ends at the first placement that keeps to the limits, whatever it costs.
+    """
     bound = lower_bound(problem)
     if layout in BASELINES:
         assignment = BASELINES[layout](problem.masks, problem.nodes)
@@ -62,47 +66,51 @@ def search(
         from umbel.splitting.search.swaps import swap_search
 
         swap_search(problem, SearchBudget(steps=1), seed)
-        budget.keep(1 / 3)  # in case that call had to compile
+        budget.extend_to(1 / 3)  # that call may have used up the time by compiling
         starts = [swap_search(problem, budget, seed)]
     else:
         starts = tilings(problem, max(budget.seconds_left / 2, 0 if until_it_fits else MIN_SECONDS))
-    found = SearchResult(problem, starts[0], bound)
+    result = SearchResult(problem, starts[0], bound)
     if start:
-        found.offer(start)
+        result.offer(start)
     if layout == "best":
         for baseline in BASELINES.values():
-            found.offer(problem.place(baseline(problem.masks, problem.nodes)))
-        if problem.nodes > 1 and not (found.is_optimal or (until_it_fits and found.fits)):
-            _improve(found, starts, budget, seed, math.inf if until_it_fits else bound)
-    return found
+            result.offer(problem.place(baseline(problem.masks, problem.nodes)))
+        if problem.nodes > 1 and not (result.is_optimal or (until_it_fits and result.fits)):
+            _improve(result, starts, budget, seed, math.inf if until_it_fits else bound)
+    return result
 
 
 def _improve(
-    found: SearchResult, starts: list[WeightPlacement], budget: SearchBudget, seed: int, goal: float
+    result: SearchResult,
+    starts: list[WeightPlacement],
+    budget: SearchBudget,
+    seed: int,
+    goal: float,
 ) -> None:
-    """Cool again and again, each time for longer: from the best so far, or from a new tiling."""
+    """Anneal repeatedly, each time for longer, from the best placement so far or another tiling."""
     require("split", "numba", "ortools")
     from umbel.splitting.search.annealing import anneal
     from umbel.splitting.search.incremental_cost import WeightGraph
 
-    problem, graph = found.problem, WeightGraph.of(found.problem)
+    problem, graph = result.problem, WeightGraph.of(result.problem)
     anneal(
         problem,
         graph,
-        found.placement,
+        result.placement,
         temperature=1,
-        enough=-1,
+        target_cost=-1,
         budget=SearchBudget(steps=1),
         seed=seed,
     )
-    budget.keep(1 / 3)  # in case that call had to compile
+    budget.extend_to(1 / 3)  # that call may have used up the time by compiling
     for turn in itertools.count():
-        enough = max(goal, found.lower_bound)
-        if budget.spent == 1 or found.is_optimal or (enough == math.inf and found.fits):
+        target_cost = max(goal, result.lower_bound)
+        if budget.spent == 1 or result.is_optimal or (target_cost == math.inf and result.fits):
             return
         is_fresh = turn % len(_START_TEMPERATURES) == 1
         start = (
-            starts[turn // len(_START_TEMPERATURES) % len(starts)] if is_fresh else found.placement
+            starts[turn // len(_START_TEMPERATURES) % len(starts)] if is_fresh else result.placement
         )
         steps = _FIRST_STEPS_PER_WEIGHT * problem.weights * 1.2**turn
         cooled = anneal(
@@ -110,24 +118,29 @@ def _improve(
             graph,
             start,
             temperature=_START_TEMPERATURES[turn % len(_START_TEMPERATURES)],
-            enough=enough,
+            target_cost=target_cost,
             budget=budget.part(1 if budget.spent > 0.8 else 0.3, steps),
             seed=(seed * 1009 + turn) % 2**32,
         )
-        found.offer(cooled)
-        if turn == 2 * len(_START_TEMPERATURES) - 1 and _is_small(problem) and not found.is_optimal:
-            _prove(found, budget.part(0.7))
+        result.offer(cooled)
+        if (
+            turn == 2 * len(_START_TEMPERATURES) - 1
+            and _is_small(problem)
+            and not result.is_optimal
+        ):
+            _run_solver(result, budget.part(0.7))
 
 
 def _is_small(problem: PlacementProblem) -> bool:
     return problem.weights <= min(_MAX_SOLVER_WEIGHTS, _MAX_SOLVER_CHOICES / problem.nodes)
 
 
-def _prove(found: SearchResult, budget: SearchBudget) -> None:
+def _run_solver(result: SearchResult, budget: SearchBudget) -> None:
+    """Let CP-SAT find a better placement, or raise the lower bound."""
     from umbel.splitting.search.cp_sat import solve
 
-    excess, cost = found.problem.score(found.placement)
-    better, bound = solve(found.problem, math.inf if excess else cost, budget)
-    found.lower_bound = max(found.lower_bound, bound)
+    excess, cost = result.problem.score(result.placement)
+    better, bound = solve(result.problem, math.inf if excess else cost, budget)
+    result.lower_bound = max(result.lower_bound, bound)
     if better:
-        found.offer(better)
+        result.offer(better)

@@ -1,11 +1,12 @@
 """A cost that no assignment can beat: the larger of two counting bounds.
 
-On the mean: a hidden neuron with I readers and O makers costs at least I + 2 O - 3 in all, under
-either protocol. So a node pays 1 for each neuron that it reads and 2 for each that it makes, less a
-rebate for the network. With a neurons read and b made, it holds at most a x b weights of a layer.
+The first bounds the mean over the nodes. A hidden neuron with I readers and O makers costs all
+nodes together at least I + 2 O - 3, under either protocol. So each node pays 1 for a neuron that it
+reads and 2 for one that it makes, and 3 is subtracted from the total for each hidden neuron. A node
+that reads a neurons and makes b holds at most a x b weights of that layer.
 
-On the fullest node: it pays at least 1 for each neuron that it touches, unless that is a hidden
-neuron that no other node touches.
+The second bounds the node with the most weights. It pays at least 1 for each neuron that it
+touches, except for hidden neurons that no other node touches.
 """
 
 import math
@@ -22,12 +23,12 @@ from umbel.splitting.search.problem import PlacementProblem
 
 
 def lower_bound(problem: PlacementProblem) -> float:
-    """The worst node pays at least the mean, and at least what the fullest does."""
-    max_held = int(min(problem.max_held, problem.room.max()))
+    """Return a cost that no placement within the problem's limits can beat."""
+    max_held = int(min(problem.max_held, problem.capacity.max()))
     if not (problem.weights and max_held):
         return 0.0
     communication = _total_communication(problem, max_held)
-    memory = problem.weights + _in_full_loads(problem.weights, max_held, math.inf, math.inf, 1)
+    memory = problem.weights + _total_perimeter(problem.weights, max_held, math.inf, math.inf, 1)
     fullest = math.ceil(problem.weights / problem.nodes)
     bound = max(
         (communication + problem.memory_weight * memory) / problem.nodes,
@@ -39,15 +40,18 @@ def lower_bound(problem: PlacementProblem) -> float:
 
 
 def _shared_neurons(problem: PlacementProblem, min_held: int, max_held: int) -> float:
-    """The fewest that a node with this many weights of an unpruned network must pay for."""
+    """Return the fewest neurons that a node with `min_held` to `max_held` weights must pay for.
+
+    The argument holds only for a network that is not pruned.
+    """
     if not all(mask.all() for mask in problem.masks):
         return 0
-    sizes = [problem.masks[0].shape[1], *map(len, problem.masks)]
-    # With no neuron to itself: t neurons in layers have at most t^2 / 4 weights between them.
+    sizes = problem.sizes
+    # If the node shares all its t neurons: they have at most t^2 / 4 weights between them.
     options = [2 * math.sqrt(min_held)]
-    # With some in each level between these two, it touches all of both. The weights between them
-    # that it has no room for must join two shared neurons, and x shared ones in between give at
-    # most rim x + x^2 / 4 such pairs.
+    # If it has an unshared neuron in each level between `low` and `high`, it touches all `rim`
+    # neurons of those two. Each weight in between that it has no room for must join two shared
+    # neurons, and x shared neurons in between give at most rim x + x^2 / 4 such pairs.
     for low, high in combinations(range(len(sizes)), 2):
         if high > low + 1:
             rim = sizes[low] + sizes[high]
@@ -59,6 +63,7 @@ def _shared_neurons(problem: PlacementProblem, min_held: int, max_held: int) -> 
 
 
 def _total_communication(problem: PlacementProblem, max_held: int) -> float:
+    """Return a lower bound on Rx + Tx, summed over all nodes."""
     masks = problem.masks
     made = [np.ones(masks[0].shape[1], bool), *(mask.any(axis=1) for mask in masks)]
     read = [*(mask.any(axis=0) for mask in masks), np.ones(len(masks[-1]), bool)]
@@ -66,7 +71,8 @@ def _total_communication(problem: PlacementProblem, max_held: int) -> float:
     live = [a & b for a, b in zip(made, read, strict=True)]
     total = -3.0 * sum(level.sum() for level in live[1:-1])
     total -= np.count_nonzero(live[0] & (problem.sensors != NO_NODE))
-    total -= problem.has_owners * live[-1].sum()
+    if problem.has_owners:
+        total -= live[-1].sum()
     for depth, mask in enumerate(masks):
         price = 1 if depth == len(masks) - 1 and not problem.has_owners else 2
         total += _layer_total(mask[np.ix_(live[depth + 1], live[depth])], max_held, price)
@@ -74,7 +80,7 @@ def _total_communication(problem: PlacementProblem, max_held: int) -> float:
 
 
 def _layer_total(mask: Bools, max_held: int, price: int) -> float:
-    """The least sum of a + price x b over the nodes that share a layer."""
+    """Return a lower bound on reads + price x makes, summed over the nodes that share a layer."""
     (outputs, inputs), weights = mask.shape, int(mask.sum())
     if not weights:
         return float(inputs + price * outputs)
@@ -83,25 +89,33 @@ def _layer_total(mask: Bools, max_held: int, price: int) -> float:
     return max(
         inputs + price * outputs,
         weights * float(cheapest_weight),
-        _in_full_loads(weights, max_held, inputs, outputs, price),
+        _total_perimeter(weights, max_held, inputs, outputs, price),
     )
 
 
-def _in_full_loads(weights: int, max_held: int, inputs: float, outputs: float, price: int) -> float:
-    """The perimeter is concave, so its sum is least when all nodes but one are full or empty."""
+def _total_perimeter(
+    weights: int, max_held: int, inputs: float, outputs: float, price: int
+) -> float:
+    """Return the smallest possible sum of `_perimeter` over the nodes that share these weights.
+
+    The perimeter is concave, so the sum is smallest when all nodes but one are full or empty.
+    """
     full, rest = divmod(weights, max_held)
     loads = ((full, max_held), (1, rest))
     return sum(count * _perimeter(held, inputs, outputs, price) for count, held in loads if held)
 
 
 def _perimeter(weights: int, inputs: float, outputs: float, price: int) -> float:
-    """The least a + price x b with a x b = weights, in a layer of this size."""
+    """Return the minimum of a + price x b with a x b = weights, in a layer of this size."""
     makes = min(max(math.sqrt(weights / price), weights / inputs), outputs)
     return weights / makes + price * makes
 
 
 def with_lower_bound(plan: NetworkPlan) -> NetworkPlan:
-    """Bound all assignments in which no node holds more weights than the fullest of this one."""
+    """Give the plan a bound that holds for every assignment that is at least as balanced.
+
+    That is, for those in which no node holds more weights than this plan's fullest node.
+    """
     placement = plan.placement
     problem = PlacementProblem(
         masks=tuple(layer != NO_NODE for layer in placement.assignment),

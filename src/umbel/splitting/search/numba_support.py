@@ -1,4 +1,4 @@
-"""The few tools that the compiled searches need."""
+"""Small functions that the searches call from code that numba compiles."""
 
 import numpy as np
 
@@ -8,18 +8,18 @@ from umbel.splitting.arrays import Ints
 
 @compiled
 def reseed(seed: int) -> None:
-    """Compiled code has a random source of its own, apart from numpy's."""
+    """Seed the random generator of compiled code, which is separate from numpy's."""
     np.random.seed(seed)
 
 
 @compiled
-def below(count: int) -> int:
-    """A random whole number."""
+def random_below(count: int) -> int:
+    """Return a random whole number from 0 to `count` - 1."""
     return int(np.random.random() * count)
 
 
 @compiled
 def copy_into(target: Ints, source: Ints) -> None:
-    """Numba compiles this loop many times faster than an assignment to a slice."""
+    """Copy an array. Numba compiles this loop many times faster than an assignment to a slice."""
     for index in range(source.size):
         target.flat[index] = source.flat[index]

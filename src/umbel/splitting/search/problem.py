@@ -1,4 +1,4 @@
-"""What a search is asked, and how its answers are judged."""
+"""The problem that a search solves, and the score by which placements are compared."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,21 +14,21 @@ from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 
 
 class PlacementScore(NamedTuple):
-    """Lower is better, and keeping to the limits comes first."""
+    """Compares placements, first by their excess and then by their cost. Lower is better."""
 
     excess: float
-    """By how much limits are broken, in weights or in the bytes of as many."""
+    """By how many weights the limits are broken. Missing bytes are converted to weights."""
     cost: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PlacementProblem:
-    """Weights to place, and the nodes to place them on."""
+    """The weights to place, the limits of the nodes, and how costs are counted."""
 
     masks: tuple[Bools, ...]
     byte_costs: ByteCosts
     flash_limits: Floats
-    """For each node; infinite where there is none."""
+    """The bytes of flash of each node, or infinity if it has no limit."""
     ram_limits: Floats
     sensors: Ints
     has_private_inputs: bool = False
@@ -38,12 +38,17 @@ class PlacementProblem:
 
     @property
     def nodes(self) -> int:
-        """P."""
+        """The number of nodes: the paper's P."""
         return len(self.flash_limits)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of neurons in each level, from the inputs to the outputs."""
+        return [self.masks[0].shape[1], *map(len, self.masks)]
 
     @cached_property
     def weights(self) -> int:
-        """How many there are to place."""
+        """The number of weights to place, which leaves out those that are pruned."""
         return sum(int(mask.sum()) for mask in self.masks)
 
     @property
@@ -63,27 +68,30 @@ class PlacementProblem:
         return math.floor(min(self.weights, round((1 + self.imbalance) * even, 6)))
 
     @property
-    def room(self) -> Floats:
-        """The most weights that each node's flash could hold, if it held nothing else."""
+    def capacity(self) -> Floats:
+        """How many weights each node's flash could hold, if it held only them and the code."""
         return (
             np.maximum(self.flash_limits - self.byte_costs.fixed_flash, 0) / self.byte_costs.value
         )
 
     @cached_property
     def pinned(self) -> Ints:
-        """The node that each weight of the first layer must be on, or NOBODY."""
+        """For each weight of the first layer, the node that it must be on, or NO_NODE.
+
+        With private inputs, the weights of a sensed input are pinned to its sensor.
+        """
         is_pinned = self.masks[0] & self.has_private_inputs
         return np.where(is_pinned, self.sensors, NO_NODE).astype(np.int16)
 
     def place(self, assignment: list[Ints]) -> WeightPlacement:
-        """Complete an assignment with the pinned weights and the owners."""
+        """Turn an assignment into a placement, with the pinned weights and any owners."""
         first = np.where(self.pinned == NO_NODE, assignment[0], self.pinned)
         layers = tuple(layer.astype(np.int16) for layer in (first, *assignment[1:]))
         bare = WeightPlacement(nodes=self.nodes, assignment=layers, sensors=self.sensors)
         return with_owners(bare) if self.has_owners else bare
 
     def overflow(self, placement: WeightPlacement) -> tuple[Floats, Floats]:
-        """The bytes of flash and of RAM that each node lacks."""
+        """Return the bytes of flash and the bytes of RAM that each node lacks."""
         flash, ram = memory_use(placement, ValueCosts.of(placement), self.byte_costs)
         return (
             np.maximum(flash[:-1] - self.flash_limits, 0),
@@ -91,7 +99,7 @@ class PlacementProblem:
         )
 
     def score(self, placement: WeightPlacement) -> PlacementScore:
-        """Judge a placement."""
+        """Compute the score of a placement."""
         costs = ValueCosts.of(placement)
         held = costs.weights[:-1]
         excess = np.abs(held - np.clip(held, self.min_held, self.max_held)).sum()
@@ -101,13 +109,13 @@ class PlacementProblem:
 
 
 def with_owners(placement: WeightPlacement) -> WeightPlacement:
-    """Give each neuron an owner."""
+    """Choose an owner for each neuron, for the "owner" protocol."""
     owners = (choose_owners(level.makes, level.reads) for level in placement.levels[1:])
     return replace(placement, owners=tuple(owners))
 
 
 def choose_owners(makes: Bools, reads: Bools) -> Ints:
-    """Let the nodes that would save the most messages by owning a neuron take turns."""
+    """Give each neuron to a node that saves the most messages by owning it. Ties take turns."""
     savings = makes[:-1].astype(np.int8) + reads[:-1]
     is_best = savings == savings.max(axis=0)
     turns = np.arange(makes.shape[1]) % is_best.sum(axis=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TradeoffPoint:
-    """One layout on one number of nodes. The figures are those of the worst node for each."""
+    """One layout on one number of nodes. Each figure is the highest among the nodes."""
 
     layout: str
     nodes: int
@@ -34,7 +34,8 @@ class SplitFigures:
     """The numbers behind the paper's figures."""
 
     smooth: tuple[RegularCost, ...]
-    """Figs. 3 and 4, which drop the ceilings."""
+    """The costs as Figs. 3 and 4 draw them, without the ceilings of the formulas."""
     printed: tuple[RegularCost, ...]
+    """The costs by the formulas of Section IV as printed, with their ceilings."""
     visited: tuple[tuple[float, float], ...]
     """Fig. 5: the degree of horizontal decomposition, and the cost, of each solution visited."""

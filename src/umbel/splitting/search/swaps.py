@@ -1,4 +1,7 @@
-"""The paper's local search (Section V-B): the best swap of two weights, and a kick when stuck."""
+"""The paper's local search (Section V-B).
+
+Each step makes the best swap of two weights. When no swap helps, it makes a few random ones.
+"""
 
 from collections.abc import Iterator
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from umbel.jit import compiled
 from umbel.splitting.plan.placement import WeightPlacement
-from umbel.splitting.search.baselines import equal_runs, fill
+from umbel.splitting.search.baselines import equal_runs, to_assignment
 from umbel.splitting.search.budget import SearchBudget
 from umbel.splitting.search.incremental_cost import (
     IncrementalCost,
@@ -16,15 +19,15 @@ from umbel.splitting.search.incremental_cost import (
     score_totals,
     to_placement,
 )
-from umbel.splitting.search.numba_support import below, reseed
+from umbel.splitting.search.numba_support import random_below, reseed
 from umbel.splitting.search.problem import PlacementProblem
 
 _KICK_SWAPS = 3
-_MAX_PAIRS = 50_000  # a larger neighbourhood is sampled, or one step would never end
+_MAX_PAIRS = 50_000  # with more possible swaps, a step tries only a sample of this many
 
 
 def swap_search(problem: PlacementProblem, budget: SearchBudget, seed: int) -> WeightPlacement:
-    """The best placement that the search visits."""
+    """Return the best placement that the search visits."""
     best = None
     for cost, state in visits(problem, budget, seed):
         if best is None or cost < best[0]:
@@ -36,10 +39,13 @@ def swap_search(problem: PlacementProblem, budget: SearchBudget, seed: int) -> W
 def visits(
     problem: PlacementProblem, budget: SearchBudget, seed: int
 ) -> Iterator[tuple[float, IncrementalCost]]:
-    """A random even start, and the state after each step. It is one ledger, which changes."""
+    """Yield the cost and the state of a random, balanced start, and again after each step.
+
+    The same state object is yielded every time, and the next step changes it.
+    """
     holders = np.random.default_rng(seed).permutation(equal_runs(problem.weights, problem.nodes))
     graph, limits = WeightGraph.of(problem), SearchLimits.of(problem)
-    state = IncrementalCost.of(graph, problem.place(fill(problem.masks, holders)))
+    state = IncrementalCost.of(graph, problem.place(to_assignment(problem.masks, holders)))
     pairs = problem.weights * (problem.weights - 1) // 2
     yield score_totals(state.totals, limits, 0.0)[1], state
     reseed(seed)
@@ -53,20 +59,22 @@ def _step(
     graph: WeightGraph, state: IncrementalCost, limits: SearchLimits, is_sampled: bool
 ) -> float:
     count = len(state.holder)
-    least, best = score_totals(state.totals, limits, 0.0)[1], (0, 0)
+    min_cost, best = score_totals(state.totals, limits, 0.0)[1], (0, 0)
     for pair in range(_MAX_PAIRS if is_sampled else count * count):
-        first, second = (below(count), below(count)) if is_sampled else divmod(pair, count)
+        first, second = (
+            (random_below(count), random_below(count)) if is_sampled else divmod(pair, count)
+        )
         if (is_sampled or first < second) and state.holder[first] != state.holder[second]:
             _swap(graph, state, first, second)
             cost = score_totals(state.totals, limits, 0.0)[1]
             _swap(graph, state, first, second)
-            if cost < least:
-                least, best = cost, (first, second)
+            if cost < min_cost:
+                min_cost, best = cost, (first, second)
     if best != (0, 0):
         _swap(graph, state, best[0], best[1])
     else:
         for _ in range(_KICK_SWAPS):
-            _swap(graph, state, below(count), below(count))
+            _swap(graph, state, random_below(count), random_below(count))
     return score_totals(state.totals, limits, 0.0)[1]
 
 

@@ -1,7 +1,8 @@
-"""Cut each layer into near-rectangles, one for each node.
+"""Cuts each layer's matrix of weights into nearly rectangular tiles, one for each node.
 
 A layer's inputs are cut into strips, and each strip is cut across. A beam search chooses the number
-of strips in each layer, and which node gets which tile: it pays to read the neurons that one makes.
+of strips in each layer, and which node gets which tile: a node saves messages if it reads the
+neurons that it makes in the layer before.
 """
 
 import math
@@ -26,26 +27,32 @@ from umbel.splitting.search.problem import PlacementProblem, choose_owners
 _BEAM_WIDTH = 3
 _FINALISTS = 6
 MIN_SECONDS = 1.0
-"""Most tilings end well before, and annealing cannot make up for one that is cut short."""
+"""The time that tiling always gets.
+
+Most tilings end well before that, and annealing cannot make up for one that is cut short.
+"""
 
 
 class _PartialTiling(NamedTuple):
-    """A choice for each layer so far."""
+    """A candidate of the beam search: the tiling of the layers so far."""
 
     load: Floats
-    """What each node has paid up to the neurons that the last layer makes."""
+    """Each node's cost for the levels before the one that the last tiled layer makes."""
     makes: Bools
     choices: tuple[tuple[int, Ints], ...] = ()
-    """The number of strips, and the node of each tile."""
+    """For each tiled layer, the number of strips and the node of each tile."""
 
     def rank(self) -> tuple[float, float]:
-        """Lower is better."""
+        """Return the key to sort by: the worst node's cost, and then the total."""
         return self.load[:-1].max(), self.load[:-1].sum()
 
 
 @single_threaded_blas()
 def tilings(problem: PlacementProblem, seconds: float = math.inf) -> list[WeightPlacement]:
-    """The best tilings with every layer on all nodes, and with each layer on nodes of its own."""
+    """Return good tilings, the best first.
+
+    Some spread every layer over all nodes, and the others give each layer nodes of its own.
+    """
     budget = SearchBudget(seconds)
     masks = [problem.masks[0] & (problem.pinned == NO_NODE), *problem.masks[1:]]
     counts = np.array([mask.sum() for mask in masks])
@@ -55,11 +62,11 @@ def tilings(problem: PlacementProblem, seconds: float = math.inf) -> list[Weight
     masks = [mask[:, order] for mask, order in zip(masks, orders, strict=True)]
     found = []
     for quotas in (_spread(counts, shares), _stacked(counts, shares)):
-        for path in _search(problem, masks, orders, quotas, budget)[:_FINALISTS]:
+        for partial in _beam_search(problem, masks, orders, quotas, budget)[:_FINALISTS]:
             layers = [
                 _cut(mask, quota, strips, nodes)[:, np.argsort(order)]
                 for mask, order, quota, (strips, nodes) in zip(
-                    masks, orders, quotas, path.choices, strict=True
+                    masks, orders, quotas, partial.choices, strict=True
                 )
             ]
             found.append(problem.place(layers))
@@ -69,17 +76,20 @@ def tilings(problem: PlacementProblem, seconds: float = math.inf) -> list[Weight
 
 
 def _shares(problem: PlacementProblem, free: int) -> Ints:
-    """Deal out the weights that are not pinned: evenly, or else by the size of each node."""
+    """Divide the `free` (not pinned) weights among the nodes.
+
+    The shares are even or, if the imbalance is unlimited, in proportion to each node's flash.
+    """
     pinned = np.bincount(problem.pinned[problem.pinned != NO_NODE], minlength=problem.nodes)
     sizes = np.ones(problem.nodes)
     if problem.max_held == problem.weights:
-        sizes = np.minimum(problem.room, 2 * problem.weights) + 1e-9
+        sizes = np.minimum(problem.capacity, 2 * problem.weights) + 1e-9
     wanted = np.maximum(problem.weights * sizes / sizes.sum() - pinned, 1e-9)
     return _apportion(free, wanted)
 
 
 def _apportion(total: int, wanted: Floats | Ints) -> Ints:
-    """Whole numbers in proportion, by the largest remainders."""
+    """Divide `total` into whole numbers in proportion to `wanted`, by the largest remainders."""
     exact = wanted * total / max(wanted.sum(), 1e-12)
     whole = np.floor(exact + 1e-9).astype(int)
     whole[np.argsort(whole - exact, kind="stable")[: total - whole.sum()]] += 1
@@ -87,7 +97,7 @@ def _apportion(total: int, wanted: Floats | Ints) -> Ints:
 
 
 def _spread(counts: Ints, shares: Ints) -> Ints:
-    """Quotas by layer and node, in which each node has its share of every layer."""
+    """Return quotas of weights by layer and node, giving each node its share of every layer."""
     quotas = []
     for count in counts:
         quotas.append(_apportion(count, shares))
@@ -96,13 +106,13 @@ def _spread(counts: Ints, shares: Ints) -> Ints:
 
 
 def _stacked(counts: Ints, shares: Ints) -> Ints:
-    """Quotas by layer and node, in which the nodes fill up one after another."""
+    """Return quotas of weights by layer and node, filling the nodes one after another."""
     filled = np.minimum.outer(np.append(0, counts.cumsum()), np.append(0, shares.cumsum()))
     return np.asarray(np.diff(np.diff(filled, axis=0), axis=1))
 
 
 def _cut(mask: Bools, quota: Ints, strips: int, nodes: Ints) -> Ints:
-    """Give the tiles to `nodes` in turn, strip by strip."""
+    """Cut a layer into tiles of `quota` weights, and give them to `nodes` strip by strip."""
     layer = np.full(mask.shape, NO_NODE, np.int16)
     nodes = nodes[quota[nodes] > 0]
     strip_of_tile = (np.arange(len(nodes)) * strips // max(len(nodes), 1)).astype(np.int16)
@@ -113,7 +123,7 @@ def _cut(mask: Bools, quota: Ints, strips: int, nodes: Ints) -> Ints:
     return layer
 
 
-def _search(
+def _beam_search(
     problem: PlacementProblem,
     masks: list[Bools],
     orders: Sequence[Ints],
@@ -121,7 +131,7 @@ def _search(
     budget: SearchBudget,
 ) -> list[_PartialTiling]:
     everyone = np.arange(problem.nodes)
-    paths = [
+    beam = [
         _PartialTiling(np.zeros(problem.nodes + 1), input_makers(problem.sensors, problem.nodes))
     ]
     for depth, (mask, order, quota) in enumerate(zip(masks, orders, quotas, strict=True)):
@@ -135,30 +145,39 @@ def _search(
             layer = _cut(mask, quota, strips, everyone)[:, np.argsort(order)]
             makes, reads = neurons_by_node(layer, problem.nodes)
             options = []
-            for path in paths:
-                for nodes in _seatings(path.makes, reads, quota, strips):
+            for partial in beam:
+                for nodes in _node_orders(partial.makes, reads, quota, strips):
                     tiles = np.append(np.argsort(nodes), problem.nodes)
-                    paid = _toll(problem, path.makes, reads[tiles] | pinned_reads, depth)
-                    choices = (*path.choices, (strips, nodes))
+                    paid = _level_cost(problem, partial.makes, reads[tiles] | pinned_reads, depth)
+                    choices = (*partial.choices, (strips, nodes))
                     made = (makes[tiles] | pinned_makes).astype(bool)
-                    options.append(_PartialTiling(path.load + paid, made, choices))
+                    options.append(_PartialTiling(partial.load + paid, made, choices))
             longer += sorted(options, key=_PartialTiling.rank)[:_BEAM_WIDTH]
-        paths = longer
+        beam = longer
     sink = sink_only(len(masks[-1]), problem.nodes)
-    ended = [p._replace(load=p.load + _toll(problem, p.makes, sink, len(masks))) for p in paths]
+    ended = [
+        p._replace(load=p.load + _level_cost(problem, p.makes, sink, len(masks))) for p in beam
+    ]
     return sorted(ended, key=_PartialTiling.rank)
 
 
 def _strip_counts(tiles: int) -> list[int]:
-    """The divisors and a ladder of others, with the squarest cuts first in case time is short."""
+    """List the numbers of strips to try: the divisors of `tiles`, and a geometric series.
+
+    Those that give the squarest tiles come first, in case time runs out.
+    """
     tiles = max(tiles, 1)
     divisors = {count for count in range(1, tiles + 1) if tiles % count == 0}
     ladder = {round(count) for count in np.geomspace(1, tiles, 9)}
     return sorted(divisors | ladder, key=lambda count: (abs(np.log(count**2 / tiles)), count))
 
 
-def _seatings(makes: Bools, reads: Bools, quota: Ints, strips: int) -> Iterator[Ints]:
-    """Ways to give the tiles to the nodes."""
+def _node_orders(makes: Bools, reads: Bools, quota: Ints, strips: int) -> Iterator[Ints]:
+    """Yield orders in which to give the tiles to the nodes.
+
+    They are by strip, across the strips, and the matching in which the nodes read the most neurons
+    that they make themselves.
+    """
     everyone = np.arange(len(quota))
     yield everyone
     if np.ptp(quota) <= 1 and len(quota) % strips == 0 and 1 < strips < len(quota):
@@ -170,8 +189,8 @@ def _seatings(makes: Bools, reads: Bools, quota: Ints, strips: int) -> Iterator[
         yield matched
 
 
-def _toll(problem: PlacementProblem, makes: Bools, reads: Bools, depth: int) -> Floats:
-    """What one level costs each node."""
+def _level_cost(problem: PlacementProblem, makes: Bools, reads: Bools, depth: int) -> Floats:
+    """Return what one level costs each node."""
     reads = reads.astype(bool)
     owners = choose_owners(makes, reads) if problem.has_owners and depth else None
     level = NeuronLevel.of(makes, reads, owners)

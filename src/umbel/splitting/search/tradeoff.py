@@ -15,7 +15,7 @@ _COMPARED = ("horizontal", "vertical", "columns", "best")
 def tradeoff(
     request: SplitRequest, counts: Sequence[int], budget: SearchBudget
 ) -> Iterator[TradeoffPoint]:
-    """More nodes need less memory each, and talk more."""
+    """Plan each of the compared layouts on each number of nodes, within one shared budget."""
     for done, count in enumerate(counts):
         for layout in _COMPARED:
             case = replace(request, nodes=tuple(plain_nodes(count)), layout=layout)

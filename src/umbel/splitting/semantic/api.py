@@ -1,4 +1,4 @@
-"""The public function for semantic splits. numpy is imported only when it is called."""
+"""The public function for semantic splits. Heavy libraries are imported late."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,13 +33,13 @@ def semantic_split(
         data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
         sensors: Who senses which inputs, as for `plan_split`. Every input needs a sensor.
         method: "prune", "collapse", "low-rank" or "distil". By default all that apply.
-        values: For "low-rank" and "distil": what all sensors together may send. By default one,
-            two and four times the number of sensors.
+        values: For "low-rank" and "distil": how many values all sensors together may send. By
+            default one, two and four times the number of sensors.
         sparsity: For "prune": the shares of the weights to remove.
-        test: Examples to judge on, which the model has not been trained on.
-        held_out: Without `test`, the share of `data` to judge on.
+        test: Examples to evaluate on, which the model has not been trained on.
+        held_out: Without `test`, the share of `data` to evaluate on.
         width: For "distil": the hidden neurons at each sensor.
-        steps: For "distil": the batches to train on.
+        steps: For "distil": the number of batches to train on.
         seed: For the choice of examples, and for training.
 
     Raises:
@@ -54,37 +54,37 @@ def semantic_split(
     from umbel.splitting.semantic.study import METHODS, SemanticStudy
 
     network, remarks = load_network(model, options.parse_seed(seed))
-    tied, names = standalone_sensors(sensors, network.sizes[0])
+    sensor_of, names = standalone_sensors(sensors, network.sizes[0])
     methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
     if method is not None:
         methods = [parse_choice(method, "--method", METHODS, distill="distil")]
     if values is not None and method is not None and methods[0] in ("prune", "collapse"):
         raise InputError(f"--values has no use with --method {methods[0]}; leave it out")
     if values is None:
-        values = [min(len(names) * factor, len(tied)) for factor in (1, 2, 4)]
+        values = [min(len(names) * factor, len(sensor_of)) for factor in (1, 2, 4)]
     shares = [sparsity] if isinstance(sparsity, float | int | str) else sparsity
     fitted = load_examples(data, network)
     remarks += fitted.remarks
     if test is None:
         rows = np.random.default_rng(seed).permutation(len(fitted))
         count = round(parse_share(held_out, "--held-out") * len(rows))
-        judged, fitted = fitted.take(rows[:count]), fitted.take(rows[count:])
+        evaluated, fitted = fitted.take(rows[:count]), fitted.take(rows[count:])
         remarks.append("if the model was trained on the held-out examples, give others with --test")
     else:
-        judged = load_examples(test, network)
-        remarks += judged.remarks
-    if len(fitted) < 2 or not len(judged):
+        evaluated = load_examples(test, network)
+        remarks += evaluated.remarks
+    if len(fitted) < 2 or not len(evaluated):
         raise InputError(
-            f"that leaves {len(fitted)} examples to fit and {len(judged)} to judge on; "
+            f"that leaves {len(fitted)} examples to fit and {len(evaluated)} to judge on; "
             "give more, or change --held-out"
         )
     study = SemanticStudy(
         network=network,
-        sensors=tied,
+        sensors=sensor_of,
         names=names,
         fitted=fitted,
-        held_out=judged,
-        values=options.parse_counts(values, "--values", len(tied)),
+        held_out=evaluated,
+        values=options.parse_counts(values, "--values", len(sensor_of)),
         sparsities=[parse_share(share, "--sparsity") for share in shares],
         width=whole_number(width, "--width", maximum=1000),
         steps=whole_number(steps, "--steps"),
@@ -93,6 +93,6 @@ def semantic_split(
     return SemanticSplit(
         whole=study.whole(),
         points=tuple(point for each in methods for point in study.points(each)),
-        held_out=len(judged),
+        held_out=len(evaluated),
         remarks=tuple(remarks),
     )

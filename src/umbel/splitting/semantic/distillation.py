@@ -1,6 +1,7 @@
 """Trains a small network at each sensor, and one that merges them, to imitate the whole network.
 
-The whole network labels any input, so the students see endless variations of the examples.
+The whole network (the teacher) can label any input, so the students are trained on the examples
+with fresh noise added each time.
 """
 
 from dataclasses import replace
@@ -13,12 +14,16 @@ from umbel.splitting.models.activations import IDENTITY, RELU
 from umbel.splitting.models.examples import ExampleSet
 from umbel.splitting.models.losses import gives_logits, loss_and_gradient
 from umbel.splitting.models.network import DenseLayer, DenseNetwork, apply_head
-from umbel.splitting.semantic.sensor_split import SensorSplit, by_sensor, repeated
+from umbel.splitting.semantic.sensor_split import (
+    SensorSplit,
+    join_sensor_blocks,
+    sensor_of_each_neuron,
+)
 
 _BATCH = 128
 _RATE = 0.01
 _NOISE = 0.6
-"""At most, in deviations of each input."""
+"""The most noise that is added to an input, in standard deviations of that input."""
 _TEMPERATURE = 2.0
 
 
@@ -33,14 +38,14 @@ def distil(
     steps: int,
     seed: int,
 ) -> SensorSplit:
-    """Each network has one hidden layer: of `width` at a sensor, and twice that in the merger."""
+    """Train the students, with `width` hidden neurons at each sensor and twice that to merge."""
     rng, count = np.random.default_rng(seed), int(sensors.max()) + 1
     codes = np.bincount(np.arange(values) % count, minlength=count)
     student = _student(np.bincount(sensors), codes, width, teacher.sizes[-1], sensors, rng)
     inputs = examples.inputs.astype(np.float32)
     mean, spread = inputs.mean(axis=0), inputs.std(axis=0)
-    # An input that hardly varies must not be blown up.
-    scale = np.maximum(spread, _floor(spread, teacher))
+    # Normalising must not magnify an input that hardly varies.
+    scale = np.maximum(spread, _min_scale(spread, teacher))
     are_logits = gives_logits(teacher, examples.has_classes)
     last = teacher.layers[-1]
     centre, unit = _output_units(teacher.trace(inputs)[0][-1], are_logits)
@@ -61,19 +66,19 @@ def distil(
         *middle,
         DenseLayer(final.weights * unit[:, None], final.bias * unit + centre, last.activation),
     )
-    makers = [repeated(np.where(codes, width, 0)), repeated(codes)]
+    makers = [sensor_of_each_neuron(np.where(codes, width, 0)), sensor_of_each_neuron(codes)]
     return SensorSplit.of(replace(teacher, layers=layers), sensors, makers)
 
 
-def _floor(spread: Floats, teacher: DenseNetwork) -> Floats:
-    """The deviation at which each input would stir the first layer as much as a typical one."""
+def _min_scale(spread: Floats, teacher: DenseNetwork) -> Floats:
+    """Return the deviation at which each input would affect the first layer like a typical one."""
     reach = np.linalg.norm(teacher.layers[0].weights, axis=0)
     typical = np.sqrt(np.mean(np.square(spread * reach))) or 1.0
     return np.asarray(typical / np.where(reach > 0, reach, 1e-12), np.float32)
 
 
 def _output_units(sums: Floats, are_logits: bool) -> tuple[Floats, Floats]:
-    """What the student's last sums are measured from, and in."""
+    """Return the offset and the scale that normalise the teacher's last sums for training."""
     if are_logits:
         return np.zeros_like(sums[0]), np.full_like(sums[0], _TEMPERATURE)
     return sums.mean(axis=0), np.maximum(sums.std(axis=0), 1e-12)
@@ -87,7 +92,7 @@ def _student(
 
     widths = np.where(codes, width, 0)
     matrices = (
-        by_sensor(list(map(fresh, widths, inputs)), sensors),
+        join_sensor_blocks(list(map(fresh, widths, inputs)), sensors),
         block_diag(*map(fresh, codes, widths)),
         fresh(2 * width, int(codes.sum())),
         fresh(outputs, 2 * width),
@@ -101,7 +106,7 @@ def _student(
 
 
 class _Adam:
-    """Changes its arrays in place. A weight whose gradient is always zero stays zero."""
+    """The Adam optimiser, updating arrays in place. A weight whose gradient is always 0 stays 0."""
 
     def __init__(self, arrays: list[Floats]) -> None:
         self._states = [(array, np.zeros_like(array), np.zeros_like(array)) for array in arrays]

@@ -1,4 +1,4 @@
-"""The semantic splits that need no training."""
+"""The semantic splits by linear algebra, which need no training: collapse and low rank."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -9,16 +9,23 @@ from umbel.errors import InputError
 from umbel.splitting.arrays import Floats, Ints, single_threaded_blas
 from umbel.splitting.models.activations import IDENTITY
 from umbel.splitting.models.network import DenseLayer, DenseNetwork
-from umbel.splitting.semantic.sensor_split import SensorSplit, by_sensor, repeated
+from umbel.splitting.semantic.sensor_split import (
+    SensorSplit,
+    join_sensor_blocks,
+    sensor_of_each_neuron,
+)
 
 
 def is_linear(network: DenseNetwork) -> bool:
-    """Whether it can be collapsed. The last activation comes after the merge, so it may be any."""
+    """Return whether the network can be collapsed into one layer.
+
+    The last activation may be any, since it is applied after the sensors' values are merged.
+    """
     return all(layer.activation == IDENTITY for layer in network.layers[:-1])
 
 
 def collapse(network: DenseNetwork) -> DenseNetwork:
-    """Section VII-A: a linear network is one matrix of constants c_i, and c_0."""
+    """Multiply a linear network out into one layer: the constants c_i and c_0 of Section VII-A."""
     weights, bias = network.layers[0].weights.astype(float), network.layers[0].bias.astype(float)
     for below, layer in pairwise(network.layers):
         if below.activation != IDENTITY:
@@ -32,9 +39,9 @@ def collapse(network: DenseNetwork) -> DenseNetwork:
 
 @single_threaded_blas()
 def low_rank(network: DenseNetwork, sensors: Ints, inputs: Floats, values: int) -> SensorSplit:
-    """Each sensor sends the main components of its partial sums, as they vary over `inputs`.
+    """Let each sensor send the principal components of its partial sums, measured on `inputs`.
 
-    The values go to the components that carry the most variance, at whichever sensor.
+    In all, `values` components are sent: those with the most variance, at whichever sensor.
     """
     first, count = network.layers[0], int(sensors.max()) + 1
     mean = inputs.mean(axis=0)
@@ -46,12 +53,16 @@ def low_rank(network: DenseNetwork, sensors: Ints, inputs: Floats, values: int) 
         strengths.append(singular[: min(block.shape)])
         directions.append(rows)
     strongest = np.argsort(-np.concatenate(strengths), kind="stable")[:values]
-    ranks = np.bincount(repeated([len(each) for each in strengths])[strongest], minlength=count)
+    ranks = np.bincount(
+        sensor_of_each_neuron([len(each) for each in strengths])[strongest], minlength=count
+    )
     bases = [rows[:rank] for rows, rank in zip(directions, ranks, strict=True)]
-    code = by_sensor([basis @ block for basis, block in zip(bases, blocks, strict=True)], sensors)
+    code = join_sensor_blocks(
+        [basis @ block for basis, block in zip(bases, blocks, strict=True)], sensors
+    )
     layers = (
         DenseLayer(code, -code @ mean),
         DenseLayer(np.vstack(bases).T, first.bias + first.weights @ mean, first.activation),
         *network.layers[1:],
     )
-    return SensorSplit.of(replace(network, layers=layers), sensors, [repeated(ranks)])
+    return SensorSplit.of(replace(network, layers=layers), sensors, [sensor_of_each_neuron(ranks)])

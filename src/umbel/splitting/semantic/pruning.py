@@ -11,7 +11,10 @@ from umbel.splitting.semantic.sensor_split import SensorSplit
 
 
 def prune(network: DenseNetwork, share: float) -> DenseNetwork:
-    """Remove this share of each layer's weights, the smallest first, and what that cuts off."""
+    """Remove this share of each layer's weights, the smallest first.
+
+    The weights of neurons that are then left with no input or no output are removed too.
+    """
     layers = []
     for layer in network.layers:
         smallest = np.argsort(np.abs(layer.weights), axis=None, kind="stable")
@@ -27,7 +30,7 @@ def prune(network: DenseNetwork, share: float) -> DenseNetwork:
 
 
 def place_to_send_least(network: DenseNetwork, sensors: Ints) -> SensorSplit:
-    """Each sensor sends the inputs that are used, or its partial sums if those are fewer."""
+    """Let each sensor send its used inputs or its partial sums, whichever are fewer."""
     mask, merger = network.masks[0], int(sensors.max()) + 1
     holders = np.full(len(sensors), merger)
     for sensor in range(merger):

@@ -7,23 +7,23 @@ from umbel.splitting.plan.results import NOT_IN_JSON, SplitPlan
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SemanticPoint:
-    """One changed network, on the held-out examples."""
+    """One changed network, evaluated on the held-out examples."""
 
     method: str
     values_sent: int
-    """By all sensors together, for one inference."""
+    """The values that all sensors together send for one inference."""
     weights: int
     accuracy: float | None
     """None unless the examples have classes."""
     deviation: float
     """The root mean square of its outputs' difference from the whole network's."""
     plan: SplitPlan = field(repr=False, metadata=NOT_IN_JSON)
-    """The sensors, and then the node that merges their values."""
+    """Its plan, whose nodes are the sensors and then the node that merges their values."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SemanticSplit:
-    """Values sent against accuracy."""
+    """The values sent and the accuracy, for the whole network and for each changed one."""
 
     whole: SemanticPoint
     """The network as it is, on one node, to which the sensors send their inputs."""

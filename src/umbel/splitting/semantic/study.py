@@ -1,4 +1,4 @@
-"""Values sent against accuracy, for each way to change a network."""
+"""Measures the values sent and the accuracy of each method of changing a network."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import numpy as np
 from umbel.splitting.arrays import Ints
 from umbel.splitting.models.examples import ExampleSet
 from umbel.splitting.models.network import DenseNetwork, check_sizes
-from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.plan.plan import NetworkPlan, SplitNode
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.lower_bound import with_lower_bound
@@ -23,7 +22,7 @@ METHODS = ("prune", "collapse", "low-rank", "distil")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SemanticStudy:
-    """A network, its sensors and its examples."""
+    """A network, its sensors, the examples to fit and to evaluate on, and the settings to try."""
 
     network: DenseNetwork
     sensors: Ints
@@ -37,12 +36,12 @@ class SemanticStudy:
     seed: int
 
     def whole(self) -> SemanticPoint:
-        """The network as it is."""
-        return self._judge("whole", SensorSplit.of(self.network, self.sensors))
+        """Evaluate the unchanged network, to which the sensors send all their inputs."""
+        return self._evaluate("whole", SensorSplit.of(self.network, self.sensors))
 
     def points(self, method: str) -> Iterator[SemanticPoint]:
-        """One for each setting of one of the METHODS."""
-        return (self._judge(method, split) for split in self._splits(method))
+        """Evaluate one of the METHODS at each of its settings."""
+        return (self._evaluate(method, split) for split in self._splits(method))
 
     def _splits(self, method: str) -> Iterator[SensorSplit]:
         network, sensors = self.network, self.sensors
@@ -60,13 +59,11 @@ class SemanticStudy:
             settings = {"width": self.width, "steps": self.steps, "seed": self.seed}
             yield from (distil(network, sensors, self.fitted, n, **settings) for n in self.values)
 
-    def _judge(self, method: str, split: SensorSplit) -> SemanticPoint:
+    def _evaluate(self, method: str, split: SensorSplit) -> SemanticPoint:
         bare = NetworkPlan(
             network=split.network,
             placement=split.placement,
             nodes=tuple(SplitNode(name=name) for name in (*self.names, "merger")),
-            precision="float",
-            packet_bytes=MICA2_PACKET_BYTES,
             layout=method,
         )
         plan = summarise(with_lower_bound(bare))
