@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 QUICK := test_units.py test_files.py test_docs.py datasets fleet flower profiling runs selection runtime simulation/pool \
 	rounds/screening/test_screen.py rounds/test_tracker.py planning/test_scenario.py report/runs/test_run_page.py \
-	splitting/test_plan.py cluster/telemetry cli/test_main.py simulation/test_api.py
+	splitting/plan/test_file.py cluster/telemetry cli/test_main.py simulation/test_api.py
 
 .PHONY: demo quick test lint bench clean
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
-from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.activations import ACTIVATIONS, DEFAULT_ALPHAS, Activation
 from umbel.splitting.models.network import DenseLayer, DenseNetwork
 from umbel.splitting.plan.footprint import ByteCosts
 from umbel.splitting.plan.nodes import plain_nodes
@@ -38,7 +38,7 @@ def random_plan(
         mask = rng.random(shape) < kept
         weights = np.where(mask, rng.normal(0, shape[1] ** -0.5, shape), 0).astype("f4")
         name = activations[depth % len(activations)]
-        activation = Activation(name, 0.25 * (name in ("leaky_relu", "elu")))
+        activation = Activation(name, 0.25 if name in DEFAULT_ALPHAS else 0.0)
         layers.append(DenseLayer(weights, rng.normal(0, 0.5, shape[0]).astype("f4"), activation))
         assignment.append(np.where(mask, rng.integers(nodes, size=shape), -1))
     return NetworkPlan(
@@ -56,10 +56,10 @@ def random_plan(
     )
 
 
-def plans(widest=9, most_layers=3, max_nodes=5):
+def plans(max_width=9, max_layers=3, max_nodes=5):
     return st.builds(
         random_plan,
-        st.lists(st.integers(1, widest), min_size=2, max_size=most_layers + 1),
+        st.lists(st.integers(1, max_width), min_size=2, max_size=max_layers + 1),
         st.integers(1, max_nodes),
         seed=st.integers(0, 10**6),
         kept=st.sampled_from([1.0, 0.7, 0.3]),
@@ -81,3 +81,6 @@ def problem_of(plan, flash=np.inf, ram=np.inf, **settings):
         has_owners=plan.placement.owners is not None,
         **settings,
     )
+
+
+FEW_STEPS = 20_000

@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from umbel.jit import compiled
-from umbel.splitting import footprint
 from umbel.splitting.arrays import Bools, Floats, Ints
+from umbel.splitting.plan import footprint
 from umbel.splitting.plan.footprint import ByteCosts
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 from umbel.splitting.search.baselines import to_assignment

@@ -12,6 +12,23 @@ from umbel.splitting.search.api import cost_split
 STORED_PLAN = json.loads((STORED / "plan-1.json").read_text())
 
 
+@pytest.mark.parametrize(
+    ("assignment", "cause"),
+    [
+        ([], "must list"),
+        ([[[0, 1], [0]]], "differ in length"),
+        ([[[0, 1]], [[0, 1]]], "each with 1 node numbers"),
+        ([[[0, 0.5]]], "whole numbers"),
+        ([[[0, -2]]], "whole numbers"),
+        ([[["0"]]], "whole numbers"),
+        ([5], "a row for each output"),
+    ],
+)
+def test_a_malformed_assignment_is_refused(assignment, cause):
+    with pytest.raises(InputError, match=cause):
+        cost_split(assignment)
+
+
 def test_a_plan_in_format_1_still_runs_and_costs_the_same():
     example = json.loads((STORED / "plan-1-outputs.json").read_text())
     run = run_split(STORED / "plan-1.json", example["inputs"], radio="memory")

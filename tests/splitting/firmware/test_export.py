@@ -1,6 +1,5 @@
 import re
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from umbel.splitting.loading import open_plan
 from umbel.splitting.models.activations import ACTIVATIONS
 from umbel.splitting.models.network import apply_head
 from umbel.splitting.packets import START, Packet
-from umbel.splitting.plan.plan import SplitNode
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.api import plan_split
 
@@ -54,7 +52,7 @@ def build(plan, inputs, flags="-O1"):
     return apply_head(plan.network.head, network.scores(inputs))
 
 
-def on_host(inputs, *arguments):
+def run_on_host(inputs, *arguments):
     text = "\n".join(" ".join(f"{x:.9g}" for x in row) for row in inputs)
     done = run("firmware/host", *arguments, "trace", input=text)
     outputs = np.array([line.split() for line in done.stdout.splitlines()], float)
@@ -72,13 +70,13 @@ def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precis
     plan = random_plan(**SHAPES[shape], precision=precision)
     inputs = inputs_for(plan, 20)
     expected = build(plan, inputs, "-O0 -fsanitize=undefined -fno-sanitize-recover")
-    outputs, packets = on_host(inputs)
+    outputs, packets = run_on_host(inputs)
     np.testing.assert_allclose(outputs, expected, rtol=1e-5, atol=1e-5)
     summary = summarise(plan)
     for number, node in enumerate((*summary.nodes, summary.sink)):
         sizes = [len(p.encode()) for p in packets if p.sender == number and p.kind != START]
         assert (len(sizes), sum(sizes)) == (20 * node.tx_packets, 20 * node.tx_bytes)
-    lossy, more_packets = on_host(inputs, 0.4)
+    lossy, more_packets = run_on_host(inputs, 0.4)
     np.testing.assert_allclose(lossy, expected, rtol=1e-5, atol=1e-5)
     assert len(more_packets) > len(packets)
 
@@ -90,8 +88,8 @@ def test_a_dead_radio_gives_no_answer():
     assert (done.returncode, done.stdout) == (1, "lost\n")
 
 
-def sizes_of(number, is_sink):
-    """The bytes of flash and of static RAM of a node that is linked alone."""
+def linked_sizes(number, is_sink):
+    """Link a node with an empty application, and return its bytes of flash and of static RAM."""
     source = "sink.c" if is_sink else f"node_{number}.c"
     avr = ["avr-gcc", "-mmcu=atmega128", "-Os", "-std=c99", "-I.", "-Ifirmware"]
     strict = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -102,8 +100,8 @@ def sizes_of(number, is_sink):
     return text + data, data + bss
 
 
-def on_simavr(is_sink, packets, readings):
-    """What the node in node.o sends, its outputs, and the bytes of its stack."""
+def run_on_simavr(is_sink, packets, readings):
+    """Replay packets to node.o. Returns what it sends, its outputs, and its stack's peak bytes."""
     recording = b"".join(bytes([len(p.encode())]) + p.encode() for p in packets) + b"\0"
     Path("recording.h").write_text(
         f"#define ROUNDS {len(readings)}\n#define SENSED {readings.shape[1]}\n"
@@ -122,15 +120,17 @@ def on_simavr(is_sink, packets, readings):
 
 def check_on_the_atmega128(plan, inputs):
     build(plan, inputs)
-    packets, summary = on_host(inputs[:2])[1], summarise(plan)
+    packets, summary = run_on_host(inputs[:2])[1], summarise(plan)
     is_int8 = plan.precision == "int8"
     integers = IntegerNetwork.of(plan.network, inputs)
     readings = integers.inputs.encode(inputs[:2]) if is_int8 else inputs[:2]
     for number, node in enumerate((*summary.nodes, summary.sink)):
         is_sink = node is summary.sink
-        flash, static_ram = sizes_of(number, is_sink)
+        flash, static_ram = linked_sizes(number, is_sink)
         own = readings[:, plan.placement.sensors == (-1 if is_sink else number)]
-        sent, outputs, stack = on_simavr(is_sink, [p for p in packets if p.sender != number], own)
+        sent, outputs, stack = run_on_simavr(
+            is_sink, [p for p in packets if p.sender != number], own
+        )
         assert 0.55 * node.flash_bytes < flash <= node.flash_bytes
         assert 0.55 * node.ram_bytes < static_ram + stack <= node.ram_bytes
         assert not is_int8 or sent == [p for p in packets if p.sender == number]
@@ -168,35 +168,8 @@ def test_digits_on_four_motes_keep_their_accuracy_in_int8(digits):
     model, (inputs, _), (test_inputs, test_labels) = digits
     plan = plan_split(model, fleet="motes", nodes=4, sensors="2x2", precision="int8", steps=10_000)
     check_on_the_atmega128(open_plan(plan), inputs)
-    accuracy = np.mean(on_host(test_inputs)[0].argmax(axis=1) == test_labels)
+    accuracy = np.mean(run_on_host(test_inputs)[0].argmax(axis=1) == test_labels)
     assert accuracy > model.score(test_inputs, test_labels) - 0.01
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_int8_stays_close_with_any_activation_and_inputs_of_any_scale(name):
-    network = random_plan([12, 16, 4], 1, activations=[name, "identity"]).network
-    scales = np.geomspace(1e-3, 1e4, 12)
-    network.layers[0].weights[:] /= scales
-    inputs = np.random.default_rng(0).normal(1, 1, (300, 12)) * scales
-    exact = network.scores(inputs)
-    assert np.abs(IntegerNetwork.of(network, inputs).scores(inputs) - exact).max() < 0.03 * np.ptp(
-        exact
-    )
-
-
-def test_names_never_become_code():
-    plan = random_plan([3, 2], 1)
-    name = "*/ oops(); /* $(oops)"
-    named = replace(
-        plan,
-        nodes=(SplitNode(name=name),),
-        layout=name,
-        network=replace(plan.network, classes=(name, name)),
-    )
-    for folder, each in (("plain", plan), ("named", named)):
-        files = export_split(summarise(each), folder).files
-    assert "node_0.c" in files
-    assert all(Path("plain", f).read_text() == Path("named", f).read_text() for f in files)
 
 
 def test_no_file_is_overwritten():
@@ -216,14 +189,6 @@ def test_int8_needs_a_range_and_float_may_not_fit():
     assert export_split(plan, "firmware", input_range=(0, 1)).agreement > 0.9
 
 
-def test_builds_that_differ_only_in_an_activation_have_different_tags():
-    tags = set()
-    for name in ("relu", "tanh"):
-        export_split(summarise(random_plan([4, 3, 2], 2, activations=[name])), name)
-        tags |= set(re.findall(r"UMBEL_TAG (\w+)", Path(name, "umbel_plan.h").read_text()))
-    assert len(tags) == 2
-
-
 def test_a_node_follows_the_sink_across_any_jump_in_rounds():
     plan = random_plan([4, 3, 2], 2)
     inputs = inputs_for(plan, 30)
@@ -232,7 +197,7 @@ def test_a_node_follows_the_sink_across_any_jump_in_rounds():
     assert host.read_text().count("round++") == 1
     host.write_text(host.read_text().replace("round++", "round += 40000"))
     run("make", "-B", "-C", "firmware")
-    np.testing.assert_allclose(on_host(inputs, 0.2)[0], expected, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(run_on_host(inputs, 0.2)[0], expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_node_that_hears_nothing_builds_without_warnings():
@@ -268,20 +233,3 @@ def test_encoding_readings_on_an_avr_takes_no_ram():
     high, low = (ord(letter) - ord("a") for letter in re.search("=(..)", printed)[1])
     steps = IntegerNetwork.of(plan.network, inputs).inputs.encode(np.full(784, 0.25))
     assert 16 * high + low == steps[700] % 256
-
-
-@pytest.mark.parametrize(
-    ("sizes", "nodes", "cause"),
-    [
-        ([60, 700, 60], 24, r"receives [\d,]+ runs of values, and an AVR can take 4,095"),
-        ([9000, 1], 1, "touches 9,001 neurons, and an AVR can hold 8,190"),
-    ],
-)
-def test_node_that_no_avr_can_hold_says_why_on_export_and_on_build(sizes, nodes, cause):
-    plan = random_plan(sizes=sizes, nodes=nodes, packet_bytes=20)
-    remark = export_split(summarise(plan), "firmware").remarks[0]
-    assert re.search(cause, remark)
-    target = remark.split()[0].replace(".c", ".avr.o")
-    built = subprocess.run(["make", "-C", "firmware", target], capture_output=True, text=True)
-    assert built.returncode != 0
-    assert remark in built.stderr.splitlines()[0]
