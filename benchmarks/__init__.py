@@ -1,1 +1,1 @@
-"""Umbel against stock Flower and against the floor. docs/benchmarks.md has the method."""
+"""Umbel's benchmark suites. docs/benchmarks.md gives their method and their results."""

@@ -49,7 +49,7 @@ REPEATED: dict[str, Callable[[Path, int], Table]] = {
 
 
 def prepare(source: Path, target: Path) -> None:
-    """Unpack Fashion-MNIST once, so that no engine is charged for it."""
+    """Unpack Fashion-MNIST once, so that unpacking is not part of any measured time."""
     for name, file, header, shape in (
         ("images", "train-images-idx3-ubyte.gz", 16, (-1, 1, 28, 28)),
         ("labels", "train-labels-idx1-ubyte.gz", 8, (-1,)),

@@ -1,4 +1,4 @@
-"""The floor: the CPU time of an app's own code, called directly, with no engine around it.
+"""Measures the floor: the CPU time of an app's own code, called with no engine around it.
 
     python -m benchmarks.floor APP CLIENTS RUN_CONFIG_AS_JSON
 
@@ -23,7 +23,7 @@ from umbel.flower.app.project import Project, read_project
 
 
 class DirectGrid:
-    """Calls the handler where the message is sent. Nothing is copied or queued."""
+    """A Grid that calls the ClientApp directly in the sender's thread, with no copy or queue."""
 
     def __init__(self, project: Project, clients: int) -> None:
         self.marks: list[float] = []
@@ -32,13 +32,14 @@ class DirectGrid:
         self._node_ids = [node_of(client) for client in range(clients)]
 
     def get_node_ids(self) -> list[int]:
-        """All nodes."""
+        """Return the ids of all nodes."""
         return self._node_ids
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float) -> list[Message]:
         """Call each client in turn."""
         if batch := list(messages):
-            gc.freeze()  # as Umbel's workers do, so that it cannot get under the floor that way
+            # Umbel's workers freeze too, and would otherwise beat the floor by that alone.
+            gc.freeze()
             self.marks.append(time.process_time())
         return [self._app(m, self._contexts[client_of(m.metadata.dst_node_id)]) for m in batch]
 

@@ -16,14 +16,14 @@ _EXPERIMENTS = (("resnet", 10), ("resnet", 50), ("resnet", 100), ("resnet-mixed"
 
 
 def gpu(data: Path, repeats: int) -> Table:
-    """Wall time and GPU use, against the paper's baseline and against a well-tuned Flower."""
+    """Compare wall time and GPU use with the paper's baseline and with a well-tuned Flower."""
     yield ["Workload", "Clients a round", "Engine", "Whole run, s", "Speed-up", "GPU use", "Ratio"]
     for name, per_round in _EXPERIMENTS:
         yield from compare(Workload(name, _POOL, per_round, data, gpu=True), repeats)
 
 
 def compare(workload: Workload, repeats: int) -> Table:
-    """The baseline gives each client a whole GPU, as in the paper."""
+    """Time one workload on each engine. As in the paper, the baseline has one client per GPU."""
     timed = partial(measure, workload=workload, cards=visible_cards())
     sharers = _best_sharers(lambda count: timed(flower(1, 1 / count)))
     runs = {

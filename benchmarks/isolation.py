@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
-    """An environment with every switch set that stops telemetry and update checks."""
+    """Return an environment in which all telemetry and update checks are switched off."""
     # Without this file, a Ray head asks three clouds' metadata services where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
@@ -25,7 +25,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 @cache
 def loopback_only() -> tuple[str, ...]:
-    """A prefix that puts a command in a network namespace of its own, where that is allowed."""
+    """Return a prefix that runs a command in its own network namespace, or () if not allowed."""
     ip = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
     if ip and shutil.which("unshare"):
         for flags in ("-n", "-rn"):

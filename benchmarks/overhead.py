@@ -1,9 +1,10 @@
-"""What profiling adds to a call, measured more finely than whole runs can be compared.
+"""Measures the CPU time that profiling adds to a call, which is too small to see in whole runs.
 
     python -m benchmarks.overhead APP RUN_CONFIG_AS_JSON
 
-Bare and profiled calls alternate in one process, so a change in the machine's speed hits both. A
-profiled call also pays for the watchdog's patrols. Prints the median ratio of their CPU times.
+Calls with and without profiling alternate in one process, so a change in the machine's speed
+affects both alike. A profiled call also includes the watchdog's periodic checks. The script prints
+the median ratio of the two CPU times.
 """
 
 import json
@@ -28,7 +29,7 @@ _PAIRS = 40
 
 
 def main(app: str, run_config: str) -> None:
-    """Time the pairs."""
+    """Time pairs of calls with and without profiling, and print the median ratio."""
     project = read_project(Path(app), json.loads(run_config))
     client_app, context = load_client_app(project), client_context(project, 0, 1)
     from workloads.task import initial_weights  # importable once the app is loaded
@@ -55,7 +56,7 @@ def main(app: str, run_config: str) -> None:
 
     ratios = []
     for _ in range(_PAIRS):
-        # Each is timed after one of its own kind, since a call leaves the heap to the next.
+        # Run each kind twice and time the second, because a call inherits the last one's heap.
         profiled, bare = ([timed(profiled=kind) for _ in range(2)][1] for kind in (True, False))
         ratios.append(profiled / bare)
     print(statistics.median(ratios))

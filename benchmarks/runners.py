@@ -1,4 +1,4 @@
-"""One timed run of a workload on one engine."""
+"""Runs a workload once on one engine, such as Flower or Umbel, and times it."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ class Workload:
     gpu: bool = False
 
     def run_config(self, scratch: Path) -> dict[str, str | int]:
-        """The app's run config."""
+        """Return the app's run config for this workload."""
         return {
             "workload": self.name,
             "per-round": self.per_round,
@@ -54,15 +54,15 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """One run, in seconds."""
+    """The measurements of one run. Times are in seconds."""
 
     whole: float
     rounds: list[float]
     start: float = 0.0
-    """From the end of the app's import to the start of the first client."""
+    """The time from the end of the app's import to the start of the first client."""
     peak_bytes: int = 0
     gpu_load: float = 0.0
-    """The mean over the GPUs, from the first round's start to the last one's end."""
+    """The mean load of the GPUs, from the first round's start to the last one's end."""
 
     @property
     def steady(self) -> float:
@@ -75,11 +75,11 @@ class FailedRunError(SystemExit):
 
 
 Engine = Callable[[Workload, Path], list[str]]
-"""Gives the command for a workload and a scratch folder."""
+"""A function that returns the command line for a workload and a scratch folder."""
 
 
 def umbel(*flags: str) -> Engine:
-    """`umbel simulate` with these flags."""
+    """Return the engine that runs `umbel simulate` with these flags."""
 
     def command(workload: Workload, scratch: Path) -> list[str]:
         pairs = [
@@ -95,12 +95,15 @@ def umbel(*flags: str) -> Engine:
 
 
 def flower(cpus: int, gpus: float = 0.0) -> Engine:
-    """Flower's engine, with `num_cpus` and `num_gpus` for each client."""
+    """Return Flower's engine, with `num_cpus` and `num_gpus` for each client."""
     return script("benchmarks.stock", json.dumps({"num_cpus": cpus, "num_gpus": gpus}))
 
 
 def script(module: str, *arguments: str) -> Engine:
-    """A module that takes the app, the number of clients and the run config, and writes the log."""
+    """Return an engine that runs a Python module.
+
+    The module gets the app, the number of clients and the run config, and must write the log.
+    """
     return lambda workload, scratch: [
         *(sys.executable, "-m", module, str(APP), str(workload.clients)),
         *(json.dumps(workload.run_config(scratch)), *arguments),
@@ -110,7 +113,7 @@ def script(module: str, *arguments: str) -> Engine:
 def measure(
     engine: Engine, workload: Workload, *, watch_memory: bool = False, cards: Sequence[Card] = ()
 ) -> Timing:
-    """Run once. Watching memory slows a run, so such a run's times are not to be used."""
+    """Run the workload once. `watch_memory` slows the run, so do not use its times then."""
     peak_bytes = 0
     loads: list[tuple[float, float]] = []
 
@@ -135,21 +138,24 @@ def measure(
 
 
 def final_weights(engine: Engine, workload: Workload) -> dict[str, NDArray[Any]]:
-    """What a run of `umbel` ends with."""
+    """Run the workload on an Umbel engine, and return the final weights."""
     with tempfile.TemporaryDirectory() as name:
         _run(engine, workload, Path(name), None)
         return load_file(Path(name, "run", "weights.safetensors"))
 
 
 def floor(workload: Workload) -> Timing:
-    """The CPU time of the app's own code over the cores, with the allocator that Umbel uses."""
+    """Measure the CPU time of the app's own code, divided by the number of cores.
+
+    The app runs with the same settings for the memory allocator as under Umbel.
+    """
     cpu_seconds = _in_one_process("benchmarks.floor", workload, str(workload.clients))
     rounds = [seconds / usable_cores() for seconds in cpu_seconds]
     return Timing(sum(rounds), rounds)
 
 
 def overhead(workload: Workload) -> float:
-    """The CPU time of a profiled call over that of a bare one."""
+    """Return the CPU time of a profiled call divided by that of an unprofiled one."""
     return float(_in_one_process("benchmarks.overhead", workload))
 
 

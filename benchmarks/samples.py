@@ -1,4 +1,4 @@
-"""Repeats timed runs, and sums them up."""
+"""Repeats timed runs, and summarises their results."""
 
 import statistics
 import sys
@@ -10,7 +10,7 @@ Samples = dict[str, list[Timing]]
 
 
 def in_turn(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> Samples:
-    """Alternate the runs, so that all meet the same changes in the machine's speed."""
+    """Alternate the runs, so that changes in the machine's speed affect all of them alike."""
     samples: Samples = {label: [] for label in runs}
     for _ in range(repeats):
         for label, run in runs.items():
@@ -20,12 +20,12 @@ def in_turn(runs: Mapping[str, Callable[[], Timing]], repeats: int) -> Samples:
 
 
 def median(runs: list[Timing], figure: str) -> float:
-    """Of one attribute of the runs."""
+    """Return the median of the attribute named `figure` over the runs."""
     return float(statistics.median(getattr(run, figure) for run in runs))
 
 
 def spread(runs: list[Timing], figure: str) -> str:
-    """The median and the range, as a cell of a table."""
+    """Format the median and the range of the attribute named `figure` as a table cell."""
     values = [getattr(run, figure) for run in runs]
     digits = 1 if min(values) >= 5 else 2
     if len(values) == 1:

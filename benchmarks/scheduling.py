@@ -1,4 +1,4 @@
-"""The real dealer and the machines' real schedulers, with simulated workers and network."""
+"""Runs the Ray backend's real schedulers against simulated workers and a simulated network."""
 
 import heapq
 import itertools
@@ -18,7 +18,7 @@ from umbel.simulation.pool.scheduler import CallBatch, QueuedCall, ResourceOffer
 from umbel.units import MB, format_seconds
 
 CORES = [16] * 10 + [32] * 13 + [40] + [64] * 6
-"""1,000 workers."""
+"""The cores of each machine. They add up to 1,000 workers."""
 
 _BYTES_FOR_A_CORE = 2000 * MB
 _ONE_WAY_SECONDS = 0.002
@@ -28,25 +28,25 @@ _STUCK_SECONDS = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """One round."""
+    """The measurements of one round."""
 
     seconds: float
     min_seconds: float
-    """All clients' time over the workers, or the longest client's if that is more."""
+    """The clients' total time divided by the workers, or the longest client's if that is more."""
     busy: float
     """The share of the workers at work, up to the start of the last client."""
     deciding_seconds: float
-    """The CPU time of the dealer and its estimates."""
+    """The CPU time of the cluster scheduler and its estimates."""
 
 
-class _News(NamedTuple):
+class _Report(NamedTuple):
     results: list[QueuedCall]
     returned: list[QueuedCall]
     free: Capacity
 
 
 class _MachineState:
-    """Plays an outpost's part."""
+    """A simulated Ray agent: one machine, with a real scheduler and simulated workers."""
 
     def __init__(self, world: "World", cores: int) -> None:
         self.world = world
@@ -80,7 +80,7 @@ class _MachineState:
         if self.is_asked:
             results, self.results, self.is_asked = self.results, [], False
             free = Capacity(0, 0) if self.scheduler.has_waiting else self.free
-            report, self.returned = _News(results, self.returned, free), []
+            report, self.returned = _Report(results, self.returned, free), []
             self.world.after(_ONE_WAY_SECONDS, partial(self.world.update_from, self, report))
 
     def _report_soon(self) -> None:
@@ -108,7 +108,10 @@ class _MachineState:
 
 
 class World:
-    """Clients' times are lognormal. Handling a reply takes the server `reply_seconds`."""
+    """A discrete-event simulation of a Ray cluster.
+
+    The clients' times are lognormal, and the server takes `reply_seconds` to handle each reply.
+    """
 
     def __init__(self, clients: int, median_seconds: float, reply_seconds: float = 0.0) -> None:
         source = random.Random(0)
@@ -148,22 +151,22 @@ class World:
         )
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
-        """Put an action on the calendar."""
+        """Schedule an action to run after this many simulated seconds."""
         heapq.heappush(self._events, (self._now + seconds, next(self._numbers), action))
 
     def begin(self, calls: list[QueuedCall]) -> float:
-        """A worker starts on some jobs. Returns how long they take."""
+        """Record that a worker starts these calls now, and return how long they take."""
         seconds = sum(self.profiles[call.client].wall_seconds for call in calls)
         self._spans.append((self._now, self._now + seconds))
         return seconds
 
-    def update_from(self, machine: _MachineState, report: _News) -> None:
-        """News reaches the server, which takes one piece at a time."""
+    def update_from(self, machine: _MachineState, report: _Report) -> None:
+        """Deliver a machine's report to the server, which handles one report at a time."""
         start = max(self._now, self._server_free_at)
         self._server_free_at = start + len(report.results) * self._reply_seconds
         self.after(self._server_free_at - self._now, partial(self._take_in, machine, report))
 
-    def _take_in(self, machine: _MachineState, report: _News) -> None:
+    def _take_in(self, machine: _MachineState, report: _Report) -> None:
         self._deciding -= time.process_time()
         for call in report.returned:
             self._scheduler.take_back(machine, call.number)
@@ -181,11 +184,11 @@ class World:
 
 
 REPLY_SECONDS = 0.0005
-"""About what the `scale` suite's `empty` round takes for a client, with the workers' part."""
+"""About the time per client in the `scale` suite's `empty` rounds, including the workers' part."""
 
 
 def scheduling(_data: Path) -> Iterator[list[str]]:
-    """10,000 clients a round on 1,000 workers."""
+    """Simulate two rounds of 10,000 clients on 1,000 workers, for three lengths of a client."""
     yield ["Median client", "Round", "Busy", "Seconds", "Least possible", "Deciding, ms a client"]
     for median in (10.0, 1.0, 0.1):
         world = World(10_000, median, REPLY_SECONDS)

@@ -1,4 +1,7 @@
-"""Simulated time to a target accuracy under each policy. It does not depend on the machine."""
+"""Compares the selection policies by the simulated time that they need to reach an accuracy.
+
+The times are simulated, so the results do not depend on the machine.
+"""
 
 import itertools
 import math
@@ -20,10 +23,10 @@ from umbel.profiling.machine import usable_cores
 SEEDS = range(20)
 TARGET = 0.9
 CLIENTS, PER_ROUND, ROUNDS = 99, 10, 100
-EXAMPLES = 14  # what the app gives each of 99 clients
+EXAMPLES = 14  # the number of examples that the app gives each of its 99 clients
 
 DEVICES = {"Mildly unequal": (0.2, 0.5), "Very unequal": (1.0, 1.0)}
-"""The median of a client's seconds of training, and the sigma of their logarithm."""
+"""The lognormal distribution of the clients' training times: its median in seconds, and sigma."""
 POLICIES: dict[str, dict[str, Any]] = {
     "`random`": {},
     "`latency`": {"select": "latency"},
@@ -35,7 +38,7 @@ POLICIES: dict[str, dict[str, Any]] = {
 
 
 class Outcome(NamedTuple):
-    """One run."""
+    """The result of one run."""
 
     seconds_to_target: float
     seconds: float
@@ -49,7 +52,7 @@ class _Silent(umbel.Observer):
 
 
 def selection(seattle: Path, scratch: Path) -> Table:
-    """The app that `umbel new` writes, on devices that are drawn anew for each seed."""
+    """Run the app of `umbel new` under each policy, on devices that are drawn for each seed."""
     umbel.new(scratch / "digits")
     yield [
         "Devices",

@@ -1,9 +1,9 @@
-"""Run an app on Flower's own simulation engine, with no SuperLink before it.
+"""Run an app on Flower's own simulation engine, without a SuperLink.
 
     python -m benchmarks.stock APP CLIENTS RUN_CONFIG_AS_JSON CLIENT_RESOURCES_AS_JSON
 
-This is the call that `flwr run` ends in. The public `run_simulation` makes it too, but has no way
-to pass a run config.
+It calls Flower's private `_run_simulation`, as `flwr run` finally does. The public `run_simulation`
+calls that too, but has no way to pass a run config.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The experiments. Each runs its engines in turn, several times, and yields a Markdown table."""
+"""The simulator's main suites. Each runs its engines several times, and yields a table's rows."""
 
 import statistics
 import sys
@@ -13,13 +13,13 @@ from umbel.profiling.machine import usable_cores
 from umbel.units import MB
 
 MIXED_BUDGET_BYTES = 2000 * MB
-_HOPELESS = 1.5  # a setting of Flower that is this much slower than the other is not repeated
+_HOPELESS = 1.5  # a Flower setting that is this many times slower than the other runs only once
 
 Table = Iterator[list[str]]
 
 
 def speed(name: str, clients: int, per_round: int, data: Path, repeats: int) -> Table:
-    """Umbel on both backends, Flower with one and with two cores for a client, and the floor."""
+    """Time Umbel on both backends, Flower with one and two cores per client, and the floor."""
     workload = Workload(name, clients, per_round, data)
     runs = {
         "Flower, num_cpus=1": partial(measure, flower(1), workload),
@@ -52,7 +52,10 @@ def speed(name: str, clients: int, per_round: int, data: Path, repeats: int) -> 
 
 
 def mixed(data: Path, repeats: int) -> Table:
-    """Protea's second experiment. Only settings that keep the budget are timed."""
+    """Repeat the Protea paper's second experiment: clients of mixed sizes under a memory budget.
+
+    Only the settings that stay within the budget are timed.
+    """
     workload = Workload("mixed", 12, 12, data)
     budget = ("--memory", str(MIXED_BUDGET_BYTES))
     by_hand = (*budget, "--no-profiling", "--workers", "1", "--threads", str(usable_cores()))
@@ -67,7 +70,7 @@ def mixed(data: Path, repeats: int) -> Table:
         label: measure(engine, replace(workload, rounds=2), watch_memory=True).peak_bytes
         for label, engine in engines.items()
     }
-    together = umbel("--client-memory", "1MB")  # so that both start at once
+    together = umbel("--client-memory", "1MB")  # understated, so that both clients start at once
     two = measure(together, Workload("largest", 2, 2, data), watch_memory=True)
     peaks = {"Two of the largest clients at once": two.peak_bytes, **peaks}
     print(f"peak bytes: {peaks}", file=sys.stderr)
@@ -79,14 +82,14 @@ def mixed(data: Path, repeats: int) -> Table:
     fastest = min(median(samples[label], "steady") for label in rivals)
     yield ["`mixed`", "Peak, MB", "Steady round, s", "Speed-up"]
     for label, peak in peaks.items():
-        cells = ["breaks the budget" * (peak > MIXED_BUDGET_BYTES), ""]
+        cells = ["breaks the budget" if peak > MIXED_BUDGET_BYTES else "", ""]
         if runs := samples.get(label):
             cells = [spread(runs, "steady"), f"{fastest / median(runs, 'steady'):.2f}x"]
         yield [label, f"{peak / MB:,.0f}", *cells]
 
 
 def scale(data: Path, repeats: int) -> Table:
-    """Many clients and many rounds. `empty` clients do nothing, so only the engine's cost shows."""
+    """Time many clients and many rounds. `empty` clients do no work, so only Umbel's cost shows."""
     samples = in_turn(
         {
             "start": partial(measure, umbel(), Workload("tiny", 100_000, 1000, data, rounds=2)),
@@ -108,7 +111,7 @@ def scale(data: Path, repeats: int) -> Table:
 
 
 def memory(data: Path, repeats: int) -> Table:
-    """The peak of the whole process tree, as the clients of a round grow, and against Flower."""
+    """Measure the peak memory of all processes, with more clients a round and against Flower."""
     large = Workload("large", 100, 20, data)
     runs = {
         "20 updates of 20 MB": (umbel(), Workload("medium", 200, 20, data)),
@@ -129,7 +132,7 @@ def memory(data: Path, repeats: int) -> Table:
 
 
 def profiler(data: Path, repeats: int) -> Table:
-    """What measuring costs."""
+    """Measure the CPU time that profiling adds to a call."""
     ratios = [overhead(Workload("cnn", 100, 20, data)) for _ in range(repeats)]
     yield ["Profiler", "Added CPU time"]
     low, middle, high = min(ratios) - 1, statistics.median(ratios) - 1, max(ratios) - 1

@@ -29,10 +29,16 @@ def test_api_page_gives_each_functions_first_arguments():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_every_link_leads_to_an_existing_file_and_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         file = page.parent / (target or page.name)
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", file.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_readme_links_to_every_page_of_the_manual():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", readme))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}

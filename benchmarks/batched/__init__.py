@@ -1,1 +1,1 @@
-"""Batched clients, against Flower, a plain training loop and pfl."""
+"""Compares batched clients with Flower, a plain training loop and pfl."""

@@ -1,8 +1,8 @@
-"""`tiny` on Apple's pfl, with a process for each core.
+"""Runs the workload `tiny` on Apple's simulator pfl, with a process for each core.
 
     torchrun -m benchmarks.batched.on_pfl APP CLIENTS RUN_CONFIG_AS_JSON
 
-It has pfl's own balancing of the processes by the clients' sizes. pfl evaluates in round 1 only.
+pfl is given the clients' sizes, so that it can balance its processes. It evaluates only in round 1.
 """
 
 import gc

@@ -1,4 +1,4 @@
-"""`tiny` as a plain training loop on all cores, with no engine and no Flower.
+"""Runs the workload `tiny` as a plain training loop on all cores, with no engine and no Flower.
 
     python -m benchmarks.batched.plain APP CLIENTS RUN_CONFIG_AS_JSON
 

@@ -1,4 +1,4 @@
-"""The engines that run `tiny` without Flower. They take the app's model and data, and no more."""
+"""The engines that run `tiny` without Flower. They share only the app's model and data."""
 
 import json
 import subprocess
@@ -10,13 +10,13 @@ from umbel.profiling.machine import usable_cores
 
 
 def plain() -> Engine:
-    """A training loop on all cores."""
+    """Return the engine that is a plain training loop on all cores."""
     command = script("benchmarks.batched.plain")
     return lambda workload, scratch: ["env", f"PYTHONPATH={APP}", *command(workload, scratch)]
 
 
 def pfl(folder: Path) -> Engine:
-    """pfl, which is first installed into `folder`."""
+    """Install pfl into `folder`, and return the engine that runs it."""
     pins = Path(__file__).with_name("pfl.txt")
     install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
     subprocess.run([*install, "--target", folder, "--requirement", pins], check=True)
@@ -33,6 +33,6 @@ def pfl(folder: Path) -> Engine:
 
 
 def write_log(path: str, ends: list[float], replies: list[int]) -> None:
-    """What the app's server writes under the other engines."""
+    """Write the same log that the app's ServerApp writes under Flower and Umbel."""
     log = {"imported_at": ends[0], "first_call_at": ends[0], "ends": ends, "replies": replies}
     Path(path).write_text(json.dumps(log))

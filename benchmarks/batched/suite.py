@@ -1,4 +1,4 @@
-"""The experiment: a steady round of `tiny` on each engine."""
+"""The suite `batched`, which times a steady round of `tiny` on each engine."""
 
 import sys
 from dataclasses import replace
@@ -14,7 +14,7 @@ from benchmarks.suites import Table
 
 
 def batched(data: Path, repeats: int) -> Table:
-    """Flower gets the app's ordinary loop, which is the faster one there."""
+    """Compare the engines. Flower runs the app's ordinary loop, which is the faster one there."""
     ordinary = Workload("tiny", 3597, 500, data)
     opted_in = replace(ordinary, batched=True)
     runs = {
@@ -23,7 +23,7 @@ def batched(data: Path, repeats: int) -> Table:
         "Umbel, batched": partial(measure, umbel(), opted_in),
         "A plain loop on all cores": partial(measure, plain(), ordinary),
     }
-    if sys.version_info < (3, 13):  # pfl's own limit
+    if sys.version_info < (3, 13):  # pfl does not support later versions
         runs["pfl 0.6 on all cores"] = partial(measure, pfl(data / "pfl"), ordinary)
     samples = in_turn(runs, repeats)
     baseline = median(samples["Flower, num_cpus=1"], "steady")

@@ -14,7 +14,7 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Train on this client's share, or only touch the weights in `large`, `medium` and `empty`."""
+    """Train on this client's data. `large`, `medium` and `empty` only change a few weights."""
     began = time.time()
     workload = str(context.run_config["workload"])
     client = int(context.node_config["partition-id"])

@@ -29,7 +29,7 @@ class _AsCifar(nn.Module):
 
 
 def resnet18() -> nn.Module:
-    """It takes Fashion-MNIST, and pads that to CIFAR-10's shape, so the work is the same."""
+    """Build ResNet-18. It pads Fashion-MNIST to CIFAR-10's shape, so that the work is the same."""
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     return nn.Sequential(
         _AsCifar(),

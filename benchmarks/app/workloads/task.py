@@ -12,7 +12,7 @@ from workloads.resnet import resnet18
 
 
 def build_model(workload: str) -> nn.Module:
-    """A fresh model for a workload that trains."""
+    """Build a new model for one of the workloads that train."""
     if workload.startswith("resnet"):
         return resnet18()
     if workload == "tiny":
@@ -33,7 +33,7 @@ def build_model(workload: str) -> nn.Module:
 
 
 def initial_weights(workload: str) -> dict[str, torch.Tensor]:
-    """The weights of round 0. Those of `large` are 44.8 MB, and those of `medium` 20 MB."""
+    """Return the initial weights. Those of `large` are 44.8 MB, and those of `medium` 20 MB."""
     torch.manual_seed(0)
     if workload == "large":
         return {f"layer{i}": torch.randn(186_667) for i in range(60)}
@@ -45,7 +45,7 @@ def initial_weights(workload: str) -> dict[str, torch.Tensor]:
 
 
 def examples_and_batch(workload: str, client: int) -> tuple[int, int]:
-    """How many images a client has, and how many it takes in a step."""
+    """Return the number of images that a client has, and its batch size."""
     if workload == "tiny":
         return 20 + client * 7919 % 181, 20
     if workload == "cnn":
@@ -63,7 +63,7 @@ def _dataset(folder: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
 
 
 def load_share(folder: str, client: int, examples: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A client's images and labels."""
+    """Return a client's images and labels."""
     images, labels = _dataset(folder)
     start = client * examples % (len(images) - examples)
     share = slice(start, start + examples)
