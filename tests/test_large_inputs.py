@@ -254,7 +254,7 @@ def test_long_list_of_wrong_items_makes_only_one_error():
     plan = json.loads((STORED / "plan-1.json").read_text()) | {"classes": [0] * 100_000}
     file = saved("plan.json", json.dumps(plan))
     umbel.cost_split(STORED / "plan-1.json")  # for its imports
-    assert peak_bytes_of_refusal(lambda: umbel.cost_split(file), '"classes.0" is wrong') < 10 * MB
+    assert peak_bytes_of_refusal(lambda: umbel.cost_split(file), "classes.0 of .* is 0") < 10 * MB
     events = write_run("run", [round_(1, [-1] * 100_000)]) / "events.jsonl"
     assert (
         peak_bytes_of_refusal(lambda: event_reader.LoggedEvents(events, []), '"clients.0"')

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from tests.apps import run_umbel
 from tests.splitting.cases import STORED
 from umbel.cli.main import app
+from umbel.splitting.search import figures
 
 MODEL = STORED / "sklearn-classes.onnx"
 
@@ -75,7 +76,8 @@ def test_a_semantic_split_is_saved_as_a_plan(data):
     assert "one plan" in split(*study, "--out", "other.json", status=2).stderr
 
 
-def test_the_figures_and_the_tradeoff_are_drawn():
+def test_the_figures_and_the_tradeoff_are_drawn(monkeypatch):
+    monkeypatch.setattr(figures, "_FIG_5_STARTS", 2)
     assert "Fig. 4" in split("figures", "--plot", "paper.html").stdout
     assert all(f"<h2>Fig. {n}." in Path("paper.html").read_text() for n in (3, 4, 5))
     table = split(

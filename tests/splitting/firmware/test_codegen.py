@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.splitting.cases import random_plan
+from tests.splitting.cases import STORED, random_plan
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.plan.plan import SplitNode
 from umbel.splitting.plan.summary import summarise
@@ -24,6 +24,12 @@ def test_names_never_become_code():
         files = export_split(summarise(each), folder).files
     assert "node_0.c" in files
     assert all(Path("plain", f).read_text() == Path("named", f).read_text() for f in files)
+
+
+def test_a_stored_plan_keeps_the_tag_of_its_released_firmware():
+    """The tag covers all the C, comments too. If it changes, old and new nodes cannot talk."""
+    export_split(STORED / "plan-1.json", "firmware")
+    assert "#define UMBEL_TAG 0x2115u\n" in Path("firmware/umbel_plan.h").read_text()
 
 
 def test_builds_that_differ_only_in_an_activation_have_different_tags():

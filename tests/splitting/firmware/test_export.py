@@ -1,5 +1,6 @@
 import re
 import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -79,13 +80,6 @@ def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precis
     lossy, more_packets = run_on_host(inputs, 0.4)
     np.testing.assert_allclose(lossy, expected, rtol=1e-5, atol=1e-5)
     assert len(more_packets) > len(packets)
-
-
-def test_a_dead_radio_gives_no_answer():
-    plan = random_plan([2, 2], 1)
-    build(plan, inputs_for(plan, 1))
-    done = subprocess.run(["firmware/host", "1"], input="1 2", capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "lost\n")
 
 
 def linked_sizes(number, is_sink):
@@ -196,7 +190,8 @@ def test_a_node_follows_the_sink_across_any_jump_in_rounds():
     host = Path("firmware/host.c")
     assert host.read_text().count("round++") == 1
     host.write_text(host.read_text().replace("round++", "round += 40000"))
-    run("make", "-B", "-C", "firmware")
+    Path("firmware/host").unlink()
+    run("make", "-C", "firmware")
     np.testing.assert_allclose(run_on_host(inputs, 0.2)[0], expected, rtol=1e-5, atol=1e-5)
 
 
@@ -205,12 +200,22 @@ def test_a_node_that_hears_nothing_builds_without_warnings():
     build(plan, inputs_for(plan, 1), "-O2")
 
 
-def test_the_host_refuses_a_line_with_a_label_left_on_it():
-    plan = random_plan([2, 2], 1)
-    build(plan, inputs_for(plan, 1))
-    done = subprocess.run(
-        ["firmware/host"], input="1,2\r\n\n3,4,0\n", capture_output=True, text=True
-    )
+@pytest.fixture(scope="module")
+def small_host(tmp_path_factory):
+    """The host program of a network with two inputs, on one node."""
+    plan, folder = random_plan([2, 2], 1), tmp_path_factory.mktemp("host")
+    with chdir(folder):
+        build(plan, inputs_for(plan, 1))
+    return folder / "firmware/host"
+
+
+def test_a_dead_radio_gives_no_answer(small_host):
+    done = subprocess.run([small_host, "1"], input="1 2", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "lost\n")
+
+
+def test_the_host_refuses_a_line_with_a_label_left_on_it(small_host):
+    done = subprocess.run([small_host], input="1,2\r\n\n3,4,0\n", capture_output=True, text=True)
     assert (done.returncode, len(done.stdout.splitlines())) == (2, 1)
     assert done.stderr.startswith("line 3 must have just the 2 inputs")
 

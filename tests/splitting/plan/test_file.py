@@ -55,7 +55,8 @@ def test_an_edited_assignment_is_costed_anew(encoding):
         ({"assignment": [[[-1] * 3] * 4, [[0] * 4] * 2]}, "not zero"),
         ({"assignment": STORED_PLAN["assignment"][:1], "owners": None}, "differ in length"),
         ({"owners": [[0], [0]]}, '"owners"'),
-        ({"packet_bytes": "29; oops()"}, '"packet_bytes" is wrong'),
+        ({"packet_bytes": "29; oops()"}, "is '29; oops.*valid integer.*plan it again"),
+        ({"node": []}, 'has the unknown key "node"; did you mean "nodes"'),
         ({"layers": [STORED_PLAN["layers"][0]] * 2}, "damaged"),
         (
             {"layers": [layer | {"activation": "oops()"} for layer in STORED_PLAN["layers"]]},

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from umbel.errors import InputError
 from umbel.files import PLAN, File, write_new
 from umbel.formats import check_format, read_json
-from umbel.spelling import suggest
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.models.activations import ACTIVATIONS, Activation
 from umbel.splitting.models.network import DenseLayer, DenseNetwork, Head, check_sizes
@@ -21,15 +20,14 @@ from umbel.splitting.packets import MAX_NODES, MAX_PACKET_BYTES, MIN_PACKET_BYTE
 from umbel.splitting.plan.costs import ValueCosts, round_cost
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 from umbel.splitting.plan.plan import NetworkPlan, SplitNode
+from umbel.validation import InputModel, validate
 
 FORMAT_VERSION = 1
 
 
-class _Strict(BaseModel):
+class _StoredLayer(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-
-class _StoredLayer(_Strict):
     activation: str
     alpha: float
     weights: str
@@ -37,7 +35,15 @@ class _StoredLayer(_Strict):
     bias: str
 
 
-class _StoredPlan(_Strict):
+class _StoredPlan(InputModel):
+    """The keys of a plan file, in their order. numpy checks the matrices, which can be large."""
+
+    format: Any = FORMAT_VERSION
+    cost: Any = None
+    """Written for people to read. Umbel always works the cost out again."""
+    assignment: Any = None
+    sensors: Any = None
+    owners: Any = None
     layout: str
     lower_bound: float
     memory_weight: Annotated[float, Field(ge=0)]
@@ -71,13 +77,11 @@ def write_plan(plan: NetworkPlan, file: File) -> None:
             for layer in network.layers
         ],
     )
-    document = {
-        "format": FORMAT_VERSION,
+    document = stored.model_dump() | {
         "cost": round_cost(ValueCosts.of(placement).objective(plan.memory_weight)),
         "assignment": [layer.tolist() for layer in placement.assignment],
         "sensors": placement.sensors.tolist(),
         "owners": placement.owners and [layer.tolist() for layer in placement.owners],
-        **stored.model_dump(),
     }
     lines = (f'"{key}": {json.dumps(v, separators=(",", ":"))}' for key, v in document.items())
     write_new(file, "{\n" + ",\n".join(lines) + "\n}\n")
@@ -98,21 +102,12 @@ def parse_plan(document: Any, file: Path) -> NetworkPlan:
     if not isinstance(document, dict) or not {"format", "layers"} <= set(document):
         raise InputError(f"{file} is not a plan; write one with umbel split plan --out")
     check_format(document["format"], FORMAT_VERSION, file)
-    known = ["format", "cost", "assignment", "sensors", "owners", *_StoredPlan.model_fields]
-    for key in (key for key in document if key not in known):
-        raise InputError(
-            f'{file} has the unknown key "{key}"; {suggest(key, known, "it may have")}'
-        )
+    stored = validate(_StoredPlan, document, file, advice="plan it again")
     try:
-        stored = _StoredPlan.model_validate(document)
         placement = parse_placement(document, len(stored.nodes))
         if len(stored.layers) != len(placement.assignment):
             raise InputError('"assignment" and "layers" differ in length; plan it again')
-        layers = tuple(map(_layer, stored.layers, placement.assignment))
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        raise InputError(f'{file}: "{key}" is wrong ({first["msg"]}); plan it again') from None
+        layers = tuple(map(_parse_layer, stored.layers, placement.assignment))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     return NetworkPlan(
@@ -136,7 +131,7 @@ def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacem
     for number, matrix in enumerate(matrices, start=1):
         inputs = len(assignment[-1]) if assignment else None
         assignment.append(
-            _numbers(matrix, (None, inputs), limit, f'layer {number} of "assignment"')
+            _node_numbers(matrix, (None, inputs), limit, f'layer {number} of "assignment"')
         )
         sizes = [assignment[0].shape[1], *map(len, assignment)]
         check_sizes(sizes, is_whole=number == len(matrices))
@@ -147,18 +142,18 @@ def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacem
         if not isinstance(owners, list) or len(owners) != len(assignment):
             raise InputError('"owners" must have a list for each layer, or be null')
         owners = tuple(
-            _numbers(each, (size,), nodes, 'a list in "owners"', minimum=0)
+            _node_numbers(each, (size,), nodes, 'a list in "owners"', minimum=0)
             for each, size in zip(owners, sizes[1:], strict=True)
         )
     return WeightPlacement(
         nodes=nodes,
         assignment=tuple(assignment),
-        sensors=_numbers(sensors, (sizes[0],), nodes, '"sensors"'),
+        sensors=_node_numbers(sensors, (sizes[0],), nodes, '"sensors"'),
         owners=owners,
     )
 
 
-def _numbers(
+def _node_numbers(
     given: Any, shape: tuple[int | None, ...], nodes: int, name: str, minimum: int = NO_NODE
 ) -> Ints:
     whole_numbers = f"{name} must hold whole numbers from {minimum} to {nodes - 1}"
@@ -178,7 +173,7 @@ def _numbers(
     return array.astype(np.int16)
 
 
-def _layer(stored: _StoredLayer, holders: Ints) -> DenseLayer:
+def _parse_layer(stored: _StoredLayer, holders: Ints) -> DenseLayer:
     if stored.activation not in ACTIVATIONS:
         raise InputError(f'this Umbel has no activation "{stored.activation}"; upgrade Umbel')
     weights, bias = _decode(stored.weights, holders.shape), _decode(stored.bias, holders.shape[:1])
