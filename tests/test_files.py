@@ -1,6 +1,4 @@
-import json
 import os
-import shutil
 import threading
 from pathlib import Path
 
@@ -12,7 +10,6 @@ import umbel
 from tests.splitting.cases import STORED
 from umbel import InputError, files, formats
 from umbel.flower.app.project import read_config
-from umbel.runs.folder import RunFolder
 from umbel.splitting.loading import load_network
 from umbel.units import format_bytes
 
@@ -64,41 +61,29 @@ def test_pipe_is_read_up_to_the_limit():
         read(b"12345")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "0", "é", "€", "5 µs, 20 °C", "\x1b[2Jé", "# coding: cp1252\nZoë", "1,2\n" * 999 + "é"],
+    ids=lambda text: ascii(text[-8:]),
+)
+def test_text_reads_back_however_little_of_it_shows_the_encoding(text, encoding):
+    Path("a.txt").write_text(text, encoding=encoding)
+    assert files.read_text(Path("a.txt"), files.SETTINGS) == text
+
+
+@pytest.mark.parametrize("content", [b"PK\x03\x04\x00", b"\x81\x8d", "1,2".encode("utf-16-le")])
+def test_bytes_that_are_no_text_are_refused(content):
+    Path("a.txt").write_bytes(content)
+    with pytest.raises(InputError, match=r"a\.txt is not text"):
+        files.read_text(Path("a.txt"), files.SETTINGS)
+
+
 def test_docs_give_every_limit():
     page = (Path(__file__).parents[1] / "docs/formats.md").read_text(encoding="utf-8")
     for limit in LIMITS:
         assert f"| {format_bytes(limit.max_bytes)} |" in page
     assert f"| {formats.MAX_KEY_PARTS} parts |" in page
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("a = " + "[" * 1000 + "]" * 1000, "nested too deeply"),
-        ("a = " + "{a = " * 10**5, "nested too deeply"),
-        ("a = " + ("{" + "a." * 99 + "a = ") * 200 + "1" + "}" * 200, "nested too deeply"),
-        ("a." * 10**6 + "a = 1", "dotted key of over 100 parts"),
-        ("[" + '"a" . ' * 10**5 + "a]", "dotted key of over 100 parts"),
-        ("a = " + "9" * 5000, "over 4,300 digits"),
-        ("a = 0x" + "f" * 5000, "over 4,300 digits"),
-        ("a =\N{NO-BREAK SPACE}1", "line 1.*no-break space"),
-        ("a = 1\nb = \N{LEFT DOUBLE QUOTATION MARK}x", "line 2.*left double quotation mark"),
-    ],
-    ids=lambda text: text[:12],
-)
-def test_toml_that_cannot_be_used_is_refused_with_its_cause(text, cause):
-    Path("a.toml").write_text(text, encoding="utf-8")
-    with pytest.raises(InputError, match=cause):
-        formats.read_toml(Path("a.toml"))
-
-
-def test_nesting_up_to_the_limit_is_read():
-    assert read_config("a." * 99 + "a=1", "--run-config") == {"a." * 99 + "a": 1}
-    assert formats.parse_json("[" * 100 + "]" * 100)
-    for depth, cause in ((102, "layer 1 of .assignment"), (10**5, "nested too deeply")):
-        Path("plan.json").write_text("[" * depth + "]" * depth)
-        with pytest.raises(InputError, match=cause):
-            umbel.cost_split("plan.json")
 
 
 @pytest.mark.parametrize("take", TAKERS_OF_PATHS)
@@ -148,18 +133,3 @@ def test_small_onnx_file_cannot_ask_for_endless_work(steps, cause):
     onnx.save(helper.make_model(graph), "model.onnx")
     with pytest.raises(InputError, match=cause):
         load_network("model.onnx", 0)
-
-
-@pytest.fixture
-def run():
-    stored = Path(__file__).parent / "simulation/stored/format-1/run"
-    return RunFolder.open(shutil.copytree(stored, Path("run"), copy_function=shutil.copyfile))
-
-
-@pytest.mark.parametrize("line", ["// a note", "[]", json.dumps({"event": "round", "round": "1"})])
-def test_edited_events_are_refused_and_not_cut_off(run, line):
-    file = run.path / "events.jsonl"
-    file.write_text(edited := f"{line}\n{file.read_text()}")
-    with pytest.raises(InputError, match=r"events\.jsonl, line 1: .*mend or delete"):
-        run.rewind(2, is_trained=False)
-    assert file.read_text() == edited

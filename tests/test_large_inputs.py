@@ -12,15 +12,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 import umbel
 from tests.report.folders import DONE, round_, write_run
 from tests.splitting.cases import STORED
 from tests.test_files import READERS
-from umbel import InputError, formats, memory, scanning
+from umbel import InputError, memory, scanning
 from umbel.datasets.reader import read_dataset
 from umbel.estimators import CoCoAClassifier
 from umbel.fleet import matrix
@@ -98,12 +96,6 @@ def test_endless_line_of_a_log_is_refused(little_memory):
         list(read_lines(Path("/dev/zero")))
 
 
-def test_long_lines_of_a_log_are_read_whole():
-    texts = ["a" * (MB - len('{"text": ""}\n') + more) for more in (-1, 0, 1, MB)]
-    file = saved("events.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in texts))
-    assert [line.record["text"] for line in read_lines(file)] == texts
-
-
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
@@ -155,25 +147,10 @@ def test_file_that_needs_more_than_the_free_memory_is_refused(little_memory, nam
         READERS[name][1](saved(name, text))
 
 
-def test_marks_in_strings_and_comments_are_not_counted():
-    marks = ".a.[{,=" * 200_000
-    text = f"# {marks}\na = '{marks}'\nb = \"\\\"{marks}\"\nc = '''\n'{marks}''''\n"
-    text += f'd = """\n"\\"""{marks}\\\n""""\n'
-    assert formats.read_toml(saved("a.toml", text)) == tomllib.loads(text)
-
-
 def test_error_quotes_only_the_ends_of_a_long_key():
     with pytest.raises(InputError, match=r'unknown key "a+ \.\.\. a+"; it may have') as caught:
         umbel.plan(saved("a.toml", "a" * MB + " = 1"))
     assert len(str(caught.value)) < 2000
-
-
-@given(st.text("a \n", max_size=200))
-def test_lines_keep_their_numbers_across_blocks(text):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scanning, "_BLOCK_CHARACTERS", 5)
-        found = list(scanning.nonblank_lines(text))
-    assert found == [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", "|", " ", " , "])

@@ -109,6 +109,8 @@ def validate(
         return model.model_validate(table)
     except ValidationError as error:
         raise input_error(error, owner, name_key=name_key, advice=advice) from None
+    except RecursionError:  # a value that was just shallow enough to parse, but not to quote
+        raise InputError(f"{owner} has a value that is nested too deeply") from None
 
 
 def input_error(

@@ -144,7 +144,7 @@ def test_unusable_file_is_refused_with_the_cause(text, label, message):
         read(text, label)
 
 
-def test_doubtful_mark_is_never_guessed():
+def test_ambiguous_decimal_mark_is_never_guessed():
     text = "a;y\n12;0\n1,234;1\n"
     with pytest.raises(InputError, match=r'line 3 has "1,234".*--decimal'):
         read(text)

@@ -51,7 +51,7 @@ def test_commit_writes_little_more_than_what_changed_and_loads_whole(run):
     assert len(list(run.directory.iterdir())) < 16
 
 
-def test_two_checkpoints_of_the_present_call_are_kept_and_one_of_each_earlier(run):
+def test_two_checkpoints_of_the_current_call_are_kept_and_one_of_each_earlier(run):
     for call in (1, 2):
         for number in (1, 2, 3):
             run.commit(number, call=call)
@@ -66,7 +66,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: path.write_bytes(b"")])
 @pytest.mark.parametrize("part", ["head", "state", "table"])
-def test_damaged_checkpoint_is_passed_over_and_named(run, part, damage):
+def test_damaged_checkpoint_is_skipped_and_named(run, part, damage):
     for number in (1, 2, 3):
         run.commit(number, [0])
     head = run.directory / "call-1-round-3.json"

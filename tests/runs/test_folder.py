@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,3 +45,18 @@ def test_full_disk_is_named(tmp_path):
 
 def test_json_is_strict():
     assert to_json({"loss": [float("nan"), float("inf"), 1.5]}) == '{"loss": [null, null, 1.5]}'
+
+
+@pytest.fixture
+def run():
+    stored = Path(__file__).parents[1] / "simulation/stored/format-1/run"
+    return RunFolder.open(shutil.copytree(stored, Path("run"), copy_function=shutil.copyfile))
+
+
+@pytest.mark.parametrize("line", ["// a note", "[]", json.dumps({"event": "round", "round": "1"})])
+def test_edited_events_are_refused_and_not_cut_off(run, line):
+    file = run.path / "events.jsonl"
+    file.write_text(edited := f"{line}\n{file.read_text()}")
+    with pytest.raises(InputError, match=r"events\.jsonl, line 1: .*mend or delete"):
+        run.rewind(2, is_trained=False)
+    assert file.read_text() == edited
