@@ -248,7 +248,7 @@ class _RunningNode:
         if executor:
             await executor.close(gracefully=True)
         if voter:
-            await self._shutdown.linger(self._options.linger_seconds)
+            await self._shutdown.linger(self._options.linger)
 
     def _why_waiting(self) -> str | None:
         liveness, view = self._liveness, self._state.view

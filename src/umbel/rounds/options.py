@@ -20,7 +20,8 @@ DEFAULT_MOVE_ABOVE_SECONDS = 0.2
 """The threshold of Dautov and Husom."""
 
 
-def _parse_policy(name: str | None, flag: str) -> str:
+def parse_policy(name: str | None, flag: str) -> str:
+    """Check the name of a selection policy."""
     if name is not None and name not in POLICIES:
         raise InputError(f'{flag} is "{name}"; {suggest(str(name), POLICIES, "give one of")}')
     return name or "random"
@@ -46,7 +47,7 @@ class RoundOptions:
         True, "Let every reply through, and let the model diverge."
     )
     select: Option[str | None, str] = Option(
-        "random", "Which clients train: random, latency or utility.", "POLICY", _parse_policy
+        "random", "Which clients train: random, latency or utility.", "POLICY", parse_policy
     )
     score: Option[str | None, str | None] = Option(
         None,

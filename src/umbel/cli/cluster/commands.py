@@ -3,14 +3,16 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import umbel
-from umbel.cli import options
-from umbel.cli.plan.options import given
+from umbel.cli.cluster.node import NoSeed, refuse_both_seeds
+from umbel.cli.flags import with_flags
+from umbel.cli.options import Json
 from umbel.cli.text import note, print_json, print_result, printable
+from umbel.cluster.demo.options import LocalClusterOptions
 from umbel.errors import InputError, RunError
 from umbel.files import check_new, write_new
 from umbel.units import format_some
@@ -45,7 +47,7 @@ def init_command(
     etcd_ca: Annotated[Path | None, Option(metavar="FILE", help="That etcd's authority.")] = None,
     etcd_cert: Annotated[Path | None, Option(metavar="FILE", help="A client certificate.")] = None,
     etcd_key: Annotated[Path | None, Option(metavar="FILE", help="Its key.")] = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Write a folder for each node, with its certificates.
 
@@ -79,7 +81,7 @@ def add_command(
     directory: _Directory,
     node: Annotated[str, Option(metavar="NAME[=HOST:PORT]", help="The new node.")],
     voter: Annotated[bool, Option("--voter", help="Let it vote and aggregate.")] = False,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Add a node, also while training runs.
 
@@ -102,7 +104,7 @@ def add_command(
 def revoke_command(
     directory: _Directory,
     name: Annotated[str, Argument(hidden=True)],
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Shut the node NAME out for good.
 
@@ -131,7 +133,7 @@ def status_command(
         Option(metavar="FILE.toml", help="Write what was measured as a new fleet file."),
     ] = None,
     run: _Run = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Show the roles, the round, the latencies and the profiles.
 
@@ -168,7 +170,7 @@ def pull_command(
     folder: _Folder,
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write or replace.")],
     run: _Run = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Fetch the weights of the last committed round.
 
@@ -182,31 +184,14 @@ def pull_command(
     print_result(weights, text, as_json=as_json)
 
 
+@with_flags(LocalClusterOptions)
 def local_command(
     directory: _Directory,
     app: Annotated[Path, Option("--app", metavar="APP", help="The Flower app.")],
-    nodes: Annotated[
-        int | None, Option(metavar="N", help="How many there are.  [default: the fleet's, or 4]")
-    ] = None,
-    latency: Annotated[
-        str | None, Option(metavar="TIME", help="The round trip between any two.  [default: 0]")
-    ] = None,
-    fleet: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Take the links from a fleet file or a latency matrix."),
-    ] = None,
-    unit: options.UnitOption = None,
-    voters: _Voters = None,
-    ledger: _LocalLedger = None,
-    run_config: options.RunConfig = None,
-    seed: options.NodeSeed = None,
-    no_seed: options.NoSeed = False,
-    select: options.NodeSelect = None,
-    max_latency: options.MaxLatency = None,
-    deadline: options.Deadline = None,
-    over_select: options.OverSelect = None,
-    move_above: options.MoveAbove = None,
-    as_json: options.Json = False,
+    *,
+    no_seed: NoSeed = False,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Run your app on real nodes on this machine, with delayed links.
 
@@ -217,12 +202,11 @@ def local_command(
       umbel cluster local lab --app my-app --nodes 5 --latency 80ms
       umbel cluster local lab --app my-app --fleet round-trips.csv --run-config 'rounds=10'
     """
-    flags = given(locals(), "as_json", "no_seed")
-    options.refuse_both_seeds(seed, no_seed)
+    refuse_both_seeds(options["seed"], no_seed)
     from umbel.cli.cluster.node_display import NodeDisplay
     from umbel.cli.cluster.tables import print_local_run
 
-    run = umbel.run_local_cluster(**flags, observer=NodeDisplay())
+    run = umbel.run_local_cluster(directory, app, observer=NodeDisplay(), **options)
     if as_json:
         print_json(run)
     else:

@@ -55,7 +55,7 @@ class ClusterEngine:
         self._network = ClusterNetwork(setup.partition, self._tell_node, self._ask_node)
         self._tracker = RoundTracker(self._report, self._network)
         self._runner = ServerRunner(
-            settings.project, settings.rules, settings.seed or 0, self._network, self._tracker
+            settings.project, settings, settings.seed or 0, self._network, self._tracker
         )
         self._trained: set[int] = set()
         self._failed: set[int] = set()

@@ -96,7 +96,7 @@ class ClusterTransport(Transport[Document]):
         shelf: ReplicatedCheckpoints,
         tell_node: Callable[[object], None],
     ) -> None:
-        super().__init__(setup.settings.rules, setup.settings.seed or 0, tracker)
+        super().__init__(setup.settings, setup.settings.seed or 0, tracker)
         self.snapshot = term.snapshot
         self.changed = threading.Condition()
         """Guards the open calls, and is notified when `snapshot` is replaced."""

@@ -76,7 +76,7 @@ class _NodeWorker:
         if order.seed_key is None:
             use_system_entropy()
         context = client_context(setup.settings.project, setup.partition, order.partitions)
-        config = {**context.node_config, **setup.settings.node_config}
+        config = {**context.node_config, **(setup.settings.node_config or {})}
         state, changes = self._state_for(order)
         self.monitor.start()
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,13 +13,15 @@ import tomli_w
 
 from umbel.cluster.admin.api import cluster_status
 from umbel.cluster.demo.local_cluster import LocalCluster, default_ledger
+from umbel.cluster.demo.options import LocalClusterOptions
 from umbel.cluster.demo.proxy import LinkDelay
+from umbel.cluster.options import PREDICTABLE_NOISE
 from umbel.cluster.results import LocalRun
 from umbel.errors import InputError, RunError
-from umbel.files import File
+from umbel.files import File, user_path
 from umbel.fleet.file import read_fleet
 from umbel.fleet.links import fill_gaps
-from umbel.flower.app.project import Project
+from umbel.flower.app.project import Project, read_project
 from umbel.profiling.machine import usable_cores
 from umbel.runs.disk import write_atomically
 from umbel.runs.events import Failure, Notice, Round, Start, from_record
@@ -35,6 +37,36 @@ _DEFAULT_NODES = 4
 _MAX_RTT_SECONDS = 0.5  # etcd cannot elect a Raft leader over slower links
 _POLL_SECONDS = 0.1
 _RUN_CONFIG = "_run-config.toml"  # no node's name begins like this
+
+
+def run_locally(options: LocalClusterOptions, observer: Observer) -> LocalRun:
+    """Create the cluster, start its nodes, and pass their events to `observer` until all exit."""
+    project = read_project(options.app, options.run_config)
+    if options.fleet is None:
+        delays = equal_delays(options.nodes, options.latency)
+    else:
+        delays = fleet_delays(options.fleet, options.unit, options.nodes, observer)
+    with LocalCluster(user_path(options.directory, "the cluster")) as cluster:
+        _create_cluster(cluster, delays, options, observer)
+        if options.seed is not None:
+            _notice(observer, PREDICTABLE_NOISE)
+        _start_nodes(cluster, list(delays), project, options.node_flags)
+        ram_bytes = psutil.virtual_memory().total
+        observer.started(
+            Start(
+                app=project.name, clients=len(delays), cores=usable_cores(), memory_bytes=ram_bytes
+            )
+        )
+        logs = cluster.log_path("NAME")
+        _notice(observer, f"the nodes are starting; what each prints goes to {logs}")
+        follower = _EventFollower(cluster, observer)
+        follower.follow()
+        return LocalRun(
+            rounds=tuple(follower.rounds),
+            round_seconds=follower.round_seconds(),
+            status=cluster_status(cluster.directory / next(iter(delays))),
+            folder=cluster.directory,
+        )
 
 
 def equal_delays(nodes: int | None, latency: float | str | None) -> Delays:
@@ -79,7 +111,7 @@ def fleet_delays(file: File, unit: str | None, nodes: int | None, observer: Obse
             f"of {fleet.source}, only the names and the first round trips, jitter and loss are used"
         )
     for text in remarks:
-        observer.noticed(Notice(round=0, text=text, is_warning=False))
+        _notice(observer, text)
     return delays
 
 
@@ -88,64 +120,32 @@ def _check_rtt(rtt_seconds: float, what: str) -> None:
         raise InputError(f'{what}; give a round trip of up to 500ms, with its unit, as in "80ms"')
 
 
-def create_cluster(
-    cluster: LocalCluster,
-    delays: Delays,
-    voters: int | None,
-    ledger: str | None,
-    observer: Observer,
+def _notice(observer: Observer, text: str) -> None:
+    observer.noticed(Notice(round=0, text=text, is_warning=False))
+
+
+def _create_cluster(
+    cluster: LocalCluster, delays: Delays, options: LocalClusterOptions, observer: Observer
 ) -> None:
     """Write the nodes' folders, and set the delays of their links."""
-    if ledger is None and (ledger := default_ledger()) == "sqlite":
-        text = (
-            "etcd is not installed, so the ledger is a file, and commits are quicker than with it"
+    if (ledger := options.ledger) is None and (ledger := default_ledger()) == "sqlite":
+        _notice(
+            observer,
+            "etcd is not installed, so the ledger is a file, and commits are quicker than with it",
         )
-        observer.noticed(Notice(round=0, text=text, is_warning=False))
-    proxy = cluster.init_behind_proxy(list(delays), voters=voters, ledger=ledger or "etcd")
+    proxy = cluster.init_behind_proxy(list(delays), voters=options.voters, ledger=ledger or "etcd")
     proxy.links = {(name, to): delay for name, row in delays.items() for to, delay in row.items()}
 
 
-def run_to_end(
-    cluster: LocalCluster,
-    names: Sequence[str],
-    project: Project,
-    flags: Sequence[str],
-    observer: Observer,
-) -> LocalRun:
-    """Start every node with `flags`, and pass their events to `observer` until all have exited."""
-    write_atomically(
-        config := cluster.directory / _RUN_CONFIG, [tomli_w.dumps(project.overrides).encode()]
-    )
+def _start_nodes(
+    cluster: LocalCluster, names: Sequence[str], project: Project, flags: Sequence[str]
+) -> None:
+    config = (cluster.directory / _RUN_CONFIG).absolute()
+    write_atomically(config, [tomli_w.dumps(project.overrides).encode()])
+    # Wait long for all: each node will connect or exit, however slowly it starts here.
+    arguments = ["--app", project.directory, "--run-config", config, "--wait-for-all", "1h", *flags]
     for name in names:
-        # Wait long for all: each node will connect or exit, however slowly it starts here.
-        cluster.start(
-            name,
-            "--app",
-            project.directory,
-            "--run-config",
-            config.absolute(),
-            "--wait-for-all",
-            "1h",
-            *flags,
-        )
-    observer.started(
-        Start(
-            app=project.name,
-            clients=len(names),
-            cores=usable_cores(),
-            memory_bytes=psutil.virtual_memory().total,
-        )
-    )
-    logs = f"the nodes are starting; what each prints goes to {cluster.log_path('NAME')}"
-    observer.noticed(Notice(round=0, text=logs, is_warning=False))
-    follower = _EventFollower(cluster, observer)
-    follower.follow()
-    return LocalRun(
-        rounds=tuple(follower.rounds),
-        round_seconds=follower.round_seconds(),
-        status=cluster_status(cluster.directory / names[0]),
-        folder=cluster.directory,
-    )
+        cluster.start(name, *arguments)
 
 
 class _EventFollower:

@@ -96,7 +96,7 @@ class Aggregator:
         """Give the clients time to find this leader, or only the quickest would be in a round."""
         seconds = self.folder.roster.silence_seconds
         if is_new_run:
-            seconds = self.options.wait_for_all_seconds
+            seconds = self.options.wait_for_all
         expected = self._expected_clients(is_new_run=is_new_run)
 
         def missing() -> str:

@@ -70,7 +70,7 @@ class Voter:
             self._watcher,
             self._replicator,
             self.supervisor,
-            self.options.wait_for_all_seconds,
+            self.options.wait_for_all,
             is_ready=lambda: bool(self.engine and self.engine.is_alive),
         )
         self._aggregator: Aggregator | None = None

@@ -135,16 +135,15 @@ def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
     def time(seconds: float | str | None) -> str | None:
         return f"{seconds * 1000:g}ms" if isinstance(seconds, float) else seconds
 
-    rules = options.rules
-    is_implied = rules.move_above_seconds == (rules.max_latency or DEFAULT_MOVE_ABOVE_SECONDS)
+    is_implied = options.move_above_seconds == (options.max_latency or DEFAULT_MOVE_ABOVE_SECONDS)
     flags = {
-        "--select": rules.select != "random" and rules.select,
-        "--score": rules.score,
-        "--max-latency": time(rules.max_latency),
-        "--deadline": time(rules.deadline),
-        "--over-select": rules.over_select and f"{rules.over_select * 100:g}%",
-        "--move-above": not is_implied and time(rules.move_above),
-        "--no-screening": not rules.screening and "given",
+        "--select": options.select != "random" and options.select,
+        "--score": options.score,
+        "--max-latency": time(options.max_latency),
+        "--deadline": time(options.deadline),
+        "--over-select": options.over_select and f"{options.over_select * 100:g}%",
+        "--move-above": not is_implied and time(options.move_above),
+        "--no-screening": not options.screening and "given",
         "--no-aggregator-training": not options.aggregator_trains and "given",
     }
     return {flag: str(value) for flag, value in flags.items() if value}
