@@ -28,6 +28,12 @@ def test_api_page_gives_each_functions_first_arguments():
         assert list(inspect.signature(resolve_name(name)).parameters)[: len(listed)] == listed
 
 
+def anchor_of(heading):
+    """The anchor that GitHub gives a heading. Of a link in the heading, only its text counts."""
+    text = re.sub(r"\]\([^)]*\)", "", heading)
+    return re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_an_existing_file_and_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
@@ -35,7 +41,7 @@ def test_every_link_leads_to_an_existing_file_and_heading(page):
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", file.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in map(anchor_of, headings)
 
 
 def test_readme_links_to_every_page_of_the_manual():
