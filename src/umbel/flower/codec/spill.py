@@ -105,7 +105,7 @@ class _Lease:
     def __del__(self) -> None:
         if _fallocate and self._owner == os.getpid():  # not in a child that the app has forked
             _fallocate(self.file.fd, _PUNCH_HOLE, *self._span)
-        self.file.leases.discard(id(self))  # only now may another thread use the space again
+        self.file.leases.discard(id(self))  # last, since another thread may then reuse the space
 
 
 class Extent:

@@ -57,7 +57,7 @@ class LegacyReplyScreen(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class _Phase:
+class _LegacyPhase:
     """How `fit` or `evaluate` turns instructions into messages, and replies into results."""
 
     message_type: str
@@ -76,12 +76,12 @@ def _fit_result(records: RecordDict) -> FitRes:
     return result
 
 
-_FIT = _Phase(
+_FIT = _LegacyPhase(
     MessageType.TRAIN,
     lambda ins: compat.fitins_to_recorddict(ins, keep_input=True),
     _fit_result,
 )
-_EVALUATE = _Phase(
+_EVALUATE = _LegacyPhase(
     MessageType.EVALUATE,
     lambda ins: compat.evaluateins_to_recorddict(ins, keep_input=True),
     compat.recorddict_to_evaluateres,
@@ -145,7 +145,10 @@ def patch_legacy_server(
 
 
 def _gather(
-    phase: _Phase, stock: _Gather, observer: LegacyRunObserver, screen: LegacyReplyScreen | None
+    phase: _LegacyPhase,
+    stock: _Gather,
+    observer: LegacyRunObserver,
+    screen: LegacyReplyScreen | None,
 ) -> _Gather:
     """Return the replacement for Flower's `fit_clients` or `evaluate_clients`."""
 
@@ -162,7 +165,7 @@ def _gather(
 
 
 def _call_together(
-    phase: _Phase,
+    phase: _LegacyPhase,
     observer: LegacyRunObserver,
     screen: LegacyReplyScreen | None,
     instructions: _Pairs,

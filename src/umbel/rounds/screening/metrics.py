@@ -129,7 +129,8 @@ def _mean_of_usable(replies: Sequence[Metrics], weight_key: str) -> dict[str, An
         alike = [metrics for metrics in having if _kind(metrics[key]) == usual]
         values = np.array([metrics[key] for metrics in alike], float).T
         is_finite = np.isfinite(values)
-        counts = is_finite | ~is_finite.any(axis=-1, keepdims=True)  # all, if none is finite
+        # If no value is finite, all count, and the mean shows that.
+        counts = is_finite | ~is_finite.any(axis=-1, keepdims=True)
         weights = counts * np.array([metrics[weight_key] for metrics in alike], float)
         with np.errstate(all="ignore"):
             total = np.where(counts, values * weights, 0).sum(axis=-1)
