@@ -107,5 +107,7 @@ class HtmlPage:
     subtitle: str = ""
     figures: Sequence[tuple[str, str]] = ()
     """The key numbers, as labels with values, shown below the findings."""
+    figures_caption: str = ""
+    """Says how the key numbers are defined, where their labels cannot."""
     subpages: Sequence["HtmlPage"] = ()
     """Pages that are shown collapsed at the end."""

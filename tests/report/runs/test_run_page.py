@@ -1,9 +1,43 @@
+import html
+import re
+
 import umbel
-from tests.report.folders import DONE, call, failure, round_, scores, write_run
+from tests.report.folders import DONE, STORED_CLUSTER, call, failure, round_, scores, write_run
 
 
 def findings(events, calls=(), **manifest):
     return umbel.write_report(write_run("run", [*events, DONE], calls, **manifest)).findings
+
+
+def text_of(report):
+    """The words of a page, without its tags and the data of its charts."""
+    body = re.search(r"<main>.*</main>", report.page.read_text(encoding="utf-8"), re.DOTALL)[0]
+    words = re.sub(r"<script.*?</script>|<[^>]*>", " ", body, flags=re.DOTALL).split()
+    return html.unescape(" ".join(words))
+
+
+def test_page_gives_one_wall_time_and_says_what_it_counts():
+    calls = [call(0, 0), call(0, 6.5, round=2)]  # a slow checkpoint lies between the two rounds
+    text = text_of(umbel.write_report(write_run("run", [*scores("loss", [2, 1]), DONE], calls)))
+    assert re.findall(r"[\d.]+ m?s\b", text) == ["2 s", "2 s"]
+    assert "after 2 s of wall time, counting only the rounds." in text
+    assert "Wall time 2 s" in text
+    assert "A simulation's wall time is the sum of its rounds" in text
+    assert "this axis includes the checkpoints" in text
+
+
+def test_page_defines_the_times_of_its_own_kind_of_run_and_a_comparison_those_of_all():
+    timed, node = write_run("run", [*scores("loss", [2, 1], 30), DONE]), STORED_CLUSTER / "a"
+
+    def defined(*runs):
+        own_part, *_ = text_of(umbel.write_report(runs, "page.html")).split("Each run")
+        return re.findall(
+            r"(Simulated time|simulation's wall time|cluster's wall time) is", own_part
+        )
+
+    assert defined(timed) == ["Simulated time", "simulation's wall time"]
+    assert defined(node) == ["cluster's wall time"]
+    assert defined(timed, node) == defined(timed) + defined(node)
 
 
 def test_share_of_round_time_is_that_of_the_three_slowest():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from umbel.report.parts import Finding, HtmlPage, Part, Section, StaticTable
 from umbel.report.runs.run import SIMULATED, Metric, RunData
-from umbel.report.runs.run_page import STATE_PHRASES
+from umbel.report.runs.run_page import STATE_PHRASES, time_definitions
 from umbel.report.runs.sections import metrics
 from umbel.report.runs.wording import format_metric, join_names, one_line
 from umbel.units import format_count, format_seconds
@@ -130,4 +130,5 @@ def _overview(
         for run, own in zip(runs, figures, strict=True)
     ]
     headings = ["Run", "State", *(f"Last {metrics.title(m)}" for m in leading), *labels]
-    return StaticTable(headings=headings, rows=rows, prose=(0, 1))
+    caption = " ".join(dict.fromkeys(text for run in runs for text in time_definitions(run)))
+    return StaticTable(headings=headings, rows=rows, caption=caption, prose=(0, 1))

@@ -18,6 +18,15 @@ STATE_PHRASES = {
     "killed": "was killed",
     "unfinished": "had not ended when this node last heard of it",
 }
+_SIMULATED_TIME = "Simulated time is how long the rounds would take on the fleet's devices."
+_SIMULATION_WALL_TIME = (
+    "A simulation's wall time is the sum of its rounds on the machine that ran it. The time "
+    'that "umbel simulate" prints also includes starting up and writing checkpoints.'
+)
+_CLUSTER_WALL_TIME = (
+    "A cluster's wall time is measured on the node's clock, up to the end of the last round. It "
+    "includes the commits, failovers and pauses between rounds."
+)
 
 
 def run_page(run: RunData) -> HtmlPage:
@@ -46,6 +55,7 @@ def run_page(run: RunData) -> HtmlPage:
         subtitle=f'App "{one_line(run.app)}", {where}{begun}',
         findings=findings or [Finding("The run finished without a round.")],
         figures=_figures(run, run.clients - participation.count_absent(run, stats)),
+        figures_caption=" ".join(time_definitions(run)),
         sections=[
             metrics.section([run]),
             timeline.section(run, lanes),
@@ -56,6 +66,17 @@ def run_page(run: RunData) -> HtmlPage:
             Section("Notices and settings", [*failures.notices(run), settings]),
         ],
     )
+
+
+def time_definitions(run: RunData) -> list[str]:
+    """Return a sentence on each kind of time that the run's page gives a total of."""
+    if not run.rounds:
+        return []
+    if run.nodes:
+        return [_CLUSTER_WALL_TIME]
+    if run.clock == SIMULATED:
+        return [_SIMULATED_TIME, _SIMULATION_WALL_TIME]
+    return [_SIMULATION_WALL_TIME]
 
 
 def _state_findings(run: RunData) -> Iterator[Finding]:

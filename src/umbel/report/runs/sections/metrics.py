@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from umbel.planning.pilots.target import SOURCES
 from umbel.report.charts import Chart, Series, time_unit
 from umbel.report.parts import Drawing, Finding, Paragraph, Part, Section, StaticTable
-from umbel.report.runs.run import Metric, RunData
+from umbel.report.runs.run import WALL, Metric, RunData
 from umbel.report.runs.wording import format_metric, join_names, one_line
 from umbel.units import format_count, format_seconds
 
@@ -104,10 +104,12 @@ def _progress(run: RunData, metric: Metric, final: float) -> str:
     when = f"round {run.rounds[end].round:,}"
     if first == end:
         return f"The {title(metric)} was {format_metric(final)} in {when}."
+    # Without this, the time would seem to contradict the longer one that `umbel simulate` prints.
+    scope = ", counting only the rounds" if run.clock == WALL and not run.nodes else ""
     text = (
         f"The {title(metric)} went from {format_metric(values[first])} in round "
         f"{run.rounds[first].round:,} to {format_metric(final)} in {when}, after "
-        f"{format_seconds(run.elapsed_seconds[end])} of {run.clock.lower()}."
+        f"{format_seconds(run.elapsed_seconds[end])} of {run.clock.lower()}{scope}."
     )
     best = max(values, key=lambda index: sign * values[index])
     if sign and format_metric(values[best]) != format_metric(final):

@@ -64,7 +64,7 @@ def section(run: RunData, stats: ClientStatistics) -> Section:
     if stats.calls.any():
         unit, seconds = time_unit(np.nanmax(stats.mean_seconds))
         call = "Mean time to train" if stats.is_training_only else "Mean time of a call"
-        parts.append(_histogram(call, f"Wall time, {unit}", stats.mean_seconds / seconds))
+        parts.append(_histogram(call, f"Time per call, {unit}", stats.mean_seconds / seconds))
         parts.append(_histogram("Peak memory", "RAM, MB", stats.peak_ram_bytes / MB))
     elif not run.nodes:
         parts.append(Paragraph("No call has been profiled."))

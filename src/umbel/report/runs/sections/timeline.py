@@ -41,7 +41,7 @@ def section(run: RunData, lanes: WorkerLanes | None) -> Section:
     labelled = range(0, count, -(-count // _MAX_LABELS))
     rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"dash": "dot", "width": 1}}
     layout = {
-        "xaxis": axis(f"Wall time from the first call, {unit}"),
+        "xaxis": axis(f"Time since the first call, {unit}"),
         "yaxis": {
             "tickvals": list(labelled),
             "ticktext": [escape_label(lanes.names[lane]) + " " for lane in labelled],
@@ -56,7 +56,8 @@ def section(run: RunData, lanes: WorkerLanes | None) -> Section:
     }
     caption = [
         f"{format_count(len(lanes.lane), 'call')} kept the workers busy for "
-        f"{percent(_busy(lanes))} of {format_seconds(lanes.seconds)}.",
+        f"{percent(_busy(lanes))} of the time from the first call to the last.",
+        "Unlike the run's wall time, this axis includes the checkpoints between rounds.",
         "Each bar is a call; drag to zoom." if is_detailed else "The darker, the busier.",
     ]
     if lanes.resumptions:
