@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 QUICK := test_units.py test_files.py test_docs.py datasets fleet flower profiling runs selection runtime simulation/pool \
-	rounds/screening/test_screen.py rounds/test_tracker.py planning/test_scenario.py report/runs/test_run_page.py \
+	rounds/screening/test_screen.py rounds/test_tracker.py planning/test_scenario_file.py report/runs/test_run_page.py \
 	splitting/plan/test_file.py cluster/telemetry cli/test_main.py simulation/test_api.py
 
 .PHONY: demo quick test lint bench clean

@@ -26,7 +26,7 @@ from umbel.fleet.matrix import read_matrix
 from umbel.fleet.ping import read_pings
 from umbel.flower.app.project import read_config, read_project
 from umbel.planning.pilots.target import read_target
-from umbel.planning.scenario import KEYS
+from umbel.planning.scenario import ScenarioSettings
 from umbel.profiling.records import read_profiles
 from umbel.runs.folder import RunFolder
 from umbel.splitting.loading import load_network, open_plan
@@ -270,7 +270,9 @@ def test_edited_fleet_is_shown_and_planned_for_or_refused(fleet):
 
 
 @given(
-    st.dictionaries(st.sampled_from(list(KEYS)), odd_values, min_size=1, max_size=2),
+    st.dictionaries(
+        st.sampled_from(list(ScenarioSettings.__annotations__)), odd_values, min_size=1, max_size=2
+    ),
     st.sampled_from(["retransmit", "jensen", "blocks"]),
 )
 @example({"coherence": 1e300}, "blocks")

@@ -11,12 +11,10 @@ from umbel.files import File
 from umbel.memory import check_memory, refusing_memory_errors
 from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
 from umbel.planning.scenario import (
-    KEYS,
     MAX_DEVICES,
     Scenario,
     ScenarioSettings,
     flag_of,
-    read_fields,
 )
 from umbel.spelling import suggest
 from umbel.units import format_count, parse_seconds, whole_number
@@ -84,16 +82,16 @@ def sweep_plan(
 ) -> Sweep:
     """Plan once for each value of a scenario's setting, as in `sweep_plan("snr", [0, 10, 20])`."""
     key, texts = setting.strip().lstrip("-").replace("-", "_"), [str(v).strip() for v in values]
-    if key not in KEYS:
-        raise InputError(
-            f'--sweep has no setting "{setting}"; {suggest(key, list(KEYS), "it has")}'
-        )
+    if key not in (keys := list(ScenarioSettings.__annotations__)):
+        raise InputError(f'--sweep has no setting "{setting}"; {suggest(key, keys, "it has")}')
     if isinstance(values, str) or not 0 < len(texts) <= _MAX_SWEPT:
         raise InputError(f"give --sweep from 1 to {_MAX_SWEPT:,} values, as in snr=0,10,20")
     if key in (given := _given_settings(settings, PlanSettings)):
         raise InputError(f"{flag_of(key)} is both given and swept; leave out one of them")
+    from umbel.planning.scenario_file import check_swept_value
+
     for text in texts:
-        KEYS[key].parse(text, f"{key} in --sweep")
+        check_swept_value(key, text)
     plans = tuple(_plan(scenario, given | {key: text}) for text in texts)
     return Sweep(setting=key, values=tuple(texts), plans=plans)
 
@@ -127,6 +125,8 @@ def train_cocoa(
     Raises:
         InputError: A file or a setting is wrong.
     """
+    from umbel.planning.scenario_file import read_fields
+
     given = _given_settings(settings, TrainingSettings)
     devices = whole_number(devices, "--devices", maximum=MAX_DEVICES)
     max_rounds = whole_number(max_rounds, "--max-rounds")
@@ -180,6 +180,8 @@ def train_cocoa(
 @refusing_memory_errors("this plan")
 def _plan(file: File | None, given: dict[str, Any]) -> Plan:
     """Make one plan. Unless the user set a limit, try more devices while the most are the best."""
+    from umbel.planning.scenario_file import read_fields
+
     fields, seed = read_fields(file, _settings_of(given, ScenarioSettings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
     pilot_rounds = whole_number(
