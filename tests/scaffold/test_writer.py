@@ -11,6 +11,7 @@ import umbel
 from tests.apps import run_umbel
 
 ROOT = Path(__file__).parents[2]
+TEMPLATES = ("numpy", "pytorch", "batched", "cocoa")
 
 
 @pytest.mark.parametrize("template", ["numpy", "pytorch"])
@@ -20,13 +21,16 @@ def test_template_learns_the_digits(template):
     assert not any(r.failed or r.failed_evaluations for r in result.rounds)
 
 
-@pytest.mark.parametrize("template", ["numpy", "pytorch", "batched", "cocoa"])
-def test_template_is_a_typed_app_that_flower_accepts(template):
-    app = umbel.new("my-app", template)
-    config, _ = load_and_validate(app / "pyproject.toml")
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_template_is_an_app_that_flower_accepts(template):
+    config, _ = load_and_validate(umbel.new("my-app", template) / "pyproject.toml")
     assert config["project"]["name"] == "my-app"
-    mypy = [sys.executable, "-m", "mypy", "--package", "my_app"]
-    environment = {**os.environ, "MYPYPATH": str(app.absolute())}
+
+
+def test_templates_are_typed():
+    apps = [umbel.new(f"my-{template}", template).absolute() for template in TEMPLATES]
+    mypy = [sys.executable, "-m", "mypy", *(f"--package=my_{template}" for template in TEMPLATES)]
+    environment = {**os.environ, "MYPYPATH": os.pathsep.join(map(str, apps))}
     checked = subprocess.run(mypy, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
 
@@ -59,6 +63,7 @@ def test_unknown_template_exits_2_and_lists_the_known():
     )
 
 
+@pytest.mark.fresh_processes
 def test_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT]
     subprocess.run(build, check=True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from umbel.arrays import Floats
@@ -19,7 +20,7 @@ class CocoaProblem:
 
     def __init__(self, features: Any, labels: Floats, config: CocoaConfig) -> None:
         self.config = config
-        self.labels = np.ascontiguousarray(labels, float)
+        self.labels = _read_only(np.ascontiguousarray(labels, float))
         self.size, self.width = features.shape
         self.columns: Columns
         if sparse.issparse(features):
@@ -27,12 +28,13 @@ class CocoaProblem:
             if not self.features.has_canonical_format:
                 self.features = self.features.copy()
                 self.features.sum_duplicates()
-            self.values, self.columns = self.features.data, self.features.indices
+            self.values = _read_only(self.features.data)
+            self.columns = _read_only(self.features.indices)
             self.starts = self.features.indptr.astype(np.intp)
             self.squared_norms = self.features.power(2).sum(axis=1)
         else:
             self.features = np.ascontiguousarray(features, float)
-            self.values, self.columns = self.features.reshape(-1), None
+            self.values, self.columns = _read_only(self.features.reshape(-1)), None
             self.starts = np.arange(self.size + 1) * self.width
             self.squared_norms = np.einsum("ij,ij->i", self.features, self.features)
         largest = max(self.squared_norms.max() / config.regularization, abs(self.labels).max())
@@ -64,3 +66,14 @@ class CocoaProblem:
             and config.gamma == 1
             and self.condition_number > _ILL_CONDITIONED
         )
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a read-only view.
+
+    Numba compiles the solvers again, for seconds, for each mix of writable and read-only arrays.
+    A caller's arrays can be either, so the solvers only ever see the second kind.
+    """
+    view = array.view()
+    view.flags.writeable = False
+    return view
