@@ -60,7 +60,7 @@ class Bench:
     def __post_init__(self):
         act_as(1)
         self.tracker = RoundTracker(self.events.append)
-        self.screen, self.watch = Screen(self.tracker), ModelValidator(self.tracker)
+        self.screen, self.validator = Screen(self.tracker), ModelValidator(self.tracker)
 
     def send(self, messages, _timeout, _cutoff):
         number, _ = self.tracker.sent(messages)
@@ -80,7 +80,7 @@ class Bench:
     def grid(self, *rounds):
         self.rounds = list(rounds)
         grid = UmbelGrid(Run.create_empty(1), len(rounds[0]), self)
-        grid.watchers = [self.watch, self.screen]
+        grid.watchers = [self.validator, self.screen]
         return grid
 
     def start(self, strategy, *rounds, model=MODEL):
@@ -96,7 +96,7 @@ class Bench:
             ClientStates(),
             RecordDict(),
         )
-        loop = RoundLoop(RoundOptions(), 0, *parts, self.screen, self.watch)
+        loop = RoundLoop(RoundOptions(), 0, *parts, self.screen, self.validator)
         return loop.start(strategy, grid, record(model), len(rounds))
 
     def ask(self, replies, message_type="train", model=MODEL):

@@ -20,7 +20,7 @@ from umbel.cli.fleet import commands as fleet
 from umbel.cli.new import new_command
 from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command
-from umbel.cli.simulate import simulate_command
+from umbel.cli.simulate.command import simulate_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, InputError, UmbelError
 

@@ -84,7 +84,7 @@ class Checkpointer:
         call: int,
         training: TrainingState,
         roots: Mapping[str, object],
-        nearby: Mapping[str, object],
+        extra_roots: Mapping[str, object],
         parts: Mapping[str, Checkpointed],
         client_states: ClientStates,
         tracker: RoundTracker,
@@ -102,7 +102,7 @@ class Checkpointer:
             "train_config": training.train_config,
             "evaluate_config": training.evaluate_config,
         }
-        self._state = StateCodec(self._roots, {**nearby, "initial_arrays": training.arrays})
+        self._state = StateCodec(self._roots, {**extra_roots, "initial_arrays": training.arrays})
         self._rounds: dict[int, Round] = {}
         self._weights: list[tuple[str, bytes]] | None = None
         """The weights of the last commit."""

@@ -47,7 +47,7 @@ class PhaseExchange:
     screen: Screen | None
     noisy_replies: int | None
     """The number of replies for which a wrapper for differential privacy scales its noise."""
-    needs_worth: bool
+    needs_utility: bool
     """Whether the selection policy needs each reply's loss."""
 
     def train(self, messages: Sequence[Message], aggregate: Callable[[list[Message]], _T]) -> _T:
@@ -110,7 +110,7 @@ class PhaseExchange:
         if not is_training:
             return _PhaseResult(replies, [], {})
         late_clients = {arrivals[index].client for index in late}
-        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_worth}
+        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_utility}
         return _PhaseResult(
             replies, self._outcomes(messages, usable, late_clients, closing), metrics
         )
@@ -152,7 +152,7 @@ class PhaseExchange:
         }
         for arrival in (arrival for arrival in usable if arrival.client in sent):
             client, content = arrival.client, arrival.reply.content
-            worth = statistical_utility(content, sent[client]) if self.needs_worth else None
+            worth = statistical_utility(content, sent[client]) if self.needs_utility else None
             outcomes[client] = TrainingOutcome(client, arrival.seconds, True, worth=worth)
         return list(outcomes.values())
 

@@ -45,7 +45,7 @@ class RoundLoop:
         client_states: ClientStates,
         server_state: RecordDict,
         screen: Screen | None = None,
-        watch: ModelValidator | None = None,
+        validator: ModelValidator | None = None,
     ) -> None:
         self.options = options
         self.network = network
@@ -59,7 +59,7 @@ class RoundLoop:
         self._checkpoints = checkpoints
         self._server_state = server_state
         self._screen = screen
-        self._watch = watch
+        self._validator = validator
         self._calls = itertools.count(1)
 
     def start(
@@ -91,12 +91,12 @@ class RoundLoop:
             tracker=tracker,
             screen=self._screen,
             noisy_replies=getattr(central_privacy(strategy), "num_sampled_clients", None),
-            needs_worth=self.options.select == "utility",
+            needs_utility=self.options.select == "utility",
         )
         checkpointer = self._new_checkpointer(
             strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid}
         )
-        phases = _Phases(strategy, training, exchange, evaluate_fn, checkpointer, self._watch)
+        phases = _Phases(strategy, training, exchange, evaluate_fn, checkpointer, self._validator)
         self.placement.handover_bytes = phases.handover_bytes
         if self._screen:
             self._screen.begin(strategy)
@@ -105,8 +105,8 @@ class RoundLoop:
         tracker.expect(num_rounds)
         restored = checkpointer.restore(num_rounds) if checkpointer else None
         done, outgoing = restored or (Position(0, 0), None)
-        if self._watch:
-            self._watch.start_from(training.arrays)
+        if self._validator:
+            self._validator.start_from(training.arrays)
         if not restored:
             phases.evaluate_on_server(0)
         for number in range(done.round + done.is_whole, num_rounds + 1):
@@ -126,7 +126,7 @@ class RoundLoop:
         return training.result
 
     def _new_checkpointer(
-        self, strategy: Strategy, training: TrainingState, nearby: Mapping[str, object]
+        self, strategy: Strategy, training: TrainingState, extra_roots: Mapping[str, object]
     ) -> Checkpointer | None:
         if not self._checkpoints:
             return None
@@ -143,7 +143,7 @@ class RoundLoop:
             next(self._calls),
             training,
             roots,
-            nearby,
+            extra_roots,
             parts,
             self.client_states,
             self.tracker,
@@ -163,7 +163,7 @@ class _Phases:
     exchange: PhaseExchange
     evaluate_fn: Evaluate | None
     checkpointer: Checkpointer | None
-    watch: ModelValidator | None
+    validator: ModelValidator | None
 
     def train(self, number: int, messages: list[Message] | None) -> None:
         training, network = self.training, self.exchange.network
@@ -180,8 +180,8 @@ class _Phases:
                 self.checkpointer.commit_before_training(number, messages)
         trained, metrics = self.exchange.train(messages, partial(self._aggregate, number))
         if trained is not None:
-            if self.watch:
-                self.watch.check(trained)
+            if self.validator:
+                self.validator.check(trained)
             training.arrays = training.result.arrays = trained
         self._record("train", number, metrics)
 
@@ -196,7 +196,7 @@ class _Phases:
             return None, None
         if arrays is not None:
             tracker.aggregated(None)
-        elif self.watch and metrics is None and tracker.failed_in_training():
+        elif self.validator and metrics is None and tracker.failed_in_training():
             # If no client has failed, None is no failure: a strategy may keep its models itself.
             tracker.aggregated(f"{type(self.strategy).__name__} discarded the round")
         return arrays, metrics

@@ -59,7 +59,7 @@ class ServerRunner:
         self.trained: ArrayRecord | None = None
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
-        self.watch = ModelValidator(tracker) if options.screening else None
+        self.validator = ModelValidator(tracker) if options.screening else None
         self._project = project
         self._options = options
         self._seed = seed
@@ -79,7 +79,7 @@ class ServerRunner:
             self._client_states,
             self.context.state,
             self.screen,
-            self.watch,
+            self.validator,
         )
         loop.selector.score = self._score
         return loop
@@ -129,7 +129,7 @@ class ServerRunner:
     ) -> None:
         """Run the ServerApp to its end."""
         self._grid, self._checkpoints, self._client_states = grid, checkpoints, client_states
-        grid.watchers = [watcher for watcher in (self.watch, self.screen) if watcher]
+        grid.watchers = [watcher for watcher in (self.validator, self.screen) if watcher]
         try:
             self._server_app(grid, self.context)
         except NothingToAverageError as error:
@@ -142,8 +142,8 @@ class ServerRunner:
             if not (isinstance(error, SystemExit) and not error.code):
                 raise RunError(f"the ServerApp failed:\n{app_traceback(error)}") from None
         finally:
-            if self.watch and self.watch.error:  # even if the app has caught it
-                raise self.watch.error from None
+            if self.validator and self.validator.error:  # even if the app has caught it
+                raise self.validator.error from None
         if self.screen:
             self.screen.warn_of_used_outliers()
         self._tracker.finish()
@@ -175,11 +175,15 @@ class ServerRunner:
     @property
     def last_good(self) -> ArrayRecord | None:
         """The last model that was not ruined, if any has been seen and anything was trained."""
-        return self.watch.last_good if self.watch and not self._tracker.total_failure() else None
+        return (
+            self.validator.last_good
+            if self.validator and not self._tracker.total_failure()
+            else None
+        )
 
     def _check(self, arrays: ArrayRecord) -> None:
-        if self.watch:
-            self.watch.check(arrays)
+        if self.validator:
+            self.validator.check(arrays)
 
     def _keep(self, arrays: ArrayRecord) -> None:
         self._tracker.raise_if_aborted()

@@ -1,6 +1,6 @@
 """What a node prints on standard error: plain lines, since they mostly go to a system log."""
 
-from umbel.cli.display import Display
+from umbel.cli.simulate.display import Display
 from umbel.runs.events import Failure, Notice, Start
 from umbel.units import format_count
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from umbel.cli.fleet.tables import latency_table
 from umbel.cli.layout import add_row, new_table, show, wide_console
-from umbel.cli.tables import numbers_in
+from umbel.cli.simulate.tables import numbers_in
 from umbel.cli.text import printable, short_path
 from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, NodeStatus
 from umbel.simulation.result import NO_WEIGHTS

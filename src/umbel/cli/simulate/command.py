@@ -29,8 +29,8 @@ def simulate_command(
       umbel simulate my-app --clients 10000 --backend ray --ray-address auto
     """
     # Rich is slow to import.
-    from umbel.cli.display import Display
-    from umbel.cli.tables import print_summary
+    from umbel.cli.simulate.display import Display
+    from umbel.cli.simulate.tables import print_summary
 
     with Display() as display:
         result = simulate(app, observer=display, **options)

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 from rich.text import Text
 
-from umbel.cli.tables import RoundTable
+from umbel.cli.simulate.tables import RoundTable
 from umbel.cli.text import printable
 from umbel.runs.events import Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer

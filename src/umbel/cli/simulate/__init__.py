@@ -1,0 +1,1 @@
+"""`umbel simulate`, and what it prints."""
