@@ -1,10 +1,10 @@
 """Validates users' input with pydantic, and words the first problem as an `InputError`.
 
-    class Radio(InputModel):
+    class Modem(InputModel):
         rate_bps: Rate = Field(alias="rate")
         retries: Annotated[int, parsed_by(whole_number, maximum=9)] = 3
 
-    validate(Radio, {"rate": "fast"}, "a.toml")
+    validate(Modem, {"rate": "fast"}, "a.toml")
     # InputError: rate of a.toml is "fast"; give a rate above zero, such as "5Mbit/s"
 
 A model's own validators raise `ValueError` with the rest of a sentence whose subject is the table

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +99,12 @@ class Devices:
             availability=each("availability"),
             dropout=each("dropout"),
         )
+
+
+def snr_both_ways(fields: dict[str, Any]) -> dict[str, Any]:
+    """Replace the field `snr` with `snr_up_db` and `snr_down_db`, unless those are given too."""
+    snr = fields.pop("snr", None)
+    return fields if snr is None else {"snr_up_db": snr, "snr_down_db": snr} | fields
 
 
 def apportion(counts: Sequence[int], total: int) -> list[int]:

@@ -12,10 +12,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from umbel.errors import InputError
-from umbel.fleet.devices import DeviceKind
+from umbel.fleet.devices import DeviceKind, snr_both_ways
 from umbel.fleet.matrix import LatencyMatrix
 from umbel.fleet.matrix_cells import UNITS
-from umbel.fleet.values import snr_both_ways
 from umbel.units import parse_choice, parse_seconds, whole_number
 from umbel.validation import (
     Bytes,

@@ -30,12 +30,6 @@ def read_keys(table: Mapping[str, object], keys: Mapping[str, Key], owner: str) 
     }
 
 
-def snr_both_ways(fields: dict[str, Any]) -> dict[str, Any]:
-    """Let the field `snr` stand for each direction that has none of its own."""
-    snr = fields.pop("snr", None)
-    return fields if snr is None else {"snr_up_db": snr, "snr_down_db": snr} | fields
-
-
 def text(value: object, name: str) -> str:
     """Text that is not empty."""
     if isinstance(value, str) and value.strip():

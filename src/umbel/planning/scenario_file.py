@@ -12,7 +12,7 @@ from pydantic import Field
 from umbel.cocoa.config import parse_gamma
 from umbel.errors import InputError
 from umbel.files import File, user_path
-from umbel.fleet.values import snr_both_ways
+from umbel.fleet.devices import snr_both_ways
 from umbel.formats import check_format, read_toml
 from umbel.planning.scenario import CHANNELS, MAX_DEVICES, MAX_EXAMPLES, flag_of
 from umbel.units import parse_bits, parse_choice, parse_count, parse_hertz, parse_number
