@@ -24,7 +24,14 @@ from umbel.splitting.search.incremental_cost import (
     score_totals,
     to_placement,
 )
-from umbel.splitting.search.numba_support import copy_into, random_below, reseed
+from umbel.splitting.search.numba_support import (
+    ADD,
+    SUBTRACT,
+    ZERO,
+    copy_into,
+    random_below,
+    reseed,
+)
 from umbel.splitting.search.problem import PlacementProblem
 
 _FINAL_TEMPERATURE = 0.04
@@ -134,14 +141,14 @@ def _random_move(
     # (below 0.5), or all of the node's weights at the neuron: on one side, or above 0.9 on both.
     draw = np.random.random()
     if owner != NO_NODE and (draw < 0.15 or (draw > 0.6 and owner == origin)):
-        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], owner, -1)
+        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], owner, SUBTRACT)
         state.owner[neuron] = to
-        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], to, 1)
+        add_neuron_cost(state.counts, state.totals, neuron, graph.depth[neuron], to, ADD)
         if draw < 0.15:
             return 0, neuron, owner
     if to == origin:
         return 0, neuron, owner
-    is_single, moved = draw < 0.5, 0
+    is_single, moved = draw < 0.5, ZERO
     moved = _move_at_neuron(graph, state, undo_log, moved, weight, side, is_single, origin, to)
     if draw > 0.9 and _has_weights(graph, neuron, 1 - side):
         across = graph.weights[1 - side, graph.starts[1 - side, neuron]]

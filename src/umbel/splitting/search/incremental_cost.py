@@ -16,6 +16,7 @@ from umbel.splitting.plan import footprint
 from umbel.splitting.plan.footprint import ByteCosts
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 from umbel.splitting.search.baselines import to_assignment
+from umbel.splitting.search.numba_support import ADD, SUBTRACT, ZERO
 from umbel.splitting.search.problem import PlacementProblem
 
 READ, MAKE = 0, 1
@@ -126,7 +127,7 @@ class IncrementalCost(NamedTuple):
         totals[LAYERS + MAKE :: 3] = [level.makes.sum(axis=1) for level in placement.levels[1:]]
         totals[LAYERS + 2 :: 3] = placement.held
         for neuron, depth in enumerate(graph.depth):
-            add_neuron_cost(counts, totals, neuron, depth, owner[neuron], 1)
+            add_neuron_cost(counts, totals, neuron, depth, owner[neuron], ADD)
         return cls(holder.astype(np.int64), owner, counts, totals)
 
 
@@ -147,7 +148,7 @@ def to_placement(problem: PlacementProblem, holder: Ints, owner: Ints) -> Weight
 def add_neuron_cost(
     counts: Ints, totals: Ints, neuron: int, depth: int, owner: int, sign: int
 ) -> None:
-    """Add what one neuron costs each node to the totals, or subtract it if `sign` is -1."""
+    """Add what one neuron costs each node to the totals. `sign` is ADD or SUBTRACT."""
     readers, makers = counts[READ, neuron, -1], counts[MAKE, neuron, -1]
     is_owned = owner != NO_NODE and readers > 0 and makers > 0
     for node in range(totals.shape[1] - 1):
@@ -182,12 +183,14 @@ def move_weight(
         neuron = graph.ends[side, weight]
         leaves, joins = counts[side, neuron, origin] == 1, counts[side, neuron, to] == 0
         if is_costed and (leaves or joins):
-            add_neuron_cost(counts, totals, neuron, graph.depth[neuron], state.owner[neuron], -1)
+            add_neuron_cost(
+                counts, totals, neuron, graph.depth[neuron], state.owner[neuron], SUBTRACT
+            )
         counts[side, neuron, origin] -= 1
         counts[side, neuron, to] += 1
         counts[side, neuron, -1] += 1 * joins - leaves
         if is_costed and (leaves or joins):
-            add_neuron_cost(counts, totals, neuron, graph.depth[neuron], state.owner[neuron], 1)
+            add_neuron_cost(counts, totals, neuron, graph.depth[neuron], state.owner[neuron], ADD)
             totals[row + side, origin] -= leaves
             totals[row + side, to] += joins
     for total in (HELD + 0, row + 2):
@@ -210,7 +213,7 @@ def score_totals(
         worst, total, above = max(worst, cost), total + cost, above + max(cost - target, 0.0)
         excess += max(held - limits.max_held, limits.min_held - held, 0)
         if limits.has_limits:
-            byte_costs, inner, blocks = limits.byte_costs, totals[INNER, node], 0
+            byte_costs, inner, blocks = limits.byte_costs, totals[INNER, node], ZERO
             for row in range(LAYERS, len(totals), 3):
                 cells = totals[row + READ, node] * totals[row + MAKE, node]
                 blocks += _block_bytes(totals[row + 2, node], cells, byte_costs.value)

@@ -1,9 +1,15 @@
 """Small functions that the searches call from code that numba compiles."""
 
+from typing import cast
+
 import numpy as np
 
 from umbel.jit import compiled
 from umbel.splitting.arrays import Ints
+
+# Numba compiles a function once more for each plain literal that is passed to it, which takes
+# seconds in all. It does not do so for numpy's integers.
+ZERO, ADD, SUBTRACT = (cast(int, np.int64(number)) for number in (0, 1, -1))
 
 
 @compiled

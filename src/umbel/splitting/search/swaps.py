@@ -19,7 +19,7 @@ from umbel.splitting.search.incremental_cost import (
     score_totals,
     to_placement,
 )
-from umbel.splitting.search.numba_support import random_below, reseed
+from umbel.splitting.search.numba_support import ZERO, random_below, reseed
 from umbel.splitting.search.problem import PlacementProblem
 
 _KICK_SWAPS = 3
@@ -59,7 +59,7 @@ def _step(
     graph: WeightGraph, state: IncrementalCost, limits: SearchLimits, is_sampled: bool
 ) -> float:
     count = len(state.holder)
-    min_cost, best = score_totals(state.totals, limits, 0.0)[1], (0, 0)
+    min_cost, best = score_totals(state.totals, limits, 0.0)[1], (ZERO, ZERO)
     for pair in range(_MAX_PAIRS if is_sampled else count * count):
         first, second = (
             (random_below(count), random_below(count)) if is_sampled else divmod(pair, count)
