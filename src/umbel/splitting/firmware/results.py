@@ -15,8 +15,7 @@ class Firmware:
     plan: SplitPlan = field(repr=False, metadata=NOT_IN_JSON)
     """The plan, with its flash and RAM for the precision that was exported."""
     agreement: float | None
-    """For int8 with two or more outputs: the share of examples with the same top output as float.
-    """
+    """For int8 and two or more outputs: the share of examples with the top output of float."""
     largest_error: float | None
     """For int8: the largest difference from the float network, before any softmax."""
     remarks: tuple[str, ...]

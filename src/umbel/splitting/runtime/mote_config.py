@@ -18,7 +18,11 @@ class StageRole(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class LayerShard:
-    """A mote's part of one layer. Training changes `weights` and `bias` in place."""
+    """A mote's part of one layer. Training changes `weights` and `bias` in place.
+
+    `weights` is the block of the layer's matrix with these `rows` (the neurons that the mote makes)
+    and `columns` (those that it reads).
+    """
 
     rows: Ints
     columns: Ints

@@ -16,7 +16,7 @@ from umbel.units import format_some
 _MAX_RETRIES = 60
 
 
-class Radio(ABC):
+class MoteRadio(ABC):
     """Connects a set of motes with their sink, and runs rounds on them."""
 
     def __init__(self, configs: Sequence[MoteConfig], names: Sequence[str]) -> None:
@@ -54,7 +54,7 @@ class Radio(ABC):
         """Let the motes retry. Returns the packets that must then be delivered."""
 
 
-class MemoryRadio(Radio):
+class MemoryRadio(MoteRadio):
     """Runs all motes in this process, with a queue as the radio.
 
     Each mote misses a packet with probability `loss`, and receives a late duplicate of it with

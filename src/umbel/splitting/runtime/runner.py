@@ -14,7 +14,7 @@ from umbel.splitting.models.network import DenseLayer, DenseNetwork, apply_head
 from umbel.splitting.plan.plan import NetworkPlan
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.runtime.mote import RoundCommand, RoundKind
-from umbel.splitting.runtime.radio import MemoryRadio, Radio
+from umbel.splitting.runtime.radio import MemoryRadio, MoteRadio
 from umbel.splitting.runtime.results import MoteTraffic, SplitRun
 from umbel.splitting.runtime.sharding import configure_motes, reassemble
 from umbel.splitting.runtime.udp_radio import MAX_PROCESSES, UdpRadio
@@ -22,7 +22,7 @@ from umbel.splitting.runtime.udp_radio import MAX_PROCESSES, UdpRadio
 
 def start_motes(
     plan: NetworkPlan, examples: ExampleSet, kind: str, loss: float, seed: int
-) -> Radio:
+) -> MoteRadio:
     """Start a mote for each node, on the radio of this kind: "udp" or "memory"."""
     if kind == "udp" and len(plan.nodes) > MAX_PROCESSES:
         raise InputError(
@@ -39,7 +39,7 @@ def start_motes(
 def run(
     plan: NetworkPlan,
     examples: ExampleSet,
-    radio: Radio,
+    radio: MoteRadio,
     *,
     epochs: int,
     rate: float,
@@ -84,7 +84,7 @@ def run(
     )
 
 
-def train(radio: Radio, rows: Sequence[int], rate: float) -> float:
+def train(radio: MoteRadio, rows: Sequence[int], rate: float) -> float:
     """Take a step of gradient descent on each of these examples. Returns the mean loss."""
     total = 0.0
     for row in rows:
@@ -94,7 +94,7 @@ def train(radio: Radio, rows: Sequence[int], rate: float) -> float:
     return total / len(rows)
 
 
-def infer(radio: Radio, rows: Sequence[int]) -> Floats:
+def infer(radio: MoteRadio, rows: Sequence[int]) -> Floats:
     """Run a forward pass on each of these examples. Returns the scores that reach the sink."""
     scores = []
     for row in rows:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from umbel.errors import RunError
 from umbel.splitting.runtime import udp_mote
 from umbel.splitting.runtime.mote_config import MoteConfig, MoteReport, OutgoingPacket
-from umbel.splitting.runtime.radio import Radio
+from umbel.splitting.runtime.radio import MoteRadio
 
 MAX_PROCESSES = 64
 
 
-class UdpRadio(Radio):
+class UdpRadio(MoteRadio):
     """Runs the sink in this process, and each mote in a child process.
 
     Pipes bring each child its configuration, and carry its reports back.

@@ -41,9 +41,7 @@ class SearchBudget:
         self._began = max(self._began, time.monotonic() - (1 - share) * self.seconds)
 
     def part(self, share: float, max_steps: float = math.inf) -> Self:
-        """Return a budget for a share of what is left. Its steps are deducted from this one at
-        once.
-        """
+        """Return a budget for a share of what is left, and deduct its steps from this one."""
         steps = min(self.steps_left * share, max_steps)
         if math.isfinite(self.steps):
             self.take(math.ceil(steps))

@@ -19,8 +19,7 @@ class SensorSplit(NamedTuple):
 
     @classmethod
     def of(cls, network: DenseNetwork, sensors: Ints, makers: Sequence[Ints] = ()) -> Self:
-        """Place the first layers on the sensors, and the rest on the merger, which is the last
-        node.
+        """Place the first layers on the sensors, and the rest on a last node, the merger.
 
         `makers` has, for each of those first layers, the sensor that computes each neuron.
         """
