@@ -110,10 +110,10 @@ class CallExecutor:
         async with peer.download(CALLS, subscription) as download:
             while (request := await download.next()).epoch == self.state.epoch:
                 with suppress(BrokenTransferError):
-                    work = await self._receive_content(request, download)
+                    call = await self._receive_content(request, download)
                     await stop(self._task)
                     self._request = request
-                    self._task = asyncio.create_task(self._execute(peer, request, work))
+                    self._task = asyncio.create_task(self._execute(peer, request, call))
                     self._task.add_done_callback(self._raise_in_run)
 
     def _raise_in_run(self, task: "asyncio.Task[None]") -> None:
@@ -136,32 +136,32 @@ class CallExecutor:
             self.own_profile.record_transfer("downlink_bps", size_bytes, seconds)
         return RunCall(request, path, self.run_folder.new_spool_file())
 
-    async def _execute(self, peer: Peer, request: CallRequest, work: RunCall | RemoteFault) -> None:
+    async def _execute(self, peer: Peer, request: CallRequest, call: RunCall | RemoteFault) -> None:
         def failed(fault: RemoteFault) -> CallResponse:
             return CallResponse(epoch=request.epoch, id=request.id, trouble=fault)
 
-        if isinstance(work, RemoteFault):
-            await self._send_reply(peer, failed(work), None)
+        if isinstance(call, RemoteFault):
+            await self._send_reply(peer, failed(call), None)
             return
         try:
             try:
-                worked = await self._run_in_worker(work)
+                done = await self._run_in_worker(call)
             except UmbelError as error:
                 reason = f"client {self.folder.me.partition}: {error}"[:1000]
-                worked = CallDone(failed(RemoteFault(cause="crashed", reason=reason)))
-            self._record(request, worked)
-            response = worked.outcome
-            await self._send_reply(peer, response, None if response.trouble else work.reply)
+                done = CallDone(failed(RemoteFault(cause="crashed", reason=reason)))
+            self._record(request, done)
+            response = done.outcome
+            await self._send_reply(peer, response, None if response.trouble else call.reply)
         finally:
-            work.content.unlink(missing_ok=True)
-            work.reply.unlink(missing_ok=True)
+            call.content.unlink(missing_ok=True)
+            call.reply.unlink(missing_ok=True)
 
-    async def _run_in_worker(self, work: RunCall) -> CallDone:
+    async def _run_in_worker(self, call: RunCall) -> CallDone:
         """If this is cancelled, it interrupts the worker, and kills one that does not react."""
         if not self.worker.is_alive:
             await self.worker.kill()
             self.worker = await self.launcher.spawn("worker")
-        self.worker.send(work)
+        self.worker.send(call)
         result = asyncio.create_task(self._receive_result())
         try:
             return await asyncio.shield(result)
@@ -181,14 +181,14 @@ class CallExecutor:
             self.reporter.warn(message.text)
         return cast(CallDone, message)
 
-    def _record(self, request: CallRequest, worked: CallDone) -> None:
+    def _record(self, request: CallRequest, done: CallDone) -> None:
         """Update this node's profile, and show the user a call that failed."""
-        if worked.profile and request.message_type.startswith("train"):
-            self.own_profile.record_training(worked.profile, worked.examples)
-        elif worked.profile and request.message_type.startswith("evaluate"):
-            self.own_profile.record_evaluation(worked.profile, worked.examples)
+        if done.profile and request.message_type.startswith("train"):
+            self.own_profile.record_training(done.profile, done.examples)
+        elif done.profile and request.message_type.startswith("evaluate"):
+            self.own_profile.record_evaluation(done.profile, done.examples)
         # The leader shows every client's failures, so it would show its own twice.
-        if (fault := worked.outcome.trouble) and not self.state.view.is_aggregator:
+        if (fault := done.outcome.trouble) and not self.state.view.is_aggregator:
             is_new = fault.place not in self._shown_places
             self._shown_places.add(fault.place or "")
             failure = Failure(

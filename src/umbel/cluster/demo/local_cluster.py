@@ -17,13 +17,13 @@ from typing import Any, Self
 import psutil
 
 from umbel.cluster.admin.api import init_cluster
+from umbel.cluster.daemons import start_daemon
 from umbel.cluster.demo.proxy import DelayProxy, Ports
 from umbel.cluster.membership.node_folder import SETTINGS
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import RunError
 from umbel.formats import parse_json
 from umbel.runs.folder import RunFolder
-from umbel.runtime.lifeline import tie
 from umbel.runtime.processes import is_running, kill_group, raise_descriptor_limit
 
 _PORTS = range(10_000, 32_000, 6)  # below those that the system gives to outgoing connections
@@ -90,26 +90,10 @@ class LocalCluster:
         """Start `umbel node` with `arguments`. `prefix` is a command that execs the rest."""
         self.kill(name)
         self._event_offsets.setdefault(name, 0)
-        command = [
-            *prefix,
-            sys.executable,
-            "-m",
-            "umbel",
-            "node",
-            (self.directory / name).absolute(),
-            *arguments,
-        ]
-        theirs, self._lifelines[name] = os.pipe()
-        with self.log_path(name).open("ab") as log, open(theirs, "rb"):  # noqa: PTH123
-            self.processes[name] = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs],
-                process_group=0,
-            )
-            tie(theirs, self.processes[name].pid)
+        folder = (self.directory / name).absolute()
+        command = [*prefix, sys.executable, "-m", "umbel", "node", folder, *arguments]
+        with self.log_path(name).open("ab") as log:
+            self.processes[name], self._lifelines[name] = start_daemon(command, log)
 
     def kill(self, name: str) -> None:
         """Kill a node as `kill -9` does, and wait until its etcd and its app are gone too."""

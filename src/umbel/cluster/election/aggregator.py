@@ -79,7 +79,7 @@ class Aggregator:
         grace_seconds = _GRACE_LEASES * self.folder.roster.lease_seconds
         is_retry = is_changed or bool(found.ending)
         self.engine.send(
-            TermStart(epoch, checkpoint, self.collector.scene(), grace_seconds, is_retry)
+            TermStart(epoch, checkpoint, self.collector.snapshot(), grace_seconds, is_retry)
         )
         self._has_begun = True
         self.reporter.log("begin", {"epoch": epoch, "round": checkpoint.round + 1})
@@ -192,7 +192,7 @@ class Aggregator:
             present = (self.dispatcher.online(), self.folder.roster.version)
             if self._has_begun and (present != sent or time.monotonic() - sent_at > TICK_SECONDS):
                 sent, sent_at = present, time.monotonic()
-                self.engine.send(self.collector.scene())
+                self.engine.send(self.collector.snapshot())
             await self.state.changes.wait(2 * TICK_SECONDS)
 
 

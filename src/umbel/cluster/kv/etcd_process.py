@@ -9,12 +9,12 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable
 
+from umbel.cluster.daemons import start_daemon
 from umbel.cluster.kv.etcd_members import PeerUrls, member_name, peer_url
 from umbel.cluster.membership.addresses import Address, require_free
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 from umbel.errors import InputError, RunError
 from umbel.runs.disk import write_atomically
-from umbel.runtime.lifeline import tie
 from umbel.runtime.processes import describe_exit
 
 _VERSIONS = ((3, 4), (3, 5), (3, 6))
@@ -94,20 +94,11 @@ class EtcdProcess:
             await asyncio.sleep(failed_starts - 1)
 
     async def _run_once(self, peers: PeerUrls | None) -> int:
-        theirs, lifeline = os.pipe()
+        command = [self._program, *(f"--{k}={v}" for k, v in self._flags(peers).items())]
         is_long = self._log.exists() and self._log.stat().st_size > _MAX_LOG_BYTES
         with self._log.open("wb" if is_long else "ab") as log:
-            process = subprocess.Popen(
-                [self._program, *(f"--{k}={v}" for k, v in self._flags(peers).items())],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._environment,
-                pass_fds=[theirs],
-                process_group=0,
-            )
+            process, lifeline = start_daemon(command, log, self._environment)
         try:
-            tie(theirs, process.pid)
             while process.poll() is None:
                 await asyncio.sleep(0.5)
                 if os.path.getsize(self._log) > _MAX_LOG_BYTES:  # noqa: PTH202
@@ -116,7 +107,6 @@ class EtcdProcess:
         finally:
             process.kill()  # this is safe: etcd syncs each write before it acknowledges it
             process.wait()
-            os.close(theirs)
             os.close(lifeline)
 
     def _flags(self, joined: PeerUrls | None) -> dict[str, object]:

@@ -65,9 +65,9 @@ class TelemetryCollector:
             overheads=self._overheads.figures,
         )
 
-    def record_round_times(self, timed: RoundTiming) -> None:
+    def record_round_times(self, timing: RoundTiming) -> None:
         """Update the overheads with the times that the leader has measured in a round."""
-        self._overheads.add(timed, self.folder.roster.names, self.table())
+        self._overheads.add(timing, self.folder.roster.names, self.table())
 
     async def keep_publishing(self, publish: Callable[[TelemetryTable], Awaitable[None]]) -> None:
         """Publish the table until cancelled.
@@ -95,7 +95,7 @@ class TelemetryCollector:
             ready -= {name for name, link in links.items() if link.loss == 1}
         return [m.name for m in self.folder.roster.members if m.name in expected - ready]
 
-    def scene(self) -> ClusterSnapshot:
+    def snapshot(self) -> ClusterSnapshot:
         """The cluster as it is now, for the policies that select clients and place the leader."""
         roster, me, table = self.folder.roster, self.folder.me, self.table()
         if (now := time.monotonic()) - self._trend_updated_at >= _POLL_SECONDS / 2:

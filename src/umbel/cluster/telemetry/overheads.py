@@ -22,12 +22,12 @@ class OverheadEstimator:
         self._commit: deque[float] = deque(maxlen=_WINDOW)
         self._calls: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
 
-    def add(self, timed: RoundTiming, names: Sequence[str], table: TelemetryTable) -> None:
+    def add(self, timing: RoundTiming, names: Sequence[str], table: TelemetryTable) -> None:
         """Update `figures` with the times of one round."""
-        self._server.append(timed.server_seconds)
-        self._commit.append(timed.commit_seconds)
+        self._server.append(timing.server_seconds)
+        self._commit.append(timing.commit_seconds)
         calls = dict(self.figures.call_seconds)
-        for call in timed.calls:
+        for call in timing.calls:
             name = names[call.client]
             if (on_link := self._link_seconds(call, name, table)) is not None:
                 self._calls[name].append(call.seconds - on_link)
