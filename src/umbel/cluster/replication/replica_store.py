@@ -81,6 +81,8 @@ class ReplicaStore:
                 await asyncio.wait([self._fetching])
             # A fetch outlives a caller that is cancelled, as when other voters made the majority.
             self._fetching = asyncio.create_task(self._verify_or_fetch(name, size_bytes, sources))
+            # If it then fails, the next fetch reports the cause, so asyncio need not log it.
+            self._fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
             if not await asyncio.shield(self._fetching):
                 return False
         return True
