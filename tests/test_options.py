@@ -1,5 +1,6 @@
 import inspect
 import pickle
+import typing
 from dataclasses import KW_ONLY, dataclass, replace
 
 import pytest
@@ -26,7 +27,7 @@ class Brewing:
 
 
 @takes_options(Brewing)
-def brew(options: Brewing):
+def brew(options: Brewing) -> Brewing:
     """Brew tea.
 
     Args:
@@ -48,11 +49,12 @@ def run_command(*arguments):
 
 def test_one_declaration_gives_a_checked_keyword():
     assert list(inspect.signature(brew).parameters) == ["leaves", "pot_size", "milk", "sugar"]
+    assert typing.get_type_hints(brew)["pot_size"] == int | str | None
     assert brew("green", pot_size="2kB").pot_size == 2000
     assert (brew("green").pot_size, brew("green").milk) == (None, True)
     with pytest.raises(InputError, match='--pot-size is "big"'):
         brew("green", pot_size="big")
-    with pytest.raises(TypeError, match="lemon"):
+    with pytest.raises(TypeError, match=r"^brew\(\) got an unexpected keyword argument 'lemon'"):
         brew("green", lemon=True)
 
 

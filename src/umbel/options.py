@@ -105,10 +105,16 @@ def takes_options(
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> _Result:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:  # `kind` would raise this too, but under its own name
+                raise TypeError(f"{function.__name__}() {error}") from None
             return function(kind(*args, **kwargs))
 
         lines = "\n".join(map(_docstring_entry, options.values()))
         call.__doc__ = (inspect.getdoc(function) or "").replace("    {options}", lines)
+        annotations = {p.name: p.annotation for p in parameters}
+        call.__annotations__ = annotations | {"return": signature.return_annotation}
         vars(call)["__signature__"] = signature
         return call
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import umbel
-from tests.apps import read_lines
+from tests.apps import fleet_file, read_lines
 
 
 @pytest.mark.parametrize(
@@ -117,3 +118,10 @@ def test_address_where_nothing_answers_is_refused_at_once(make_app):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(umbel.InputError, match="where nothing answers"):
             make_app().simulate(2, ray_address=f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_paths_need_not_be_objects_that_can_be_pickled(make_app):
+    app, fleet = make_app(), fleet_file('device = [{ name = "pi", count = 2, compute = 1 }]')
+    entries = {entry.name: entry for entry in os.scandir()}
+    result = umbel.simulate(entries[app.path.name], fleet=entries[fleet])
+    assert [finished.clients for finished in result.rounds] == [(0, 1)] * 2

@@ -31,10 +31,10 @@ class GridWatcher(Protocol):
         """Called before the app gets these replies."""
 
 
-class _Phase(NamedTuple):
+class OpenPhase(NamedTuple):
     """The phase of a round that `send_phase` is running."""
 
-    categories: frozenset[str]
+    thread: threading.Thread
     cutoff: Cutoff
     started: dict[str, PendingReply]
 
@@ -48,7 +48,7 @@ class UmbelGrid(Grid):
         """The error for the last message to train that was addressed to no existing node."""
         self._run = run
         self._transport = transport
-        self._phase: _Phase | None = None
+        self._phase: OpenPhase | None = None
         self._node_ids = [node_of(client) for client in range(clients)]
         self._lock = threading.Lock()
         self._count = 0
@@ -113,23 +113,19 @@ class UmbelGrid(Grid):
 
         As in Flower, they go through the Grid that the app has given to `Strategy.start`. That may
         be the app's wrapper of this one, which can rebuild the messages or send them in parts, and
-        has no argument for a cutoff. So until it returns, this Grid takes every send of the
-        phase's category for a part of the phase.
+        has no argument for a cutoff. So until it returns, this Grid takes what is sent for a
+        part of the phase.
         """
-        categories = frozenset(category(message.metadata.message_type) for message in messages)
-        phase = self._phase = _Phase(categories, cutoff, {})
+        phase = self._phase = OpenPhase(threading.current_thread(), cutoff, {})
         try:
             replies = app_grid.send_and_receive(messages, timeout=timeout)
         finally:
             self._phase = None
         return [_arrival_of(reply, phase.started) for reply in replies]
 
-    def _phase_of(self, messages: Sequence[Message]) -> _Phase | None:
-        """The phase that these messages are a part of, or None if the app sends them by itself."""
-        phase = self._phase
-        if phase and all(category(m.metadata.message_type) in phase.categories for m in messages):
-            return phase
-        return None
+    def _present_phase(self) -> OpenPhase | None:
+        """The phase that a send is a part of, or None if the app sends by itself."""
+        return self._phase
 
     def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
         self._waiting.did_other_work()
@@ -143,7 +139,7 @@ class UmbelGrid(Grid):
             self._count += len(batch)
         for message, message_id in zip(batch, ids, strict=True):
             set_message_id(message, message_id)
-        phase = self._phase_of(batch)
+        phase = self._present_phase()
         pending = self._transport.send(batch, timeout, phase.cutoff if phase else None)
         started = dict(zip(ids, pending, strict=True))
         if phase:

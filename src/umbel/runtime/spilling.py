@@ -31,15 +31,16 @@ class ReplyStore:
         """The size of the replies that have been kept in memory since `begin_round`."""
         self._directory = directory
         self._budget_bytes = budget_bytes
+        self._max_held_bytes = min(_MAX_HELD_BYTES, (budget_bytes or 0) / 16)
 
     @property
     def is_full(self) -> bool:
         """Whether the replies in memory have reached their limit."""
-        return self.held_bytes > min(_MAX_HELD_BYTES, (self._budget_bytes or 0) / 16)
+        return self.held_bytes > self._max_held_bytes
 
     @property
     def spill_from_bytes(self) -> float:
-        """The size from which a reply should now go to disk."""
+        """The size from which a worker should now write its reply to disk."""
         if not self.can_spill:
             return math.inf
         return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
@@ -55,7 +56,8 @@ class ReplyStore:
 
     def store(self, blobs: Sequence[bytes], file: SpillFile) -> Sequence[bytes | Extent]:
         """Keep the arrays of a reply that this process has read: in memory, or in its own file."""
-        if (size_bytes := sum(map(len, blobs))) < self.spill_from_bytes:
+        size_bytes = sum(map(len, blobs))
+        if self.held_bytes + size_bytes <= self._max_held_bytes:
             self.held_bytes += size_bytes
             return blobs
         file.rewind_if_unused()

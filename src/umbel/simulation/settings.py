@@ -1,5 +1,6 @@
 """A simulation's options, together with the app, the fleet and the machine that they refer to."""
 
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,10 +44,14 @@ def resolve_settings(options: SimulationOptions) -> SimulationSettings:
     fleet = _read_fleet(options)
     if options.uses_ray:
         require("ray", "ray")
+    project = read_project(user_path(options.app, "APP"), options.run_config)
+    # The caller's own objects stay here, since the engine may be unable to unpickle them.
+    fleet_path = None if options.fleet is None else os.fspath(options.fleet)
     settings = SimulationSettings(
-        # These two are the caller's own objects, which the engine has no use for.
-        options=replace(options, run_config=None, observer=None),
-        project=read_project(user_path(options.app, "APP"), options.run_config),
+        options=replace(
+            options, app=project.directory, fleet=fleet_path, run_config=None, observer=None
+        ),
+        project=project,
         fleet=fleet,
         clients=fleet.size if fleet else options.clients or 0,
         cores=usable_cores(),

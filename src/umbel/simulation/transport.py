@@ -16,7 +16,7 @@ from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
-from umbel.rounds.options import OWN_LOOP, refuse_without_loop
+from umbel.rounds.options import OWN_LOOP
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
@@ -148,10 +148,15 @@ class PoolTransport(Transport[Packed]):
             self.pool.submit(submitted)
         self._report_progress()
 
+    def _flags_that_need_the_loop(self) -> list[str]:
+        flags = super()._flags_that_need_the_loop()
+        has_checkpoints = self._folder.checkpoints_path.exists()
+        return (
+            [*flags, "--resume"] if self._settings.options.resume and not has_checkpoints else flags
+        )
+
     def _on_own_loop(self) -> None:
         fleet = self._settings.fleet
-        if self._settings.options.resume and not self._folder.checkpoints_path.exists():
-            refuse_without_loop(["--resume"])
         self._emit(OwnLoop())
         if fleet and any(kind.dropout or kind.availability < 1 for kind in fleet.kinds):
             self._tracker.notify(f"{OWN_LOOP}, so no device goes offline or drops out")

@@ -33,6 +33,10 @@ MAIN = """
 
 SENDS = {
     "together": "return grid.send_and_receive(copies, timeout=timeout)",
+    "after a query": (
+        "grid.send_and_receive([Message(RecordDict(), grid.get_node_ids()[0], 'query')]); "
+        "return grid.send_and_receive(copies)"
+    ),
     "one by one": "return [r for m in copies for r in grid.send_and_receive([m])]",
     "from threads": (
         "from concurrent.futures import ThreadPoolExecutor; "

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from umbel.flower.app.identity import describe_run, node_of
 from umbel.flower.app.project import Project
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
-from umbel.runtime.grid import UmbelGrid
+from umbel.runtime.grid import OpenPhase, UmbelGrid
 from umbel.selection.history import ClientHistory, Clients
 from umbel.units import format_some
 
@@ -141,6 +142,11 @@ class ClusterGrid(UmbelGrid):
             else network.transport.snapshot.online
         )
         return [node_of(client) for client in sorted(online)]
+
+    def _present_phase(self) -> OpenPhase | None:
+        """What another thread of the app sends is its own, and must be committed as such."""
+        phase = super()._present_phase()
+        return phase if phase and phase.thread is threading.current_thread() else None
 
     def _has_client(self, client: int) -> bool:
         return 0 <= client < len(self._network.transport.snapshot.names)

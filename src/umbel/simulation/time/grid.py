@@ -73,7 +73,7 @@ class FleetGrid(UmbelGrid):
     def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
         batch = list(messages)
         started = super()._send(batch, timeout)
-        if not self._phase_of(batch):
+        if not self._present_phase():
             # Only now is the clock right: the send may have ended a round, which takes time.
             send, at, sizes = self._network.next_send(), self._network.now, sizes_by_client(batch)
             self._departures |= {
