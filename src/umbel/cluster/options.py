@@ -13,6 +13,7 @@ from umbel.flower.app.project import Overrides, Project, RunConfig, read_config,
 from umbel.options import Option
 from umbel.rounds.options import RoundOptions, parse_policy
 from umbel.runs.observer import Observer
+from umbel.runtime.options import RUN_CONFIG, THREADS, VERBOSE
 from umbel.units import parse_seconds, whole_number
 
 PREDICTABLE_NOISE = (
@@ -30,12 +31,7 @@ class NodeOptions(RoundOptions):
     folder: File
     app: File
     _: KW_ONLY
-    run_config: Option[Overrides | None, Overrides | None] = Option(
-        None,
-        "Changes to the app's run config, or a TOML file of them.",
-        "PAIRS",
-        flag_type=list[str],
-    )
+    run_config: Option[Overrides | None, Overrides | None] = RUN_CONFIG
     node_config: Option[Overrides | None, RunConfig | None] = Option(
         None,
         "What this node's ClientApp finds in context.node_config, such as its data's path.",
@@ -57,13 +53,7 @@ class NodeOptions(RoundOptions):
         partial(whole_number, minimum=0),
         flag_type=int,
     )
-    threads: Option[int, int] = Option(
-        1,
-        "Threads for each client. It changes the rounding.",
-        "N",
-        partial(whole_number, maximum=1024),
-        flag_type=int,
-    )
+    threads: Option[int, int] = THREADS
     aggregator_trains: Option[bool, bool] = Option(
         True, "Do not call the aggregator's own client.", flag="--no-aggregator-training"
     )
@@ -73,7 +63,7 @@ class NodeOptions(RoundOptions):
     linger: Option[float | str, float] = Option(
         "20s", "How long a voter stays after the end, for absent nodes.", "TIME", _parse_wait
     )
-    verbose: Option[bool, bool] = Option(False, "Show Flower's own log too.")
+    verbose: Option[bool, bool] = VERBOSE
     # Declared again with no default, since on a node `score` alone selects by utility.
     select: Option[str | None, str] = Option(
         None,

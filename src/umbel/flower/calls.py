@@ -65,7 +65,7 @@ class PackedReply(NamedTuple):
 
     metadata: Metadata
     body: Packed | Error
-    node: ClientState | None
+    state: ClientState | None
     """The client's state after the call, or None if it has nothing to keep."""
     spilled: tuple[bytes | Extent, ...] = ()
     """The bytes of the body's arrays, if they were spilled to disk. `body` then lacks them."""
@@ -74,7 +74,7 @@ class PackedReply(NamedTuple):
     def blobs(self) -> tuple[bytes, ...]:
         """The bytes of all arrays in the body and in the client's state."""
         body = self.body.blobs if isinstance(self.body, Packed) else ()
-        return body + (self.node.state.blobs if self.node else ())
+        return body + (self.state.state.blobs if self.state else ())
 
 
 class Fault(NamedTuple):

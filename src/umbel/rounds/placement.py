@@ -36,9 +36,9 @@ class AggregatorPlacement:
         network, tracker = self._network, self._tracker
         if (present := network.aggregator) is None:
             return False
-        means, tenure = network.mean_latencies(), AggregatorRole(present, self._slow_looks)
+        means, role = network.mean_latencies(), AggregatorRole(present, self._slow_looks)
         node, self._slow_looks = review_aggregator(
-            tenure, means, network.possible_aggregators(), self._threshold_seconds
+            role, means, network.possible_aggregators(), self._threshold_seconds
         )
         if node == present:
             return False

@@ -17,6 +17,7 @@ from umbel.options import Option
 from umbel.rounds.options import RoundOptions
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.runtime.options import RUN_CONFIG, THREADS, VERBOSE
 from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
 
 MAX_CLIENTS = 100_000_000
@@ -55,12 +56,7 @@ class SimulationOptions(RoundOptions):
         affects_result=True,
     )
     _: KW_ONLY
-    run_config: Option[Overrides | None, Overrides | None] = Option(
-        None,
-        "Changes to the app's run config, such as 'rounds=3', or a TOML file of them.",
-        "PAIRS",
-        flag_type=list[str],
-    )
+    run_config: Option[Overrides | None, Overrides | None] = RUN_CONFIG
     seed: Option[int, int] = Option(
         0,
         "The same seed gives the same weights.",
@@ -86,14 +82,7 @@ class SimulationOptions(RoundOptions):
         parse_bytes,
         default_text="90% of what is free",
     )
-    threads: Option[int, int] = Option(
-        1,
-        "The threads that each client computes with. It changes the rounding.",
-        "N",
-        partial(whole_number, maximum=1024),
-        flag_type=int,
-        affects_result=True,
-    )
+    threads: Option[int, int] = THREADS
     client_cpus: Option[float | None, float | None] = Option(
         None,
         "The cores to set aside for a client.",
@@ -176,7 +165,7 @@ class SimulationOptions(RoundOptions):
         affects_result=True,
     )
 
-    verbose: Option[bool, bool] = Option(False, "Show Flower's own log too.")
+    verbose: Option[bool, bool] = VERBOSE
     observer: Observer | None = None
 
     def __post_init__(self) -> None:

@@ -48,20 +48,20 @@ class ClusterEngine:
 
     def __init__(self, setup: AppSetup) -> None:
         self._setup = setup
-        settings = setup.settings
+        options = setup.options
         self._acks: queue.SimpleQueue[Ack] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[ReplyReceived | ClusterSnapshot | None] = queue.SimpleQueue()
         self._request_lock = threading.Lock()
         self._network = ClusterNetwork(setup.partition, self._tell_node, self._ask_node)
         self._tracker = RoundTracker(self._report, self._network)
         self._runner = ServerRunner(
-            settings.project, settings, settings.seed or 0, self._network, self._tracker
+            options.project, options, options.seed or 0, self._network, self._tracker
         )
         self._trained: set[int] = set()
         self._failed: set[int] = set()
         # Nodes may yet be added, so no strategy asks for more than there can be.
         self._runner.patch_flower(
-            self._before_start, sys.maxsize, self._network.await_nodes, verbose=settings.verbose
+            self._before_start, sys.maxsize, self._network.await_nodes, verbose=options.verbose
         )
 
     def run(self, channel: Channel) -> None:
@@ -70,8 +70,10 @@ class ClusterEngine:
         self._runner.load()
         channel.send(Ready())
         term: TermStart = channel.receive()
-        self._shelf = ReplicatedCheckpoints(term, self._commit)
-        transport = ClusterTransport(self._setup, term, self._tracker, self._shelf, self._dispatch)
+        self._checkpoints = ReplicatedCheckpoints(term, self._commit)
+        transport = ClusterTransport(
+            self._setup, term, self._tracker, self._checkpoints, self._dispatch
+        )
         self._network.connect(transport)
         for job in (self._listen, partial(self._drive, transport)):
             threading.Thread(target=job, daemon=True).start()
@@ -80,10 +82,12 @@ class ClusterEngine:
         channel.send(ending)
 
     def _run_server_app(self) -> AppFinished | HostFailure | UmbelError:
-        grid = ClusterGrid(self._setup.settings.project, self._network, self._tracker)
+        grid = ClusterGrid(self._setup.options.project, self._network, self._tracker)
         try:
             # Each client keeps its own state on its node, so none is held here.
-            self._runner.run(grid, Checkpoints(self._setup.home.blobs, self._shelf), ClientStates())
+            self._runner.run(
+                grid, Checkpoints(self._setup.run_folder.blobs, self._checkpoints), ClientStates()
+            )
             weights = self._runner.result()
             self._warn_of_unused_clients()
             finished = AppFinished(self._store(weights))
@@ -103,7 +107,7 @@ class ClusterEngine:
 
     def _store(self, weights: ArrayRecord | None) -> str | None:
         """Write the weights as a blob, if there are any, and return its name."""
-        blobs = Blobs(self._setup.home.blobs)
+        blobs = Blobs(self._setup.run_folder.blobs)
         return blobs.put_bytes([to_safetensors(weights)]) if weights else None
 
     def _before_start(self, _: Strategy) -> None:
@@ -140,7 +144,7 @@ class ClusterEngine:
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):
-            self._shelf.commit_own_round(event)
+            self._checkpoints.commit_own_round(event)
             if timing := self._network.transport.stopwatch.lap(event.wall_seconds):
                 self._tell_node(timing)
             self._trained.update(event.participants)

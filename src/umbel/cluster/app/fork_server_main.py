@@ -45,8 +45,8 @@ def preload(setup: AppSetup, plan: ImportPlan) -> Preloaded:
     patch_privacy_classes(use_system_entropy)
     if plan.is_unseeded:
         use_system_entropy()
-    settings = setup.settings
-    obstacle = plan.imports_app and import_and_check(settings.project, settings.seed or 0)
+    options = setup.options
+    obstacle = plan.imports_app and import_and_check(options.project, options.seed or 0)
     for name in plan.libraries:
         with suppress(ImportError):  # the app's own import will report the error
             importlib.import_module(name)
@@ -94,8 +94,8 @@ class _Children:
         self._engine.run(channel)
 
     def _import_app(self) -> None:
-        seed_everything(self._setup.settings.seed or 0, "import")
-        load_client_app(self._setup.settings.project)
+        seed_everything(self._setup.options.seed or 0, "import")
+        load_client_app(self._setup.options.project)
 
 
 def _large_libraries() -> tuple[str, ...]:

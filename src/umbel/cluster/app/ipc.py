@@ -15,8 +15,8 @@ Role = Literal["worker", "engine"]
 class AppSetup(NamedTuple):
     """What the worker and the engine know from their start."""
 
-    settings: NodeOptions
-    home: NodeRunFolder
+    options: NodeOptions
+    run_folder: NodeRunFolder
     partition: int
 
 
@@ -38,7 +38,7 @@ class Ready(NamedTuple):
 class RunCall(NamedTuple):
     """For the worker: a call, the file with its content, and the file for the reply."""
 
-    order: CallRequest
+    request: CallRequest
     content: Path
     reply: Path
 
@@ -46,7 +46,7 @@ class RunCall(NamedTuple):
 class CallDone(NamedTuple):
     """From the worker: a call has ended, and the file for its reply has been written."""
 
-    outcome: CallResponse
+    response: CallResponse
     profile: Profile | None = None
     examples: float | None = None
 
@@ -81,7 +81,7 @@ class Dispatch(NamedTuple):
     """From the engine: a client's one open call, or None once that is no longer wanted."""
 
     client: int
-    order: CallRequest | None
+    request: CallRequest | None
     content: Path | None = None
 
 
@@ -89,7 +89,7 @@ class ReplyReceived(NamedTuple):
     """For the engine: a client has replied, and this file holds the content."""
 
     client: int
-    outcome: CallResponse
+    response: CallResponse
     reply: Path
 
 

@@ -27,7 +27,7 @@ class AppLauncher:
     def __init__(self, setup: AppSetup, sources: Mapping[str, str], *, is_voter: bool) -> None:
         self._setup = setup
         self._sources = sources
-        is_unseeded = setup.settings.seed is None
+        is_unseeded = setup.options.seed is None
         # A voter has two processes, so it is worth one more import to learn what they can share.
         self._plan = ImportPlan(is_voter or not is_unseeded, is_unseeded)
         self._server: ForkServer | None = None
@@ -64,7 +64,7 @@ class AppLauncher:
             server.close()
 
     def _refuse_changed_code(self) -> None:
-        present = source_digests(self._setup.settings.project)
+        present = source_digests(self._setup.options.project)
         changed = [name for name, digest in self._sources.items() if present.get(name) != digest]
         if changed:
             raise RunError(
@@ -89,8 +89,8 @@ class AppLauncher:
             self._plan,
             dies_with_owner=True,
             stdout=2,
-            cwd=self._setup.settings.project.directory,
-            env=app_environment(os.environ, self._setup.settings.threads),
+            cwd=self._setup.options.project.directory,
+            env=app_environment(os.environ, self._setup.options.threads),
         )
         suitable: ImportPlan = await self._await(server.wait_until_ready)
         if self._plan.imports_app and not suitable.imports_app:

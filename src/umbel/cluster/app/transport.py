@@ -93,10 +93,10 @@ class ClusterTransport(Transport[Document]):
         setup: AppSetup,
         term: TermStart,
         tracker: RoundTracker,
-        shelf: ReplicatedCheckpoints,
+        checkpoints: ReplicatedCheckpoints,
         tell_node: Callable[[object], None],
     ) -> None:
-        super().__init__(setup.settings, setup.settings.seed or 0, tracker)
+        super().__init__(setup.options, setup.options.seed or 0, tracker)
         self.snapshot = term.snapshot
         self.changed = threading.Condition()
         """Guards the open calls, and is notified when `snapshot` is replaced."""
@@ -105,7 +105,7 @@ class ClusterTransport(Transport[Document]):
         self.stopwatch = Stopwatch()
         self._setup = setup
         self._term = term
-        self._shelf = shelf
+        self._checkpoints = checkpoints
         self._tell_node = tell_node
         self._ever_online = set(term.snapshot.online)
         self._own_send_counts: Counter[tuple[int, str]] = Counter()
@@ -114,7 +114,7 @@ class ClusterTransport(Transport[Document]):
         self._queues: dict[int, deque[_NodeCall]] = defaultdict(deque)
         self._file_users: Counter[Path] = Counter()
         """How many open calls need each content file."""
-        self._replies = ReplyStore(setup.home.spool, math.inf, can_spill=True)
+        self._replies = ReplyStore(setup.run_folder.spool, math.inf, can_spill=True)
         self._spill = self._replies.new_file()
 
     @property
@@ -125,7 +125,7 @@ class ClusterTransport(Transport[Document]):
     @property
     def may_hand_over(self) -> bool:
         """Whether another aggregator is sure to be able to go on from the last commit."""
-        return not self._shelf.has_own_sends
+        return not self._checkpoints.has_own_sends
 
     def update_snapshot(self, snapshot: ClusterSnapshot) -> None:
         """Record how the cluster is now."""
@@ -136,14 +136,14 @@ class ClusterTransport(Transport[Document]):
 
     def receive_reply(self, received: ReplyReceived) -> None:
         """Deliver a reply that the node has received, unless its call has been given up."""
-        client, outcome, path = received
+        client, response, path = received
         with self.changed:
-            if (queue := self._queues.get(client)) and (entry := queue[0]).id == outcome.id:
-                trouble = outcome.trouble
+            if (queue := self._queues.get(client)) and (entry := queue[0]).id == response.id:
+                trouble = response.trouble
                 body = Fault(**dict(trouble)) if trouble else self._read_reply(client, path)
                 if not isinstance(body, Fault):
-                    self._shelf.states[client] = outcome.state
-                    self._record_timing(entry, outcome)
+                    self._checkpoints.states[client] = response.state
+                    self._record_timing(entry, response)
                 self._end(entry, body)
         path.unlink(missing_ok=True)
 
@@ -221,17 +221,19 @@ class ClusterTransport(Transport[Document]):
     def _commit_own_send(self, messages: Sequence[Message], hashes: Sequence[str]) -> list[str]:
         """Commit what a successor would have to repeat, and return each message's subject."""
         is_in_round = self._tracker.is_looping
-        place = self._shelf.last_checkpoint_id if is_in_round else ""
+        place = self._checkpoints.last_checkpoint_id if is_in_round else ""
         subjects = [subject_of(m, h, place) for m, h in zip(messages, hashes, strict=True)]
         try:
-            self._shelf.before_own_send(digests_of(messages, subjects), is_in_round=is_in_round)
+            self._checkpoints.before_own_send(
+                digests_of(messages, subjects), is_in_round=is_in_round
+            )
         except RunError as error:
             self._tell_node(error)  # the run ends, even if the app catches this
             raise
         return subjects
 
     def _write_content(self, document: Document) -> _ContentFile:
-        path = self._setup.home.spool / f"term-{self._term.epoch}-{next(self._ids)}"
+        path = self._setup.run_folder.spool / f"term-{self._term.epoch}-{next(self._ids)}"
         return _ContentFile(path, document.write(path))
 
     def _next_ordinal(self, call: OpenCall, subject: str) -> int:
@@ -242,7 +244,7 @@ class ClusterTransport(Transport[Document]):
 
     def _dispatch(self, entry: _NodeCall) -> None:
         call, metadata = entry.call, entry.call.metadata
-        order = CallRequest(
+        request = CallRequest(
             epoch=self._term.epoch,
             id=entry.id,
             round=call.round,
@@ -253,18 +255,18 @@ class ClusterTransport(Transport[Document]):
             ttl=metadata.ttl if math.isfinite(metadata.ttl) else None,
             partitions=len(self.snapshot.names),
             seed_key=call.seed_key if entry.is_seeded else None,
-            state=self._shelf.states.get(call.client),
+            state=self._checkpoints.states.get(call.client),
             is_in_round=entry.is_in_round,
             subject=entry.subject,
             ordinal=entry.ordinal,
             is_retry=self._term.is_retry,
         )
-        self._tell_node(Dispatch(call.client, order, entry.content.path))
+        self._tell_node(Dispatch(call.client, request, entry.content.path))
 
-    def _record_timing(self, entry: _NodeCall, outcome: CallResponse) -> None:
-        if outcome.app_seconds is not None and not entry.was_queued:
-            seconds = time.monotonic() - entry.send.sent_at - outcome.app_seconds
-            sizes = entry.content.size_bytes, outcome.size_bytes
+    def _record_timing(self, entry: _NodeCall, response: CallResponse) -> None:
+        if response.app_seconds is not None and not entry.was_queued:
+            seconds = time.monotonic() - entry.send.sent_at - response.app_seconds
+            sizes = entry.content.size_bytes, response.size_bytes
             self.stopwatch.add(TimedCall(entry.call.client, seconds, *sizes, len(entry.send.calls)))
 
     def _read_reply(self, client: int, path: Path) -> RecordDict | Error | Fault:

@@ -32,8 +32,8 @@ def run(setup: AppSetup, channel: Channel) -> None:
     """Run the node's calls until it sends None. SIGINT ends a call, but not the process."""
     worker = _NodeWorker(setup, channel)
     channel.send(Ready())
-    while request := channel.receive():
-        channel.send(worker.handle(request))
+    while command := channel.receive():
+        channel.send(worker.handle(command))
         worker.monitor.release_memory()
     shut_down()
 
@@ -42,42 +42,42 @@ class _NodeWorker:
     def __init__(self, setup: AppSetup, channel: Channel) -> None:
         self._setup = setup
         self._channel = channel
-        self._client = ClientRunner(setup.settings.project, 0, setup.settings.seed or 0)
-        self._states = ClientStateFiles(setup.home.states)
-        self._answered = ReplyCache(setup.home, setup.settings.project)
+        self._client = ClientRunner(setup.options.project, 0, setup.options.seed or 0)
+        self._states = ClientStateFiles(setup.run_folder.states)
+        self._reply_cache = ReplyCache(setup.run_folder, setup.options.project)
         self.monitor = CallMonitor()
 
-    def handle(self, request: RunCall) -> CallDone:
-        order = request.order
+    def handle(self, command: RunCall) -> CallDone:
+        request = command.request
         try:
-            return self._answer(request)
+            return self._answer(command)
         except (Exception, KeyboardInterrupt) as error:
             cause = error if isinstance(error, RunError) else repr(error)
-            return _failed(order, Fault("error", f"client {self._setup.partition}: {cause}"))
+            return _failed(request, Fault("error", f"client {self._setup.partition}: {cause}"))
 
-    def _answer(self, request: RunCall) -> CallDone:
-        order = request.order
-        with request.content.open("rb") as file:
+    def _answer(self, command: RunCall) -> CallDone:
+        request = command.request
+        with command.content.open("rb") as file:
             content = Document.read(file)
         with suppress(OSError):
-            request.content.unlink()
+            command.content.unlink()
         digest = content.sha256()
-        if earlier := self._answered.earlier_reply(order, digest):
-            with writing(request.reply):
-                size_bytes = shutil.copyfile(earlier, request.reply).stat().st_size
-            state = self._answered.state_for(order)
+        if earlier := self._reply_cache.earlier_reply(request, digest):
+            with writing(command.reply):
+                size_bytes = shutil.copyfile(earlier, command.reply).stat().st_size
+            state = self._reply_cache.state_for(request)
             return CallDone(
-                CallResponse(epoch=order.epoch, id=order.id, size_bytes=size_bytes, state=state)
+                CallResponse(epoch=request.epoch, id=request.id, size_bytes=size_bytes, state=state)
             )
-        return self._compute(request, _call_of(order, content, self._setup.partition), digest)
+        return self._compute(command, _call_of(request, content, self._setup.partition), digest)
 
-    def _compute(self, request: RunCall, call: Call, digest: str) -> CallDone:
-        order, setup = request.order, self._setup
-        if order.seed_key is None:
+    def _compute(self, command: RunCall, call: Call, digest: str) -> CallDone:
+        request, setup = command.request, self._setup
+        if request.seed_key is None:
             use_system_entropy()
-        context = client_context(setup.settings.project, setup.partition, order.partitions)
-        config = {**context.node_config, **(setup.settings.node_config or {})}
-        state, changes = self._state_for(order)
+        context = client_context(setup.options.project, setup.partition, request.partitions)
+        config = {**context.node_config, **(setup.options.node_config or {})}
+        state, changes = self._state_for(request)
         self.monitor.start()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -87,51 +87,53 @@ class _NodeWorker:
         profile = self.monitor.stop()
         flush_output()
         if not isinstance(answer, PackedReply):
-            return _failed(order, answer)
+            return _failed(request, answer)
         body = unpack(answer.body) if isinstance(answer.body, Packed) else answer.body
         reply = wire.encode(body)
-        size_bytes = reply.write(request.reply)
-        node = answer.node or ClientState(pack(RecordDict()), config)
+        size_bytes = reply.write(command.reply)
+        client_state = answer.state or ClientState(pack(RecordDict()), config)
         changes = {
-            key: value for key, value in node.node_config.items() if config.get(key) != value
+            key: value
+            for key, value in client_state.node_config.items()
+            if config.get(key) != value
         }
-        name = self._states.put(node.state, changes)
-        self._answered.add(order, digest, reply, name)
+        name = self._states.put(client_state.state, changes)
+        self._reply_cache.add(request, digest, reply, name)
         self._states.keep_only({name})
-        outcome = CallResponse(
-            epoch=order.epoch,
-            id=order.id,
+        response = CallResponse(
+            epoch=request.epoch,
+            id=request.id,
             size_bytes=size_bytes,
             state=name,
             app_seconds=profile.wall_seconds if profile else None,
         )
         return CallDone(
-            outcome, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
+            response, profile, examples_in(body, "") if isinstance(body, RecordDict) else 0
         )
 
-    def _state_for(self, order: CallRequest) -> ClientState:
+    def _state_for(self, request: CallRequest) -> ClientState:
         try:
-            return self._states.get(self._answered.state_for(order))
+            return self._states.get(self._reply_cache.state_for(request))
         except LostStateError:
             if not self._states.is_blank:
-                raise RunError(damaged_state(self._setup.home.states)) from None
+                raise RunError(damaged_state(self._setup.run_folder.states)) from None
             text = "this node's Context.state is missing from its disk, and starts empty"
             self._channel.send(Notice(round=0, text=text))
             return self._states.get(None)
 
 
-def _call_of(order: CallRequest, document: Document, client: int) -> Call:
+def _call_of(request: CallRequest, document: Document, client: int) -> Call:
     content = wire.decode(document)
     if not isinstance(content, RecordDict):
         raise RunError("the message has no content")
-    ttl = math.inf if order.ttl is None else order.ttl
-    ids = order.message_id, order.message_type, order.group_id
+    ttl = math.inf if request.ttl is None else request.ttl
+    ids = request.message_id, request.message_type, request.group_id
     return Call(
-        client, wire.received_metadata(client, *ids, ttl), pack(content), order.seed_key or ()
+        client, wire.received_metadata(client, *ids, ttl), pack(content), request.seed_key or ()
     )
 
 
-def _failed(order: CallRequest, fault: Fault) -> CallDone:
+def _failed(request: CallRequest, fault: Fault) -> CallDone:
     def fit(text: str | None) -> str | None:
         return text and text.encode(errors="backslashreplace").decode()[-MAX_TEXT:]
 
@@ -141,4 +143,4 @@ def _failed(order: CallRequest, fault: Fault) -> CallDone:
         traceback=fit(fault.traceback),
         place=fit(fault.place),
     )
-    return CallDone(CallResponse(epoch=order.epoch, id=order.id, trouble=trouble))
+    return CallDone(CallResponse(epoch=request.epoch, id=request.id, trouble=trouble))

@@ -78,8 +78,8 @@ class CallDispatcher:
             while self._streams.get(client) is wake and self._serves(client):
                 wake.clear()
                 call = self._calls.get(client.partition)
-                if call and call.order and call.order.id != sent_id:
-                    sent_id = call.order.id
+                if call and call.request and call.request.id != sent_id:
+                    sent_id = call.request.id
                     async with aclosing(self._frames(client, call)) as frames:
                         async for frame in frames:
                             yield frame
@@ -121,7 +121,7 @@ class CallDispatcher:
         # Close the call now, without waiting for the ServerApp's process to do so. Otherwise a
         # client that reconnects meanwhile would run it again, and replace its state.
         call = self._calls.get(client.partition)
-        if call and call.order and call.order.id == response.id:
+        if call and call.request and call.request.id == response.id:
             del self._calls[client.partition]
         self.on_reply(ReplyReceived(client.partition, response, path))
         return UploadReceipt(seconds=seconds)
@@ -129,7 +129,7 @@ class CallDispatcher:
     def refuse_late_reply(self, client: Member, response: CallResponse) -> None:
         """Raise unless a response is to this client's open call, and not to one that is over."""
         call = self._calls.get(client.partition)
-        request = call.order if call and self._serves(client) else None
+        request = call.request if call and self._serves(client) else None
         if not request or (request.epoch, request.id) != (response.epoch, response.id):
             raise RefusedError("no such call is open")
 
@@ -138,14 +138,14 @@ class CallDispatcher:
 
     async def _frames(self, client: Member, call: Dispatch) -> AsyncGenerator[bytes, None]:
         """A call's request, and then its content in chunks."""
-        if not (call.order and call.content):
+        if not (call.request and call.content):
             return
         try:
             file = call.content.open("rb")
         except FileNotFoundError:  # the call has just been withdrawn
             return
         with file:
-            yield call.order.encode()
+            yield call.request.encode()
             async with aclosing(self.transfers.chunks(file)) as chunks:
                 async for chunk in chunks:
                     if self._calls.get(client.partition) is not call or not self._serves(client):

@@ -150,7 +150,7 @@ class CallExecutor:
                 reason = f"client {self.folder.me.partition}: {error}"[:1000]
                 done = CallDone(failed(RemoteFault(cause="crashed", reason=reason)))
             self._record(request, done)
-            response = done.outcome
+            response = done.response
             await self._send_reply(peer, response, None if response.trouble else call.reply)
         finally:
             call.content.unlink(missing_ok=True)
@@ -188,7 +188,7 @@ class CallExecutor:
         elif done.profile and request.message_type.startswith("evaluate"):
             self.own_profile.record_evaluation(done.profile, done.examples)
         # The leader shows every client's failures, so it would show its own twice.
-        if (fault := done.outcome.trouble) and not self.state.view.is_aggregator:
+        if (fault := done.response.trouble) and not self.state.view.is_aggregator:
             is_new = fault.place not in self._shown_places
             self._shown_places.add(fault.place or "")
             failure = Failure(

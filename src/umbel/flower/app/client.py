@@ -26,15 +26,18 @@ class ClientRunner:
         self._project = project
         self._clients = clients
 
-    def answer(self, call: Call, node: ClientState | None) -> PackedReply | Fault:
-        """Run one call for a client whose state so far is `node`.
+    def answer(self, call: Call, client_state: ClientState | None) -> PackedReply | Fault:
+        """Run one call for a client whose state so far is `client_state`.
 
         As in Flower, a call that raises leaves the client's state as it was.
         """
         context = client_context(self._project, call.client, self._clients)
         first_node_config = dict(context.node_config)
-        if node:
-            context.state, context.node_config = unpack(node.state), node.node_config
+        if client_state:
+            context.state, context.node_config = (
+                unpack(client_state.state),
+                client_state.node_config,
+            )
         message = build_message(call.metadata, call.content)
         act_as(context.node_id)
         seed_everything(*call.seed_key, in_worker=True)

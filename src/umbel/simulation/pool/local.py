@@ -352,7 +352,7 @@ class LocalPool:
             if again and not worker.is_ready:
                 again = replace(again, alone=True)  # the others may hold what its import needs
         else:
-            self._client_states.put(queued.client, outcome.node)
+            self._client_states.put(queued.client, outcome.state)
         if again:
             self._scheduler.retry(again)
         else:

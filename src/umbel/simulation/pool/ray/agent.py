@@ -61,7 +61,7 @@ class RemoteCall(NamedTuple):
     number: int
     call: Call
     refs: list[BlobRef]
-    node: ClientState | None
+    state: ClientState | None
     history: UsageHistory | None
 
 
@@ -166,9 +166,9 @@ class RayAgent:
         """Take new calls, and return when there are results, or after a while without any."""
         self._broadcast.apply(update)
         calls = []
-        for number, call, refs, node, _ in remote_calls:
+        for number, call, refs, client_state, _ in remote_calls:
             self._numbers[call.client] = number
-            self._client_states.put(call.client, node)
+            self._client_states.put(call.client, client_state)
             calls.append(call.with_blobs(self._broadcast.blobs(refs)))
         if calls:
             self._pool.submit(calls, [remote.history for remote in remote_calls])

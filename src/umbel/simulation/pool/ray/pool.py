@@ -218,7 +218,7 @@ class RayPool:
                 call.client, call.message_type, profile, place.gpu_kind, has_failed=bool(cause)
             )
         if isinstance(outcome, PackedReply):
-            self._client_states.put(call.client, outcome.node)
+            self._client_states.put(call.client, outcome.state)
             lightened = spill_reply(outcome, self._spill.fd, self._replies.spill_from_bytes)
             outcome = self._replies.take_in(*lightened, self._spill)
         if not (retried := retried or not self._scheduler.finish(machine, number, cause)):

@@ -151,15 +151,15 @@ class WorkerHandle:
         requests: list[WorkerCall] = []
         size = 0
         for queued in (first, *self.following):
-            call, node = load(queued)
+            call, client_state = load(queued)
             blobs = call.content.blobs
             # Weights that it has from the call before are not sent again.
             same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
             request = WorkerCall(
-                call.with_blobs(()) if same else call, node, same, spill_from_bytes
+                call.with_blobs(()) if same else call, client_state, same, spill_from_bytes
             )
             if requests and not self.is_group:
-                size += request.call.content.size + (node.state.size if node else 0)
+                size += request.call.content.size + (client_state.state.size if client_state else 0)
                 if size > _HEAVIEST_BATCH_BYTES:
                     break
             requests.append(request)

@@ -56,7 +56,7 @@ class WorkerCall(NamedTuple):
     """A call as it is sent to a worker, with its client's state."""
 
     call: Call
-    node: ClientState | None
+    state: ClientState | None
     same_blobs: bool
     """Whether the call's arrays are left out, since they are those of the call before."""
     spill_from_bytes: float
@@ -184,10 +184,10 @@ class _Worker:
         return reports
 
     def _prepare(self, request: WorkerCall) -> Callable[[], PackedReply | Fault]:
-        call, node, same_blobs, _ = request
+        call, client_state, same_blobs, _ = request
         if not same_blobs:
             self._blobs = call.content.blobs
-        return partial(self._client.answer, call.with_blobs(self._blobs), node)
+        return partial(self._client.answer, call.with_blobs(self._blobs), client_state)
 
     def _clean_up(self, outcomes: list[PackedReply | Fault]) -> None:
         flush_output()
