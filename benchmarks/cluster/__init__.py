@@ -1,1 +1,1 @@
-"""The benchmarks of a cluster, and the laboratory that its tests share with them."""
+"""The cluster's benchmarks. The cluster's tests share their lab of real processes."""

@@ -1,4 +1,4 @@
-"""Random faults at random moments, and then a check of the whole history."""
+"""Injects random faults into a running cluster, and then checks its history and its weights."""
 
 import os
 import random
@@ -19,8 +19,10 @@ from umbel.cluster.demo.proxy import LinkDelay
 from umbel.runs.folder import RunFolder
 
 _ROUNDS_A_FAULT = 10
-_LONGEST_FAULT_SECONDS = 7.0  # on both sides of the lease, and of the time to count as offline
-_OVERLAPPING = 0.25  # the share of faults that come before the cluster is over the last
+_MAX_FAULT_SECONDS = (
+    7.0  # so some faults outlast the lease and the offline timeout, and some do not
+)
+_OVERLAPPING_SHARE = 0.25  # of faults, which begin before the cluster has recovered from the last
 
 
 @contextmanager
@@ -70,6 +72,7 @@ def _damage(lab: Lab, name: str) -> Iterator[None]:
         yield
 
 
+# Each fault lasts as long as its context, and has a weight for the random choice.
 _FAULTS: dict[str, tuple[Callable[[Lab, str], AbstractContextManager[None]], int]] = {
     "`kill -9` a node": (_kill, 8),
     "Freeze a node": (_freeze, 4),
@@ -81,7 +84,7 @@ _FAULTS: dict[str, tuple[Callable[[Lab, str], AbstractContextManager[None]], int
 
 
 def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
-    """Three voters and two clients. Two faults in three hit the aggregator."""
+    """Inject faults into three voters and two clients. Two faults in three hit the aggregator."""
     chance, gate, rounds = random.Random(seed), scratch / "gate", _ROUNDS_A_FAULT * faults + 1
     gate.touch()
     config = {"rounds": rounds, "gate": str(gate)}
@@ -98,10 +101,10 @@ def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
             time.sleep(chance.uniform(0, 0.5))
             print(f"fault {number}, after round {lab.round}: {kind} ({name})", file=sys.stderr)
             with _FAULTS[kind][0](lab, name):
-                time.sleep(chance.uniform(0, _LONGEST_FAULT_SECONDS))
+                time.sleep(chance.uniform(0, _MAX_FAULT_SECONDS))
             done[kind] += 1
             # Two voters with damaged copies at once would be beyond what replication promises.
-            if chance.random() > _OVERLAPPING or "damage" in kind or number == faults:
+            if chance.random() > _OVERLAPPING_SHARE or "damage" in kind or number == faults:
                 lab.wait_until(lambda goal=allowed: lab.round >= goal)  # type: ignore[misc]
         os.truncate(gate, rounds)
         statuses = lab.wait_for_exit()

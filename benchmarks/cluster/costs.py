@@ -1,4 +1,4 @@
-"""What a cluster costs: the time of a failover, a move and a commit, an idle node, and many."""
+"""What a cluster costs: a failover, a handover, replication, an idle node, and fifty nodes."""
 
 import itertools
 import random
@@ -19,14 +19,14 @@ from benchmarks.suites import Table
 from umbel.cluster.demo.proxy import LinkDelay
 from umbel.units import MB
 
-_ENDLESS = 10**6
+_ENDLESS_ROUNDS = 10**6
 _IDLE_SECONDS = 60
 
 
 def failover(data: Path, kills: int = 21) -> Table:
-    """From `kill -9` of the aggregator to the start of the next round, with a PyTorch app."""
+    """Time from `kill -9` of the aggregator to the next round's start, with a PyTorch app."""
     chance, seconds = random.Random(0), []
-    with Lab(data / "failover", _pytorch("cnn", 2, _ENDLESS, data), "abc", "d") as lab:
+    with Lab(data / "failover", _pytorch("cnn", 2, _ENDLESS_ROUNDS, data), "abc", "d") as lab:
         lab.start_nodes()
         for _ in range(kills):
             lab.wait_until(lambda: _all_train(lab))
@@ -36,15 +36,18 @@ def failover(data: Path, kills: int = 21) -> Table:
             seconds.append(_next_terms_start(lab, term["epoch"]) - killed_at)
             lab.start_nodes(term["node"])
     yield ["Failover", "Seconds"]
-    yield [f"From the kill to the next round's start, {kills} kills", _spread(seconds, ".2f")]
+    yield [
+        f"From the kill to the next round's start, {kills} kills",
+        _median_and_range(seconds, ".2f"),
+    ]
 
 
 def moves(data: Path, count: int = 7) -> Table:
-    """From the last commit of an aggregator that has become slow to its successor's first round."""
+    """Time from the last commit of a slow aggregator to the first round of its successor."""
     yield ["A planned move", "Seconds"]
     for rtt_ms, threshold in ((20, "15ms"), (250, "200ms")):
         seconds = []
-        arguments = [*_pytorch("tiny", 2, _ENDLESS, data), "--move-above", threshold]
+        arguments = [*_pytorch("tiny", 2, _ENDLESS_ROUNDS, data), "--move-above", threshold]
         with Lab(data / f"moves-{rtt_ms}", arguments, "abc", "d", shaped=True) as lab:
             lab.start_nodes()
             lab.wait_until(lambda: lab.round)
@@ -57,11 +60,11 @@ def moves(data: Path, count: int = 7) -> Table:
                     raise RuntimeError(f"this was no planned move: {lab.terms()[-1]}")
                 commits = [c for c in lab.all_events("commit") if c["epoch"] == term["epoch"]]
                 seconds.append(began - commits[-1]["at"])
-        yield [f"From {rtt_ms} ms away, {count} moves", _spread(seconds, ".2f")]
+        yield [f"From {rtt_ms} ms away, {count} moves", _median_and_range(seconds, ".2f")]
 
 
 def replication(data: Path) -> Table:
-    """A round's commits: those within it, and all that lies between it and the next round."""
+    """Time the commits within a round, and the gap until the next round, against the round."""
     yield ["Replication of `cnn`", "Round, ms", "Of that, replication, ms", "Share"]
     for nodes, rounds in ((20, 12), (3, 40)):
         clients = [f"client-{number}" for number in range(nodes - 3)]
@@ -79,11 +82,16 @@ def replication(data: Path) -> Table:
             for ms, (_, later) in zip(whole, pairs, strict=True)
         ]
         share = f"{sum(gaps) / sum(whole):.1%}"
-        yield [f"{nodes} nodes", _spread(whole, ",.0f"), _spread(gaps, ".0f"), share]
+        yield [
+            f"{nodes} nodes",
+            _median_and_range(whole, ",.0f"),
+            _median_and_range(gaps, ".0f"),
+            share,
+        ]
 
 
 def idle(scratch: Path) -> Table:
-    """Three voters and a client, which wait for one more node."""
+    """Measure the memory and CPU of three voters and a client that wait for one more node."""
     yield ["An idle node", "Node and etcd, MB", "With the app, MB", "CPU, of a core"]
     apps = {"numpy": STATEFUL_APP, "scikit-learn": umbel.new(scratch / "numpy")}
     apps["PyTorch"] = umbel.new(scratch / "torch", "pytorch")
@@ -97,13 +105,13 @@ def idle(scratch: Path) -> Table:
             for name, role in zip("abd", ("aggregator", "voter", "client"), strict=True):
                 node, *rest = family = lab.family(name)
                 load = (_cpu_seconds(family) - before[name]) / _IDLE_SECONDS
-                own = _held_bytes([node, *(p for p in rest if p.name() == "etcd")])
-                sizes = (f"{size / MB:.0f}" for size in (own, _held_bytes(family)))
+                own = _memory_bytes([node, *(p for p in rest if p.name() == "etcd")])
+                sizes = (f"{size / MB:.0f}" for size in (own, _memory_bytes(family)))
                 yield [f"{label}, {role}", *sizes, f"{load:.1%}"]
 
 
 def fifty(scratch: Path, rounds: int = 30) -> Table:
-    """Five voters and 45 clients, all of which train and evaluate in every round."""
+    """Time five voters and 45 clients, all of which train and evaluate in every round."""
     config = {"rounds": rounds, "nodes": 50}
     arguments = ["--app", STATEFUL_APP, *run_config(config), "--seed", 0, "--wait-for-all", "10min"]
     with Lab(scratch / "fifty", arguments, "abcde", [f"n{n}" for n in range(45)]) as lab:
@@ -115,13 +123,13 @@ def fifty(scratch: Path, rounds: int = 30) -> Table:
     is_same = lab.all_events("end")[0]["weights"] == simulated.weights_sha256
     yield ["50 nodes", ""]
     yield ["From their start to the first commit, s", f"{ends[0] - began:.0f}"]
-    yield ["A round, s", _spread([b - a for a, b in itertools.pairwise(ends)], ".2f")]
+    yield ["A round, s", _median_and_range([b - a for a, b in itertools.pairwise(ends)], ".2f")]
     yield ["Terms", str(len(lab.terms()))]
     yield ["The simulator's weights", "yes" if is_same else "no"]
 
 
 def far(scratch: Path, rounds: int = 200) -> Table:
-    """Round trips of 250 ms, with a jitter of 30 ms, and 1% of the packets lost."""
+    """Time rounds over round trips of 250 ms, with 30 ms of jitter and 1% packet loss."""
     arguments = ["--app", STATEFUL_APP, *run_config({"rounds": rounds, "nodes": 4})]
     with Lab(scratch / "far", arguments, "abc", "d", shaped=True) as lab:
         lab.shape_links(LinkDelay(0.25, 0.03, 0.01))
@@ -129,7 +137,7 @@ def far(scratch: Path, rounds: int = 200) -> Table:
         _require_success(lab)
     ends = [event["at"] for event in lab.events(lab.aggregator, "round")]
     yield ["250 ms, jitter and 1% loss", ""]
-    yield ["A round, s", _spread([b - a for a, b in itertools.pairwise(ends)], ".2f")]
+    yield ["A round, s", _median_and_range([b - a for a, b in itertools.pairwise(ends)], ".2f")]
     yield [f"Terms in {rounds} rounds", str(len(lab.terms()))]
 
 
@@ -146,7 +154,7 @@ def _all_train(lab: Lab) -> bool:
 
 
 def _next_terms_start(lab: Lab, epoch: int) -> float:
-    """The start of the first round that a later term commits. Writing its checkpoint counts too."""
+    """When the first round of a term after `epoch` began: its commit's time, less its duration."""
 
     def commits() -> list[dict[str, Any]]:
         return [commit for commit in lab.all_events("commit") if commit["epoch"] > epoch]
@@ -167,8 +175,8 @@ def _cpu_seconds(family: Sequence[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
-def _held_bytes(family: Sequence[psutil.Process]) -> int:
-    """As on a machine of its own: a library counts in full, but once."""
+def _memory_bytes(family: Sequence[psutil.Process]) -> int:
+    """The memory that a node would need alone on a machine: each library counts in full, once."""
     own_bytes, files = 0, dict[str, int]()
     for process in family:
         rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
@@ -178,5 +186,5 @@ def _held_bytes(family: Sequence[psutil.Process]) -> int:
     return own_bytes + sum(files.values())
 
 
-def _spread(values: Sequence[float], form: str) -> str:
+def _median_and_range(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -1,4 +1,4 @@
-"""A cluster of real processes, and the faults that can be done to it."""
+"""A cluster of real processes on this machine, whose nodes and links can be made to fail."""
 
 import itertools
 import json
@@ -23,14 +23,22 @@ _PORT = 7100
 
 
 def run_config(config: Mapping[str, object]) -> list[str]:
-    """The flag for these values."""
+    """The `--run-config` flag that sets these values."""
     return ["--run-config", " ".join(f"{key}={json.dumps(value)}" for key, value in config.items())]
 
 
 class Lab(LocalCluster):
-    """Each node is started with `arguments`. Only the links of a `shaped` one can be changed.
+    """Writes a cluster's folders, starts its nodes, and reads what they record.
 
-    Those run between network namespaces where this process may make them, and else through a proxy.
+    Args:
+        directory: A new folder, which gets a folder and a log for each node.
+        arguments: What `umbel node` is given on every node.
+        listening: The nodes that have an address, of which the first 1, 3 or 5 vote.
+        dialling: The clients that only dial out.
+        shaped: Whether `shape_links` can delay and cut the links. They then run between network
+            namespaces if this process may make those, and otherwise through a proxy.
+        by_proxy: Whether shaped links use the proxy in any case.
+        options: The keywords of `umbel.init_cluster`.
     """
 
     def __init__(
@@ -67,18 +75,18 @@ class Lab(LocalCluster):
             self.namespaces.close()
 
     def start_nodes(self, *names: str, flags: Sequence[object] = ()) -> None:
-        """Start some nodes, or all."""
+        """Start the named nodes, or all. One that is running is killed first."""
         for name in names or self.names:
             self.start(name, *self.arguments, *flags, prefix=self._prefix(name))
 
     def shape_links(self, delay: LinkDelay, *names: str) -> None:
-        """Set the links of some nodes, or of all, in both directions."""
+        """Give a delay to the links of the named nodes, or to all links, in both directions."""
         for pair in itertools.permutations(self.names, 2):
             if not names or set(names) & set(pair):
                 self.links[pair[0], pair[1]] = delay
 
     def signal(self, name: str, number: int) -> None:
-        """Send a signal to a node and to all that it has started, as to freeze its machine."""
+        """Send a signal to a node and to all its processes. SIGSTOP is like a frozen machine."""
         for process in self.family(name):
             with suppress(psutil.Error):
                 process.send_signal(number)
@@ -93,27 +101,27 @@ class Lab(LocalCluster):
         return self.log_path(name).read_text(errors="replace")
 
     def all_events(self, kind: str) -> list[dict[str, Any]]:
-        """The events of one kind on all nodes, in the order of time."""
+        """The events of one kind from all nodes, oldest first. "on" names the recording node."""
         events = (event | {"on": name} for name in self.names for event in self.events(name, kind))
         return sorted(events, key=lambda event: event["at"])
 
     def terms(self) -> list[dict[str, Any]]:
-        """Each term once."""
+        """The first event of each aggregator's term, in the order of their epochs."""
         by_epoch = {event["epoch"]: event for event in reversed(self.all_events("term"))}
         return [by_epoch[epoch] for epoch in sorted(by_epoch)]
 
     @property
     def aggregator(self) -> str:
-        """The node of the last term."""
+        """The name of the latest aggregator."""
         return str(self.terms()[-1]["node"])
 
     @property
     def round(self) -> int:
-        """The last that any node knows to be committed."""
+        """The last round that any node knows to be committed."""
         return max((event["round"] for event in self.all_events("round")), default=0)
 
     def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
-        """If it never comes true, the error has what each node printed last."""
+        """Poll a condition. The `TimeoutError` quotes the end of each node's output."""
         deadline = time.monotonic() + seconds
         while not condition():
             if time.monotonic() > deadline:
@@ -123,13 +131,13 @@ class Lab(LocalCluster):
             time.sleep(0.05)
 
     def wait_for_exit(self, *names: str, seconds: float = 90) -> dict[str, int]:
-        """Wait for some nodes, or for all that were started, and give their exit statuses."""
+        """Wait for the named nodes, or for all that were started, and return their statuses."""
         processes = {name: self.processes[name] for name in names or self.processes}
         self.wait_until(lambda: all(p.poll() is not None for p in processes.values()), seconds)
         return {name: process.returncode for name, process in processes.items()}
 
     def inconsistencies(self) -> list[str]:
-        """Check all that the nodes have recorded against each other."""
+        """Describe each way in which the nodes' events contradict one another."""
         inconsistencies = []
         for kind, key, value in (
             ("term", "epoch", "node"),

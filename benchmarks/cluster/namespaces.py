@@ -22,7 +22,8 @@ from functools import cache
 from umbel.cluster.demo.proxy import LinkDelay
 
 _IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
-# It makes the device, hands that over, and keeps the namespace until its socket closes.
+# Run in a new namespace. It makes the TUN device, sends that to the router over a socket, and keeps
+# the namespace alive until the socket closes.
 _HOLDER_SCRIPT = """
 import fcntl, os, socket, struct, subprocess, sys
 ip, host, fd = sys.argv[1:]
@@ -38,7 +39,7 @@ owner.recv(1)
 
 @cache
 def can_make_namespaces() -> bool:
-    """That takes Linux, and root."""
+    """Whether this process may make network namespaces, which needs Linux and root."""
     if not (_IP and shutil.which("unshare") and shutil.which("nsenter")):
         return False
     trial = ["unshare", "-n", _IP, "tuntap", "add", "wan", "mode", "tun"]
@@ -46,7 +47,10 @@ def can_make_namespaces() -> bool:
 
 
 class Namespaces:
-    """`links` may be changed at any time. Each holds for the packets in one direction."""
+    """The namespaces of some nodes, and the thread that routes packets between them.
+
+    `links` has the delay from one node to another, and may be changed at any time.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self.links: dict[tuple[str, str], LinkDelay] = {}
@@ -57,7 +61,7 @@ class Namespaces:
         self._router.start()
 
     def prefix(self, name: str) -> list[str]:
-        """Puts a command in a node's namespace."""
+        """The words that, put before a command, run it in a node's namespace."""
         return ["nsenter", f"--net=/proc/{self._holders[name][0].pid}/ns/net"]
 
     def close(self) -> None:
@@ -94,7 +98,7 @@ class Namespaces:
                     pair = key.data, names.get(packet[16:20], "")
                     link = self.links.get(pair, LinkDelay())
                     if pair[1] and chance.random() >= link.loss:
-                        # A queue jitters, but keeps its order.
+                        # As on a real link, jitter does not reorder the packets.
                         due = max(
                             time.monotonic() + link.one_way_seconds(chance), last_due.get(pair, 0)
                         )

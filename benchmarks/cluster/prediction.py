@@ -1,4 +1,4 @@
-"""How well the simulator foretells a real cluster's time, from the fleet of an earlier run."""
+"""How well the simulator predicts a real cluster's time, from the fleet of an earlier run."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _COSTS = re.compile(r"^(server_time|commit_time|overhead|warmup|evaluate) = .*\n
 
 
 class _Case(NamedTuple):
-    """The second run has another seed than the first, and these changes to its run config."""
+    """An app and its links. Its second run has another seed, and `changes` to its run config."""
 
     label: str
     app: Path

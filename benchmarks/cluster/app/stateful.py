@@ -1,4 +1,7 @@
-"""FedAdam, which has state, over clients that count their calls and draw random numbers."""
+"""An app with state on both sides, so its weights change if a round or a call is lost or repeated.
+
+The server runs FedAdam. The clients count their calls, and draw random numbers.
+"""
 
 import time
 from pathlib import Path
@@ -31,14 +34,14 @@ def train(message: Message, context: Context) -> Message:
 
 @client.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    """Only count."""
+    """Count the call, and evaluate nothing."""
     metrics = MetricRecord({"num-examples": 1, "calls": _count(context)})
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    """Run the rounds, as far as the gate lets them."""
+    """Run the rounds. If there is a gate file, each round waits until its size has reached it."""
     config = context.run_config
 
     def await_gate(number: int, _arrays: ArrayRecord) -> None:
