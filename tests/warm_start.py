@@ -9,7 +9,7 @@ folder, descriptors, process group, limits and cores that a fresh interpreter wo
 A fresh interpreter is still started:
 
 - in a test that is marked `fresh_processes`, since its subject is start-up, imports or memory;
-- if the command has a `preexec_fn`, a prefix such as `unshare`, or a terminal;
+- if the command has a `preexec_fn`, a terminal, or any prefix but `nsenter --net=FILE`;
 - if it changes a variable that Python or a library reads only once, such as OMP_NUM_THREADS;
 - on a system that cannot fork a sibling, which is any but Linux on x86-64 or ARM64.
 """
@@ -70,6 +70,7 @@ class _Request:
     cores: set[int]
     limits: dict[int, tuple[int, int]]
     umask: int
+    network_namespace: str | None
 
 
 @dataclass
@@ -161,6 +162,9 @@ def _request_for(options, descriptors):
     if not isinstance(options["args"], list | tuple) or options["preexec_fn"]:
         return None
     program, *arguments = map(os.fsdecode, options["args"])
+    namespace = None
+    if program == "nsenter" and arguments[0].startswith("--net="):
+        namespace, program, *arguments = arguments[0].removeprefix("--net="), *arguments[1:]
     given = os.environ if options["env"] is None else options["env"]
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
     usual = [app_environment(_usual_environment, 1)]
@@ -185,6 +189,7 @@ def _request_for(options, descriptors):
         cores=os.sched_getaffinity(0),
         limits={limit: resource.getrlimit(limit) for limit in _LIMITS},
         umask=umask,
+        network_namespace=namespace,
     )
 
 
@@ -271,6 +276,10 @@ def _serve(control):
 
 def _take_over(request):
     os.chdir(request.directory)
+    if request.network_namespace:
+        with Path(request.network_namespace).open("rb") as namespace:
+            if _libc.setns(namespace.fileno(), 0):
+                raise OSError(f"cannot enter {request.network_namespace}")
     if request.process_group is None:
         os.setsid()
     else:

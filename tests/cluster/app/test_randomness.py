@@ -9,6 +9,9 @@ from safetensors.numpy import load_file
 import umbel
 from tests.apps import Recorder
 
+# Forks of one template could share what it drew at its start, which is just what is tested here.
+pytestmark = pytest.mark.fresh_processes
+
 NOISY = "weights = np.random.default_rng().normal(size=3)"
 
 
