@@ -64,6 +64,7 @@ def test_app_that_cannot_be_imported_stops_the_node_before_it_joins(make_app):
         umbel.run_node("c/n0", make_app(server="import absent").path)
 
 
+@pytest.mark.fresh_processes
 def test_failure_at_the_first_step_is_news_to_nodes_that_retry(make_app, make_pair):
     lab = make_pair(make_app(main="raise ValueError('at once')"), flags=["--retry"])
     lab.start_nodes()
@@ -104,6 +105,7 @@ def test_run_in_which_every_client_failed_says_which_and_how_to_go_on(make_app, 
 
 
 @pytest.mark.parametrize("command", [["node"], ["cluster", "local"]])
+@pytest.mark.fresh_processes
 def test_seed_and_no_seed_exclude_each_other(command):
     done = run_umbel(*command, "lab", "--app", "app", "--seed", 0, "--no-seed")
     assert (done.returncode, "leave out one of them" in done.stderr) == (2, True)

@@ -9,12 +9,10 @@ from safetensors.numpy import load_file
 import umbel
 from tests.apps import Recorder
 
-# Forks of one template could share what it drew at its start, which is just what is tested here.
-pytestmark = pytest.mark.fresh_processes
-
 NOISY = "weights = np.random.default_rng().normal(size=3)"
 
 
+@pytest.mark.fresh_processes
 def test_noise_is_fresh_in_each_run_unless_a_seed_is_given_and_then_that_is_said(make_app):
     app, heard, weights = make_app(train=NOISY), Recorder(), defaultdict(set)
     for number, seed in enumerate([None, None, 0]):
@@ -53,7 +51,9 @@ def test_noise_for_privacy_comes_from_no_seed_even_if_one_is_given(make_app, mak
     assert not np.isclose(*weights).any()
 
 
-@pytest.mark.parametrize("way", ["opacus", "--no-seed"])
+@pytest.mark.parametrize(
+    "way", ["opacus", pytest.param("--no-seed", marks=pytest.mark.fresh_processes)]
+)
 def test_worker_that_is_replaced_draws_no_noise_again(make_app, make_pair, way):
     train = """
         if context.run_config["fraction"] < 1:

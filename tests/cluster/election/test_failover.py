@@ -1,6 +1,7 @@
 """Another voter takes over when the aggregator dies, freezes or is cut off."""
 
 import random
+import resource
 import signal
 
 import pytest
@@ -18,16 +19,16 @@ def test_killing_the_aggregator_at_any_moment_gives_the_simulators_weights(
     make_app, make_lab, ledger, kills
 ):
     app = stateful_app(make_app, needs=4)
-    lab = make_lab(app, "abc", "d", ledger=ledger, rounds=20 * kills + 5)
+    lab = make_lab(app, "abc", "d", ledger=ledger, rounds=8 * kills + 5)
     chance = random.Random(kills)
     lab.allow(0)
     lab.start_nodes()
-    for kill in range(kills):
-        lab.run_to(20 * kill + 1)
-        victim, goal = lab.aggregator, lab.round + chance.randint(1, 6)
-        lab.allow(20 * kill + 20)
+    for kills_left in range(kills, 0, -1):
+        last_allowed = lab.rounds - kills_left  # so that each later aggregator has a round to do
+        goal = min(lab.round + chance.randint(2, 7), last_allowed)
+        lab.allow(last_allowed)
         lab.wait_until(lambda goal=goal: lab.round >= goal)
-        lab.kill(victim)
+        lab.kill(victim := lab.aggregator)
         lab.start_nodes(victim)
     assert lab.finish() == lab.simulated()
     assert len(lab.terms()) > kills
@@ -119,6 +120,7 @@ def test_server_that_crashes_everywhere_ends_the_run(make_app, make_lab):
     assert "killed by SIGKILL" in lab.output_of("c")
 
 
+@pytest.mark.fresh_processes
 def test_stopped_aggregator_gives_up_its_role_at_once_and_leaves_no_process(make_app, make_lab):
     lab = make_lab(stateful_app(make_app, needs=1), lease="5min", flags=["--linger", 0])
     lab.allow(1)
@@ -138,7 +140,8 @@ def test_aggregator_that_cannot_store_a_reply_gives_the_role_to_another(make_app
         train="weights = np.zeros(3 * MB)",
     )
     lab = make_lab(app, flags=["--no-aggregator-training", "--linger", 0])
-    lab.start("a", *lab.arguments, prefix=["prlimit", "--fsize=10000000"])  # as a full disk
+    lab.start_nodes("a")
+    resource.prlimit(lab.processes["a"].pid, resource.RLIMIT_FSIZE, (10**7, 10**7))  # a full disk
     lab.start_nodes("b", "c")
     lab.wait_until(lambda: len(lab.terms()) > 1)
     assert "this node gives up the role: cannot write" in lab.output_of("a")
