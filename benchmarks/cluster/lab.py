@@ -41,6 +41,9 @@ class Lab(LocalCluster):
         options: The keywords of `umbel.init_cluster`.
     """
 
+    timeout_seconds = 90.0
+    """How long a wait may last, unless it says otherwise."""
+
     def __init__(
         self,
         directory: Path,
@@ -120,9 +123,9 @@ class Lab(LocalCluster):
         """The last round that any node knows to be committed."""
         return max((event["round"] for event in self.all_events("round")), default=0)
 
-    def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
+    def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Poll a condition. The `TimeoutError` quotes the end of each node's output."""
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + (seconds or self.timeout_seconds)
         while not condition():
             if time.monotonic() > deadline:
                 names = (name for name in self.names if self.log_path(name).exists())
@@ -130,7 +133,7 @@ class Lab(LocalCluster):
                 raise TimeoutError(f"the condition never came true{logs}")
             time.sleep(0.05)
 
-    def wait_for_exit(self, *names: str, seconds: float = 90) -> dict[str, int]:
+    def wait_for_exit(self, *names: str, seconds: float | None = None) -> dict[str, int]:
         """Wait for the named nodes, or for all that were started, and return their statuses."""
         processes = {name: self.processes[name] for name in names or self.processes}
         self.wait_until(lambda: all(p.poll() is not None for p in processes.values()), seconds)

@@ -89,6 +89,8 @@ def loopback_nodes(count):
 class AppLab(Lab):
     """Runs one app on every node. `patch` is code that each node runs before it starts."""
 
+    timeout_seconds = 240  # enough for a busy machine, and less than pytest's limit for a test
+
     def __init__(
         self, directory, app, *names, rounds=3, flags=(), seed=0, lease="2s", patch="", **options
     ):

@@ -1,11 +1,14 @@
 import re
 
-from tests.apps import run_umbel
+from typer.testing import CliRunner
+
+from umbel.cli.main import app
 
 
 def test_demo_plays_the_papers_story(etcd):
-    done = run_umbel("cluster", "demo")
-    assert done.returncode == 0, done.stderr
+    # In this process, so that the nodes are forked from the template that has scikit-learn.
+    done = CliRunner().invoke(app, ["cluster", "demo"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
     story = re.findall(
         r"N1 aggregates|moves from N1|kill -9|takes over|the same weights", done.stdout
     )
