@@ -6,6 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize, scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from tests.blas import one_blas_thread  # noqa: F401
 from umbel.estimators import CoCoAClassifier, CoCoARegressor
 
 RAW, SICK = load_breast_cancer(return_X_y=True)

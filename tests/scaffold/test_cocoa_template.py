@@ -31,10 +31,10 @@ def test_app_stops_at_the_gap_with_the_trainers_objective(loss):
 
 def test_gap_stays_true_when_replies_are_lost():
     fleet = fleet_file('[[device]]\nname = "d"\ncount = 4\ncompute = "1ms"\ndropout = "20%"')
-    config = {"regularization": 0.01, "rounds": 40, "gap": 0, "adding": False}
+    config = {"loss": "hinge", "regularization": 0.01, "rounds": 40, "gap": 0, "adding": False}
     result = umbel.simulate(umbel.new("app", "cocoa"), fleet=fleet, run_config=config)
     assert sum(r.failed for r in result.rounds) > 10
-    best = optimum("logistic")
+    best = optimum("hinge")
     assert all(0 <= m["objective"] - best <= m["gap"] for m in measured(result))
     assert measured(result)[-1]["gap"] < 1e-4
 

@@ -53,7 +53,7 @@ def train(
     examples = SolverArrays(
         problem.values, problem.starts, problem.labels, squared_norms, np.zeros(size)
     )
-    gamma = config.gamma or 1 / devices
+    gamma = float(config.gamma or 1 / devices)  # an int would make Numba compile again
     server = CocoaServer(problem.width, config.regularization)
     if problem.has_momentum:
         proximal_weight = config.regularization * problem.condition_number * devices

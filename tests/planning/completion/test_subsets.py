@@ -1,4 +1,5 @@
-import itertools
+import math
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,21 @@ def random_fleet(rng, size):
     return fleet_file("".join(devices))
 
 
+def fastest_by_branch_and_bound(phases, size):
+    """The time of the best of all subsets.
+
+    A further device never makes the rounds fewer or their messages quicker. So where a subset's
+    messages alone take longer than the best time, the subsets that contain it are skipped.
+    """
+    best, pending = math.inf, deque((device,) for device in range(size))
+    while pending:
+        seconds = phases(members := pending.popleft())
+        best = min(best, sum(seconds))
+        if seconds.upload + seconds.multicast <= best:
+            pending.extend((*members, device) for device in range(members[-1] + 1, size))
+    return best
+
+
 @pytest.mark.parametrize(
     ("seed", "size"), [*((seed, 8) for seed in range(8)), (9, 11), (10, 12), (12, 13)]
 )
@@ -33,8 +49,8 @@ def test_search_finds_what_trying_every_subset_finds(seed, size):
     devices = UnequalDevices(scenario, read_fleet(Path(random_fleet(rng, size))), has_snr=False)
     rounds = worst_case_rounds(scenario, np.arange(size) + 1.0)
 
-    def seconds(members):
-        return sum(devices.phases(members, rounds[len(members) - 1]))
+    def phases(members):
+        return devices.phases(members, rounds[len(members) - 1])
 
-    every = (c for count in range(size) for c in itertools.combinations(range(size), count + 1))
-    assert min(map(seconds, searched_subsets(devices, rounds))) == min(map(seconds, every))
+    found = min(sum(phases(members)) for members in searched_subsets(devices, rounds))
+    assert found == fastest_by_branch_and_bound(phases, size)

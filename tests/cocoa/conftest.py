@@ -1,0 +1,1 @@
+from tests.blas import one_blas_thread  # noqa: F401
