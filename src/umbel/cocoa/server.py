@@ -71,10 +71,8 @@ class MomentumServer(CocoaServer):
         return float(mismatch @ mismatch) / (2 * self._regularization)
 
     def _restart(self, proximal_weight: float) -> None:
-        self._proximal_weight, self.convexity = (
-            proximal_weight,
-            self._regularization + proximal_weight,
-        )
+        self._proximal_weight = proximal_weight
+        self.convexity = self._regularization + proximal_weight
         self._anchor = self._last = self._best
         self.weights = self._proximal_solution()
         self._gap_at_last_halving, self._rounds_since_halving = math.inf, 0

@@ -102,13 +102,8 @@ def _sdca(
             if not done:
                 scores[place] = score
             score += subproblem.step_scale * change_score
-            new = best_alpha(
-                subproblem.loss,
-                score,
-                labels[row],
-                alpha[place],
-                subproblem.step_scale * squared_norms[row],
-            )
+            curvature = subproblem.step_scale * squared_norms[row]
+            new = best_alpha(subproblem.loss, score, labels[row], alpha[place], curvature)
             if new != alpha[place]:
                 _add(values, columns, start, stop, new - alpha[place], change)
                 alpha[place] = new
@@ -128,20 +123,13 @@ def _gradient(
     """Run the inner loop of Algorithm 1, with a proximal step in place of its gradient step."""
     values, starts, labels, squared_norms, _ = examples
     for _ in range(subproblem.passes):
-        previous_change = change.copy()
+        previous = change.copy()
         for place, row in enumerate(shard):
             start, stop = starts[row], starts[row + 1]
-            scores[place], change_score = _dots(
-                values, columns, start, stop, weights, previous_change
-            )
+            scores[place], change_score = _dots(values, columns, start, stop, weights, previous)
             score = scores[place] + subproblem.step_scale * change_score
-            new = best_alpha(
-                subproblem.loss,
-                score,
-                labels[row],
-                alpha[place],
-                subproblem.step_scale * squared_norms[row],
-            )
+            curvature = subproblem.step_scale * squared_norms[row]
+            new = best_alpha(subproblem.loss, score, labels[row], alpha[place], curvature)
             _add(values, columns, start, stop, new - alpha[place], change)
             alpha[place] = new
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from umbel.arrays import Floats
 from umbel.selection.history import ClientHistory, Clients
 
-# A cycle is the number of rounds in which every client could have had one turn.
 PATIENCE_CYCLES = 3
-_TYPICAL_QUANTILE = 0.3
-_SLOWNESS_POWER = 16
-_WORTH_QUANTILE = 0.9
+"""A client is overdue after this many cycles: spans in which every client could have had a turn."""
+_TYPICAL_QUANTILE = 0.3  # of the predicted times; only slower clients are penalised
+_SLOWNESS_POWER = 16  # a client's chance falls with this power of its slowdown
+_WORTH_QUANTILE = 0.9  # clients above it all count as equally useful
 _MIN_WORTH = 0.1
 
 
@@ -65,9 +65,8 @@ def choose_clients(
     if policy == "latency":  # as in the paper, the aggregator trains only if nobody else can
         is_aggregator = within == request.aggregator
         within, reserve = within[~is_aggregator], np.concatenate([reserve, within[is_aggregator]])
-    chosen = np.concatenate([_POLICIES[policy](within, request), reserve])[
-        : request.count + request.spare
-    ]
+    ranking = np.concatenate([_POLICIES[policy](within, request), reserve])
+    chosen = ranking[: request.count + request.spare]
     overdue = _is_overdue(within, request).sum() if policy == "utility" else 0
     readmitted = np.isin(chosen, beyond).sum()
     return ClientSelection(

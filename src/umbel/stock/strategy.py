@@ -20,7 +20,7 @@ from umbel.flower.patches.sampling import (
 )
 from umbel.rounds.privacy import refuse_leaking_selection
 from umbel.selection.clients import SelectionRequest, choose_clients
-from umbel.selection.history import ClientHistory, TrainingOutcome
+from umbel.selection.history import ClientHistory, Clients, TrainingOutcome
 from umbel.stock.mod import PROFILE_KEY
 from umbel.stock.timing import TimingGrid
 from umbel.units import whole_number
@@ -122,7 +122,7 @@ class SelectByResponseTime(Strategy):
         known = list(self._indexes)
         return [known[index] for index in newcomers + others], nodes
 
-    def _choose(self, policy: str, indexes: Any, count: int) -> list[int]:
+    def _choose(self, policy: str, indexes: Clients, count: int) -> list[int]:
         request = SelectionRequest(
             round=self._rounds,
             seed=self._seed,
@@ -146,14 +146,11 @@ class SelectByResponseTime(Strategy):
         for node, sent in self._sent.items():
             reply, seconds = replies.get(node), self._grid.seconds[node]
             content = reply.content if reply and reply.has_content() else None
-            worth = (
-                statistical_utility(content, sent)
-                if content and self._select == "utility"
-                else None
-            )
-            outcomes.append(
-                TrainingOutcome(self._index_of(node), 0.0, content is not None, worth=worth)
-            )
+            worth = None
+            if content and self._select == "utility":
+                worth = statistical_utility(content, sent)
+            index = self._index_of(node)
+            outcomes.append(TrainingOutcome(index, 0.0, content is not None, worth=worth))
             probes.append([np.nan if content is None else seconds])
             self.response_seconds[node] = seconds
             if content and PROFILE_KEY in content:

@@ -62,9 +62,8 @@ class UnequalDevices:
         self.usable = np.flatnonzero((loss < 1) & (devices.availability > 0))
         if not len(self.usable):
             raise InputError(f"no device of {fleet.source} can be reached; lower a loss of 100%")
-        decibels = np.array([(k.snr_up_db, k.snr_down_db) for k in fleet.kinds], float)[
-            devices.kind
-        ]
+        decibels_by_kind = np.array([(k.snr_up_db, k.snr_down_db) for k in fleet.kinds], float)
+        decibels = decibels_by_kind[devices.kind]
         has_no_link = (
             np.isnan(decibels[:, 0]) & np.isinf(devices.uplink_bps) & np.isinf(devices.downlink_bps)
         )
@@ -75,22 +74,25 @@ class UnequalDevices:
         self.is_radio = ~np.isnan(decibels[:, 0]) & ~is_aggregator
         self._is_wired = ~self.is_radio & ~is_aggregator
         self._snr_up, self._snr_down = power_ratio(np.nan_to_num(decibels)).T
+
+        # The seconds per bit on each wired link, which resends what it loses, and on the server's.
         repeats = self._is_wired / np.where(loss < 1, 1 - loss, 1)
         up, down = repeats / devices.uplink_bps, repeats / devices.downlink_bps
-        send_seconds_per_bit = 1 / (
-            fleet.server_uplink_bps if aggregator is None else devices.uplink_bps[aggregator]
-        )
-        receive_seconds_per_bit = 1 / (
-            fleet.server_downlink_bps if aggregator is None else devices.downlink_bps[aggregator]
-        )
+        if aggregator is None:
+            server_sends, server_gets = 1 / fleet.server_uplink_bps, 1 / fleet.server_downlink_bps
+        else:
+            server_sends = 1 / devices.uplink_bps[aggregator]
+            server_gets = 1 / devices.downlink_bps[aggregator]
         self._up = _MessageCost(
-            rtt / 2 + scenario.update_bits * up, scenario.update_bits * receive_seconds_per_bit
+            rtt / 2 + scenario.update_bits * up, scenario.update_bits * server_gets
         )
         self._down = _MessageCost(
-            rtt / 2 + scenario.model_bits * down, scenario.model_bits * send_seconds_per_bit
+            rtt / 2 + scenario.model_bits * down, scenario.model_bits * server_sends
         )
+
+        # The seconds to send, to receive and to compute on all of the examples.
         data_bits = scenario.examples * scenario.example_bits
-        self._serving = data_bits * send_seconds_per_bit
+        self._serving = data_bits * server_sends
         by_radio = 1 / (scenario.bandwidth_hz * capacity(self._snr_down))
         self._receiving = data_bits * np.where(self.is_radio, by_radio, down)
         given = devices.example_seconds

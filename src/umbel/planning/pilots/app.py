@@ -34,7 +34,8 @@ def run_pilots(run: RunPilot, max_count: int, seeds: Sequence[int]) -> list[Pilo
         for seed in seeds:
             pilots.append(run(count, seed, _GIVE_UP_RATIO * best))
             if not pilots[-1].is_finished:
-                failures += best < math.inf
+                if best < math.inf:
+                    failures += 1
                 break
         else:
             best, failures = min(best, float(_seconds(pilots[-len(seeds) :]).mean())), 0
@@ -47,27 +48,23 @@ def fit_curve(pilots: Sequence[Pilot]) -> tuple[tuple[Cohort, ...], Evidence] | 
     """Fit the curve around the best count whose pilots all finished. Return None if none did.
 
     Rounds are fitted as a + b / K + c K: more clients reduce the noise of a round, and in some
-    methods they also hold each other back. The length of a round is interpolated as it was
-    measured.
+    methods they also hold each other back. A round's length is taken as it was measured.
     """
-    tried_counts = sorted({pilot.devices for pilot in pilots})
-    runs = {count: [pilot for pilot in pilots if pilot.devices == count] for count in tried_counts}
-    failed = [
-        count for count in tried_counts if not all(pilot.is_finished for pilot in runs[count])
-    ]
-    if len(failed) == len(tried_counts):
+    tried = sorted({pilot.devices for pilot in pilots})
+    runs = {count: [pilot for pilot in pilots if pilot.devices == count] for count in tried}
+    failed = [count for count in tried if not all(pilot.is_finished for pilot in runs[count])]
+    if len(failed) == len(tried):
         return None
-    best = min(set(tried_counts) - set(failed), key=lambda count: _seconds(runs[count]).mean())
-    tried_counts = [
-        r for r in tried_counts if not any(min(r, best) <= f <= max(r, best) for f in failed)
-    ]
-    counts = np.arange(tried_counts[0], tried_counts[-1] + 1.0)
-    rounds = np.array([[pilot.rounds for pilot in runs[count]] for count in tried_counts], float)
-    lengths = np.array([_seconds(runs[count]) for count in tried_counts]) / rounds
+    best = min(set(tried) - set(failed), key=lambda count: _seconds(runs[count]).mean())
+    # Keep the counts that no failed count separates from the best.
+    tried = [k for k in tried if not any(min(k, best) <= f <= max(k, best) for f in failed)]
+    counts = np.arange(tried[0], tried[-1] + 1.0)
+    rounds = np.array([[pilot.rounds for pilot in runs[count]] for count in tried], float)
+    lengths = np.array([_seconds(runs[count]) for count in tried]) / rounds
 
     def predict(mean_rounds: Floats, mean_lengths: Floats) -> tuple[Floats, Floats]:
-        needed = np.maximum(_fit_rounds(counts, tried_counts, mean_rounds), 1)
-        return needed, needed * interpolate(counts, tried_counts, mean_lengths)
+        needed = np.maximum(_fit_rounds(counts, tried, mean_rounds), 1)
+        return needed, needed * interpolate(counts, tried, mean_lengths)
 
     rng = np.random.default_rng(0)
     draws = [
@@ -100,13 +97,11 @@ def _seconds(pilots: Sequence[Pilot]) -> Floats:
     return np.array([max(pilot.simulated_seconds or 0, 1e-12) for pilot in pilots])
 
 
-def _fit_rounds(counts: Floats, tried_counts: Sequence[int], rounds: Floats) -> Floats:
-    if len(tried_counts) < 4:  # too few for three terms
-        return interpolate(counts, tried_counts, rounds)
+def _fit_rounds(counts: Floats, tried: Sequence[int], rounds: Floats) -> Floats:
+    if len(tried) < 4:  # too few for three terms
+        return interpolate(counts, tried, rounds)
     powers = np.array([0.0, -1, 1])
-    factors, _ = nnls(
-        np.array(tried_counts)[:, None] ** powers / rounds[:, None], np.ones(len(tried_counts))
-    )
+    factors, _ = nnls(np.array(tried)[:, None] ** powers / rounds[:, None], np.ones(len(tried)))
     fitted: Floats = counts[:, None] ** powers @ factors
     return fitted
 

@@ -31,13 +31,11 @@ def summarize_evidence(
 
     `seconds` has a row for each plausible curve, and `best` is the recommended column.
     """
-    min_count, max_count = np.quantile(
-        seconds.argmin(axis=1), _RANGE_QUANTILES, method="nearest"
-    ).tolist()
+    first, last = np.quantile(seconds.argmin(axis=1), _RANGE_QUANTILES, method="nearest").tolist()
     low, high = np.quantile(seconds[:, best], _RANGE_QUANTILES).tolist()
     return Evidence(
         pilots=tuple(sorted(pilots, key=lambda pilot: (pilot.devices, pilot.seed))),
-        devices_range=(counts[min(min_count, best)], counts[max(max_count, best)]),
+        devices_range=(counts[min(first, best)], counts[max(last, best)]),
         seconds_range=(low, high),
         confidence=float(np.mean(seconds[:, best] <= NEAR_BEST * seconds.min(axis=1))),
     )

@@ -46,7 +46,7 @@ def client_statistics(run: RunData) -> ClientStatistics:
     waits = [line for line in run.rounds if line.straggler is not None]
     asked, used, late, failed, stragglers = (
         _array(chain.from_iterable(line.clients for line in run.rounds)),
-        _array(chain.from_iterable(run.used)),
+        _array(chain.from_iterable(line.participants for line in run.rounds)),
         _array(chain.from_iterable(line.late for line in run.rounds)),
         _array(failure.client for failure in run.failed_calls),
         _array(line.straggler or 0 for line in waits),

@@ -48,7 +48,7 @@ def _rows(runs: Sequence[RunData]) -> Iterator[list[object]]:
         )
     yield [*_HEADINGS, *(f"{source}.{name}" for source, name in metrics)]
     for run in runs:
-        for line, used, elapsed in zip(run.rounds, run.used, run.elapsed_seconds, strict=True):
+        for line, elapsed in zip(run.rounds, run.elapsed_seconds, strict=True):
             yield [
                 run.label,
                 line.round,
@@ -56,7 +56,7 @@ def _rows(runs: Sequence[RunData]) -> Iterator[list[object]]:
                 line.wall_seconds,
                 line.simulated_seconds,
                 len(line.clients),
-                len(used),
+                len(line.participants),
                 line.failed,
                 len(line.late),
                 line.download_bytes,

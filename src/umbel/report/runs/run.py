@@ -81,19 +81,6 @@ class RunData:
         return {m: c for m, c in curves.items() if any(v is not None for v in c.values())}
 
     @cached_property
-    def used(self) -> list[list[int]]:
-        """For each round, the clients whose replies the strategy was given."""
-        lost = {
-            (f.round, f.client) for f in self.failed_calls if f.message_type.startswith("train")
-        }
-        return [
-            [client for client in line.clients if (line.round, client) not in lost]
-            if line.participants is None
-            else line.participants
-            for line in self.rounds
-        ]
-
-    @cached_property
     def failed_calls(self) -> list[FailureLine]:
         """The failures that were not retried."""
         return [failure for failure in self.failures if not failure.retried]

@@ -29,7 +29,7 @@ class RoundLine(BaseModel):
     round: Count
     clients: Items[Count]
     failed: Count = 0
-    participants: Items[Count] | None = None
+    participants: Items[Count]
     late: Items[Count] = []
     wall_seconds: Amount
     simulated_seconds: Amount | None = None

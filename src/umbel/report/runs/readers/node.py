@@ -40,11 +40,7 @@ def read_node(path: Path, run: str | None, label: str) -> RunData:
             f"This node did not hear of {missed:,} of {format_count(view.round, 'round')}, so "
             "they are left out. An aggregator's folder has all of its own."
         )
-    # Count from round 1: the wait for nodes to start would dominate a comparison of short runs.
-    has_start = rounds and (not terms or (rounds[0].round == 1 and rounds[0].at))
-    began = (
-        (rounds[0].at or 0) - rounds[0].wall_seconds if has_start else terms[0].at if terms else 0
-    )
+    began = _start_time(rounds, terms)
     settings = {
         name.replace("the run config's", "run config:"): value.strip('"')
         for name, value in (view.manifest.shared | view.manifest.rules).items()
@@ -54,9 +50,7 @@ def read_node(path: Path, run: str | None, label: str) -> RunData:
         label=label,
         folder=home.path,
         app=settings.pop("the app's name", ""),
-        began=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(began))
-        if 0 < began < 1e11
-        else "",
+        began=_format_date(began),
         state="unfinished" if not view.ending else "failed" if status.error else "done",
         error=status.error,
         settings={"--run": view.manifest.run, **settings},
@@ -72,6 +66,22 @@ def read_node(path: Path, run: str | None, label: str) -> RunData:
         nodes=status.nodes,
         remarks=remarks,
     )
+
+
+def _start_time(rounds: Sequence[RoundLine], terms: Sequence[TermLine]) -> float:
+    """Return when round 1 began, or when the first term did if the node missed that round.
+
+    The wait for nodes to start is left out, because it would dominate a comparison of short runs.
+    """
+    if rounds and (not terms or (rounds[0].round == 1 and rounds[0].at)):
+        return (rounds[0].at or 0) - rounds[0].wall_seconds
+    return terms[0].at if terms else 0
+
+
+def _format_date(timestamp: float) -> str:
+    if not 0 < timestamp < 1e11:
+        return ""
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(timestamp))
 
 
 def _latencies(status: ClusterStatus) -> list[LatencyLine]:

@@ -98,7 +98,7 @@ def _layers(used: list[int], late: list[int], asked: list[int]) -> list[Bars]:
 
 def _by_round(run: RunData) -> Drawing:
     late, asked = [len(r.late) for r in run.rounds], [len(r.clients) for r in run.rounds]
-    layers = _layers([len(clients) for clients in run.used], late, asked)
+    layers = _layers([len(r.participants) for r in run.rounds], late, asked)
     return stacked_bars(
         "In each round", ("Round", "Clients"), [r.round for r in run.rounds], layers
     )
