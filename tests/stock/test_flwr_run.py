@@ -60,8 +60,6 @@ def test_wrapper_tries_each_node_and_then_keeps_to_the_quick_one_and_the_mod_rep
     flwr = Path(sys.executable).with_name("flwr")
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's socket paths must be short
         environment = quiet_environment(Path(home)) | {"TMPDIR": home}
-        # Ray would start an idle worker for each core, and Flower uses none of them.
-        environment |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         environment["PATH"] = f"{flwr.parent}:{environment['PATH']}"
         run = [flwr, "run", app.path, "--stream", "--federation-config", "num-supernodes=3"]
         try:
