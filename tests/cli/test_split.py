@@ -76,6 +76,22 @@ def test_a_semantic_split_is_saved_as_a_plan(data):
     assert "one plan" in split(*study, "--out", "other.json", status=2).stderr
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "plan.json", "--radio", "memory"],
+        ["export", "plan.json", "--precision", "int8"],
+        ["semantic", MODEL, "--sensors", 2, "--method", "prune"],
+    ],
+)
+def test_the_flags_of_a_data_file_reach_its_reader(command, data):
+    split("plan", MODEL, "--nodes", 2, "--layout", "vertical", "--out", "plan.json")
+    assert (
+        "examples of 3 inputs"
+        in split(*command, "--data", data, "--drop", "w", "--label", "kind", status=2).stderr
+    )
+
+
 def test_the_figures_and_the_tradeoff_are_drawn(monkeypatch):
     monkeypatch.setattr(figures, "_FIG_5_STARTS", 2)
     assert "Fig. 4" in split("figures", "--plot", "paper.html").stdout

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any
 
 import typer
@@ -25,13 +25,23 @@ def with_flags(kind: type, *, without: Collection[str] = ()) -> Callable[[_Comma
             negated = {o.name: not values[o.name] for o in options if o.default is True}
             command(**values | negated)
 
-        own = inspect.signature(command).parameters.values()
-        first = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
-        last = [p for p in own if p.kind is p.KEYWORD_ONLY]
-        vars(run)["__signature__"] = inspect.Signature([*first, *map(_parameter, options), *last])
-        return run
+        return _add_flags(run, map(_parameter, options))
 
     return decorate
+
+
+def with_keywords_of(function: Callable[..., object]) -> Callable[[_Command], _Command]:
+    """Like `with_flags`, for a function whose keyword-only parameters are annotated as flags."""
+    parameters = inspect.signature(function).parameters.values()
+    return functools.partial(_add_flags, flags=[p for p in parameters if p.kind is p.KEYWORD_ONLY])
+
+
+def _add_flags(command: _Command, flags: Iterable[inspect.Parameter]) -> _Command:
+    own = inspect.signature(command).parameters.values()
+    first = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
+    last = [p for p in own if p.kind is p.KEYWORD_ONLY]
+    vars(command)["__signature__"] = inspect.Signature([*first, *flags, *last])
+    return command
 
 
 def _parameter(option: Option[Any, Any]) -> inspect.Parameter:

@@ -104,7 +104,7 @@ def write_tradeoff(file: Path, points: Sequence[TradeoffPoint]) -> None:
         ),
     ]
     findings = [
-        f"On {point.nodes} {'node' if point.nodes == 1 else 'nodes'}, the worst sends and receives "
+        f"On {format_count(point.nodes, 'node')}, the worst sends and receives "
         f"{point.communication:,} values and the fullest keeps {point.memory:,}."
         for point in dict.fromkeys([best[0], best[-1]])
     ]

@@ -7,7 +7,10 @@ from typing import Annotated, TypeVar
 from typer import Argument, Option
 
 import umbel
+from umbel.cli.options import Decimal, Drop, Header, Label, SkipBrokenRows
 from umbel.errors import InputError
+from umbel.files import check_new
+from umbel.report.page import check_page
 
 _Number = TypeVar("_Number")
 
@@ -41,6 +44,14 @@ Radio = Annotated[
     str, Option(metavar="udp|memory", help="A process for each mote, or all of them in this one.")
 ]
 Loss = Annotated[str, Option(metavar="SHARE", help="The share of packets that each mote misses.")]
+
+
+def check_outputs(*, out: Path | None = None, plot: Path | None = None) -> None:
+    """Refuse, before any work is done, a plan's file or a page that could not be written."""
+    if out:
+        check_new(out, "--out", ".json")
+    if plot:
+        check_page(plot)
 
 
 def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
@@ -79,11 +90,12 @@ def parse_sensors(given: list[str]) -> str | dict[str, str]:
 
 def data_file(
     path: Path | None,
-    label: str | None,
-    drop: list[str] | None,
-    decimal: str | None,
-    header: bool | None,
-    skip: bool | None,
+    *,
+    label: Label = None,
+    drop: Drop = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_broken_rows: SkipBrokenRows = None,
 ) -> "umbel.DataFile | None":
     """Combine --data with the flags that say how to read it. Returns None without --data."""
     if path is not None:
@@ -93,8 +105,8 @@ def data_file(
             drop=drop or (),
             decimal=decimal,
             header=header,
-            skip_broken_rows=bool(skip),
+            skip_broken_rows=bool(skip_broken_rows),
         )
-    if label or drop or decimal or skip or header is not None:
+    if label or drop or decimal or skip_broken_rows or header is not None:
         raise InputError("--label, --drop, --decimal, --header and --skip-broken-rows need --data")
     return None

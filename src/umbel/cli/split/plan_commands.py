@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 import umbel
 from umbel.cli.options import Json, Plot
-from umbel.cli.split import options
-from umbel.cli.split.options import model_or_sizes, parse_numbers, parse_sensors
-from umbel.cli.text import note, print_json, wrote
-from umbel.files import check_new
-from umbel.report.page import check_page
+from umbel.cli.plan.options import given
+from umbel.cli.split import options, tables
+from umbel.cli.split.options import check_outputs, model_or_sizes, parse_numbers, parse_sensors
+from umbel.cli.split.tables import show_result
+from umbel.cli.text import note, wrote
 from umbel.splitting.packets import MICA2_PACKET_BYTES
 
 
@@ -65,28 +65,10 @@ def plan_command(
       umbel split plan --layers 64,32,10 --nodes 4
       umbel split plan model.onnx --fleet motes --fewest --precision int8 --out plan.json
     """
-    if out:
-        check_new(out, "--out", ".json")
-    if plot:
-        check_page(plot)
+    flags = given(locals(), "model", "layers", "sensors", "out", "plot", "as_json")
+    check_outputs(out=out, plot=plot)
     plan = umbel.plan_split(
-        model_or_sizes(model, layers),
-        nodes=nodes,
-        fleet=fleet,
-        flash=flash,
-        ram=ram,
-        fewest=fewest,
-        sensors=parse_sensors(sensors) if sensors else None,
-        private_inputs=private_inputs,
-        layout=layout,
-        protocol=protocol,
-        memory_weight=memory_weight,
-        imbalance=imbalance,
-        precision=precision,
-        packet_size=packet_size,
-        seconds=seconds,
-        steps=steps,
-        seed=seed,
+        model_or_sizes(model, layers), sensors=parse_sensors(sensors) if sensors else None, **flags
     )
     if out:
         plan.save(out)
@@ -119,17 +101,9 @@ def cost_command(
     Example:
       umbel split cost plan.json --protocol owner
     """
-    if plot:
-        check_page(plot)
-    plan = umbel.cost_split(
-        file,
-        nodes=nodes,
-        protocol=protocol,
-        memory_weight=memory_weight,
-        precision=precision,
-        packet_size=packet_size,
-    )
-    _show_plan(plan, plot, as_json=as_json)
+    flags = given(locals(), "file", "plot", "as_json")
+    check_outputs(plot=plot)
+    _show_plan(umbel.cost_split(file, **flags), plot, as_json=as_json)
 
 
 def tradeoff_command(
@@ -152,23 +126,12 @@ def tradeoff_command(
     Example:
       umbel split tradeoff --layers 64,32,10 --plot tradeoff.html
     """
-    if plot:
-        check_page(plot)
+    flags = given(locals(), "model", "layers", "nodes", "plot", "as_json")
+    check_outputs(plot=plot)
     points = umbel.split_tradeoff(
-        model_or_sizes(model, layers),
-        nodes=parse_numbers(nodes, int, "--nodes", "2,4,8"),
-        protocol=protocol,
-        memory_weight=memory_weight,
-        precision=precision,
-        seconds=seconds,
-        seed=seed,
+        model_or_sizes(model, layers), nodes=parse_numbers(nodes, int, "--nodes", "2,4,8"), **flags
     )
-    if as_json:
-        print_json({"points": points})
-    else:
-        from umbel.cli.split.tables import print_tradeoff
-
-        print_tradeoff(points)
+    show_result(points, tables.describe_tradeoff, as_json=as_json, json_object={"points": points})
     if plot:
         from umbel.report import splits
 
@@ -192,15 +155,9 @@ def figures_command(
     Example:
       umbel split figures --plot paper.html
     """
-    if plot:
-        check_page(plot)
+    check_outputs(plot=plot)
     figures = umbel.split_figures(width=width, depth=depth, nodes=nodes, seed=seed)
-    if as_json:
-        print_json(figures)
-    else:
-        from umbel.cli.split.tables import print_regular
-
-        print_regular(figures)
+    show_result(figures, tables.describe_regular, as_json=as_json)
     if plot:
         from umbel.report import splits
 
@@ -210,12 +167,7 @@ def figures_command(
 
 def _show_plan(plan: "umbel.SplitPlan", plot: Path | None, *, as_json: bool) -> None:
     note(*plan.remarks)
-    if as_json:
-        print_json(plan)
-    else:
-        from umbel.cli.split.tables import print_plan
-
-        print_plan(plan)
+    show_result(plan, tables.describe_plan, as_json=as_json)
     if plot:
         umbel.draw_split(plan, plot)
         wrote(plot)

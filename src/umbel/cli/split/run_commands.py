@@ -2,20 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import umbel
-from umbel.cli.options import Decimal, Drop, Header, Json, Label, Plot, SkipBrokenRows
-from umbel.cli.split import options
-from umbel.cli.split.options import data_file, parse_numbers, parse_sensors
-from umbel.cli.text import note, print_json, wrote
+from umbel.cli.flags import with_keywords_of
+from umbel.cli.options import Json, Plot
+from umbel.cli.split import options, tables
+from umbel.cli.split.options import check_outputs, data_file, parse_numbers, parse_sensors
+from umbel.cli.split.tables import show_result
+from umbel.cli.text import note, wrote
 from umbel.errors import InputError
-from umbel.files import check_new
-from umbel.report.page import check_page
 
 
+@with_keywords_of(data_file)
 def semantic_command(
     model: Annotated[Path, Argument(hidden=True)],
     data: Annotated[
@@ -40,16 +41,13 @@ def semantic_command(
     width: Annotated[int, Option(metavar="N", help="Hidden neurons of a distilled sensor.")] = 16,
     steps: Annotated[int, Option(metavar="N", help="Batches to distil on.")] = 6000,
     seed: options.Seed = 0,
-    label: Label = None,
-    drop: Drop = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    skip_broken_rows: SkipBrokenRows = None,
+    *,
     out: Annotated[
         Path | None, Option(metavar="PLAN.json", help="Save the plan of one method and setting.")
     ] = None,
     plot: Plot = None,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Change a network so that its sensors send less, and show the accuracy.
 
@@ -61,34 +59,25 @@ def semantic_command(
       umbel split semantic digits.onnx --data digits.csv --sensors 2x2 \\
           --method distil --values 8 --out plan.json
     """
-    if out:
-        check_new(out, "--out", ".json")
-    if plot:
-        check_page(plot)
+    check_outputs(out=out, plot=plot)
     setting = {"prune": sparsity, "collapse": ""}.get(method or "", values)
     if out and (method is None or setting is None or "," in setting):
         raise InputError("--out saves one plan; give --method, and one of --values or --sparsity")
-    reading = label, drop, decimal, header, skip_broken_rows
     result = umbel.semantic_split(
         model,
-        data_file(data, *reading),
+        data_file(data, **reading),
         sensors=parse_sensors(sensors or []),
         method=method,
         values=None if values is None else parse_numbers(values, int, "--values", "4,8,16"),
         sparsity=sparsity.split(","),
-        test=data_file(test, *reading) if test else None,
+        test=data_file(test, **reading) if test else None,
         held_out=held_out,
         width=width,
         steps=steps,
         seed=seed,
     )
     note(*result.remarks)
-    if as_json:
-        print_json(result)
-    else:
-        from umbel.cli.split.tables import print_semantic
-
-        print_semantic(result)
+    show_result(result, tables.describe_semantic, as_json=as_json)
     if out:
         result.points[0].plan.save(out)
         wrote(out)
@@ -99,6 +88,7 @@ def semantic_command(
         wrote(plot)
 
 
+@with_keywords_of(data_file)
 def run_command(
     plan: options.PlanFile,
     data: Annotated[
@@ -110,15 +100,12 @@ def run_command(
     radio: options.Radio = "udp",
     loss: options.Loss = "0",
     seed: options.Seed = 0,
-    label: Label = None,
-    drop: Drop = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    skip_broken_rows: SkipBrokenRows = None,
+    *,
     out: Annotated[
         Path | None, Option(metavar="PLAN.json", help="Save the plan with the trained weights.")
     ] = None,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Run a plan on motes that exchange real packets, and count them.
 
@@ -127,11 +114,10 @@ def run_command(
       umbel split run plan.json --loss 10%
       umbel split run plan.json --data digits.csv --epochs 1 --out trained.json
     """
-    if out:
-        check_new(out, "--out", ".json")
+    check_outputs(out=out)
     result = umbel.run_split(
         plan,
-        data_file(data, label, drop, decimal, header, skip_broken_rows),
+        data_file(data, **reading),
         examples=examples,
         epochs=epochs,
         rate=rate,
@@ -143,16 +129,12 @@ def run_command(
     if out:
         result.plan.save(out)
     note(*result.remarks)
-    if as_json:
-        print_json(result)
-    else:
-        from umbel.cli.split.tables import print_run
-
-        print_run(result)
+    show_result(result, tables.describe_run, as_json=as_json)
     if out:
         wrote(out)
 
 
+@with_keywords_of(data_file)
 def export_command(
     plan: options.PlanFile,
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")] = Path("firmware"),
@@ -161,12 +143,9 @@ def export_command(
     input_range: Annotated[
         str | None, Option(metavar="LOW,HIGH", help="For int8, in place of --data.")
     ] = None,
-    label: Label = None,
-    drop: Drop = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    skip_broken_rows: SkipBrokenRows = None,
+    *,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Write C99 for each node of a plan.
 
@@ -179,19 +158,10 @@ def export_command(
     if input_range is not None:
         bounds = parse_numbers(input_range, float, "--input-range", "0,1")
     firmware = umbel.export_split(
-        plan,
-        out,
-        precision=precision,
-        data=data_file(data, label, drop, decimal, header, skip_broken_rows),
-        input_range=bounds,
+        plan, out, precision=precision, data=data_file(data, **reading), input_range=bounds
     )
     note(*firmware.remarks)
-    if as_json:
-        print_json(firmware)
-    else:
-        from umbel.cli.split.tables import print_firmware
-
-        print_firmware(firmware)
+    show_result(firmware, tables.describe_firmware, as_json=as_json)
 
 
 def demo_command(
@@ -207,9 +177,5 @@ def demo_command(
       umbel split demo
     """
     alarms = umbel.split_demo(radio=radio, loss=loss)
-    if as_json:
-        print_json({alarm.layout: alarm for alarm in alarms})
-    else:
-        from umbel.cli.split.tables import print_alarms
-
-        print_alarms(alarms)
+    by_layout = {alarm.layout: alarm for alarm in alarms}
+    show_result(alarms, tables.describe_alarms, as_json=as_json, json_object=by_layout)

@@ -1,23 +1,44 @@
-"""Prints the results of `umbel split` as tables in the terminal."""
+"""Prints the results of `umbel split` as JSON or as tables. Rich is imported late."""
+
+from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
-from rich.table import Table
-
-from umbel.cli.layout import add_row, new_table, show
-from umbel.splitting.firmware.results import Firmware
-from umbel.splitting.plan.results import NodeCost, SplitPlan
-from umbel.splitting.runtime.results import FireAlarm, SplitRun
-from umbel.splitting.search.results import SplitFigures, TradeoffPoint
-from umbel.splitting.semantic.results import SemanticSplit
+import umbel
+from umbel.cli.text import print_json
 from umbel.units import format_count
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    _Output = tuple[str, *tuple[Table | str, ...]]
+    """A headline, and the tables and texts below it."""
+
+_Result = TypeVar("_Result")
 
 _MAX_NODE_ROWS = 16
 
 
-def print_plan(plan: SplitPlan) -> None:
-    """Print a row for each node (or for the busiest, if there are many), and the plan's cost."""
+def show_result(
+    result: _Result,
+    describe: Callable[[_Result], _Output],
+    *,
+    as_json: bool,
+    json_object: object = None,
+) -> None:
+    """Print what `describe` makes of a result, or as JSON the result or its `json_object`."""
+    if as_json:
+        print_json(json_object or result)
+    else:
+        from umbel.cli.layout import show
+
+        show(*describe(result))
+
+
+def describe_plan(plan: umbel.SplitPlan) -> _Output:
+    """List each node (or the busiest, if there are many), and give the plan's cost."""
     shown = _busiest(plan)
     rows = [
         [
@@ -37,7 +58,7 @@ def print_plan(plan: SplitPlan) -> None:
     headings = ["Weights", "Memory", "Rx", "Tx", "Packets in / out", "Bytes in / out"]
     memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
     bound = f"none can cost less than {plan.lower_bound:,}"
-    show(
+    return (
         f"{'-'.join(map(str, plan.sizes))} on {format_count(len(plan.nodes), 'node')}: "
         f"{plan.layout} layout, {plan.protocol} protocol, {plan.precision}",
         _table(["One inference", *headings, "Flash, B", "RAM, B"], rows),
@@ -46,8 +67,8 @@ def print_plan(plan: SplitPlan) -> None:
     )
 
 
-def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
-    """Print a row for each number of nodes."""
+def describe_tradeoff(points: Sequence[umbel.TradeoffPoint]) -> _Output:
+    """List the worst node's figures for each number of nodes."""
     plain = list(dict.fromkeys(point.layout for point in points if point.layout != "best"))
     traffic = {(point.nodes, point.layout): point.communication for point in points}
     rows = [
@@ -57,14 +78,14 @@ def print_tradeoff(points: Sequence[TradeoffPoint]) -> None:
         if p.layout == "best"
     ]
     headings = ["Nodes", "Memory", "Flash, B", "RAM, B", "Sink Rx", "Rx + Tx"]
-    show(
+    return (
         "The worst node in the best layout, and its Rx + Tx in the plain ones",
         _table([*headings, *map(str.capitalize, plain)], rows),
     )
 
 
-def print_regular(figures: SplitFigures) -> None:
-    """Print the costs of regular layouts, by Section IV of the paper."""
+def describe_regular(figures: umbel.SplitFigures) -> _Output:
+    """List the costs of regular layouts, by Section IV of the paper."""
     rows = [
         [
             c.depth,
@@ -79,26 +100,26 @@ def print_regular(figures: SplitFigures) -> None:
         ]
         for c, smooth in zip(figures.printed, figures.smooth, strict=True)
     ]
-    show(
+    return (
         "Section IV as printed; Figs. 3 and 4 drop its ceilings",
         _table(["l", "d", "u", "Rx", "Tx", "Rx + Tx", "Memory", "Fig. 3", "Fig. 4"], rows),
     )
 
 
-def print_semantic(result: SemanticSplit) -> None:
-    """Print the values sent and the accuracy of each method and setting."""
+def describe_semantic(result: umbel.SemanticSplit) -> _Output:
+    """List the values sent and the accuracy of each method and setting."""
     rows = [
         [p.method, p.values_sent, p.weights, _share(p.accuracy), f"{p.deviation:.3g}"]
         for p in (result.whole, *result.points)
     ]
-    show(
+    return (
         f"On {format_count(result.held_out, 'held-out example')}",
         _table(["Method", "Values sent", "Weights", "Accuracy", "Deviation"], rows),
     )
 
 
-def print_run(run: SplitRun) -> None:
-    """Print what each mote counted, beside what the plan predicts."""
+def describe_run(run: umbel.SplitRun) -> _Output:
+    """List what each mote counted, beside what the plan predicts."""
     headings = ["Mote", "Rx", "Predicted", "Tx", "Predicted"]
     title = f"{format_count(len(run.outputs), 'example')} on {format_count(len(run.motes), 'mote')}"
     if run.losses:
@@ -111,15 +132,15 @@ def print_run(run: SplitRun) -> None:
         for mote, node in zip((*run.motes, run.sink), (*run.plan.nodes, run.plan.sink), strict=True)
     ]
     accuracy = "" if run.accuracy is None else f" Accuracy: {run.accuracy:.1%}."
-    show(
+    return (
         title,
         _table([*headings, "Packets", "Sent again", "Control"], rows),
         f"The outputs are within {run.largest_error:.2g} of the whole network's.{accuracy}",
     )
 
 
-def print_alarms(alarms: Sequence[FireAlarm]) -> None:
-    """Print the fire alarm's runs with one brain and with two, side by side."""
+def describe_alarms(alarms: Sequence[umbel.FireAlarm]) -> _Output:
+    """List the fire alarm's runs with one brain and with two, side by side."""
     names = [alarm.layout.capitalize() for alarm in alarms]
     packets = [[phase, *(a.packets[phase] for a in alarms)] for phase in alarms[0].packets]
     scenes = [
@@ -127,7 +148,7 @@ def print_alarms(alarms: Sequence[FireAlarm]) -> None:
         for sounds in zip(*(alarm.alarms for alarm in alarms), strict=True)
     ]
     losses = alarms[-1].losses
-    show(
+    return (
         "The fire alarm: two sensors, one brain or two, and an actuator",
         _table(["Packets", *names], packets),
         f"In {len(losses)} iterations the loss fell from {losses[0]:.2g} to {losses[-1]:.2g}.",
@@ -135,8 +156,8 @@ def print_alarms(alarms: Sequence[FireAlarm]) -> None:
     )
 
 
-def print_firmware(firmware: Firmware) -> None:
-    """Print which file is for which node, and the memory that each needs."""
+def describe_firmware(firmware: umbel.Firmware) -> _Output:
+    """List which file is for which node, and the memory that each needs."""
     plan = firmware.plan
     rows = [[f"node_{n}.c", node.name, *_memory(node)] for n, node in enumerate(plan.nodes)]
     rows.append(["sink.c", plan.sink.name, *_memory(plan.sink)])
@@ -145,21 +166,21 @@ def print_firmware(firmware: Firmware) -> None:
         lines.append(f"On those inputs, scores are within {firmware.largest_error:.3g} of float's.")
     if firmware.agreement is not None:
         lines.append(f"The best output is the same for {firmware.agreement:.1%} of them.")
-    show(
+    return (
         f"Wrote {plan.precision} firmware to {firmware.folder}",
         _table(["File", "Node", "Flash, B", "RAM, B"], rows),
         "\n".join([*lines, f"Try it with: make -C {shlex.quote(str(firmware.folder))} host"]),
     )
 
 
-def _busiest(plan: SplitPlan) -> Sequence[NodeCost]:
+def _busiest(plan: umbel.SplitPlan) -> Sequence[umbel.NodeCost]:
     if len(plan.nodes) <= _MAX_NODE_ROWS:
         return plan.nodes
     by_cost = sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))
     return by_cost[: _MAX_NODE_ROWS // 2]
 
 
-def _memory(node: NodeCost) -> list[str]:
+def _memory(node: umbel.NodeCost) -> list[str]:
     uses = (node.flash_bytes, node.flash_limit_bytes), (node.ram_bytes, node.ram_limit_bytes)
     return [f"{used:,}" + (f" of {limit:,}" if limit else "") for used, limit in uses]
 
@@ -169,6 +190,8 @@ def _share(share: float | None) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    from umbel.cli.layout import add_row, new_table
+
     table = new_table(*headings)
     for row in rows:
         add_row(table, *(cell if isinstance(cell, str) else f"{cell:,}" for cell in row))

@@ -63,8 +63,7 @@ def horizontal_degree(placement: WeightPlacement) -> float:
 
 def _visited(seed: int) -> Iterator[tuple[float, float]]:
     """Yield the degree and cost of each swap search's start, and of each new best solution."""
-    from umbel.splitting.search.incremental_cost import to_placement
-    from umbel.splitting.search.swaps import visits
+    from umbel.splitting.search.swaps import improvements
 
     problem = SplitRequest(
         network=DenseNetwork.random(_FIG_5_SIZES, seed),
@@ -72,8 +71,5 @@ def _visited(seed: int) -> Iterator[tuple[float, float]]:
         sensors=np.full(_FIG_5_SIZES[0], NO_NODE),
     ).problem(imbalance=0)
     for start in range(_FIG_5_STARTS):
-        min_cost = np.inf
-        for cost, state in visits(problem, SearchBudget(steps=_FIG_5_STEPS), seed + start):
-            if cost < min_cost:
-                min_cost, placement = cost, to_placement(problem, state.holder, state.owner)
-                yield horizontal_degree(placement), ValueCosts.of(placement).objective(0)
+        for placement in improvements(problem, SearchBudget(steps=_FIG_5_STEPS), seed + start):
+            yield horizontal_degree(placement), ValueCosts.of(placement).objective(0)

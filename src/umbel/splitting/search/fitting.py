@@ -18,11 +18,10 @@ from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.budget import SearchBudget
 from umbel.splitting.search.layouts import SearchResult, search
 from umbel.splitting.search.lower_bound import with_lower_bound
-from umbel.splitting.search.problem import PlacementProblem
+from umbel.splitting.search.problem import DEFAULT_IMBALANCE, PlacementProblem
 from umbel.splitting.search.tiling import MIN_SECONDS, tilings
 from umbel.units import format_count
 
-DEFAULT_IMBALANCE = 0.03
 _BALANCED_LAYOUTS = ("best", "tiling")  # those that keep to --imbalance
 
 

@@ -12,6 +12,8 @@ from umbel.splitting.plan.costs import ValueCosts
 from umbel.splitting.plan.footprint import ByteCosts, memory_use
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 
+DEFAULT_IMBALANCE = 0.03
+
 
 class PlacementScore(NamedTuple):
     """Compares placements, first by their excess and then by their cost. Lower is better."""
@@ -34,7 +36,7 @@ class PlacementProblem:
     has_private_inputs: bool = False
     has_owners: bool = False
     memory_weight: float = 0.0
-    imbalance: float = 0.03
+    imbalance: float = DEFAULT_IMBALANCE
 
     @property
     def nodes(self) -> int:

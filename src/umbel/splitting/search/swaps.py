@@ -3,6 +3,7 @@
 Each step makes the best swap of two weights. When no swap helps, it makes a few random ones.
 """
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,29 +29,24 @@ _MAX_PAIRS = 50_000  # with more possible swaps, a step tries only a sample of t
 
 def swap_search(problem: PlacementProblem, budget: SearchBudget, seed: int) -> WeightPlacement:
     """Return the best placement that the search visits."""
-    best = None
-    for cost, state in visits(problem, budget, seed):
-        if best is None or cost < best[0]:
-            best = cost, to_placement(problem, state.holder, state.owner)
-    assert best
-    return best[1]
+    return deque(improvements(problem, budget, seed), maxlen=1).pop()
 
 
-def visits(
+def improvements(
     problem: PlacementProblem, budget: SearchBudget, seed: int
-) -> Iterator[tuple[float, IncrementalCost]]:
-    """Yield the cost and the state of a random, balanced start, and again after each step.
-
-    The same state object is yielded every time, and the next step changes it.
-    """
+) -> Iterator[WeightPlacement]:
+    """Yield a random, balanced start, and then each placement that is cheaper than all before."""
     holders = np.random.default_rng(seed).permutation(equal_runs(problem.weights, problem.nodes))
     graph, limits = WeightGraph.of(problem), SearchLimits.of(problem)
     state = IncrementalCost.of(graph, problem.place(to_assignment(problem.masks, holders)))
     pairs = problem.weights * (problem.weights - 1) // 2
-    yield score_totals(state.totals, limits, 0.0)[1], state
+    min_cost = score_totals(state.totals, limits, 0.0)[1]
+    yield to_placement(problem, state.holder, state.owner)
     reseed(seed)
     while pairs and budget.spent < 1:
-        yield _step(graph, state, limits, pairs > _MAX_PAIRS), state
+        if (cost := _step(graph, state, limits, pairs > _MAX_PAIRS)) < min_cost:
+            min_cost = cost
+            yield to_placement(problem, state.holder, state.owner)
         budget.take(min(pairs, _MAX_PAIRS))
 
 
