@@ -11,26 +11,21 @@ import psutil
 import pytest
 
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import command, restore_default_signals, wait_until
+from tests.apps import command, wait_until
 from umbel.runtime.processes import kill_each
 
-# As `ray.cluster_utils` starts a node. `ray start` joins no head while Ray is kept to loopback.
-_NODE = """
-import json, signal, sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-
-options = json.loads(sys.argv[1])
-options.update(object_store_memory=2 * 10**8, include_dashboard=False, node_ip_address="127.0.0.1")
-node = Node(RayParams(**options), head="gcs_address" not in options, spawn_reaper=False)
-print("ready at", node.address, flush=True)
-signal.pause()
-"""
-_QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+_NODE_SCRIPT = Path(__file__).with_name("ray_node.py")
+_SYSTEM_CONFIG = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 1000,
+    "enable_metrics_collection": False,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+}
 
 
 class RayCluster:
-    """Its head gives no core, so each test adds the machines that it wants."""
+    """The head has no cores, so each test adds the machines that it wants."""
 
     def __init__(self):
         self._home = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
@@ -43,9 +38,11 @@ class RayCluster:
         )
         self._namespace_holder.stdout.readline()
         if loopback_only():
-            user = ["--user", "--preserve-credentials"] * ("-rn" in loopback_only())
-            self.prefix = ["nsenter", f"--target={self._namespace_holder.pid}", "--net", *user]
-        self._head = self._start([], {}, num_cpus=0, num_gpus=0, _system_config=_QUICK)
+            namespaces = f"/proc/{self._namespace_holder.pid}/ns"
+            user = [f"--user={namespaces}/user", "--preserve-credentials"]
+            self.prefix = ["nsenter", *(user if "-rn" in loopback_only() else [])]
+            self.prefix.append(f"--net={namespaces}/net")
+        self._head = self._start([], {}, num_cpus=0, num_gpus=0, _system_config=_SYSTEM_CONFIG)
 
     def add(self, name, cores=1, megabytes=4000, gpus=0, without=None, **variables):
         """Start a machine. It cannot see the folder `without`."""
@@ -60,17 +57,16 @@ class RayCluster:
         self.nodes.append(self._start(wrapper, variables, gcs_address=self.address, **sizes))
         return self.nodes[-1]
 
-    def simulate(self, app, *flags, **variables):
+    def simulate(self, app, *flags, variables=(), **options):
         """Start `umbel simulate` on the cluster."""
         line = command("simulate", app.path, "--ray-address", self.address, "--json", *flags)
-        return self.start(line, variables)
+        return self.start(line, variables, **options)
 
     def start(self, line, variables=(), **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        """Start a command in the cluster's network, with further environment variables."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         environment = self.environment | dict(variables)
-        return subprocess.Popen(
-            [*self.prefix, *line], env=environment, preexec_fn=restore_default_signals, **pipes
-        )
+        return subprocess.Popen([*self.prefix, *line], env=environment, **options)
 
     def has_actor(self, name):
         """Whether one of that class runs on any node. Ray names its process after it."""
@@ -82,7 +78,7 @@ class RayCluster:
         return False
 
     def kill(self, node):
-        """As a power cut would."""
+        """End a node and all its processes at once, as a power cut would."""
         with suppress(psutil.NoSuchProcess):
             processes = [node, *node.children(recursive=True)]
             for process in processes:
@@ -105,7 +101,7 @@ class RayCluster:
     def _start(self, wrapper, variables, **options):
         with tempfile.NamedTemporaryFile(dir=self._home.name) as log:
             node = psutil.Popen(
-                [*self.prefix, *wrapper, sys.executable, "-c", _NODE, json.dumps(options)],
+                [*self.prefix, *wrapper, sys.executable, "-P", _NODE_SCRIPT, json.dumps(options)],
                 env=self.environment | variables,
                 stdout=log,
                 stderr=log,
@@ -119,6 +115,7 @@ class RayCluster:
 
 
 def finish(run, status=0):
+    """Wait for a command, and return the JSON that it printed and its standard error."""
     output, errors = run.communicate(timeout=200)
     assert run.returncode == status, errors
     return json.loads(output or "null"), errors

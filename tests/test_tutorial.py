@@ -13,18 +13,23 @@ PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text(encoding="utf-
 STEPS = re.findall(r"^## \d\. .*?(?=^## )", PAGE, re.MULTILINE | re.DOTALL)
 
 
-def do(step):
-    """What the step prints. Each line that the page shows must be there, but for its figures."""
+def run_step(step):
+    """Run a step's commands. They must print each line that the page shows, figures aside."""
     (commands,) = re.findall(r"```sh\n(.*?)```", step, re.DOTALL)
-    script = f'umbel() {{ {shlex.join(command())} "$@"; }}\n{commands}'
-    done = subprocess.run(
-        ["sh", "-ec", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
-    )
-    assert done.returncode == 0, done.stdout
-    assert not re.search("warning|Traceback|not known well", done.stdout), done.stdout
+    # A shell would start a fresh interpreter for `umbel`, so it gets only the other commands.
+    pieces = re.split(r"^umbel (.*)\n", commands.replace("\\\n", ""), flags=re.MULTILINE)
+    printed = ""
+    for index, piece in enumerate(pieces):
+        line = command(*shlex.split(piece, comments=True)) if index % 2 else ["sh", "-ec", piece]
+        done = subprocess.run(
+            line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+        )
+        assert done.returncode == 0, done.stdout
+        printed += done.stdout
+    assert not re.search("warning|Traceback|not known well", printed), printed
     for shown in re.findall(r"```text\n(.*?)```", step, re.DOTALL):
-        assert outline(shown) <= outline(done.stdout), done.stdout
-    return done.stdout
+        assert outline(shown) <= outline(printed), printed
+    return printed
 
 
 def outline(text):
@@ -44,7 +49,7 @@ def rounds_to(accuracy, cluster):
 
 
 def test_tutorial_closes_the_loop(etcd):
-    _, first, _, simulated, plan, _, report = map(do, STEPS)
+    _, first, _, simulated, plan, _, report = map(run_step, STEPS)
 
     written, measured = umbel.describe_fleet("sites.csv"), umbel.describe_fleet("fleet.toml")
     assert measured.nodes == written.nodes
@@ -53,7 +58,7 @@ def test_tutorial_closes_the_loop(etcd):
     fleet = tomllib.loads(Path("fleet.toml").read_text())
     assert all({"compute", "overhead"} <= set(device) for device in fleet["device"])
     assert measured.server_seconds > 0
-    assert measured.commit_seconds >= 2 * 0.02  # the blobs and the ledger's write, each to `office`
+    assert measured.commit_seconds >= 2 * 0.02  # the blobs and the store's write, each to `office`
 
     assert weights_in(simulated) == weights_in(first)
     advice = re.search(r"give the strategy fraction_train=(\d\.\d+)", plan)[1]

@@ -14,7 +14,7 @@ def evaluating_app(make_app, megabytes, then="pass"):
         train="""
         with cuda.tensor(1000):
             note(f"round{round}", os.getpid())
-            compute(0.1)
+            time.sleep(0.1)
         """,
         main=f"""
         import cuda

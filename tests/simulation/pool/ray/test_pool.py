@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks.isolation import loopback_only
-from tests.apps import App, command, events, is_running, read_lines, wait_until
+from tests.apps import (
+    App,
+    command,
+    events,
+    is_running,
+    read_lines,
+    restore_default_signals,
+    wait_until,
+)
 from tests.gpus import gpu, gpu_environment
 from tests.ray_cluster import RayCluster, finish
 
@@ -114,7 +122,7 @@ def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
     cluster.add("large-gpu", megabytes=800, gpus=1, **gpus_of["large-gpu"])
     cluster.add("large-ram", gpus=1, **gpus_of["large-ram"])
     cluster.add("no-gpu", **gpu_environment(tmp_path / "none", []))
-    finish(cluster.simulate(app, "--clients", 6, "--out", "run", **gpus_of["large-ram"]))
+    finish(cluster.simulate(app, "--clients", 6, "--out", "run", variables=gpus_of["large-ram"]))
     for places in (dict(app.notes("round1")), dict(app.notes("round2"))):
         assert (places[0], places[1], len(places)) == ("large-gpu", "large-ram", 6)
         assert "no-gpu" not in places.values()
@@ -127,7 +135,7 @@ def test_app_that_names_a_gpu_by_number_stays_on_the_machine_with_gpus(cluster, 
     two_gpus = gpu_environment(tmp_path / "two", [gpu("a", 4000), gpu("b", 4000)])
     cluster.add("two-gpus", gpus=2, **two_gpus)
     cluster.add("no-gpu", **gpu_environment(tmp_path / "none", []))
-    run = cluster.simulate(app, "--clients", 6, "--out", "run", **two_gpus)
+    run = cluster.simulate(app, "--clients", 6, "--out", "run", variables=two_gpus)
     assert "names GPUs by number" in finish(run)[1]
     assert events("run", "failure") == []
 
@@ -181,7 +189,7 @@ def test_interrupted_run_ends_its_clients_and_resumes_to_the_local_weights(clust
     """
     app = stateful_app(tmp_path, train)
     cluster.add("only")
-    run = cluster.simulate(app, "--clients", 4, "--out", "run")
+    run = cluster.simulate(app, "--clients", 4, "--out", "run", preexec_fn=restore_default_signals)
     wait_until(lambda: app.notes("pid"))
     run.send_signal(signal.SIGINT)
     finish(run, status=130)
@@ -245,7 +253,7 @@ def test_apps_choice_of_gpus_holds_and_the_server_gets_its_share(cluster, tmp_pa
     )
     two_gpus = gpu_environment(tmp_path / "two", [gpu("a", 8000), gpu("b", 4000)])
     cluster.add("two-gpus", gpus=2, **two_gpus)
-    finish(cluster.simulate(app, "--clients", 2, **two_gpus))
+    finish(cluster.simulate(app, "--clients", 2, variables=two_gpus))
     assert app.notes("on") == ["b"] * 6
 
 
