@@ -11,6 +11,8 @@ from tests import warm_start
 from tests.apps import App
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+# The tests' arrays are small, and a pool of threads would spin on the cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,5 +1,6 @@
 """What the tests' apps may use. It is copied into each app, and imported there with a star."""
 
+import hashlib
 import json
 import os
 import random
@@ -72,6 +73,8 @@ def compute_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline, "the app computed in vain"
+        # A millisecond or two without the GIL, as in numpy. A thread that waits for it looks idle.
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)
 
 
 def compute(seconds):

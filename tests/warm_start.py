@@ -14,6 +14,7 @@ A fresh interpreter is still started:
 - on a system that cannot fork a sibling, which is any but Linux on x86-64 or ARM64.
 """
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -31,7 +32,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -219,7 +220,7 @@ def _libraries_of_app(request):
 
 
 def main(control_fd, libraries):
-    """Be a template. This returns only in a fork, which then exits as any interpreter does."""
+    """Be a template, and in each fork, run what its request asks for."""
     gc.disable()
     _usual_environment.update(os.environ)
     for package in map(importlib.import_module, _PACKAGES):
@@ -240,7 +241,7 @@ def main(control_fd, libraries):
         request = _serve(own)
     os.environ.clear()
     os.environ.update(set_by_imports | request.environment)
-    _run(request.arguments)
+    _run_and_exit(request.arguments)
 
 
 def _serve(control):
@@ -312,6 +313,23 @@ def _fork_own_template():
         os.dup2(nothing, fd)
     os.close(nothing)
     return theirs
+
+
+def _run_and_exit(arguments):
+    """Exit as Python does, but leave the modules be: freeing them would copy all shared pages."""
+    status = 0
+    try:
+        _run(arguments)
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            raise
+        status = request.code or 0
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def _run(arguments):

@@ -73,7 +73,7 @@ for members in (100, 100, 2):
     blocks = [b"x" * 10**6 for _ in range(members)]
     del blocks
     print(monitor.stop().peak_ram_bytes / 10**6)
-    monitor.tidy()
+    monitor.release_memory()
 """
     first, second, small = map(
         float, subprocess.check_output([sys.executable, "-c", script]).split()

@@ -5,27 +5,29 @@ import pytest
 import umbel
 from tests.apps import profiles
 
-# Client 3 takes longer than the three before it together, however slow the machine is.
+# The fourth call takes longer than the three before it together, however slow the machine is.
 LAST_IS_LONGEST = """
     note("order", client)
     note("began", began := time.monotonic())
-    if client == 3 and first_time("long"):
+    if len(notes("order")) == 4:
         time.sleep(0.3 + began - notes("began")[0])
 """
+ASK = "grid.send_and_receive(ask(grid))"
 
 
 def test_longest_client_goes_first_once_it_is_known(make_app):
-    app = make_app(train=LAST_IS_LONGEST)
+    app = make_app(train=LAST_IS_LONGEST, main=f"{ASK}; {ASK}")
     app.simulate(4, workers=1)
-    assert app.notes("order")[0] != 3 == app.notes("order")[4]
+    order = app.notes("order")
+    assert order[0] != order[3] == order[4]
 
 
 def test_later_run_starts_from_stored_profiles(make_app):
-    app = make_app(train=LAST_IS_LONGEST)
-    options = {"workers": 1, "run_config": {"rounds": 1}}
-    earlier = app.simulate(4, **options)
-    app.simulate(4, profiles=earlier.folder, **options)
-    assert app.notes("order")[0] != 3 == app.notes("order")[4]
+    app = make_app(train=LAST_IS_LONGEST, main=ASK)
+    earlier = app.simulate(4, workers=1)
+    app.simulate(4, profiles=earlier.folder, workers=1)
+    order = app.notes("order")
+    assert order[0] != order[3] == order[4]
 
 
 def test_damaged_profiles_are_refused_by_line(make_app):

@@ -179,7 +179,7 @@ def test_every_built_in_strategy_resumes_to_the_same_result(make_app):
     names = [name for name in strategies.__all__ if name not in ("Result", "Strategy")]
     app, same = (make_app(client=ANY_CLIENT, main=EVERY_STRATEGY) for _ in range(2))
     for each in (app, same):
-        (each.path / "notes" / "strategies").write_text(json.dumps(names))
+        each.note("strategies", names)
     (same.path / "notes" / "unbroken").touch()
     expected = outcome(same, same.simulate(14))
     for _ in names:

@@ -51,6 +51,7 @@ APPS = {
 }
 
 
+@pytest.mark.fresh_processes
 @pytest.mark.parametrize("parts", APPS.values(), ids=APPS)
 def test_ten_times_the_clients_cost_the_server_under_a_quarter_more_memory(make_app, parts):
     app = make_app(**parts)

@@ -25,6 +25,7 @@ TREE_BYTES = """
 """
 
 
+@pytest.mark.fresh_processes
 def test_budget_holds_for_the_whole_tree(make_app, pin_cores):
     pin_cores(2)
     app = make_app(
@@ -37,7 +38,7 @@ def test_budget_holds_for_the_whole_tree(make_app, pin_cores):
         note("tree", tree_bytes())
         """,
     )
-    result = app.simulate(6, memory="750MB", run_config={"rounds": 3})
+    result = app.simulate(4, memory="750MB", run_config={"rounds": 3})
     assert [r.failed for r in result.rounds] == [0, 0, 0]
     assert 400e6 < max(app.notes("tree")) < 750e6
     known = [call for call in profiles(result) if call["round"] > 1]

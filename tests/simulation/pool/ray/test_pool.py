@@ -61,10 +61,11 @@ def read_until(run, text):
 
 def test_machines_give_the_local_weights_even_one_that_lacks_the_app(cluster, tmp_path):
     (apps := tmp_path / "apps").mkdir()
-    train = """
+    (busy := tmp_path / "busy").mkdir()  # the far machine cannot see the app's notes
+    train = f"""
     if machine := os.environ.get("MACHINE"):
-        note("machines", machine)
-        wait_until(lambda: len(set(notes("machines"))) == 2)
+        Path("{busy}", machine).touch()
+        wait_until(lambda: len(os.listdir("{busy}")) == 2)
     print("on", os.environ.get("MACHINE"), "umbel-app-" in __file__)
     """
     app = stateful_app(apps, train)
