@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-QUICK := test_units.py test_files.py test_docs.py datasets fleet flower profiling runs selection runtime simulation/pool \
-	rounds/screening/test_screen.py rounds/test_tracker.py planning/test_scenario_file.py report/runs/test_run_page.py \
-	splitting/plan/test_file.py cluster/telemetry cli/test_main.py simulation/test_api.py
+# One more process than 2 cores, since the cluster's tests mostly wait.
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest --numprocesses 3 --dist worksteal
+QUICK := test_docs.py test_files.py test_options.py test_structure.py test_units.py test_validation.py \
+	cli/test_main.py cluster/membership cluster/telemetry cocoa datasets fleet flower report/runs \
+	rounds/screening rounds/test_tracker.py runs runtime selection splitting/models splitting/plan \
+	simulation/test_api.py simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py \
+	simulation/test_stored.py simulation/time
 
 .PHONY: demo quick test lint bench clean
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import command, wait_until
+from tests.apps import command, is_running, wait_until
 from umbel.runtime.processes import kill_each
 
 _NODE_SCRIPT = Path(__file__).with_name("ray_node.py")
@@ -88,6 +88,12 @@ class RayCluster:
         node.wait()
 
     def remove_machines(self):
+        """A raylet that is terminated signs off, so the next test does not find it listed."""
+        for node in self.nodes:
+            with suppress(psutil.NoSuchProcess):
+                for raylet in [p for p in node.children() if p.name() == "raylet"]:
+                    raylet.terminate()
+                    wait_until(lambda raylet=raylet: not is_running(raylet.pid))
         while self.nodes:
             self.kill(self.nodes.pop())
 

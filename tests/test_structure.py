@@ -32,3 +32,11 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_no_file_is_longer_than_400_lines():
     assert [path.name for path in FILES if len(path.read_bytes().splitlines()) > 400] == []
+
+
+def test_every_path_of_make_quick_exists():
+    tests = Path(__file__).parent
+    makefile = (tests.parent / "Makefile").read_text().replace("\\\n", "")
+    (paths,) = [line.split()[2:] for line in makefile.splitlines() if line.startswith("QUICK :=")]
+    assert paths
+    assert [path for path in paths if not (tests / path).exists()] == []

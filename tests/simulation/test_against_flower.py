@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 from benchmarks.isolation import loopback_only, quiet_environment
 
 STEP = """
-    from sklearn.datasets import load_digits
-
     def step(weights, context):
-        images, labels = load_digits(return_X_y=True)
+        images, labels = np.load(NOTES / "digits.npz").values()
         client, clients = (context.node_config[k] for k in ("partition-id", "num-partitions"))
         own = labels % clients == client
         x, y = (images[own] / 16).astype("float32"), np.eye(10, dtype="float32")[labels[own]]
@@ -74,17 +73,25 @@ APPS = {
         """,
     },
 }
+# Each further process of Ray would take seconds to start.
+ONE_RAY_WORKER = {
+    "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+}
 
 
 @pytest.mark.parametrize("parts", APPS.values(), ids=APPS)
 def test_weights_match_stock_flowers_to_rounding(make_app, parts):
     app = make_app(**parts)
+    np.savez(app.path / "notes/digits.npz", *load_digits(return_X_y=True))
     (weights,) = app.simulate(4).weights().values()
     arguments = app.path, "4", "{}", '{"num_cpus": 1, "num_gpus": 0}'
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's socket paths must be short
         subprocess.run(
             [*loopback_only(), sys.executable, "-m", "benchmarks.stock", *arguments],
-            env={**quiet_environment(Path(home)), "TMPDIR": home},
+            env={**quiet_environment(Path(home)), **ONE_RAY_WORKER, "TMPDIR": home},
             cwd=Path(__file__).parents[2],
             check=True,
         )

@@ -3,21 +3,20 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_text
-from umbel.fleet.values import Key, read_keys, text
 from umbel.formats import check_format, read_toml
 from umbel.runs.disk import sync_directory, write_atomically, writing
-from umbel.units import format_some, parse_bytes
+from umbel.units import format_some, parse_text
+from umbel.validation import Bytes, InputModel, Text, parsed_by, validate
 
 FORMAT_VERSION = 1
 SETTINGS = "node.toml"
@@ -26,23 +25,11 @@ NODE_FILES = ("ca.crt", "node.crt", "node.key")
 LEDGER_FILES = ("ledger-ca.crt", "ledger.crt", "ledger.key")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class NodeSettings:
-    """The contents of `node.toml`, which may differ from node to node."""
-
-    format: int = FORMAT_VERSION
-    listen: Address | None = None
-    message_limit_bytes: int = 4 * 10**9
-    etcd_program: str = "etcd"
-    etcd_endpoints: tuple[str, ...] = ()
-    sqlite_file: str = ""
-
-
 def read_endpoints(value: Any, name: str) -> tuple[str, ...]:
     """Parse and check the URLs of an etcd that the user runs."""
     endpoints = []
     for item in value if isinstance(value, list | tuple) else [value]:
-        for url in text(item, name).split(","):
+        for url in parse_text(item, name).split(","):
             scheme, _, rest = url.strip().rstrip("/").rpartition("://")
             address = read_address(rest, name)
             if scheme != "https" and not (scheme == "http" and address.is_loopback):
@@ -54,14 +41,15 @@ def read_endpoints(value: Any, name: str) -> tuple[str, ...]:
     return tuple(endpoints)
 
 
-_KEYS = {
-    "format": Key("format", lambda value, _: value, required=True),
-    "listen": Key("listen", read_address),
-    "message_limit": Key("message_limit_bytes", parse_bytes),
-    "etcd_program": Key("etcd_program", text),
-    "etcd_endpoints": Key("etcd_endpoints", read_endpoints),
-    "sqlite_file": Key("sqlite_file", text),
-}
+class NodeSettings(InputModel):
+    """The contents of `node.toml`, which may differ from node to node."""
+
+    format: int
+    listen: Annotated[Address | None, parsed_by(read_address)] = None
+    message_limit_bytes: Bytes = Field(4 * 10**9, alias="message_limit")
+    etcd_program: Text = "etcd"
+    etcd_endpoints: Annotated[tuple[str, ...], parsed_by(read_endpoints)] = ()
+    sqlite_file: Text = ""
 
 
 class NodeFolder:
@@ -152,4 +140,4 @@ def _read_settings(path: Path) -> NodeSettings:
         )
     table = read_toml(file)
     check_format(table.get("format", 1), FORMAT_VERSION, file)
-    return NodeSettings(**read_keys(table, _KEYS, str(file)))
+    return validate(NodeSettings, table, file)
