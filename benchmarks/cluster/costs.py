@@ -29,7 +29,7 @@ def failover(data: Path, kills: int = 21) -> Table:
     with Lab(data / "failover", _pytorch("cnn", 2, _ENDLESS_ROUNDS, data), "abc", "d") as lab:
         lab.start_nodes()
         for _ in range(kills):
-            lab.wait_until(lambda: _all_train(lab))
+            lab.wait_until(lambda: _all_have_trained(lab))
             time.sleep(chance.uniform(1, 3))
             term, killed_at = lab.terms()[-1], time.time()
             lab.kill(term["node"])
@@ -146,11 +146,17 @@ def _pytorch(workload: str, per_round: int, rounds: int, data: Path) -> list[obj
     return ["--app", APP, *run_config(config)]
 
 
-def _all_train(lab: Lab) -> bool:
-    status = umbel.cluster_status(lab.directory / "d")
-    return (
-        status.state == "training" and status.round > 0 and all(n.is_online for n in status.nodes)
-    )
+def _all_have_trained(lab: Lab) -> bool:
+    """Whether every node has trained in the present term, so that the last one killed is back.
+
+    A kill before that would leave no majority, and so time that node's start-up.
+    """
+    if not (terms := lab.terms()):
+        return False
+    term = terms[-1]
+    rounds = [e for e in lab.events(term["node"], "round") if e["at"] > term["at"]]
+    # The first of them may have been trained in the term before.
+    return len({client for e in rounds[1:] for client in e["participants"]}) == len(lab.names)
 
 
 def _next_terms_start(lab: Lab, epoch: int) -> float:
