@@ -16,6 +16,7 @@ from benchmarks.cluster.prediction import prediction
 from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
+from benchmarks.planning.tables import tables
 from benchmarks.report import report
 from benchmarks.scheduling import scheduling
 from benchmarks.selection import selection
@@ -63,13 +64,14 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *ONCE, "selection"]
+    known = [*REPEATED, *ONCE, "selection", "tables"]
     parser.add_argument(
         "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
     )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seattle", type=Path, help="SeattleData_1, which selection needs")
+    parser.add_argument("--csv", type=Path, nargs="+", default=[], help="more files for tables")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
@@ -82,11 +84,13 @@ def main() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:
-        if set(names) - {"selection"}:
+        if set(names) - {"selection", "tables"}:
             prepare(arguments.data, Path(data))
         for name in names:
             if name == "selection":
                 head, *rows = selection(arguments.seattle, Path(data))
+            elif name == "tables":
+                head, *rows = tables(arguments.csv)
             elif name in ONCE:
                 head, *rows = ONCE[name](Path(data))
             else:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 from scipy import sparse
-from sklearn.datasets import load_breast_cancer
-from sklearn.linear_model import Ridge
+from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize, scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -28,6 +28,13 @@ def test_ridges_intercept_is_scikit_learns():
     assert model.predict(X) == pytest.approx(Ridge(0.01 * len(Y)).fit(X + 1, Y + 1000).predict(X))
 
 
+def test_more_classes_get_scikit_learns_probabilities():
+    x, y = load_iris(return_X_y=True)
+    model = CoCoAClassifier(devices=2, gap=1e-10, fit_intercept=False).fit(x, y)
+    reference = LogisticRegression(C=1 / 1.5, fit_intercept=False, tol=1e-10, max_iter=1000)
+    assert model.predict_proba(x) == pytest.approx(reference.fit(x, y).predict_proba(x), abs=1e-3)
+
+
 def test_default_gap_suits_small_labels():
     small, plain = (CoCoARegressor().fit(X, Y * factor).coef_ for factor in (1e-4, 1))
     assert small == pytest.approx(plain * 1e-4)
@@ -42,7 +49,7 @@ def test_estimator_warns_when_its_rounds_run_out():
     [
         CoCoARegressor(devices=2),
         CoCoAClassifier(devices=3),
-        CoCoAClassifier("hinge", fit_intercept=True),
+        CoCoAClassifier("hinge", fit_intercept=False),
     ]
 )
 def test_estimators_pass_scikit_learns_checks(estimator, check):

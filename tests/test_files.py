@@ -21,6 +21,7 @@ READERS = {
     "matrix.csv": (files.MATRIX, umbel.describe_fleet),
     "ping.txt": (files.PINGS, lambda file: umbel.import_pings([("a", file)])),
     "examples.csv": (files.EXAMPLES, umbel.train_cocoa),
+    "model.json": (files.LINEAR_MODEL, lambda file: umbel.predict(file, "new.csv")),
     "model.onnx": (files.NETWORK, lambda file: umbel.plan_split(file, nodes=2)),
     "plan.json": (files.PLAN, umbel.run_split),
 }
@@ -28,6 +29,7 @@ TAKERS_OF_PATHS = [
     umbel.describe_fleet,
     umbel.plan,
     umbel.train_cocoa,
+    lambda path: umbel.predict(path, path),
     umbel.run_split,
     umbel.cluster_status,
     lambda path: umbel.plan(fleet=path),

@@ -180,7 +180,7 @@ def test_libsvm_of_many_blocks_has_one_first_index(small_blocks, last, shift):
     assert found.remarks[0].endswith('"1:x" is not index:value and 17 more')
 
 
-@pytest.mark.parametrize("settings", [{}, {"scale": True, "intercept": True}])
+@pytest.mark.parametrize("settings", [{"scale": False, "intercept": False}, {"scale": True}, {}])
 def test_empty_columns_change_no_weight(settings):
     text = "1 1:1 {0}:2\n-1 2:1\n1 2:0.5 {0}:1\n"
     near, far = (
@@ -189,12 +189,12 @@ def test_empty_columns_change_no_weight(settings):
     )
     assert far.weights == pytest.approx([*near.weights[:2], *[0] * 49_997, near.weights[2]])
     assert (far.intercept, far.accuracy) == pytest.approx((near.intercept, near.accuracy))
-    assert far.scenario.update_bits == 64 * (50_000 + bool(settings))
+    assert far.scenario.update_bits == 64 * (50_000 + settings.get("intercept", True))
 
 
 def test_plan_for_a_high_index_needs_no_memory_for_it(little_memory):
     plan = umbel.plan(data=saved("d.svm", HIGH_INDEX))
-    assert (plan.best.devices, plan.scenario.update_bits) == (1, 64 * 99_999_999)
+    assert (plan.best.devices, plan.scenario.update_bits) == (1, 64 * 100_000_000)
 
 
 def test_estimator_refuses_a_model_that_does_not_fit(little_memory):

@@ -36,6 +36,7 @@ from umbel.splitting.plan.sensors import sensor_of_each_input
 from umbel.splitting.plan.summary import summarise
 
 TESTS = Path(__file__).parent
+MODEL = TESTS / "cocoa/stored/model-1.json"
 FLEET = """
 format = 1
 aggregator = "b"
@@ -59,6 +60,12 @@ TEXTS = {
     "ping": (PING, lambda file: umbel.import_pings([("a", file)])),
     "table": ("id;x;y;class\n1;0,5;2;a\n2;1,5;3;b\n3;-2;4;a\n4;1;1;b\n", read_dataset),
     "bare table": ("0.5 2 1\n1.5 3 0\n", lambda file: read_dataset(file, skip_broken_rows=True)),
+    "mixed table": (
+        "id,x,kind,class\n1,0.5,u,a\n2,,v,b\n3,-2,u,c\n4,1,,b\n5,2,v,a\n",
+        lambda file: umbel.train_cocoa(file, max_rounds=3),
+    ),
+    "words": ("a,b,c\nu,v,p\nu,w,q\nt,w,p\n", lambda file: umbel.train_cocoa(file, max_rounds=3)),
+    "new rows": ("room,heat\nlab,2.5\nhall,\n", lambda file: umbel.predict(MODEL, file)),
     "libsvm": ("+1 1:0.5 3:2\n-1 2:1\n", lambda file: read_dataset(file, skip_broken_rows=True)),
 }
 WORDS = {
@@ -290,6 +297,12 @@ def test_edited_pyproject_is_read_or_refused(document):
 @given(edited(json.loads((STORED / "plan-1.json").read_text())))
 def test_edited_plan_is_costed_or_refused(document):
     read_or_refused(umbel.cost_split, saved(json.dumps(document)))
+
+
+@given(edited(json.loads(MODEL.read_text())))
+def test_edited_linear_model_is_applied_or_refused(document):
+    rows = saved("heat,room\n1,lab\n", name="new.csv")
+    read_or_refused(lambda file: umbel.predict(file, rows), saved(json.dumps(document)))
 
 
 @given(spliced((STORED / "sklearn-classes.onnx").read_bytes()))

@@ -1,123 +1,115 @@
-"""How good the advice of `umbel plan --data` is, against running every count to the end.
-
-The pilots were designed on other problems: digits, breast_cancer, a dense synthetic set, and two
-tables of raw sensor readings.
-"""
+"""How good the advice of `umbel plan --data` is, against running every count to the end."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.datasets import load_diabetes, load_wine, make_friedman1
-from sklearn.preprocessing import PolynomialFeatures, normalize, scale
 
+from benchmarks.planning.problems import development_problems, unseen_problems
 from benchmarks.suites import Table
-from umbel.cocoa.config import LOSS_NAMES, CocoaConfig
+from umbel.arrays import Floats
+from umbel.cocoa.config import MAX_ROUNDS
 from umbel.cocoa.loop import train
 from umbel.cocoa.problem import CocoaProblem
-from umbel.planning.api import PILOT_ROUNDS
-from umbel.planning.channels.fading import Floats
 from umbel.planning.completion.equal import EqualDevices
 from umbel.planning.completion.round_bound import worst_case_rounds
-from umbel.planning.pilots.cocoa import CocoaPilots
+from umbel.planning.pilots.cocoa import CocoaPilots, affordable_rounds
 from umbel.planning.planner import make_plan
-from umbel.planning.results import NEAR_BEST
+from umbel.planning.results import NEAR_BEST, Plan
 from umbel.planning.scenario import Scenario
 
 COUNTS = range(1, 33)
-REGULARIZATIONS = (1e-2, 1e-3, 1e-4)
 GAPS = (1e-2, 1e-3, 1e-4)
 BANDWIDTHS_HZ = (1e5, 1e6, 1e7)
 COMPUTE_COSTS = (1e-6, 1e-5, 1e-4, 1e-3)
-JUDGING_SEEDS = (100, 101, 102)  # the pilots have 0, 1 and 2
-_MAX_ROUNDS = 20_000
+JUDGING_SEEDS = range(100, 118)  # the pilots have 0 to 24
+FEW = 3  # a second, noisier judgement rests on only this many of those partitions
+_SLOW_ROUNDS = 100  # a problem that takes one device more is judged on FEW + 1, to save hours
+
+_GapsOf = Callable[[int, int], Floats]
+"""Takes devices and a seed, and returns the gap after each round of a whole training."""
 
 
 def advice(data: Path) -> Table:
     """Judge by training time alone, because the time to distribute examples hides a bad count."""
+    yield ["Problems", "Figure", "Value"]
+    yield from summarize("Unseen", unseen_problems(data))
+    yield from summarize("Development", development_problems(data))
+
+
+def summarize(name: str, problems: Iterable[CocoaProblem]) -> Table:
+    """Yield the figures of these problems, each in every scenario."""
     ratios: defaultdict[str, list[float]] = defaultdict(list)
-    covered, work = [], []
-    for (features, labels, losses), regularization in itertools.product(
-        _sets(data), REGULARIZATIONS
-    ):
-        for loss in losses:
-            problem = CocoaProblem(
-                features, labels, CocoaConfig(loss=loss, regularization=regularization)
-            )
-            gaps_of = cache(partial(_gaps, problem))
-            for scenario in _scenarios(problem):
-                runs = np.array(
-                    [
-                        [
-                            len(_until(gaps_of(k, seed, _MAX_ROUNDS), scenario.gap)) - 1
-                            for k in COUNTS
-                        ]
-                        for seed in JUDGING_SEEDS
-                    ]
-                )
-                devices = EqualDevices(scenario, COUNTS)
-                truth = devices.seconds(runs.mean(axis=0))
-                pilots = CocoaPilots(
-                    partial(_pilot, gaps_of, scenario.gap),
-                    scenario.gap,
-                    COUNTS[-1],
-                    PILOT_ROUNDS,
-                    0,
-                )
-                plan = make_plan(scenario, pilots=pilots)
-                bound = worst_case_rounds(replace(scenario, local_accuracy=0.01), devices.counts)
-                choices = {
-                    "Pilots": plan.best.devices - 1,
-                    "The paper's formula": int(devices.seconds(bound).argmin()),
-                    "Always one device": 0,
-                }
-                for name, index in choices.items():
-                    ratios[name].append(truth[index] / truth.min())
-                assert plan.evidence
-                low, high = plan.evidence.seconds_range
-                covered.append(low <= truth[plan.best.devices - 1] <= high)
-                work.append(sum(pilot.rounds for pilot in plan.evidence.pilots))
-    yield [
-        f"{len(covered):,} scenarios",
-        "Within 5% of the best",
-        "Extra time, 90th percentile",
-        "Worst",
-    ]
-    for name, values in ratios.items():
+    shares: defaultdict[str, list[float]] = defaultdict(list)
+    work = []
+    for problem in problems:
+        gaps_of = cache(partial(_gaps, problem))
+        for scenario in _scenarios(problem):
+            plan, seconds = _plan_and_runs(problem, scenario, gaps_of)
+            for adviser, ratio in _ratios_to_best(plan, seconds).items():
+                ratios[adviser].append(ratio)
+            for promise, share in _promises_kept(plan, seconds).items():
+                shares[promise].append(share)
+            assert plan.evidence
+            work.append(sum(pilot.rounds for pilot in plan.evidence.pilots))
+    yield [name, "Scenarios", f"{len(work):,}"]
+    for adviser, values in ratios.items():
         extra = np.array(values) - 1
-        yield [
-            name,
-            f"{np.mean(extra <= NEAR_BEST - 1):.1%}",
-            f"{np.quantile(extra, 0.9):,.0%}",
-            f"{extra.max():,.0%}",
-        ]
-    yield ["The pilots' 90% range holds the true time", f"{np.mean(covered):.1%}", "", ""]
-    yield ["Rounds of all a plan's pilots, median", f"{np.median(work):.0f}", "", ""]
+        figures = np.mean(extra <= NEAR_BEST - 1), np.quantile(extra, 0.9), extra.max()
+        text = "{:.1%} within 5%; extra time {:,.0%} at the 90th percentile, {:,.0%} at worst"
+        yield [name, adviser, text.format(*figures)]
+    for promise, values in shares.items():
+        yield [name, promise, f"{np.mean(values):.1%}"]
+    yield [name, "Rounds of all a plan's pilots, median", f"{np.median(work):,.0f}"]
 
 
-def _sets(data: Path) -> Iterator[tuple[Any, Floats, Sequence[str]]]:
-    images, kinds = np.load(data / "images.npy")[:2000], np.load(data / "labels.npy")[:2000]
-    pooled = images.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(len(images), -1)
-    yield normalize(pooled), np.where(kinds < 5, 1.0, -1.0), LOSS_NAMES
-    wines, growers = load_wine(return_X_y=True)
-    yield normalize(scale(wines)), np.where(growers == 1, 1.0, -1.0), LOSS_NAMES
-    patients, progress = load_diabetes(return_X_y=True)
-    yield scale(patients), scale(progress), ["ridge"]
-    yield load_diabetes(scaled=False).data / 10, scale(progress), ["ridge"]  # badly conditioned
-    inputs, outputs = make_friedman1(1500, noise=1, random_state=0)
-    yield normalize(PolynomialFeatures().fit_transform(scale(inputs))), scale(outputs), ["ridge"]
-    rng = np.random.default_rng(0)  # texts of 30 words, by Zipf's law
-    words = np.minimum(rng.zipf(1.3, (3000, 30)), 2000) - 1
-    rows = np.repeat(np.arange(3000), 30)
-    texts = normalize(sparse.csr_array((np.ones(words.size), (rows, words.ravel()))).log1p())
-    scores = texts @ rng.standard_normal(2000) + rng.normal(0, 0.3, 3000)
-    yield texts, np.where(scores > np.median(scores), 1.0, -1.0), LOSS_NAMES
+def _plan_and_runs(
+    problem: CocoaProblem, scenario: Scenario, gaps_of: _GapsOf
+) -> tuple[Plan, Floats]:
+    """Return a plan, and for partitions that its pilots did not see, the time at each count."""
+
+    def run(devices: int, seed: int, max_rounds: int) -> list[float]:
+        return list(gaps_of(devices, seed)[: min(rounds(devices, seed), max_rounds) + 1])
+
+    def rounds(devices: int, seed: int) -> int:
+        return int(np.argmax(gaps_of(devices, seed) <= scenario.gap))
+
+    pilots = CocoaPilots(run, scenario.gap, COUNTS[-1], affordable_rounds(problem), 0)
+    is_slow = len(gaps_of(1, 0)) > _SLOW_ROUNDS
+    seeds = JUDGING_SEEDS[: FEW + 1] if is_slow else JUDGING_SEEDS
+    runs = np.array([[rounds(count, seed) for count in COUNTS] for seed in seeds])
+    return make_plan(scenario, pilots=pilots), EqualDevices(scenario, COUNTS).seconds(runs)
+
+
+def _ratios_to_best(plan: Plan, seconds: Floats) -> dict[str, float]:
+    devices = EqualDevices(plan.scenario, COUNTS)
+    bound = worst_case_rounds(replace(plan.scenario, local_accuracy=0.01), devices.counts)
+    of_all, of_few = (mean / mean.min() for mean in (seconds.mean(0), seconds[:FEW].mean(0)))
+    return {
+        "Pilots": of_all[plan.best.devices - 1],
+        "The paper's formula": of_all[devices.seconds(bound).argmin()],
+        "Always one device": of_all[0],
+        f"Pilots, judged on {FEW} partitions": of_few[plan.best.devices - 1],
+        f"A full sweep of the others, judged on {FEW}": of_few[seconds[FEW:].mean(0).argmin()],
+    }
+
+
+def _promises_kept(plan: Plan, seconds: Floats) -> dict[str, float]:
+    assert plan.evidence
+    runs, (low, high) = seconds[:, plan.best.devices - 1], plan.evidence.seconds_range
+    trial = plan.trial.seconds if plan.trial else math.inf
+    return {
+        "The 90% range holds a run": np.mean((low <= runs) & (runs <= high)),
+        f"The 90% range holds the mean of {FEW}": low <= runs[:FEW].mean() <= high,
+        "A run is within 25% of the advice": np.mean(abs(runs / plan.best.seconds - 1) <= 0.25),
+        "The advised command was run, and is within 25%": abs(trial / plan.best.seconds - 1)
+        <= 0.25,
+    }
 
 
 def _scenarios(problem: CocoaProblem) -> Iterator[Scenario]:
@@ -125,8 +117,8 @@ def _scenarios(problem: CocoaProblem) -> Iterator[Scenario]:
         yield Scenario(
             examples=problem.size,
             example_bits=0,
-            update_bits=64 * problem.width,
-            model_bits=64 * problem.width,
+            update_bits=64 * problem.width * problem.outputs,
+            model_bits=64 * problem.width * problem.outputs,
             bandwidth_hz=bandwidth,
             regularization=problem.config.regularization,
             gamma=1,
@@ -137,13 +129,8 @@ def _scenarios(problem: CocoaProblem) -> Iterator[Scenario]:
         )
 
 
-def _gaps(problem: CocoaProblem, devices: int, seed: int, max_rounds: int) -> Floats:
-    return np.array([s.gap for s in train(problem, devices, seed, GAPS[-1], max_rounds, 1)])
-
-
-def _until(gaps: Floats, gap: float) -> Floats:
-    return gaps[: int(np.argmax(gaps <= gap)) + 1] if gaps.min() <= gap else gaps
-
-
-def _pilot(gaps_of: Any, gap: float, devices: int, seed: int, max_rounds: int) -> list[float]:
-    return list(_until(gaps_of(devices, seed, max_rounds), gap))
+def _gaps(problem: CocoaProblem, devices: int, seed: int) -> Floats:
+    gaps = np.array([state.gap for state in train(problem, devices, seed, GAPS[-1], MAX_ROUNDS, 1)])
+    if gaps[-1] > GAPS[-1]:
+        raise AssertionError(f"CoCoA on {devices} devices did not converge")
+    return gaps

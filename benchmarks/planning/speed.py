@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 import umbel
 from benchmarks.suites import Table
@@ -41,11 +42,20 @@ def plan_speed(_data: Path, repeats: int) -> Table:
     for channel, counts in (("jensen", 10_000), ("retransmit", 10_000), ("blocks", 100)):
         umbel.plan(channel=channel, max_devices=1)
         run = partial(umbel.plan, channel=channel, max_devices=counts)
-        yield [channel, f"{counts:,}", f"{_median_seconds(run, repeats) * 1000:,.0f}"]
+        yield [
+            channel,
+            f"{counts:,}",
+            f"{_median_seconds(run, repeats, time.perf_counter) * 1000:,.0f}",
+        ]
 
 
 def cocoa_speed(data: Path, repeats: int) -> Table:
     """Each solver gets the loosest tolerance at which it comes within ACCURACY of the optimum."""
+    with threadpool_limits(1):
+        yield from _cocoa_rows(data, repeats)
+
+
+def _cocoa_rows(data: Path, repeats: int) -> Table:
     pixels = np.load(data / "images.npy").reshape(60_000, -1) / 255
     labels = np.where(np.load(data / "labels.npy") < 5, 1.0, -1.0)
     CoCoARegressor().fit(pixels[:10], labels[:10])  # loads the compiled kernels
@@ -67,7 +77,13 @@ def cocoa_speed(data: Path, repeats: int) -> Table:
         kind = CoCoARegressor if loss == "ridge" else CoCoAClassifier
         ours = []
         for devices in (1, 2, 8):
-            model = kind(regularization=REGULARIZATION, gap=ACCURACY, devices=devices)
+            model = kind(
+                regularization=REGULARIZATION,
+                gap=ACCURACY,
+                devices=devices,
+                fit_intercept=False,
+                n_jobs=1,
+            )
             taken = _median_seconds(partial(model.fit, features, labels), repeats)
             if _objective(loss, model, features, labels) > optimum + ACCURACY:
                 raise AssertionError(f"CoCoA on {devices} devices missed the optimum")
@@ -109,11 +125,13 @@ def _objective(loss: str, model: Any, features: Any, labels: Any) -> float:
     return float(losses.mean() + REGULARIZATION * weights @ weights / 2)
 
 
-def _median_seconds(run: Callable[[], object], repeats: int) -> float:
+def _median_seconds(
+    run: Callable[[], object], repeats: int, clock: Callable[[], float] = time.process_time
+) -> float:
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = clock()
         with warnings.catch_warnings(action="ignore"):
             run()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return statistics.median(times)

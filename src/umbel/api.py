@@ -17,6 +17,8 @@ from umbel.cluster.results import (
     RosterChange,
     Weights,
 )
+from umbel.cocoa.api import predict
+from umbel.cocoa.results import HeldOut, Predictions
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.fleet.api import FleetSummary, describe_fleet, fleet_presets, import_pings
 from umbel.planning.api import plan, sweep_plan, train_cocoa
@@ -32,6 +34,7 @@ from umbel.planning.results import (
     Sweep,
     Timing,
     Training,
+    Trial,
 )
 from umbel.planning.scenario import Scenario
 from umbel.report.plans import draw_plan, draw_plan_figures
@@ -70,6 +73,7 @@ __all__ = [
     "FireAlarm",
     "Firmware",
     "FleetSummary",
+    "HeldOut",
     "InputError",
     "LocalRun",
     "MonteCarlo",
@@ -80,6 +84,7 @@ __all__ = [
     "Observer",
     "Pilot",
     "Plan",
+    "Predictions",
     "Progress",
     "RegularCost",
     "Report",
@@ -100,6 +105,7 @@ __all__ = [
     "Timing",
     "TradeoffPoint",
     "Training",
+    "Trial",
     "UmbelError",
     "Weights",
     "add_node",
@@ -118,6 +124,7 @@ __all__ = [
     "plan",
     "plan_app",
     "plan_split",
+    "predict",
     "pull_weights",
     "revoke_node",
     "run_local_cluster",

@@ -1,12 +1,11 @@
 """CoCoA as scikit-learn estimators. These two classes are public."""
 
 import warnings
-from collections import deque
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, log_expit, softmax
+from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -15,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from umbel.cocoa.config import MAX_ROUNDS, read_cocoa_config
-from umbel.cocoa.loop import train
+from umbel.cocoa.loop import last_state, train
 from umbel.cocoa.problem import CocoaProblem
 from umbel.cocoa.scaling import prepare
 from umbel.errors import InputError
@@ -38,7 +37,7 @@ class _CoCoAEstimator(BaseEstimator):
         solver: str = "sdca",
         passes: int | None = None,
         momentum: bool | None = None,
-        fit_intercept: bool = False,
+        fit_intercept: bool = True,
         scale: bool = False,
         max_rounds: int = MAX_ROUNDS,
         n_jobs: int | None = None,
@@ -62,8 +61,10 @@ class _CoCoAEstimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _fit_each(self, features: Any, targets: list[NDArray[Any]], loss: str) -> None:
-        """Fit one model for each vector of targets. Each fitted attribute has a row for each."""
+    def _fit_each(
+        self, features: Any, targets: list[NDArray[Any]], loss: str, outputs: int = 1
+    ) -> None:
+        """Solve a problem for each vector of targets. `coef_` gets `outputs` rows from each."""
         try:
             names = ("regularization", "gamma", "solver", "passes", "momentum")
             config = read_cocoa_config(
@@ -73,14 +74,16 @@ class _CoCoAEstimator(BaseEstimator):
             gap = None if self.gap is None else parse_number(self.gap, "gap")
             rounds = whole_number(self.max_rounds, "max_rounds")
             threads = None if self.n_jobs in (None, -1) else whole_number(self.n_jobs, "n_jobs")
-            features, scaling = prepare(features, scale=self.scale, intercept=self.fit_intercept)
+            features, scaling = prepare(
+                features, scale=bool(self.scale), intercept=self.fit_intercept
+            )
             offset = scaling.offset(loss, targets[0])
-            problems = [CocoaProblem(features, labels - offset, config) for labels in targets]
+            problems = [CocoaProblem(features, y - offset, config, outputs) for y in targets]
             gap, seed = gap or problems[0].default_gap, self.random_state
             if not isinstance(seed, int | np.integer):
                 seed = check_random_state(seed).randint(2**31)
-            check_memory(8 * len(problems) * scaling.width * 2, "the model")
-            finals = [deque(train(p, devices, seed, gap, rounds, threads), 1)[0] for p in problems]
+            check_memory(8 * len(problems) * outputs * scaling.width * 2, "the model")
+            finals = [last_state(train(p, devices, seed, gap, rounds, threads)) for p in problems]
         except InputError as error:
             raise ValueError(str(error)) from None
         if (worst := max(final.gap for final in finals)) > gap:
@@ -90,8 +93,9 @@ class _CoCoAEstimator(BaseEstimator):
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        weights, intercepts = zip(*(scaling.undo(final.weights) for final in finals), strict=True)
-        self.coef_, self.intercept_ = np.array(weights), np.array(intercepts) + offset
+        weights = np.concatenate([final.weights for final in finals])
+        self.coef_, intercepts = scaling.undo(weights, len(finals) * outputs)
+        self.intercept_ = intercepts + offset
         self.rounds_ = np.array([final.rounds for final in finals])
         self.gap_ = np.array([final.gap for final in finals])
         self.objective_ = np.array([final.objective for final in finals])
@@ -139,10 +143,12 @@ class CoCoARegressor(RegressorMixin, _CoCoAEstimator):
 
 
 class CoCoAClassifier(ClassifierMixin, _CoCoAEstimator):
-    """A linear classifier. More than two classes are trained one against the rest.
+    """A linear classifier.
 
-    `loss` is "logistic", or "hinge" for the smoothed hinge. The other arguments are those of
-    `CoCoARegressor`, and so are the attributes, which here have a row for each model.
+    `loss` is "logistic", or "hinge" for the smoothed hinge. With more than two classes, the first
+    is multinomial, and the second trains each class against the rest. The other arguments are
+    those of `CoCoARegressor`, and so are the attributes. Here, `coef_` and `intercept_` have a row
+    for each score, and the others an entry for each training.
     """
 
     def __init__(
@@ -156,7 +162,7 @@ class CoCoAClassifier(ClassifierMixin, _CoCoAEstimator):
         solver: str = "sdca",
         passes: int | None = None,
         momentum: bool | None = None,
-        fit_intercept: bool = False,
+        fit_intercept: bool = True,
         scale: bool = False,
         max_rounds: int = MAX_ROUNDS,
         n_jobs: int | None = None,
@@ -173,11 +179,14 @@ class CoCoAClassifier(ClassifierMixin, _CoCoAEstimator):
             raise ValueError(f"loss is {self.loss!r}; choose logistic or hinge")
         X, y = validate_data(self, X, y, **_INPUT)
         check_classification_targets(y)
-        classes = np.unique(y)
+        classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]!r}; give examples of two")
-        positives = classes[1:] if len(classes) == 2 else classes
-        self._fit_each(X, [np.where(y == label, 1.0, -1.0) for label in positives], self.loss)
+        if len(classes) > 2 and self.loss == "logistic":
+            self._fit_each(X, [codes], self.loss, len(classes))
+        else:
+            positives = classes[1:] if len(classes) == 2 else classes
+            self._fit_each(X, [np.where(y == label, 1.0, -1.0) for label in positives], self.loss)
         self.classes_ = classes
         return self
 
@@ -199,4 +208,4 @@ class CoCoAClassifier(ClassifierMixin, _CoCoAEstimator):
         scores = self.decision_function(X)
         if scores.ndim == 1:
             return expit(np.column_stack([-scores, scores]))
-        return softmax(log_expit(scores), axis=1)
+        return softmax(scores, axis=1)

@@ -34,6 +34,7 @@ PINGS = FileLimit("the output of ping", 500 * MB, "give a part of it")
 EXAMPLES = FileLimit("a file of examples", 4000 * MB, "load it in Python, and use umbel.estimators")
 NETWORK = FileLimit("an ONNX model", 200 * MB, "use a smaller network")
 PLAN = FileLimit("a plan", 500 * MB, max_items=10_000_000)
+LINEAR_MODEL = FileLimit("a linear model", 500 * MB, "use fewer features", max_items=10_000_000)
 RECORD = FileLimit("a record of a run", 1000 * MB)
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]

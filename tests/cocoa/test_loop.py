@@ -103,9 +103,8 @@ def test_gap_bounds_the_true_error_in_every_round(seed, loss, devices, kind, **c
 
 
 def test_adding_takes_fewer_rounds_than_averaging():
-    adding, averaging = (
-        last_state(X, Y, 16, 1e-3, loss="hinge", regularization=0.01, gamma=g) for g in (1, None)
-    )
+    config = {"loss": "hinge", "regularization": 0.01, "momentum": False}
+    adding, averaging = (last_state(X, Y, 16, 1e-3, gamma=g, **config) for g in (1, None))
     assert 2 * adding.rounds < averaging.rounds
 
 
@@ -114,6 +113,18 @@ def test_raw_readings_are_solved_as_they_are_thanks_to_momentum():
     assert state.objective == pytest.approx(optimum("logistic", RAW, Y, 0.1), abs=1e-8, rel=0)
     plain = CocoaProblem(RAW, Y, CocoaConfig(loss="logistic", regularization=0.1, momentum=False))
     assert min(s.gap for s in train(plain, 2, 0, 0, state.rounds)) > 1e-3
+
+
+def test_rounds_on_raw_readings_hardly_depend_on_the_partition():
+    rng = np.random.default_rng(0)
+    is_taken = rng.random(600) < 0.3
+    readings = rng.normal([21, 25, 100, 500], [1, 4, 100, 120], (600, 4))
+    readings += np.outer(is_taken, [1, 1, 350, 300])
+    config = CocoaConfig(loss="logistic", regularization=0.01)
+    problem = CocoaProblem(readings, 2.0 * is_taken - 1, config)
+    for devices in (1, 4):
+        rounds = [len(list(train(problem, devices, seed, 1e-4, 5000))) for seed in range(6)]
+        assert max(rounds) < 1.15 * min(rounds) < 1500
 
 
 def test_threads_never_change_the_weights():

@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from umbel.cli import split
 from umbel.cli.cluster import commands as cluster
 from umbel.cli.cluster.node import node_command
-from umbel.cli.cocoa import cocoa_command
+from umbel.cli.cocoa import cocoa_command, predict_command
 from umbel.cli.fleet import commands as fleet
 from umbel.cli.new import new_command
 from umbel.cli.plan.command import plan_command
@@ -103,6 +103,7 @@ app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
 app.command("report", cls=_Command)(_with_exit_status(report_command))
 app.command("plan", cls=_Command)(_with_exit_status(plan_command))
 app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))
+app.command("predict", cls=_Command)(_with_exit_status(predict_command))
 _add_group("fleet", fleet)
 app.command("node", cls=_Command)(_with_exit_status(node_command))
 _add_group("cluster", cluster)

@@ -1,6 +1,7 @@
 """The paper's Algorithm 1: devices solve their subproblems, and the server adds up the updates."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from scipy.sparse.linalg import svds
 
 from umbel.arrays import Floats
 from umbel.cocoa.losses import LOSSES
+from umbel.cocoa.multinomial import train_devices_multinomial
 from umbel.cocoa.problem import CocoaProblem
 from umbel.cocoa.server import CocoaServer, MomentumServer
 from umbel.cocoa.solvers import Indices, SolverArrays, Subproblem, train_devices
@@ -18,7 +20,7 @@ from umbel.profiling.machine import usable_cores
 _MAX_GROUPS = 8  # updates are summed in fixed groups of devices, so threads change no result
 _MIN_VALUES_PER_THREAD = 200_000
 # How many vectors training holds at once, with a value per example and with one per feature.
-_ROW_VECTORS, _SERVER_VECTORS = 6, 10
+_ROW_VECTORS, _SERVER_VECTORS = 4, 10
 
 
 class CocoaState(NamedTuple):
@@ -26,6 +28,7 @@ class CocoaState(NamedTuple):
 
     rounds: int
     weights: Floats
+    """If the problem has several outputs, their weights follow each other."""
     objective: float
     gap: float
     """The duality gap: `objective` is at most this far above the optimum."""
@@ -40,9 +43,10 @@ def train(
     threads: int | None = None,
 ) -> Iterator[CocoaState]:
     """Yield the state after 0, 1, 2... rounds, until `gap` or `max_rounds` is reached."""
-    config, size = problem.config, problem.size
-    vectors = _SERVER_VECTORS + 2 * min(devices, _MAX_GROUPS)
-    check_memory(8 * (_ROW_VECTORS * size + vectors * problem.width), "training on these examples")
+    config, size, outputs = problem.config, problem.size, problem.outputs
+    width, vectors = problem.width * outputs, _SERVER_VECTORS + 2 * min(devices, _MAX_GROUPS)
+    values = (_ROW_VECTORS + 2 * outputs) * size + vectors * width
+    check_memory(8 * values, "training on these examples")
     rng = np.random.default_rng(seed)
     rows = rng.permutation(size)
     bounds = np.arange(devices + 1) * size // devices
@@ -51,22 +55,24 @@ def train(
     is_sdca = config.solver == "sdca"
     squared_norms = problem.squared_norms if is_sdca else _matrix_norms(problem, rows, bounds)
     examples = SolverArrays(
-        problem.values, problem.starts, problem.labels, squared_norms, np.zeros(size)
+        problem.values, problem.starts, problem.labels, squared_norms, np.zeros(size * outputs)
     )
     gamma = float(config.gamma or 1 / devices)  # an int would make Numba compile again
-    server = CocoaServer(problem.width, config.regularization)
-    if problem.has_momentum:
-        proximal_weight = config.regularization * problem.condition_number * devices
-        server = MomentumServer(problem.width, config.regularization, proximal_weight)
-    updates = np.empty((len(groups), problem.width))
+    server = CocoaServer(width, config.regularization)
+    if problem.has_momentum(devices):
+        # With this weight, one pass over its examples is about enough for a device.
+        proximal_weight = problem.smoothness * devices / size
+        server = MomentumServer(width, config.regularization, proximal_weight, problem.smoothness)
+    updates = np.empty((len(groups), width))
+    solve = train_devices if outputs == 1 else train_devices_multinomial
 
     def train_group(group: int) -> tuple[float, float]:
         own_bounds, update = groups[group], updates[group]
-        return train_devices(
+        return solve(
             examples, problem.columns, subproblem, rows, own_bounds, server.weights, update
         )
 
-    useful_threads = len(problem.values) * config.passes // _MIN_VALUES_PER_THREAD
+    useful_threads = len(problem.values) * outputs * config.passes // _MIN_VALUES_PER_THREAD
     threads = max(1, min(threads or usable_cores(), len(groups), useful_threads))
     with ThreadPoolExecutor(threads) as pool:
         for number in range(max_rounds + 1):
@@ -84,6 +90,11 @@ def train(
             if state.gap <= gap:
                 return
             server.apply_update(updates.sum(axis=0) / size, state.gap)
+
+
+def last_state(states: Iterable[CocoaState]) -> CocoaState:
+    """Run a training to its end."""
+    return deque(states, maxlen=1)[0]
 
 
 def _matrix_norms(problem: CocoaProblem, rows: Indices, bounds: Indices) -> Floats:

@@ -12,14 +12,20 @@ from umbel.cocoa.losses import CURVATURE, LOSSES
 from umbel.cocoa.solvers import Columns
 from umbel.errors import InputError
 
-_ILL_CONDITIONED = 5.0
+_MULTINOMIAL_CURVATURE = 0.5
 
 
 class CocoaProblem:
-    """Dense or sparse examples, with the settings to train on them."""
+    """Dense or sparse examples, with the settings to train on them.
 
-    def __init__(self, features: Any, labels: Floats, config: CocoaConfig) -> None:
-        self.config = config
+    With several `outputs`, the loss is the multinomial logistic one. Each class then has a row of
+    weights, and a label is the index of its class.
+    """
+
+    def __init__(
+        self, features: Any, labels: Floats, config: CocoaConfig, outputs: int = 1
+    ) -> None:
+        self.config, self.outputs = config, outputs
         self.labels = _read_only(np.ascontiguousarray(labels, float))
         self.size, self.width = features.shape
         self.columns: Columns
@@ -42,10 +48,18 @@ class CocoaProblem:
             raise InputError("the values are too large to train on; give them in a larger unit")
 
     @property
-    def condition_number(self) -> float:
-        """The condition number per example. Without momentum, rounds grow in step with it."""
-        curvature = CURVATURE[LOSSES[self.config.loss]] * float(self.squared_norms.mean())
-        return float(curvature / (self.config.regularization * self.size))
+    def smoothness(self) -> float:
+        """An upper bound on the curvature of the mean loss, as a function of the weights."""
+        loss = LOSSES[self.config.loss]
+        curvature = _MULTINOMIAL_CURVATURE if self.outputs > 1 else CURVATURE[loss]
+        return curvature * float(self.squared_norms.mean())
+
+    def condition_number(self, devices: int) -> float:
+        """Return the number with which the rounds grow, if there is no momentum.
+
+        A single device sees each of its steps at once, so it gains a factor of the examples.
+        """
+        return self.smoothness / self.config.regularization / (self.size if devices == 1 else 1)
 
     @property
     def default_gap(self) -> float:
@@ -53,19 +67,15 @@ class CocoaProblem:
 
         It shrinks with small labels, for which all-zero weights would otherwise pass.
         """
-        return 1e-4 * min(float(np.mean(self.labels**2)) or 1, 1)
+        scale = float(np.mean(self.labels**2)) if self.outputs == 1 else 1
+        return 1e-4 * min(scale or 1, 1)
 
-    @property
-    def has_momentum(self) -> bool:
-        """Whether the server uses momentum. With the paper's own settings, only on request."""
+    def has_momentum(self, devices: int) -> bool:
+        """Return whether the server uses momentum. With the paper's settings, only on request."""
         config = self.config
         if config.momentum is not None:
             return config.momentum
-        return (
-            config.solver == "sdca"
-            and config.gamma == 1
-            and self.condition_number > _ILL_CONDITIONED
-        )
+        return config.solver == "sdca" and config.gamma == 1 and self.condition_number(devices) > 1
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -29,6 +29,7 @@ class SolverArrays(NamedTuple):
     squared_norms: Floats
     """Per row: its squared norm for SDCA, or that of its device's matrix for "gradient"."""
     alpha: Floats
+    """A value for each row, or for each class of each row if the loss is multinomial."""
 
 
 class Subproblem(NamedTuple):
@@ -92,20 +93,20 @@ def _sdca(
     """Run stochastic dual coordinate ascent: one example at a time, reshuffled for each pass."""
     values, starts, labels, squared_norms, _ = examples
     order = np.arange(len(shard))
-    state = np.uint64(subproblem.seed) + np.uint64(shard[0]) * np.uint64(0xD1342543DE82EF95)
+    state = shuffle_state(subproblem.seed, shard)
     for done in range(subproblem.passes):
-        state = _shuffle(order, state)
+        state = shuffle(order, state)
         for place in order:
             row = shard[place]
             start, stop = starts[row], starts[row + 1]
-            score, change_score = _dots(values, columns, start, stop, weights, change)
+            score, change_score = row_dots(values, columns, start, stop, weights, change)
             if not done:
                 scores[place] = score
             score += subproblem.step_scale * change_score
             curvature = subproblem.step_scale * squared_norms[row]
             new = best_alpha(subproblem.loss, score, labels[row], alpha[place], curvature)
             if new != alpha[place]:
-                _add(values, columns, start, stop, new - alpha[place], change)
+                add_row(values, columns, start, stop, new - alpha[place], change)
                 alpha[place] = new
 
 
@@ -126,16 +127,16 @@ def _gradient(
         previous = change.copy()
         for place, row in enumerate(shard):
             start, stop = starts[row], starts[row + 1]
-            scores[place], change_score = _dots(values, columns, start, stop, weights, previous)
+            scores[place], change_score = row_dots(values, columns, start, stop, weights, previous)
             score = scores[place] + subproblem.step_scale * change_score
             curvature = subproblem.step_scale * squared_norms[row]
             new = best_alpha(subproblem.loss, score, labels[row], alpha[place], curvature)
-            _add(values, columns, start, stop, new - alpha[place], change)
+            add_row(values, columns, start, stop, new - alpha[place], change)
             alpha[place] = new
 
 
 @vectorised
-def _dots(
+def row_dots(
     values: Floats, columns: Columns, start: int, stop: int, first: Floats, second: Floats
 ) -> tuple[float, float]:
     """Return the dot products of one row with `first` and with `second`."""
@@ -152,7 +153,7 @@ def _dots(
 
 
 @vectorised
-def _add(
+def add_row(
     values: Floats, columns: Columns, start: int, stop: int, factor: float, target: Floats
 ) -> None:
     """Add `factor` times one row to `target`."""
@@ -166,7 +167,14 @@ def _add(
 
 
 @vectorised
-def _shuffle(order: Indices, state: np.uint64) -> np.uint64:
+def shuffle_state(seed: int, shard: Indices) -> np.uint64:
+    """Return the first state for `shuffle`, which differs from device to device."""
+    state: np.uint64 = np.uint64(seed) + np.uint64(shard[0]) * np.uint64(0xD1342543DE82EF95)
+    return state
+
+
+@vectorised
+def shuffle(order: Indices, state: np.uint64) -> np.uint64:
     """Shuffle with SplitMix64, because seeding a numpy generator costs more than a small shard."""
     for last in range(len(order) - 1, 0, -1):
         state += np.uint64(0x9E3779B97F4A7C15)

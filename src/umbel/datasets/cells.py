@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -42,6 +43,11 @@ _PLAIN = re.compile(r"-?(\d+\.(\d{1,2}|\d{4,})|0\.\d+)([eE][+-]?\d{1,2})?", re.A
 def is_missing_mark(cell: str) -> bool:
     """Whether the cell stands for a missing value."""
     return cell.lower() in _MISSING_MARKS
+
+
+def fold_spelling(text: str) -> str:
+    """Normalise a category, so that its case, its Unicode form and a final stop do not matter."""
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
 
 @lru_cache(4096)

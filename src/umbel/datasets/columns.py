@@ -1,190 +1,159 @@
-"""Decides what each column of a table is: a feature, the label, or neither."""
+"""Decides what each column of a table is: numbers, categories, the label, or of no use."""
 
 import re
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from dataclasses import replace
+from enum import Enum
 
 import numpy as np
-from numpy.typing import NDArray
 
-from umbel.arrays import Floats
-from umbel.datasets.cells import is_missing_mark, parse_both_ways
 from umbel.datasets.dataset import BrokenRows, Dataset
-from umbel.datasets.rows import CellGrid, split_table
-from umbel.spelling import fold_case, suggest
+from umbel.datasets.table import MAX_TYPO_SHARE, ParsedTable
 
 _ID = re.compile(
     r"#|(s\.? ?)?(?-i:[Nn]o)\.?|nr\.?|idx|index|row|unnamed: ?0|(?-i:.*[a-z]I[dD])"
     r"|(.*[ _.-]|user|customer|patient|sample|row)?id",
     re.IGNORECASE,
 )
+_SERIAL_NUMBER = re.compile(
+    r"ticket|serial|invoice|(ticket|serial|invoice|order|account|record|case|phone|customer"
+    r"|patient|row|sample)[ _.-]?(number|num|no|nr|code)\.?",
+    re.IGNORECASE,
+)
+_MONTH = r"(\d{1,2}|[^\W\d]{3,9}\.?)"
+_DATE = re.compile(
+    rf"(\d{{4}}[-/.]{_MONTH}[-/.]\d{{1,2}}|\d{{1,2}}[-/. ]{_MONTH}[-/. ](\d\d){{1,2}}"
+    rf"|{_MONTH} \d{{1,2}}, \d{{4}})([T ,].*)?"
+)
+_MAX_NUMBERED_CATEGORIES = 20  # as in 0, 1, 2, 3+
+_MAX_MARKERS = 3  # a column of readings may have a few texts such as ERR or <5
+_ALWAYS_FEW = 10  # so many different texts are categories if any of them repeats
 
 
-def read_table(
-    text: str,
+class ColumnKind(Enum):
+    """What a column holds. The value ends the sentence that says why it is left out."""
+
+    NUMBERS = "holds numbers"
+    CATEGORIES = "holds categories"
+    EMPTY = "is empty"
+    CONSTANT = "has only one value"
+    ROW_IDS = "holds row ids"
+    DATES = "holds dates"
+    TEXT = "holds text"
+    UNIQUE_TEXT = "holds ids or free text"
+
+
+def choose_columns(
+    table: ParsedTable,
     label: str | None,
     drop: Sequence[str],
+    *,
+    is_mixed: bool,
     decimal: str | None,
-    has_header: bool | None,
     broken: BrokenRows,
 ) -> Dataset:
-    """Read a CSV file or a similar table. Each column that is left out gets a remark."""
-    grid = split_table(text, label, has_header, broken)
-    both = np.fromiter(chain.from_iterable(map(parse_both_ways, grid.texts)), float).reshape(-1, 2)
-    grid = _without_total(grid, np.fmin(*both.T))
-    is_number = ~np.isnan(both).all(axis=1)
-    is_missing = np.fromiter(map(is_missing_mark, grid.texts), bool)
-    if "+" in grid.texts and "-" in grid.texts:  # they are two classes, so "-" is no missing value
-        is_missing[grid.texts.index("-")] = False
-    numbers, gaps = is_number[grid.codes].sum(axis=0), is_missing[grid.codes].sum(axis=0)
-    is_empty, is_numeric = gaps == len(grid.codes), 2 * numbers > len(grid.codes) - gaps
-    names = _column_names(grid, is_empty, np.fmin(*both[grid.codes[:, 0]].T))
-    shown = [f'"{name}"' if name else str(index + 1) for index, name in enumerate(names)]
-    dropped = {_find_column(name, names, "--drop") for name in drop}
-    usable = [c for c in range(len(names)) if c not in dropped and (names[c] or not is_empty[c])]
-    if not (filled := [column for column in usable if not is_empty[column]]):
+    """Return the label and the useful columns. Each column that is left out gets a remark.
+
+    With `is_mixed`, columns may hold categories and have gaps. Otherwise only numbers are used.
+    """
+    columns, dropped = table.columns, {table.find(name, "--drop") for name in drop}
+    usable = [
+        index
+        for index, column in enumerate(columns)
+        if index not in dropped and (column.name or not table.is_empty[index])
+    ]
+    if not (filled := [index for index in usable if not table.is_empty[index]]):
         raise ValueError("no column is left for the label")
-    target = filled[-1] if label is None else _find_column(label, names, "--label")
-    reasons = {c: "it is empty" if is_empty[c] else "it holds text" for c in usable if c != target}
-    columns = [column for column in reasons if is_numeric[column]]
-    ids = [c for c in columns if _holds_ids(names[c], both[grid.codes[:, c], 0], c == usable[0])]
-    if len(ids) < len(columns):  # a lone feature may well count up
-        reasons |= dict.fromkeys(ids, "it holds row ids")
-        columns = sorted(set(columns) - set(ids))
+    target = filled[-1] if label is None else table.find(label, "--label")
+    kind_of = _mixed_kind if is_mixed else _plain_kind
+    kinds = {index: kind_of(table, index) for index in usable if index != target}
+
+    def having(*wanted: ColumnKind) -> list[int]:
+        return [index for index, kind in kinds.items() if kind in wanted]
+
+    ids = [c for c in having(ColumnKind.NUMBERS) if _holds_ids(table, c, c == usable[0], is_mixed)]
+    if len(ids) < len(having(ColumnKind.NUMBERS, ColumnKind.CATEGORIES)):  # a lone one may count up
+        kinds |= dict.fromkeys(ids, ColumnKind.ROW_IDS)
+    numeric, categorical = having(ColumnKind.NUMBERS), having(ColumnKind.CATEGORIES)
+    if not (numeric or categorical):
+        wanted = "numbers or categories" if is_mixed else "numbers"
+        raise ValueError(f"it has no column of {wanted} beside the label, column {columns[target]}")
     remarks = []
     if label is None:
-        last = shown[target] if names[target] else f"number {shown[target]}"
+        last = columns[target] if columns[target].name else f"number {columns[target]}"
         remarks.append(f"the label is the last column, {last}")
     remarks += [
-        f"left out column {shown[c]}: {reasons[c]}" for c in sorted(reasons.keys() - columns)
+        f"left out column {columns[index]}: it {kinds[index].value}"
+        for index in sorted(kinds.keys() - {*numeric, *categorical})
     ]
-    if not columns:
-        raise ValueError(f"it has no column of numbers beside the label, column {shown[target]}")
-    numeric = [*columns, target] if is_numeric[target] else columns
-    values = _choose_decimal_mark(grid, both, numeric, decimal)
-    is_bad = np.isnan(values)[grid.codes[:, [*columns, target]]]
-    if not is_numeric[target]:
-        is_bad[:, -1] = is_missing[grid.codes[:, target]]
-    checked = [*columns, target]
-    for row in np.flatnonzero(is_bad.any(axis=1)):
-        column = checked[is_bad[row].argmax()]
-        cell = grid.texts[grid.codes[row, column]]
-        fault = "no value" if is_missing_mark(cell) else f'"{cell[:40]}", which is no number,'
-        broken.add(int(grid.lines[row]), f"has {fault} in column {shown[column]}")
-    codes = grid.codes[is_good := ~is_bad.any(axis=1)]
-    labels: NDArray[Any] = values if is_numeric[target] else np.array(grid.texts, object)
-    return Dataset(
-        features=values[codes[:, columns]],
-        labels=labels[codes[:, target]],
-        lines=grid.lines[is_good],
-        feature_names=tuple(names[c] or str(c + 1) for c in columns) if grid.header else None,
-        remarks=(*grid.remarks, *remarks),
+    dataset = table.dataset(
+        numeric,
+        categorical,
+        target,
+        is_label_numeric=table.is_numeric[target] and kind_of(table, target) is ColumnKind.NUMBERS,
+        allows_gaps=is_mixed,
+        decimal=decimal,
+        broken=broken,
     )
+    return replace(dataset, remarks=(*dataset.remarks, *remarks))
 
 
-def _without_total(grid: CellGrid, values: Floats) -> CellGrid:
-    """Leave out a last row that adds up the others, whatever it is called."""
-    if len(grid.codes) < 4 or not np.isnan(last := values[grid.codes[-1]]).any():
-        return grid
-    is_filled = ~np.isnan(last)
-    above = values[grid.codes[:-1, is_filled]]
-    is_sum = np.isclose(above.sum(axis=0), last[is_filled], rtol=1e-6)
-    if not is_sum.all() or not (np.count_nonzero(above, axis=0) > 2).any():
-        return grid
-    remark = f"skipped line {grid.lines[-1]}, which holds the totals"
-    return grid._replace(
-        codes=grid.codes[:-1], lines=grid.lines[:-1], remarks=[*grid.remarks, remark]
-    )
+def _plain_kind(table: ParsedTable, column: int) -> ColumnKind:
+    if table.is_empty[column]:
+        return ColumnKind.EMPTY
+    return ColumnKind.NUMBERS if table.is_numeric[column] else ColumnKind.TEXT
 
 
-def _column_names(grid: CellGrid, is_empty: NDArray[np.bool_], first_values: Floats) -> list[str]:
-    """The name of each column, or "" for none.
+def _mixed_kind(table: ParsedTable, column: int) -> ColumnKind:
+    if table.is_empty[column]:
+        return ColumnKind.EMPTY
+    texts = table.texts_in(column)
+    if not texts or _holds_readings(table, column, texts):
+        return ColumnKind.NUMBERS
+    codes = table.grid.codes[:, column]
+    filled = codes[~table.is_missing[codes]]
+    if 2 * sum(n for text, n in texts.items() if _DATE.fullmatch(text)) > len(filled):
+        return ColumnKind.DATES
+    if len(np.unique(codes)) == 1:
+        return ColumnKind.CONSTANT
+    distinct = len(np.unique(filled))
+    is_unique = distinct == len(filled) or distinct > max(len(filled) / 2, _ALWAYS_FEW)
+    return ColumnKind.UNIQUE_TEXT if is_unique else ColumnKind.CATEGORIES
 
-    A header that is one name short belongs to unnamed row ids, as R writes them, or to an empty
-    last column.
+
+def _holds_readings(table: ParsedTable, column: int, texts: dict[str, int]) -> bool:
+    """Whether a column with these texts is one of numbers, with typos or failed readings in it.
+
+    The alternative is that its numbers are only names, as in 1, 2, 3+ or in 333960, PC 17000.
     """
-    if grid.header is None:
-        return [""] * len(is_empty)
-    has_ids = _is_distinct(grid.codes[:, 0]) and not (first_values % 1 > 0).any()
-    if len(grid.header) == len(is_empty):
-        has_ids &= not grid.header[0] and all(grid.header[1:])
-        return ["row id", *grid.header[1:]] if has_ids else grid.header
-    if is_empty[-1]:
-        return [*grid.header, ""]
-    if has_ids:
-        return ["row id", *grid.header]
-    raise ValueError(
-        f"line {grid.lines[0]} has {len(is_empty)} values under {len(grid.header)} names, and its "
-        "first is no row id; name every column"
+    values = table.rough_values[table.grid.codes[:, column]]
+    if not len(numbers := np.unique(values[~np.isnan(values)])):
+        return False
+    are_whole = not (numbers % 1).any()
+    if are_whole and len(numbers) <= _MAX_NUMBERED_CATEGORIES and min(texts.values()) > 1:
+        return False
+    if len(texts) <= _MAX_MARKERS and len(table.gap_words(column)) == len(texts):
+        return True
+    has_few_typos = sum(texts.values()) <= MAX_TYPO_SHARE * len(values)
+    return bool(table.is_numeric[column]) and (
+        has_few_typos or not are_whole or len(texts) <= _MAX_MARKERS
     )
 
 
-def _is_distinct(values: NDArray[Any]) -> bool:
-    return len(np.unique(values)) == len(values)
-
-
-def _find_column(wanted: str, names: Sequence[str], flag: str) -> int:
-    """The index of the column that the user gave for `flag`, by name or by number from 1."""
-    exact = [index for index, name in enumerate(names) if name == wanted.strip()]
-    loose = [i for i, name in enumerate(names) if fold_case(name) == fold_case(wanted.strip())]
-    if len(found := exact or loose) > 1:
-        raise ValueError(
-            f'{len(found)} columns are named "{wanted}"; give {flag} a column\'s number'
-        )
-    if found:
-        return found[0]
-    if wanted.isdecimal() and len(wanted) < 10 and 1 <= int(wanted) <= len(names):
-        return int(wanted) - 1
-    hint = f"it has no header, so give a number from 1 to {len(names)}"
-    if any(names):
-        hint = suggest(wanted, [name for name in names if name], "it has")
-    raise ValueError(f'it has no column "{wanted}" for {flag}; {hint}')
-
-
-def _holds_ids(name: str, values: Floats, is_first: bool) -> bool:
-    """Whether a column holds row ids.
+def _holds_ids(table: ParsedTable, column: int, is_first: bool, is_mixed: bool) -> bool:
+    """Whether a column of numbers holds row ids.
 
     Those are distinct whole numbers under a name such as "id", or an unnamed first column that
     counts the rows.
     """
-    if not (_ID.fullmatch(name) or (is_first and not name)):
+    name = table.columns[column].name
+    is_named = _ID.fullmatch(name) or (is_mixed and _SERIAL_NUMBER.fullmatch(name))
+    if not (is_named or (is_first and not name)):
         return False
+    values = table.rough_values[table.grid.codes[:, column]]
+    if is_mixed:
+        values = values[~np.isnan(values)]
     if (values % 1 != 0).any() or len(np.unique(values)) < 0.9 * len(values):
         return False
     counts_rows = len(values) > 4 and values[0] in (0, 1) and (np.diff(values) == 1).mean() > 0.9
     return bool(name) or bool(counts_rows)
-
-
-def _choose_decimal_mark(
-    grid: CellGrid, both: Floats, columns: Sequence[int], decimal: str | None
-) -> Floats:
-    """The number in each distinct cell, from `both`: its values with a point and with a comma.
-
-    The mark in 1,234 is for decimals if the file's other numbers all have that mark. It is for
-    thousands only if most of its own column shows the other, since one typo must not decide that.
-    """
-    if decimal:
-        return both[:, ".,".index(decimal)]
-    point, comma = both.T
-    is_ambiguous = abs(point - comma) > 0
-    shows = np.column_stack(
-        [np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)]
-    )
-    is_used = np.zeros(len(both), bool)
-    is_used[grid.codes[:, columns]] = True
-    has_point, has_comma = (bool(shown.any()) for shown in shows[is_used].T)
-    is_clear = has_point != has_comma or not (has_point or grid.separator == ";")
-    values: Floats = np.where(is_ambiguous, both[:, int(has_comma)], np.fmin(point, comma))
-    is_thousands = abs(values) > np.fmin(abs(point), abs(comma))
-    for column in columns if (is_ambiguous & is_used).any() else ():
-        codes = grid.codes[:, column]
-        is_backed = shows[codes, int(has_comma)].sum() >= is_thousands[codes].sum()
-        refused = is_thousands[codes] & ~is_backed if is_clear else is_ambiguous[codes]
-        if refused.any():
-            row = refused.argmax()
-            raise ValueError(
-                f'line {grid.lines[row]} has "{grid.texts[grid.codes[row, column]]}", whose mark '
-                'could be for thousands or for decimals; add --decimal "." or --decimal ","'
-            )
-    return values

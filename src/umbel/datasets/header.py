@@ -1,6 +1,7 @@
 """Finds a table's header, between the titles above it and the examples below it."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,17 +26,19 @@ class TableStart(NamedTuple):
     header: TableRow | None
     first: int
     """The index of the first row that is an example."""
+    has_numbers: bool = True
+    """Whether any column holds mostly numbers."""
 
 
-def is_note(cells: list[str], width: int) -> bool:
-    """Whether a row is a title, a comment or a total."""
+def is_note(cells: list[str], width: int, has_numbers: bool = True) -> bool:
+    """Whether a row is a title, a comment or a total, in a table with or without numbers."""
     filled = [cell for cell in cells if cell]
     if len(cells) != width and cells[0].startswith("#"):
         return True
     if not "".join(filled).strip("-="):  # a rule, or a row of units where there are none
         return True
     is_short = 2 * len(filled) <= width and not any(map(is_number, filled))
-    is_short &= bool(cells[0]) or len(cells) != width
+    is_short &= (bool(cells[0]) or len(cells) != width) and (has_numbers or len(filled) == 1)
     return (
         is_short or bool(_COMMENT.match(cells[0])) or cells[0].lower().rstrip(":") in _TOTAL_WORDS
     )
@@ -52,6 +55,8 @@ def find_start(
     """Find the header among the first rows. `label` is a column name that it should have."""
     are_numbers = [[is_number(cell) for cell in cells] for _, cells in rows if len(cells) == width]
     columns = np.flatnonzero(2 * np.sum(are_numbers, axis=0) >= len(are_numbers)).tolist()
+    if not columns:
+        return _find_start_among_words(rows, width, label, has_header)
 
     def numbers(row: TableRow) -> list[str]:
         return [row.cells[c] for c in columns if c < len(row.cells) and is_number(row.cells[c])]
@@ -81,6 +86,27 @@ def find_start(
     if first >= len(rows):
         raise ValueError("it holds no rows of numbers under its header")
     return TableStart(None if index is None or has_header is False else rows[index], first)
+
+
+def _find_start_among_words(
+    rows: Sequence[TableRow], width: int, label: str | None, has_header: bool | None
+) -> TableStart:
+    """Find the header of a table without numbers. Categories recur in a column; names do not."""
+    full = {i: tuple(row.cells) for i, row in enumerate(rows) if _could_be_header(row.cells, width)}
+    counts = Counter[tuple[int, str]]()
+    for cells, copies in Counter(full.values()).items():
+        # Two equal rows may be a header and its repeat.
+        counts.update({cell: max(copies - 1, 1) for cell in enumerate(cells) if cell[1]})
+    recurring = {i: sum(counts[cell] > 1 for cell in enumerate(full[i])) for i in full}
+    usual = max(recurring.values(), default=0)
+    first = next((i for i in full if 2 * recurring[i] >= usual), 0)
+    names = [i for i in full if i < first] or ([first] if has_header or not usual else [])
+    index = max(reversed(names), key=lambda i: _name_score(rows[i].cells, label), default=None)
+    if index is None or has_header is False:
+        return TableStart(None, 0, has_numbers=False)
+    if index + 1 >= len(rows):
+        raise ValueError("it holds no rows under its header")
+    return TableStart(rows[index], index + 1, has_numbers=False)
 
 
 def _could_be_header(cells: list[str], width: int) -> bool:

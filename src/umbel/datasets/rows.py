@@ -54,6 +54,7 @@ class _TableFormat(NamedTuple):
     width: int
     first_line: int
     """The number of the line with the first example."""
+    has_numbers: bool
 
 
 def split_table(
@@ -65,15 +66,15 @@ def split_table(
     width = _usual_width(sample)
     if width < 2:
         raise ValueError(
-            "it holds no table of numbers; give a row for each example, with its label and its "
-            "features in columns, and write categories as numbers"
+            "it holds no table of numbers or categories; give a row for each example, with its "
+            "label and its features in columns"
         )
-    top, first = find_start(sample, width, label, has_header)
+    top, first, has_numbers = find_start(sample, width, label, has_header)
     header = trimmed(top.cells, width) if top else None
     height = min(text.count("\n") + 1, text.count(separator) // (width - 1))
     check_memory(height * (width * _BYTES_PER_CELL + _BYTES_PER_ROW), "it")
     titles = array("q", [row.line for row in sample[:first] if row is not top])
-    table = _TableFormat(separator, header, width, sample[first].line)
+    table = _TableFormat(separator, header, width, sample[first].line, has_numbers)
     codes: defaultdict[str, int] = defaultdict(itertools.count().__next__)
     cells, kept, next_check = array("i"), array("q"), _CELLS_PER_MEMORY_CHECK
     for lines, own_cells in _example_cells(text, table, titles, broken):
@@ -96,7 +97,7 @@ def _example_cells(
     text: str, table: _TableFormat, notes: MutableSequence[int], broken: BrokenRows
 ) -> Iterator[tuple[Iterable[int], Iterable[str]]]:
     """Yield batches of examples, each as its line numbers and a flat sequence of its cells."""
-    separator, header, width, first_line = table
+    separator, header, width, first_line, _ = table
     # Most of a large file is blocks of plain rows, which are split at once.
     cell = r"\S{1,1000}+" if separator == " " else rf"[^{separator}\n]{{0,1000}}+"
     row = rf"(?=-?[0-9]){cell}(?:[{separator}]{cell}){{{width - 1}}}"
@@ -110,7 +111,7 @@ def _example_cells(
             yield range(first, first + len(cells) // width), map(str.strip, cells)
             continue
         lines = itertools.dropwhile(lambda line: line[0] < first_line, nonblank_lines(block, first))
-        for line, cells in _examples(_split(lines, separator), header, width, notes, broken):
+        for line, cells in _examples(_split(lines, separator), table, notes, broken):
             yield (line,), cells
 
 
@@ -162,7 +163,7 @@ def _sample(rows: Iterable[TableRow], count: int) -> Iterator[TableRow]:
 
 
 def _separator_score(text: str, separator: str) -> tuple[float, int, int]:
-    """How well a separator splits the first rows into equally many numbers."""
+    """How well a separator splits the first rows into equally many cells, numbers at best."""
     rows: list[TableRow] = []
     lines = itertools.islice(nonblank_lines(text), SAMPLE_LINES)
     with contextlib.suppress(ValueError):
@@ -176,29 +177,33 @@ def _separator_score(text: str, separator: str) -> tuple[float, int, int]:
         cells for cells in regular if not any(map(inner_separator.search, cells[:_SAMPLE_COLUMNS]))
     ]
     numbers = sum(is_number(cell) for cells in clean for cell in cells[:50])
-    clean_share = round(len(clean) / len(rows), 1) if numbers else 0.0
-    return clean_share, numbers, -width
+    clean_share = round(len(clean) / len(rows), 1) if clean else 0.0
+    return clean_share, numbers, -width if numbers else 0
 
 
 def _usual_width(rows: Sequence[TableRow]) -> int:
-    """The most common number of cells, among the rows that have numbers."""
+    """The most common number of cells, among the rows that have numbers.
+
+    If most rows are equally wide and have no number, they are a table of categories.
+    """
     widths = Counter(len(cells) for _, cells in rows if any(map(is_number, cells)))
+    for width, count in Counter(len(cells) for _, cells in rows).most_common(1):
+        if width > 1 and count > max(len(rows) / 2, 2 * widths.total(), 1):
+            return width
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def _examples(
-    rows: Iterable[TableRow],
-    header: list[str] | None,
-    width: int,
-    notes: MutableSequence[int],
-    broken: BrokenRows,
+    rows: Iterable[TableRow], table: _TableFormat, notes: MutableSequence[int], broken: BrokenRows
 ) -> Iterator[TableRow]:
     """Yield the rows that are examples. The line numbers of titles and totals go into `notes`."""
+    _, header, width, _, has_numbers = table
     for line, cells in rows:
         cells = trimmed(cells, width)
         if cells == header:
             continue
-        if not (len(cells) == width and _begins_like_a_number(cells[0])) and is_note(cells, width):
+        is_plain = len(cells) == width and _begins_like_a_number(cells[0])
+        if not is_plain and is_note(cells, width, has_numbers):
             notes.append(line)
         elif len(cells) == width - 1 and header and len(header) == width and not header[-1]:
             yield TableRow(line, [*cells, ""])

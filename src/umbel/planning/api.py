@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypedDict, Unpack
 
 from umbel.cocoa.config import MAX_ROUNDS
 from umbel.errors import InputError
-from umbel.files import File
+from umbel.files import LINEAR_MODEL, File, check_new
 from umbel.memory import check_memory, refusing_memory_errors
+from umbel.planning.cocoa_command import cocoa_command_line
 from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
 from umbel.planning.scenario import (
     MAX_DEVICES,
@@ -19,9 +21,9 @@ from umbel.planning.scenario import (
 from umbel.spelling import suggest
 from umbel.units import format_count, parse_seconds, whole_number
 
-PILOT_ROUNDS = 50
 _MAX_SWEPT = 1000
 _WIDENING_FACTOR = 4  # by which the range of counts grows when the best one is the largest tried
+_NEAR_LIMIT = 0.7
 _BYTES_PER_WEIGHT = 48  # in an array, in a list, and as a float in the result's tuple
 
 
@@ -104,6 +106,8 @@ def train_cocoa(
     scenario: File | None = None,
     max_rounds: int = MAX_ROUNDS,
     threads: int | None = None,
+    holdout: bool = True,
+    out: File | None = None,
     on_round: Callable[[int, float, float], object] | None = None,
     on_remark: Callable[[str], object] | None = None,
     **settings: Unpack[TrainingSettings],
@@ -118,6 +122,8 @@ def train_cocoa(
         scenario: A TOML file of settings, as for `plan`.
         max_rounds: Stop after this many. The result then says that it has not converged.
         threads: The thread limit. By default, one per core. It never changes the result.
+        holdout: Whether to train up to five more models, to measure the result's `held_out`.
+        out: A new JSON file to save the model in, for `predict`. It is written only on convergence.
         on_round: Called after each round with the number of rounds, the gap and the objective.
         on_remark: Called with each of the result's remarks before the training begins.
         **settings: The other flags of `umbel cocoa`, such as `loss="hinge"`.
@@ -132,49 +138,68 @@ def train_cocoa(
     max_rounds = whole_number(max_rounds, "--max-rounds")
     threads = None if threads is None else whole_number(threads, "--threads")
     seed, fields = _seed(given), read_fields(scenario, _settings_of(given, ScenarioSettings))
+    if out is not None:
+        check_new(out, "--out", ".json")
     import numpy as np
 
+    from umbel.cocoa.holdout import cross_validate
     from umbel.cocoa.loop import train
+    from umbel.cocoa.model import predicted_codes
+    from umbel.cocoa.model_file import write_model
     from umbel.planning.completion.equal import EqualDevices
     from umbel.planning.training_setup import load_training_setup
 
     setup = load_training_setup(data, fields, **_settings_of(given, DataFileSettings))
-    problem = setup.problem
+    pipeline, gap = setup.pipeline, setup.scenario.gap
+    problem, targets = pipeline.problem, pipeline.targets
     if devices > problem.size:
         raise InputError(
             f"--devices is {devices:,}, but {data} has only "
             f"{format_count(problem.size, 'example')}; lower it"
         )
-    width = setup.scaling.width
-    check_memory(width * _BYTES_PER_WEIGHT, f"a model for the {width:,} features of {data}")
+    _check_model_size(data, pipeline.scaling.width, targets.outputs, is_saved=out is not None)
     if on_remark:
         for remark in setup.remarks:
             on_remark(remark)
     radio, began = EqualDevices(setup.scenario, [devices]), time.monotonic()
-    for state in train(problem, devices, seed, setup.scenario.gap, max_rounds, threads):
+    for state in train(problem, devices, seed, gap, max_rounds, threads):
         if on_round:
             on_round(state.rounds, state.gap, state.objective)
-    weights, intercept = setup.scaling.undo(state.weights)
-    is_right = (problem.features @ state.weights > -setup.offset) == (
-        problem.labels > -setup.offset
-    )
+    wall_seconds, is_converged = time.monotonic() - began, state.gap <= gap
+    model, accuracy = pipeline.model(state.weights), None
+    if out is not None and is_converged:
+        write_model(out, model)
+    if targets.classes:
+        accuracy = float(np.mean(predicted_codes(model.scores(pipeline.dataset)) == targets.codes))
+    weights, intercepts = tuple(map(tuple, model.weights.tolist())), model.intercepts.tolist()
     return Training(
         rounds=state.rounds,
         gap=state.gap,
         objective=state.objective,
-        weights=tuple(weights.tolist()),
-        intercept=intercept + setup.offset,
-        is_converged=state.gap <= setup.scenario.gap,
-        loss=problem.config.loss,
-        features=setup.feature_names,
-        positive=setup.positive,
+        weights=weights if targets.outputs > 1 else weights[0],
+        intercept=tuple(intercepts) if targets.outputs > 1 else intercepts[0],
+        is_converged=is_converged,
+        loss=targets.loss,
+        features=model.encoding.feature_names() if model.encoding else None,
+        first_index=None if model.encoding else model.first_index,
+        classes=targets.classes,
+        positive=targets.classes[1] if len(targets.classes) == 2 else None,
         examples=problem.size,
-        accuracy=None if setup.positive is None else float(is_right.mean()),
-        wall_seconds=time.monotonic() - began,
+        accuracy=accuracy,
+        held_out=cross_validate(pipeline, gap, seed) if holdout and is_converged else None,
+        wall_seconds=wall_seconds,
         wireless=radio.curve(np.array([float(state.rounds)]))[0],
         scenario=setup.scenario,
         remarks=setup.remarks,
     )
+
+
+def _check_model_size(data: File, features: int, outputs: int, *, is_saved: bool) -> None:
+    """Refuse, before it is trained, a model that would not fit in memory or in its file."""
+    model = f"a model for the {features:,} features of {data}"
+    check_memory(features * outputs * _BYTES_PER_WEIGHT, model)
+    if is_saved and features * outputs > (limit := LINEAR_MODEL.max_items or 0):
+        raise InputError(f"{model} has over {limit:,} weights, the most that --out can save")
 
 
 @refusing_memory_errors("this plan")
@@ -184,14 +209,13 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
 
     fields, seed = read_fields(file, _settings_of(given, ScenarioSettings)), _seed(given)
     deadline = parse_seconds(given["deadline"], "--deadline") if "deadline" in given else None
-    pilot_rounds = whole_number(
-        given.get("pilot_rounds", PILOT_ROUNDS), "--pilot-rounds", minimum=4
-    )
+    if (pilot_rounds := given.get("pilot_rounds")) is not None:
+        pilot_rounds = whole_number(pilot_rounds, "--pilot-rounds", minimum=4)
     _refuse_unused(given, fields)
     from umbel.fleet.file import read_fleet
     from umbel.planning.completion.equal import refusing_overflow
     from umbel.planning.completion.unequal import UnequalDevices
-    from umbel.planning.pilots.cocoa import CocoaPilots
+    from umbel.planning.pilots.cocoa import CocoaPilots, affordable_rounds
     from umbel.planning.planner import make_plan, max_devices
 
     fleet = read_fleet(given["fleet"], given.get("unit")) if "fleet" in given else None
@@ -200,6 +224,8 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
         from umbel.planning.training_setup import load_training_setup
 
         setup = load_training_setup(given["data"], fields, **_settings_of(given, DataFileSettings))
+        run_pilot = cache(setup.run_pilot)  # a wider range of counts repeats many pilots
+        pilot_rounds = pilot_rounds or affordable_rounds(setup.pipeline.problem)
     scenario = setup.scenario if setup else Scenario(**fields)
     has_snr = bool({"snr_up_db", "snr_down_db"} & set(fields))
     with refusing_overflow():
@@ -207,8 +233,8 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
             devices = UnequalDevices(scenario, fleet, has_snr=has_snr) if fleet else None
             limit = max_devices(scenario, devices)
             pilots = None
-            if setup:
-                pilots = CocoaPilots(setup.run_pilot, scenario.gap, limit, pilot_rounds, seed)
+            if setup and pilot_rounds:
+                pilots = CocoaPilots(run_pilot, scenario.gap, limit, pilot_rounds, seed)
             result = make_plan(
                 scenario,
                 fleet=devices,
@@ -216,10 +242,31 @@ def _plan(file: File | None, given: dict[str, Any]) -> Plan:
                 deadline_seconds=deadline,
                 check_seed=seed if given.get("check") else None,
             )
-            if MAX_TRIED not in result.remarks or "max_devices" in fields or limit == MAX_DEVICES:
+            if "max_devices" in fields or not _may_gain_from_more(result, limit):
                 break
             scenario = replace(scenario, max_devices=min(_WIDENING_FACTOR * limit, MAX_DEVICES))
-    return replace(result, remarks=(*setup.remarks, *result.remarks)) if setup else result
+    if not setup:
+        return result
+    command = None if fleet else _advised_command(result, file, given, seed)
+    return replace(result, command=command, remarks=(*setup.remarks, *result.remarks))
+
+
+def _may_gain_from_more(result: Plan, limit: int) -> bool:
+    """Whether a count above `limit` could be better. Pilots may miss the last one by chance."""
+    is_near_limit = (
+        _NEAR_LIMIT * limit < result.best.devices and limit == result.scenario.max_devices
+    )
+    return limit < MAX_DEVICES and (
+        MAX_TRIED in result.remarks or (result.evidence is not None and is_near_limit)
+    )
+
+
+def _advised_command(result: Plan, scenario: File | None, given: dict[str, Any], seed: int) -> str:
+    """Return the command that trains as the plan's trial did, with all that the user gave."""
+    settings = {"devices": result.best.devices, "scenario": scenario}
+    settings |= _settings_of(given, TrainingSettings)
+    settings |= {"max_devices": None, "seed": (result.trial.seed if result.trial else seed) or None}
+    return cocoa_command_line(given["data"], settings)
 
 
 def _given_settings(settings: Mapping[str, Any], known: type) -> dict[str, Any]:

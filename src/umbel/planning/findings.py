@@ -52,7 +52,7 @@ def headline(plan: Plan) -> str:
     text += f" for about {rounds}" if plan.evidence else f" for {rounds}"
     if _has_radios(plan.shares):
         text += f", and within {format_seconds(plan.p95_seconds)} in 95% of runs"
-    return text
+    return f"{text} (only extrapolated)" if plan.evidence and not plan.trial else text
 
 
 def findings(plan: Plan) -> list[str]:
@@ -78,7 +78,7 @@ def findings(plan: Plan) -> list[str]:
             "Jensen's figure is optimistic: on that channel, the true mean time is infinite."
         )
     if plan.evidence:
-        lines.append(_evidence(plan.evidence, "device"))
+        lines += [_evidence(plan.evidence, "device"), _trial(plan)]
     else:
         case = "worst case for equal shares" if plan.shares else "worst case"
         lines.append(
@@ -130,6 +130,19 @@ def _evidence(evidence: Evidence, noun: str) -> str:
         f"all, the best count is likely {counts}, and the time at the one advised {low} to {high}. "
         f"It is within 5% of the best in {evidence.confidence:.0%} of the fits that they allow."
     )
+
+
+def _trial(plan: Plan) -> str:
+    """Say whether the advice was checked, and give the command that follows it."""
+    text = "The time is only extrapolated: no pilot of that count ran to the end."
+    if trial := plan.trial:
+        text = (
+            f"Checked by training to the end: {format_count(trial.rounds, 'round')}, "
+            f"which take {format_seconds(trial.seconds)} on the devices."
+        )
+    if plan.command:
+        text += f" To {'repeat that run' if trial else 'follow the advice'}:\n  {plan.command}"
+    return text
 
 
 def _deadline(deadline: Deadline, min_seconds: float) -> str:

@@ -13,7 +13,17 @@ from umbel.planning.completion.round_bound import worst_case_rounds
 from umbel.planning.completion.subsets import best_subsets
 from umbel.planning.completion.unequal import Members, UnequalDevices
 from umbel.planning.pilots.cocoa import CocoaPilots
-from umbel.planning.results import MAX_TRIED, PHASES, Deadline, Plan, Timing, near_best
+from umbel.planning.results import (
+    EXTRAPOLATED,
+    MAX_TRIED,
+    PHASES,
+    Deadline,
+    Pilot,
+    Plan,
+    Timing,
+    Trial,
+    near_best,
+)
 from umbel.planning.scenario import Scenario
 
 
@@ -49,8 +59,9 @@ def make_plan(
 
     is_at_limit = best.devices == scenario.max_devices < _max_possible(scenario, fleet)
     remarks = [MAX_TRIED] if is_at_limit else []
-    if pilots:
-        remarks += pilots.remarks()
+    pilot = pilots.typical_pilot(best.devices) if pilots else None
+    if pilots and not pilot:
+        remarks.append(EXTRAPOLATED)
     plan = Plan(
         scenario=scenario,
         best=best,
@@ -62,6 +73,7 @@ def make_plan(
         if deadline_seconds is None
         else _fewest_for_deadline(deadline_seconds, curve, p95_seconds),
         evidence=pilots.evidence(curve, best) if pilots else None,
+        trial=_trial(pilot, best) if pilot else None,
         remarks=tuple(remarks),
     )
     if isinstance(devices, _BestSubsets):
@@ -73,6 +85,12 @@ def make_plan(
     if check_seed is None:
         return plan
     return replace(plan, monte_carlo=monte_carlo(devices, best, check_seed))
+
+
+def _trial(pilot: Pilot, best: Timing) -> Trial:
+    per_round = (best.seconds - best.distribute_seconds) / best.rounds
+    seconds = best.distribute_seconds + per_round * pilot.rounds
+    return Trial(seed=pilot.seed, rounds=pilot.rounds, seconds=seconds)
 
 
 class _BestSubsets:

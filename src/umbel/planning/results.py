@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from umbel.cocoa.results import HeldOut
 from umbel.planning.scenario import Scenario
 
 PHASES = ("distribute", "compute", "upload", "multicast")
 NEAR_BEST = 1.05
 MAX_TRIED = "the best count is the most that was tried; raise --max-devices"
+EXTRAPOLATED = (
+    "no pilot of the best count reached the gap, so this plan is only extrapolated; "
+    "raise --pilot-rounds to check it"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +91,15 @@ class Evidence:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """A pilot of the recommended count that ran to the end, and its time on the devices."""
+
+    seed: int
+    rounds: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
     """How many devices to use, and what it will take."""
 
@@ -104,6 +118,10 @@ class Plan:
     """With a fleet, the devices to use."""
     evidence: Evidence | None = None
     """The pilots. None if the rounds are the paper's worst case."""
+    trial: Trial | None = None
+    """The run that checked the advice. None without pilots, or if they were only extrapolated."""
+    command: str | None = None
+    """With pilots on equal devices, the `umbel cocoa` command that follows the advice."""
     remarks: tuple[str, ...] = ()
 
 
@@ -142,22 +160,32 @@ class AppPlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Training:
-    """A model that CoCoA has trained. Its score for x is weights . x + intercept."""
+    """A model that CoCoA has trained. Its score for x is weights . x + intercept.
+
+    With more than two classes, each class has its own weights and intercept, and the class with the
+    highest score is predicted.
+    """
 
     rounds: int
     gap: float
     objective: float
-    weights: tuple[float, ...]
-    intercept: float
+    weights: tuple[float, ...] | tuple[tuple[float, ...], ...]
+    intercept: float | tuple[float, ...]
     is_converged: bool
     loss: str
     features: tuple[str, ...] | None
-    """The column of each weight, if the file names them."""
+    """For a table, the name or number of each weight's column, with its category if it has one."""
+    first_index: int | None
+    """For LIBSVM, the index of the first weight's feature."""
+    classes: tuple[str, ...]
+    """Empty for regression."""
     positive: str | None
-    """The label that a score above 0 stands for."""
+    """With two classes, the label that a score above 0 stands for."""
     examples: int
     accuracy: float | None
     """The accuracy on the training examples. None for regression."""
+    held_out: HeldOut | None
+    """None if it was not asked for, if training did not converge, or for under ten examples."""
     wall_seconds: float
     wireless: Timing
     """The time that the same rounds would take on devices that share a radio channel."""

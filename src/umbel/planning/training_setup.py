@@ -10,8 +10,7 @@ from scipy import sparse
 
 from umbel.cocoa.config import read_cocoa_config
 from umbel.cocoa.loop import train
-from umbel.cocoa.problem import CocoaProblem
-from umbel.cocoa.scaling import FeatureScaling, prepare
+from umbel.cocoa.pipeline import Pipeline
 from umbel.cocoa.targets import read_targets
 from umbel.datasets.reader import read_dataset
 from umbel.errors import InputError
@@ -19,6 +18,7 @@ from umbel.files import File, user_path
 from umbel.planning.scenario import Scenario
 
 _VALUE_BITS, _INDEX_BITS = 64, 32
+_BADLY_SCALED = 5.0  # a condition number at which one device needs several times its usual rounds
 _SET_BY_THE_DATA = {
     "examples": "a count of examples has no use with a file of them; leave it out",
     "local_accuracy": "a local accuracy has no use with a file of examples; give --passes",
@@ -29,19 +29,14 @@ _SET_BY_THE_DATA = {
 class TrainingSetup:
     """Examples that are ready for the solvers, and the scenario that goes with them."""
 
-    problem: CocoaProblem
-    scaling: FeatureScaling
-    offset: float
-    """What was subtracted from the labels, and must be added to the intercept."""
-    feature_names: tuple[str, ...] | None
-    positive: str | None
+    pipeline: Pipeline
     scenario: Scenario
-    """The scenario, in which sizes and a gap that the user left out come from the data."""
+    """The scenario, in which what the user left out comes from the data."""
     remarks: tuple[str, ...]
 
     def run_pilot(self, devices: int, seed: int, max_rounds: int) -> list[float]:
         """Train for at most `max_rounds`, and return the gap after 0, 1, 2... rounds."""
-        states = train(self.problem, devices, seed, self.scenario.gap, max_rounds)
+        states = train(self.pipeline.problem, devices, seed, self.scenario.gap, max_rounds)
         return [state.gap for state in states]
 
 
@@ -59,8 +54,8 @@ def load_training_setup(
     solver: str = "sdca",
     passes: int | None = None,
     momentum: bool | None = None,
-    intercept: bool = False,
-    scale: bool = False,
+    intercept: bool = True,
+    scale: bool | None = None,
 ) -> TrainingSetup:
     """Read and prepare the examples. `fields` are the `Scenario` fields that the user gave."""
     if not isinstance(data, str | os.PathLike):
@@ -87,42 +82,46 @@ def load_training_setup(
         decimal=decimal,
         header=header,
         skip_broken_rows=skip_broken_rows,
+        is_mixed=True,
     )
     targets = read_targets(dataset, loss and config.loss, positive, str(file))
-    features, scaling = prepare(dataset.features, scale=scale, intercept=intercept)
-    offset = scaling.offset(targets.loss, targets.values)
-    problem = CocoaProblem(features, targets.values - offset, replace(config, loss=targets.loss))
-    row_bits = (scaling.width + intercept) * _VALUE_BITS
+    size = len(targets.values)
+    if "regularization" not in fields and scale is not False:  # it is scikit-learn's C = 1
+        config = replace(config, regularization=1 / size)
+    config = replace(config, loss=targets.loss)
+    pipeline = Pipeline(dataset, targets, config, scale=scale, intercept=intercept)
+    defaults: dict[str, Any] = {"gap": pipeline.problem.default_gap, **_sizes(pipeline)}
+    scenario = replace(
+        scenario,
+        examples=size,
+        regularization=config.regularization,
+        local_accuracy=1 / config.passes,
+        **{name: value for name, value in defaults.items() if name not in fields},
+    )
+    remarks = list(dataset.remarks)
+    if encoding := pipeline.encoding:
+        described = *encoding.describe_categories(), *encoding.describe_gaps(dataset)
+        remarks += [f"{file.name}: {each}" for each in described]
+    remarks += targets.remarks
+    mean_square = np.mean(pipeline.problem.labels**2)
+    if targets.loss == "ridge" and 20 * fields.get("gap", 0) > mean_square > 0:
+        remarks.append("--gap is over a tenth of the objective of all-zero weights; lower it")
+    if scale is False and pipeline.problem.condition_number(1) > _BADLY_SCALED:
+        remarks.append("the problem is badly conditioned, so --no-scale may cost many rounds")
+    return TrainingSetup(pipeline=pipeline, scenario=scenario, remarks=tuple(remarks))
+
+
+def _sizes(pipeline: Pipeline) -> dict[str, float]:
+    """Return the bits of an example with its label, of an update and of the model."""
+    problem, scaling = pipeline.problem, pipeline.scaling
+    row_bits = (scaling.width + scaling.has_intercept) * _VALUE_BITS
     example_bits: float = row_bits
+    # A LIBSVM file may be trained on as a dense matrix of only the columns that it uses.
+    features = problem.features if sparse.issparse(problem.features) else pipeline.dataset.features
     if sparse.issparse(features):
         example_bits = min(row_bits, features.nnz / problem.size * (_VALUE_BITS + _INDEX_BITS))
-    defaults: dict[str, Any] = {
-        "gap": problem.default_gap,
+    return {
         "example_bits": example_bits + _VALUE_BITS,
-        "update_bits": row_bits,
-        "model_bits": row_bits,
+        "update_bits": row_bits * problem.outputs,
+        "model_bits": row_bits * problem.outputs,
     }
-    remarks = list(dataset.remarks)
-    if loss is None:
-        remarks.append(f"with no --loss, these labels get {targets.loss}")
-    if targets.loss == "ridge" and 20 * fields.get("gap", 0) > np.mean(problem.labels**2) > 0:
-        remarks.append("--gap is over a tenth of the objective of all-zero weights; lower it")
-    if problem.has_momentum and momentum is None:
-        remarks.append(
-            "the problem is badly conditioned, so the server adds momentum; "
-            "--no-momentum turns that off" + ("" if scale else ", and --scale may save many rounds")
-        )
-    return TrainingSetup(
-        problem=problem,
-        scaling=scaling,
-        offset=offset,
-        feature_names=dataset.feature_names,
-        positive=targets.positive,
-        scenario=replace(
-            scenario,
-            examples=problem.size,
-            local_accuracy=1 / config.passes,
-            **{name: value for name, value in defaults.items() if name not in fields},
-        ),
-        remarks=tuple(remarks),
-    )

@@ -8,6 +8,7 @@ from sklearn.preprocessing import normalize
 
 import umbel
 from tests.apps import fleet_file
+from umbel.planning import findings
 from umbel.planning.pilots.cocoa import CocoaPilots, forecast
 from umbel.planning.planner import make_plan
 
@@ -22,7 +23,8 @@ def digits():
 def test_advice_is_near_the_best_of_real_runs(digits):
     settings = {"gap": 1e-3, "compute_cost": "1ms", "bandwidth": "200kHz", "example_size": 0}
     plan = umbel.plan(data=digits, max_devices=16, **settings)
-    runs = {k: umbel.train_cocoa(digits, k, seed=9, **settings).wireless for k in range(1, 17)}
+    settings |= {"seed": 99, "holdout": False}
+    runs = {k: umbel.train_cocoa(digits, k, **settings).wireless for k in range(1, 17)}
     assert plan.best.devices > 1
     assert runs[plan.best.devices].seconds < 1.2 * min(run.seconds for run in runs.values())
     assert plan.best.seconds == pytest.approx(runs[plan.best.devices].seconds, rel=0.3)
@@ -40,32 +42,51 @@ def test_pilots_serve_a_fleet_too(digits):
     fleet = fleet_file('[[device]]\nname = "d"\ncount = 4\ncompute = "1ms"\nsnr = 20')
     plan = umbel.plan(data=digits, fleet=fleet, gap=0.01)
     assert sum(share.examples for share in plan.shares) == 1797
-    assert plan.best.rounds < 10
+    assert plan.best.rounds < 20
+    assert plan.command is None
 
 
-def test_only_counts_that_could_win_get_long_pilots():
-    def run(devices, seed, max_rounds):
-        gaps = [math.exp(-number / devices**2) for number in range(max_rounds + 1)]
-        return gaps[: 10 * devices**2 + 1]
+def planned(rounds_of, max_rounds=10_000, **settings):
+    """Plan with made-up pilots, whose gap falls evenly for `rounds_of(devices, seed)` rounds."""
 
-    scenario = umbel.Scenario(gap=math.exp(-10), example_bits=0)
-    plan = make_plan(scenario, pilots=CocoaPilots(run, scenario.gap, 100, 50, 0))
+    def run(devices, seed, limit):
+        return np.geomspace(1, 0.99e-4, rounds_of(devices, seed) + 1)[: limit + 1]
+
+    scenario = umbel.Scenario(gap=1e-4, example_bits=0, max_devices=32, **settings)
+    return make_plan(scenario, pilots=CocoaPilots(run, scenario.gap, 32, max_rounds, 0))
+
+
+def test_counts_that_are_clearly_beaten_are_cut_short():
+    plan = planned(lambda devices, seed: 10 * devices**2)
     assert (plan.best.devices, plan.best.rounds) == (1, 10)
-    assert {pilot.rounds for pilot in plan.evidence.pilots if pilot.devices > 8} == {10}
+    assert max(pilot.rounds for pilot in plan.evidence.pilots) < 100  # 32 devices need 10,240
 
 
-def test_pilots_that_are_not_informative_are_run_for_longer():
-    def run(devices, seed, max_rounds):
-        stalled = round(150 * devices**0.5)
-        return ([0.5] + [9.0] * stalled + [0.01, 1e-5])[: max_rounds + 1]
+def test_count_that_was_lucky_once_is_not_advised():
+    def rounds_of(devices, seed):
+        return 60 if (devices, seed) == (16, 0) else 100 if devices == 1 else 100 * devices
 
-    scenario = umbel.Scenario(gap=1e-4, example_bits=0, max_devices=8)
-    plan = make_plan(scenario, pilots=CocoaPilots(run, scenario.gap, 8, 50, 0))
-    assert plan.best.rounds == pytest.approx(150 * plan.best.devices**0.5, rel=0.02)
-    assert plan.curve[0].rounds == 152
-    assert "rough guess" not in " ".join(plan.remarks)
-    hasty = make_plan(scenario, pilots=CocoaPilots(run, scenario.gap, 8, 4, 0))
-    assert "a rough guess; raise --pilot-rounds" in hasty.remarks[-1]
+    plan = planned(rounds_of, compute_cost_seconds=1e-6)
+    assert (plan.best.devices, plan.trial.rounds) == (1, 100)
+
+
+def test_trial_is_a_typical_partition_and_the_range_holds_the_others():
+    rounds = [40, 100, 90, 110, 100, 95, 105, 100, 100]
+    plan = planned(lambda devices, seed: rounds[seed % 9] * devices**2)
+    assert plan.trial.seconds == pytest.approx(plan.best.seconds, rel=0.1)
+    assert plan.trial.rounds == rounds[plan.trial.seed]
+    low, high = np.array(plan.evidence.seconds_range) / plan.best.seconds * plan.best.rounds
+    assert low < 90 < 110 < high
+
+
+def test_leading_count_gets_the_longest_pilot_or_the_plan_says_that_it_extrapolated():
+    checked, hasty = (planned(lambda k, seed: 150 * k**2, budget) for budget in (160, 40))
+    assert (checked.trial.rounds, checked.remarks) == (150, ())
+    assert "extrapolated" not in findings.headline(checked)
+    assert hasty.trial is None
+    assert max(pilot.rounds for pilot in hasty.evidence.pilots) == 40
+    for text in (findings.headline(hasty), findings.findings(hasty)[-1], hasty.remarks[-1]):
+        assert "only extrapolated" in text
 
 
 def test_forecast_lies_between_a_geometric_fall_and_a_power_law():

@@ -64,7 +64,7 @@ def plan_command(
     unit: UnitOption = None,
     data: Annotated[Text, text_option("FILE", "Measure CoCoA's rounds on these examples.")] = None,
     pilot_rounds: Annotated[
-        int | None, text_option("N", "For a pilot; more if it stalls.", "50")
+        int | None, text_option("N", "The most that a pilot runs.", "about 10 s of them")
     ] = None,
     label: Label = None,
     drop: Drop = None,

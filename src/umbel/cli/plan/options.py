@@ -27,10 +27,12 @@ Bandwidth = Annotated[Text, text_option("HZ", "The band that all devices share."
 Snr = Annotated[Text, text_option("DB", "The mean SNR, both ways.", "10dB")]
 SnrUp = Annotated[Text, text_option("DB", "From a device to the server.")]
 SnrDown = Annotated[Text, text_option("DB", "From the server to a device.")]
-Regularization = Annotated[Text, text_option("L", "The weight of |w|^2 / 2.", "0.01")]
+Regularization = Annotated[
+    Text, text_option("L", "The weight of |w|^2 / 2.", "1/N for N scaled examples, else 0.01")
+]
 ComputeCost = Annotated[Text, text_option("SECONDS", "For one example in one pass.", "1e-6")]
 
-Positive = Annotated[Text, text_option("LABEL", "Against all others.", "the last in order")]
+Positive = Annotated[Text, text_option("LABEL", "One class against all others.")]
 Loss = Annotated[Text, text_option("NAME", "ridge, logistic or hinge.", "by the labels")]
 Solver = Annotated[Text, text_option("NAME", "What a device runs: sdca or gradient.", "sdca")]
 Passes = Annotated[
@@ -44,8 +46,20 @@ Momentum = Annotated[
         show_default=False,
     ),
 ]
-Intercept = Annotated[bool | None, Option("--intercept", help="Add a constant feature.")]
+Intercept = Annotated[
+    bool | None,
+    Option(
+        "--intercept/--no-intercept",
+        help="Add a constant feature.  [default: on]",
+        show_default=False,
+    ),
+]
 Scale = Annotated[
-    bool | None, Option("--scale", help="Standardise the columns; the weights undo it.")
+    bool | None,
+    Option(
+        "--scale/--no-scale",
+        help="Standardise the columns; the weights undo it.  [default: where they need it]",
+        show_default=False,
+    ),
 ]
 Seed = Annotated[int | None, text_option("S", "The same seed gives the same result.", "0")]

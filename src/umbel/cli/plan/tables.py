@@ -1,6 +1,7 @@
 """Prints plans and trained models in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.table import Table
 
@@ -12,6 +13,7 @@ from umbel.units import format_count, format_hertz, format_seconds
 _BAR = 30
 _ALL_ROWS_UP_TO = 16
 _MAX_LISTED = 20
+_MAX_CLASSES_LISTED = 10
 
 
 def print_plan(plan: Plan | Sweep | AppPlan) -> None:
@@ -49,25 +51,10 @@ def print_training(training: Training) -> None:
         f"{training.loss} objective {training.objective:.10g}, duality gap {training.gap:.2g}",
         "bold",
     )
-    if training.accuracy is not None:
-        say(
-            console,
-            f'A score above 0 means "{training.positive}". '
-            f"That is right for {training.accuracy:.1%} of the examples.",
-        )
-    table = new_table("Feature", "Weight")
-    for index, weight in enumerate(training.weights[:_MAX_LISTED]):
-        add_row(
-            table,
-            training.features[index] if training.features else str(index + 1),
-            f"{weight:.6g}",
-        )
-    if (more := len(training.weights) - _MAX_LISTED) > 0:
-        table.add_row(f"({more:,} more, with --json)", style="dim")
-    if training.intercept:
-        add_row(table, "(intercept)", f"{training.intercept:.6g}")
+    for line in _quality(training):
+        say(console, line)
     console.print()
-    console.print(table)
+    console.print(_weight_table(training))
     say(
         console,
         f"\nIt took {format_seconds(training.wall_seconds)} here, "
@@ -75,6 +62,49 @@ def print_training(training: Training) -> None:
     )
     say(console, f"{findings.describe_scenario(training.scenario)}\n", "dim")
     console.print(_phase_table(wireless))
+
+
+def _quality(training: Training) -> Iterator[str]:
+    """Yield what the scores mean, and how well they predict."""
+    if training.accuracy is not None:
+        meaning = f"The highest of {len(training.classes):,} scores names the class"
+        if training.positive is not None:
+            meaning = f'A score above 0 means "{training.positive}"'
+        yield f"{meaning}. That is right for {training.accuracy:.1%} of the training examples."
+    if not (test := training.held_out):
+        return
+    if test.accuracy is not None:
+        yield (
+            f"On {test.rows:,} held-out rows, the accuracy is {test.accuracy:.1%}. "
+            f"Always giving the commonest class has {test.baseline_accuracy:.1%}."
+        )
+    else:
+        yield (
+            f"On {test.rows:,} held-out rows, the error (RMSE) is {test.rmse:.4g}. "
+            f"Always giving the mean has {test.baseline_rmse:.4g}."
+        )
+
+
+def _weight_table(training: Training) -> Table:
+    """Tabulate the first weights, with a column for each of the first classes."""
+    weights: Any = training.weights
+    intercepts: Any = training.intercept
+    headings = list(training.classes[:_MAX_CLASSES_LISTED])
+    if len(training.classes) <= 2:
+        headings, weights, intercepts = ["Weight"], [weights], [intercepts]
+    table, count = new_table("Feature", *headings), len(weights[0])
+    digits = 6 if len(headings) == 1 else 3
+    for index in range(min(count, _MAX_LISTED)):
+        number = str(index + (training.first_index or 0))
+        cells = (f"{row[index]:.{digits}g}" for row in weights[: len(headings)])
+        add_row(table, training.features[index] if training.features else number, *cells)
+    if count > _MAX_LISTED:
+        table.add_row(f"({count - _MAX_LISTED:,} more, with --json)", style="dim")
+    if any(intercepts):
+        add_row(table, "(intercept)", *(f"{x:.{digits}g}" for x in intercepts[: len(headings)]))
+    if (more := len(weights) - len(headings)) > 0:
+        table.add_row(f"({more:,} of the classes only with --json)", style="dim")
+    return table
 
 
 def _phase_table(timing: Timing) -> Table:

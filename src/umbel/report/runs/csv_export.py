@@ -32,7 +32,7 @@ _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])"
 def to_csv(runs: Sequence[RunData]) -> bytes:
     """Return a CSV file with a row for each round and a column for each metric."""
     stream = io.StringIO()
-    csv.writer(stream).writerows(map(_cell, row) for row in _rows(runs))
+    csv.writer(stream).writerows(map(csv_cell, row) for row in _rows(runs))
     text = stream.getvalue()
     # Excel needs a byte order mark to read UTF-8. It trips other readers, so ASCII gets none.
     return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
@@ -66,7 +66,8 @@ def _rows(runs: Sequence[RunData]) -> Iterator[list[object]]:
             ]
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
+    """Return a value for `csv.writer`, with any text escaped so that it is never a formula."""
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
     if isinstance(value, str):
