@@ -62,24 +62,25 @@ class Bench:
         self.tracker = RoundTracker(self.events.append)
         self.screen, self.validator = Screen(self.tracker), ModelValidator(self.tracker)
 
-    def send(self, messages, _timeout, _cutoff):
-        number, _ = self.tracker.sent(messages)
+    def send(self, messages, _timeout, cutoff):
+        number, keys = self.tracker.sent(messages)
         bodies, pending = self.rounds.pop(0), []
-        for message in messages:
+        for message, key in zip(messages, keys, strict=True):
             client = client_of(message.metadata.dst_node_id)
             body = (
                 bodies[client]
                 if isinstance(bodies[client], RecordDict)
                 else content(bodies[client])
             )
-            self.tracker.answered(number, client, message.metadata.message_type, usable=True)
-            pending.append(PendingReply())
+            if cutoff:
+                self.tracker.answered(number, client, message.metadata.message_type, usable=True)
+            pending.append(PendingReply(number, key))
             pending[-1].set_result(Arrival(Message(body, reply_to=message)))
         return pending
 
     def grid(self, *rounds):
         self.rounds = list(rounds)
-        grid = UmbelGrid(Run.create_empty(1), len(rounds[0]), self)
+        grid = UmbelGrid(Run.create_empty(1), len(rounds[0]), self, self.tracker)
         grid.watchers = [self.validator, self.screen]
         return grid
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from flwr.app import Message, RecordDict
 
 from umbel.flower.app.identity import act_as, node_of
@@ -15,7 +16,8 @@ def rounds_of(*sends):
     rounds = []
     tracker = RoundTracker(rounds.append)
     for message_type, group, clients in sends:
-        tracker.sent([message(client, message_type, group) for client in clients])
+        number, _ = tracker.sent([message(client, message_type, group) for client in clients])
+        tracker.answered(number, clients[0], message_type, usable=True)
     tracker.finish()
     return [finished.clients for finished in rounds]
 
@@ -33,7 +35,20 @@ def test_sends_with_one_group_id_are_one_round():
 
 
 def test_each_query_of_an_analytics_app_is_a_round():
-    assert rounds_of(("query", "", [1]), ("query.mean", "", [2])) == [(1,), (2,)]
+    assert rounds_of(("query", "", [1]), ("query", "", [2])) == [(1,), (2,)]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["query.embeddings", "train.gradients"],
+        ["train.forward", "train.backward", "evaluate", "evaluate"],
+        ["query.sum", "query.count"],
+        ["train", "query", "query"],
+    ],
+)
+def test_round_with_several_steps_counts_once(steps):
+    assert len(rounds_of(*[(step, "", [1, 2]) for step in steps] * 25)) == 25
 
 
 def test_legacy_request_for_initial_parameters_is_no_round():

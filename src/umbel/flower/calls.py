@@ -19,6 +19,7 @@ from umbel.flower.patches.internals import (
     set_message_id,
 )
 from umbel.runs.events import Cause
+from umbel.units import format_seconds
 
 _ERROR_CODES: dict[Cause, int] = {
     "raised": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
@@ -87,6 +88,11 @@ class Fault(NamedTuple):
     """Groups repeats of one error: it is equal for the same type, raised along the same lines."""
     blames_host: bool = False
     """Whether the machine is the cause, so that the same call could succeed on another one."""
+
+
+def late_fault(client: int, limit_seconds: float) -> Fault:
+    """The fault of a call whose timeout or TTL has passed."""
+    return Fault("timeout", f"client {client} gave no reply in {format_seconds(limit_seconds)}")
 
 
 def reply_to(call: Call, outcome: PackedReply | Fault) -> Message:

@@ -240,8 +240,8 @@ class _Phases:
     def _record(self, source: str, number: int, metrics: MetricRecord | None) -> None:
         if metrics is not None:
             self.training.histories[source][number] = metrics
-            if number:
-                self.exchange.tracker.measured(source, metrics)
+        if number:
+            self.exchange.tracker.measured(source, metrics)
 
     def handover_bytes(self) -> int:
         document = StateCodec().save({"arrays": self.training.arrays, "state": vars(self.strategy)})

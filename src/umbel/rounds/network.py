@@ -18,7 +18,7 @@ class Arrival(NamedTuple):
     reply: Message
     seconds: float = 0.0
     lost: Fault | None = None
-    """Set if the client dropped out, so that the server only learns that there is no reply."""
+    """Set if the client dropped out or its TTL passed, so that the server gets only an error."""
     is_cut_off: bool = False
     """Whether the wait ended after `seconds` with the call still running. `reply` is an error."""
 
@@ -40,10 +40,13 @@ class Network:
 
     def __init__(self, clients: int) -> None:
         self.clients = clients
-        self.now: float | None = None
-        """The simulated time in seconds, if there is one."""
         self.aggregator: int | None = None
         """The node that runs the ServerApp, or None for a server that is not a node."""
+
+    @property
+    def now(self) -> float | None:
+        """The simulated time in seconds, if there is one."""
+        return None
 
     def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
         """A node's name and traits."""

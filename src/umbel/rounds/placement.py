@@ -56,12 +56,12 @@ class AggregatorPlacement:
         return True
 
     def await_nodes(self, count: int) -> None:
-        """Wait until this many nodes are online. An aggregator that is cut off is moved."""
+        """Wait until this many nodes are online. In the loop, a cut-off aggregator is moved."""
         network, peak_online = self._network, 0
         for _ in range(_MAX_PAUSES):
             if (peak_online := max(peak_online, len(network.online()))) >= count:
                 return
-            if not self.review():
+            if not (self._tracker.is_looping and self.review()):
                 network.pause()
                 self._tracker.notify(
                     f"fewer than the {count:,} nodes that the strategy needs are online, "

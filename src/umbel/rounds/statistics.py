@@ -47,6 +47,11 @@ class RoundStatistics:
     metrics: dict[str, Metrics] = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
     """How many messages of each type each client has been sent."""
+    is_measured: bool = False
+    """Whether its metrics come from a strategy in Umbel's loop, or from the legacy `History`."""
+    steps: dict[str, bool] = field(default_factory=dict)
+    """The message types that have been sent, and for each, whether training had begun by then."""
+    has_replies: bool = False
     sent: int = 0
     answered: int = 0
     download_bytes: int = 0
@@ -59,9 +64,14 @@ class RoundStatistics:
     aggregations: list[str | None] = field(default_factory=list)
     """For each aggregation of its training by Flower, None, or else why it gave no model."""
 
+    def is_opened_by(self, message_type: str) -> bool:
+        """Whether to send this type again is to begin anew: it trained, or it asked beforehand."""
+        kind, follows_training = category(message_type), self.steps.get(message_type)
+        is_known = follows_training is not None
+        return is_known and (kind == "train" or (kind == "query" and not follows_training))
+
     def add_reply(self, kind: str, client: int, size_bytes: int, *, is_usable: bool) -> None:
         """Record the end of a call of this category."""
-        self.answered += 1
         self.upload_bytes += self.last_reply_bytes.get((kind, client), 0)
         self.last_reply_bytes[kind, client] = size_bytes
         if is_usable:

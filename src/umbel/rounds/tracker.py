@@ -11,7 +11,8 @@ from flwr.app import Message
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
 from umbel.flower.codec.content import sizes_of
-from umbel.rounds.network import Network
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
@@ -26,8 +27,8 @@ _MAX_NOTICES_A_PROBLEM = 10
 class RoundTracker:
     """Is told what happens, first by the transport and then by the round loop. Thread-safe.
 
-    Umbel's loop says where a round begins and ends. Outside it, a new `group_id` begins a round,
-    and so does any send without one, unless it only evaluates or follows training with a query.
+    Umbel's loop says where a round begins and ends. Outside it, a new `group_id` begins a round.
+    Without one, a round lasts until the app has had replies and then repeats one of its steps.
     """
 
     def __init__(self, report: Callable[[Any], None], network: Network | None = None) -> None:
@@ -36,6 +37,7 @@ class RoundTracker:
         self.has_looped = False
         """Whether Umbel's loop has run any round."""
         self.health = RunHealth()
+        self.own_metrics = OwnMetrics()
         self.fatal_error: BaseException | None = None
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self._report = report
@@ -43,6 +45,8 @@ class RoundTracker:
         self._lock = threading.RLock()
         self._round: RoundStatistics | None = None
         self._last_expected_round: int | None = None
+        self._bytes_between_rounds = [0, 0]
+        """What has been sent and received outside any round. It counts towards the next."""
         self._turns_in_run: Counter[tuple[int, str]] = Counter()
         self._topics: set[Hashable] = set()
         self._named: dict[str, list[set[int]]] = defaultdict(list)
@@ -87,6 +91,9 @@ class RoundTracker:
                 self.raise_if_aborted()
                 if "train" in statistics.asked:
                     self._assess_training(statistics)
+                for source, metrics in self.own_metrics.take().items():
+                    if not statistics.is_measured:
+                        statistics.measured(source, metrics)
                 self._network.end_round()
                 finished = statistics.summary(self._network)
                 if commit:
@@ -133,20 +140,35 @@ class RoundTracker:
                 keys.append((client, message_type, number, turns[client, message_type]))
                 if statistics:
                     statistics.asked[category(message_type)].add(client)
+                    statistics.steps.setdefault(message_type, "train" in statistics.asked)
             if statistics:
                 statistics.sent += len(messages)
                 statistics.download_bytes += size_bytes
+            else:
+                self._bytes_between_rounds[0] += size_bytes
             return (statistics.number if statistics else 0), keys
+
+    def call_ended(self, number: int) -> None:
+        """Count a call of round `number` for the progress. Its reply may not have arrived yet."""
+        with self._lock:
+            if (statistics := self._round) and statistics.number == number:
+                statistics.answered += 1
 
     def answered(
         self, number: int, client: int, message_type: str, *, usable: bool, size_bytes: int = 0
     ) -> None:
-        """Record the end of a call that was sent in round `number`."""
+        """Record the reply to a call of round `number`. Its bytes count where they arrive."""
         with self._lock:
             kind = category(message_type)
             self.health.add_call(kind, has_reply=usable)
-            if (statistics := self._round) and statistics.number == number:
+            if not (statistics := self._round):
+                self._bytes_between_rounds[1] += size_bytes
+                return
+            statistics.has_replies = True
+            if statistics.number == number:
                 statistics.add_reply(kind, client, size_bytes, is_usable=usable)
+            else:
+                statistics.upload_bytes += size_bytes
 
     def cut_off(self, number: int, client: int, message_type: str) -> None:
         """Record a call that was still running when its round stopped waiting."""
@@ -207,11 +229,20 @@ class RoundTracker:
         if self._round:
             self._round.straggler, self._round.straggler_seconds = client, round(seconds, 9)
 
+    def waited_for(self, arrivals: Sequence[Arrival]) -> None:
+        """Record the straggler among the replies that the app has waited for by itself."""
+        seconds = max((arrival.seconds for arrival in arrivals), default=0.0)
+        last = [arrival for arrival in arrivals if arrival.seconds == seconds]
+        if seconds and len(last) == 1 and not last[0].is_cut_off:
+            self.waited(last[0].client, seconds)
+
     def measured(self, source: str, metrics: object) -> None:
         """Add metrics to the present round. Flower lets an app return anything as its metrics."""
         with self._lock:
-            if self._round and isinstance(metrics, Mapping) and metrics:
-                self._round.measured(source, metrics)
+            if self._round:
+                self._round.is_measured = True
+                if isinstance(metrics, Mapping) and metrics:
+                    self._round.measured(source, metrics)
 
     # Notices
 
@@ -243,6 +274,7 @@ class RoundTracker:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
         self.number = state["number"]
+        self._bytes_between_rounds = [0, 0]
         self.health.restore(state)
         if fields := state["open_round"]:
             self._round = RoundStatistics(self.number, looped=True, **fields)
@@ -250,9 +282,12 @@ class RoundTracker:
     def _begin(self, *, group: str = "", looped: bool = False) -> None:
         with self._lock:
             self.finish()
+            self.own_metrics.take()  # what came before the round, such as a first evaluation
             self.number += 1
             self.has_looped |= looped
             self._round = RoundStatistics(self.number, self._network.now, group, looped)
+            self._round.download_bytes, self._round.upload_bytes = self._bytes_between_rounds
+            self._bytes_between_rounds = [0, 0]
 
     def _begins_round(self, messages: Sequence[Message]) -> bool:
         present, group = self._round, messages[0].metadata.group_id
@@ -263,7 +298,8 @@ class RoundTracker:
             return True
         if group:
             return group != present.group
-        return "train" in kinds or ("query" in kinds and "train" not in present.asked)
+        message_types = {message.metadata.message_type for message in messages}
+        return present.has_replies and any(map(present.is_opened_by, message_types))
 
     def _assess_training(self, statistics: RoundStatistics) -> None:
         has_replies = statistics.failed["train"] < statistics.asked["train"]

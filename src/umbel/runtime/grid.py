@@ -1,7 +1,8 @@
 """Flower's `Grid`, through which a ServerApp reaches its clients, on top of a transport."""
 
+import copy
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import wait
 from logging import ERROR
 from typing import Any, NamedTuple, Protocol
@@ -11,10 +12,19 @@ from flwr.serverapp import Grid
 
 from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.app.wait_detector import WaitDetector
-from umbel.flower.calls import reply_to_unknown
-from umbel.flower.patches.internals import NodeInfo, NodeStatus, Run, log, set_message_id
+from umbel.flower.calls import fault_in, reply_to_unknown
+from umbel.flower.codec.content import size_of
+from umbel.flower.patches.internals import (
+    NodeInfo,
+    NodeStatus,
+    Run,
+    log,
+    new_message,
+    set_message_id,
+)
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
+from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.transport import PendingReply, Transport
 from umbel.selection.stragglers import Cutoff
 
@@ -40,14 +50,17 @@ class OpenPhase(NamedTuple):
 
 
 class UmbelGrid(Grid):
-    """A thread-safe Grid that hands back replies in the order of their clients."""
+    """A thread-safe Grid, which reports to the tracker the replies that it hands to the app."""
 
-    def __init__(self, run: Run, clients: int, transport: Transport[Any]) -> None:
+    def __init__(
+        self, run: Run, clients: int, transport: Transport[Any], tracker: RoundTracker
+    ) -> None:
         self.watchers: Sequence[GridWatcher] = ()
         self.undelivered_training: str | None = None
         """The error for the last message to train that was addressed to no existing node."""
         self._run = run
         self._transport = transport
+        self._tracker = tracker
         self._phase: OpenPhase | None = None
         self._node_ids = [node_of(client) for client in range(clients)]
         self._lock = threading.Lock()
@@ -76,9 +89,8 @@ class UmbelGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        """All nodes, in the order of their partitions."""
-        self._waiting.asked_for_nodes()
-        return self._node_ids.copy()
+        """The nodes that are online, in the order of their partitions."""
+        return self._online_nodes()
 
     def get_nodes(self) -> list[NodeInfo]:
         """The nodes of `get_node_ids`, which are those that are online."""
@@ -86,25 +98,24 @@ class UmbelGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Start the calls, and return the ids with which to pull their replies."""
-        started = self._send(messages, timeout=None)
-        self._pushed.update(started)
-        return list(started)
+        return self._hold(self._send(self._deliverable(messages), timeout=None))
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """The replies that have come, each handed out once, and an error for each unknown id."""
         self._waiting.did_other_work()
         asked = sorted(set(map(str, message_ids)))
         done = [key for key in asked if (p := self._pushed.get(key)) and p.done()]
-        replies = self._hand_out(p for key in done if (p := self._pushed.pop(key, None)))
+        pending = [p for key in done if (p := self._pushed.pop(key, None))]
+        replies = self._hand_out(sorted(pending, key=lambda reply: reply.arrived_at))
         return replies + [reply_to_unknown(key) for key in asked if not self._has_sent(key)]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Make the calls and wait. A client that runs for longer than `timeout` gives no reply."""
-        pending = self._send(messages, timeout).values()
+        pending = self._send(self._deliverable(messages), timeout).values()
         wait(pending)
-        return self._hand_out(pending)
+        return self._receive(pending)
 
     def send_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
@@ -127,9 +138,26 @@ class UmbelGrid(Grid):
         """The phase that a send is a part of, or None if the app sends by itself."""
         return self._phase
 
-    def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
+    def _online_nodes(self) -> list[int]:
+        self._waiting.asked_for_nodes()
+        return self._node_ids.copy()
+
+    def _hold(self, started: dict[str, PendingReply]) -> list[str]:
+        """Keep replies until they are pulled, and return their ids."""
+        self._pushed.update(started)
+        return list(started)
+
+    def _deliverable(self, messages: Iterable[Message]) -> list[Message]:
+        """A message that is given twice is sent twice, and so needs a copy for its second id."""
+        batch: dict[int, Message] = {}
+        for given in filter(self._can_deliver, messages):
+            is_new = id(given) not in batch
+            message = given if is_new else new_message(copy.copy(given.metadata), given.content)
+            batch[id(message)] = message
+        return list(batch.values())
+
+    def _send(self, batch: Sequence[Message], timeout: float | None) -> dict[str, PendingReply]:
         self._waiting.did_other_work()
-        batch = [message for message in messages if self._can_deliver(message)]
         if not batch:
             return {}
         for watcher in self.watchers:
@@ -169,13 +197,37 @@ class UmbelGrid(Grid):
             self.undelivered_training = text
         return False
 
-    def _hand_out(self, pending: Iterable[PendingReply]) -> list[Message]:
-        # A sum of floats depends on its order, so the order must not depend on who finished first.
-        replies = [arrival.reply for item in pending if (arrival := item.result())]
-        replies.sort(key=lambda reply: reply.metadata.src_node_id)
+    def _receive(self, pending: Collection[PendingReply]) -> list[Message]:
+        """Hand out the replies to one send. A sum of floats depends on its order, so fix that."""
+        replies = self._hand_out(sorted(pending, key=lambda reply: reply.client))
+        if not self._present_phase():
+            trained = (p.result() for p in pending if category(p.message_type) == "train")
+            self._tracker.waited_for([arrival for arrival in trained if arrival])
+        return replies
+
+    def _hand_out(self, pending: Sequence[PendingReply]) -> list[Message]:
+        arrivals = [item.result() for item in pending]
+        if not self._present_phase():
+            for item, arrival in zip(pending, arrivals, strict=True):
+                self._report(item, arrival)
+            arrivals = [arrival for arrival in arrivals if arrival and not arrival.is_cut_off]
+        replies = [arrival.reply for arrival in arrivals if arrival]
         for watcher in self.watchers:
             watcher.received(replies)
         return replies
+
+    def _report(self, pending: PendingReply, arrival: Arrival | None) -> None:
+        """Tell the tracker how a call of the app's own has ended."""
+        call = pending.round, pending.client, pending.message_type
+        if arrival and arrival.is_cut_off:
+            self._tracker.cut_off(*call)
+        elif not arrival or fault_in(pending.client, arrival.reply):
+            if arrival and arrival.lost:
+                self._tracker.failed(*call, arrival.lost)
+            self._tracker.answered(*call, usable=False)
+        else:
+            self._tracker.answered(*call, usable=True, size_bytes=size_of(arrival.reply.content))
+            self._tracker.own_metrics.add_reply(pending.message_type, arrival.reply.content)
 
 
 def _arrival_of(reply: Message, started: dict[str, PendingReply]) -> Arrival:

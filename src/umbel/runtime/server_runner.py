@@ -56,6 +56,7 @@ class ServerRunner:
         tracker: RoundTracker,
     ) -> None:
         self.context = server_context(project)
+        tracker.own_metrics.context = self.context
         self.trained: ArrayRecord | None = None
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
@@ -105,7 +106,7 @@ class ServerRunner:
             before_start(strategy)
             return self.loop.start(strategy, *args, **kwargs)
 
-        patch_strategy_start(start, self._keep)
+        patch_strategy_start(start, self._keep, self._tracker.own_metrics.report)
         patch_legacy_server(self._tracker, self.screen, self._check, self._keep)
         if self.screen:
             patch_aggregation(self.screen)

@@ -17,13 +17,22 @@ from umbel.flower.codec.content import size_of
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import RoundOptions, refuse_without_loop
 from umbel.rounds.statistics import category
-from umbel.rounds.tracker import RoundTracker
+from umbel.rounds.tracker import CallKey, RoundTracker
 from umbel.selection.stragglers import Cutoff
 
-PendingReply = Future[Arrival | None]
-"""Its result is None if the sender's timeout has passed, since Flower then gives no reply."""
-
 _Content = TypeVar("_Content")
+
+
+class PendingReply(Future[Arrival | None]):
+    """Its result is None if the sender's timeout has passed, since Flower then gives no reply."""
+
+    def __init__(self, number: int, key: CallKey) -> None:
+        super().__init__()
+        self.round = number
+        self.key = key
+        self.client, self.message_type = key[:2]
+        self.arrived_at = 0.0
+        """When the reply arrived, if there is a simulated clock."""
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +44,8 @@ class OpenCall:
     round: int
     seed_key: tuple[int, int, str, int, int]
     """The run's seed and the call's `CallKey`. Both transports seed the client with this."""
+    is_in_phase: bool
+    """Whether the round loop makes the call, and not the app itself."""
     pending: PendingReply | None
 
     def deliver(self, arrival: Arrival | None) -> None:
@@ -67,10 +78,10 @@ class Transport(ABC, Generic[_Content]):
         encoded = {key: self._encode(content) for key, content in distinct.items()}
         self._check_for_own_loop(messages)
         number, keys = self._tracker.sent(messages)
-        replies = [PendingReply() for _ in messages]
+        replies = [PendingReply(number, key) for key in keys]
         calls = [
-            OpenCall(key[0], copy.copy(message.metadata), number, (self._seed, *key), reply)
-            for message, key, reply in zip(messages, keys, replies, strict=True)
+            OpenCall(key[0], copy.copy(m.metadata), number, (self._seed, *key), bool(cutoff), reply)
+            for m, key, reply in zip(messages, keys, replies, strict=True)
         ]
         contents = [encoded[id(message.content)] for message in messages]
         self._start(calls, messages, contents, timeout, cutoff)
@@ -99,14 +110,19 @@ class Transport(ABC, Generic[_Content]):
         return self._options.loop_flags
 
     def _record_end(self, call: OpenCall, reply: Message, fault: Fault | None) -> None:
-        """Report a call that has ended, with its fault if it has failed."""
+        """Report a call that has ended, with its fault if it has failed.
+
+        The Grid reports the reply to a call of the app's own, when it hands that to the app.
+        """
         message_type = call.metadata.message_type
         if fault:
             self._tracker.failed(call.round, call.client, message_type, fault)
-        size_bytes = size_of(reply.content) if reply.has_content() else 0
-        self._tracker.answered(
-            call.round, call.client, message_type, usable=not fault, size_bytes=size_bytes
-        )
+        self._tracker.call_ended(call.round)
+        if call.is_in_phase:
+            size_bytes = size_of(reply.content) if reply.has_content() else 0
+            self._tracker.answered(
+                call.round, call.client, message_type, usable=not fault, size_bytes=size_bytes
+            )
 
     def _check_for_own_loop(self, messages: Sequence[Message]) -> None:
         if self._has_own_loop or self._tracker.has_looped:

@@ -16,7 +16,6 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
-from umbel.flower.app.identity import describe_run
 from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
@@ -32,8 +31,11 @@ from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.pool.backends import OpenPool, backend_for
 from umbel.simulation.result import EngineResult
 from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.time.app_clock import AppClock
 from umbel.simulation.time.calibration import Calibration
-from umbel.simulation.time.grid import FleetGrid
+from umbel.simulation.time.clock import Clock
+from umbel.simulation.time.flights import FleetFlights, Flights
+from umbel.simulation.time.grid import FleetGrid, SimulatedGrid
 from umbel.simulation.time.network import VirtualNetwork
 from umbel.simulation.transport import PoolTransport
 
@@ -80,10 +82,13 @@ class _Simulator:
             options.example_time if fleet and fleet.needs_calibration else 0.0,
             lambda text: self._tracker.notify(text, is_warning=False),
         )
+        self._clock = Clock(lambda text: self._tracker.notify(text))
+        self._app_clock = AppClock(self._clock)
         self._network = Network(settings.clients)
         if fleet:
+            self._app_clock.install()
             self._network = VirtualNetwork(
-                fleet, options.seed, self._calibration, self._client_states
+                fleet, options.seed, self._clock, self._calibration, self._client_states
             )
         self._tracker: RoundTracker = RoundTracker(emit, self._network)
         self._runner = ServerRunner(
@@ -145,10 +150,13 @@ class _Simulator:
             raise
 
     def _new_grid(self, transport: PoolTransport) -> UmbelGrid:
-        project = self._settings.project
-        if isinstance(self._network, VirtualNetwork):
-            return FleetGrid(project, transport, self._network, self._tracker)
-        return UmbelGrid(describe_run(project), self._settings.clients, transport)
+        project, network, clock = self._settings.project, self._network, self._clock
+        if isinstance(network, VirtualNetwork):
+            flights = FleetFlights(clock, network, self._calibration, self._client_states)
+            return FleetGrid(project, transport, self._tracker, clock, flights, self._app_clock)
+        return SimulatedGrid(
+            project, network.clients, transport, self._tracker, clock, Flights(clock)
+        )
 
     def _before_start(self, strategy: Strategy) -> None:
         if privacy_of(strategy):
@@ -162,8 +170,7 @@ class _Simulator:
         self._calibration.examples_key = weight_key(strategy)
 
     def _await_nodes(self, count: int) -> None:
-        if self._tracker.is_looping:  # outside the loop, the Grid lists all nodes as online
-            self._runner.loop.placement.await_nodes(count)
+        self._runner.loop.placement.await_nodes(count)
 
     def _save(self, weights: ArrayRecord | None) -> str | None:
         """Write the weights to the run folder, if there are any, and return their hash."""

@@ -21,6 +21,7 @@ from umbel.runtime.options import RUN_CONFIG, THREADS, VERBOSE
 from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
 
 MAX_CLIENTS = 100_000_000
+DEFAULT_HOST_TIMEOUT_SECONDS = 3600.0
 
 _HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\w:.]+\]):(?P<port>[0-9]{1,5})")
 
@@ -164,6 +165,13 @@ class SimulationOptions(RoundOptions):
         default_text="as measured on this machine",
         affects_result=True,
     )
+    host_timeout: Option[float | str | None, float | None] = Option(
+        None,
+        "Stop the run if a client really runs for this long. The app's timeouts are simulated.",
+        "TIME",
+        parse_seconds,
+        default_text="1h",
+    )
 
     verbose: Option[bool, bool] = VERBOSE
     observer: Observer | None = None
@@ -209,6 +217,7 @@ class SimulationOptions(RoundOptions):
             "--over-select": self.over_select,
             "--move-above": self.move_above,
             "--example-time": self.example_time,
+            "--host-timeout": self.host_timeout,
             "--unit": self.unit,
         }
         for flag, value in timed.items():

@@ -16,14 +16,13 @@ from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
-from umbel.rounds.options import OWN_LOOP
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
 from umbel.selection.stragglers import Cutoff
-from umbel.simulation.options import SimulationOptions
+from umbel.simulation.options import DEFAULT_HOST_TIMEOUT_SECONDS, SimulationOptions
 from umbel.simulation.pool.backends import OpenPool
 from umbel.simulation.pool.interface import AttemptResult
 from umbel.simulation.pool.recovery import host_failure
@@ -88,6 +87,8 @@ class PoolTransport(Transport[Packed]):
         message_id, outcome = result.call.metadata.message_id, result.outcome
         call, reply = self._open[message_id], reply_to(result.call, outcome)
         fault = outcome if isinstance(outcome, Fault) else fault_in(call.client, reply)
+        if fault and fault.cause == "timeout" and self._settings.fleet:
+            fault = fault._replace(blames_host=True)
         self._log_profile(result, call.round, fault)
         if fault and (result.retried or fault.blames_host):
             self._tracker.failed(
@@ -136,9 +137,8 @@ class PoolTransport(Transport[Packed]):
         timeout: float | None,
         cutoff: Cutoff | None,
     ) -> None:
-        limit = math.inf if timeout is None else timeout
         submitted = [
-            Call(call.client, call.metadata, content, call.seed_key, min(limit, call.metadata.ttl))
+            Call(call.client, call.metadata, content, call.seed_key, self._limit(call, timeout))
             for call, content in zip(calls, contents, strict=True)
         ]
         with self._lock:
@@ -148,6 +148,12 @@ class PoolTransport(Transport[Packed]):
             self.pool.submit(submitted)
         self._report_progress()
 
+    def _limit(self, call: OpenCall, timeout: float | None) -> float:
+        """How long a call may run on the host. With a fleet, the app's limits are simulated."""
+        if self._settings.fleet:
+            return self._settings.options.host_timeout or DEFAULT_HOST_TIMEOUT_SECONDS
+        return min(math.inf if timeout is None else timeout, call.metadata.ttl)
+
     def _flags_that_need_the_loop(self) -> list[str]:
         flags = super()._flags_that_need_the_loop()
         has_checkpoints = self._folder.checkpoints_path.exists()
@@ -156,10 +162,7 @@ class PoolTransport(Transport[Packed]):
         )
 
     def _on_own_loop(self) -> None:
-        fleet = self._settings.fleet
         self._emit(OwnLoop())
-        if fleet and any(kind.dropout or kind.availability < 1 for kind in fleet.kinds):
-            self._tracker.notify(f"{OWN_LOOP}, so no device goes offline or drops out")
 
     def _log_profile(self, result: AttemptResult, number: int, fault: Fault | None) -> None:
         if result.profile:

@@ -129,12 +129,10 @@ class ClusterGrid(UmbelGrid):
     """Lists the nodes that are online, as Flower does."""
 
     def __init__(self, project: Project, network: ClusterNetwork, tracker: RoundTracker) -> None:
-        super().__init__(describe_run(project), 0, network.transport)
+        super().__init__(describe_run(project), 0, network.transport, tracker)
         self._network = network
-        self._tracker = tracker
 
-    def get_node_ids(self) -> list[int]:
-        """The online nodes, in the order of their partitions."""
+    def _online_nodes(self) -> list[int]:
         network = self._network
         online = (
             network.online().tolist()

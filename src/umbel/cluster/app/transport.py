@@ -26,7 +26,7 @@ from umbel.cluster.app.stopwatch import Stopwatch
 from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallRequest, CallResponse
 from umbel.errors import DiskError, RunError
 from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.calls import Fault, fault_in, reply_with
+from umbel.flower.calls import Fault, fault_in, late_fault, reply_with
 from umbel.flower.codec import wire
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP
@@ -35,7 +35,6 @@ from umbel.runs.blobs import Document
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
 from umbel.selection.stragglers import Cutoff, closing_time
-from umbel.units import format_seconds
 
 
 class _ContentFile(NamedTuple):
@@ -165,8 +164,8 @@ class ClusterTransport(Transport[Document]):
                 if is_gone or client not in snapshot.members:
                     self._end(entry, Fault("dropout", f"client {client} is offline"))
                 elif now - send.sent_at >= limit:
-                    reason = f"client {client} gave no reply in {format_seconds(limit)}"
-                    self._end(entry, Fault("timeout", reason), is_cut_off=limit == closings[send])
+                    is_cut_off = entry.call.is_in_phase and limit == closings[send]
+                    self._end(entry, late_fault(client, limit), is_cut_off=is_cut_off)
 
     def _encode(self, content: RecordDict) -> Document:
         return wire.encode(content)
@@ -287,6 +286,7 @@ class ClusterTransport(Transport[Document]):
         self._dequeue(entry)
         reply = reply_with(call.metadata, body)
         if is_cut_off:
+            self._tracker.call_ended(call.round)
             self._tracker.cut_off(call.round, call.client, call.metadata.message_type)
         else:
             fault = body if isinstance(body, Fault) else fault_in(call.client, reply)

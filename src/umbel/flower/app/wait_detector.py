@@ -42,6 +42,7 @@ class WaitDetector:
         if sleeps or spins:
             raise InputError(
                 f"the ServerApp keeps waiting for more than its "
-                f"{format_count(self._clients, 'node')}, and no more will come; raise --clients"
+                f"{format_count(self._clients, 'node')}, or for more than are ever online at "
+                "once; raise --clients"
             )
         self._polls = 0

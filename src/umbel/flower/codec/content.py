@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from umbel.flower.codec.spill import data_size
 
 _NUMBER_BYTES = 8
-_EXAMPLE_KEYS = ("num-examples", "num_examples")
+EXAMPLE_KEYS = ("num-examples", "num_examples")
 _LOSS_KEYS = ("train_loss", "train-loss", "loss")
 
 
@@ -53,7 +53,7 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
 
 def examples_in(content: RecordDict, key: str) -> float | None:
     """Return how many examples a client reports, under one of the usual names or else `key`."""
-    count = _first_number(metrics_in(content), (*_EXAMPLE_KEYS, key))
+    count = _first_number(metrics_in(content), (*EXAMPLE_KEYS, key))
     return count if count is not None and count >= 0 else None
 
 

@@ -9,10 +9,9 @@ import argparse
 import dataclasses
 import datetime
 import enum
-import importlib.util
+import importlib
 import random
 import sys
-import sysconfig
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -34,6 +33,7 @@ from flwr.app import (
 )
 from flwr.serverapp.strategy import Strategy
 
+from umbel.flower.app.modules import is_own_module
 from umbel.flower.patches.arrays import from_numpy
 from umbel.flower.patches.internals import new_array, new_message
 
@@ -77,19 +77,6 @@ def find_by_name(name: str) -> Any:
             importlib.import_module(module)
         return reduce(getattr, path.split("."), sys.modules[module])
     return None
-
-
-@cache
-def is_own_module(name: str | None) -> bool:
-    """Whether a module is the user's own source, and not a library's or Umbel's."""
-    try:
-        spec = importlib.util.find_spec(name) if name else None
-    except (ImportError, ValueError):
-        return False
-    file = (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
-    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[2]}/")
-    is_source = file.startswith("/") and not file.endswith(".so")
-    return is_source and "-packages/" not in file and not file.startswith(libraries)
 
 
 def _refill(container: Any, *items: Any) -> None:

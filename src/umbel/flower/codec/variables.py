@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from umbel.flower.codec.serializers import is_own_module, name_of
+from umbel.flower.app.modules import is_own_module
+from umbel.flower.codec.serializers import name_of
 
 
 class Variable(NamedTuple):

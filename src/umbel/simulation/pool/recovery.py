@@ -15,6 +15,7 @@ _ALL_VRAM_BYTES = 1 << 50  # it fits nowhere, so it gets the GPU with the most r
 _REMEDIES: dict[Cause, str] = {
     "memory": "Raise --memory, or use a machine with more",
     "vram": "Free the GPU, or use a larger one",
+    "timeout": "If it does not hang, raise --host-timeout",
 }
 _LEAK_BYTES = 256 * MB
 _MIN_LEAK_BYTES = 32 * MB

@@ -33,6 +33,11 @@ class Calibration:
         self._samples: list[float] = []
         self._seconds = read_calibration(folder) if given_seconds is None else given_seconds
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the time for an example has been given or measured."""
+        return self._seconds is not None
+
     def work_in(self, reply: Message) -> float:
         """How much a call has computed, in training examples. An evaluated one counts for less."""
         share = WORK.get(category(reply.metadata.message_type))

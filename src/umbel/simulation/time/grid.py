@@ -1,98 +1,173 @@
-"""The Grid of a simulation with a fleet, where calls take simulated time."""
+"""The Grid of a simulation, which shows the ServerApp each reply at its simulated time."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import math
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import wait
+from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.flower.app.identity import client_of, describe_run, node_of
+from umbel.flower.app.identity import describe_run, node_of
 from umbel.flower.app.project import Project
 from umbel.rounds.network import Arrival
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import UmbelGrid
 from umbel.runtime.transport import PendingReply, Transport
 from umbel.selection.stragglers import Cutoff
-from umbel.simulation.time.network import VirtualNetwork, sizes_by_client
+from umbel.simulation.time.app_clock import AppClock
+from umbel.simulation.time.clock import Clock
+from umbel.simulation.time.flights import CALL_SECONDS_WITHOUT_FLEET, FleetFlights, Flights
+from umbel.simulation.time.network import sizes_by_client
+
+_MIN_STEP_SECONDS = 0.001
+_STEP_SHARE = 0.01  # of the time that the app has waited so far
+_MAX_POLLS_FOR_NODES = 1000
 
 
-class _Departure(NamedTuple):
-    """A message that the app has sent by itself, as far as the time of its reply depends on it."""
+class SimulatedGrid(UmbelGrid):
+    """Puts the calls that the app makes by itself on the clock's heap.
 
-    send: int
-    at: float
-    size_bytes: int
-    recipients: int
-
-
-class FleetGrid(UmbelGrid):
-    """Hides the nodes that are offline, and gives each reply a simulated time of arrival.
-
-    The round loop gets those times, and decides when its phase ends. For messages that the app
-    sends by itself, the clock moves on to a reply's arrival when the app is handed that reply.
+    The round loop's phases do not wait there. The loop is given all of a phase's replies with
+    their times, since it must screen them to know when the phase ends, and then moves the clock.
     """
 
     def __init__(
         self,
         project: Project,
+        clients: int,
         transport: Transport[Any],
-        network: VirtualNetwork,
         tracker: RoundTracker,
+        clock: Clock,
+        flights: Flights,
     ) -> None:
-        super().__init__(describe_run(project), network.clients, transport)
-        self._network = network
-        self._tracker = tracker
-        self._departures: dict[str, _Departure] = {}
+        super().__init__(describe_run(project), clients, transport, tracker)
+        self._clock = clock
+        self._flights = flights
+        self._polled: set[str | None] = set()
+        """The ids that have been pulled in vain at `_polled_at`. None stands for no id at all."""
+        self._polled_at = self._sent_at = 0.0
 
-    def get_node_ids(self) -> list[int]:
-        """The online nodes within Umbel's loop, which can wait for the others, and else all."""
-        everyone = super().get_node_ids()
-        if not self._tracker.is_looping:
-            return everyone
-        return [node_of(client) for client in self._network.online().tolist()]
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Start the calls, and return the ids with which to pull their replies."""
+        if self._phase:
+            return super().push_messages(messages)
+        with self._clock.lock:
+            return self._hold(self._fly(messages, None, is_awaited=False))
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """The replies that have come. Each is handed out once."""
-        return self._advance_clock(super().pull_messages(message_ids), None)
+        """The replies that have arrived by now, in the order of their arrival."""
+        asked = set(map(str, message_ids))
+        if phase := self._phase:
+            wait(phase.started[key] for key in asked & phase.started.keys())
+        else:
+            self._poll({key: reply for key in asked if (reply := self._pushed.get(key))})
+        return super().pull_messages(asked)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Make the calls and wait. A reply that would come after `timeout` is dropped."""
-        return self._advance_clock(super().send_and_receive(messages, timeout=timeout), timeout)
+        if self._phase:
+            return super().send_and_receive(messages, timeout=timeout)
+        with self._clock.lock:
+            return self._receive(self._fly(messages, timeout, is_awaited=True).values())
 
     def send_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
-        """Run all of the phase's calls to their end, and work out when each reply would come."""
+        """Run all of the phase's calls to their end."""
+        with self._clock.threads.working():
+            return self._run_phase(app_grid, messages, timeout, cutoff)
+
+    def _run_phase(
+        self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    ) -> list[Arrival]:
+        arrivals = super().send_phase(app_grid, messages, timeout, cutoff)
+        self._clock.now += CALL_SECONDS_WITHOUT_FLEET
+        return arrivals
+
+    def _fly(
+        self, messages: Iterable[Message], timeout: float | None, *, is_awaited: bool
+    ) -> dict[str, PendingReply]:
+        """Send the app's own messages, and with `is_awaited`, wait until all replies arrive."""
+        self._clock.threads.enrol()
+        batch = self._deliverable(messages)
+        self._flights.prepare(batch)
+        if not (started := self._send(batch, timeout)):
+            return {}
+        self._sent_at = self._clock.now
+        self._polled.discard(None)
+        # A single thread that waits for all replies gains nothing from looking ahead.
+        looks_ahead = not is_awaited or threading.current_thread() is not threading.main_thread()
+        flights = self._flights.start(batch, [*started.values()], timeout, looks_ahead=looks_ahead)
+        delivered = {key: flight.delivered for key, flight in zip(started, flights, strict=True)}
+        for flight in flights:
+            self._clock.add(flight)
+        if is_awaited:
+            self._clock.wait_for_all(flights, min(reply.client for reply in delivered.values()))
+        return delivered
+
+    def _poll(self, pending: dict[str, PendingReply]) -> None:
+        """Bring the replies up to date. If the app has only polled since, move the clock on."""
+        clock = self._clock
+        with clock.lock:
+            clock.sleep(0)
+            if any(reply.done() for reply in pending.values()):
+                return
+            asked: Collection[str | None] = pending.keys() or [None]
+            if self._polled_at == clock.now and self._polled.issuperset(asked):
+                may_skip = bool(pending) and not self._may_have_deadline()
+                step = max(_MIN_STEP_SECONDS, _STEP_SHARE * (clock.now - self._sent_at))
+                clock.wait_for_any(math.inf if may_skip else step)
+            if self._polled_at != clock.now:
+                self._polled_at, self._polled = clock.now, set()
+            self._polled.update(asked)
+
+    def _may_have_deadline(self) -> bool:
+        """Whether the app may be waiting for a certain time, and not only for a reply."""
+        return False
+
+
+class FleetGrid(SimulatedGrid):
+    """Hides the nodes that are offline, and times each call on the fleet's devices and links."""
+
+    def __init__(
+        self,
+        project: Project,
+        transport: Transport[Any],
+        tracker: RoundTracker,
+        clock: Clock,
+        flights: FleetFlights,
+        app_clock: AppClock,
+    ) -> None:
+        super().__init__(project, flights.network.clients, transport, tracker, clock, flights)
+        self._network = flights.network
+        self._app_clock = app_clock
+        self._polls_for_nodes = 0
+        self._nodes_polled_at = 0.0
+
+    def _online_nodes(self) -> list[int]:
+        """An app that does nothing but ask for the nodes waits for more, so time must pass."""
+        network, everyone = self._network, super()._online_nodes()
+        is_repeated, self._nodes_polled_at = self._nodes_polled_at == network.now, network.now
+        self._polls_for_nodes = self._polls_for_nodes + 1 if is_repeated else 0
+        if len(online := network.online()) == len(everyone):
+            return everyone
+        if self._polls_for_nodes > _MAX_POLLS_FOR_NODES + network.clients:
+            self._clock.sleep(network.next_period() - network.now)
+        return [node_of(client) for client in online.tolist()]
+
+    def _run_phase(
+        self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
+    ) -> list[Arrival]:
         sizes = sizes_by_client(messages)
+        self._flights.prepare(messages)
         self._network.remember_states(sizes)
-        replies = [a.reply for a in super().send_phase(app_grid, messages, timeout, cutoff)]
-        return self._network.arrivals(messages, sizes, replies)
+        arrivals = UmbelGrid.send_phase(self, app_grid, messages, timeout, cutoff)
+        return self._network.arrivals(messages, sizes, [arrival.reply for arrival in arrivals])
 
-    def _send(self, messages: Iterable[Message], timeout: float | None) -> dict[str, PendingReply]:
-        batch = list(messages)
-        started = super()._send(batch, timeout)
-        if not self._present_phase():
-            # Only now is the clock right: the send may have ended a round, which takes time.
-            send, at, sizes = self._network.next_send(), self._network.now, sizes_by_client(batch)
-            self._departures |= {
-                m.message_id: _Departure(send, at, sizes[client_of(m.dst_node_id)], len(batch))
-                for m in (message.metadata for message in batch)
-            }
-        return started
-
-    def _advance_clock(self, replies: list[Message], timeout: float | None) -> list[Message]:
-        """Move the clock on to the replies to the app's own sends, and drop the late ones."""
-        network, in_time = self._network, []
-        for reply in replies:
-            if departure := self._departures.pop(reply.metadata.reply_to_message_id, None):
-                send, at, size_bytes, recipients = departure
-                seconds = network.call_seconds(send, reply, size_bytes, recipients)
-                waited = seconds if timeout is None else min(seconds, timeout)
-                network.now = max(network.now, at + waited)
-                if waited < seconds:
-                    self._tracker.dropped(reply, None, has_arrived=False)
-                    continue
-            in_time.append(reply)
-        return in_time
+    def _may_have_deadline(self) -> bool:
+        was_read, self._app_clock.was_read = self._app_clock.was_read, False
+        return was_read

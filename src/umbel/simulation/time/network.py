@@ -4,22 +4,23 @@ import math
 import random
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import DEFAULT_TTL, Message
 
 from umbel.arrays import Floats
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.app.identity import client_of
-from umbel.flower.calls import ClientState, Fault
+from umbel.flower.calls import ClientState, Fault, late_fault
 from umbel.flower.codec.content import size_of, sizes_of
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category
 from umbel.selection.history import ClientHistory, Clients
 from umbel.simulation.time.calibration import WORK, Calibration
+from umbel.simulation.time.clock import Clock
 
 _PROBES = 4
 _GUESSED_EXAMPLES = 100.0  # until the first reply has a count
@@ -31,30 +32,54 @@ def transfer_seconds(size_bytes: Any, rate_bps: Any, loss: Any) -> Any:
     return 8 * size_bytes / (rate_bps * (1 - loss))
 
 
+class Route(NamedTuple):
+    """What is known of a call when it is sent. Its random parts have been drawn."""
+
+    client: int
+    message_type: str
+    hub: int | None
+    is_online: bool
+    lost: Fault | None
+    """Why no reply will come, if none will."""
+    rtt_seconds: float = 0.0
+    loss: float = 0.0
+    overhead_seconds: float = 0.0
+
+
 class VirtualNetwork(Network):
     """Each call takes a round trip, its download, its computing, its upload and its overhead.
 
-    Nothing here depends on the host. Each random draw is seeded by the run's seed, the number of
-    the send and the client.
+    Nothing here depends on the host. Each random draw is seeded by the run's seed and the call.
     """
 
     def __init__(
-        self, fleet: Fleet, seed: int, calibration: Calibration, client_states: ClientStates
+        self,
+        fleet: Fleet,
+        seed: int,
+        clock: Clock,
+        calibration: Calibration,
+        client_states: ClientStates,
     ) -> None:
         super().__init__(fleet.size)
-        self.now: float = 0.0
         self.aggregator = fleet.first_aggregator
         self._fleet = fleet
         self._seed = seed
+        self._clock = clock
         self._calibration = calibration
         self._client_states = client_states
         self._sends = 0
         self._usual_examples: float | None = None
         self._warm: set[int] = set()
+        self._last_work: dict[tuple[int, str], float] = {}
         self._states_before: dict[int, ClientState | None] = {}
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
         self._awake_in = lru_cache(1)(self._draw_awake)
+
+    @property
+    def now(self) -> float:
+        """The simulated time in seconds."""
+        return self._clock.now
 
     def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
         """A node's name and traits."""
@@ -70,7 +95,11 @@ class VirtualNetwork(Network):
 
     def pause(self) -> None:
         """Move the clock on to the next period of availability."""
-        self.now = (self._period() + 1) * self._fleet.availability_seconds
+        self._clock.now = self.next_period()
+
+    def next_period(self) -> float:
+        """When it is next drawn which devices are awake."""
+        return (self._period() + 1) * self._fleet.availability_seconds
 
     def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """Draw this round's latency probes. They run beside the training, and take no time."""
@@ -93,16 +122,19 @@ class VirtualNetwork(Network):
         computing = examples * self._example_seconds(nodes, calibrated_seconds)
         computing += self._fleet.devices.overhead_seconds
         with np.errstate(divide="ignore", invalid="ignore"):
-            seconds: Floats = computing + self._link_seconds(nodes, model_bytes, model_bytes, count)
+            seconds: Floats = computing + self._link_seconds(
+                nodes, self.aggregator, self._links().loss, model_bytes, model_bytes, count
+            )
         return seconds
 
     def hand_over(self, node: int, size_bytes: int, reason: str) -> None:
         """Send the model and the strategy's state to a node, which then has the role."""
         links = self._links()
         if links.loss[node] == 1:  # the successor notices the silence, and uses its own copy
-            self.now += UNREACHABLE_SECONDS
+            self._clock.now += UNREACHABLE_SECONDS
         else:
-            self.now += float(links.rtt_seconds[node] + self._link_seconds(node, size_bytes, 0, 1))
+            seconds = self._link_seconds(node, self.aggregator, links.loss[node], size_bytes, 0, 1)
+            self._clock.now += float(links.rtt_seconds[node] + seconds)
         self.aggregator = node
 
     def remember_states(self, clients: Iterable[int]) -> None:
@@ -113,19 +145,18 @@ class VirtualNetwork(Network):
         self, messages: Sequence[Message], sizes: Mapping[int, int], replies: Sequence[Message]
     ) -> list[Arrival]:
         """When each reply to a phase's messages would come. `sizes` are by client."""
-        send, is_online = self.next_send(), self._is_online()
+        self._sends += 1
+        ttls = {client_of(m.metadata.dst_node_id): ttl_of(m) for m in messages}
         arrivals = []
         for reply in replies:
             client = client_of(reply.metadata.src_node_id)
-            if not is_online[client]:
-                arrivals.append(
-                    Arrival(reply, 0.0, Fault("dropout", f"client {client} is offline"))
-                )
-                continue
-            seconds = self.call_seconds(send, reply, sizes.get(client, 0), len(messages))
-            dropout = self._fleet.devices.dropout[client] * (client != self.aggregator)
-            is_lost = dropout and self._random_for(send, client, "dropout").random() < dropout
-            lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
+            route = self.route(client, reply.metadata.message_type, self._sends)
+            seconds, lost = 0.0, route.lost
+            if route.is_online:
+                work = self._calibration.work_in(reply)
+                seconds = self.call_seconds(route, sizes.get(client, 0), len(messages), work, reply)
+            if seconds > (ttl := ttls.get(client, math.inf)):
+                seconds, lost = ttl, late_fault(client, ttl)
             arrivals.append(Arrival(reply, seconds, lost))
         if messages and messages[0].metadata.message_type.startswith("train"):
             counts = [work for reply in replies if (work := self._calibration.work_in(reply))]
@@ -134,34 +165,49 @@ class VirtualNetwork(Network):
 
     def end_phase(self, seconds: float, unfinished: Collection[int]) -> None:
         """Move the clock on. A client that would not have finished keeps the state that it had."""
-        self.now += seconds
+        self._clock.now += seconds
         for client in unfinished:
             self._client_states.put(client, self._states_before.get(client))
         self._states_before = {}
 
     def end_round(self) -> None:
         """Move the clock on by the server's own time, and by the commit's."""
-        self.now += (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
+        self._clock.now += (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
 
-    def next_send(self) -> int:
-        """The next number of a send, which is a set of messages that go out together."""
-        self._sends += 1
-        return self._sends
-
-    def call_seconds(self, send: int, reply: Message, sent_bytes: int, count: int) -> float:
-        """The time from the send of one of `count` messages to the arrival of its reply."""
-        client = client_of(reply.metadata.src_node_id)
-        rtt, jitter, loss = (float(figure[client]) for figure in self._links())
-        if loss == 1:
-            return UNREACHABLE_SECONDS
+    def route(self, client: int, message_type: str, draw: object) -> Route:
+        """Begin a call. `draw` tells it from the client's other calls, and seeds what is random."""
+        hub, links = self.aggregator, self._links()
+        rtt, jitter, loss = (float(figure[client]) for figure in links)
+        if client != hub and not (self._awake_in(self._period())[client] and loss < 1):
+            offline = Fault("dropout", f"client {client} is offline")
+            return Route(client, message_type, hub, False, offline)
         if jitter or loss:
-            rng = self._random_for(send, client, "link")
+            rng = self._random_for(draw, client, "link")
             tries = 1 + int(math.log(1 - rng.random(), loss)) if loss else 1
             rtt *= tries * _jitter_factor(rng.gauss(), rtt, jitter)
-        reply_bytes = size_of(reply.content) if reply.has_content() else 0
-        seconds = rtt + self._link_seconds(client, sent_bytes, reply_bytes, count)
-        seconds += self._computing_seconds(client, reply)
-        return float(seconds + self._charge_overhead(client, reply))
+        dropout = self._fleet.devices.dropout[client] * (client != hub)
+        is_lost = dropout and self._random_for(draw, client, "dropout").random() < dropout
+        lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
+        overhead_seconds = self._charge_overhead(client, message_type)
+        return Route(client, message_type, hub, True, lost, rtt, loss, overhead_seconds)
+
+    def call_seconds(
+        self, route: Route, sent_bytes: int, count: int, work: float, reply: Message | None
+    ) -> float:
+        """The time from the send of one of `count` messages to the arrival of its reply."""
+        reply_bytes = size_of(reply.content) if reply and reply.has_content() else 0
+        seconds = route.rtt_seconds + self._link_seconds(
+            route.client, route.hub, route.loss, sent_bytes, reply_bytes, count
+        )
+        return float(seconds + self._computing_seconds(route, work) + route.overhead_seconds)
+
+    def note_work(self, route: Route, work: float) -> None:
+        """Record how much a client had computed for a reply that has arrived."""
+        self._last_work[route.client, route.message_type] = work
+
+    def last_work(self, route: Route) -> float:
+        """What `note_work` was last told of this client and message type, or else 0."""
+        return self._last_work.get((route.client, route.message_type), 0.0)
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
@@ -171,23 +217,26 @@ class VirtualNetwork(Network):
             "sends": self._sends,
             "usual_examples": self._usual_examples,
             "warm": np.fromiter(sorted(self._warm), np.int64),
+            "last_work": self._last_work,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
-        self.now, self.aggregator = state["now"], state["aggregator"]
+        self._clock.now, self.aggregator = state["now"], state["aggregator"]
         self._sends, self._usual_examples = state["sends"], state["usual_examples"]
         self._warm = set(map(int, state["warm"]))
+        self._last_work = state.get("last_work", {})  # optional in format 1
 
     def _links(self) -> Links:
         return self._links_in(self._fleet.epoch_at(self.now), self.aggregator)
 
-    def _link_seconds(self, nodes: Any, down_bytes: int, up_bytes: int, count: int) -> Any:
+    def _link_seconds(
+        self, nodes: Any, hub: int | None, loss: Any, down_bytes: int, up_bytes: int, count: int
+    ) -> Any:
         """The time to download and upload, if `count` clients share the aggregator's link."""
-        fleet, devices, hub = self._fleet, self._fleet.devices, self.aggregator
+        fleet, devices = self._fleet, self._fleet.devices
         hub_up = fleet.server_uplink_bps if hub is None else devices.uplink_bps[hub]
         hub_down = fleet.server_downlink_bps if hub is None else devices.downlink_bps[hub]
-        loss = self._links().loss[nodes]
         down = transfer_seconds(
             down_bytes, np.minimum(devices.downlink_bps[nodes], hub_up / count), loss
         )
@@ -196,21 +245,21 @@ class VirtualNetwork(Network):
         )
         return (down + up) * (nodes != hub)
 
-    def _charge_overhead(self, client: int, reply: Message) -> Any:
+    def _charge_overhead(self, client: int, message_type: str) -> Any:
         """A call's fixed cost on its device. A client's first training has a warm-up too."""
-        devices, is_training = self._fleet.devices, category(reply.metadata.message_type) == "train"
+        devices, is_training = self._fleet.devices, category(message_type) == "train"
         if is_training and devices.warmup_seconds[client] and client not in self._warm:
             self._warm.add(client)
             return devices.overhead_seconds[client] + devices.warmup_seconds[client]
         return devices.overhead_seconds[client]
 
-    def _computing_seconds(self, client: int, reply: Message) -> Any:
-        if not (work := self._calibration.work_in(reply)):
+    def _computing_seconds(self, route: Route, work: float) -> Any:
+        if not work:
             return 0.0
-        evaluation_seconds = self._fleet.devices.evaluation_seconds[client]
-        if category(reply.metadata.message_type) == "evaluate" and not np.isnan(evaluation_seconds):
+        evaluation_seconds = self._fleet.devices.evaluation_seconds[route.client]
+        if category(route.message_type) == "evaluate" and not np.isnan(evaluation_seconds):
             return work / WORK["evaluate"] * evaluation_seconds
-        return work * self._example_seconds(client, self._calibration.seconds())
+        return work * self._example_seconds(route.client, self._calibration.seconds())
 
     def _example_seconds(self, nodes: Any, calibrated_seconds: float) -> Any:
         devices = self._fleet.devices
@@ -230,8 +279,13 @@ class VirtualNetwork(Network):
         draws = np.random.default_rng([self._seed, period, _ONLINE]).random(self.clients)
         return draws < self._fleet.devices.availability
 
-    def _random_for(self, send: int, client: int, purpose: str) -> random.Random:
-        return random.Random(f"{self._seed} {send} {client} {purpose}")
+    def _random_for(self, draw: object, client: int, purpose: str) -> random.Random:
+        return random.Random(f"{self._seed} {draw} {client} {purpose}")
+
+
+def ttl_of(message: Message) -> float:
+    """The TTL that the app has set. Flower's default would cut off a very slow device unasked."""
+    return math.inf if message.metadata.ttl == DEFAULT_TTL else message.metadata.ttl
 
 
 def sizes_by_client(messages: Sequence[Message]) -> dict[int, int]:

@@ -1,0 +1,192 @@
+"""Times the calls that the ServerApp makes by itself, outside the phases of Umbel's round loop."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+
+from flwr.app import Message
+
+from umbel.fleet.links import UNREACHABLE_SECONDS
+from umbel.flower.app.identity import client_of
+from umbel.flower.calls import ClientState, Fault, in_place_of, late_fault
+from umbel.flower.codec.content import sizes_of
+from umbel.rounds.client_states import ClientStates
+from umbel.rounds.network import Arrival
+from umbel.runtime.transport import PendingReply
+from umbel.simulation.time.calibration import Calibration
+from umbel.simulation.time.clock import Clock, TimedEvent
+from umbel.simulation.time.network import VirtualNetwork, ttl_of
+
+CALL_SECONDS_WITHOUT_FLEET = 1.0
+
+
+class Flight(TimedEvent):
+    """A call that runs on the host at once, while its reply is held back until its arrival."""
+
+    def __init__(self, computed: PendingReply, earliest: float) -> None:
+        super().__init__(earliest)
+        self.delivered = PendingReply(computed.round, computed.key)
+        """What the Grid hands to the app."""
+        self._computed = computed
+        self._arrival: Arrival | None = None
+
+    def _find_time(self) -> float:
+        self._arrival = self._computed.result()
+        return self.at
+
+    def happen(self) -> None:
+        """Make the reply visible, and keep no reference that would hold it in memory."""
+        self.delivered.arrived_at = self.at
+        self.delivered.set_result(self._arrival)
+        del self.delivered, self._computed, self._arrival
+
+
+class Flights:
+    """Starts flights in a run without a fleet, where all calls take equally long."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def prepare(self, messages: Sequence[Message]) -> None:
+        """Called before any messages go out, the round loop's too."""
+
+    def start(
+        self,
+        messages: Sequence[Message],
+        computed: Sequence[PendingReply],
+        timeout: float | None,
+        *,
+        looks_ahead: bool,
+    ) -> list[Flight]:
+        """Return a flight for each call that has just been started on the host.
+
+        With `looks_ahead`, no reply arrives earlier than its client's last one predicts. The clock
+        can then move up to that time without waiting for the host.
+        """
+        return [Flight(reply, self._clock.now + CALL_SECONDS_WITHOUT_FLEET) for reply in computed]
+
+
+@dataclass(slots=True)
+class _Departure:
+    """The messages that go out at one moment, and so share the aggregator's link."""
+
+    at: float
+    count: int = 0
+
+
+class FleetFlights(Flights):
+    """Starts flights on a fleet's devices and links. A device takes one call at a time."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        network: VirtualNetwork,
+        calibration: Calibration,
+        client_states: ClientStates,
+    ) -> None:
+        super().__init__(clock)
+        self.network = network
+        self.calibration = calibration
+        self.client_states = client_states
+        self.last_flights: dict[int, _FleetFlight] = {}
+        self._departure = _Departure(-1.0)
+        self._states_before: dict[int, ClientState | None] = {}
+        self._uncalibrated: list[PendingReply] = []
+
+    def prepare(self, messages: Sequence[Message]) -> None:
+        """Settle each client's earlier call, which may yet put its state back, and keep that."""
+        clients = [client_of(message.metadata.dst_node_id) for message in messages]
+        for flight in filter(None, map(self.last_flights.get, clients)):
+            flight.settle()
+        self._states_before = {client: self.client_states.get(client) for client in clients}
+
+    def start(
+        self,
+        messages: Sequence[Message],
+        computed: Sequence[PendingReply],
+        timeout: float | None,
+        *,
+        looks_ahead: bool,
+    ) -> list[Flight]:
+        """Return a flight for each call that has just been started on the host."""
+        if self._departure.at != self._clock.now:
+            self._departure = _Departure(self._clock.now)
+        self._departure.count += len(messages)
+        if not self.calibration.is_fixed:
+            self._uncalibrated += computed
+        flights: list[Flight] = []
+        for message, size_bytes, reply in zip(messages, sizes_of(messages), computed, strict=True):
+            limits = math.inf if timeout is None else timeout, ttl_of(message)
+            flight = _FleetFlight(self, reply, self._departure, size_bytes, *limits)
+            flight.state_before = self._states_before[reply.client]
+            if looks_ahead:
+                flight.look_ahead()
+            self.last_flights[reply.client] = flight
+            flights.append(flight)
+        return flights
+
+    def await_calibration(self) -> None:
+        """Let all of the first calls end, since the host's speed is measured over them."""
+        calls, self._uncalibrated = self._uncalibrated, []
+        wait(calls)
+
+
+class _FleetFlight(Flight):
+    def __init__(
+        self,
+        flights: FleetFlights,
+        computed: PendingReply,
+        departure: _Departure,
+        size_bytes: int,
+        timeout: float,
+        ttl: float,
+    ) -> None:
+        super().__init__(computed, departure.at)
+        self.state_before: ClientState | None = None
+        self._flights = flights
+        self._departure = departure
+        self._size_bytes = size_bytes
+        self._timeout, self._ttl = timeout, ttl
+        self._previous = flights.last_flights.get(computed.client)
+        self._route = flights.network.route(computed.client, computed.message_type, computed.key)
+
+    def look_ahead(self) -> None:
+        if work := self._flights.network.last_work(self._route):
+            self.at += min(self._seconds(work, None), self._timeout, self._ttl)
+
+    def _seconds(self, work: float, reply: Message | None) -> float:
+        if not self._route.is_online:  # were it no time, a loop that asks again would never end
+            return UNREACHABLE_SECONDS
+        return self._flights.network.call_seconds(
+            self._route, self._size_bytes, self._departure.count, work, reply
+        )
+
+    def _find_time(self) -> float:
+        flights, sent_at = self._flights, self._departure.at
+        flights.await_calibration()
+        arrival, queued_seconds = self._computed.result(), 0.0
+        assert arrival is not None  # with a fleet, the host stops no call at its timeout
+        if previous := self._previous:
+            previous.settle()
+            queued_seconds, self._previous = max(0.0, previous.at - sent_at), None
+        self._work = flights.calibration.work_in(arrival.reply)
+        seconds = queued_seconds + self._seconds(self._work, arrival.reply)
+        limit = min(self._timeout, self._ttl)
+        lost: Fault | None = self._route.lost
+        if seconds > limit:
+            seconds, lost = limit, late_fault(self._route.client, limit)
+        if lost and flights.last_flights[self._route.client] is self:
+            flights.client_states.put(self._route.client, self.state_before)
+        self.state_before = None
+        reply = in_place_of(arrival.reply, lost) if lost else arrival.reply
+        is_cut_off = bool(lost and lost.cause == "timeout" and self._timeout <= self._ttl)
+        self._arrival = Arrival(reply, max(seconds, self.at - sent_at), lost, is_cut_off)
+        return sent_at + seconds
+
+    def happen(self) -> None:
+        if self._arrival and self._arrival.reply.has_content():
+            self._flights.network.note_work(self._route, self._work)
+        if self._flights.last_flights.get(self._route.client) is self:
+            del self._flights.last_flights[self._route.client]
+        super().happen()

@@ -1,0 +1,44 @@
+"""The rounds of a custom loop have metrics."""
+
+WEIGHED = 'metrics["num-examples"] = client + 1'
+
+
+def test_metrics_are_the_weighted_means_of_the_replies(make_app):
+    result = make_app(train=WEIGHED, main="grid.send_and_receive(ask(grid))").simulate(3)
+    assert result.rounds[0].metrics == {"train": {"client": (0 + 2 + 6) / 6}}
+
+
+def test_metrics_in_the_servers_state_are_reported_once_each(make_app):
+    main = """
+    for number in range(1, 5):
+        grid.send_and_receive(ask(grid))
+        if number != 3:
+            context.state["metrics"] = MetricRecord({"accuracy": min(number, 2) / 10})
+    """
+    rounds = make_app(main=main).simulate(2).rounds
+    assert [r.metrics.get("server", {}).get("accuracy") for r in rounds] == [0.1, 0.2, None, 0.2]
+    assert not any("train" in r.metrics for r in rounds)
+
+
+def test_strategy_with_a_start_of_its_own_reports_what_it_aggregates(make_app):
+    main = """
+    from flwr.serverapp.strategy import Result
+
+    class OwnStart(FedAvg):
+        def start(self, grid, arrays, evaluate_fn):
+            evaluate_fn(0, arrays)
+            for number in (1, 2):
+                messages = self.configure_train(number, arrays, ConfigRecord(), grid)
+                arrays, _ = self.aggregate_train(number, grid.send_and_receive(messages))
+                evaluate_fn(number, arrays)
+            return Result(arrays)
+
+    class Counting(OwnStart):
+        def aggregate_train(self, number, replies):
+            return super().aggregate_train(number, replies)[0], MetricRecord({"n": len(replies)})
+
+    Counting().start(grid, model(), evaluate_fn=lambda n, _: MetricRecord({"loss": 1 / (n + 1)}))
+    """
+    assert [r.metrics for r in make_app(main=main).simulate(3).rounds] == [
+        {"train": {"n": 3}, "server": {"loss": 1 / (number + 1)}} for number in (1, 2)
+    ]

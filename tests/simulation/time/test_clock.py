@@ -1,0 +1,225 @@
+"""A ServerApp that sends by itself sees each reply at its simulated time, however it waits."""
+
+import pytest
+
+import umbel
+from tests.apps import fleet_file
+
+# Client i takes 10 ** i seconds.
+THREE = "\n".join(f'[[device]]\nname = "d{i}"\ncompute = {10**i}' for i in range(3))
+UNEVEN = """
+    [[device]]
+    name = "phone"
+    count = 6
+    compute = "1s"
+    compute_spread = 1
+    latency = "80ms"
+    jitter = "30ms"
+    availability = 0.8
+    dropout = 0.1
+"""
+# The host's time for a call has nothing to do with its simulated time.
+ERRATIC = """
+    time.sleep(random.SystemRandom().random() / 200)
+    memory = context.state.setdefault("calls", MetricRecord({"count": 0}))
+    memory["count"] += 1
+    weights = weights / memory["count"] + np.random.rand()
+    metrics["num-examples"] = random.randint(1, 3)
+"""
+STEPS = """
+    weights, seen = np.zeros(3), []
+
+    def message_for(node):
+        content = {"arrays": model(weights), "config": ConfigRecord({"server-round": 1})}
+        return Message(RecordDict(content), node, "train")
+
+    def apply(reply):
+        nonlocal weights
+        seen.append(reply.metadata.src_node_id - 10**9 if reply.has_content() else None)
+        if reply.has_content():
+            weights = 0.7 * weights + 0.3 * reply.content["arrays"]["w"].numpy()
+            context.state["parameters"] = model(weights)
+"""
+POLLING = f"""{STEPS}
+    ids = {{grid.push_messages([message_for(node)])[0] for node in grid.get_node_ids()}}
+    while len(seen) < 40:
+        for reply in %s:
+            ids.remove(reply.metadata.reply_to_message_id)
+            apply(reply)
+            ids.update(grid.push_messages([message_for(reply.metadata.src_node_id)]))
+        %s
+    note("seen", seen)
+"""
+THREADS = f"""{STEPS}
+    def serve(node):
+        message = first[node]
+        while len(seen) < 40:
+            apply(*grid.send_and_receive([message]))
+            message = message_for(node)
+
+    first = {{node: message_for(node) for node in grid.get_node_ids()}}
+    threads = [threading.Thread(target=serve, args=[node]) for node in first]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    note("seen", seen)
+"""
+LOOPS = {
+    "spinning": POLLING % ("grid.pull_messages(ids)", "pass"),
+    "sleeping": POLLING % ("grid.pull_messages(ids)", "time.sleep(0.001)"),
+    "reading the time": POLLING % ("grid.pull_messages(ids)", "time.time()"),
+    "id by id": POLLING % ("(r for i in sorted(ids) for r in grid.pull_messages([i]))", "pass"),
+    "threads": THREADS,
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_each_device_gives_updates_at_its_own_pace(make_app, loop):
+    app = make_app(main=loop)
+    app.simulate(fleet=fleet_file(THREE))
+    seen = app.notes("seen")[0][:40]
+    assert (seen.count(0), seen.count(1), seen.count(2)) == (37, 3, 0)
+
+
+@pytest.mark.parametrize("has_fleet", [False, True])
+@pytest.mark.parametrize("name", ["spinning", "threads"])
+def test_asynchronous_loop_repeats_on_any_number_of_workers(make_app, name, has_fleet):
+    app = make_app(train=ERRATIC, main=LOOPS[name])
+    options = {"fleet": fleet_file(UNEVEN) if has_fleet else None, "client_cpus": 0.1}
+    one, many = (app.simulate(6, workers=count, **options) for count in (1, 4))
+    assert (one.weights_sha256, one.simulated_seconds) == (
+        many.weights_sha256,
+        many.simulated_seconds,
+    )
+    assert [(r.clients, r.failed, r.upload_bytes) for r in one.rounds] == [
+        (r.clients, r.failed, r.upload_bytes) for r in many.rounds
+    ]
+    assert (None in app.notes("seen")[0]) == has_fleet
+
+
+def test_apps_sleep_and_clocks_are_simulated_and_a_clients_are_real(make_app):
+    app = make_app(
+        top="from time import time as now",
+        train="note('client', now())",
+        main="""
+        from timeit import default_timer
+
+        def read():
+            clocks = time.time, time.monotonic, time.perf_counter, default_timer
+            return [clock() for clock in clocks] + [time.time_ns() / 1e9]
+
+        note("times", read())
+        time.sleep(86_400)
+        grid.send_and_receive(ask(grid))
+        note("times", read())
+        """,
+    )
+    app.simulate(fleet=fleet_file(THREE))
+    before, after = app.notes("times")
+    assert before == [1.7e9, 0, 0, 0, 1.7e9]
+    assert after == [start + 86_500 for start in before]
+    assert app.notes("client")[0] == pytest.approx((app.path / "kit.py").stat().st_mtime, abs=600)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["got += grid.pull_messages(ids)", "got += grid.pull_messages(ids); time.sleep(0.02)", "pass"],
+)
+def test_apps_own_deadline_is_met(make_app, body):
+    app = make_app(
+        main=f"""
+        ids, got, end = grid.push_messages(ask(grid)), [], time.monotonic() + 5
+        while time.monotonic() < end:
+            {body}
+        note("got", len(got + grid.pull_messages(ids)))
+        """
+    )
+    assert app.simulate(fleet=fleet_file(THREE)).simulated_seconds == pytest.approx(5, abs=0.11)
+    assert app.notes("got") == [1]
+
+
+def test_monitor_thread_does_not_move_the_clock(make_app):
+    main = """
+    def monitor():
+        while True:
+            time.sleep(0.02)
+
+    threading.Thread(target=monitor, daemon=True).start()
+    for _ in range(2):
+        grid.send_and_receive(ask(grid))
+        compute(0.05)
+    """
+    assert make_app(main=main).simulate(fleet=fleet_file(THREE)).simulated_seconds == 200
+
+
+def test_ttl_and_timeout_count_simulated_time_alone(make_app):
+    app = make_app(
+        train="""
+        time.sleep(0.1)
+        calls = context.state.setdefault("calls", MetricRecord({"count": 0}))
+        metrics["count"] = calls["count"] = calls["count"] + 1
+        metrics["num-examples"] = 0.001
+        """,
+        main="""
+        note("replies", describe(grid.send_and_receive(ask(grid, ttl=0.05))))
+        note("replies", describe(grid.send_and_receive(ask(grid), timeout=0.005)))
+        note("replies", describe(grid.send_and_receive(ask(grid))))
+        """,
+    )
+    result = app.simulate(fleet=fleet_file(THREE))
+    counts = [[reply.get("count", "error") for reply in got] for got in app.notes("replies")]
+    assert counts == [[1, 1, "error"], [2], [3, 2, 1]]
+    assert [(r.simulated_seconds, r.failed, r.late, r.straggler) for r in result.rounds] == [
+        (0.05, 1, (), 2),
+        (0.005, 2, (1, 2), None),
+        (0.1, 0, (), 2),
+    ]
+
+
+def test_client_that_hangs_on_the_host_stops_the_run(make_app):
+    with pytest.raises(umbel.RunError, match=r"(?s)client 1 was stopped.*--host-timeout"):
+        make_app(train="client == 1 and hang()").simulate(fleet=fleet_file(THREE), host_timeout=1)
+
+
+def test_device_takes_one_call_at_a_time(make_app):
+    main = "grid.push_messages(ask(grid)); grid.send_and_receive(ask(grid)[1:2] * 2)"
+    assert make_app(main=main).simulate(fleet=fleet_file(THREE)).simulated_seconds == 30
+
+
+def test_pushed_call_arrives_no_earlier_than_the_clients_last_one_predicts(make_app):
+    app = make_app(
+        train='metrics["num-examples"] = [5, 1, 1, 9][len(notes("at"))]',
+        main="""
+        for _ in range(4):
+            ids = grid.push_messages(ask(grid)[:1])
+            while not grid.pull_messages(ids):
+                pass
+            note("at", time.monotonic())
+        """,
+    )
+    app.simulate(fleet=fleet_file(THREE))
+    assert app.notes("at") == [5, 10, 11, 20]
+
+
+def test_bytes_count_whichever_round_their_call_was_sent_in(make_app):
+    main = """
+    ids = [grid.push_messages(ask(grid, group_id=str(version)))[0] for version in range(4)]
+    while ids:
+        ids = ids[len(grid.pull_messages(ids)) :]
+    """
+    result = make_app(train="weights = np.zeros(12_500)", main=main).simulate(1)
+    assert sum(r.upload_bytes for r in result.rounds) == pytest.approx(4 * 100_000, rel=0.01)
+
+
+@pytest.mark.parametrize("pause", ["time.sleep(1)", "pass"])
+def test_own_loop_sees_devices_come_and_go_and_can_wait_for_them(make_app, pause):
+    app = make_app(
+        main=f"""
+        note("online", len(grid.get_node_ids()))
+        while len(grid.get_node_ids()) < 4:
+            {pause}
+        note("replies", [reply.has_content() for reply in grid.send_and_receive(ask(grid))])
+        """
+    )
+    app.simulate(fleet=fleet_file('device = [{name="a", count=4, compute=1, availability=0.4}]'))
+    assert app.notes("online")[0] < 4
+    assert app.notes("replies") == [[True] * 4]
