@@ -38,6 +38,7 @@ from umbel.report.plans import draw_plan, draw_plan_figures
 from umbel.report.runs.api import write_report
 from umbel.report.runs.results import Report, ReportedRun
 from umbel.report.splits import draw_split
+from umbel.rounds.resumable import resumable
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.scaffold.writer import new
@@ -119,6 +120,7 @@ __all__ = [
     "plan_app",
     "plan_split",
     "pull_weights",
+    "resumable",
     "revoke_node",
     "run_local_cluster",
     "run_node",

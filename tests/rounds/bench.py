@@ -12,6 +12,7 @@ from flwr.supercore.run import Run
 from umbel.flower.app.identity import act_as, client_of, node_of
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
+from umbel.rounds.message_api import StrategyAdapter
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.options import RoundOptions
 from umbel.rounds.ruin import ModelValidator
@@ -91,14 +92,16 @@ class Bench:
         grid = self.grid(*rounds)
         parts = (
             Network(len(rounds[0])),
-            grid.send_phase,
+            grid,
             self.tracker,
             None,
             ClientStates(),
             RecordDict(),
         )
         loop = RoundLoop(RoundOptions(), 0, *parts, self.screen, self.validator)
-        return loop.start(strategy, grid, record(model), len(rounds))
+        adapter = StrategyAdapter(self.tracker, strategy, grid, record(model))
+        loop.run(adapter, len(rounds))
+        return adapter.result
 
     def ask(self, replies, message_type="train", model=MODEL):
         """Send the model as a loop of the app's own would, and return the replies."""

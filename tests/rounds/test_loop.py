@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from flwr.serverapp import strategy as strategies
 from umbel.flower.app.identity import act_as
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
+from umbel.rounds.message_api import StrategyAdapter
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.options import RoundOptions
 from umbel.rounds.tracker import RoundTracker
@@ -66,9 +68,16 @@ def outcome(start):
 def test_loop_sends_and_returns_what_flowers_does(name):
     make = partial(getattr(strategies, name), fraction_train=0.75, **dict(STRATEGIES[name]))
     tracker = RoundTracker(lambda _: None)
+    grid = SimpleNamespace(send_phase=send_phase)
     loop = RoundLoop(
-        RoundOptions(), 0, Network(8), send_phase, tracker, None, ClientStates(), RecordDict()
+        RoundOptions(), 0, Network(8), grid, tracker, None, ClientStates(), RecordDict()
     )
-    ours = outcome(partial(loop.start, make()))
+
+    def start(*args, **kwargs):
+        adapter = StrategyAdapter(tracker, make(), *args, **kwargs)
+        loop.run(adapter, adapter.rounds)
+        return adapter.result
+
+    ours = outcome(start)
     assert ours == outcome(make().start)
     assert len(ours[0]) == 2 * (6 + 8)

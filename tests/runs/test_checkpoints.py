@@ -5,7 +5,7 @@ import pytest
 
 from umbel import InputError
 from umbel.runs.blobs import Document
-from umbel.runs.checkpoints import ChangedRows, Checkpoints, Position, plan_recovery
+from umbel.runs.checkpoints import ChangedRows, Checkpoints, Position, Snapshot, plan_recovery
 
 
 class Run:
@@ -21,7 +21,9 @@ class Run:
         self.table |= dict.fromkeys(changed, number)
         state = Document({"call": call, "round": number}, [b"\n" * number])
         tables = {"rows": ChangedRows(set(changed), self._encode)}
-        self.store.commit(Position(call, number), 100 * (call - 1) + number, state, tables, list)
+        self.store.commit(
+            Snapshot(Position(call, number), 100 * (call - 1) + number, state, list), tables
+        )
 
     def _encode(self, keys):
         self.rows_written += len(keys)
@@ -40,7 +42,7 @@ def loaded(run, call=1):
     checkpoint = Checkpoints(run.directory).load(call)
     layers = checkpoint.tables["rows"]
     table = {k: row for keys, rows in layers for k, row in zip(keys, rows.tree, strict=True)}
-    return checkpoint.state, table
+    return checkpoint.snapshot.state, table
 
 
 def test_commit_writes_little_more_than_what_changed_and_loads_whole(run):
@@ -73,7 +75,7 @@ def test_damaged_checkpoint_is_skipped_and_named(run, part, damage):
     names = json.loads(head.read_text())
     blob = {"state": names["state"], "table": names["tables"]["rows"][-1]}.get(part)
     damage(victim := run.directory / f"{blob}.blob" if blob else head)
-    assert plan_recovery(run.directory) == (2, [], [victim.name], [head], False)
+    assert plan_recovery(run.directory)[:5] == (2, [], [victim.name], [head], False)
 
 
 def test_damage_in_an_earlier_call_gives_up_the_later_ones(run):

@@ -22,6 +22,7 @@ from tests.apps import (
     run_umbel,
     wait_until,
 )
+from tests.simulation.resumes import crash, outcome, unbroken
 
 STATEFUL_CLIENT = """
     memory = context.state.setdefault("memory", model())
@@ -55,24 +56,6 @@ STATEFUL_SERVER = f"""{NOTE_RESULT}
     note("afterwards", [log, random.random(), context.state["seen"]["sum"]])
 """
 FIVE_ROUNDS = {"run_config": {"rounds": 5}}
-
-
-def outcome(app, result):
-    rounds = [replace(finished, wall_seconds=0) for finished in result.rounds]
-    return result.weights_sha256, rounds, app.notes("results")[-1:], app.notes("afterwards")[-1:]
-
-
-def unbroken(app, clients, **options):
-    (app.path / "notes" / "unbroken").touch()
-    expected = outcome(app, app.simulate(clients, **options))
-    for note in (app.path / "notes").iterdir():
-        note.unlink()
-    return expected
-
-
-def crash(app, clients, **options):
-    with pytest.raises(umbel.RunError, match="killed by SIGKILL"):
-        app.simulate(clients, out="run", **options)
 
 
 @pytest.fixture
@@ -207,7 +190,7 @@ def test_complete_run_is_recalled_and_its_app_is_not_run_again(stateful):
     assert (contents("run"), len(stateful.notes("results"))) == (before, 1)
     Path("run/weights.safetensors").unlink()
     mended = stateful.simulate(6, out="run", resume=True)
-    assert (mended.weights_sha256, mended.workers) == (first.weights_sha256, 0)
+    assert (mended.weights_sha256, mended.calls) == (first.weights_sha256, first.calls)
 
 
 def test_variables_of_the_module_and_the_class_and_late_imports_are_restored(make_app):
@@ -343,22 +326,6 @@ def test_changed_code_is_refused_by_name_unless_the_user_insists(stateful):
     assert outcome(stateful, result) == expected
 
 
-def test_state_that_cannot_be_saved_is_named_and_resuming_needs_force(make_app):
-    app = make_app(
-        main="""
-        strategy = FedAvg(fraction_evaluate=0)
-        strategy.tickets = (number for number in range(9))
-        evaluate = lambda number, _: crash_once("once") if number == 2 else None
-        strategy.start(grid, model(), 3, evaluate_fn=evaluate)
-        """
-    )
-    crash(app, 2)
-    assert "cannot hold strategy.tickets (generator)" in app.observer.notices
-    with pytest.raises(umbel.InputError, match=r"strategy\.tickets \(generator\).*--force"):
-        app.simulate(2, out="run", resume=True)
-    assert app.simulate(2, out="run", resume=True, force=True).weights()["w"][0] == 1.5
-
-
 def test_two_processes_cannot_write_to_one_run(make_app):
     app = make_app(train='note("began"); wait_until(lambda: notes("go on"))')
     first = subprocess.Popen(command("simulate", app.path, "--clients", 1, "--out", "run"))
@@ -370,17 +337,10 @@ def test_two_processes_cannot_write_to_one_run(make_app):
     assert len(events("run", "round")) == 2
 
 
-@pytest.mark.parametrize(
-    ("parts", "options", "reason"),
-    [
-        ({"main": "grid.send_and_receive(ask(grid))"}, {}, "a loop of its own"),
-        ({}, {"checkpoints": False}, "--no-checkpoints"),
-    ],
-)
-def test_run_without_checkpoints_is_not_started_over(make_app, parts, options, reason):
-    app = make_app(**parts)
-    app.simulate(2, out="run", **options)
+def test_run_without_checkpoints_is_not_started_over(make_app):
+    app = make_app()
+    app.simulate(2, out="run", checkpoints=False)
     before = contents("run")
-    with pytest.raises(umbel.InputError, match=reason):
+    with pytest.raises(umbel.InputError, match="--no-checkpoints"):
         app.simulate(2, out="run", resume=True)
     assert contents("run") == before

@@ -70,6 +70,8 @@ class PackedReply(NamedTuple):
     """The client's state after the call, or None if it has nothing to keep."""
     spilled: tuple[bytes | Extent, ...] = ()
     """The bytes of the body's arrays, if they were spilled to disk. `body` then lacks them."""
+    warning: str | None = None
+    """What the user must be told of the ClientApp."""
 
     @property
     def blobs(self) -> tuple[bytes, ...]:

@@ -1,13 +1,13 @@
-"""Writes a checkpoint after each round of one call of `Strategy.start`, and restores the last."""
+"""Writes the checkpoints of one loop over rounds, and restores the last."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp.strategy import Result
+from flwr.app import Message
 
 from umbel.errors import InputError
+from umbel.flower.adapter import LoopState
 from umbel.flower.app.seeding import (
     random_state,
     reseed_from_system,
@@ -16,13 +16,23 @@ from umbel.flower.app.seeding import (
 )
 from umbel.flower.calls import ClientState
 from umbel.flower.codec.packing import pack, unpack
-from umbel.flower.codec.state import RestoreError, StateCodec
+from umbel.flower.codec.restorer import RestoreError
+from umbel.flower.codec.state import StateCodec
 from umbel.rounds.client_states import ClientStates
+from umbel.rounds.interface import LoopGrid
+from umbel.rounds.journal import Entries
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
-from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position
+from umbel.runs.borrowing import WEIGHTS
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
 from umbel.runs.events import Round
 from umbel.units import format_some
+
+_JOURNAL = "journal"
+_APPS_VALUES = (
+    *(WEIGHTS, "strategy", "server", "client_manager"),
+    *("context.state", "train_config", "evaluate_config"),
+)
 
 
 class Checkpointed(Protocol):
@@ -35,31 +45,19 @@ class Checkpointed(Protocol):
         """Go on from what `state` gave."""
 
 
-@dataclass(slots=True, kw_only=True)
-class TrainingState:
-    """What one call of `start` carries from round to round."""
-
-    arrays: ArrayRecord
-    train_config: ConfigRecord
-    evaluate_config: ConfigRecord
-    result: Result = field(default_factory=Result)
-
-    @property
-    def histories(self) -> dict[str, dict[int, MetricRecord]]:
-        """The result's metrics, by their source and then by round."""
-        return {
-            "train": self.result.train_metrics_clientapp,
-            "evaluate": self.result.evaluate_metrics_clientapp,
-            "server": self.result.evaluate_metrics_serverapp,
-        }
-
-
 class Restored(NamedTuple):
-    """The point from which a resumed call of `start` goes on."""
+    """The point from which a loop goes on."""
 
     position: Position
-    outgoing: list[Message] | None
+    outgoing: list[Message] | None = None
     """The messages of the phase that follows, if they were committed."""
+    journal: Entries | None = None
+    """The journal of that phase, if the app's own code had begun to send in it."""
+
+
+def digests_of_state(state: Document) -> dict[str, str]:
+    """Hash the weights and each part of the ServerApp's state in a checkpoint, by name."""
+    return StateCodec.digests(state, _APPS_VALUES)
 
 
 class Checkpointer:
@@ -67,131 +65,141 @@ class Checkpointer:
 
     Args:
         checkpoints: Where they are stored.
-        call: Which of the app's calls of `start` this is, from 1.
-        training: The model, the configs and the metrics so far.
-        roots: The app's objects whose state is saved, by name.
-        nearby: Objects through which further variables of the app can be reached.
+        call: Which of the app's loops this is, from 1.
+        loop: The model, the app's objects and the metrics so far.
+        roots: The app's objects that are saved whole, those of `loop` among them.
         parts: Umbel's own parts that have state, by name.
         client_states: Each client's `Context.state`, in a simulation.
+        grid: The run's Grid.
         tracker: The run's tracker.
-        keeps_scratch: Whether a commit within a round also holds the variables that only the app's
-            helper functions use, since the round's earlier phases are not run again.
+        keeps_last: Whether `commit_journal` may be called, which needs the last state in memory.
     """
 
     def __init__(
         self,
         checkpoints: Checkpoints,
         call: int,
-        training: TrainingState,
+        loop: LoopState,
         roots: Mapping[str, object],
-        extra_roots: Mapping[str, object],
         parts: Mapping[str, Checkpointed],
         client_states: ClientStates,
+        grid: LoopGrid,
         tracker: RoundTracker,
         *,
-        keeps_scratch: bool,
+        keeps_last: bool,
     ) -> None:
+        self.codec = StateCodec(roots, loop.variables)
         self._checkpoints = checkpoints
         self._call = call
-        self._training = training
+        self._loop = loop
+        self._roots = roots
         self._parts = {**parts, "tracker": tracker}
         self._client_states = client_states
+        self._grid = grid
         self._tracker = tracker
-        self._roots = {
-            **roots,
-            "train_config": training.train_config,
-            "evaluate_config": training.evaluate_config,
-        }
-        self._state = StateCodec(self._roots, {**extra_roots, "initial_arrays": training.arrays})
+        self._keeps_last = keeps_last
+        self._last: Snapshot | None = None
         self._rounds: dict[int, Round] = {}
-        self._weights: list[tuple[str, bytes]] | None = None
-        """The weights of the last commit."""
         self._rounds_table = f"rounds-{call}"
-        self._keeps_scratch = keeps_scratch
-        self.begin_round()
+        self._unsaved_in_rows: dict[str, str] = {}
 
-    def begin_round(self) -> None:
-        """Called before a round makes its first messages."""
-        if self._keeps_scratch:
-            self._state.watch_indirect_variables()
+    @property
+    def has_last(self) -> bool:
+        """Whether there is a checkpoint to which a journal can be added."""
+        return self._last is not None
 
-    def commit_before_training(self, number: int, outgoing: list[Message]) -> None:
-        """Commit the messages that begin a round, with the strategy as it is after making them."""
+    def commit_before_training(self, number: int, outgoing: list[Message] | None = None) -> None:
+        """Commit the start of a round, and its messages if the strategy has made them."""
         self._commit(Position(self._call, number - 1), outgoing, None)
 
     def commit_training(self, number: int, outgoing: list[Message] | None = None) -> None:
         """Commit a round's training, and the messages for its evaluation if those are made."""
         self._commit(Position(self._call, number, is_whole=False), outgoing, None)
 
-    def commit_round(self, number: int, finished: Round) -> None:
+    def commit_round(self, number: int, finished: Round, *, is_last: bool) -> None:
         """Commit a round that has ended."""
         self._rounds[number] = finished
-        self._commit(Position(self._call, number), None, finished)
+        self._commit(Position(self._call, number), None, finished, with_temporaries=is_last)
+
+    def commit_journal(self, entries: Entries) -> None:
+        """Commit the last checkpoint once more, with the journal of the phase that follows it."""
+        assert self._last is not None
+        tree, parts = self._last.state
+        state = Document(tree | {_JOURNAL: entries}, parts)
+        self._checkpoints.commit(self._last._replace(state=state), self._tables(set()))
 
     def _commit(
-        self, position: Position, outgoing: list[Message] | None, finished: Round | None
+        self,
+        position: Position,
+        outgoing: list[Message] | None,
+        finished: Round | None,
+        *,
+        with_temporaries: bool = False,
     ) -> None:
         self._tracker.raise_if_aborted()
-        training = self._training
-        # Round 0 is the server's evaluation of the first weights.
-        rounds = {0, position.round} if position.round <= 1 else {position.round}
-        weights = [(key, array.data) for key, array in training.arrays.items()]
-        has_same_weights, self._weights = weights == self._weights, weights
-        state = self._state.save(
+        state = self.codec.save(
             {
+                WEIGHTS: self._loop.arrays,
                 **self._roots,
-                "strategy_class": type(self._roots["strategy"]).__qualname__,
-                "arrays": training.arrays,
-                "is_trained": training.arrays is training.result.arrays,
+                "strategy_class": self._loop.name,
+                **self._loop.state(),
                 "outgoing": outgoing,
                 "random": random_state(),
                 **{name: part.state() for name, part in self._parts.items()},
             },
-            with_indirect_variables=not finished,
+            with_temporaries=with_temporaries,
         )
-        self._checkpoints.commit(
-            position,
-            self._tracker.number - (not finished),
-            state,
-            {
-                "clients": ChangedRows(self._client_states.take_changed(), self._encode_clients),
-                self._rounds_table: ChangedRows(rounds, self._encode_rounds),
-            },
-            lambda: [f"{path} ({kind})" for path, kind in self._state.unsaved.items()],
-            finished,
-            may_borrow=has_same_weights,
-        )
-        if unsaved := self._state.unsaved:
+        # Round 0 is the server's evaluation of the first weights.
+        rounds = {0, position.round} if position.round <= 1 else {position.round}
+        snapshot = Snapshot(position, self._tracker.number - (not finished), state, self._unsaved)
+        self._checkpoints.commit(snapshot, self._tables(rounds), finished)
+        self._last = snapshot if self._keeps_last else None
+        if unsaved := self._unsaved():
             self._tracker.notify(
-                f"checkpoints cannot hold {format_some([f'{p} ({k})' for p, k in unsaved.items()])}"
-                f", so {self._checkpoints.head_store.unsaved_consequence}",
+                f"checkpoints cannot hold {format_some(unsaved)}, so "
+                f"{self._checkpoints.head_store.unsaved_consequence}",
                 topic=("unsaved", len(unsaved).bit_length()),
             )
 
+    def _tables(self, rounds: set[int]) -> dict[str, ChangedRows]:
+        return {
+            "clients": ChangedRows(self._client_states.take_changed(), self._encode_clients),
+            self._rounds_table: ChangedRows(rounds, self._encode_rounds),
+        }
+
+    def _unsaved(self) -> list[str]:
+        unsaved = self.codec.unsaved | self._unsaved_in_rows
+        names = [f"{path} ({kind})" for path, kind in unsaved.items()]
+        return (
+            [*names, "the replies that the app has yet to pull"] if self._grid.open_calls else names
+        )
+
     def restore(self, max_rounds: int) -> Restored | None:
-        """Restore the last checkpoint of this call of `start`, if there is one."""
+        """Restore the last checkpoint of this loop, if there is one."""
         if not (checkpoint := self._checkpoints.load(self._call)):
             return None
-        saved, given = checkpoint.state.tree["strategy_class"], type(self._roots["strategy"])
-        if saved != given.__qualname__ or checkpoint.position.round > max_rounds:
+        snapshot = checkpoint.snapshot
+        saved, position = snapshot.state.tree["strategy_class"], snapshot.position
+        if saved != self._loop.name or position.round > max_rounds:
             raise InputError(
-                f"the run had come to round {checkpoint.position.round} of {saved}, but the app "
-                f"now asks for {max_rounds} rounds of {given.__qualname__}; start a new run"
+                f"the run had come to round {position.round} of {saved}, but the app "
+                f"now asks for {max_rounds} rounds of {self._loop.name}; start a new run"
             )
+        self._last = snapshot if self._keeps_last else None
         try:
-            return Restored(checkpoint.position, self._restore(checkpoint))
+            self._restore_tables(checkpoint)
+            return self._restore_state(snapshot)
         except RestoreError as error:
             raise InputError(f"the checkpoint does not fit the app: {error}") from None
 
-    def _restore(self, checkpoint: Checkpoint) -> list[Message] | None:
-        training = self._training
+    def _restore_tables(self, checkpoint: Checkpoint) -> None:
         rows = {
             table: {key: row for keys, layer in layers for key, row in self._decode(keys, layer)}
             for table, layers in checkpoint.tables.items()
         }
+        self._tracker.finish()
         for number, row in sorted(rows[self._rounds_table].items()):
-            for source, metrics in row["metrics"].items():
-                training.histories[source][number] = metrics
+            self._loop.restore_metrics(number, row["metrics"])
             if row["round"]:
                 self._rounds[number] = Round(**row["round"])
         self._tracker.replay(list(self._rounds.values()))
@@ -202,17 +210,19 @@ class Checkpointer:
                 if row
             }
         )
+
+    def _restore_state(self, snapshot: Snapshot) -> Restored:
+        tree, parts = dict(snapshot.state.tree), snapshot.state.parts
+        journal = tree.pop(_JOURNAL, None)
         # A run that was seeded may go on without: the app's generators must then forget the seed.
-        was_seeded = bool(checkpoint.state.tree["random"]["parts"])
+        was_seeded = bool(tree["random"]["parts"])
         visit = reseed_from_system if was_seeded and uses_system_entropy() else None
-        state = self._state.restore(checkpoint.state, visit)
-        training.arrays = state["arrays"]
-        if state["is_trained"]:
-            training.result.arrays = training.arrays
+        state = self.codec.restore(Document(tree, parts), visit)
+        self._loop.restore(state)
         for name, part in self._parts.items():
             part.restore(state[name])
         restore_random_state(state["random"])
-        return state.get("outgoing")  # optional in format 1
+        return Restored(snapshot.position, state.get("outgoing"), journal)  # optional in format 1
 
     def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
         return list(zip(keys, StateCodec().restore(layer).values(), strict=True))
@@ -220,7 +230,7 @@ class Checkpointer:
     def _encode(self, rows: Mapping[str, object]) -> Document:
         plain = StateCodec()
         document = plain.save(rows)
-        self._state.unsaved |= plain.unsaved
+        self._unsaved_in_rows |= plain.unsaved
         return document
 
     def _encode_clients(self, clients: list[int]) -> Document:
@@ -234,12 +244,11 @@ class Checkpointer:
         )
 
     def _encode_rounds(self, numbers: list[int]) -> Document:
-        histories = self._training.histories.items()
         return self._encode(
             {
                 f"round {number}": {
                     "round": asdict(self._rounds[number]) if number in self._rounds else None,
-                    "metrics": {source: h[number] for source, h in histories if number in h},
+                    "metrics": self._loop.metrics_of(number),
                 }
                 for number in numbers
             }

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault, in_place_of
-from umbel.flower.codec.content import metrics_in, statistical_utility
+from umbel.flower.codec.content import all_metrics_in, statistical_utility
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
@@ -38,7 +38,7 @@ class PhaseExchange:
     """Sends the messages of one strategy, and decides which replies it gets."""
 
     grid: Grid
-    """The Grid that the app has given to `start`, which may be its own wrapper of Umbel's."""
+    """The Grid that the app has given, which may be its own wrapper of Umbel's."""
     send_phase: SendPhase
     timeout: float | None
     network: Network
@@ -63,6 +63,11 @@ class PhaseExchange:
             {client: values for client, values in metrics.items() if client not in failed},
         )
         return result
+
+    def learn_from_own_calls(self) -> None:
+        """Tell the selector of the training that the app has sent by itself, as SecAgg+ does."""
+        if outcomes := self.tracker.own_training():
+            self.selector.learn(outcomes, {})
 
     def evaluate(self, messages: Sequence[Message]) -> list[Message]:
         """Have the clients evaluate, and return their replies."""
@@ -110,7 +115,7 @@ class PhaseExchange:
         if not is_training:
             return _PhaseResult(replies, [], {})
         late_clients = {arrivals[index].client for index in late}
-        metrics = {a.client: metrics_in(a.reply.content) for a in usable if self.needs_utility}
+        metrics = {a.client: all_metrics_in(a.reply.content) for a in usable if self.needs_utility}
         return _PhaseResult(
             replies, self._outcomes(messages, usable, late_clients, closing), metrics
         )

@@ -1,25 +1,26 @@
-"""The loop that stands in for `Strategy.start`: select, send, screen, aggregate, commit."""
+"""The one round loop, which runs the rounds of every kind of server, and commits each."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.app import ArrayRecord, RecordDict
 
-from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.app.strategies import central_privacy, has_stock_methods, min_nodes, privacy_of
-from umbel.flower.codec.content import size_of
+from umbel.errors import UmbelError
+from umbel.flower.adapter import LoopState, Phase, ServerAdapter
+from umbel.flower.app.strategies import central_privacy
 from umbel.flower.codec.state import StateCodec
-from umbel.flower.patches.aggregation.interface import NothingToAverageError
-from umbel.flower.patches.sampling import override_sampling
-from umbel.rounds.checkpointer import Checkpointed, Checkpointer, TrainingState
+from umbel.rounds.checkpointer import Checkpointed, Checkpointer, Restored
 from umbel.rounds.client_states import ClientStates
-from umbel.rounds.exchange import PhaseExchange, SendPhase
+from umbel.rounds.exchange import PhaseExchange
+from umbel.rounds.interface import LoopGrid
+from umbel.rounds.journal import Entries, Journal, ReplayJournal, SecureJournal
 from umbel.rounds.network import Network
-from umbel.rounds.options import RoundOptions
+from umbel.rounds.options import RoundOptions, refuse_cutoffs, refuse_without_loop
+from umbel.rounds.own_loop_state import OwnLoopState
+from umbel.rounds.phases import Phases
 from umbel.rounds.placement import AggregatorPlacement
 from umbel.rounds.privacy import check_options
 from umbel.rounds.ruin import ModelValidator
@@ -28,18 +29,16 @@ from umbel.rounds.selector import ClientSelector
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints, Position
 
-Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
-
 
 class RoundLoop:
-    """Runs the rounds of every call of `start`, and holds what lasts from one call to the next."""
+    """Runs each of the app's loops over rounds, and holds what lasts from one to the next."""
 
     def __init__(
         self,
         options: RoundOptions,
         seed: int,
         network: Network,
-        send_phase: SendPhase,
+        grid: LoopGrid,
         tracker: RoundTracker,
         checkpoints: Checkpoints | None,
         client_states: ClientStates,
@@ -47,202 +46,164 @@ class RoundLoop:
         screen: Screen | None = None,
         validator: ModelValidator | None = None,
     ) -> None:
-        self.options = options
-        self.network = network
-        self.tracker = tracker
-        self.client_states = client_states
         self.selector = ClientSelector(options, seed, network, tracker)
         self.placement = AggregatorPlacement(
             options.move_above_seconds, network, tracker, self.selector.forget_links
         )
-        self._send_phase = send_phase
+        self.on_early_stop: Callable[[ArrayRecord], object] = id
+        """Is given the last weights when the app leaves a loop by an exception."""
+        self._options = options
+        self._network = network
+        self._grid = grid
+        self._tracker = tracker
         self._checkpoints = checkpoints
+        self._client_states = client_states
         self._server_state = server_state
         self._screen = screen
         self._validator = validator
         self._calls = itertools.count(1)
 
-    def start(
-        self,
-        strategy: Strategy,
-        /,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Evaluate | None = None,
-    ) -> Result:
-        """Call the strategy's four methods as Flower does, and return the same `Result`."""
-        tracker = self.tracker
-        check_options(strategy, self.options, tracker)
-        training = TrainingState(
-            arrays=initial_arrays,
-            train_config=ConfigRecord() if train_config is None else train_config,
-            evaluate_config=ConfigRecord() if evaluate_config is None else evaluate_config,
-        )
-        exchange = PhaseExchange(
-            grid=grid,
-            send_phase=self._send_phase,
-            timeout=timeout,
-            network=self.network,
-            selector=self.selector,
-            tracker=tracker,
-            screen=self._screen,
-            noisy_replies=getattr(central_privacy(strategy), "num_sampled_clients", None),
-            needs_utility=self.options.select == "utility",
-        )
-        checkpointer = self._new_checkpointer(
-            strategy, training, {"evaluate_fn": evaluate_fn, "grid": grid}
-        )
-        phases = _Phases(strategy, training, exchange, evaluate_fn, checkpointer, self._validator)
-        self.placement.handover_bytes = phases.handover_bytes
+    def run(self, adapter: ServerAdapter, rounds: int) -> None:
+        """Run the rounds of a strategy, on either API: select, send, screen, aggregate, commit."""
+        check_options(adapter.strategy, self._options, self._tracker)
+        if not adapter.takes_cutoff:
+            refuse_cutoffs(self._options)
         if self._screen:
-            self._screen.begin(strategy)
+            self._screen.begin(adapter.strategy)
+        has_custom_phase = bool(adapter.custom_phase("train") or adapter.custom_phase("evaluate"))
+        checkpointer = self._new_checkpointer(adapter, keeps_journal=has_custom_phase)
+        phases = Phases(
+            adapter,
+            self._new_exchange(adapter),
+            checkpointer,
+            self._validator,
+            partial(self._custom_phase, checkpointer),
+        )
+        point = self._restore(adapter, checkpointer, rounds, adapter.begin)
+        first = point.position.round + point.position.is_whole
+        try:
+            for number in range(first, rounds + 1):
+                with self._round(number, checkpointer, point, is_last=number == rounds):
+                    phases.run(number, point)
+                    self.selector.warn_of_unused_data(is_last_round=number == rounds)
+                point = Restored(Position(0, number))
+        except UmbelError:
+            raise
+        except (Exception, SystemExit):
+            if phases.has_trained or point.position.round:
+                self.on_early_stop(adapter.arrays)
+            raise
 
-        strategy.summary()
-        tracker.expect(num_rounds)
-        restored = checkpointer.restore(num_rounds) if checkpointer else None
-        done, outgoing = restored or (Position(0, 0), None)
+    def resumable(self, state: OwnLoopState, rounds: int) -> Iterator[int]:
+        """Yield the numbers of the rounds that the app's own loop has yet to run."""
+        refuse_without_loop(self._options.loop_flags)
+        if checkpointer := self._new_checkpointer(state, keeps_journal=True):
+            checkpointer.codec.always_save(state.shared_with_nodes)
+            checkpointer.codec.set_temporaries(state.temporaries)
+        point = self._restore(state, checkpointer, rounds, lambda: None)
+        for number in range(point.position.round + 1, rounds + 1):
+            with self._round(number, checkpointer, point, is_last=number == rounds):
+                self._network.begin_phase(0)
+                with self._custom_phase(checkpointer, "train", number, point):
+                    yield number
+                if self._validator and state.arrays:
+                    self._validator.check(state.arrays)
+            point = Restored(Position(0, number))
+
+    def _restore(
+        self,
+        state: LoopState,
+        checkpointer: Checkpointer | None,
+        rounds: int,
+        begin: Callable[[], None],
+    ) -> Restored:
+        """Go to a loop's last checkpoint, or if it has none, `begin` it."""
+        self._tracker.expect(rounds)
+        self.placement.handover_bytes = partial(_handover_bytes, state)
+        if not (point := checkpointer and checkpointer.restore(rounds)):
+            begin()
         if self._validator:
-            self._validator.start_from(training.arrays)
-        if not restored:
-            phases.evaluate_on_server(0)
-        for number in range(done.round + done.is_whole, num_rounds + 1):
-            with tracker.round(
-                commit=partial(checkpointer.commit_round, number) if checkpointer else None
-            ):
-                if number > done.round:
-                    if outgoing is None:
-                        if checkpointer:
-                            checkpointer.begin_round()
-                        self.placement.review()
-                    phases.train(number, outgoing)
-                    outgoing = None
-                phases.evaluate(number, outgoing, is_committed=number == done.round)
-                outgoing = None
-                self.selector.warn_of_unused_data(is_last_round=number == num_rounds)
-        return training.result
+            self._validator.start_from(state.arrays)
+        return point or Restored(Position(0, 0))
 
-    def _new_checkpointer(
-        self, strategy: Strategy, training: TrainingState, extra_roots: Mapping[str, object]
-    ) -> Checkpointer | None:
+    @contextmanager
+    def _round(
+        self, number: int, checkpointer: Checkpointer | None, point: Restored, *, is_last: bool
+    ) -> Iterator[None]:
+        """One round. The aggregator's role moves only before anything of a round has been sent."""
+        commit = (
+            partial(checkpointer.commit_round, number, is_last=is_last) if checkpointer else None
+        )
+        with self._tracker.round(commit):
+            if point.position.is_whole and point.outgoing is None and point.journal is None:
+                self.placement.review()
+            yield
+
+    @contextmanager
+    def _custom_phase(
+        self,
+        checkpointer: Checkpointer | None,
+        phase: Phase,
+        number: int,
+        point: Restored,
+        *,
+        is_secure: bool = False,
+    ) -> Iterator[Journal]:
+        """Run the app's own code for a phase, so that a new aggregator could run it again."""
+        journal = Journal()
+        if checkpointer and self._network.clients_outlive_server:
+            if phase == "train" and not checkpointer.has_last:
+                checkpointer.commit_before_training(number)
+            journal = self._new_journal(checkpointer.commit_journal, point.journal, is_secure)
+        deadline = self._options.deadline
+        with self._grid.custom_phase(
+            journal, deadline if isinstance(deadline, float) else math.inf
+        ):
+            yield journal
+
+    def _new_journal(
+        self, commit: Callable[[Entries], None], earlier: Entries | None, is_secure: bool
+    ) -> Journal:
+        return SecureJournal(commit) if is_secure else ReplayJournal(self._network, commit, earlier)
+
+    def _new_exchange(self, adapter: ServerAdapter) -> PhaseExchange:
+        return PhaseExchange(
+            grid=adapter.grid,
+            send_phase=self._grid.send_phase,
+            timeout=adapter.timeout,
+            network=self._network,
+            selector=self.selector,
+            tracker=self._tracker,
+            screen=self._screen,
+            noisy_replies=getattr(central_privacy(adapter.strategy), "num_sampled_clients", None),
+            needs_utility=self._options.select == "utility",
+        )
+
+    def _new_checkpointer(self, state: LoopState, *, keeps_journal: bool) -> Checkpointer | None:
         if not self._checkpoints:
             return None
         parts: dict[str, Checkpointed] = {
             "selector": self.selector,
             "placement": self.placement,
-            "network": self.network,
+            "network": self._network,
         }
         if self._screen:
             parts["screen"] = self._screen
-        roots = {"strategy": strategy, "context.state": self._server_state}
+        # An object's path begins with the first root that leads to it, so the order is fixed.
+        first = {name: root for name, root in state.roots.items() if name == "strategy"}
         return Checkpointer(
             self._checkpoints,
             next(self._calls),
-            training,
-            roots,
-            extra_roots,
+            state,
+            {**first, "context.state": self._server_state, **state.roots},
             parts,
-            self.client_states,
-            self.tracker,
-            keeps_scratch=self.network.clients_outlive_server,
+            self._client_states,
+            self._grid,
+            self._tracker,
+            keeps_last=keeps_journal and self._network.clients_outlive_server,
         )
 
 
-@dataclass(frozen=True, slots=True)
-class _Phases:
-    """The phases of the rounds of one call of `start`.
-
-    A phase is given its `messages` if they were restored from a checkpoint, and else makes them.
-    """
-
-    strategy: Strategy
-    training: TrainingState
-    exchange: PhaseExchange
-    evaluate_fn: Evaluate | None
-    checkpointer: Checkpointer | None
-    validator: ModelValidator | None
-
-    def train(self, number: int, messages: list[Message] | None) -> None:
-        training, network = self.training, self.exchange.network
-        network.begin_phase(min_nodes(self.strategy, "train"))
-        if messages is None:
-            model_bytes = size_of(RecordDict({"arrays": training.arrays}))
-            with override_sampling(partial(self.exchange.selector.sample, model_bytes)):
-                messages = list(
-                    self.strategy.configure_train(
-                        number, training.arrays, training.train_config, self.exchange.grid
-                    )
-                )
-            if messages and self.checkpointer and network.clients_outlive_server:
-                self.checkpointer.commit_before_training(number, messages)
-        trained, metrics = self.exchange.train(messages, partial(self._aggregate, number))
-        if trained is not None:
-            if self.validator:
-                self.validator.check(trained)
-            training.arrays = training.result.arrays = trained
-        self._record("train", number, metrics)
-
-    def _aggregate(
-        self, number: int, replies: list[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        tracker = self.exchange.tracker
-        try:
-            arrays, metrics = self.strategy.aggregate_train(number, replies)
-        except NothingToAverageError as error:
-            tracker.discarded(str(error))
-            return None, None
-        if arrays is not None:
-            tracker.aggregated(None)
-        elif self.validator and metrics is None and tracker.failed_in_training():
-            # If no client has failed, None is no failure: a strategy may keep its models itself.
-            tracker.aggregated(f"{type(self.strategy).__name__} discarded the round")
-        return arrays, metrics
-
-    def evaluate(self, number: int, messages: list[Message] | None, *, is_committed: bool) -> None:
-        if messages is None:
-            messages = self._prepare_evaluation(number, is_committed=is_committed)
-        else:
-            self.exchange.network.begin_phase(min_nodes(self.strategy, "evaluate"))
-        replies = self.exchange.evaluate(messages)
-        self._record("evaluate", number, self.strategy.aggregate_evaluate(number, replies))
-        self.evaluate_on_server(number)
-
-    def _prepare_evaluation(self, number: int, *, is_committed: bool) -> list[Message]:
-        """Make the messages, and first commit whatever a repeated round must not make again.
-
-        That is a noisy model, since two versions from one round would give the noise away. On a
-        cluster it is the messages too. One commit covers both, unless the strategy has code of the
-        app's, which could send the model out while it makes the messages.
-        """
-        strategy, checkpointer, network = self.strategy, self.checkpointer, self.exchange.network
-        must_commit_model = not is_committed and bool(privacy_of(strategy) or uses_system_entropy())
-        keeps_messages = network.clients_outlive_server
-        can_wait = keeps_messages and has_stock_methods(strategy, "configure_evaluate")
-        if checkpointer and must_commit_model and not can_wait:
-            checkpointer.commit_training(number)
-        network.begin_phase(min_nodes(strategy, "evaluate"))
-        messages = list(
-            strategy.configure_evaluate(
-                number, self.training.arrays, self.training.evaluate_config, self.exchange.grid
-            )
-        )
-        if checkpointer and ((messages and keeps_messages) or (must_commit_model and can_wait)):
-            checkpointer.commit_training(number, messages)
-        return messages
-
-    def evaluate_on_server(self, number: int) -> None:
-        if self.evaluate_fn:
-            self._record("server", number, self.evaluate_fn(number, self.training.arrays))
-
-    def _record(self, source: str, number: int, metrics: MetricRecord | None) -> None:
-        if metrics is not None:
-            self.training.histories[source][number] = metrics
-        if number:
-            self.exchange.tracker.measured(source, metrics)
-
-    def handover_bytes(self) -> int:
-        document = StateCodec().save({"arrays": self.training.arrays, "state": vars(self.strategy)})
-        return sum(map(len, document.parts))
+def _handover_bytes(state: LoopState) -> int:
+    strategy = vars(state.roots["strategy"]) if "strategy" in state.roots else None
+    return sum(map(len, StateCodec().save({"arrays": state.arrays, "state": strategy}).parts))

@@ -14,7 +14,7 @@ from umbel.units import parse_seconds, parse_share
 POLICIES = ("random", "latency", "utility")
 AUTO = "auto"
 NEVER = "never"
-OWN_LOOP = "the app trains in a loop of its own or on the legacy API"
+OWN_LOOP = "the app trains in a loop of its own"
 
 DEFAULT_MOVE_ABOVE_SECONDS = 0.2
 """The threshold of Dautov and Husom."""
@@ -118,5 +118,15 @@ def refuse_without_loop(flags: Sequence[str]) -> None:
     if flags:
         raise InputError(
             f"{OWN_LOOP}, but {' and '.join(flags)} needs its rounds to be run by "
-            "Strategy.start; leave that out, or use a strategy from flwr.serverapp.strategy"
+            "Strategy.start or by the legacy server; leave that out, or use one of those"
+        )
+
+
+def refuse_cutoffs(options: RoundOptions) -> None:
+    """Raise for the flags that need the round loop to wait for the training's replies itself."""
+    flags = {"--over-select": options.over_select, f"--deadline {AUTO}": options.deadline == AUTO}
+    if given := [flag for flag, value in flags.items() if value]:
+        raise InputError(
+            "the app trains with a workflow such as SecAgg+, which waits for its replies itself, "
+            f"so {' and '.join(given)} cannot apply; give --deadline a time instead"
         )

@@ -52,7 +52,8 @@ class ModelValidator:
             sorted(arrays_in(first.content).items(), key=lambda item: item[0] != "arrays")
         )
         is_for_model = category(first.metadata.message_type) in ("train", "evaluate")
-        if records and is_for_model and not self._tracker.is_looping:
+        is_apps_own = self._tracker.is_in_custom_phase or not self._tracker.is_looping
+        if records and is_for_model and is_apps_own:
             arrays, tensors = self._summarize(records.pop(next(iter(records))))
             for name, record in records.items():  # such as SCAFFOLD's control variates
                 tensors |= {f"{name}/{key}": t for key, t in self._summarize(record)[1].items()}

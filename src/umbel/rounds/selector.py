@@ -115,7 +115,7 @@ class ClientSelector:
             self._turns += len(outcomes)
         elif self._history and outcomes:
             self._tracker.notify(
-                "the strategy picks its clients by itself, without Flower's sample_nodes, so "
+                "the strategy picks its clients by itself, without Flower's sampling, so "
                 f"{' and '.join(self._options.selection_flags)} changed nothing"
             )
         if self.score:

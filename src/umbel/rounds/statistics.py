@@ -20,6 +20,7 @@ _CHECKPOINTED_FIELDS = (
     "straggler",
     "straggler_seconds",
     "aggregations",
+    "is_measured",
 )
 
 
@@ -52,6 +53,8 @@ class RoundStatistics:
     steps: dict[str, bool] = field(default_factory=dict)
     """The message types that have been sent, and for each, whether training had begun by then."""
     has_replies: bool = False
+    own_training_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """How long each client has taken to train, in the calls that the app has made by itself."""
     sent: int = 0
     answered: int = 0
     download_bytes: int = 0

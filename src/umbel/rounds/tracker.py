@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.app import Message
 
+from umbel.errors import UmbelError
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
 from umbel.flower.codec.content import sizes_of
@@ -16,6 +17,7 @@ from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
+from umbel.selection.history import TrainingOutcome
 from umbel.units import format_some
 
 CallKey = tuple[int, str, int, int]
@@ -36,6 +38,8 @@ class RoundTracker:
         """The present round, or else the last."""
         self.has_looped = False
         """Whether Umbel's loop has run any round."""
+        self.is_in_custom_phase = False
+        """Whether the app's own code makes the messages now, within a round of Umbel's loop."""
         self.health = RunHealth()
         self.own_metrics = OwnMetrics()
         self.fatal_error: BaseException | None = None
@@ -44,6 +48,8 @@ class RoundTracker:
         self._network = network or Network(0)
         self._lock = threading.RLock()
         self._round: RoundStatistics | None = None
+        self._left_round: Round | None = None
+        """A round that the app has left by an exception. It counts only if the app goes on."""
         self._last_expected_round: int | None = None
         self._bytes_between_rounds = [0, 0]
         """What has been sent and received outside any round. It counts towards the next."""
@@ -76,33 +82,38 @@ class RoundTracker:
         """One round of Umbel's loop. It is reported only after `commit` has saved it."""
         if not self.is_looping:  # else a checkpoint from its middle has been restored
             self._begin(looped=True)
+        statistics = self._round
         try:
             yield
-        except BaseException:
-            self._round = None
+        except BaseException as error:
+            if statistics and statistics is self._round:
+                is_apps = not isinstance(error, UmbelError | KeyboardInterrupt)
+                self._left_round = self._close(statistics) if is_apps and statistics.asked else None
+                self._round = None
             raise
         self.finish(commit)
 
     def finish(self, commit: Callable[[Round], None] | None = None) -> None:
         """End the present round, if there is one."""
         with self._lock:
-            statistics, self._round = self._round, None
-            if statistics:
+            self.report_left_round()
+            if statistics := self._round:
+                self._round = None
                 self.raise_if_aborted()
-                if "train" in statistics.asked:
-                    self._assess_training(statistics)
-                for source, metrics in self.own_metrics.take().items():
-                    if not statistics.is_measured:
-                        statistics.measured(source, metrics)
-                self._network.end_round()
-                finished = statistics.summary(self._network)
+                finished = self._close(statistics)
                 if commit:
                     commit(finished)
                 self._report(finished)
 
+    def report_left_round(self) -> None:
+        """Report the round that the app has left early, if there is one. It has no checkpoint."""
+        if finished := self._left_round:
+            self._left_round = None
+            self.raise_if_aborted()
+            self._report(finished)
+
     def replay(self, rounds: Sequence[Round]) -> None:
         """Report the rounds that have been restored from a checkpoint."""
-        self.finish()
         self.has_looped = True
         self._report(Replay(tuple(rounds)))
 
@@ -205,6 +216,16 @@ class RoundTracker:
         """Record that Flower's aggregation does not get a client's reply."""
         self._reject(client, message_type, fault, has_arrived=True)
 
+    def own_training(self) -> list[TrainingOutcome]:
+        """How each client has trained in the present round, in the calls that the app has made."""
+        if not (statistics := self._round):
+            return []
+        failed, late = statistics.failed["train"], statistics.late["train"]
+        return [
+            TrainingOutcome(client, seconds, client not in failed, client in late)
+            for client, seconds in statistics.own_training_seconds.items()
+        ]
+
     def failed_in_training(self) -> set[int]:
         """The clients that have given no usable update in the present round."""
         return set(self._round.failed["train"]) if self._round else set()
@@ -230,7 +251,10 @@ class RoundTracker:
             self._round.straggler, self._round.straggler_seconds = client, round(seconds, 9)
 
     def waited_for(self, arrivals: Sequence[Arrival]) -> None:
-        """Record the straggler among the replies that the app has waited for by itself."""
+        """Record the times of the training replies that the app has waited for by itself."""
+        if statistics := self._round:
+            for arrival in arrivals:
+                statistics.own_training_seconds[arrival.client] += arrival.seconds
         seconds = max((arrival.seconds for arrival in arrivals), default=0.0)
         last = [arrival for arrival in arrivals if arrival.seconds == seconds]
         if seconds and len(last) == 1 and not last[0].is_cut_off:
@@ -275,6 +299,7 @@ class RoundTracker:
         """Go on from what `state` gave."""
         self.number = state["number"]
         self._bytes_between_rounds = [0, 0]
+        self.own_metrics.take_from_state()  # they have been reported
         self.health.restore(state)
         if fields := state["open_round"]:
             self._round = RoundStatistics(self.number, looped=True, **fields)
@@ -288,6 +313,15 @@ class RoundTracker:
             self._round = RoundStatistics(self.number, self._network.now, group, looped)
             self._round.download_bytes, self._round.upload_bytes = self._bytes_between_rounds
             self._bytes_between_rounds = [0, 0]
+
+    def _close(self, statistics: RoundStatistics) -> Round:
+        if "train" in statistics.asked:
+            self._assess_training(statistics)
+        for source, metrics in self.own_metrics.take().items():
+            if not statistics.is_measured:
+                statistics.measured(source, metrics)
+        self._network.end_round()
+        return statistics.summary(self._network)
 
     def _begins_round(self, messages: Sequence[Message]) -> bool:
         present, group = self._round, messages[0].metadata.group_id

@@ -20,18 +20,17 @@ from typing import NamedTuple, Protocol, Self
 from umbel.files import RECORD
 from umbel.formats import check_format, read_json
 from umbel.runs.blobs import Blobs, Document
+from umbel.runs.borrowing import StateWriter, read_state
 from umbel.runs.disk import sync_directory, write_atomically, writing
 from umbel.runs.events import Round
 
 FORMAT_VERSION = 1
 
-_KEPT_CHECKPOINTS = 2  # of the current call; of each earlier call, only the last one is kept
-_BORROWED = "borrowed"
 _NAME = re.compile(r"call-(\d+)-round-(\d+)(-trained)?\.json")
 
 
 class Position(NamedTuple):
-    """Where a checkpoint is in the run. Each call of `Strategy.start` counts its own rounds."""
+    """Where a checkpoint is in the run. Each loop, as a call of `start`, counts its own rounds."""
 
     call: int
     round: int
@@ -51,11 +50,21 @@ class ChangedRows(NamedTuple):
     encode: Callable[[list[int]], Document]
 
 
+class Snapshot(NamedTuple):
+    """What is written anew at each commit, such as the weights."""
+
+    position: Position
+    run_round: int
+    """The last complete round, counted over all calls."""
+    state: Document
+    unsaved: Callable[[], Sequence[str]]
+    """Is called after the tables are written, for the names of what was left out."""
+
+
 class Checkpoint(NamedTuple):
     """A loaded checkpoint. Each table is a list of layers, oldest first, as (keys, rows)."""
 
-    position: Position
-    state: Document
+    snapshot: Snapshot
     tables: dict[str, list[tuple[list[int], Document]]]
 
 
@@ -70,14 +79,16 @@ class Head:
     tables: dict[str, list[str]]
     unsaved: Sequence[str]
     """The names of the state that could not be stored."""
+    lenders: Sequence[str] = ()
+    """The blobs from which the state borrows its large parts that have not changed."""
     base: str | None = None
-    """An earlier state with the same weights, from which this one borrows its large parts."""
+    """The lender that is an earlier state with the same weights, if the state lacks them."""
 
     @property
     def blobs(self) -> list[str]:
         """The names of all blobs that this checkpoint needs."""
         layers = (name for layers in self.tables.values() for name in layers)
-        return [self.state, *layers, *filter(None, [self.base])]
+        return [self.state, *layers, *self.lenders]
 
     def write(self, path: Path) -> None:
         """Write the head to a file, with a hash of its own fields."""
@@ -114,13 +125,15 @@ class Recovery(NamedTuple):
     round: int = 0
     """The last round that need not be repeated, counted over all calls."""
     unsaved: Sequence[str] = ()
-    """The names of the state that the usable checkpoints could not store."""
+    """The names of the state that the last checkpoint of any call could not store."""
     damage: Sequence[str] = ()
     """The name of a damaged file, for each checkpoint that has to be skipped."""
     obsolete: Sequence[Path] = ()
     """The heads to delete before the run resumes."""
     is_trained: bool = False
     """Whether the training of the next round is committed too."""
+    positions: Sequence[Position] = ()
+    """The usable checkpoints, oldest first."""
 
 
 def plan_recovery(directory: Path) -> Recovery:
@@ -128,7 +141,8 @@ def plan_recovery(directory: Path) -> Recovery:
     blobs = Blobs(directory)
     is_intact = cache(blobs.is_intact)
     last_round, is_trained = 0, False
-    unsaved: dict[str, None] = {}
+    unsaved: dict[int, Sequence[str]] = {}
+    positions: list[Position] = []
     damage: list[str] = []
     obsolete: list[Path] = []
     for _, heads in groupby(_heads_in(directory), key=lambda item: item[0].call):
@@ -143,8 +157,21 @@ def plan_recovery(directory: Path) -> Recovery:
                 damage.append(broken[0].name)
             elif head:
                 last_round, is_trained, damage = head.run_round, not position.is_whole, []
-                unsaved |= dict.fromkeys(head.unsaved)
-    return Recovery(last_round, list(unsaved), damage, obsolete, is_trained)
+                unsaved[position.call] = head.unsaved
+                positions.append(position)
+    names = dict.fromkeys(name for names in unsaved.values() for name in names)
+    return Recovery(last_round, list(names), damage, obsolete, is_trained, positions)
+
+
+def redo_start(positions: Sequence[Position]) -> Position | None:
+    """The checkpoint from which to redo the round of the last of these, or None for round 1.
+
+    That is the end of the round before, or failing that, the oldest checkpoint of the last's call.
+    """
+    last = positions[-1]
+    own = [position for position in positions if position.call == last.call]
+    before = Position(last.call, last.round - 1)
+    return None if last.round <= 1 else before if before in own else own[0]
 
 
 class HeadStore(Protocol):
@@ -153,8 +180,6 @@ class HeadStore(Protocol):
     heads: dict[Position, Head]
     unsaved_consequence: str
     """The end of the warning to the user about state that could not be stored."""
-    borrows: bool
-    """Whether a state may refer to parts of the one before, so that they are not sent twice."""
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         """Commit a checkpoint whose blobs are written. `finished` is the round that it ends."""
@@ -163,8 +188,7 @@ class HeadStore(Protocol):
 class _FolderHeadStore:
     """Keeps the heads as files beside the blobs, and deletes old checkpoints and their blobs."""
 
-    unsaved_consequence = "resuming this run will need --force"
-    borrows = False
+    unsaved_consequence = "--resume would have to compute this run again from its start"
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -174,8 +198,10 @@ class _FolderHeadStore:
         head.write(self._directory / position.file_name)
         sync_directory(self._directory)
         self.heads[position] = head
-        for call, positions in groupby(sorted(self.heads), key=lambda position: position.call):
-            for old in list(positions)[: -_KEPT_CHECKPOINTS if call >= position.call else -1]:
+        for call, group in groupby(sorted(self.heads), key=lambda position: position.call):
+            *older, last = group
+            first_kept = redo_start([*older, last]) if call >= position.call else last
+            for old in (old for old in older if first_kept and old < first_kept):
                 (self._directory / old.file_name).unlink()
                 del self.heads[old]
         Blobs(self._directory).keep_only({n for kept in self.heads.values() for n in kept.blobs})
@@ -189,15 +215,14 @@ class Checkpoints:
         self._directory = directory
         self._blobs = Blobs(directory)
         self._layers: dict[str, list[tuple[str, set[int]]]] = {}
-        self._base: tuple[str, dict[bytes, int]] | None = None
-        """The last state that borrows nothing, and the index of each of its parts."""
+        self._writer = StateWriter(self._blobs)
 
     def load(self, call: int) -> Checkpoint | None:
         """Load the last checkpoint of a call, if there is one. The next commit builds on it."""
         positions = [position for position in self.head_store.heads if position.call == call]
-        if not positions:
-            return None
-        position = max(positions)
+        return self._load(max(positions)) if positions else None
+
+    def _load(self, position: Position) -> Checkpoint:
         head = self.head_store.heads[position]
         tables: dict[str, list[tuple[list[int], Document]]] = {name: [] for name in head.tables}
         self._layers = {name: [] for name in head.tables}
@@ -206,29 +231,21 @@ class Checkpoints:
                 tree, parts = self._blobs.get(name)
                 tables[table].append((tree["keys"], Document(tree["rows"], parts)))
                 self._layers[table].append((name, set(tree["keys"])))
-        return Checkpoint(position, self._get_state(head), tables)
+        snapshot = Snapshot(position, head.run_round, self._state_of(head), lambda: head.unsaved)
+        return Checkpoint(snapshot, tables)
+
+    def _state_of(self, head: Head) -> Document:
+        return read_state(self._blobs, head.state, head.lenders)
 
     def commit(
-        self,
-        position: Position,
-        run_round: int,
-        state: Document,
-        tables: Mapping[str, ChangedRows],
-        unsaved: Callable[[], Sequence[str]],
-        finished: Round | None = None,
-        *,
-        may_borrow: bool = False,
+        self, snapshot: Snapshot, tables: Mapping[str, ChangedRows], finished: Round | None = None
     ) -> None:
         """Store a checkpoint.
 
         Args:
-            position: Where the run is.
-            run_round: The last complete round, counted over all calls.
-            state: What is written anew at each commit, such as the weights.
+            snapshot: The state.
             tables: The changes to each table since the last commit.
-            unsaved: Called after the tables are written, for the names of what was left out.
             finished: The round that has just ended, if one has.
-            may_borrow: Whether the weights are the same as in the last commit.
         """
         with writing(self._directory):
             # The folder is private: it holds clients' states, and sums with no DP noise added yet.
@@ -236,35 +253,13 @@ class Checkpoints:
             self._layers = {
                 name: self._add_layer(name, changes) for name, changes in tables.items()
             }
-            state_name, base = self._put_state(state, may_borrow=may_borrow)
             head = Head(
-                run_round=run_round,
-                state=state_name,
-                base=base,
+                run_round=snapshot.run_round,
+                **self._writer.put(snapshot.state)._asdict(),
                 tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
-                unsaved=unsaved(),
+                unsaved=snapshot.unsaved(),
             )
-            self.head_store.add(position, head, finished)
-
-    def _put_state(self, state: Document, *, may_borrow: bool) -> tuple[str, str | None]:
-        """Store a state. Returns the name of its blob, and of the blob that it borrows from."""
-        if may_borrow and self._base:
-            base, known = self._base
-            borrowed = [(i, known[part]) for i, part in enumerate(state.parts) if part in known]
-            own = [b"" if part in known else part for part in state.parts]
-            return self._blobs.put(Document(state.tree | {_BORROWED: borrowed}, own)), base
-        name = self._blobs.put(state)
-        if self.head_store.borrows:
-            self._base = name, {part: index for index, part in enumerate(state.parts)}
-        return name, None
-
-    def _get_state(self, head: Head) -> Document:
-        tree, parts = self._blobs.get(head.state)
-        if head.base:
-            parts, base_parts = list(parts), self._blobs.get(head.base).parts
-            for index, source in tree.pop(_BORROWED):
-                parts[index] = base_parts[source]
-        return Document(tree, parts)
+            self.head_store.add(snapshot.position, head, finished)
 
     def _add_layer(self, table: str, changes: ChangedRows) -> list[tuple[str, set[int]]]:
         """Write a table's changed rows as a new layer, and return all of its layers.

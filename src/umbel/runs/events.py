@@ -74,7 +74,7 @@ class Replay:
 
 @dataclass(frozen=True, slots=True)
 class OwnLoop:
-    """The app has begun to train in a round loop of its own, which Umbel cannot checkpoint."""
+    """The app has begun to train in a round loop of its own, which has no checkpoints."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,9 +1,11 @@
 """Flower's `Grid`, through which a ServerApp reaches its clients, on top of a transport."""
 
 import copy
+import math
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import contextmanager
 from logging import ERROR
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +24,7 @@ from umbel.flower.patches.internals import (
     new_message,
     set_message_id,
 )
+from umbel.rounds.journal import Journal
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
 from umbel.rounds.tracker import RoundTracker
@@ -62,6 +65,8 @@ class UmbelGrid(Grid):
         self._transport = transport
         self._tracker = tracker
         self._phase: OpenPhase | None = None
+        self._journal, self._deadline = Journal(), math.inf
+        self._own_pushed: set[str] = set()
         self._node_ids = [node_of(client) for client in range(clients)]
         self._lock = threading.Lock()
         self._count = 0
@@ -90,7 +95,7 @@ class UmbelGrid(Grid):
 
     def get_node_ids(self) -> list[int]:
         """The nodes that are online, in the order of their partitions."""
-        return self._online_nodes()
+        return self._journal.nodes(self._online_nodes())
 
     def get_nodes(self) -> list[NodeInfo]:
         """The nodes of `get_node_ids`, which are those that are online."""
@@ -106,6 +111,7 @@ class UmbelGrid(Grid):
         asked = sorted(set(map(str, message_ids)))
         done = [key for key in asked if (p := self._pushed.get(key)) and p.done()]
         pending = [p for key in done if (p := self._pushed.pop(key, None))]
+        self._own_pushed.difference_update(done)
         replies = self._hand_out(sorted(pending, key=lambda reply: reply.arrived_at))
         return replies + [reply_to_unknown(key) for key in asked if not self._has_sent(key)]
 
@@ -113,7 +119,7 @@ class UmbelGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Make the calls and wait. A client that runs for longer than `timeout` gives no reply."""
-        pending = self._send(self._deliverable(messages), timeout).values()
+        pending = self._send(self._deliverable(messages), self._within_deadline(timeout)).values()
         wait(pending)
         return self._receive(pending)
 
@@ -134,6 +140,28 @@ class UmbelGrid(Grid):
             self._phase = None
         return [_arrival_of(reply, phase.started) for reply in replies]
 
+    @property
+    def open_calls(self) -> int:
+        """How many messages the app has pushed by itself, without pulling their replies."""
+        return len(self._own_pushed)
+
+    @contextmanager
+    def custom_phase(self, journal: Journal, deadline: float) -> Iterator[None]:
+        """While the app's own code runs a phase, keep its journal, and limit each of its waits."""
+        self._journal, self._deadline = journal, deadline
+        self._tracker.is_in_custom_phase = True
+        try:
+            yield
+        finally:
+            self._journal, self._deadline = Journal(), math.inf
+            self._tracker.is_in_custom_phase = False
+            journal.close()
+
+    def _within_deadline(self, timeout: float | None) -> float | None:
+        """The round loop applies the deadline to its own phases."""
+        has_deadline = self._deadline < math.inf and not self._present_phase()
+        return min(self._deadline, timeout or math.inf) if has_deadline else timeout
+
     def _present_phase(self) -> OpenPhase | None:
         """The phase that a send is a part of, or None if the app sends by itself."""
         return self._phase
@@ -145,6 +173,7 @@ class UmbelGrid(Grid):
     def _hold(self, started: dict[str, PendingReply]) -> list[str]:
         """Keep replies until they are pulled, and return their ids."""
         self._pushed.update(started)
+        self._own_pushed.update(() if self._present_phase() else started)
         return list(started)
 
     def _deliverable(self, messages: Iterable[Message]) -> list[Message]:
@@ -162,6 +191,7 @@ class UmbelGrid(Grid):
             return {}
         for watcher in self.watchers:
             watcher.sent(batch)
+        self._journal.sent(batch)
         with self._lock:
             ids = [f"{self._count + n + 1:0{_ID_DIGITS}d}" for n in range(len(batch))]
             self._count += len(batch)

@@ -1,14 +1,16 @@
 """Runs a ServerApp with Umbel's round loop and Grid, in the simulator or on a cluster."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from types import FrameType
 from typing import Any
 
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Context
 from flwr.serverapp.strategy import Result, Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
+from umbel.flower.adapter import ServerAdapter
 from umbel.flower.app.identity import act_as, server_context
 from umbel.flower.app.loading import app_traceback, load_function, load_server_app
 from umbel.flower.app.project import Project
@@ -27,8 +29,11 @@ from umbel.flower.patches.strategy_start import patch_strategy_start
 from umbel.flower.patches.waiting import patch_node_waits
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
+from umbel.rounds.message_api import StrategyAdapter
 from umbel.rounds.network import Network
 from umbel.rounds.options import RoundOptions
+from umbel.rounds.own_loop_state import OwnLoopState
+from umbel.rounds.resumable import engines
 from umbel.rounds.ruin import NO_SCREENING_HINT, ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.tracker import RoundTracker
@@ -69,12 +74,12 @@ class ServerRunner:
 
     @cached_property
     def loop(self) -> RoundLoop:
-        """The round loop. It is made at the app's first `start`, when its privacy is known."""
+        """The round loop. It is made at the app's first round, when its privacy is known."""
         loop = RoundLoop(
             self._options,
             secrets.randbits(63) if uses_system_entropy() else self._seed,
             self._network,
-            self._grid.send_phase,
+            self._grid,
             self._tracker,
             self._checkpoints,
             self._client_states,
@@ -82,12 +87,12 @@ class ServerRunner:
             self.screen,
             self.validator,
         )
-        loop.selector.score = self._score
+        loop.selector.score, loop.on_early_stop = self._score, self._keep
         return loop
 
     def patch_flower(
         self,
-        before_start: Callable[[Strategy], object],
+        before_start: Callable[[object], object],
         max_nodes: int,
         await_nodes: Callable[[int], object],
         *,
@@ -96,18 +101,29 @@ class ServerRunner:
         """Patch Flower for the whole process, before the app can import the originals.
 
         Args:
-            before_start: Is given each strategy that the app starts.
+            before_start: Is given each strategy that the app starts, or None for `resumable`.
             max_nodes: A strategy that waits for more nodes than this gets an error.
             await_nodes: Returns when a given number of nodes are online.
             verbose: Whether to show Flower's own log.
         """
 
         def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
-            before_start(strategy)
-            return self.loop.start(strategy, *args, **kwargs)
+            adapter = StrategyAdapter(self._tracker, strategy, *args, **kwargs)
+            strategy.summary()
+            run_rounds(adapter, adapter.rounds)
+            return adapter.result
 
+        def run_rounds(adapter: ServerAdapter, rounds: int) -> None:
+            before_start(adapter.strategy)
+            self.loop.run(adapter, rounds)
+
+        def resumable(context: Context, frame: FrameType | None, rounds: int) -> Iterator[int]:
+            before_start(None)
+            return self.loop.resumable(OwnLoopState(context, frame, self._network.clients), rounds)
+
+        engines.append(resumable)
         patch_strategy_start(start, self._keep, self._tracker.own_metrics.report)
-        patch_legacy_server(self._tracker, self.screen, self._check, self._keep)
+        patch_legacy_server(run_rounds, self._tracker, self.screen, self._check, self._keep)
         if self.screen:
             patch_aggregation(self.screen)
         patch_clipping()
@@ -167,7 +183,7 @@ class ServerRunner:
             )
         if self._options.loop_flags and not tracker.has_looped:
             flags = " and ".join(self._options.loop_flags)
-            tracker.notify(f"the app never called Strategy.start, so {flags} changed nothing")
+            tracker.notify(f"the app ran no rounds of a strategy, so {flags} changed nothing")
         weights = weights_in_state(self.context) if self.trained is None else self.trained
         if weights and self.trained is None:
             self._check(weights)

@@ -106,9 +106,6 @@ class Transport(ABC, Generic[_Content]):
     def _on_own_loop(self) -> None:
         """Called when the app first trains outside Umbel's loop, to say what it then lacks."""
 
-    def _flags_that_need_the_loop(self) -> list[str]:
-        return self._options.loop_flags
-
     def _record_end(self, call: OpenCall, reply: Message, fault: Fault | None) -> None:
         """Report a call that has ended, with its fault if it has failed.
 
@@ -128,6 +125,6 @@ class Transport(ABC, Generic[_Content]):
         if self._has_own_loop or self._tracker.has_looped:
             return
         if any(category(message.metadata.message_type) == "train" for message in messages):
-            refuse_without_loop(self._flags_that_need_the_loop())
+            refuse_without_loop(self._options.loop_flags)
             self._on_own_loop()
             self._has_own_loop = True

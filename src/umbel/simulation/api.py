@@ -9,8 +9,9 @@ from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.options import SimulationOptions
+from umbel.simulation.redo import ResumePoint
 from umbel.simulation.result import Simulation
-from umbel.simulation.resuming import ResumePoint, prepare_to_resume, read_finished_run
+from umbel.simulation.resuming import prepare_to_resume, read_finished_run
 from umbel.simulation.settings import SimulationSettings, resolve_settings
 
 

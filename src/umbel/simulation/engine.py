@@ -13,7 +13,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from flwr.app import ArrayRecord
-from flwr.serverapp.strategy import Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
 from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
@@ -29,6 +28,8 @@ from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import finish_importing, keep_from_children, prepare_output
 from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.pool.backends import OpenPool, backend_for
+from umbel.simulation.redo import RedoDiffersError, ResumePoint
+from umbel.simulation.redone_checkpoints import RedoneCheckpoints
 from umbel.simulation.result import EngineResult
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.time.app_clock import AppClock
@@ -56,8 +57,8 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
             events.send(event)
 
     try:
-        settings, folder = events.recv()
-        emit(_Simulator(settings, folder, emit).run())
+        settings, folder, resume_point = events.recv()
+        emit(_Simulator(settings, folder, resume_point, emit).run())
     except (UmbelError, KeyboardInterrupt) as error:
         # Python would wait for threads that the app had no chance to stop, such as a workflow's.
         vars(threading)["_shutdown"] = lambda: None
@@ -70,11 +71,16 @@ class _Simulator:
     """Connects the ServerApp to a pool of workers, through a simulated network."""
 
     def __init__(
-        self, settings: SimulationSettings, folder: RunFolder, emit: Callable[[object], None]
+        self,
+        settings: SimulationSettings,
+        folder: RunFolder,
+        resume_point: ResumePoint,
+        emit: Callable[[object], None],
     ) -> None:
         options, fleet = settings.options, settings.fleet
         self._settings = settings
         self._folder = folder
+        self._resume_point = resume_point
         self._emit = emit
         self._client_states = ClientStates()
         self._calibration = Calibration(
@@ -120,6 +126,7 @@ class _Simulator:
             open_pool,
             self._client_states,
             self._calibration,
+            self._resume_point,
         )
 
     def _run_server_app(self, transport: PoolTransport) -> None:
@@ -139,15 +146,37 @@ class _Simulator:
                 gpus=sum(machine.gpus for machine in machines),
             )
         )
-        path = self._folder.checkpoints_path
-        checkpoints = Checkpoints(path) if settings.options.checkpoints else None
+        checkpoints = self._open_checkpoints()
         try:
             self._runner.run(self._new_grid(transport), checkpoints, self._client_states)
         except RunError as error:
+            self._fail_unfinished_check(checkpoints)
             if not isinstance(error, RuinedError):
-                with suppress(RunError):  # a full disk must not hide the first error
-                    self._save(self._runner.trained)  # the app may have failed after its training
+                self._keep_training()
             raise
+        self._fail_unfinished_check(checkpoints)
+
+    def _fail_unfinished_check(self, checkpoints: Checkpoints | None) -> None:
+        """An app that fails or ends in a round that it had got through before lacks some state."""
+        if isinstance(checkpoints, RedoneCheckpoints) and checkpoints.is_checking:
+            self._tracker.raise_if_aborted()  # for the host's fault, or a failed comparison
+            checkpoints.fail_check()
+
+    def _open_checkpoints(self) -> Checkpoints | None:
+        path = self._folder.checkpoints_path
+        if self._resume_point.last:
+            return RedoneCheckpoints(path, self._resume_point, self._abort_redo)
+        return Checkpoints(path) if self._settings.options.checkpoints else None
+
+    def _abort_redo(self, error: RedoDiffersError) -> None:
+        self._tracker.fatal_error = error
+        self._emit(error)  # the supervisor then stops an app that catches it and goes on
+
+    def _keep_training(self) -> None:
+        """Keep what the app had trained when it failed."""
+        with suppress(RunError):  # a full disk must not hide the first error
+            if self._save(self._runner.trained):
+                self._tracker.report_left_round()
 
     def _new_grid(self, transport: PoolTransport) -> UmbelGrid:
         project, network, clock = self._settings.project, self._network, self._clock
@@ -158,7 +187,7 @@ class _Simulator:
             project, network.clients, transport, self._tracker, clock, Flights(clock)
         )
 
-    def _before_start(self, strategy: Strategy) -> None:
+    def _before_start(self, strategy: object) -> None:
         if privacy_of(strategy):
             self._tracker.notify(
                 "in a simulation, the noise of differential privacy comes from --seed, "
@@ -167,7 +196,8 @@ class _Simulator:
             )
         if self._settings.clients_a_round:
             set_train_count(strategy, self._settings.clients_a_round)
-        self._calibration.examples_key = weight_key(strategy)
+        if strategy:
+            self._calibration.examples_key = weight_key(strategy)
 
     def _await_nodes(self, count: int) -> None:
         self._runner.loop.placement.await_nodes(count)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.simulation.redo import ResumePoint
 from umbel.simulation.time.latency_log import LatencyLog
 
 if TYPE_CHECKING:
@@ -16,22 +17,32 @@ Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
 
 
 class EventLog:
-    """A resumed app repeats its events up to `resumed_round`, and those are not logged again."""
+    """A resumed app repeats its events up to its resume point, and those are not logged again.
+
+    With `has_started`, an earlier engine has told the observer of the run's start.
+    """
 
     def __init__(
-        self, folder: RunFolder, observer: Observer, resumed_round: int, fleet: "Fleet | None"
+        self,
+        folder: RunFolder,
+        observer: Observer,
+        point: ResumePoint,
+        fleet: "Fleet | None",
+        *,
+        has_started: bool,
     ) -> None:
         self.rounds: list[Round] = []
         self._folder = folder
         self._observer = observer
-        self._resumed_round = resumed_round
+        self._point = point
+        self._has_started = has_started
         self._latencies = LatencyLog(fleet) if fleet and fleet.changes else None
         self._written = {_key(event.get("event"), event) for event in folder.events()}
 
     def take(self, event: Event) -> None:
         """Log one event, and tell the observer of it."""
         match event:
-            case Start():
+            case Start() if not self._has_started:
                 self._observer.started(event)
             case Progress():
                 self._observer.progressed(event)
@@ -40,9 +51,9 @@ class EventLog:
                     self._add(finished)
             case Round():
                 self._add(event)
-                if event.round > self._resumed_round:
+                if event.round > self._point.round:
                     self._observer.round_ended(event)
-            case Failure() if not self._resumed_round or event.round > self._resumed_round:
+            case Failure() if not self._point.has_record_of(event.round, event.message_type):
                 self._folder.add_event("failure", asdict(event))
                 self._observer.client_failed(event)
             case Notice():

@@ -146,7 +146,7 @@ class SimulationOptions(RoundOptions):
         False, "Go on with the run in --out from its last checkpoint, or start it if there is none."
     )
     force: Option[bool, bool] = Option(
-        False, "Resume although the app's code has changed, or some state could not be saved."
+        False, "Resume from the last checkpoint unchecked, even if the code has changed."
     )
     checkpoints: Option[bool, bool] = Option(True, "Save only the final weights.")
 

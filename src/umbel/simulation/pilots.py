@@ -13,7 +13,7 @@ from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.manifest import manifest_of
-from umbel.simulation.resuming import ResumePoint
+from umbel.simulation.redo import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.supervisor import supervise
 from umbel.simulation.time.calibration import read_calibration
@@ -88,8 +88,8 @@ class _PilotObserver(Observer):
             self._is_over = True
             raise InputError(
                 f"the app trained {format_count(len(finished.clients), 'client')} when it was set "
-                f"to {self._count:,}; --app needs one that calls Strategy.start, with a strategy "
-                "that goes by fraction_train and min_train_nodes, as FedAvg does"
+                f"to {self._count:,}; --app needs a strategy that goes by fraction_train and "
+                "min_train_nodes, or by fraction_fit and min_fit_clients, as FedAvg does"
             )
         self.rounds += 1
         self.seconds += finished.simulated_seconds or 0

@@ -1,38 +1,25 @@
 """Makes a run folder ready to go on, or says why it cannot."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from umbel.errors import InputError
 from umbel.profiling.records import ProfileLog, read_profiles
-from umbel.runs.checkpoints import Recovery, plan_recovery
+from umbel.runs.checkpoints import Recovery, plan_recovery, redo_start
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
 from umbel.simulation.manifest import changed_settings, changed_sources
+from umbel.simulation.redo import ResumePoint, recomputing
 from umbel.simulation.result import EngineResult
 from umbel.units import format_some
 
 
-class ResumePoint(NamedTuple):
-    """The last round that the folder holds already, and what to tell the user about it."""
-
-    round: int = 0
-    notices: tuple[Notice, ...] = ()
-    is_done: bool = False
-    """Whether the run is complete. Its app is then not run again, since that could only redo,
-    or undo, what the app did at its end."""
-
-
 def why_not_resumable(folder: RunFolder) -> str | None:
     """Why the run in a folder can never be resumed, or None if it may be."""
-    manifest = folder.manifest()
-    if not manifest.get("settings", {}).get("checkpoints"):
-        return "it was run with --no-checkpoints"
-    has_own_loop = any(event.get("event") == "own_loop" for event in folder.events())
-    if has_own_loop and not folder.checkpoints_path.exists():
-        return "its app trains in a loop of its own or on the legacy API, which has no checkpoints"
-    return None
+    has_checkpoints = folder.manifest().get("settings", {}).get("checkpoints")
+    return None if has_checkpoints else "it was run with --no-checkpoints"
 
 
 def prepare_to_resume(
@@ -57,22 +44,41 @@ def prepare_to_resume(
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
     if not (force or sources or recovery.damage) and _is_done(folder):
         text = "the run is complete already; with --force, its app would run once more"
-        return ResumePoint(
-            recovery.round, (Notice(round=recovery.round, text=text, is_warning=False),), True
-        )
-    doubts = [f"the app's {format_some(sources)} has changed"] if sources else []
-    if recovery.unsaved:
-        doubts.append(f"its checkpoints could not hold {format_some(recovery.unsaved)}")
-    if doubts and not force:
+        notice = Notice(round=recovery.round, text=text, is_warning=False)
+        return ResumePoint(round=recovery.round, notices=(notice,), is_done=True)
+    if sources and not force:
         raise InputError(
-            f"{refusal}: {', and '.join(doubts)}, so the result could differ from an unbroken "
-            "run's; add --force to go on all the same"
+            f"{refusal}: the app's {format_some(sources)} has changed, so the result could differ "
+            "from an unbroken run's; add --force to go on all the same"
         )
+    point = _resume_point(folder, recovery, sources, force=force)
     with writing(folder.checkpoints_path):
         for head in recovery.obsolete:
             head.unlink()
-    folder.rewind(recovery.round, is_trained=recovery.is_trained)
-    return ResumePoint(recovery.round, _notices(recovery, doubts))
+    folder.rewind(point.round, is_trained=point.is_trained)
+    return point
+
+
+def _resume_point(
+    folder: RunFolder, recovery: Recovery, sources: list[str], *, force: bool
+) -> ResumePoint:
+    """Without `force`, a run goes on only from a checkpoint that is whole, and that it checks."""
+    positions, unsaved = recovery.positions, f"could not hold {format_some(recovery.unsaved)}"
+    if recovery.unsaved and not force:
+        return recomputing(positions[-1], f"the run's checkpoints {unsaved}")
+    doubts = [f"the app's {format_some(sources)} has changed"] if sources else []
+    doubts += [f"its checkpoints {unsaved}"] if recovery.unsaved else []
+    point = ResumePoint(
+        round=recovery.round,
+        is_trained=recovery.is_trained,
+        notices=_notices(folder, recovery, doubts),
+    )
+    if force or not positions:
+        return point
+    if (redo_from := redo_start(positions)) != positions[-1]:
+        return replace(point, last=positions[-1], redo_from=redo_from)
+    text = "the checkpoint before is gone, so this one is unchecked"
+    return replace(point, notices=(*point.notices, Notice(round=point.round, text=text)))
 
 
 def _is_done(folder: RunFolder) -> bool:
@@ -95,8 +101,10 @@ def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResul
     return rounds, EngineResult(folder.weights_sha256(), 0, profiles.summaries())
 
 
-def _notices(recovery: Recovery, doubts: list[str]) -> tuple[Notice, ...]:
+def _notices(folder: RunFolder, recovery: Recovery, doubts: list[str]) -> tuple[Notice, ...]:
     where = f"after round {recovery.round}" if recovery.round else "from the start"
+    if not recovery.positions and any(e.get("event") == "own_loop" for e in folder.events()):
+        where += ", since a custom loop has checkpoints only with umbel.resumable"
     warnings = [f"{doubt}; going on because of --force" for doubt in doubts]
     if recovery.damage:
         warnings.append(

@@ -16,8 +16,9 @@ from umbel.runs.observer import Observer
 from umbel.runtime.environment import app_environment
 from umbel.runtime.processes import describe_exit, kill_each, kill_group, start_python
 from umbel.simulation.event_log import Event, EventLog
+from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo
 from umbel.simulation.result import EngineResult
-from umbel.simulation.resuming import ResumePoint, why_not_resumable
+from umbel.simulation.resuming import why_not_resumable
 from umbel.simulation.settings import SimulationSettings
 
 _INTERRUPT_GRACE_SECONDS = 3.0  # for the ServerApp's `finally` blocks
@@ -33,16 +34,8 @@ def supervise(
     resume_point: ResumePoint,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
-    event_log = EventLog(folder, observer, resume_point.round, settings.fleet)
     try:
-        for notice in resume_point.notices:
-            event_log.take(notice)
-        engine = _EngineProcess(settings, folder, claim, observer, event_log)
-        try:
-            result = engine.follow()
-        finally:
-            engine.stop()
-            folder.remove_partial_files()
+        rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
         folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
     except BaseException as error:
         if not (isinstance(error, InputError) and folder.discard_if_unused()):
@@ -53,7 +46,32 @@ def supervise(
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 folder.add_event("end", {"status": status, "error": str(error)})
         raise
-    return tuple(event_log.rounds), result
+    return rounds, result
+
+
+def _run_engines(
+    settings: SimulationSettings,
+    folder: RunFolder,
+    claim: int,
+    observer: Observer,
+    point: ResumePoint,
+) -> tuple[tuple[Round, ...], EngineResult]:
+    """Run one engine, or more if the check of a resume needs them."""
+    has_started = False
+    while True:
+        event_log = EventLog(folder, observer, point, settings.fleet, has_started=has_started)
+        for notice in point.notices:
+            event_log.take(notice)
+        engine = _EngineProcess(settings, folder, claim, observer, event_log)
+        try:
+            result = engine.follow(point)
+            return tuple(event_log.rounds), result
+        except RedoDiffersError as redo:
+            point, has_started = after_redo(point, redo), True
+        finally:
+            engine.stop()
+            folder.remove_partial_files()
+        folder.rewind(point.round, is_trained=point.is_trained)
 
 
 class _EngineProcess:
@@ -92,13 +110,14 @@ class _EngineProcess:
         self._job = (settings, folder)
         self._sources: list[int] = [self._output, self._events.fileno()]
 
-    def follow(self) -> EngineResult:
+    def follow(self, point: ResumePoint) -> EngineResult:
         """Relay events and output until the engine has ended."""
         with suppress(OSError):  # if it has died already, that is reported below
-            self._events.send(self._job)
+            self._events.send((*self._job, point))
         while self._outcome is None and self._events.fileno() in self._sources:
             self._relay(None)
-        self._await_exit(_EXIT_GRACE_SECONDS)
+        if not isinstance(self._outcome, RedoDiffersError):
+            self._await_exit(_EXIT_GRACE_SECONDS)
         if self._outcome is None:
             code = self._process.poll()
             hint = "; the system may be out of memory" if code == -signal.SIGKILL else ""

@@ -9,7 +9,7 @@ from typing import Self
 from flwr.app import Message, RecordDict
 
 from umbel.errors import UmbelError
-from umbel.flower.calls import Call, Fault, fault_in, reply_to
+from umbel.flower.calls import Call, Fault, PackedReply, fault_in, reply_to
 from umbel.flower.codec.packing import Packed, pack
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
@@ -26,6 +26,7 @@ from umbel.simulation.options import DEFAULT_HOST_TIMEOUT_SECONDS, SimulationOpt
 from umbel.simulation.pool.backends import OpenPool
 from umbel.simulation.pool.interface import AttemptResult
 from umbel.simulation.pool.recovery import host_failure
+from umbel.simulation.redo import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.time.calibration import Calibration
 
@@ -47,10 +48,11 @@ class PoolTransport(Transport[Packed]):
         open_pool: OpenPool,
         client_states: ClientStates,
         calibration: Calibration,
+        resume_point: ResumePoint,
     ) -> None:
         super().__init__(settings.options, settings.options.seed, tracker)
         self._settings = settings
-        self._folder = folder
+        self._resume_point = resume_point
         self._calibration = calibration
         self._emit = emit
         self._profiles = ProfileLog(folder)
@@ -98,6 +100,8 @@ class PoolTransport(Transport[Packed]):
                 return
             # An error reply in its place would make the weights depend on the machine.
             raise host_failure(fault.cause, fault.reason)
+        if isinstance(outcome, PackedReply) and outcome.warning:
+            self._tracker.notify(outcome.warning)
         if result.profile:
             self._calibration.observe(reply, result.profile.cpu_seconds)
         if not self._replies.can_spill and self._replies.is_full:
@@ -154,18 +158,13 @@ class PoolTransport(Transport[Packed]):
             return self._settings.options.host_timeout or DEFAULT_HOST_TIMEOUT_SECONDS
         return min(math.inf if timeout is None else timeout, call.metadata.ttl)
 
-    def _flags_that_need_the_loop(self) -> list[str]:
-        flags = super()._flags_that_need_the_loop()
-        has_checkpoints = self._folder.checkpoints_path.exists()
-        return (
-            [*flags, "--resume"] if self._settings.options.resume and not has_checkpoints else flags
-        )
-
     def _on_own_loop(self) -> None:
         self._emit(OwnLoop())
 
     def _log_profile(self, result: AttemptResult, number: int, fault: Fault | None) -> None:
-        if result.profile:
+        if result.profile and not self._resume_point.has_record_of(
+            number, result.call.message_type
+        ):
             self._profiles.add(
                 result.call.client,
                 result.call.message_type,

@@ -30,11 +30,10 @@ LEGACY_SERVER = """
 """
 
 
-def test_legacy_app_runs_and_is_told_what_it_lacks(make_app, make_pair):
+def test_legacy_app_gives_the_simulators_weights(make_app, make_pair):
     lab = make_pair(make_app(client=LEGACY_CLIENT, server=LEGACY_SERVER))
     lab.start_nodes()
     assert lab.finish() == lab.simulated()
-    assert "so it has no checkpoints" in lab.output_of("a")
     assert lab.round == 3
 
 

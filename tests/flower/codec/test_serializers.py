@@ -1,6 +1,7 @@
 import pytest
 
-from umbel.flower.codec.serializers import SERIALIZERS, is_own_module
+from umbel.flower.app.modules import is_own_module
+from umbel.flower.codec.serializers import SERIALIZERS
 
 RELEASED_NAMES = """
     float complex range tuple frozenset list set bytearray deque dict OrderedDict Counter

@@ -19,7 +19,9 @@ from flwr.serverapp.strategy import FedAvg
 
 from umbel.flower.app.identity import act_as
 from umbel.flower.app.seeding import reseed_from_system
-from umbel.flower.codec.state import RestoreError, StateCodec
+from umbel.flower.codec.restorer import RestoreError
+from umbel.flower.codec.state import StateCodec
+from umbel.flower.codec.variables import constant
 from umbel.runs.blobs import Document
 
 
@@ -163,7 +165,6 @@ def test_what_cannot_be_saved_is_named_by_its_path_and_the_rest_is_kept():
 
     old, new, unsaved = carried_over(lambda: SimpleNamespace(lock=threading.Lock()), change)
     assert unsaved == {
-        "strategy.lock": "lock",
         "strategy.late['rule']": "function",
         "strategy.late['items'][0]": "ndarray",
         "strategy.late['steps']": "list_iterator",
@@ -222,7 +223,7 @@ def test_closure_keeps_its_history_but_its_data_and_its_settings_are_left_alone(
             best = max(best, score)
             return history, best, settings["value"], test_set.size, loader.locked()
 
-        return evaluate, StateCodec(extra_roots={"evaluate_fn": evaluate})
+        return evaluate, StateCodec(variables={"evaluate_fn": constant(evaluate)})
 
     evaluate, state = make("first")
     evaluate(5)

@@ -20,7 +20,7 @@ from umbel.flower.app.identity import act_as
 from umbel.flower.patches import internals
 from umbel.flower.patches.aggregation.install import guarded_names
 from umbel.flower.patches.internals import set_message_id
-from umbel.rounds.loop import RoundLoop
+from umbel.rounds.message_api import StrategyAdapter
 from umbel.runtime.grid import UmbelGrid
 
 SOURCE = Path(umbel.__file__).parent
@@ -72,6 +72,13 @@ REPLACED = {
     "flwr.server:History.add_metrics_distributed": "self server_round metrics",
     "flwr.server:History.add_metrics_distributed_fit": "self server_round metrics",
     "flwr.server:History.add_metrics_centralized": "self server_round metrics",
+    "flwr.server:Server.fit": "self num_rounds timeout",
+    "flwr.server:Server.evaluate_round": "self server_round timeout",
+    "flwr.server:Server._get_initial_parameters": "self server_round timeout",
+    "flwr.server.compat.app_utils:_update_client_manager": "grid client_manager f_stop c_done",
+    "flwr.server.workflow:DefaultWorkflow.__call__": "self grid context",
+    "flwr.server.workflow.default_workflows:default_init_params_workflow": "grid context",
+    "flwr.server.workflow.default_workflows:default_evaluate_workflow": "grid context",
     "flwr.server:Server.fit_round": "self server_round timeout",
     "flwr.server.strategy.aggregate:aggregate": "results",
     "flwr.server.strategy.aggregate:aggregate_inplace": "results",
@@ -155,7 +162,7 @@ def test_round_loop_takes_the_arguments_of_strategy_start():
     def arguments(function, skip):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][skip:]
 
-    assert arguments(RoundLoop.start, 2) == arguments(Strategy.start, 1)
+    assert arguments(StrategyAdapter.__init__, 3) == arguments(Strategy.start, 1)
 
 
 def test_umbels_grid_has_all_that_flowers_asks_for():

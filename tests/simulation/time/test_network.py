@@ -203,9 +203,7 @@ def test_loop_of_the_apps_own_is_timed_too(make_app, sending):
     assert seconds(app.simulate(fleet=fleet_file(FOUR))) == [100, 100]
 
 
-@pytest.mark.parametrize(
-    "options", [{"select": "utility"}, {"deadline": 5}, {"resume": True, "out": "run"}]
-)
+@pytest.mark.parametrize("options", [{"select": "utility"}, {"deadline": 5}])
 def test_loop_of_the_apps_own_is_told_what_it_cannot_have(make_app, options):
     app = make_app(train='note("trained")', main="grid.send_and_receive(ask(grid))")
     with pytest.raises(umbel.InputError, match=f"loop of its own.* --{next(iter(options))}"):

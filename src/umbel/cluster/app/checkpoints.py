@@ -9,11 +9,14 @@ from typing import Any
 from umbel.cluster.app.ipc import TermStart
 from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.state.records import CheckpointRecord, ModelBlob
+from umbel.errors import RunError
 from umbel.runs.checkpoints import Head, Position
 from umbel.runs.events import Round
+from umbel.units import format_some
 
 _MAX_METRICS = 32  # from each source, since the key-value store holds only small records
 _MAX_NAME = 200
+_MAX_UNSAVED = 3
 
 
 class ReplicatedCheckpoints:
@@ -23,8 +26,7 @@ class ReplicatedCheckpoints:
     voters holds the blobs and the record is committed.
     """
 
-    unsaved_consequence = "another aggregator would go on without that"
-    borrows = True
+    unsaved_consequence = "the aggregator's role stays here, and the run stops if this node is lost"
 
     def __init__(self, begin: TermStart, commit: Callable[[CheckpointRecord, bool], None]) -> None:
         last = self._last = begin.checkpoint
@@ -34,6 +36,9 @@ class ReplicatedCheckpoints:
         )
         """The hash of each client's state, as of its last reply."""
         self._commit = commit
+        self._is_retry = begin.is_retry
+        self._first_round = 0 if begin.is_retry else last.round
+        self._has_records = bool(last.heads or last.own_sends)
         self._lock = threading.RLock()  # an app may send from any thread
         self._sends = OwnSends(() if begin.is_retry else last.own_sends)
         self._sends_in_round = OwnSends(() if begin.is_retry else last.own_sends_in_round)
@@ -44,15 +49,25 @@ class ReplicatedCheckpoints:
         return self.heads[max(self.heads)].state if self.heads else ""
 
     @property
-    def has_own_sends(self) -> bool:
-        """Whether a new leader would have to repeat the app's own sends, which may fail."""
-        return bool(self._sends.digests or self._sends_in_round.digests)
+    def is_complete(self) -> bool:
+        """Whether a new leader would find all state, and need not repeat the app's own sends."""
+        return not (self._unsaved() or self._sends.digests or self._sends_in_round.digests)
+
+    def require_all_state(self) -> None:
+        """Raise if the last leader could not save all of the app's state, without --retry."""
+        if not self._is_retry and (unsaved := self._unsaved()):
+            raise RunError(
+                "the aggregator was lost, and the app cannot go on from where it was: its "
+                f"checkpoints could not hold {format_some(unsaved)}; --retry goes on without that"
+            )
 
     def add(self, position: Position, head: Head, finished: Round | None) -> None:
         """Commit a checkpoint of the round loop. `finished` is the round that it ends, if any."""
+        unsaved = [name[-_MAX_NAME:] for name in head.unsaved[:_MAX_UNSAVED]]
         with self._lock:
+            self._refuse_to_go_back(head.run_round)
             self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
-            self.heads[position] = replace(head, unsaved=())
+            self.heads[position] = replace(head, unsaved=unsaved)
             model = self._last.model
             if finished:
                 model = ModelBlob(round=head.run_round, blob=head.base or head.state)
@@ -76,8 +91,21 @@ class ReplicatedCheckpoints:
     def before_own_send(self, digests: Collection[str], *, is_in_round: bool) -> None:
         """Commit the hashes of the app's own messages. Raises if it may not send them."""
         with self._lock:
+            if digests and not self._has_records:
+                self._refuse_to_go_back(0)
             if (self._sends_in_round if is_in_round else self._sends).add(digests):
                 self._commit_changes(None)
+
+    def _unsaved(self) -> list[str]:
+        return [name for head in self.heads.values() for name in head.unsaved]
+
+    def _refuse_to_go_back(self, run_round: int) -> None:
+        if run_round < self._first_round:
+            raise RunError(
+                f"the run had come to round {self._first_round:,}, but there is no checkpoint from "
+                f"which the app can go on there; --retry has it train again from round "
+                f"{run_round + 1:,}, and a new --run starts afresh"
+            )
 
     def _commit_changes(self, finished: Round | None, **fields: Any) -> None:
         fields["own_sends"] = self._sends.digests

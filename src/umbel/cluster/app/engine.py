@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 
 from flwr.app import ArrayRecord
-from flwr.serverapp.strategy import Strategy
 
 from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
 from umbel.cluster.app.ipc import (
@@ -61,7 +60,7 @@ class ClusterEngine:
         self._failed: set[int] = set()
         # Nodes may yet be added, so no strategy asks for more than there can be.
         self._runner.patch_flower(
-            self._before_start, sys.maxsize, self._network.await_nodes, verbose=options.verbose
+            self._before_start, sys.maxsize, self._await_nodes, verbose=options.verbose
         )
 
     def run(self, channel: Channel) -> None:
@@ -84,6 +83,7 @@ class ClusterEngine:
     def _run_server_app(self) -> AppFinished | HostFailure | UmbelError:
         grid = ClusterGrid(self._setup.options.project, self._network, self._tracker)
         try:
+            self._checkpoints.require_all_state()
             # Each client keeps its own state on its node, so none is held here.
             self._runner.run(
                 grid, Checkpoints(self._setup.run_folder.blobs, self._checkpoints), ClientStates()
@@ -110,8 +110,15 @@ class ClusterEngine:
         blobs = Blobs(self._setup.run_folder.blobs)
         return blobs.put_bytes([to_safetensors(weights)]) if weights else None
 
-    def _before_start(self, _: Strategy) -> None:
+    def _before_start(self, _: object) -> None:
         self._network.while_waiting = self._runner.loop.placement.review
+
+    def _await_nodes(self, count: int) -> None:
+        if self._tracker.is_looping:
+            self._network.await_nodes(count)
+        else:
+            self._network.begin_phase(count)  # which forgets who was online before
+            self._network.transport.min_nodes = 0
 
     def _listen(self) -> None:
         """Sort the node's messages into queues.

@@ -1,9 +1,9 @@
 """Keeps a new leader from sending a second version of the messages that the app sends itself.
 
-Umbel's round loop commits the messages that it sends. But the legacy server, a loop of the app's
-own, or a strategy that uses the Grid directly makes its messages anew after a failover. So the
-hashes of those that train, evaluate or carry arrays are committed before they go out, and a new
-leader must send the same ones or stop. Any other query that differs is simply a new question.
+Umbel's round loop commits the messages that it sends. But a loop or a phase of the app's own, or a
+strategy that uses the Grid directly, makes its messages anew after a failover. So the hashes of
+those that train, evaluate or carry arrays are committed before they go out, and a new leader must
+send the same ones or stop. Any other query that differs is simply a new question.
 """
 
 import hashlib
@@ -63,10 +63,10 @@ class OwnSends:
         self._unrepeated.difference_update(sent)
         if new and self._unrepeated:
             raise RunError(
-                "the aggregator was lost, and the app cannot go on from where it was: outside "
-                "Strategy.start it has no checkpoint, and run again, it sends other messages than "
-                "before. Clients would answer the same rounds twice, which could give their data "
-                "away; --retry allows that, and sends those messages anew"
+                "the aggregator was lost, and the app cannot go on from where it was: run again "
+                "from its last checkpoint, or from its start if it has none, it sends other "
+                "messages than before. Clients would answer the same rounds twice, which could "
+                "give their data away; --retry allows that, and sends those messages anew"
             )
         if not new or _AND_MORE in self.digests:
             return False

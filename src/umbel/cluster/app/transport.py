@@ -124,7 +124,7 @@ class ClusterTransport(Transport[Document]):
     @property
     def may_hand_over(self) -> bool:
         """Whether another aggregator is sure to be able to go on from the last commit."""
-        return not self._checkpoints.has_own_sends
+        return self._checkpoints.is_complete
 
     def update_snapshot(self, snapshot: ClusterSnapshot) -> None:
         """Record how the cluster is now."""
@@ -173,7 +173,7 @@ class ClusterTransport(Transport[Document]):
     def _on_own_loop(self) -> None:
         self._tracker.notify(
             f"{OWN_LOOP}, so it has no checkpoints: if the aggregator is lost, the run goes on "
-            "only if the app sends the very same messages again"
+            "only if the app sends the very same messages again; umbel.resumable gives it some"
         )
 
     def _start(
@@ -185,7 +185,9 @@ class ClusterTransport(Transport[Document]):
         cutoff: Cutoff | None,
     ) -> None:
         documents = {id(document): document for document in contents}
-        if cutoff:  # the round loop has committed its messages already
+        if (
+            cutoff and not self._tracker.is_in_custom_phase
+        ):  # the round loop has committed its messages already
             subjects = [""] * len(calls)
         else:
             hashes = {key: document.sha256() for key, document in documents.items()}

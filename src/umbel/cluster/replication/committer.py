@@ -63,8 +63,8 @@ class Committer:
         )
         if len(commit.encode()) > _MAX_COMMIT_BYTES:
             raise RunError(
-                f"the app has called Strategy.start {len(checkpoint.heads):,} times, and "
-                "the ledger cannot hold a checkpoint of each; give one call more rounds"
+                f"the app has begun {len(checkpoint.heads):,} loops, as by calling Strategy.start, "
+                "and the ledger cannot hold a checkpoint of each; give one call more rounds"
             )
         write = partial(self.run_store.commit, self.claim, commit, self._revision)
         self._revision = await self._retry(write)

@@ -7,6 +7,7 @@ from flwr.app import Context, Message
 
 from umbel.flower.app.identity import act_as, client_context
 from umbel.flower.app.loading import app_traceback, load_client_app
+from umbel.flower.app.module_state import ModuleState
 from umbel.flower.app.out_of_memory import out_of_memory
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import seed_everything
@@ -23,8 +24,16 @@ class ClientRunner:
         seed_everything(seed, "import")  # for a model that is built when its module is imported
         patch_clipping()
         self._app = load_client_app(project)
+        self._module_state = ModuleState()
         self._project = project
         self._clients = clients
+
+    def answer_repeatably(self, call: Call, state: ClientState | None) -> PackedReply | Fault:
+        """As `answer`, but the same whichever calls this process has run before, or with a warning.
+
+        This may run the call more than once, so it is for simulations alone.
+        """
+        return self._module_state.run(call, lambda again: self.answer(again, state))
 
     def answer(self, call: Call, client_state: ClientState | None) -> PackedReply | Fault:
         """Run one call for a client whose state so far is `client_state`.
@@ -36,7 +45,7 @@ class ClientRunner:
         if client_state:
             context.state, context.node_config = (
                 unpack(client_state.state),
-                client_state.node_config,
+                dict(client_state.node_config),
             )
         message = build_message(call.metadata, call.content)
         act_as(context.node_id)

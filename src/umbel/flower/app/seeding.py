@@ -4,6 +4,7 @@ import hashlib
 import importlib.abc
 import importlib.util
 import os
+import pickle
 import random
 import secrets
 import struct
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from umbel.flower.app.determinism import prefer_deterministic_algorithms
+from umbel.flower.app.generators import module_generators
 
 
 def seed_everything(*key: int | str, in_worker: bool = False) -> None:
@@ -35,6 +37,7 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     _ENTROPY.restart(digest)
+    module_generators.seed(digest)
     if torch is None:
         _TORCH_IMPORT_HOOK.install(torch_seed)
     elif in_worker and not _has_accelerator(torch):  # asking is unsafe before a fork
@@ -56,6 +59,18 @@ def use_system_entropy() -> None:
     if torch := sys.modules.get("torch"):
         torch.seed()
     _TORCH_IMPORT_HOOK.install(secrets.randbits(64))
+
+
+def draw_from_secret(secret: bytes) -> None:
+    """Seed the global random sources from a secret, until `use_system_entropy` is called again."""
+    digest = hashlib.blake2b(secret).digest()
+    random.seed(digest[:24])
+    np.random.seed(np.frombuffer(digest[24:56], np.uint32))
+    _ENTROPY.restart(secret)
+    torch_seed = int.from_bytes(digest[56:])
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(torch_seed)
+    _TORCH_IMPORT_HOOK.install(torch_seed)
 
 
 def reseed_from_system(value: Any) -> None:
@@ -105,6 +120,15 @@ def restore_random_state(state: Mapping[str, Any]) -> None:
     _ENTROPY.restart(state["entropy"])
 
 
+def random_position() -> bytes:
+    """A value that changes whenever a number is drawn from a source that is seeded for a call."""
+    torch = sys.modules.get("torch")
+    sources = random.getstate(), np.random.get_state(legacy=False), _ENTROPY.state
+    return pickle.dumps(
+        [sources, torch and torch.get_rng_state().numpy(), module_generators.position()]
+    )
+
+
 def bookmark_random_state() -> Callable[[], None]:
     """Note the state of all global random sources, and return a function that restores it.
 
@@ -119,8 +143,10 @@ def bookmark_random_state() -> Callable[[], None]:
         numpy["state"]["key"] = memoryview(numpy["state"]["key"])  # faster for set_state to index
     cpu = torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    own = module_generators.states()
 
     def restore() -> None:
+        module_generators.set_states(own)
         random.setstate(python)
         np.random.set_state(numpy)
         _ENTROPY.restart(entropy)

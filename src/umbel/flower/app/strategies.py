@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr.serverapp.strategy import QFedAvg
 
-from umbel.flower.patches.privacy import MESSAGE_API_WRAPPERS, local_dp_mods_made
+from umbel.flower.patches.privacy import is_privacy_wrapper, local_dp_mods_made
 
 LEGACY_WEIGHT_KEY = "num_examples"
 
@@ -27,6 +27,7 @@ def layers(strategy: Any) -> Iterator[Any]:
 def set_train_count(strategy: object, count: int) -> None:
     """Change a strategy's own settings so that it trains `count` clients in each round."""
     settings = {"fraction_train": 1e-12, "min_train_nodes": count, "num_sampled_clients": count}
+    settings |= {"fraction_fit": 1e-12, "min_fit_clients": count}
     for layer in layers(strategy):
         for name in settings.keys() & getattr(layer, "__dict__", {}).keys():
             setattr(layer, name, settings[name])
@@ -49,7 +50,10 @@ def weight_key(strategy: object) -> str:
 
 def min_nodes(strategy: object, phase: str) -> int:
     """Return how many nodes a strategy waits for before a phase, "train" or "evaluate"."""
-    names = ("min_available_nodes", f"min_{phase}_nodes")
+    is_legacy = hasattr(strategy, "aggregate_fit")
+    phase = "fit" if is_legacy and phase == "train" else phase
+    nodes = "clients" if is_legacy else "nodes"
+    names = (f"min_available_{nodes}", f"min_{phase}_{nodes}")
     active = (s for s in layers(strategy) if getattr(s, f"fraction_{phase}", None))
     counts = (getattr(layer, name, None) for layer in active for name in names)
     return max((count for count in counts if isinstance(count, int)), default=0)
@@ -61,10 +65,8 @@ def fairness_key(strategy: object) -> str | None:
 
 
 def central_privacy(strategy: object) -> Any | None:
-    """Return the message-API wrapper that adds noise on the server, if the strategy has one."""
-    return next(
-        (layer for layer in layers(strategy) if isinstance(layer, MESSAGE_API_WRAPPERS)), None
-    )
+    """Return the wrapper that adds noise on the server, if the strategy has one."""
+    return next((layer for layer in layers(strategy) if is_privacy_wrapper(type(layer))), None)
 
 
 def privacy_of(strategy: object) -> str | None:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
+from umbel.flower.codec.arrays import values_of
+from umbel.flower.codec.legacy import legacy_metrics_in
 from umbel.flower.codec.spill import data_size
 
 _NUMBER_BYTES = 8
@@ -51,6 +53,11 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
     return {key: value for record in records for key, value in record.items()}
 
 
+def all_metrics_in(content: RecordDict) -> dict[str, Any]:
+    """Return a reply's metrics on either API. The legacy API sends most in a config record."""
+    return {**metrics_in(content), **legacy_metrics_in(content)}
+
+
 def examples_in(content: RecordDict, key: str) -> float | None:
     """Return how many examples a client reports, under one of the usual names or else `key`."""
     count = _first_number(metrics_in(content), (*EXAMPLE_KEYS, key))
@@ -59,14 +66,19 @@ def examples_in(content: RecordDict, key: str) -> float | None:
 
 def statistical_utility(reply: RecordDict, sent: RecordDict) -> float | None:
     """Estimate how useful a client's data is: by its loss, or else by the norm of its update."""
-    if (loss := _first_number(metrics_in(reply), _LOSS_KEYS)) is not None:
+    if (loss := _first_number(all_metrics_in(reply), _LOSS_KEYS)) is not None:
         return loss
     before = {k: array for record in arrays_in(sent).values() for k, array in record.items()}
-    squares = [
-        np.square(array.numpy().astype(np.float32) - before[key].numpy()).sum(dtype=float)
+    pairs = (
+        (values_of(array.data), values_of(before[key].data))  # a legacy array states no shape
         for record in arrays_in(reply).values()
         for key, array in record.items()
-        if key in before and array.shape == before[key].shape and array.dtype.startswith("float")
+        if key in before
+    )
+    squares = [
+        np.square(new.astype(np.float32) - old).sum(dtype=float)
+        for new, old in pairs
+        if new is not None and old is not None and new.shape == old.shape and new.dtype.kind == "f"
     ]
     return math.sqrt(sum(squares)) if squares else None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from flwr.app import Array, RecordDict
 
-from umbel.flower.patches.internals import Code
+from umbel.flower.patches.internals import RECORD_KEY_CONFIGS, Code
 
 FIT_PARAMETERS = "fitres.parameters"
 """The name of the record that holds the arrays in a reply to `fit`."""
@@ -19,6 +19,11 @@ def legacy_metrics_in(content: RecordDict) -> Mapping[str, Any]:
 def is_fit_result(content: RecordDict) -> bool:
     """Whether a content is what a legacy client's `fit` has returned."""
     return FIT_PARAMETERS in content
+
+
+def is_key_exchange(content: RecordDict) -> bool:
+    """Whether a message or a reply is one of SecAgg+ in which nothing is trained."""
+    return len(content) == 1 and RECORD_KEY_CONFIGS in content
 
 
 def legacy_error_in(content: RecordDict) -> str | None:

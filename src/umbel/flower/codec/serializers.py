@@ -5,11 +5,10 @@ them. The serializers' names and the order of their parts are stored in checkpoi
 change.
 """
 
-import argparse
-import dataclasses
 import datetime
 import enum
 import importlib
+import math
 import random
 import sys
 import types
@@ -31,14 +30,20 @@ from flwr.app import (
     MetricRecord,
     RecordDict,
 )
-from flwr.serverapp.strategy import Strategy
 
 from umbel.flower.app.modules import is_own_module
+from umbel.flower.codec import tensors
+from umbel.flower.codec.kinds import is_only_attributes, is_plain_torch_module, is_tensor, name_of
+from umbel.flower.codec.legacy import SpilledTensors
 from umbel.flower.patches.arrays import from_numpy
+from umbel.flower.patches.client_manager import GridClientProxy, proxy_for
 from umbel.flower.patches.internals import new_array, new_message
 
 Parts = list[Any]
 
+MAX_DEPTH = 64
+
+_PLAIN = {type(None), bool, int, str}
 _METADATA_FIELDS = (
     *("run_id", "message_id", "src_node_id", "dst_node_id", "reply_to_message_id"),
     *("group_id", "created_at", "ttl", "message_type"),
@@ -59,10 +64,34 @@ class Serializer(NamedTuple):
     If this is set, a value is made first and filled afterwards, so it may contain itself.
     """
 
+    @property
+    def is_data(self) -> bool:
+        """Whether this is for an array, a container or the like, and not for just any object."""
+        return self not in (OBJECT, STATE_DICT)
 
-def name_of(code: Any) -> str:
-    """Return the name under which a class or a function is stored: "module:qualified.name"."""
-    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '')}"
+
+def is_plain(value: object) -> bool:
+    """Whether JSON holds a value as it is."""
+    return type(value) in _PLAIN or (type(value) is float and math.isfinite(value))
+
+
+def array_bytes(value: Any) -> int | None:
+    """The size of a numpy array or a tensor, or None for any other value."""
+    if is_tensor(value):
+        return int(value.numel() * value.element_size())
+    return value.nbytes if type(value) is np.ndarray else None
+
+
+def path_step(serializer: Serializer, parts: Parts, index: int) -> str:
+    """Return what the part at `index` adds to the path of its owner, such as `.name` or `[3]`."""
+    if serializer is OBJECT:
+        return f".{parts[index - 1]}" if index else ".__class__"
+    place = index - (serializer.fixed or 0)
+    is_mapping = serializer.name.lower().endswith(("dict", "record", "counter"))
+    is_value = is_mapping and place > 0 and place % 2 == 1
+    if is_value and isinstance(parts[index - 1], int | str):
+        return f"[{parts[index - 1]!r}]"
+    return f"[{place}]" if serializer.name in ("list", "tuple", "deque") else f"<{place}>"
 
 
 def find_by_name(name: str) -> Any:
@@ -138,44 +167,6 @@ def _make_generator(state: dict[str, Any]) -> np.random.Generator:
     return np.random.Generator(bits)
 
 
-def _split_tensor(tensor: Any) -> Parts:
-    torch = sys.modules["torch"]
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
-    data = flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return [
-        data,
-        dtype,
-        tuple(tensor.shape),
-        str(tensor.device),
-        tensor.requires_grad,
-        is_parameter,
-    ]
-
-
-def _make_tensor(
-    data: bytes, dtype: str, shape: tuple[int, ...], device: str, grad: bool, is_parameter: bool
-) -> Any:
-    torch = importlib.import_module("torch")
-    kind = getattr(torch, dtype)
-    flat = torch.frombuffer(bytearray(data), dtype=kind) if data else torch.empty(0, dtype=kind)
-    tensor = flat.reshape(shape).to(device, copy=True)
-    return torch.nn.Parameter(tensor, grad) if is_parameter else tensor.requires_grad_(grad)
-
-
-def _fill_tensor(tensor: Any, *parts: Any) -> None:
-    saved = _make_tensor(*parts).data
-    if (saved.shape, saved.dtype) != (tensor.shape, tensor.dtype):
-        tensor.data = saved
-    elif not saved.equal(tensor.data):
-        tensor.data.copy_(saved)
-
-
-def _make_torch_generator(device: str, state: Any) -> Any:
-    return importlib.import_module("torch").Generator(device).set_state(state)
-
-
 def _attributes(instance: Any) -> Parts:
     """Split an object into its class, and the names and values of its attributes."""
     state = object.__getstate__(instance)  # type: ignore[arg-type,unused-ignore]
@@ -189,7 +180,7 @@ def _set_attributes(instance: Any, _class: type, *parts: Any) -> None:
 
 
 def _cannot_make() -> None:
-    raise TypeError("it was made after the strategy had started")
+    raise TypeError("it was made after the rounds had begun")
 
 
 def _mapping(name: str, kind: type) -> Serializer:
@@ -207,6 +198,7 @@ _BY_TYPE: dict[type, Serializer] = {
     tuple: Serializer("tuple", list, lambda *items: items),
     frozenset: Serializer("frozenset", list, lambda *items: frozenset(items)),
     list: Serializer("list", list, list, _refill, 0),
+    SpilledTensors: Serializer("tensors", lambda held: [*held], lambda *items: [*items]),
     set: Serializer("set", _split_set, set, _refill, 0),
     bytearray: Serializer(
         "bytearray", lambda b: [bytes(b)], bytearray, lambda b, d: _refill(b, *d)
@@ -236,6 +228,7 @@ _BY_TYPE: dict[type, Serializer] = {
         "timedelta", lambda d: [d.days, d.seconds, d.microseconds], datetime.timedelta
     ),
     Message: Serializer("Message", _split_message, _make_message),
+    GridClientProxy: Serializer("proxy", lambda proxy: [proxy.node_id], proxy_for),
     RecordDict: _mapping("RecordDict", RecordDict),
     ArrayRecord: _mapping("ArrayRecord", ArrayRecord),
     MetricRecord: _mapping("MetricRecord", MetricRecord),
@@ -262,11 +255,11 @@ _BY_TYPE: dict[type, Serializer] = {
     ),
 }
 _BY_NAME = {
-    "torch:Tensor": Serializer("tensor", _split_tensor, _make_tensor, _fill_tensor),
+    "torch:Tensor": Serializer("tensor", tensors.split, tensors.make, tensors.fill),
     "torch._C:Generator": Serializer(
         "torch.Generator",
         lambda g: [str(g.device), g.get_state()],
-        _make_torch_generator,
+        tensors.make_generator,
         lambda g, _device, state: g.set_state(state),
     ),
 }
@@ -315,24 +308,4 @@ def serializer_for(kind: type, *, is_original: bool) -> Serializer | None:
         return OBJECT
     if is_original and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return STATE_DICT
-    return OBJECT if all(map(_is_only_attributes, kind.__mro__)) else None
-
-
-def is_plain_torch_module(kind: type) -> bool:
-    """Whether a class is a PyTorch module that its attributes alone describe in full."""
-    saver = getattr(kind, "state_dict", None)
-    is_compiled = kind.__module__.startswith(("torch.jit", "torch.ao", "torch._"))
-    return name_of(saver) == "torch.nn.modules.module:Module.state_dict" and not is_compiled
-
-
-def _is_only_attributes(kind: type) -> bool:
-    """Whether a class is known to keep all of its state in attributes.
-
-    A library's class is not, since it may stand for a thread, a socket or a file.
-    """
-    if kind in (object, types.SimpleNamespace, *argparse.Namespace.__mro__):
-        return True
-    if kind.__module__ in ("abc", "typing", "collections.abc"):
-        return True
-    is_known = dataclasses.is_dataclass(kind) or issubclass(kind, Strategy)
-    return is_known or is_own_module(kind.__module__)
+    return OBJECT if is_only_attributes(kind) else None

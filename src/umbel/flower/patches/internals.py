@@ -16,6 +16,7 @@ from flwr.common.constant import (
     ErrorCode,
     SType,
 )
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
@@ -30,6 +31,7 @@ __all__ = [
     "MAIN_PARAMS_RECORD",
     "NUM_PARTITIONS_KEY",
     "PARTITION_ID_KEY",
+    "RECORD_KEY_CONFIGS",
     "SUPERLINK_NODE_ID",
     "SYSTEM_MESSAGE_TYPE",
     "Code",

@@ -13,9 +13,8 @@ from flwr.server import strategy as legacy_strategies
 from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdaptiveBase
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
-MESSAGE_API_WRAPPERS = (DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase)
-"""The base classes of the message API's strategies that wrap another and add noise."""
-_ALL_WRAPPERS = MESSAGE_API_WRAPPERS + tuple(
+_MESSAGE_API_WRAPPERS = (DifferentialPrivacyAdaptiveBase, DifferentialPrivacyFixedClippingBase)
+_ALL_WRAPPERS = _MESSAGE_API_WRAPPERS + tuple(
     kind
     for name, kind in vars(legacy_strategies).items()
     if name.startswith(("DifferentialPrivacy", "DPFedAvg"))

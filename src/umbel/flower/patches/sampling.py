@@ -1,9 +1,11 @@
-"""Lets Umbel choose the nodes in Flower's `sample_nodes`. The strategy still says how many."""
+"""Lets Umbel choose the nodes where Flower samples them. The strategy still says how many."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import cast
 
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import fedavg, strategy_utils
@@ -28,6 +30,14 @@ def _sample_nodes(grid: Grid, min_available_nodes: int, sample_size: int) -> Sam
     return sample or stock_sample_nodes(grid, min_available_nodes, sample_size)
 
 
+def sample_among(nodes: Callable[[], list[int]], count: int) -> list[int] | None:
+    """The override's choice for a legacy client manager, or None to let that sample by itself."""
+    override = _override.get()
+    grid = cast(Grid, SimpleNamespace(get_node_ids=nodes))
+    sample = override(grid, count, count) if override else None
+    return sample[0] if sample else None
+
+
 def patch_sample_nodes(strategy: object = None) -> None:
     """Make `sample_nodes` obey `override_sampling`, in Flower and in a strategy's own modules.
 
@@ -42,7 +52,7 @@ def patch_sample_nodes(strategy: object = None) -> None:
 
 @contextmanager
 def override_sampling(override: SamplingOverride) -> Iterator[None]:
-    """Have `override` answer the calls of `sample_nodes` in this block, on this thread."""
+    """Have `override` answer Flower's sampling in this block, on this thread."""
     token = _override.set(override)
     try:
         yield

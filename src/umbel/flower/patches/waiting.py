@@ -1,7 +1,6 @@
 """Makes Flower's strategies raise an error where they would wait for ever for more nodes."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from flwr.server import SimpleClientManager
@@ -10,9 +9,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
 from umbel.errors import InputError
-from umbel.flower.patches.sampling import Sample, Sampler, patch_sample_nodes
-
-_LONG_WAIT_SECONDS = 60
+from umbel.flower.patches.client_manager import GridClientProxy, patch_client_manager
+from umbel.flower.patches.sampling import Sample, Sampler, patch_sample_nodes, sample_among
 
 
 def _require_nodes(wanted: int, clients: int) -> None:
@@ -31,13 +29,17 @@ def patch_node_waits(clients: int, await_nodes: Callable[[int], object]) -> None
     """
     patch_sample_nodes()
     sample_nodes = strategy_utils.sample_nodes
-    sample, wait_for = SimpleClientManager.sample, SimpleClientManager.wait_for
-    require = partial(_require_nodes, clients=clients)
+    sample = SimpleClientManager.sample
+
+    def wait_for(count: int) -> None:
+        _require_nodes(count, clients)
+        await_nodes(count)
+
+    patch_client_manager(wait_for)
 
     def guarded(sampler: Sampler) -> Sampler:
         def guarded_sample_nodes(grid: Grid, min_available_nodes: int, sample_size: int) -> Sample:
-            require(max(min_available_nodes, sample_size))
-            await_nodes(max(min_available_nodes, sample_size))
+            wait_for(max(min_available_nodes, sample_size))
             return sampler(grid, min_available_nodes, sample_size)
 
         return guarded_sample_nodes
@@ -48,20 +50,29 @@ def patch_node_waits(clients: int, await_nodes: Callable[[int], object]) -> None
         min_num_clients: int | None = None,
         criterion: Criterion | None = None,
     ) -> Any:
-        require(max(num_clients, min_num_clients or 0))
-        return sample(self, num_clients, min_num_clients, criterion)
-
-    def guarded_wait_for(self: SimpleClientManager, num_clients: int, timeout: int = 86400) -> bool:
-        if timeout is None or timeout > _LONG_WAIT_SECONDS:  # a short wait ends by itself
-            require(num_clients)
-        return wait_for(self, num_clients, timeout)
+        self.wait_for(max(num_clients, min_num_clients or 0))
+        return _selected(self, num_clients, criterion) or sample(
+            self, num_clients, min_num_clients, criterion
+        )
 
     guards: list[tuple[object, str, Callable[..., object]]] = [
         (strategy_utils, "sample_nodes", guarded(sample_nodes)),
         (fedavg, "sample_nodes", guarded(sample_nodes)),
         (fedxgb_cyclic, "sample_nodes", guarded(vars(fedxgb_cyclic)["sample_nodes"])),
         (SimpleClientManager, "sample", guarded_sample),
-        (SimpleClientManager, "wait_for", guarded_wait_for),
     ]
     for owner, name, guard in guards:
         setattr(owner, name, guard)
+
+
+def _selected(manager: SimpleClientManager, count: int, criterion: Criterion | None) -> list[Any]:
+    """The selector's choice among the clients that meet the criterion, if it makes one."""
+    proxies: dict[int, Any] = {}
+
+    def candidates() -> list[int]:
+        listed = (proxy for proxy in manager.clients.values() if isinstance(proxy, GridClientProxy))
+        proxies.update({p.node_id: p for p in listed if not criterion or criterion.select(p)})
+        return sorted(proxies)
+
+    nodes = sample_among(candidates, count) or []
+    return [proxies[node] for node in nodes] if len(nodes) >= count else []

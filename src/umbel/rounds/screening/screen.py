@@ -114,7 +114,7 @@ class Screen:
     def replace_unusable(self, replies: Sequence[Message], *, is_training: bool) -> list[Message]:
         """Make the first pass, and return the replies with an error in place of each unusable one.
 
-        This is for the legacy server, whose rounds do not go through Umbel's loop.
+        This is for a legacy server with a `fit` of its own, which Umbel's loop does not run.
         """
         faults = self.faults(replies, is_training=is_training)
         for index, fault in faults.items():

@@ -10,6 +10,7 @@ from flwr.app import Message
 from umbel.errors import InputError
 from umbel.files import RECORD
 from umbel.flower.codec.content import examples_in
+from umbel.flower.codec.legacy import is_key_exchange
 from umbel.formats import read_json
 from umbel.rounds.statistics import category
 from umbel.runs.disk import write_atomically
@@ -41,7 +42,7 @@ class Calibration:
     def work_in(self, reply: Message) -> float:
         """How much a call has computed, in training examples. An evaluated one counts for less."""
         share = WORK.get(category(reply.metadata.message_type))
-        if not share or not reply.has_content():
+        if not share or not reply.has_content() or is_key_exchange(reply.content):
             return 0.0
         if (examples := examples_in(reply.content, self.examples_key)) is None:
             self._announce(f'a reply without "{self.examples_key}" is timed as one example')

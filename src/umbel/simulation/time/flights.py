@@ -11,12 +11,14 @@ from umbel.fleet.links import UNREACHABLE_SECONDS
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import ClientState, Fault, in_place_of, late_fault
 from umbel.flower.codec.content import sizes_of
+from umbel.flower.codec.legacy import is_key_exchange
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
+from umbel.rounds.statistics import category
 from umbel.runtime.transport import PendingReply
 from umbel.simulation.time.calibration import Calibration
 from umbel.simulation.time.clock import Clock, TimedEvent
-from umbel.simulation.time.network import VirtualNetwork, ttl_of
+from umbel.simulation.time.network import Route, VirtualNetwork, ttl_of
 
 CALL_SECONDS_WITHOUT_FLEET = 1.0
 
@@ -117,8 +119,11 @@ class FleetFlights(Flights):
             self._uncalibrated += computed
         flights: list[Flight] = []
         for message, size_bytes, reply in zip(messages, sizes_of(messages), computed, strict=True):
+            route = self.network.route(reply.client, reply.message_type, reply.key)
+            if route.is_online and not _can_drop_out(message):
+                route = route._replace(lost=None)
             limits = math.inf if timeout is None else timeout, ttl_of(message)
-            flight = _FleetFlight(self, reply, self._departure, size_bytes, *limits)
+            flight = _FleetFlight(self, reply, route, self._departure, size_bytes, *limits)
             flight.state_before = self._states_before[reply.client]
             if looks_ahead:
                 flight.look_ahead()
@@ -137,6 +142,7 @@ class _FleetFlight(Flight):
         self,
         flights: FleetFlights,
         computed: PendingReply,
+        route: Route,
         departure: _Departure,
         size_bytes: int,
         timeout: float,
@@ -149,7 +155,7 @@ class _FleetFlight(Flight):
         self._size_bytes = size_bytes
         self._timeout, self._ttl = timeout, ttl
         self._previous = flights.last_flights.get(computed.client)
-        self._route = flights.network.route(computed.client, computed.message_type, computed.key)
+        self._route = route
 
     def look_ahead(self) -> None:
         if work := self._flights.network.last_work(self._route):
@@ -190,3 +196,9 @@ class _FleetFlight(Flight):
         if self._flights.last_flights.get(self._route.client) is self:
             del self._flights.last_flights[self._route.client]
         super().happen()
+
+
+def _can_drop_out(message: Message) -> bool:
+    """A device drops out while it works. Flower survives no dropout in the short calls before."""
+    is_work = category(message.metadata.message_type) in ("train", "evaluate", "query")
+    return is_work and not is_key_exchange(message.content)

@@ -72,7 +72,8 @@ class SimulatedGrid(UmbelGrid):
         if self._phase:
             return super().send_and_receive(messages, timeout=timeout)
         with self._clock.lock:
-            return self._receive(self._fly(messages, timeout, is_awaited=True).values())
+            pending = self._fly(messages, self._within_deadline(timeout), is_awaited=True)
+            return self._receive(pending.values())
 
     def send_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff

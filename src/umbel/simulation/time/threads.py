@@ -23,7 +23,7 @@ _STATUS = re.compile(r"^(?:State|\w+_ctxt_switches):\s*(\w+)", re.MULTILINE)
 
 
 @dataclass(slots=True)
-class _Activity:
+class _ThreadWatch:
     """What has been seen of one thread. Times are the host's."""
 
     status: list[str] | None = None
@@ -40,7 +40,7 @@ class AppThreads:
         self._enrolled = weakref.WeakSet([threading.main_thread()])
         self._ignored: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._working: set[threading.Thread] = set()
-        self._activities: weakref.WeakKeyDictionary[threading.Thread, _Activity] = (
+        self._watches: weakref.WeakKeyDictionary[threading.Thread, _ThreadWatch] = (
             weakref.WeakKeyDictionary()
         )
 
@@ -66,7 +66,7 @@ class AppThreads:
 
     def woke(self, thread: threading.Thread) -> None:
         """Record that a thread is about to run."""
-        self._activities.pop(thread, None)
+        self._watches.pop(thread, None)
 
     def are_at_rest(self, besides: Container[threading.Thread]) -> bool:
         """Whether all other threads rest. If they do not, ask again a little later."""
@@ -85,15 +85,15 @@ class AppThreads:
     def _rests(self, thread: threading.Thread) -> bool:
         if thread in self._working:
             return False
-        activity, now = self._activities.setdefault(thread, _Activity()), time.monotonic()
+        watch, now = self._watches.setdefault(thread, _ThreadWatch()), time.monotonic()
         status = _status_of(thread)
-        if status != activity.status or status[0] != "S":
-            activity.status, activity.changed_at = status, now
-        elif now - activity.changed_at > 1.5 * sys.getswitchinterval():
-            activity.restless_since = None
+        if status != watch.status or status[0] != "S":
+            watch.status, watch.changed_at = status, now
+        elif now - watch.changed_at > 1.5 * sys.getswitchinterval():
+            watch.restless_since = None
             return True
-        activity.restless_since = activity.restless_since or now
-        if now - activity.restless_since > _MAX_RESTLESS_SECONDS:
+        watch.restless_since = watch.restless_since or now
+        if now - watch.restless_since > _MAX_RESTLESS_SECONDS:
             self._ignored.add(thread)
             self._warn(
                 f"the ServerApp's thread {thread.name} has not paused for "

@@ -187,7 +187,7 @@ class _Worker:
         call, client_state, same_blobs, _ = request
         if not same_blobs:
             self._blobs = call.content.blobs
-        return partial(self._client.answer, call.with_blobs(self._blobs), client_state)
+        return partial(self._client.answer_repeatably, call.with_blobs(self._blobs), client_state)
 
     def _clean_up(self, outcomes: list[PackedReply | Fault]) -> None:
         flush_output()

@@ -1,0 +1,80 @@
+"""The checkpoints of an engine that first runs up to the last one again, and writes none so far."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from umbel.rounds.checkpointer import digests_of_state
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Snapshot
+from umbel.runs.disk import writing
+from umbel.runs.events import Round
+from umbel.simulation.redo import Digests, RedoDiffersError, ResumePoint
+
+
+class RedoneCheckpoints(Checkpoints):
+    """Follows a `ResumePoint` that has a `last`. `abort` is told if the redo differs."""
+
+    def __init__(
+        self, directory: Path, point: ResumePoint, abort: Callable[[RedoDiffersError], None]
+    ) -> None:
+        super().__init__(directory)
+        assert point.last is not None
+        self.is_checking = False
+        """Whether the last round is being redone now."""
+        self._point, self._last = point, point.last
+        self._abort = abort
+        self._has_caught_up = False
+        self._held_back: dict[str, set[int]] = defaultdict(set)
+        """The rows that have changed in the commits that were not written."""
+
+    def load(self, call: int) -> Checkpoint | None:
+        """Load the checkpoint from which a call goes on, if it has one."""
+        if self._point.recomputes:
+            return None
+        if call != self._last.call:
+            return super().load(call)
+        self.is_checking = True
+        return self._load(self._point.redo_from) if self._point.redo_from else None
+
+    def commit(
+        self, snapshot: Snapshot, tables: Mapping[str, ChangedRows], finished: Round | None = None
+    ) -> None:
+        """Store a checkpoint if it is new. Compare the redo of the last one with what is stored."""
+        for name, rows in tables.items():
+            self._held_back[name] |= rows.keys
+        is_redone = self.is_checking or snapshot.position.call < self._last.call
+        if self.is_checking and snapshot.position >= self._last:
+            self._compare(
+                digests_of_state(snapshot.state) if snapshot.position == self._last else {}
+            )
+        if not self._has_caught_up and (is_redone or snapshot.position < self._last):
+            return
+        if self._point.recomputes and not self._has_caught_up:
+            self._drop_old_heads()
+        self._has_caught_up = True
+        changed = {
+            name: rows._replace(keys=self._held_back.pop(name)) for name, rows in tables.items()
+        }
+        super().commit(snapshot, changed, finished)
+
+    def fail_check(self, redone: Digests | None = None) -> NoReturn:
+        """End the engine, since the redo has differed, or the app has ended before its end."""
+        error = RedoDiffersError(self._saved_digests(), redone or {})
+        self._abort(error)
+        raise error
+
+    def _compare(self, redone: Digests) -> None:
+        if not self._saved_digests().items() <= redone.items():
+            self.fail_check(redone)
+        self.is_checking = False
+
+    def _saved_digests(self) -> Digests:
+        return digests_of_state(self._state_of(self.head_store.heads[self._last]))
+
+    def _drop_old_heads(self) -> None:
+        heads = self.head_store.heads
+        with writing(self._directory):
+            for position in [position for position in heads if position.call == self._last.call]:
+                (self._directory / position.file_name).unlink()
+                del heads[position]
