@@ -4,6 +4,7 @@ import argparse
 import gzip
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
-from benchmarks.cluster.chaos import chaos
+from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
 from benchmarks.cluster.prediction import prediction
+from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
@@ -26,6 +28,8 @@ from umbel.profiling.machine import usable_cores
 
 ONCE: dict[str, Callable[[Path], Table]] = {
     "chaos": chaos,
+    "chaos-legacy": partial(chaos, app=LEGACY_APP),
+    "chaos-resumable": partial(chaos, app=RESUMABLE_APP),
     "failover": costs.failover,
     "moves": costs.moves,
     "replication": costs.replication,
@@ -41,6 +45,8 @@ ONCE: dict[str, Callable[[Path], Table]] = {
 REPEATED: dict[str, Callable[[Path, int], Table]] = {
     **SUITES,
     "batched": batched,
+    "asynchronous": asynchronous,
+    "checkpoints": checkpoints,
     "gpu": gpu,
     "plan": plan_speed,
     "cocoa": cocoa_speed,

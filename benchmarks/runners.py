@@ -21,6 +21,7 @@ from safetensors.numpy import load_file
 from benchmarks.isolation import loopback_only, quiet_environment
 from umbel.profiling.cards import Card
 from umbel.profiling.machine import usable_cores
+from umbel.runs.folder import RunFolder
 from umbel.runtime.environment import app_environment
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +39,8 @@ class Workload:
     rounds: int = 3
     batched: bool = False
     gpu: bool = False
+    asynchronous: bool = False
+    evaluates: bool = False
 
     def run_config(self, scratch: Path) -> dict[str, str | int]:
         """Return the app's run config for this workload."""
@@ -47,6 +50,8 @@ class Workload:
             "rounds": self.rounds,
             "batched": self.batched,
             "gpu": self.gpu,
+            "asynchronous": self.asynchronous,
+            "evaluates": self.evaluates,
             "data": str(self.data),
             "log": str(scratch / "log.json"),
         }
@@ -142,6 +147,15 @@ def final_weights(engine: Engine, workload: Workload) -> dict[str, NDArray[Any]]
     with tempfile.TemporaryDirectory() as name:
         _run(engine, workload, Path(name), None)
         return load_file(Path(name, "run", "weights.safetensors"))
+
+
+def checkpoint_share(workload: Workload) -> float:
+    """Run the workload, and return the time that checkpoints add to the rounds after the first."""
+    with tempfile.TemporaryDirectory() as name:
+        ends = _run(umbel(), workload, Path(name), None)["ends"]
+        events = RunFolder(Path(name, "run")).events()
+        seconds = [event["wall_seconds"] for event in events if event["event"] == "round"]
+    return float((ends[-1] - ends[1]) / sum(seconds[1:]) - 1)
 
 
 def floor(workload: Workload) -> Timing:

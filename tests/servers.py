@@ -1,7 +1,8 @@
 """One training, written in each of the ways in which Flower lets a server be written.
 
 Each samples some of the clients at random, and has momentum in a closure. It calls `trip(round)`,
-which the test supplies, in the middle of each round.
+which the test supplies, in the middle of each round. The "subclass" also calls `trip(-round)` when
+it has evaluated.
 """
 
 import textwrap
@@ -29,6 +30,7 @@ class Legacy(NumPyClient):
         return [weights], 1, {"loss": float(weights[0])}
 
     def evaluate(self, parameters, config):
+        note("evaluated")
         return float(parameters[0][0]), 1, {}
 
 app = ClientApp()
@@ -125,6 +127,11 @@ class Decaying(Server):
         mean, _, results = super().fit_round(server_round, timeout)
         scaled = mean and ndarrays_to_parameters([rate * parameters_to_ndarrays(mean)[0]])
         return scaled, {"rate": rate, "turn": self.client_manager().turn}, results
+
+    def evaluate_round(self, server_round, timeout):
+        result = super().evaluate_round(server_round, timeout)
+        trip(-server_round)
+        return result
 """
     + _COMPONENTS.format("server=Decaying(client_manager=TakingTurns(), strategy=Stepping())"),
     "workflow": _MAIN + _WORKFLOW.format(""),

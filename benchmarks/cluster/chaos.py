@@ -18,6 +18,9 @@ from benchmarks.suites import Table
 from umbel.cluster.demo.proxy import LinkDelay
 from umbel.runs.folder import RunFolder
 
+LEGACY_APP = STATEFUL_APP.with_name("legacy_app")
+RESUMABLE_APP = STATEFUL_APP.with_name("resumable_app")
+
 _ROUNDS_A_FAULT = 10
 _MAX_FAULT_SECONDS = (
     7.0  # so some faults outlast the lease and the offline timeout, and some do not
@@ -83,13 +86,13 @@ _FAULTS: dict[str, tuple[Callable[[Lab, str], AbstractContextManager[None]], int
 }
 
 
-def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
+def chaos(scratch: Path, faults: int = 100, seed: int = 0, app: Path = STATEFUL_APP) -> Table:
     """Inject faults into three voters and two clients. Two faults in three hit the aggregator."""
     chance, gate, rounds = random.Random(seed), scratch / "gate", _ROUNDS_A_FAULT * faults + 1
     gate.touch()
     config = {"rounds": rounds, "gate": str(gate)}
     done: Counter[str] = Counter()
-    arguments = ["--app", STATEFUL_APP, "--seed", 0, *run_config(config)]
+    arguments = ["--app", app, "--seed", 0, *run_config(config)]
     with Lab(scratch / "chaos", arguments, "abc", "de", shaped=True) as lab:
         lab.start_nodes()
         lab.wait_until(lambda: lab.events("a", "begin"))
@@ -108,7 +111,7 @@ def chaos(scratch: Path, faults: int = 100, seed: int = 0) -> Table:
                 lab.wait_until(lambda goal=allowed: lab.round >= goal)  # type: ignore[misc]
         os.truncate(gate, rounds)
         statuses = lab.wait_for_exit()
-    expected = umbel.simulate(STATEFUL_APP, 5, run_config=config, out=scratch / "simulated")
+    expected = umbel.simulate(app, 5, run_config=config, out=scratch / "simulated")
     weights = [RunFolder(lab.directory / n / "runs/default").weights_sha256() for n in lab.names]
     recorded = {event["round"] for event in lab.all_events("round")}
     yield ["Chaos", ""]

@@ -11,10 +11,10 @@ import umbel
 from tests.apps import run_umbel
 
 ROOT = Path(__file__).parents[2]
-TEMPLATES = ("numpy", "pytorch", "batched", "cocoa")
+TEMPLATES = ("numpy", "pytorch", "batched", "loop", "cocoa")
 
 
-@pytest.mark.parametrize("template", ["numpy", "pytorch"])
+@pytest.mark.parametrize("template", ["numpy", "pytorch", "loop"])
 def test_template_learns_the_digits(template):
     result = umbel.simulate(umbel.new("Mön app", template), clients=100)
     assert result.rounds[-1].metrics["server"]["accuracy"] > 0.9
@@ -59,7 +59,8 @@ def test_unknown_template_exits_2_and_lists_the_known():
     finished = run_umbel("new", "app", "--template", "keras")
     assert finished.returncode == 2
     assert (
-        finished.stderr == 'error: --template is "keras"; choose batched, cocoa, numpy or pytorch\n'
+        finished.stderr
+        == 'error: --template is "keras"; choose batched, cocoa, loop, numpy or pytorch\n'
     )
 
 

@@ -103,3 +103,26 @@ def test_legacy_client_without_fit_counts_as_failed(make_app):
     with pytest.raises(umbel.RunError, match="every client failed"):
         app.simulate(2)
     assert "does not implement `fit`" in app.observer.failures[0].reason
+
+
+@pytest.mark.parametrize("has_own_fit", [False, True])
+def test_legacy_server_that_stops_early_keeps_its_weights(make_app, has_own_fit):
+    main = f"""
+    from flwr.server import Server, ServerConfig, SimpleClientManager, strategy
+    from flwr.server.compat import start_grid
+
+    class OwnFit(Server):
+        def fit(self, num_rounds, timeout):
+            self.parameters = self._get_initial_parameters(0, timeout)
+            for number in range(1, num_rounds + 1):
+                self.parameters = self.fit_round(number, timeout)[0]
+                self.strategy.evaluate(number, self.parameters)
+
+    fedavg = strategy.FedAvg(evaluate_fn=lambda number, *_: sys.exit() if number == 2 else None)
+    kind = OwnFit if {has_own_fit} else Server
+    server = kind(client_manager=SimpleClientManager(), strategy=fedavg)
+    start_grid(grid=grid, server=server, config=ServerConfig(9))
+    """
+    result = make_app(client=LEGACY_CLIENT % ([], []), main=main).simulate(5)
+    np.testing.assert_allclose(*result.weights().values(), [0.4] * 3)
+    assert [finished.round for finished in result.rounds] == [1, 2]

@@ -14,7 +14,7 @@ from umbel.cli.text import printable
 def new_command(
     directory: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
     template: Annotated[
-        str, typer.Option(metavar="NAME", help="numpy, pytorch, batched or cocoa.")
+        str, typer.Option(metavar="NAME", help="numpy, pytorch, batched, loop or cocoa.")
     ] = "numpy",
 ) -> None:
     """Write a working Flower app to start from.

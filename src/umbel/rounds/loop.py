@@ -205,5 +205,6 @@ class RoundLoop:
 
 
 def _handover_bytes(state: LoopState) -> int:
-    strategy = vars(state.roots["strategy"]) if "strategy" in state.roots else None
-    return sum(map(len, StateCodec().save({"arrays": state.arrays, "state": strategy}).parts))
+    """The size of the weights and of the strategy's state, without what the app makes anew."""
+    strategy = {"strategy": state.roots.get("strategy")}
+    return sum(map(len, StateCodec(strategy).save({"arrays": state.arrays, **strategy}).parts))

@@ -50,6 +50,7 @@ class RoundTracker:
         self._round: RoundStatistics | None = None
         self._left_round: Round | None = None
         """A round that the app has left by an exception. It counts only if the app goes on."""
+        self._left_round_has_model = False
         self._last_expected_round: int | None = None
         self._bytes_between_rounds = [0, 0]
         """What has been sent and received outside any round. It counts towards the next."""
@@ -89,7 +90,7 @@ class RoundTracker:
             if statistics and statistics is self._round:
                 is_apps = not isinstance(error, UmbelError | KeyboardInterrupt)
                 self._left_round = self._close(statistics) if is_apps and statistics.asked else None
-                self._round = None
+                self._round, self._left_round_has_model = None, None in statistics.aggregations
             raise
         self.finish(commit)
 
@@ -105,9 +106,9 @@ class RoundTracker:
                     commit(finished)
                 self._report(finished)
 
-    def report_left_round(self) -> None:
+    def report_left_round(self, *, only_if_trained: bool = False) -> None:
         """Report the round that the app has left early, if there is one. It has no checkpoint."""
-        if finished := self._left_round:
+        if (finished := self._left_round) and (self._left_round_has_model or not only_if_trained):
             self._left_round = None
             self.raise_if_aborted()
             self._report(finished)

@@ -21,8 +21,8 @@ def new(directory: str | os.PathLike[str], template: str = "numpy") -> Path:
     """Write a working Flower app into a new or empty folder, and return the folder.
 
     The templates are "numpy" and "pytorch", which learn scikit-learn's digits on non-IID clients,
-    "batched", which is "pytorch" with clients that can be trained together, and "cocoa", which
-    tells odd from even digits by CoCoA.
+    "batched", which is "pytorch" with clients that can be trained together, "loop", which is
+    "numpy" with a custom loop, and "cocoa", which tells odd from even digits by CoCoA.
     """
     target = user_path(directory, "DIRECTORY")
     names = sorted(path.parent.name for path in _TEMPLATES.glob("*/pyproject.toml"))

@@ -176,7 +176,7 @@ class _Simulator:
         """Keep what the app had trained when it failed."""
         with suppress(RunError):  # a full disk must not hide the first error
             if self._save(self._runner.trained):
-                self._tracker.report_left_round()
+                self._tracker.report_left_round(only_if_trained=True)
 
     def _new_grid(self, transport: PoolTransport) -> UmbelGrid:
         project, network, clock = self._settings.project, self._network, self._clock

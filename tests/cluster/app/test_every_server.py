@@ -43,6 +43,14 @@ def test_another_voter_goes_on_without_the_lost_one(make_app, make_lab, server):
     assert [len(clients) for clients in lab.clients_by_round().values()] == [3, 3, 2, 2, 2]
 
 
+def test_subclass_that_evaluates_by_itself_asks_nobody_twice(make_app, make_lab):
+    app = app_with(make_app, "subclass", trip="round == -2 and crash_once('crash')", share=0.5)
+    lab = make_lab(app, "a", "bcd", seed=None)
+    lab.start_nodes()
+    lab.finish()
+    assert (len(lab.terms()), len(app.notes("trained")), len(app.notes("evaluated"))) == (2, 6, 6)
+
+
 def test_round_of_secure_aggregation_whose_updates_have_left_is_abandoned(make_app, make_lab):
     app = app_with(make_app, "secagg", trip=CRASH, least=3)
     lab = make_lab(app, "a", "bc", seed=None, rounds=4)

@@ -1,9 +1,13 @@
 import copy
 import datetime
 import enum
+import io
+import itertools
 import json
+import logging
 import math
 import random
+import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
@@ -19,6 +23,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from umbel.flower.app.identity import act_as
 from umbel.flower.app.seeding import reseed_from_system
+from umbel.flower.codec.fingerprint import fingerprint
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
 from umbel.flower.codec.variables import constant
@@ -251,3 +256,50 @@ def test_generators_that_are_restored_can_be_made_to_forget_their_seed():
     assert draws(StateCodec().restore(saved)["generators"]) == draws(make())
     fresh = draws(StateCodec().restore(saved, reseed_from_system)["generators"])
     assert not set(fresh) & set(draws(make()))
+
+
+def test_loader_and_logger_are_left_as_the_app_makes_them():
+    class Writer(logging.StreamHandler):
+        __module__ = "logging"  # a library's object that leads to a file
+
+    def make():
+        data = torch.utils.data.TensorDataset(torch.rand(500, 10))
+        return SimpleNamespace(loader=torch.utils.data.DataLoader(data), log=Writer(sys.__stderr__))
+
+    def change(strategy):
+        strategy.log.lines = (line for line in "ab")
+        list(strategy.loader)
+
+    old, new, unsaved = carried_over(make, change)
+    assert unsaved == {}
+    assert not new.loader.dataset[0][0].equal(old.loader.dataset[0][0])
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: np.arange(4096.0), lambda x: np.negative(x, x)),
+        (lambda: np.arange(12).reshape(3, 4).T, np.random.default_rng(0).shuffle),
+        (lambda: torch.zeros(9, dtype=torch.bfloat16), lambda x: x.data.add_(1)),
+        (lambda: list(range(5000)), list.reverse),
+        (lambda: (None for _ in "ab"), next),
+        (lambda: itertools.cycle("ab"), next),
+        (lambda: iter(torch.utils.data.DataLoader(range(9))), next),
+        (lambda: OrderedDict(a=deque()), lambda x: x["a"].append(1)),
+        (io.StringIO, lambda x: x.write("a")),
+    ],
+)
+def test_fingerprint_changes_with_its_value_and_only_then(make, change):
+    before = fingerprint(value := make())
+    assert fingerprint(value) == before
+    change(value)
+    assert fingerprint(value) != before
+
+
+def test_digests_do_not_depend_on_what_else_a_snapshot_holds():
+    def digest(values):
+        return StateCodec.digests(StateCodec().save(values), ["value"])
+
+    shared = [np.ones(200), {"a": 1}]
+    assert digest({"other": shared, "value": [shared]}) == digest({"value": [shared]})
+    assert digest({"value": [[np.zeros(200), {"a": 1}]]}) != digest({"value": [shared]})

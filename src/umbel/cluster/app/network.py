@@ -134,6 +134,8 @@ class ClusterGrid(UmbelGrid):
 
     def _online_nodes(self) -> list[int]:
         network = self._network
+        if self._tracker.is_in_custom_phase:
+            network.await_nodes(0)  # the app may itself be waiting for a node that is being added
         online = (
             network.online().tolist()
             if self._tracker.is_looping

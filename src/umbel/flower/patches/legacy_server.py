@@ -17,6 +17,7 @@ from flwr.server.compat.app_utils import start_update_client_manager_thread
 from flwr.server.workflow import DefaultWorkflow, default_workflows
 from flwr.serverapp import Grid
 
+from umbel.errors import UmbelError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.calls import Fault
 from umbel.flower.patches.aggregation.interface import NothingToAverageError
@@ -95,6 +96,14 @@ def patch_legacy_server(
         start_update_client_manager_thread(grid, context.client_manager)[0].join()
         run_rounds(WorkflowAdapter(self, grid, context, on_unreadable), context.config.num_rounds)
 
+    def fit_in_workflow(grid: Grid, context: Context) -> None:
+        try:
+            fit_workflow(grid, context)
+        except NothingToAverageError as error:
+            observer.discarded(str(error))
+
+    fit_workflow = default_workflows.default_fit_workflow  # a workflow of the app's may call it
+    vars(default_workflows)["default_fit_workflow"] = fit_in_workflow
     Server.fit = fit  # type: ignore[method-assign]
     DefaultWorkflow.__call__ = run_workflow  # type: ignore[method-assign]
     vars(server_module).update(
@@ -104,10 +113,10 @@ def patch_legacy_server(
     )
     for method, source in _HISTORY_SOURCES.items():
         setattr(History, method, _reporting(getattr(History, method), source, observer))
-    _patch_steps(observer, screen, on_round, on_result)
+    _patch_server_steps(observer, screen, on_round, on_result)
 
 
-def _patch_steps(
+def _patch_server_steps(
     observer: LegacyRunObserver,
     screen: LegacyReplyScreen | None,
     on_round: Callable[[ArrayRecord], None],
@@ -115,13 +124,18 @@ def _patch_steps(
 ) -> None:
     """Wrap the steps that the app's own code may call, within the round loop or without it."""
     run_fl, fit_round = server_module.run_fl, Server.fit_round
-    fit_workflow = default_workflows.default_fit_workflow
+    trained: set[int] = set()
 
     def run_and_report(server: Server, config: ServerConfig) -> History:
         observer.expect(config.num_rounds)
         if screen:
             screen.begin(server.strategy)
-        history = run_fl(server, config)
+        try:
+            history = run_fl(server, config)
+        except (Exception, SystemExit) as error:  # a `fit` of the app's own may stop early so
+            if id(server) in trained and not isinstance(error, UmbelError):
+                on_result(arrays_of(server.parameters))
+            raise
         if arrays := arrays_of(server.parameters):
             on_result(arrays)
         return history
@@ -134,16 +148,10 @@ def _patch_steps(
             return None
         if result and (arrays := arrays_of(result[0])):
             on_round(arrays)
+            trained.add(id(self))
         return result
 
-    def fit_in_workflow(grid: Grid, context: Context) -> None:
-        try:
-            fit_workflow(grid, context)
-        except NothingToAverageError as error:
-            observer.discarded(str(error))
-
     vars(compat_app)["run_fl"] = run_and_report
-    vars(default_workflows)["default_fit_workflow"] = fit_in_workflow
     Server.fit_round = fit_and_report  # type: ignore[method-assign]
 
 

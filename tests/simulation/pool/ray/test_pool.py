@@ -12,6 +12,7 @@ from tests.apps import (
     App,
     command,
     events,
+    fleet_file,
     is_running,
     read_lines,
     restore_default_signals,
@@ -19,6 +20,7 @@ from tests.apps import (
 )
 from tests.gpus import gpu, gpu_environment
 from tests.ray_cluster import RayCluster, finish
+from tests.simulation.time.loops import ERRATIC, LOOPS, UNEVEN
 
 # Each update depends on the client's seeds, on its state and on a file beside the app.
 TRAIN = """
@@ -57,6 +59,13 @@ def read_until(run, text):
         line = run.stderr.readline()
         assert line, said
         said += line
+
+
+def test_asynchronous_loop_gives_the_local_weights(cluster, tmp_path):
+    app = App(tmp_path / "app", train=ERRATIC, main=LOOPS["spinning"])
+    cluster.add("only", cores=2)
+    result, _ = finish(cluster.simulate(app, "--fleet", fleet := fleet_file(UNEVEN)))
+    assert result["weights_sha256"] == app.simulate(fleet=fleet).weights_sha256
 
 
 def test_machines_give_the_local_weights_even_one_that_lacks_the_app(cluster, tmp_path):
