@@ -26,6 +26,13 @@ test: lint
 	@scripts/require avr-gcc gcc-avr
 	@scripts/require /usr/lib/avr/include/stdint.h avr-libc
 	@scripts/require simavr simavr
+	@scripts/require c++ g++
+	@scripts/require arm-none-eabi-gcc gcc-arm-none-eabi
+	@scripts/require /usr/include/newlib/string.h libnewlib-arm-none-eabi
+	@scripts/require qemu-system-arm qemu-system-arm
+	@scripts/require arduino-builder arduino-builder
+	@scripts/require /usr/share/arduino/hardware/arduino/avr arduino-core-avr
+	@scripts/require /usr/include/simavr/sim_avr.h libsimavr-dev
 	@scripts/require chromium chromium
 	$(PYTEST)
 

@@ -48,7 +48,7 @@ from umbel.simulation.result import Simulation
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.data_file import DataFile
-from umbel.splitting.plan.results import NodeCost, SplitPlan
+from umbel.splitting.plan.results import LayerCut, NodeCost, SplitPlan
 from umbel.splitting.runtime.api import run_split, split_demo
 from umbel.splitting.runtime.results import FireAlarm, MoteTraffic, SplitRun
 from umbel.splitting.search.api import cost_split, plan_split, split_figures, split_tradeoff
@@ -71,6 +71,7 @@ __all__ = [
     "Firmware",
     "FleetSummary",
     "InputError",
+    "LayerCut",
     "LocalRun",
     "MonteCarlo",
     "MoteTraffic",

@@ -32,7 +32,7 @@ FLEET = FileLimit("a fleet file", 250 * MB)
 MATRIX = FileLimit("a latency matrix", 500 * MB)
 PINGS = FileLimit("the output of ping", 500 * MB, "give a part of it")
 EXAMPLES = FileLimit("a file of examples", 4000 * MB, "load it in Python, and use umbel.estimators")
-NETWORK = FileLimit("an ONNX model", 200 * MB, "use a smaller network")
+NETWORK = FileLimit("a model", 200 * MB, "use a smaller network")
 PLAN = FileLimit("a plan", 500 * MB, max_items=10_000_000)
 RECORD = FileLimit("a record of a run", 1000 * MB)
 

@@ -196,6 +196,13 @@ def format_seconds(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds % 60)} s"
 
 
+def format_joules(joules: float) -> str:
+    """Write an energy in the unit that suits it."""
+    if joules < 0.0009995:
+        return f"{joules * 1e6:.3g} \N{MICRO SIGN}J"
+    return f"{joules * 1000:.3g} mJ" if joules < 0.9995 else f"{joules:,.1f} J"
+
+
 def format_count(count: int, noun: str) -> str:
     """Write `1 client` or `1,000 clients`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from tests.apps import run_umbel
 from tests.splitting.cases import STORED
+from tests.splitting.models.tflite_models import random_inputs, residual, run_litert
 from umbel.cli.main import app
 from umbel.splitting.search import figures
 
@@ -110,7 +111,7 @@ def test_the_fire_alarm_runs_over_udp():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["plan", "--nodes", 2], "either an ONNX file or --layers"),
+        (["plan", "--nodes", 2], "either a model's file or --layers"),
         (["plan", "--layers", "4,x", "--nodes", 2], '--layers is "4,x"'),
         (["plan", "--layers", "4", "--nodes", 2], "two or more sizes"),
         (["plan", "--layers", "4,2", "--nodes", 2, "--out", "mine.json"], "exists already"),
@@ -123,3 +124,19 @@ def test_bad_input_gets_one_message_and_loses_nothing(arguments, cause):
     Path("mine.json").write_text("[]")
     assert cause in split(*arguments, status=2).stderr
     assert Path("mine.json").read_text() == "[]"
+
+
+def test_a_tflite_model_is_planned_drawn_run_and_exported():
+    file, inputs = residual(), random_inputs(2, 216)
+    np.save("inputs.npy", inputs)
+    limits = ["--fleet", "motes", "--nodes", 2, "--layout", "rows"]
+    planned = split("plan", file, *limits, "--out", "plan.json", "--plot", "plan.html")
+    assert "rows mote-0, mote-1" in " ".join(planned.stdout.split())
+    assert "An inference takes" in planned.stdout
+    assert "mote-0: 6, mote-1: 6" in Path("plan.html").read_text()
+    assert json.loads(split("cost", "plan.json", "--json").stdout)["cuts"][0]["sizes"] == [6, 6]
+    run = split("run", "plan.json", "--data", "inputs.npy", "--radio", "memory", "--json")
+    assert json.loads(run.stdout)["outputs"] == run_litert(file, inputs).tolist()
+    assert "examples/node_1" in split("export", "plan.json", "--library").stdout
+    study = split("semantic", file, "--data", "inputs.npy", "--sensors", 2, status=2)
+    assert "only dense networks" in study.stderr

@@ -5,7 +5,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
-from tests.splitting.models.cases import Residual, export_onnx, read, save_onnx
+from tests.splitting.models.cases import export_onnx, read, save_onnx
 from umbel.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -18,9 +18,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         (lambda: nn.Sequential(nn.Linear(4, 4), nn.GELU("tanh")), "GELU with these settings"),
         (lambda: nn.Sequential(nn.Linear(4, 4), nn.Softmax(0)), "other outputs"),
         (lambda: nn.Sequential(nn.Linear(4, 4), nn.Softmax(1), nn.Linear(4, 1)), "before its end"),
-        (lambda: Residual(4, 4), "branches"),
-        (lambda: export_onnx(Residual(4, 4)), "branches"),
-        (lambda: export_onnx(nn.Conv1d(1, 1, 2), (1, 1, 4)), "support Conv"),
+        (lambda: save_onnx(("Relu", "x", {}), ("Mul", "x 0", {})), "branches"),
+        (lambda: nn.Conv1d(2, 1, 2), r"give input_shape, such as \(2, 32\)"),
+        (lambda: export_onnx(nn.Conv3d(1, 1, 1), (1, 1, 2, 2, 2)), "Conv .* neither one dimension"),
+        (lambda: export_onnx(nn.ConvTranspose1d(1, 1, 2), (1, 1, 4)), "support ConvTranspose"),
         (lambda: export_onnx(nn.Linear(2, 3), (1, 2, 2)), "only fully connected"),
         (lambda: export_onnx(nn.Sequential(nn.Linear(4, 4), nn.Hardtanh())), "Clip with these"),
         (lambda: save_onnx(("MatMul", "x w", {}), ("Sqrt", "0", {}), w=np.eye(4)), "support Sqrt"),

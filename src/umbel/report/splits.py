@@ -10,7 +10,8 @@ from typing import TypeVar
 from umbel.report.charts import AMBER, COLOURS, Bars, Chart, Series, sections_of, stacked_bars
 from umbel.report.page import write_page
 from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section, Unit
-from umbel.splitting.plan.results import SplitPlan
+from umbel.splitting.plan.results import LayerCut, SplitPlan
+from umbel.splitting.plan.wording import cost_sentences, plan_title
 from umbel.splitting.search.results import RegularCost, SplitFigures, TradeoffPoint
 from umbel.splitting.semantic.results import SemanticPoint, SemanticSplit
 from umbel.units import format_bytes, format_count
@@ -27,6 +28,8 @@ _NODE_FIGURES: dict[str, tuple[str, Unit]] = {
     "tx": ("Tx", "count"),
     "rx_packets": ("Packets in", "count"),
     "tx_packets": ("Packets out", "count"),
+    "rx_bytes": ("Bytes in", "count"),
+    "tx_bytes": ("Bytes out", "count"),
     "flash_bytes": ("Flash", "bytes"),
     "ram_bytes": ("RAM", "bytes"),
 }
@@ -35,22 +38,24 @@ _NODE_FIGURES: dict[str, tuple[str, Unit]] = {
 def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
     """Write a new HTML page with what one inference costs each node of a split."""
     nodes, numbers = plan.nodes, list(range(len(plan.nodes)))
-    traffic = [Bars("received", [n.rx for n in nodes]), Bars("sent", [n.tx for n in nodes], AMBER)]
-    layers = [
-        Bars(f"layer {number}", [int((matrix == node).sum()) for node in numbers], colour)
-        for (number, matrix), colour in zip(enumerate(plan.assignment, 1), cycle(COLOURS))
-    ]
+    is_int8 = plan.precision == "int8"
+    received, sent = zip(
+        *((n.rx_bytes, n.tx_bytes) if is_int8 else (n.rx, n.tx) for n in nodes), strict=True
+    )
+    traffic = [Bars("received", received), Bars("sent", sent, AMBER)]
+    weights = [Bars(*each, colour) for each, colour in zip(_weights(plan).items(), cycle(COLOURS))]
     drawings = [
-        stacked_bars("Communication", ("Node", "Values"), numbers, traffic),
-        stacked_bars("Weights", ("Node", "Weights"), numbers, layers),
+        stacked_bars("Communication", ("Node", "Bytes" if is_int8 else "Values"), numbers, traffic),
+        stacked_bars("Weights", ("Node", "Weights"), numbers, weights),
     ]
     columns = [
         Column(heading, unit, [getattr(node, key) for node in (*nodes, plan.sink)])
         for key, (heading, unit) in _NODE_FIGURES.items()
     ]
+    protocol = "" if plan.cuts else f" and the {plan.protocol} protocol"
     page = HtmlPage(
-        title=f"{'-'.join(map(str, plan.sizes))} on {format_count(len(nodes), 'node')}",
-        subtitle=f"The {plan.layout} layout and the {plan.protocol} protocol, in {plan.precision}",
+        title=plan_title(plan),
+        subtitle=f"The {plan.layout} layout{protocol}, in {plan.precision}",
         findings=_split_findings(plan),
         figures=[
             ("Cost", f"{plan.cost:,}"),
@@ -61,6 +66,7 @@ def draw_split(plan: SplitPlan, out: str | os.PathLike[str]) -> None:
         sections=[
             Section("One inference", drawings),
             Section("Each node", [Listing(title="", columns=columns)]),
+            *([Section("Each layer", [_cuts(plan)])] if plan.cuts else []),
         ],
     )
     write_page(Path(out), page)
@@ -170,14 +176,40 @@ def _write(file: Path, title: str, findings: Sequence[str], charts: Sequence[Cha
     write_page(file, HtmlPage(title=title, findings=words, sections=sections_of(charts)))
 
 
+def _weights(plan: SplitPlan) -> dict[str, list[int]]:
+    """Count each node's weights: by layer, or for the many layers of a graph, by kind of layer."""
+    numbers = range(len(plan.nodes))
+    groups = {
+        f"layer {number}": [int((matrix == node).sum()) for node in numbers]
+        for number, matrix in enumerate(plan.assignment, 1)
+    }
+    for cut in (cut for cut in plan.cuts if any(cut.weights)):
+        for node, weights in zip(cut.nodes, cut.weights, strict=True):
+            groups.setdefault(cut.kind, [0 for _ in numbers])[node] += weights
+    return groups
+
+
+def _cuts(plan: SplitPlan) -> Listing:
+    def shares(cut: LayerCut) -> str:
+        names = [plan.nodes[node].name for node in cut.nodes]
+        return names[0] if cut.by == "layer" else ", ".join(map("{}: {}".format, names, cut.sizes))
+
+    cuts = plan.cuts
+    columns = [
+        Column("Layer", "count", list(range(1, len(cuts) + 1))),
+        Column("Kind", "text", [cut.kind.replace("_", " ") for cut in cuts]),
+        Column("Output", "text", [" x ".join(map(str, cut.shape)) for cut in cuts]),
+        Column("Cut by", "text", [cut.by for cut in cuts]),
+        Column("Nodes", "text", list(map(shares, cuts))),
+    ]
+    return Listing(title="", columns=columns)
+
+
 def _split_findings(plan: SplitPlan) -> list[Finding]:
     busiest = max(plan.nodes, key=lambda node: node.rx + node.tx)
     mean = statistics.fmean(node.rx + node.tx for node in plan.nodes)
-    memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
-    bound = f"No layout can cost less than {plan.lower_bound:,}."
     findings = [
-        f"The cost is {plan.cost:,}, the worst node's Rx + Tx{memory}. "
-        + ("That is optimal." if plan.cost <= plan.lower_bound else bound),
+        *cost_sentences(plan),
         f"The busiest node is {busiest.name}: it receives {busiest.rx:,} values and sends "
         f"{busiest.tx:,}. A node's mean is {mean:,.1f} in all.",
     ]

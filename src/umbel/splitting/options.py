@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 from umbel.errors import InputError
 from umbel.splitting.packets import MAX_PACKET_BYTES, MIN_PACKET_BYTES
@@ -11,6 +11,7 @@ from umbel.units import parse_bytes, parse_choice, whole_number
 
 Sensors = int | str | Mapping[Any, str | Iterable[int]]
 Precision = Literal["float", "int8"]
+ObjectiveName = Literal["values", "bytes", "time", "energy"]
 
 
 def parse_non_negative(value: object, flag: str, maximum: float = 10**6) -> float:
@@ -23,6 +24,11 @@ def parse_non_negative(value: object, flag: str, maximum: float = 10**6) -> floa
 def parse_precision(word: str) -> Precision:
     """Parse --precision, the type of the numbers on the nodes."""
     return "int8" if parse_choice(word, "--precision", ("float", "int8")) == "int8" else "float"
+
+
+def parse_objective(word: str) -> ObjectiveName:
+    """Parse --objective, what the search minimises."""
+    return cast(ObjectiveName, parse_choice(word, "--objective", get_args(ObjectiveName)))
 
 
 def is_owner_protocol(protocol: str) -> bool:

@@ -1,17 +1,17 @@
-"""The format of the radio's packets. firmware/c/umbel_core.h reads and writes the same header."""
+"""The format of the radio's packets, which firmware/c/umbel_packets.h reads and writes too."""
 
 import struct
 import zlib
 from typing import NamedTuple, Self
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 HEADER = struct.Struct("<HHBBH")
 MAX_NODES = 255  # the header numbers the sender, a node or the sink, in one byte
 MIN_PACKET_BYTES, MAX_PACKET_BYTES = 20, 255
 MICA2_PACKET_BYTES = 29  # the payload of a TinyOS message
 
 # The kinds of control packet. A lower kind is the number of a stage, whose values the packet has.
-START, DONE, REQUEST, OFFER = range(0x7C, 0x80)
+PROGRESS, PROBE, RESET, CLEARED, START, DONE, REQUEST, OFFER = range(0x78, 0x80)
 ASK = 0x80
 """A packet whose kind is ASK plus a stage asks for lost packets of that stage to be sent again."""
 MISSING = struct.Struct("<BH")

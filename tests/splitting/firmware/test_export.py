@@ -1,11 +1,13 @@
 import re
 import subprocess
 from contextlib import chdir
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.firmware import targets
 from tests.splitting.cases import random_plan
 from umbel.errors import InputError
 from umbel.splitting.firmware.api import export_split
@@ -13,11 +15,11 @@ from umbel.splitting.firmware.quantisation import IntegerNetwork
 from umbel.splitting.loading import open_plan
 from umbel.splitting.models.activations import ACTIVATIONS
 from umbel.splitting.models.network import apply_head
-from umbel.splitting.packets import START, Packet
+from umbel.splitting.packets import PROBE, Packet
+from umbel.splitting.plan.footprint import cortex_extra_bytes
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.api import plan_split
 
-HERE = Path(__file__).parent
 STRICT = "-Werror -Wconversion -Wshadow -Wstrict-prototypes"
 SHAPES = {
     "owners": {
@@ -53,11 +55,9 @@ def build(plan, inputs, flags="-O1"):
     return apply_head(plan.network.head, network.scores(inputs))
 
 
-def run_on_host(inputs, *arguments):
-    text = "\n".join(" ".join(f"{x:.9g}" for x in row) for row in inputs)
-    done = run("firmware/host", *arguments, "trace", input=text)
-    outputs = np.array([line.split() for line in done.stdout.splitlines()], float)
-    return outputs, [Packet.decode(bytes.fromhex(line)) for line in done.stderr.split()]
+def run_on_host(inputs, loss=0):
+    outputs, packets = targets.run_on_host(Path("firmware"), inputs, loss)
+    return outputs, list(map(Packet.decode, packets))
 
 
 def inputs_for(plan, count):
@@ -75,73 +75,45 @@ def test_the_nodes_together_match_python_and_the_predicted_traffic(shape, precis
     np.testing.assert_allclose(outputs, expected, rtol=1e-5, atol=1e-5)
     summary = summarise(plan)
     for number, node in enumerate((*summary.nodes, summary.sink)):
-        sizes = [len(p.encode()) for p in packets if p.sender == number and p.kind != START]
+        sizes = [len(p.encode()) for p in packets if p.sender == number and p.kind < PROBE]
         assert (len(sizes), sum(sizes)) == (20 * node.tx_packets, 20 * node.tx_bytes)
     lossy, more_packets = run_on_host(inputs, 0.4)
     np.testing.assert_allclose(lossy, expected, rtol=1e-5, atol=1e-5)
     assert len(more_packets) > len(packets)
 
 
-def linked_sizes(number, is_sink):
-    """Link a node with an empty application, and return its bytes of flash and of static RAM."""
-    source = "sink.c" if is_sink else f"node_{number}.c"
-    avr = ["avr-gcc", "-mmcu=atmega128", "-Os", "-std=c99", "-I.", "-Ifirmware"]
-    strict = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-    assert run(*avr, *strict, "-c", f"firmware/{source}", "-o", "node.o").stderr == ""
-    run(*avr, f"-DIS_SINK={int(is_sink)}", HERE / "bare.c", "node.o", "-o", "bare.elf")
-    assert not re.search(r"\b(malloc|calloc|realloc)\b", run("avr-nm", "bare.elf").stdout)
-    text, data, bss = map(int, run("avr-size", "bare.elf").stdout.split()[6:9])
-    return text + data, data + bss
-
-
-def run_on_simavr(is_sink, packets, readings):
-    """Replay packets to node.o. Returns what it sends, its outputs, and its stack's peak bytes."""
-    recording = b"".join(bytes([len(p.encode())]) + p.encode() for p in packets) + b"\0"
-    Path("recording.h").write_text(
-        f"#define ROUNDS {len(readings)}\n#define SENSED {readings.shape[1]}\n"
-        f"const uint8_t packets[] PROGMEM = {{{','.join(map(str, recording))}}};\n"
-        f"const umbel_value readings[] PROGMEM = {{{','.join(map(str, [*readings.flat, 0]))}}};\n"
-    )
-    avr = ["avr-gcc", "-mmcu=atmega128", "-Os", "-std=gnu99", "-I.", "-Ifirmware"]
-    run(*avr, f"-DIS_SINK={int(is_sink)}", HERE / "replay.c", "node.o", "-o", "replay.elf")
-    printed = run("simavr", "-m", "atmega128", "-f", "7372800", "replay.elf").stderr
-    sent, outputs, (stack,) = (
-        [bytes.fromhex(line) for line in re.findall(mark + "([0-9a-f]+)", printed)]
-        for mark in ">=#"
-    )
-    return [Packet.decode(data) for data in sent], outputs, int.from_bytes(stack, "little")
-
-
-def check_on_the_atmega128(plan, inputs):
+def check_in_emulators(plan, inputs, processors=("atmega128",)):
     build(plan, inputs)
     packets, summary = run_on_host(inputs[:2])[1], summarise(plan)
     is_int8 = plan.precision == "int8"
     integers = IntegerNetwork.of(plan.network, inputs)
     readings = integers.inputs.encode(inputs[:2]) if is_int8 else inputs[:2]
-    for number, node in enumerate((*summary.nodes, summary.sink)):
+    for name, (number, node) in product(processors, enumerate((*summary.nodes, summary.sink))):
         is_sink = node is summary.sink
-        flash, static_ram = linked_sizes(number, is_sink)
-        own = readings[:, plan.placement.sensors == (-1 if is_sink else number)]
-        sent, outputs, stack = run_on_simavr(
-            is_sink, [p for p in packets if p.sender != number], own
+        found = targets.replay(
+            targets.TARGETS[name],
+            Path("firmware", "sink.c" if is_sink else f"node_{number}.c"),
+            [p.encode() for p in packets if p.sender != number],
+            readings[:, plan.placement.sensors == (-1 if is_sink else number)],
         )
-        assert 0.55 * node.flash_bytes < flash <= node.flash_bytes
-        assert 0.55 * node.ram_bytes < static_ram + stack <= node.ram_bytes
-        assert not is_int8 or sent == [p for p in packets if p.sender == number]
-    if is_int8:
-        found = integers.outputs.decode(
-            np.array([np.frombuffer(each, "i1") for each in outputs], int)
-        )
-        assert np.array_equal(found, integers.scores(inputs[:2]))
-    else:
-        found = [np.frombuffer(each, "<f4") for each in outputs]
-        np.testing.assert_allclose(found, plan.network.scores(inputs[:2]), atol=1e-5)
+        extra = cortex_extra_bytes(plan.network, plan.precision) if "cortex" in name else (0, 0)
+        ram_bytes = found.static_bytes + found.stack_bytes
+        assert found.flash_bytes <= node.flash_bytes + extra[0]
+        assert 0.55 * node.ram_bytes < ram_bytes <= node.ram_bytes + extra[1]
+        assert any(extra) or 0.55 * node.flash_bytes < found.flash_bytes
+        assert not is_int8 or found.sent == [p.encode() for p in packets if p.sender == number]
+        if is_sink and is_int8:
+            steps = np.array([np.frombuffer(each, "i1") for each in found.outputs], int)
+            assert np.array_equal(integers.outputs.decode(steps), integers.scores(inputs[:2]))
+        elif is_sink:
+            scores = [np.frombuffer(each, "<f4") for each in found.outputs]
+            np.testing.assert_allclose(scores, plan.network.scores(inputs[:2]), atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_int8_node_runs_on_the_atmega128_within_its_predicted_memory(shape):
     plan = random_plan(**SHAPES[shape], precision="int8")
-    check_on_the_atmega128(plan, inputs_for(plan, 50))
+    check_in_emulators(plan, inputs_for(plan, 50))
 
 
 @pytest.mark.parametrize(
@@ -149,19 +121,25 @@ def test_each_int8_node_runs_on_the_atmega128_within_its_predicted_memory(shape)
 )
 def test_float_nodes_run_on_the_atmega128_too(activations):
     plan = random_plan([4] * 9, 1, activations=activations, owners=True, kept=0.8)
-    check_on_the_atmega128(plan, inputs_for(plan, 2))
+    check_in_emulators(plan, inputs_for(plan, 2))
+
+
+@pytest.mark.parametrize(("precision", "activations"), [("int8", ["relu"]), ("float", ACTIVATIONS)])
+def test_nodes_run_on_a_cortex_m_within_their_predicted_memory(precision, activations):
+    plan = random_plan([4] * 10, 1, activations=list(activations), kept=0.8, precision=precision)
+    check_in_emulators(plan, inputs_for(plan, 20), ["cortex-m0", "cortex-m4"])
 
 
 def test_a_node_can_fill_the_flash_beyond_64_kib():
     plan = random_plan([560, 200, 10], 1, precision="int8")
     assert 110_000 < summarise(plan).nodes[0].flash_bytes < 128 * 1024
-    check_on_the_atmega128(plan, inputs_for(plan, 20))
+    check_in_emulators(plan, inputs_for(plan, 20))
 
 
 def test_digits_on_four_motes_keep_their_accuracy_in_int8(digits):
     model, (inputs, _), (test_inputs, test_labels) = digits
     plan = plan_split(model, fleet="motes", nodes=4, sensors="2x2", precision="int8", steps=10_000)
-    check_on_the_atmega128(open_plan(plan), inputs)
+    check_in_emulators(open_plan(plan), inputs)
     accuracy = np.mean(run_on_host(test_inputs)[0].argmax(axis=1) == test_labels)
     assert accuracy > model.score(test_inputs, test_labels) - 0.01
 

@@ -4,8 +4,6 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
-from torch import nn
-from torch.nn import functional
 
 from umbel.splitting.loading import load_network
 
@@ -13,11 +11,6 @@ INPUTS = np.random.default_rng(5).normal(size=(40, 4)).astype("f4")
 
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-class Residual(nn.Linear):
-    def forward(self, x):
-        return x + functional.linear(x, self.weight)
 
 
 def read(model):

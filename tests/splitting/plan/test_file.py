@@ -50,7 +50,7 @@ def test_an_edited_assignment_is_costed_anew(encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "upgrade Umbel"),
+        ({"format": 3}, "upgrade Umbel"),
         ({"nodes": STORED_PLAN["nodes"][:1]}, "from -1 to 0"),
         ({"assignment": [[[-1] * 3] * 4, [[0] * 4] * 2]}, "not zero"),
         ({"assignment": STORED_PLAN["assignment"][:1], "owners": None}, "differ in length"),

@@ -1,4 +1,10 @@
+import warnings
+
+import numpy as np
 import pytest
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from tests.splitting.cases import random_plan
 from tests.splitting.runtime.cases import examples_for
@@ -28,3 +34,35 @@ def test_training_that_diverges_is_reported():
         run_split(
             summarise(plan), (examples.inputs, examples.targets), epochs=2, rate=100, radio="memory"
         )
+
+
+def raw_weather(target_scale):
+    """A trained regressor with its scalers folded in, and examples in their raw units."""
+    rng = np.random.default_rng(0)
+    inputs = rng.normal([20, 50, 1013], [5, 15, 8], (60, 3))
+    targets = (inputs - [20, 50, 1013]) @ [0.1, -0.03, 0.05]
+    model = make_pipeline(StandardScaler(), MLPRegressor(hidden_layer_sizes=(6,), random_state=0))
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(inputs, targets)
+    model[-1].coefs_[-1] *= target_scale
+    model[-1].intercepts_[-1] *= target_scale
+    return model, inputs, targets * target_scale
+
+
+@pytest.mark.parametrize("target_scale", [1, 5000])
+def test_training_improves_a_model_whose_scalers_were_folded_in(target_scale):
+    model, inputs, targets = raw_weather(target_scale)
+    plan = plan_split(model, nodes=2, layout="vertical")
+    run = run_split(plan, (inputs, targets), epochs=2, radio="memory")
+    saved = run_split(run.plan, inputs, radio="memory").outputs[:, 0]
+    np.testing.assert_allclose(saved, run.outputs[:, 0], atol=1e-3 * target_scale)
+    assert np.abs(saved - targets).mean() < 0.9 * np.abs(model.predict(inputs) - targets).mean()
+
+
+def test_an_epoch_that_would_raise_the_loss_runs_at_a_lower_rate():
+    plan = random_plan([4, 6, 2], 2)
+    inputs = examples_for(plan, 30).inputs
+    targets = plan.network(inputs) + np.random.default_rng(0).normal(0, 0.05, (30, 2))
+    run = run_split(summarise(plan), (inputs, targets), epochs=1, rate=0.3, radio="memory")
+    assert np.square(run.outputs - targets).sum() < np.square(plan.network(inputs) - targets).sum()
+    assert "would have raised the loss" in run.remarks[-1]

@@ -7,7 +7,8 @@ from tests.splitting.cases import plans, random_plan
 from tests.splitting.runtime.cases import CLOSE, examples_for
 from umbel.splitting.packets import Packet
 from umbel.splitting.plan.summary import summarise
-from umbel.splitting.runtime.mote import Mote, RoundCommand, RoundKind, Sink
+from umbel.splitting.runtime.mote import Mote, Sink
+from umbel.splitting.runtime.mote_config import RoundCommand, RoundKind
 from umbel.splitting.runtime.radio import MemoryRadio
 from umbel.splitting.runtime.runner import infer
 from umbel.splitting.runtime.sharding import configure_motes, reassemble
@@ -85,4 +86,6 @@ def test_truncated_stale_and_other_networks_packets_are_ignored():
                 noise += [data[:-1], wrong._replace(round=packet.round - 1).encode()]
             for mote in all_motes:
                 air += [sent for each in (*noise, data) for sent in mote.receive(each)]
-    np.testing.assert_allclose(all_motes[-1].scores, plan.network(examples.inputs)[0], **CLOSE)
+    np.testing.assert_allclose(
+        all_motes[-1].program.scores, plan.network(examples.inputs)[0], **CLOSE
+    )

@@ -10,7 +10,7 @@ from umbel.errors import RunError
 from umbel.splitting.models.activations import ACTIVATIONS
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.runtime.api import run_split
-from umbel.splitting.runtime.mote import RoundCommand, RoundKind
+from umbel.splitting.runtime.mote_config import RoundCommand, RoundKind
 from umbel.splitting.runtime.runner import start_motes
 
 

@@ -27,13 +27,20 @@ Sensors = Annotated[
         "such as 0=0-15,32. The last may be repeated.",
     ),
 ]
+Classes = Annotated[
+    str | None,
+    Option(metavar="LABELS", help="The label of each output, such as walk,run,sit."),
+]
 Protocol = Annotated[
     str, Option(metavar="direct|owner", help="Who adds up a neuron: each reader, or one owner.")
 ]
 MemoryWeight = Annotated[
     float, Option(metavar="K", help="What a value kept costs against a value sent.")
 ]
-Precision = Annotated[str, Option(metavar="float|int8", help="The numbers on the nodes.")]
+Precision = Annotated[
+    str | None,
+    Option(metavar="float|int8", help="The numbers on the nodes.  [default: the model's]"),
+]
 OtherPrecision = Annotated[
     str | None,
     Option(metavar="float|int8", help="The numbers on the nodes.  [default: the plan's]"),
@@ -62,7 +69,7 @@ def model_or_sizes(model: Path | None, layers: str | None) -> Path | list[int]:
         return parse_numbers(text, int, "--layers", "64,32,10")
     if model is not None and layers is None:
         return model
-    raise InputError("give either an ONNX file or --layers, such as --layers 64,32,10")
+    raise InputError("give either a model's file or --layers, such as --layers 64,32,10")
 
 
 def parse_numbers(

@@ -22,7 +22,8 @@ def plan_command(
         int | None, Option(metavar="P", help="How many nodes.  [default: all of the fleet]")
     ] = None,
     fleet: Annotated[
-        Path | None, Option(metavar="FILE", help="A fleet file or preset, for flash and RAM.")
+        Path | None,
+        Option(metavar="FILE", help="A fleet file or preset, for memory, speed and radio."),
     ] = None,
     flash: Annotated[str | None, Option(metavar="SIZE", help="Every node's flash.")] = None,
     ram: Annotated[str | None, Option(metavar="SIZE", help="Every node's RAM.")] = None,
@@ -34,16 +35,27 @@ def plan_command(
     layout: Annotated[
         str,
         Option(
-            metavar="NAME", help="best, tiling, centralised, horizontal, vertical, columns or swap."
+            metavar="NAME",
+            help="best, centralised, horizontal, vertical, rows, tiling, columns or swap.",
         ),
     ] = "best",
+    objective: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Minimise values, bytes, time or energy.  [default: bytes in int8, else values]",
+        ),
+    ] = None,
     protocol: options.Protocol = "direct",
     memory_weight: options.MemoryWeight = 0,
     imbalance: Annotated[
         str | None,
-        Option(metavar="SHARE", help="How far above an even share a node may go.  [default: 0.03]"),
+        Option(
+            metavar="SHARE",
+            help="How far above an even share a node may go.  [default: 0.03, if dense]",
+        ),
     ] = None,
-    precision: options.Precision = "float",
+    precision: options.Precision = None,
     packet_size: Annotated[
         str, Option(metavar="SIZE", help="The payload of a radio packet.")
     ] = str(MICA2_PACKET_BYTES),
@@ -56,13 +68,14 @@ def plan_command(
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
-    """Decide which node holds each weight, and show what that costs.
+    """Decide what each node holds and computes, and show what that costs.
 
-    MODEL is a fully connected network in ONNX, or an earlier plan.
+    MODEL is a TFLite file, an ONNX file or an earlier plan.
 
     \b
     Example:
       umbel split plan --layers 64,32,10 --nodes 4
+      umbel split plan model.tflite --nodes 4 --ram 32kB --flash 128kB --out plan.json
       umbel split plan model.onnx --fleet motes --fewest --precision int8 --out plan.json
     """
     flags = given(locals(), "model", "layers", "sensors", "out", "plot", "as_json")
@@ -114,7 +127,7 @@ def tradeoff_command(
     ] = "1,2,4,8,16,32,64",
     protocol: options.Protocol = "direct",
     memory_weight: options.MemoryWeight = 0,
-    precision: options.Precision = "float",
+    precision: options.Precision = None,
     seconds: options.Seconds = "20",
     seed: options.Seed = 0,
     plot: Plot = None,

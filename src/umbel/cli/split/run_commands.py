@@ -23,6 +23,7 @@ def semantic_command(
         Path, Option(metavar="FILE", help="Examples, as a table or in LIBSVM's format.")
     ],
     sensors: options.Sensors,
+    classes: options.Classes = None,
     method: Annotated[
         str | None,
         Option(metavar="NAME", help="prune, collapse, low-rank or distil.  [default: all]"),
@@ -67,6 +68,7 @@ def semantic_command(
         model,
         data_file(data, **reading),
         sensors=parse_sensors(sensors or []),
+        classes=None if classes is None else classes.split(","),
         method=method,
         values=None if values is None else parse_numbers(values, int, "--values", "4,8,16"),
         sparsity=sparsity.split(","),
@@ -92,8 +94,10 @@ def semantic_command(
 def run_command(
     plan: options.PlanFile,
     data: Annotated[
-        Path | None, Option(metavar="FILE", help="Examples.  [default: random inputs]")
+        Path | None,
+        Option(metavar="FILE", help="Examples: a table, LIBSVM or .npy.  [default: random inputs]"),
     ] = None,
+    classes: options.Classes = None,
     examples: Annotated[int | None, Option(metavar="N", help="Use only the first N.")] = None,
     epochs: Annotated[int, Option(metavar="N", help="Train on the motes first.")] = 0,
     rate: Annotated[float, Option(metavar="R", help="The learning rate.")] = 0.01,
@@ -118,6 +122,7 @@ def run_command(
     result = umbel.run_split(
         plan,
         data_file(data, **reading),
+        classes=None if classes is None else classes.split(","),
         examples=examples,
         epochs=epochs,
         rate=rate,
@@ -143,6 +148,9 @@ def export_command(
     input_range: Annotated[
         str | None, Option(metavar="LOW,HIGH", help="For int8, in place of --data.")
     ] = None,
+    library: Annotated[
+        bool, Option("--library", help="Write a library for Arduino and PlatformIO.")
+    ] = False,
     *,
     as_json: Json = False,
     **reading: Any,
@@ -152,13 +160,19 @@ def export_command(
     \b
     Example:
       umbel split export plan.json --precision int8 --data digits.csv --out firmware
-      make -C firmware host avr
+      make -C firmware host avr cortex-m4
+      umbel split export plan.json --library --out UmbelSplit
     """
     bounds = None
     if input_range is not None:
         bounds = parse_numbers(input_range, float, "--input-range", "0,1")
     firmware = umbel.export_split(
-        plan, out, precision=precision, data=data_file(data, **reading), input_range=bounds
+        plan,
+        out,
+        precision=precision,
+        data=data_file(data, **reading),
+        input_range=bounds,
+        library=library,
     )
     note(*firmware.remarks)
     show_result(firmware, tables.describe_firmware, as_json=as_json)

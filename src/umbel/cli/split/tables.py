@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, TypeVar
 
 import umbel
 from umbel.cli.text import print_json
-from umbel.units import format_count
+from umbel.splitting.plan.wording import cost_sentences, plan_title
+from umbel.units import format_count, format_some
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -56,15 +58,12 @@ def describe_plan(plan: umbel.SplitPlan) -> _Output:
     if more := len(plan.nodes) - len(shown):
         rows.insert(-1, [f"({more} more)"])
     headings = ["Weights", "Memory", "Rx", "Tx", "Packets in / out", "Bytes in / out"]
-    memory = f" + {plan.memory_weight:g} x memory" if plan.memory_weight else ""
-    bound = f"none can cost less than {plan.lower_bound:,}"
-    return (
-        f"{'-'.join(map(str, plan.sizes))} on {format_count(len(plan.nodes), 'node')}: "
-        f"{plan.layout} layout, {plan.protocol} protocol, {plan.precision}",
-        _table(["One inference", *headings, "Flash, B", "RAM, B"], rows),
-        f"Cost {plan.cost:,}, the worst node's Rx + Tx{memory}; "
-        + ("that is optimal." if plan.cost <= plan.lower_bound else f"{bound}."),
-    )
+    table = _table(["One inference", *headings, "Flash, B", "RAM, B"], rows)
+    title, costs = f"{plan_title(plan)}: {plan.layout} layout", "\n".join(cost_sentences(plan))
+    if not plan.cuts:
+        return f"{title}, {plan.protocol} protocol, {plan.precision}", table, costs
+    layers = _table(["Layers", "Output", "Cut by", "Nodes"], _cut_rows(plan))
+    return f"{title}, {plan.precision}", layers, table, costs
 
 
 def describe_tradeoff(points: Sequence[umbel.TradeoffPoint]) -> _Output:
@@ -159,8 +158,15 @@ def describe_alarms(alarms: Sequence[umbel.FireAlarm]) -> _Output:
 def describe_firmware(firmware: umbel.Firmware) -> _Output:
     """List which file is for which node, and the memory that each needs."""
     plan = firmware.plan
-    rows = [[f"node_{n}.c", node.name, *_memory(node)] for n, node in enumerate(plan.nodes)]
-    rows.append(["sink.c", plan.sink.name, *_memory(plan.sink)])
+    is_library, folder = "library.json" in firmware.files, shlex.quote(str(firmware.folder))
+    file = "examples/{}" if is_library else "{}.c"
+    rows = [
+        [file.format(f"node_{n}"), each.name, *_memory(each)] for n, each in enumerate(plan.nodes)
+    ]
+    rows.append([file.format("sink"), plan.sink.name, *_memory(plan.sink)])
+    advice = f"Try it with: make -C {folder} host"
+    if is_library:
+        advice = f"Copy {folder} to Arduino's libraries folder, or to a PlatformIO project's lib."
     lines = []
     if firmware.largest_error is not None:
         lines.append(f"On those inputs, scores are within {firmware.largest_error:.3g} of float's.")
@@ -169,13 +175,25 @@ def describe_firmware(firmware: umbel.Firmware) -> _Output:
     return (
         f"Wrote {plan.precision} firmware to {firmware.folder}",
         _table(["File", "Node", "Flash, B", "RAM, B"], rows),
-        "\n".join([*lines, f"Try it with: make -C {shlex.quote(str(firmware.folder))} host"]),
+        "\n".join([*lines, advice]),
     )
 
 
+def _cut_rows(plan: umbel.SplitPlan) -> Iterator[list[str]]:
+    """Yield a row for each run of layers that are cut along the same axis, on the same nodes."""
+    for (by, nodes), run in groupby(
+        enumerate(plan.cuts, 1), lambda each: (each[1].by, each[1].nodes)
+    ):
+        (first, _), (last, cut) = (layers := list(run))[0], layers[-1]
+        numbers = f"{first}-{last}" if first < last else f"{first} ({cut.kind.replace('_', ' ')})"
+        names = format_some([plan.nodes[node].name for node in nodes], _MAX_NODE_ROWS // 2)
+        yield [numbers, " x ".join(map(str, cut.shape)), by, names]
+
+
 def _busiest(plan: umbel.SplitPlan) -> Sequence[umbel.NodeCost]:
-    if len(plan.nodes) <= _MAX_NODE_ROWS:
-        return plan.nodes
+    working = [node for node in plan.nodes if node.memory or not plan.cuts]
+    if len(working) <= _MAX_NODE_ROWS:
+        return working
     by_cost = sorted(plan.nodes, key=lambda n: -(n.rx + n.tx + plan.memory_weight * n.memory))
     return by_cost[: _MAX_NODE_ROWS // 2]
 

@@ -1,34 +1,45 @@
 """Writes a plan's firmware to a new folder."""
 
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from umbel.errors import DiskError, InputError
 from umbel.splitting.firmware.codegen import generate_files
+from umbel.splitting.firmware.library import as_library
 from umbel.splitting.firmware.quantisation import IntegerNetwork
 from umbel.splitting.firmware.results import Firmware
-from umbel.splitting.models.examples import ExampleSet, predicted_classes
+from umbel.splitting.models.examples import ExampleSet
+from umbel.splitting.models.fixed_point import calibrate
+from umbel.splitting.models.labels import predicted_classes
 from umbel.splitting.plan.overflow import check_fits
-from umbel.splitting.plan.plan import NetworkPlan
+from umbel.splitting.plan.plan import AnyPlan, GraphPlan
 from umbel.splitting.plan.summary import summarise
 
 _MAX_WARNINGS = 3
 
 
-def export(plan: NetworkPlan, samples: ExampleSet | None, folder: Path) -> Firmware:
-    """Generate the firmware and write it to `folder`. For int8, `samples` calibrate the ranges."""
+def export(
+    plan: AnyPlan, samples: ExampleSet | None, folder: Path, *, is_library: bool
+) -> Firmware:
+    """Generate the firmware and write it to `folder`. With `samples`, it is first quantised."""
     summary = summarise(plan)
     check_fits(summary)
     integers = agreement = largest_error = None
-    if plan.precision == "int8":
-        assert samples is not None
-        integers = IntegerNetwork.of(plan.network, samples.inputs)
-        exact, rounded = plan.network.scores(samples.inputs), integers.scores(samples.inputs)
+    if samples:
+        exact = plan.network.scores(samples.inputs)
+        if isinstance(plan, GraphPlan):
+            plan = replace(plan, network=calibrate(plan.network, samples.inputs))
+        else:
+            integers = IntegerNetwork.of(plan.network, samples.inputs)
+        rounded = (integers or plan.network).scores(samples.inputs)
         largest_error = float(np.abs(exact - rounded).max())
         if exact.shape[1] > 1:
             agreement = float(np.mean(predicted_classes(exact) == predicted_classes(rounded)))
-    texts, avr_warnings = generate_files(plan, integers)
+    texts, warnings = generate_files(plan, summary, integers)
+    texts = as_library(plan, texts) if is_library else texts
     _write(folder, texts)
     return Firmware(
         folder=folder,
@@ -36,7 +47,7 @@ def export(plan: NetworkPlan, samples: ExampleSet | None, folder: Path) -> Firmw
         plan=summary,
         agreement=agreement,
         largest_error=largest_error,
-        remarks=(*(samples.remarks if samples else ()), *avr_warnings[:_MAX_WARNINGS]),
+        remarks=(*(samples.remarks if samples else ()), *warnings[:_MAX_WARNINGS]),
     )
 
 
@@ -49,8 +60,10 @@ def _write(folder: Path, texts: dict[str, str]) -> None:
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
     try:
         for name, text in texts.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
-        for name in texts:  # a partial export is useless, and would block the next one
-            (folder / name).unlink(missing_ok=True)
+        # A partial export is useless, and would block the next one.
+        for path in {folder / Path(name).parts[0] for name in texts}:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         raise DiskError(f"cannot write {folder}: {error.strerror}") from None

@@ -17,6 +17,7 @@ _STEPS = np.arange(-128, 128)
 _FLAT_BEYOND = {"sigmoid": 7.0, "tanh": 3.5}
 """Beyond these sums, the activations change by less than half a quantisation step."""
 _MIN_STEP = 1e-30
+_MARGIN_DEVIATIONS = 1.0
 _MULTIPLIER_BITS, _BIAS_BITS = 16, 30
 
 
@@ -86,10 +87,14 @@ class IntegerNetwork:
         """Quantise a network, with ranges that cover its values on these rows of inputs."""
         sums, values = network.trace(samples)
         first = quantiser = Int8Quantiser.between(samples.min(axis=0), samples.max(axis=0))
-        layers = []
+        layers, steps = [], first.encode(samples)
         for layer, before, after in zip(network.layers, sums, values[1:], strict=True):
-            below, quantiser = quantiser, Int8Quantiser.shared(after)
-            layers.append(_quantise(layer, below, before, quantiser))
+            # All neurons of a layer use one lookup table, and all scores must be comparable.
+            is_shared = layer.activation.name not in TABLE_FREE_ACTIVATIONS or after is values[-1]
+            below = quantiser
+            quantiser = Int8Quantiser.shared(after) if is_shared else _by_neuron(layer, before)
+            layers.append(_quantise(layer, below, steps.mean(axis=0), before, quantiser))
+            steps = layers[-1](steps)
         return cls(tuple(layers), first, quantiser)
 
     def scores(self, inputs: Floats) -> Floats:
@@ -100,9 +105,17 @@ class IntegerNetwork:
         return self.outputs.decode(values)
 
 
+def _by_neuron(layer: DenseLayer, sums: Floats) -> Int8Quantiser:
+    """Give each neuron its own range, with a margin for inputs that the samples do not include."""
+    margin = _MARGIN_DEVIATIONS * sums.std(axis=0)
+    low, high = sums.min(axis=0) - margin, sums.max(axis=0) + margin
+    return Int8Quantiser.between(layer.activation(low), layer.activation(high))
+
+
 def _quantise(
-    layer: DenseLayer, below: Int8Quantiser, sums: Floats, above: Int8Quantiser
+    layer: DenseLayer, below: Int8Quantiser, mean_steps: Floats, sums: Floats, above: Int8Quantiser
 ) -> IntegerLayer:
+    """Quantise a layer whose int8 inputs have the mean `mean_steps` on the samples."""
     quantiser, table = above, None
     if layer.activation.name not in TABLE_FREE_ACTIVATIONS:
         reach = _FLAT_BEYOND.get(layer.activation.name, np.inf)
@@ -114,9 +127,13 @@ def _quantise(
     coarsest = np.maximum(np.abs(bias), quantiser.scale) / 2**_BIAS_BITS
     unit = np.maximum(np.abs(weights).max(axis=1) / 127, coarsest)
     fraction, exponent = np.frexp(np.minimum(unit / quantiser.scale, 256))
+    rounded = np.rint(weights / unit[:, None])
+    # The bias takes up the mean effect of rounding the weights. Without that, each input at rest
+    # (a ReLU's zero is step -128) would add 128 times its weight's rounding error.
+    correction = (weights / unit[:, None] - rounded) @ mean_steps
     return IntegerLayer(
-        weights=np.rint(weights / unit[:, None]).astype(np.int64),
-        bias=np.rint(bias / unit).astype(np.int64),
+        weights=rounded.astype(np.int64),
+        bias=np.rint(bias / unit + correction).astype(np.int64),
         multiplier=(fraction * 2**_MULTIPLIER_BITS).astype(np.int64),
         shift=_MULTIPLIER_BITS - exponent.astype(np.int64),
         table=table,

@@ -1,4 +1,4 @@
-"""Computes the tables that adapt the shared C code to one node. See c/umbel_tables.h."""
+"""Computes the tables that adapt the shared C code to one node. See c/umbel_dense_tables.h."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -138,12 +138,3 @@ class NetworkBuilder:
 def probe_inputs(*shape: int) -> Floats:
     """Return fixed random inputs, for comparing a network with the model that it was read from."""
     return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32).astype(float)
-
-
-def class_name(label: object) -> str:
-    """Spell a label so that 1, 1.0 and "1" are the same class."""
-    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    try:
-        return f"{float(text):.15g}"
-    except ValueError:
-        return text.strip()

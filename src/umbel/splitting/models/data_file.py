@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 
 from umbel.files import File
 
+MAX_DATA_VALUES = 2 * 10**8
+
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
-    """A table or a LIBSVM file of examples, and how to read it."""
+    """A file of examples, and how to read it if it is a table."""
 
     path: File
     _: KW_ONLY

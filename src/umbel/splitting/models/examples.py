@@ -15,16 +15,17 @@ from umbel.errors import InputError
 from umbel.files import user_path
 from umbel.memory import check_memory
 from umbel.splitting.arrays import Floats, Ints
-from umbel.splitting.models.builder import class_name
-from umbel.splitting.models.data_file import DataFile
+from umbel.splitting.models.data_file import MAX_DATA_VALUES, DataFile
+from umbel.splitting.models.graph_network import AnyNetwork, GraphNetwork
+from umbel.splitting.models.labels import class_numbers, predicted_classes
 from umbel.splitting.models.network import DenseNetwork
-from umbel.units import format_some
+from umbel.splitting.models.npy_file import read_npy
+from umbel.splitting.models.own_values import check_axes, real_inputs
 
 _TAKEN_AS_NUMBERS = (
     "the two labels are taken as numbers to predict, with squared error; if the one output is a "
     "logit, end the model with a sigmoid"
 )
-_MAX_VALUES = 2 * 10**8
 _MIN_COMPARED, _MAX_COMPARED = 10, 500  # how many examples `_refuse_if_from_zero` compares
 _BYTES_PER_VALUE = 24  # three float64 arrays: the sums, the activations and a temporary one
 
@@ -37,6 +38,8 @@ class ExampleSet:
     targets: Floats | None = None
     has_classes: bool = False
     remarks: tuple[str, ...] = ()
+    own_type: str | None = None
+    """The type "int8" or "uint8", if the inputs were given as a quantised model's own values."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -53,21 +56,28 @@ class ExampleSet:
         return float(np.mean(predicted_classes(outputs) == predicted_classes(self.targets)))
 
 
-def predicted_classes(outputs: Floats) -> Ints:
-    """Return the class of each row. A single output is the probability of class 1 of two."""
-    return np.asarray(outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0.5, int)
-
-
-def check_forward_memory(rows: int, network: DenseNetwork, name: str) -> None:
+def check_forward_memory(rows: int, network: AnyNetwork, name: str) -> None:
     """Refuse a number of examples whose forward pass would not fit in the free memory."""
+    # A graph runs a few examples at a time, and keeps only their inputs and outputs.
+    sizes = network.sizes
+    neurons = sum(sizes) if isinstance(network, DenseNetwork) else sizes[0] + sizes[-1]
     check_memory(
-        rows * sum(network.sizes) * _BYTES_PER_VALUE,
-        f"{name}, with {rows:,} examples for {sum(network.sizes):,} neurons,",
+        rows * neurons * _BYTES_PER_VALUE,
+        f"{name}, with {rows:,} examples for {neurons:,} neurons,",
     )
 
 
+def random_examples(network: AnyNetwork, count: int, rng: np.random.Generator) -> ExampleSet:
+    """Draw inputs from 0 to 1 or, for a quantised model, from all of its own values."""
+    check_forward_memory(count, network, "--examples")
+    shape = count, network.sizes[0]
+    if not network.is_int8:
+        return ExampleSet(rng.random(shape))
+    return load_examples(rng.integers(-128, 128, shape, np.int8), network)
+
+
 def load_examples(
-    data: Any, network: DenseNetwork, *, needs_labels: bool = False, count: int | None = None
+    data: Any, network: AnyNetwork, *, needs_labels: bool = False, count: int | None = None
 ) -> ExampleSet:
     """Load a file, an array of inputs, or a pair of inputs and labels.
 
@@ -77,24 +87,22 @@ def load_examples(
     may_be_from_zero = False
     if isinstance(data, str | os.PathLike | DataFile):
         file = data if isinstance(data, DataFile) else DataFile(data)
-        path = user_path(file.path, "the data")
-        found = read_dataset(
-            path,
-            file.label,
-            drop=file.drop,
-            decimal=file.decimal,
-            header=file.header,
-            skip_broken_rows=file.skip_broken_rows,
-        )
-        may_be_from_zero = found.is_from_one and found.features.shape[1] < width
-        has_labels = bool(file.label) or needs_labels
-        name, (inputs, labels, remarks) = (
-            str(file.path),
-            _inputs_and_labels(found, path, width, has_labels),
-        )
+        path, name = user_path(file.path, "the data"), str(file.path)
+        if path.suffix.lower() == ".npy":
+            inputs, labels = read_npy(path, file), None
+        else:
+            found = _read_table(path, file)
+            may_be_from_zero = found.is_from_one and found.features.shape[1] < width
+            has_labels = bool(file.label) or needs_labels
+            inputs, labels, remarks = _inputs_and_labels(found, path, width, has_labels)
     else:
         inputs, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-    examples = ExampleSet(_check_inputs(inputs, width, name), remarks=tuple(remarks))
+    table, own_type = _check_inputs(inputs, width, name), None
+    if isinstance(network, GraphNetwork):
+        check_axes(np.shape(inputs), network, name)
+        table, own_type, more = real_inputs(table, getattr(inputs, "dtype", None), network, name)
+        remarks += more
+    examples = ExampleSet(table, remarks=tuple(remarks), own_type=own_type)
     check_forward_memory(min(len(examples), count or len(examples)), network, name)
     check_memory(len(examples) * network.sizes[-1] * 9, name)  # a bool and a float per target
     try:
@@ -112,7 +120,18 @@ def load_examples(
     return examples.take(slice(count))
 
 
-def _refuse_if_from_zero(examples: ExampleSet, network: DenseNetwork, name: str) -> None:
+def _read_table(path: Path, file: DataFile) -> Dataset:
+    return read_dataset(
+        path,
+        file.label,
+        drop=file.drop,
+        decimal=file.decimal,
+        header=file.header,
+        skip_broken_rows=file.skip_broken_rows,
+    )
+
+
+def _refuse_if_from_zero(examples: ExampleSet, network: AnyNetwork, name: str) -> None:
     """Refuse LIBSVM whose labels the network fits far better with each index one input later.
 
     A file that counts from 0 has no index 0 if its first input is always zero, as an image's corner
@@ -161,14 +180,16 @@ def _check_inputs(given: Any, width: int, name: str) -> Floats:
         inputs: Any = given if sparse.issparse(given) else np.atleast_2d(np.asarray(given, float))
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numbers, with a row for each example") from None
-    rows, columns = inputs.shape[0], int(np.prod(inputs.shape[1:]))
+    rows, columns = inputs.shape[0], math.prod(inputs.shape[1:])
+    if not sparse.issparse(inputs) and np.ndim(given) > 2 and inputs.size == width:
+        rows, columns = 1, width  # one image, without an axis for the examples
     if columns != width or not rows:
         raise InputError(
             f"{name} has {rows:,} examples of {columns:,} inputs, and the network takes {width:,}; "
             "give the data that it was trained on, or use --label and --drop"
         )
-    if rows * columns > _MAX_VALUES:
-        raise InputError(f"{name} has over {_MAX_VALUES:,} values; give a sample of it")
+    if rows * columns > MAX_DATA_VALUES:
+        raise InputError(f"{name} has over {MAX_DATA_VALUES:,} values; give a sample of it")
     # The check for finite values takes 9 bytes for each, and making the matrix dense 8 more.
     check_memory(rows * columns * (17 if sparse.issparse(inputs) else 9), name)
     table: Floats = inputs.toarray() if sparse.issparse(inputs) else inputs.reshape(rows, width)
@@ -178,9 +199,10 @@ def _check_inputs(given: Any, width: int, name: str) -> Floats:
     return table
 
 
-def _with_targets(examples: ExampleSet, labels: Any, network: DenseNetwork) -> ExampleSet:
+def _with_targets(examples: ExampleSet, labels: Any, network: AnyNetwork) -> ExampleSet:
     """Turn labels into target outputs. Raises `ValueError` if they do not suit the network."""
-    outputs, last = network.sizes[-1], network.layers[-1].activation.name
+    outputs = network.sizes[-1]
+    last = network.layers[-1].activation.name if isinstance(network, DenseNetwork) else None
     if labels.shape not in ((len(examples),), (len(examples), 1), (len(examples), outputs)):
         raise ValueError(f"{len(examples):,} examples have labels of shape {labels.shape}")
     is_binary = outputs == 1 and last == "sigmoid" and len(np.unique(labels)) <= 2
@@ -191,7 +213,7 @@ def _with_targets(examples: ExampleSet, labels: Any, network: DenseNetwork) -> E
         if outputs == 1 and len(np.unique(labels)) == 2:
             remarks += (_TAKEN_AS_NUMBERS,)
         return replace(examples, targets=labels.reshape(-1, outputs).astype(float), remarks=remarks)
-    classes, remarks = _class_numbers([class_name(label) for label in labels.ravel()], network)
+    classes, remarks = class_numbers(labels.ravel(), examples.inputs, network)
     targets = classes[:, None] if outputs == 1 else classes[:, None] == np.arange(outputs)
     return replace(
         examples,
@@ -199,35 +221,3 @@ def _with_targets(examples: ExampleSet, labels: Any, network: DenseNetwork) -> E
         has_classes=True,
         remarks=examples.remarks + remarks,
     )
-
-
-def _class_numbers(labels: list[str], network: DenseNetwork) -> tuple[Ints, tuple[str, ...]]:
-    """Return the number of the output that stands for each label, and remarks.
-
-    Labels are matched to the model's class names if it has them. Otherwise they are taken as the
-    numbers of outputs or, failing that, given to the outputs in sorted order.
-    """
-    count, seen = max(network.sizes[-1], 2), set(labels)
-    if len(network.classes) == count:
-        choices = [list(network.classes)]
-    else:
-        choices = [[str(number) for number in range(count)]]
-        if len(seen) == count:
-            choices.append(sorted(seen, key=_sorting_key))
-    for names in choices:
-        if seen <= set(names):
-            numbers = {name: number for number, name in enumerate(names)}
-            is_guess = not network.classes and (names is not choices[0] or "0" not in seen)
-            remark = f"outputs 0, 1... are taken to stand for the labels {format_some(names)}"
-            return np.array([numbers[label] for label in labels]), (remark,) if is_guess else ()
-    raise ValueError(
-        f"the network's classes are {format_some(choices[0])}, and the labels include "
-        f"{format_some(sorted(seen - set(choices[0])))}; name the right column with --label"
-    )
-
-
-def _sorting_key(label: str) -> tuple[float, str]:
-    try:
-        return float(label), ""
-    except ValueError:
-        return np.inf, label

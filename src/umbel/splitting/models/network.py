@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class DenseNetwork:
     head: Head | None = None
     classes: tuple[str, ...] = ()
     """The label of each output, if the model names them."""
+    is_int8: ClassVar[bool] = False
+    """It is quantised only when it is exported."""
 
     @classmethod
     def random(cls, sizes: Sequence[int], seed: int, hidden: Activation = RELU) -> Self:

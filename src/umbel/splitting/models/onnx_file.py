@@ -1,4 +1,4 @@
-"""Reads a fully connected network from an ONNX file."""
+"""Reads an ONNX file: a plain chain of dense layers here, and any other in onnx_layers.py."""
 
 import math
 from pathlib import Path
@@ -10,9 +10,18 @@ import onnx
 from umbel.errors import InputError
 from umbel.memory import refusing_memory_errors
 from umbel.splitting.models.activations import DEFAULT_ALPHAS, Activation
-from umbel.splitting.models.builder import NetworkBuilder, class_name
+from umbel.splitting.models.builder import NetworkBuilder
+from umbel.splitting.models.graph_network import AnyNetwork
+from umbel.splitting.models.labels import class_name
 from umbel.splitting.models.network import DenseNetwork
-from umbel.splitting.models.onnx_graph import FLOATS, evaluate, load_model
+from umbel.splitting.models.onnx_graph import (
+    FLOATS,
+    attributes_of,
+    evaluate,
+    load_model,
+    refuse_unknown,
+)
+from umbel.splitting.models.onnx_layers import is_graph, read_onnx_graph
 from umbel.units import format_some
 
 _ACTIVATION_NAMES = {
@@ -31,11 +40,13 @@ _ON_CONSTANTS = {"Constant", "Shape", "Gather", "Slice", "Concat", "Transpose", 
 _LABELLING = {"ArgMax", "ArrayFeatureExtractor", "ZipMap"}
 
 
-def read_onnx(file: Path) -> tuple[DenseNetwork, list[str]]:
+def read_onnx(content: bytes, file: Path) -> tuple[AnyNetwork, list[str]]:
     """Return the network in an ONNX file, and remarks on how it differs from the file."""
-    model = load_model(file)
+    model = load_model(content, file)
     try:
         with refusing_memory_errors("it"):
+            if is_graph(model.graph):
+                return read_onnx_graph(model), []
             reader = _OnnxReader(model)
             return reader.read(), reader.builder.remarks
     except InputError as error:
@@ -47,7 +58,9 @@ class _OnnxReader:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = model.graph
-        _refuse_unknown(self.graph)
+        refuse_unknown(
+            self.graph, _STEPS | _ON_CONSTANTS | _LABELLING, "; export the model without it"
+        )
         opsets = {entry.domain: entry.version for entry in model.opset_import}
         self.source, self.values = evaluate(self.graph, opsets)
         shape = self.values[self.source].shape
@@ -80,7 +93,7 @@ class _OnnxReader:
         if others or sum(name in self.varying for name in node.input) > 1:
             raise InputError(
                 f'it branches at "{tensor}", into {format_some([n.op_type for n in users])}; '
-                "Umbel splits a plain chain of layers, with no skip connections"
+                "Umbel joins two branches only by adding them"
             )
         if node.op_type not in _STEPS or (
             node.input[0] != tensor and node.op_type not in _ARITHMETIC
@@ -90,7 +103,7 @@ class _OnnxReader:
         return str(node.output[0])
 
     def _apply(self, node: onnx.NodeProto, tensor: str) -> None:
-        kind, builder, given = node.op_type, self.builder, _attributes(node)
+        kind, builder, given = node.op_type, self.builder, attributes_of(node)
         constants: list[Any] = [self.values.get(name) for name in node.input if name != tensor]
         constants += [None, None]  # for optional inputs that are left out
         if kind in _ACTIVATION_NAMES and given.get("approximate", b"none") == b"none":
@@ -165,21 +178,6 @@ class _OnnxReader:
                 self.builder.classes = tuple(map(class_name, self.values[node.input[0]].ravel()))
 
 
-def _refuse_unknown(graph: onnx.GraphProto) -> None:
-    known = _STEPS | _ON_CONSTANTS | _LABELLING
-    names = [
-        node.op_type
-        if node.domain in ("", "ai.onnx", "ai.onnx.ml")
-        else f"{node.domain}.{node.op_type}"
-        for node in graph.node
-    ]
-    if unknown := [name for name in dict.fromkeys(names) if name not in known]:
-        raise InputError(
-            f"Umbel does not support {format_some(unknown, 10)}; "
-            "it splits fully connected layers, so export only that part of the model"
-        )
-
-
 def _clip_range(attributes: dict[str, Any], constants: list[Any]) -> tuple[Any, Any]:
     """Return the limits of a Clip, which are attributes in old opsets and inputs in new ones."""
     return attributes.get("min", constants[0]), attributes.get("max", constants[1])
@@ -188,10 +186,6 @@ def _clip_range(attributes: dict[str, Any], constants: list[Any]) -> tuple[Any, 
 def _is_silu(tensor: str, users: list[onnx.NodeProto]) -> bool:
     kinds = [node.op_type for node in users]
     return kinds == ["Sigmoid", "Mul"] and set(users[1].input) == {tensor, users[0].output[0]}
-
-
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
 
 
 def _unsupported(node: onnx.NodeProto, how: str) -> InputError:

@@ -10,7 +10,8 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 
 from umbel.errors import InputError
 from umbel.splitting.models.activations import ACTIVATIONS, Activation
-from umbel.splitting.models.builder import NetworkBuilder, class_name, probe_inputs
+from umbel.splitting.models.builder import NetworkBuilder, probe_inputs
+from umbel.splitting.models.labels import class_name
 from umbel.splitting.models.network import DenseNetwork
 
 _SCALERS = (StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler)

@@ -1,8 +1,6 @@
 """Reads and writes plan files. docs/split.md describes the format."""
 
-import base64
 import json
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,17 +10,30 @@ from pydantic import BaseModel, ConfigDict, Field
 from umbel.errors import InputError
 from umbel.files import PLAN, File, write_new
 from umbel.formats import check_format, read_json
-from umbel.splitting.arrays import Floats, Ints
+from umbel.splitting.arrays import Ints
 from umbel.splitting.models.activations import ACTIVATIONS, Activation
+from umbel.splitting.models.graph import Region
 from umbel.splitting.models.network import DenseLayer, DenseNetwork, Head, check_sizes
 from umbel.splitting.options import Precision
 from umbel.splitting.packets import MAX_NODES, MAX_PACKET_BYTES, MIN_PACKET_BYTES
-from umbel.splitting.plan.costs import ValueCosts, round_cost
+from umbel.splitting.plan.graph_file import (
+    StoredCut,
+    StoredGraph,
+    decode_array,
+    encode_array,
+    parse_cuts,
+    parse_graph,
+    store_cuts,
+    store_graph,
+)
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
-from umbel.splitting.plan.plan import NetworkPlan, SplitNode
+from umbel.splitting.plan.plan import AnyPlan, GraphPlan, NetworkPlan, SplitNode, check_precision
 from umbel.validation import InputModel, validate
 
-FORMAT_VERSION = 1
+DENSE_FORMAT, GRAPH_FORMAT = 1, 2
+"""A plan is written in the oldest format that can hold it."""
+_SETTINGS = ("layout", "lower_bound", "memory_weight", "precision", "packet_bytes")
+_NETWORKS = {"layers", "graph"}
 
 
 class _StoredLayer(BaseModel):
@@ -36,55 +47,79 @@ class _StoredLayer(BaseModel):
 
 
 class _StoredPlan(InputModel):
-    """The keys of a plan file, in their order. numpy checks the matrices, which can be large."""
+    """The keys that every plan file has."""
 
-    format: Any = FORMAT_VERSION
+    format: Any
     cost: Any = None
     """Written for people to read. Umbel always works the cost out again."""
-    assignment: Any = None
-    sensors: Any = None
-    owners: Any = None
     layout: str
     lower_bound: float
     memory_weight: Annotated[float, Field(ge=0)]
     precision: Precision
     packet_bytes: Annotated[int, Field(ge=MIN_PACKET_BYTES, le=MAX_PACKET_BYTES)]
     nodes: Annotated[list[SplitNode], Field(min_length=1, max_length=MAX_NODES, fail_fast=True)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _SETTINGS} | {"nodes": tuple(self.nodes)}
+
+
+class _StoredDensePlan(_StoredPlan):
+    """numpy checks the matrices, which can be large."""
+
+    assignment: Any = None
+    sensors: Any = None
+    owners: Any = None
     head: Head | None
     classes: Annotated[list[str], Field(fail_fast=True)]
     layers: Annotated[list[_StoredLayer], Field(fail_fast=True)]
 
 
-def write_plan(plan: NetworkPlan, file: File) -> None:
+class _StoredGraphPlan(_StoredPlan):
+    cuts: Annotated[list[StoredCut], Field(fail_fast=True)]
+    sensed: dict[int, Region]
+    graph: StoredGraph
+
+
+def write_plan(plan: AnyPlan, cost: float, file: File) -> None:
     """Write a plan to a new JSON file, with one line for each key."""
+    is_graph = isinstance(plan, GraphPlan)
+    document = {"format": GRAPH_FORMAT if is_graph else DENSE_FORMAT, "cost": cost}
+    document |= {key: getattr(plan, key) for key in _SETTINGS}
+    nodes = [node.model_dump(exclude=None if node.device else {"device"}) for node in plan.nodes]
+    keys = _graph_keys(plan) if isinstance(plan, GraphPlan) else _dense_keys(plan)
+    items = (document | {"nodes": nodes} | keys).items()
+    lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in items)
+    write_new(file, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _graph_keys(plan: GraphPlan) -> dict[str, Any]:
+    return {
+        "cuts": [cut.model_dump() for cut in store_cuts(plan.placement)],
+        "sensed": plan.placement.sensed,
+        "graph": store_graph(plan.network).model_dump(),
+    }
+
+
+def _dense_keys(plan: NetworkPlan) -> dict[str, Any]:
     placement, network = plan.placement, plan.network
-    stored = _StoredPlan(
-        layout=plan.layout,
-        lower_bound=plan.lower_bound,
-        memory_weight=plan.memory_weight,
-        precision=plan.precision,
-        packet_bytes=plan.packet_bytes,
-        nodes=list(plan.nodes),
-        head=network.head,
-        classes=list(network.classes),
-        layers=[
-            _StoredLayer(
-                activation=layer.activation.name,
-                alpha=layer.activation.alpha,
-                weights=_encode(layer.weights),
-                bias=_encode(layer.bias),
-            )
-            for layer in network.layers
-        ],
+    layers = (
+        _StoredLayer(
+            activation=layer.activation.name,
+            alpha=layer.activation.alpha,
+            weights=encode_array(layer.weights, "<f4"),
+            bias=encode_array(layer.bias, "<f4"),
+        )
+        for layer in network.layers
     )
-    document = stored.model_dump() | {
-        "cost": round_cost(ValueCosts.of(placement).objective(plan.memory_weight)),
+    return {
         "assignment": [layer.tolist() for layer in placement.assignment],
         "sensors": placement.sensors.tolist(),
         "owners": placement.owners and [layer.tolist() for layer in placement.owners],
+        "head": network.head,
+        "classes": network.classes,
+        "layers": [layer.model_dump() for layer in layers],
     }
-    lines = (f'"{key}": {json.dumps(v, separators=(",", ":"))}' for key, v in document.items())
-    write_new(file, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def read_plan_json(file: Path) -> Any:
@@ -97,29 +132,37 @@ def read_plan_json(file: Path) -> Any:
         ) from None
 
 
-def parse_plan(document: Any, file: Path) -> NetworkPlan:
-    """Build a plan from its JSON. Everything is checked, since people edit assignments by hand."""
-    if not isinstance(document, dict) or not {"format", "layers"} <= set(document):
+def parse_plan(document: Any, file: Path) -> AnyPlan:
+    """Build a plan from its JSON. Everything is checked, since people edit plans by hand."""
+    if not (isinstance(document, dict) and "format" in document and document.keys() & _NETWORKS):
         raise InputError(f"{file} is not a plan; write one with umbel split plan --out")
-    check_format(document["format"], FORMAT_VERSION, file)
-    stored = validate(_StoredPlan, document, file, advice="plan it again")
+    if document["format"] != DENSE_FORMAT:
+        check_format(document["format"], GRAPH_FORMAT, file)
+    form = _StoredGraphPlan if "graph" in document else _StoredDensePlan
+    stored = validate(form, document, file, advice="plan it again")
     try:
-        placement = parse_placement(document, len(stored.nodes))
-        if len(stored.layers) != len(placement.assignment):
-            raise InputError('"assignment" and "layers" differ in length; plan it again')
-        layers = tuple(map(_parse_layer, stored.layers, placement.assignment))
+        if isinstance(stored, _StoredGraphPlan):
+            return _parse_graph_plan(stored)
+        assert isinstance(stored, _StoredDensePlan)
+        return _parse_dense_plan(stored)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    return NetworkPlan(
-        network=DenseNetwork(layers, stored.head, tuple(stored.classes)),
-        placement=placement,
-        nodes=tuple(stored.nodes),
-        precision=stored.precision,
-        packet_bytes=stored.packet_bytes,
-        layout=stored.layout,
-        memory_weight=stored.memory_weight,
-        lower_bound=stored.lower_bound,
-    )
+
+
+def _parse_graph_plan(stored: _StoredGraphPlan) -> GraphPlan:
+    network = parse_graph(stored.graph)
+    check_precision(network, stored.precision)
+    placement = parse_cuts(stored.cuts, stored.sensed, network, len(stored.nodes))
+    return GraphPlan(network=network, placement=placement, **stored.settings)
+
+
+def _parse_dense_plan(stored: _StoredDensePlan) -> NetworkPlan:
+    placement = parse_placement(dict(stored), len(stored.nodes))
+    if len(stored.layers) != len(placement.assignment):
+        raise InputError('"assignment" and "layers" differ in length; plan it again')
+    layers = tuple(map(_parse_layer, stored.layers, placement.assignment))
+    network = DenseNetwork(layers, stored.head, tuple(stored.classes))
+    return NetworkPlan(network=network, placement=placement, **stored.settings)
 
 
 def parse_placement(document: dict[str, Any], nodes: int | None) -> WeightPlacement:
@@ -176,21 +219,8 @@ def _node_numbers(
 def _parse_layer(stored: _StoredLayer, holders: Ints) -> DenseLayer:
     if stored.activation not in ACTIVATIONS:
         raise InputError(f'this Umbel has no activation "{stored.activation}"; upgrade Umbel')
-    weights, bias = _decode(stored.weights, holders.shape), _decode(stored.bias, holders.shape[:1])
+    weights = decode_array(stored.weights, holders.shape, "<f4")
+    bias = decode_array(stored.bias, holders.shape[:1], "<f4")
     if weights[holders == NO_NODE].any():
         raise InputError('"assignment" has -1 for a weight that is not zero; give it a node')
     return DenseLayer(weights, bias, Activation(stored.activation, stored.alpha))
-
-
-def _encode(values: Floats) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
-
-
-def _decode(text: str, shape: tuple[int, ...]) -> Floats:
-    try:
-        values = np.frombuffer(base64.b64decode(text, validate=True), "<f4")
-    except ValueError:
-        values = np.empty(0, "<f4")
-    if values.size != math.prod(shape) or not np.isfinite(values).all():
-        raise InputError('its weights are damaged, or do not match "assignment"; plan it again')
-    return values.reshape(shape)

@@ -4,7 +4,6 @@ The figures are upper bounds for the exported firmware on an ATmega128. They lea
 driver and the application.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,12 +14,15 @@ from umbel.splitting.options import Precision
 from umbel.splitting.packets import HEADER, values_per_packet
 from umbel.splitting.plan.costs import ValueCosts
 from umbel.splitting.plan.placement import RadioExchange, WeightPlacement
+from umbel.splitting.plan.timing import StageLoads
 
 # Measured with avr-gcc -Os, with a margin for other releases of it.
 _CODE_BYTES = {"int8": 3650, "float": 3900}
 _MATH_LIBRARY_BYTES = 1400
 _STACK_AND_STATE_BYTES = 184
+_SINK_FLASH_BYTES, _SINK_RAM_BYTES = 400, 24  # the sink also resets the nodes
 
+_MAX_CELLS = 10**7  # in the table of which node needs which sent value
 _LEVEL_BYTES = 24
 _TABLE_BYTES = 256
 _ROUTE_BYTES = 8
@@ -56,6 +58,17 @@ class ByteCosts(NamedTuple):
             inner_flash=_SUM_BYTES + (_RESCALE_BYTES if is_int8 else 0),
             fixed_ram=_STACK_AND_STATE_BYTES + 2 * packet_bytes,
         )
+
+
+def cortex_extra_bytes(network: DenseNetwork, precision: Precision) -> tuple[int, int]:
+    """Return how much more flash and RAM a node may need on a Cortex-M than on an ATmega128.
+
+    This was measured on a Cortex-M0, whose stack and floating-point library are the largest.
+    """
+    names = {layer.activation.name for layer in network.layers}
+    if precision == "int8" or names <= set(TABLE_FREE_ACTIVATIONS):
+        return 0, 120
+    return 5700 if "gelu" in names else 3000, 240
 
 
 # The next three functions are called with arrays here, with numbers by the compiled annealer, and
@@ -103,7 +116,10 @@ def memory_use(
     )
     inner = costs.neurons - levels[0].touches.sum(axis=1)
     flash = flash_bytes(byte_costs, blocks, costs.neurons, inner, costs.rx)
-    return flash, (ram_bits(byte_costs, costs.neurons, inner, costs.rx) + 7) // 8
+    ram = (ram_bits(byte_costs, costs.neurons, inner, costs.rx) + 7) // 8
+    flash[-1] += _SINK_FLASH_BYTES + placement.nodes
+    ram[-1] += _SINK_RAM_BYTES
+    return flash, ram
 
 
 def stages(placement: WeightPlacement, precision: Precision) -> list[tuple[RadioExchange, int]]:
@@ -116,9 +132,8 @@ def stages(placement: WeightPlacement, precision: Precision) -> list[tuple[Radio
     return found
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class PacketCounts:
-    """Each node's packets and bytes in one forward pass without packet loss.
+class PacketCounts(NamedTuple):
+    """Each node's packets and bytes without packet loss. The bytes include headers.
 
     A broadcast packet counts as received only by the nodes that need it.
     """
@@ -129,18 +144,31 @@ class PacketCounts:
     tx_bytes: Ints
 
     @classmethod
-    def of(cls, placement: WeightPlacement, precision: Precision, packet_bytes: int) -> Self:
-        """Count the packets of a placement. The bytes include headers."""
-        total = cls(*np.zeros((4, placement.nodes + 1), int))
-        for exchange, width in stages(placement, precision):
-            for sender in np.flatnonzero(exchange.tx):
-                neurons = np.flatnonzero(exchange.sends[sender])
-                starts = np.arange(0, len(neurons), values_per_packet(packet_bytes, width))
-                sizes = HEADER.size + width * np.diff(starts, append=len(neurons))
-                needs = np.logical_or.reduceat(exchange.wants[:, neurons], starts, axis=1)
-                needs[sender] = False
-                total.tx_packets[sender] += len(sizes)
-                total.tx_bytes[sender] += sizes.sum()
-                total.rx_packets[:] += needs.sum(axis=1)
-                total.rx_bytes[:] += needs @ sizes
-        return total
+    def of(cls, exchange: RadioExchange, width: int, packet_bytes: int) -> Self:
+        """Count the packets of one stage, whose values have `width` bytes."""
+        counts, size = exchange.tx, values_per_packet(packet_bytes, width)
+        packets = -(-counts // size)
+        rx_packets, rx_bytes = np.zeros((2, len(counts)), int)
+        step = max(1, _MAX_CELLS // exchange.sends.size)
+        for first in range(0, len(counts) if counts.any() else 0, step):
+            senders, neurons = np.nonzero(exchange.sends[first : first + step])
+            places = np.arange(len(senders)) - np.searchsorted(senders, senders)
+            starts = np.flatnonzero(places % size == 0)
+            needs = np.logical_or.reduceat(exchange.wants[:, neurons], starts, axis=1)
+            needs[first + senders[starts], np.arange(len(starts))] = False
+            rx_packets += needs.sum(axis=1)
+            rx_bytes += needs @ (HEADER.size + width * np.diff(starts, append=len(neurons)))
+        return cls(rx_packets, packets, rx_bytes, packets * HEADER.size + counts * width)
+
+    @classmethod
+    def by_stage(cls, placement: WeightPlacement, precision: Precision, packet_bytes: int) -> Self:
+        """Count the packets of a forward pass, with a row for each stage."""
+        counts = [cls.of(*stage, packet_bytes) for stage in stages(placement, precision)]
+        return cls(*np.swapaxes(counts, 0, 1))
+
+
+def stage_loads(placement: WeightPlacement, by_stage: PacketCounts) -> StageLoads:
+    """Return what time and energy are worked out from. A layer is computed in its first stage."""
+    operations = np.zeros_like(by_stage.rx_bytes)
+    operations[2::2] = placement.held
+    return StageLoads(operations, by_stage.rx_bytes, by_stage.tx_bytes)

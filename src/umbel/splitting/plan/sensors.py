@@ -9,6 +9,8 @@ import numpy as np
 from umbel.errors import InputError
 from umbel.spelling import suggest
 from umbel.splitting.arrays import Ints
+from umbel.splitting.models.graph import Region
+from umbel.splitting.models.graph_network import GraphNetwork
 from umbel.splitting.options import Sensors
 from umbel.splitting.packets import MAX_NODES
 from umbel.splitting.plan.placement import NO_NODE
@@ -38,6 +40,34 @@ def sensor_of_each_input(sensors: Sensors | None, inputs: int, names: Sequence[s
                 )
             sensor_of[index] = node
     return sensor_of
+
+
+def graph_sensors(sensors: Sensors | None, network: GraphNetwork, names: Sequence[str]) -> Ints:
+    """Do as `sensor_of_each_input`, except that a count gives bands of an image or a sequence."""
+    shape, count = network.input_shape, str(sensors).strip()
+    if shape.rows == 1 or not re.fullmatch("[1-9][0-9]{0,2}", count):
+        return sensor_of_each_input(sensors, shape.size, names)
+    sensor_of = np.empty(shape.size, np.int16)
+    sensor_of[network.input_order] = sensor_of_each_input(count, shape.rows, names)[:, None, None]
+    return sensor_of
+
+
+def sensed_regions(
+    sensor_of: Ints, network: GraphNetwork, names: Sequence[str]
+) -> dict[int, Region]:
+    """Return the region of the input that each sensor, and the sink, supplies."""
+    regions, cells = {}, np.where(sensor_of == NO_NODE, len(names), sensor_of)[network.input_order]
+    for node in np.unique(cells).tolist():
+        rows, _, channels = (each.tolist() for each in np.nonzero(cells == node))
+        regions[node] = Region(min(rows), max(rows) + 1, min(channels), max(channels) + 1)
+        if (cells[regions[node].slices] != node).any():
+            shape = network.input_shape
+            raise InputError(
+                f"the inputs of {[*names, 'the sink'][node]} are not whole rows or whole channels "
+                f"of the network's {shape.rows} rows, {shape.columns} columns and "
+                f"{shape.channels} channels; change --sensors"
+            )
+    return regions
 
 
 def standalone_sensors(sensors: Sensors, inputs: int) -> tuple[Ints, list[str]]:

@@ -1,6 +1,8 @@
 """The public functions that run motes. Heavy libraries are imported late."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from umbel.errors import InputError
@@ -20,6 +22,7 @@ def run_split(
     plan: SplitPlan | File,
     data: Any = None,
     *,
+    classes: Sequence[object] | None = None,
     examples: int | None = None,
     epochs: int = 0,
     rate: float = 0.01,
@@ -33,10 +36,11 @@ def run_split(
     Args:
         plan: A plan, or its file.
         data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
-            By default, random inputs.
+            By default, random inputs. A quantised model takes an int8 array as its own values.
+        classes: The label that each output stands for, if the model does not name them.
         examples: Use only this many examples, from the start.
         epochs: First train for this many epochs, by backpropagation on one example at a time.
-        rate: The learning rate.
+        rate: The learning rate. An epoch that would raise the loss runs at a lower one.
         radio: "udp" for a process for each mote, or "memory" for all in this one.
         loss: The share of the packets that each mote misses.
         seed: For random inputs, the order of training, and packet loss.
@@ -49,22 +53,29 @@ def run_split(
     import numpy as np
 
     from umbel.splitting.loading import open_plan
-    from umbel.splitting.models.examples import ExampleSet, check_forward_memory, load_examples
-    from umbel.splitting.runtime.runner import run, start_motes
+    from umbel.splitting.models.examples import load_examples, random_examples
+    from umbel.splitting.models.labels import with_classes
+    from umbel.splitting.plan.plan import GraphPlan
+    from umbel.splitting.runtime.runner import run_dense, run_graph, start_motes
 
     epochs, rate = whole_number(epochs, "--epochs", 0), options.parse_non_negative(rate, "--rate")
     count = None if examples is None else whole_number(examples, "--examples", maximum=100_000)
     kind, share = parse_choice(radio, "--radio", _RADIOS), parse_share(loss, "--loss")
     loaded, rng = open_plan(plan), np.random.default_rng(options.parse_seed(seed))
+    if epochs and isinstance(loaded, GraphPlan):
+        raise InputError("--epochs trains only dense networks in floats; leave it out")
+    network: Any = with_classes(loaded.network, classes)
+    loaded = replace(loaded, network=network)
     if data is not None:
         given = load_examples(data, loaded.network, needs_labels=epochs > 0, count=count)
     elif epochs:
         raise InputError("--epochs needs examples with labels; give --data")
     else:
-        check_forward_memory(count or _RANDOM_EXAMPLES, loaded.network, "--examples")
-        given = ExampleSet(rng.random((count or _RANDOM_EXAMPLES, loaded.network.sizes[0])))
-    motes = start_motes(loaded, given, kind, share, seed)
-    return run(loaded, given, motes, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
+        given = random_examples(loaded.network, count or _RANDOM_EXAMPLES, rng)
+    connect = partial(start_motes, kind=kind, loss=share, seed=seed)
+    if isinstance(loaded, GraphPlan):
+        return run_graph(loaded, given, connect(loaded, given))
+    return run_dense(loaded, given, connect, epochs=epochs, rate=rate, seed=seed, on_epoch=on_epoch)
 
 
 def split_demo(*, radio: str = "udp", loss: float | str = 0) -> tuple[FireAlarm, FireAlarm]:

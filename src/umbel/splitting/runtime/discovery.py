@@ -6,12 +6,12 @@ the order in which the provider will send them.
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from umbel.splitting.arrays import Ints
 from umbel.splitting.packets import HEADER, values_per_packet
+from umbel.splitting.runtime.link import PacketId
 from umbel.splitting.runtime.mote_config import StageRole
 
 VALUE = np.dtype("<f4")
@@ -20,14 +20,6 @@ _REQUEST = struct.Struct("<HH")
 """The body of a request: the first and the last neuron wanted."""
 _OFFER = struct.Struct("<HH")
 """The start of an offer: its first neuron, and how many values the provider sends before that."""
-
-
-class PacketId(NamedTuple):
-    """Identifies one packet of values within a round."""
-
-    stage: int
-    sender: int
-    part: int
 
 
 class ServiceDirectory:

@@ -11,11 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from umbel.splitting.models.activations import Activation
-from umbel.splitting.models.examples import ExampleSet, predicted_classes
+from umbel.splitting.models.examples import ExampleSet
+from umbel.splitting.models.labels import predicted_classes
 from umbel.splitting.models.network import DenseNetwork
 from umbel.splitting.plan.placement import WeightPlacement
 from umbel.splitting.plan.plan import NetworkPlan, SplitNode
-from umbel.splitting.runtime.mote import RoundCommand, RoundKind
+from umbel.splitting.runtime.mote_config import RoundCommand, RoundKind
 from umbel.splitting.runtime.results import FireAlarm
 from umbel.splitting.runtime.runner import infer, start_motes, train
 

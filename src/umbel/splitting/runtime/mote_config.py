@@ -1,10 +1,31 @@
-"""The data that a mote starts with, and the report that it gives after a run."""
+"""The data that a mote starts with, the commands that it takes, and the report that it gives."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from umbel.splitting.arrays import Bools, Floats, Ints
 from umbel.splitting.models.activations import Activation
+from umbel.splitting.models.graph import GraphLayer, Region, TensorShape
+from umbel.splitting.plan.cuts import Transfer
+
+
+class RoundKind(IntEnum):
+    """What the motes do in a round."""
+
+    DISCOVER = 0
+    GATHER = 1
+    """Receive and keep an example's inputs, so that later rounds need not send them again."""
+    INFER = 2
+    TRAIN = 3
+
+
+class RoundCommand(NamedTuple):
+    """The body of a START packet: the kind of round, the example, and the learning rate."""
+
+    kind: int
+    example: int = 0
+    rate: float = 0.0
 
 
 class StageRole(NamedTuple):
@@ -37,12 +58,18 @@ class LayerShard:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MoteConfig:
-    """Everything that a mote knows when it starts."""
+    """What every mote knows when it starts."""
 
     number: int
     sink: int
     tag: int
     packet_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class DenseMoteConfig(MoteConfig):
+    """What a mote of a dense network knows."""
+
     roles: tuple[StageRole, ...]
     """Its role in each stage.
 
@@ -55,6 +82,30 @@ class MoteConfig:
     """The values of the inputs that it senses, with a row for each example."""
     targets: Floats | None
     are_logits: bool
+
+
+class StageShard(NamedTuple):
+    """A mote's part of one tensor of a graph."""
+
+    shape: TensorShape
+    made: Region | None
+    shard: GraphLayer | None
+    """The layer that computes `made`, with only the weights for that. None for the input."""
+    outgoing: list[Transfer]
+    incoming: list[Transfer]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class GraphMoteConfig(MoteConfig):
+    """What a mote of a graph knows."""
+
+    stages: tuple[StageShard, ...]
+    dtype: str
+    readings: Any
+    """The region of the input that it senses, for each example."""
+
+
+AnyMoteConfig = DenseMoteConfig | GraphMoteConfig
 
 
 @dataclass(slots=True)

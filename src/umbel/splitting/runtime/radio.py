@@ -9,8 +9,13 @@ from collections import deque
 from collections.abc import Sequence
 
 from umbel.errors import RunError
-from umbel.splitting.runtime.mote import Mote, RoundCommand, Sink
-from umbel.splitting.runtime.mote_config import MoteConfig, MoteReport, OutgoingPacket
+from umbel.splitting.runtime.mote import Mote, Sink
+from umbel.splitting.runtime.mote_config import (
+    AnyMoteConfig,
+    MoteReport,
+    OutgoingPacket,
+    RoundCommand,
+)
 from umbel.units import format_some
 
 _MAX_RETRIES = 60
@@ -19,7 +24,7 @@ _MAX_RETRIES = 60
 class MoteRadio(ABC):
     """Connects a set of motes with their sink, and runs rounds on them."""
 
-    def __init__(self, configs: Sequence[MoteConfig], names: Sequence[str]) -> None:
+    def __init__(self, configs: Sequence[AnyMoteConfig], names: Sequence[str]) -> None:
         self.sink, self._names = Sink(configs[-1]), names
 
     def run_round(self, command: RoundCommand) -> None:
@@ -63,7 +68,7 @@ class MemoryRadio(MoteRadio):
 
     def __init__(
         self,
-        configs: Sequence[MoteConfig],
+        configs: Sequence[AnyMoteConfig],
         names: Sequence[str],
         loss: float,
         seed: int,

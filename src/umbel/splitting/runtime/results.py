@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from umbel.splitting.plan.results import NOT_IN_JSON, SplitPlan
 
 if TYPE_CHECKING:
-    from umbel.splitting.arrays import Floats
+    from umbel.splitting.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,8 +32,8 @@ class MoteTraffic:
 class SplitRun:
     """What the motes computed."""
 
-    outputs: Floats = field(repr=False)
-    """A row for each example, after any training."""
+    outputs: Floats | Ints = field(repr=False)
+    """A row for each example, after any training. Given int8, a quantised model answers in int8."""
     largest_error: float
     """The largest difference from the outputs of the unsplit network, after the same training."""
     accuracy: float | None

@@ -1,33 +1,74 @@
 """Cuts a plan into one configuration for each mote, and joins the motes' weights up again.
 
-A mote gets only its own weights, and the neurons that it must send and receive. It is not told who
-its peers are: it finds them by service discovery.
+A mote gets only its own weights, and the neurons that it must send and receive. In a dense network
+it is not told who its peers are: it finds them by service discovery.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from umbel.splitting.arrays import Bools, Ints
 from umbel.splitting.models.examples import ExampleSet
+from umbel.splitting.models.kernels import shard_of
 from umbel.splitting.models.losses import gives_logits
 from umbel.splitting.models.network import DenseLayer, DenseNetwork
 from umbel.splitting.packets import network_tag
+from umbel.splitting.plan.graph_costs import GraphSizes, all_stages
 from umbel.splitting.plan.placement import NeuronLevel, RadioExchange
-from umbel.splitting.plan.plan import NetworkPlan
-from umbel.splitting.runtime.mote_config import LayerShard, MoteConfig, StageRole
+from umbel.splitting.plan.plan import AnyPlan, GraphPlan, NetworkPlan
+from umbel.splitting.runtime.mote_config import (
+    AnyMoteConfig,
+    DenseMoteConfig,
+    GraphMoteConfig,
+    LayerShard,
+    StageRole,
+    StageShard,
+)
 
 
-def configure_motes(plan: NetworkPlan, examples: ExampleSet) -> list[MoteConfig]:
+def configure_motes(plan: AnyPlan, examples: ExampleSet) -> Sequence[AnyMoteConfig]:
     """Return the configuration of each node, and then that of the sink."""
+    if isinstance(plan, GraphPlan):
+        return list(_graph_configs(plan, examples))
+    return _dense_configs(plan, examples)
+
+
+def _graph_configs(plan: GraphPlan, examples: ExampleSet) -> Iterator[GraphMoteConfig]:
+    network, inputs = plan.network, plan.network.to_tensors(examples.inputs)
+    sizes = GraphSizes("int8" if network.is_int8 else "float", plan.packet_bytes)
+    stages = all_stages(network, plan.placement, sizes)
+    for node in range(len(plan.nodes) + 1):
+        shards = tuple(
+            StageShard(
+                shape=stage.shape,
+                made=(made := stage.made.get(node)),
+                shard=shard_of(layer, made) if layer and made else None,
+                outgoing=[each for each in stage.transfers if each.sender == node],
+                incoming=[each for each in stage.transfers if node in each.receivers],
+            )
+            for stage, layer in zip(stages, (None, *network.layers), strict=True)
+        )
+        yield GraphMoteConfig(
+            number=node,
+            sink=len(plan.nodes),
+            tag=network_tag(b"motes", repr(plan.placement.cuts).encode()),
+            packet_bytes=plan.packet_bytes,
+            stages=shards,
+            dtype="i1" if network.is_int8 else "<f4",
+            readings=inputs[shards[0].made.slices] if shards[0].made else None,
+        )
+
+
+def _dense_configs(plan: NetworkPlan, examples: ExampleSet) -> list[DenseMoteConfig]:
     placement, levels = plan.placement, plan.placement.levels
     exchanges = [stage for level in levels for stage in (level.sums, level.values)]
     exchanges += [stage for level in levels[1:] for stage in _backward(level)]
     expected = [exchange.expected for exchange in exchanges]
     tag = network_tag(b"motes", *(layer.tobytes() for layer in placement.assignment))
     return [
-        MoteConfig(
+        DenseMoteConfig(
             number=node,
             sink=placement.nodes,
             tag=tag,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from umbel.errors import RunError
 from umbel.splitting.runtime import udp_mote
-from umbel.splitting.runtime.mote_config import MoteConfig, MoteReport, OutgoingPacket
+from umbel.splitting.runtime.mote_config import AnyMoteConfig, MoteReport, OutgoingPacket
 from umbel.splitting.runtime.radio import MoteRadio
 
 MAX_PROCESSES = 64
@@ -22,7 +22,7 @@ class UdpRadio(MoteRadio):
     """
 
     def __init__(
-        self, configs: Sequence[MoteConfig], names: Sequence[str], loss: float, seed: int
+        self, configs: Sequence[AnyMoteConfig], names: Sequence[str], loss: float, seed: int
     ) -> None:
         super().__init__(configs, names)
         try:
@@ -52,7 +52,7 @@ class UdpRadio(MoteRadio):
                 process.kill()
         self._endpoint.close()
 
-    def _launch(self, configs: Sequence[MoteConfig], loss: float, seed: int) -> None:
+    def _launch(self, configs: Sequence[AnyMoteConfig], loss: float, seed: int) -> None:
         for _ in configs:
             self.processes.append(
                 subprocess.Popen(

@@ -10,7 +10,8 @@ from umbel.splitting.plan.costs import ValueCosts
 from umbel.splitting.plan.nodes import plain_nodes
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
 from umbel.splitting.search.budget import SearchBudget
-from umbel.splitting.search.fitting import SplitRequest
+from umbel.splitting.search.fitting import placement_problem
+from umbel.splitting.search.request import SplitRequest
 from umbel.splitting.search.results import RegularCost, SplitFigures
 
 _FIG_5_SIZES, _FIG_5_NODES = (5, 5, 5), 4
@@ -65,11 +66,12 @@ def _visited(seed: int) -> Iterator[tuple[float, float]]:
     """Yield the degree and cost of each swap search's start, and of each new best solution."""
     from umbel.splitting.search.swaps import improvements
 
-    problem = SplitRequest(
+    request = SplitRequest(
         network=DenseNetwork.random(_FIG_5_SIZES, seed),
         nodes=tuple(plain_nodes(_FIG_5_NODES)),
         sensors=np.full(_FIG_5_SIZES[0], NO_NODE),
-    ).problem(imbalance=0)
+    )
+    problem = placement_problem(request, imbalance=0)
     for start in range(_FIG_5_STARTS):
         for placement in improvements(problem, SearchBudget(steps=_FIG_5_STEPS), seed + start):
             yield horizontal_degree(placement), ValueCosts.of(placement).objective(0)

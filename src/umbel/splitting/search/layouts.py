@@ -2,21 +2,28 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from umbel.errors import InputError
 from umbel.extras import require
 from umbel.splitting.plan.placement import WeightPlacement
 from umbel.splitting.search.baselines import BASELINES
 from umbel.splitting.search.budget import SearchBudget
+from umbel.splitting.search.climbing import climb
 from umbel.splitting.search.lower_bound import lower_bound
+from umbel.splitting.search.objective import Objective
 from umbel.splitting.search.problem import PlacementProblem
 from umbel.splitting.search.tiling import MIN_SECONDS, tilings
 
-LAYOUTS = ("best", "tiling", *BASELINES, "swap")
+LAYOUTS = ("best", "tiling", *BASELINES, "swap", "rows")
 
 _START_TEMPERATURES = (0.15, 0.6, 0.1, 0.3)
 _FIRST_STEPS_PER_WEIGHT = 300
 _MAX_SOLVER_WEIGHTS, _MAX_SOLVER_CHOICES = 100, 400
+_MAX_TINY_WEIGHTS = 316  # up to which the swap search tries every pair, and can do well
 
 
 @dataclass(slots=True)
@@ -57,6 +64,8 @@ def search(
     The searching layouts return one that is no worse than `start`. With `until_it_fits`, the search
     ends at the first placement that keeps to the limits, whatever it costs.
     """
+    if layout == "rows":
+        raise InputError("--layout rows is for convolutions; a dense network has no bands of rows")
     bound = lower_bound(problem)
     if layout in BASELINES:
         assignment = BASELINES[layout](problem.masks, problem.nodes)
@@ -73,7 +82,9 @@ def search(
     result = SearchResult(problem, starts[0], bound)
     if start:
         result.offer(start)
-    if layout == "best":
+    if layout == "best" and problem.objective.name != "values":
+        _improve_exactly(result, budget, seed, until_it_fits)
+    elif layout == "best":
         for baseline in BASELINES.values():
             result.offer(problem.place(baseline(problem.masks, problem.nodes)))
         if problem.nodes > 1 and not (result.is_optimal or (until_it_fits and result.fits)):
@@ -129,6 +140,37 @@ def _improve(
             and not result.is_optimal
         ):
             _run_solver(result, budget.part(0.7))
+
+
+def plain_placements(problem: PlacementProblem) -> Iterator[WeightPlacement]:
+    """Yield the layouts that need no search, also on fewer nodes if the balance allows that."""
+    counts = {round(count) for count in np.geomspace(1, problem.nodes, 12)}
+    for count in sorted(counts, reverse=True):
+        if count * problem.max_held >= problem.weights:
+            yield from (problem.place(each(problem.masks, count)) for each in BASELINES.values())
+
+
+def _improve_exactly(
+    result: SearchResult, budget: SearchBudget, seed: int, until_it_fits: bool
+) -> None:
+    """Minimise bytes, time or energy. The searches that count values only supply candidates."""
+    problem = result.problem
+    for placement in plain_placements(problem):
+        result.offer(placement)
+    if problem.nodes == 1 or (until_it_fits and result.fits):
+        return
+    by_values, is_tiny = (
+        replace(problem, objective=Objective()),
+        problem.weights <= _MAX_TINY_WEIGHTS,
+    )
+    if is_tiny:
+        result.offer(search(by_values, "swap", budget.part(0.2), seed).placement)
+    if is_tiny or not result.fits:
+        part, start = budget.part(0.3 if result.fits else 0.9), result.placement
+        found = search(by_values, "best", part, seed, start=start, until_it_fits=not is_tiny)
+        result.offer(found.placement)
+    if not (until_it_fits and result.fits):
+        result.offer(climb(problem, result.placement, budget, seed))
 
 
 def _is_small(problem: PlacementProblem) -> bool:

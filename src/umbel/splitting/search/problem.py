@@ -1,16 +1,20 @@
 """The problem that a search solves, and the score by which placements are compared."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from umbel.splitting.arrays import Bools, Floats, Ints
+from umbel.splitting.options import Precision
+from umbel.splitting.packets import MICA2_PACKET_BYTES
 from umbel.splitting.plan.costs import ValueCosts
-from umbel.splitting.plan.footprint import ByteCosts, memory_use
+from umbel.splitting.plan.footprint import ByteCosts, PacketCounts, memory_use, stage_loads
 from umbel.splitting.plan.placement import NO_NODE, WeightPlacement
+from umbel.splitting.plan.timing import StageLoads
+from umbel.splitting.search.objective import Objective
 
 DEFAULT_IMBALANCE = 0.03
 
@@ -29,6 +33,9 @@ class PlacementProblem:
 
     masks: tuple[Bools, ...]
     byte_costs: ByteCosts
+    precision: Precision = "float"
+    packet_bytes: int = MICA2_PACKET_BYTES
+    objective: Objective = field(default_factory=Objective)
     flash_limits: Floats
     """The bytes of flash of each node, or infinity if it has no limit."""
     ram_limits: Floats
@@ -100,14 +107,29 @@ class PlacementProblem:
             np.maximum(ram[:-1] - self.ram_limits, 0),
         )
 
-    def score(self, placement: WeightPlacement) -> PlacementScore:
-        """Compute the score of a placement."""
-        costs = ValueCosts.of(placement)
-        held = costs.weights[:-1]
+    def excess(self, placement: WeightPlacement) -> float:
+        """Return the excess of a `PlacementScore`."""
+        held = placement.held.sum(axis=0)[:-1]
         excess = np.abs(held - np.clip(held, self.min_held, self.max_held)).sum()
         if self.has_limits:
             excess += np.sum(self.overflow(placement)) / self.byte_costs.value
-        return PlacementScore(float(excess), round(costs.objective(self.memory_weight), 9))
+        return float(excess)
+
+    def terms(self, placement: WeightPlacement) -> Floats:
+        """Return the numbers whose maximum is the cost."""
+        costs = ValueCosts.of(placement)
+
+        def loads() -> StageLoads:
+            air = PacketCounts.by_stage(placement, self.precision, self.packet_bytes)
+            return stage_loads(placement, air)
+
+        return self.objective.terms(loads, costs.communication, self.memory_weight * costs.memory)
+
+    def score(self, placement: WeightPlacement) -> PlacementScore:
+        """Compute the score of a placement."""
+        cost = float(self.terms(placement).max())
+        is_count = self.objective.name == "values"
+        return PlacementScore(self.excess(placement), round(cost, 9) if is_count else cost)
 
 
 def with_owners(placement: WeightPlacement) -> WeightPlacement:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from umbel.splitting.arrays import Bools, Floats, Ints, single_threaded_blas
+from umbel.splitting.plan.footprint import PacketCounts, sum_bytes
 from umbel.splitting.plan.placement import (
     NO_NODE,
     NeuronLevel,
@@ -190,8 +191,15 @@ def _node_orders(makes: Bools, reads: Bools, quota: Ints, strips: int) -> Iterat
 
 
 def _level_cost(problem: PlacementProblem, makes: Bools, reads: Bools, depth: int) -> Floats:
-    """Return what one level costs each node."""
+    """Return what one level costs each node: in values if they are the objective, else in bytes."""
     reads = reads.astype(bool)
     owners = choose_owners(makes, reads) if problem.has_owners and depth else None
     level = NeuronLevel.of(makes, reads, owners)
-    return np.asarray(level.traffic + problem.memory_weight * level.touches.sum(axis=1))
+    cost = problem.memory_weight * level.touches.sum(axis=1)
+    if problem.objective.name == "values":
+        return np.asarray(level.traffic + cost)
+    widths = sum_bytes(problem.precision, problem.sizes[depth - 1]), problem.byte_costs.value
+    for exchange, width in zip((level.sums, level.values), widths, strict=True):
+        air = PacketCounts.of(exchange, width, problem.packet_bytes)
+        cost = cost + air.rx_bytes + air.tx_bytes
+    return np.asarray(cost, float)

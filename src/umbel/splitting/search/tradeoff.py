@@ -3,24 +3,25 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from umbel.splitting.models.graph_network import GraphNetwork
 from umbel.splitting.plan.nodes import plain_nodes
 from umbel.splitting.plan.summary import summarise
 from umbel.splitting.search.budget import SearchBudget
-from umbel.splitting.search.fitting import SplitRequest, fit
+from umbel.splitting.search.planning import plan_request
+from umbel.splitting.search.request import AnyRequest
 from umbel.splitting.search.results import TradeoffPoint
-
-_COMPARED = ("horizontal", "vertical", "columns", "best")
 
 
 def tradeoff(
-    request: SplitRequest, counts: Sequence[int], budget: SearchBudget
+    request: AnyRequest, counts: Sequence[int], budget: SearchBudget
 ) -> Iterator[TradeoffPoint]:
     """Plan each of the compared layouts on each number of nodes, within one shared budget."""
+    third = "rows" if isinstance(request.network, GraphNetwork) else "columns"
     for done, count in enumerate(counts):
-        for layout in _COMPARED:
+        for layout in ("horizontal", "vertical", third, "best"):
             case = replace(request, nodes=tuple(plain_nodes(count)), layout=layout)
             share = budget.part(1 / (len(counts) - done))
-            plan = summarise(fit(case, share)[0])
+            plan = summarise(plan_request(case, share)[0])
             yield TradeoffPoint(
                 layout=layout,
                 nodes=count,

@@ -1,6 +1,6 @@
 """The public function for semantic splits. Heavy libraries are imported late."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from umbel.errors import InputError
@@ -17,6 +17,7 @@ def semantic_split(
     data: Any,
     *,
     sensors: Sensors,
+    classes: Sequence[object] | None = None,
     method: str | None = None,
     values: int | Iterable[int] | None = None,
     sparsity: float | str | Iterable[float | str] = (0.5, 0.75, 0.9),
@@ -32,6 +33,7 @@ def semantic_split(
         model: A trained network, as for `plan_split`.
         data: Examples: a file, a `DataFile`, an array of inputs, or a pair of inputs and labels.
         sensors: Who senses which inputs, as for `plan_split`. Every input needs a sensor.
+        classes: The label that each output stands for, if the model does not name them.
         method: "prune", "collapse", "low-rank" or "distil". By default all that apply.
         values: For "low-rank" and "distil": how many values all sensors together may send. By
             default one, two and four times the number of sensors.
@@ -49,11 +51,15 @@ def semantic_split(
 
     from umbel.splitting.loading import load_network
     from umbel.splitting.models.examples import load_examples
+    from umbel.splitting.models.labels import with_classes
+    from umbel.splitting.models.network import DenseNetwork
     from umbel.splitting.plan.sensors import standalone_sensors
     from umbel.splitting.semantic.linear import is_linear
     from umbel.splitting.semantic.study import METHODS, SemanticStudy
 
     network, remarks = load_network(model, options.parse_seed(seed))
+    if not isinstance(network := with_classes(network, classes), DenseNetwork):
+        raise InputError("umbel split semantic changes only dense networks in floats")
     sensor_of, names = standalone_sensors(sensors, network.sizes[0])
     methods = [each for each in METHODS if each != "collapse" or is_linear(network)]
     if method is not None:

@@ -3,14 +3,15 @@
  *   ./host [LOSS] [trace] < inputs
  *
  * Reads each example's inputs from a line, and prints its outputs, or "lost". Each node misses
- * the share LOSS of the packets. "trace" prints each packet on standard error, in hexadecimal. */
+ * the share LOSS of the packets. "trace" prints each packet on standard error, in hexadecimal.
+ * If the model's file takes int8 or uint8, the lines hold those values. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "umbel_convert.h"
 
-enum { SINK = UMBEL_NODES, AIR = 1 << 18, PERIODS = 1000 };
+enum { SINK = UMBEL_NODES, AIR = 1 << 18, PERIODS = 20000 };
 
 /* The Makefile gives each node's umbel_poll a name of its own. */
 #define DECLARE(node) void node_##node##_poll(const umbel_value *sensed);
@@ -83,19 +84,38 @@ static int peek(void) {
     return ungetc(next, stdin);
 }
 
+#ifdef UMBEL_OWN_OFFSET
+static bool parse_value(int input, umbel_value *value) {
+    float reading;
+    (void)input;
+    if (scanf("%f", &reading) != 1 || reading != floorf(reading)) return false;
+    reading -= UMBEL_OWN_OFFSET;
+    if (reading < -128 || reading > 127) return false;
+    *value = (umbel_value)reading;
+    return true;
+}
+#define VALID_VALUES (UMBEL_OWN_OFFSET ? "uint8 values" : "int8 values")
+#else
+static bool parse_value(int input, umbel_value *value) {
+    float reading;
+    if (scanf("%f", &reading) != 1) return false;
+    *value = umbel_encode((uint16_t)input, reading);
+    return true;
+}
+#define VALID_VALUES "numbers"
+#endif
+
 /* Reads the next line that is not blank. Ends the program if that is no example. */
 static bool read_example(void) {
     static const uint8_t sensor_of[] = UMBEL_SENSOR_OF_INPUT;
     static long line = 1;
-    int counts[SINK + 1] = {0};
-    uint16_t input = 0;
-    float reading;
+    int counts[SINK + 1] = {0}, input = 0;
     for (; peek() == '\n'; line++) getchar();
     if (peek() == EOF) return false;
-    for (; input < UMBEL_INPUTS && peek() != '\n' && scanf("%f", &reading) == 1; input++)
-        sensed[sensor_of[input]][counts[sensor_of[input]]++] = umbel_encode(input, reading);
+    for (; input < UMBEL_INPUTS && peek() != '\n'; input++)
+        if (!parse_value(input, &sensed[sensor_of[input]][counts[sensor_of[input]]++])) break;
     if (input == UMBEL_INPUTS && (peek() == '\n' || peek() == EOF)) return true;
-    fprintf(stderr, "line %ld must have just the %d inputs, as numbers\n", line, UMBEL_INPUTS);
+    fprintf(stderr, "line %ld must have just the %d inputs, as %s\n", line, UMBEL_INPUTS, VALID_VALUES);
     exit(2);
 }
 
@@ -112,6 +132,9 @@ int main(int count, char **arguments) {
             continue;
         }
         umbel_decode(values, outputs);
+#if defined UMBEL_OWN_OFFSET && !UMBEL_HEAD
+        for (int i = 0; i < UMBEL_OUTPUTS; i++) outputs[i] = (float)(values[i] + UMBEL_OWN_OFFSET);
+#endif
         for (int i = 0; i < UMBEL_OUTPUTS; i++)
             printf("%.9g%c", (double)outputs[i], i + 1 < UMBEL_OUTPUTS ? ' ' : '\n');
     }

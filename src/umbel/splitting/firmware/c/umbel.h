@@ -13,6 +13,10 @@ typedef int8_t umbel_value;
 typedef float umbel_value;
 #endif
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 /* You supply these two. */
 
 /* Broadcast a packet of up to UMBEL_PACKET_BYTES. It may get lost. */
@@ -34,9 +38,13 @@ void umbel_poll(const umbel_value *sensed);
  * Returns false, and leaves `outputs` alone, if packets are still missing after `periods` retry
  * periods.
  *
- * `round` must be one higher than last time, and may wrap around. A node repeats its answers to the
- * last round that it took part in. So a sink that restarts must count on, and a node that has been
- * out of range for 65,536 rounds must be reset. */
+ * `round` should be one higher than last time, and may wrap around. Any other number is safe too,
+ * but slower: the sink then first resets each node in turn, and waits up to `periods` for each. So
+ * does the first call after the sink has started, and the call after one that failed. */
 bool umbel_infer(uint16_t round, const umbel_value *inputs, umbel_value *outputs, uint16_t periods);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

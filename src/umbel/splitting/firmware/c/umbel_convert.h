@@ -3,6 +3,7 @@
 #define UMBEL_CONVERT_H
 
 #include <math.h>
+#include <stddef.h>
 
 #include "umbel.h"
 #include "umbel_model.h"
@@ -21,10 +22,14 @@
 #endif
 #endif
 
-/* The value for a reading of input number `input`. For int8, its tables take 8 bytes of flash for
- * each input of the network, beyond what the plan counts. */
+/* The value for a reading of input number `input`. For a dense network that Umbel has quantised,
+ * its tables take 8 bytes of flash for each input, beyond what the plan counts. */
 static inline umbel_value umbel_encode(uint16_t input, float reading) {
-#if UMBEL_INT8
+#if defined UMBEL_INPUT_SCALE
+    float steps = roundf(reading / UMBEL_INPUT_SCALE) + UMBEL_INPUT_ZERO_POINT;
+    (void)input;
+    return (int8_t)(steps > 127 ? 127 : steps > -128 ? steps : -128);
+#elif UMBEL_INT8
     static const float offsets[] UMBEL_IN_FLASH = UMBEL_INPUT_OFFSETS;
     static const float scales[] UMBEL_IN_FLASH = UMBEL_INPUT_SCALES;
     float steps = (reading - UMBEL_ENTRY(offsets, input)) / UMBEL_ENTRY(scales, input);
@@ -37,18 +42,13 @@ static inline umbel_value umbel_encode(uint16_t input, float reading) {
 
 /* The model's outputs, with its softmax if it has one, for the values from umbel_infer. */
 static inline void umbel_decode(const umbel_value *values, float *outputs) {
-    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) {
-#if UMBEL_INT8
+    for (size_t i = 0; i < UMBEL_OUTPUTS; i++)
         outputs[i] = UMBEL_OUTPUT_OFFSET + UMBEL_OUTPUT_SCALE * values[i];
-#else
-        outputs[i] = values[i];
-#endif
-    }
 #if UMBEL_HEAD
     float most = outputs[0], total = 0;
-    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) most = outputs[i] > most ? outputs[i] : most;
-    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) total += expf(outputs[i] - most);
-    for (uint16_t i = 0; i < UMBEL_OUTPUTS; i++) {
+    for (size_t i = 0; i < UMBEL_OUTPUTS; i++) most = outputs[i] > most ? outputs[i] : most;
+    for (size_t i = 0; i < UMBEL_OUTPUTS; i++) total += expf(outputs[i] - most);
+    for (size_t i = 0; i < UMBEL_OUTPUTS; i++) {
         float logarithm = outputs[i] - most - logf(total);
         outputs[i] = UMBEL_HEAD == 1 ? expf(logarithm) : logarithm;
     }

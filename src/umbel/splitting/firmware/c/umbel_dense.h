@@ -1,27 +1,17 @@
-/* The code of every node. Each node's file includes it after its own tables.
- *
- * A packet has the plan's tag (2 bytes), the round (2), the sender (1), its kind (1) and its part
- * (2), and then values. All are little-endian. The kind is a stage, START, or ASK plus a stage. */
+/* The code of a node of a dense network. The node's file includes it after its own tables. */
+#include "umbel_packets.h"
 
-enum { TAG = 0, ROUND = 2, SENDER = 4, KIND = 5, PART = 6, BODY = 8 };
-enum { START = 0x7c, ASK = 0x80, ASK_BYTES = 3, MOST_MISSED = 64, STAGES = 2 * UMBEL_LEVELS };
-#define EVERY_PART 0xffffu
+enum { STAGES = 2 * UMBEL_LEVELS };
 
 static umbel_value values[SLOTS + 1];
 static umbel_sum sums[SLOTS - INPUT_SLOTS + 1];
 static uint8_t heard[ROUTES / 8 + 1];
-static uint8_t incoming[UMBEL_PACKET_BYTES], outgoing[UMBEL_PACKET_BYTES];
 
 static struct {
-    uint16_t round, next_route;
+    uint16_t next_route;
     uint8_t stage;
-    bool has_begun, has_spoken, has_progressed;
+    bool has_spoken;
 } now;
-
-static struct {
-    uint16_t part, wanted_part;
-    uint8_t length;
-} writer;
 
 static struct {
     uint16_t bank, offset;
@@ -29,13 +19,6 @@ static struct {
 } reader;
 
 /* Numbers as bytes */
-
-static uint16_t get_word(const uint8_t *from) { return (uint16_t)(from[0] | (unsigned)from[1] << 8); }
-
-static void put_word(uint8_t *to, uint16_t word) {
-    to[0] = (uint8_t)word;
-    to[1] = (uint8_t)(word >> 8);
-}
 
 static umbel_sum get_number(const uint8_t *from, uint8_t width) {
     uint32_t bits = from[width - 1] & 0x80 ? UINT32_MAX : 0;
@@ -51,39 +34,10 @@ static uint8_t width_of(uint8_t stage) {
     return stage % 2 ? (uint8_t)sizeof(umbel_value) : level.sum_bytes;
 }
 
-/* Sending */
-
-static void open_packets(uint8_t kind, uint16_t wanted_part) {
-    put_word(outgoing + TAG, UMBEL_TAG);
-    put_word(outgoing + ROUND, now.round);
-    outgoing[SENDER] = NODE;
-    outgoing[KIND] = kind;
-    writer.part = 0;
-    writer.wanted_part = wanted_part;
-    writer.length = BODY;
-}
-
-static void send_packet(void) {
-    put_word(outgoing + PART, writer.part);
-    if (writer.wanted_part == EVERY_PART || writer.wanted_part == writer.part)
-        umbel_radio_send(outgoing, writer.length);
-    writer.part++;
-    writer.length = BODY;
-}
-
-static void put_bits(uint32_t bits, uint8_t width) {
-    if (writer.length + width > UMBEL_PACKET_BYTES) send_packet();
-    for (; width; width--, bits >>= 8) outgoing[writer.length++] = (uint8_t)bits;
-}
-
 static void put_number(umbel_sum number, uint8_t width) {
     uint32_t bits;
     memcpy(&bits, &number, sizeof bits);
     put_bits(bits, width);
-}
-
-static void close_packets(void) {
-    if (writer.length > BODY) send_packet();
 }
 
 /* Computing */
@@ -193,14 +147,13 @@ static void advance(void) {
     }
 }
 
-static void begin(uint16_t round, const umbel_value *sensed) {
+static void begin(const umbel_value *sensed) {
     memset(&now, 0, sizeof now);
     memset(heard, 0, sizeof heard);
-    now.round = round;
-    now.has_begun = true;
     for (uint16_t slot = 0; slot != INPUT_SLOTS; slot++)
         if (FLASH_BYTE(roles, slot) & MAKES) values[slot] = *sensed++;
     for (uint16_t index = 0; index != SLOTS - INPUT_SLOTS; index++) LOAD(sums[index], biases, index);
+    advance();
 }
 
 static void take_values(uint8_t length) {
@@ -214,7 +167,7 @@ static void take_values(uint8_t length) {
             BODY + (route.place + route.length) * width > length)
             continue;
         heard[index / 8] |= (uint8_t)(1 << index % 8);
-        now.has_progressed = true;
+        session.has_progressed = true;
         for (; route.length; route.length--, route.place++, route.slot++) {
             umbel_sum number = get_number(incoming + BODY + route.place * width, width);
             if (stage % 2) values[route.slot] = (umbel_value)number;
@@ -232,7 +185,8 @@ static void send_again(uint8_t length) {
     }
 }
 
-static void ask_again(void) {
+/* Ask for the packets that are missing. */
+static void retry(void) {
     uint32_t last = UINT32_MAX;
     open_packets((uint8_t)(ASK + now.stage), EVERY_PART);
     for (uint16_t index = now.next_route; is_route(index); index++) {
@@ -245,48 +199,18 @@ static void ask_again(void) {
     close_packets();
 }
 
-/* Returns false at the end of a retry period. */
-static bool listen(const umbel_value *sensed) {
-    uint8_t length = umbel_radio_receive(incoming);
-    if (length == 0) {
-        if (now.has_begun && !now.has_progressed) ask_again();
-        now.has_progressed = false;
-        return false;
-    }
-    if (length < BODY || get_word(incoming + TAG) != UMBEL_TAG) return true;
-    uint16_t round = get_word(incoming + ROUND), ahead = (uint16_t)(round - now.round);
-    /* The sink's word holds however long a node was away. A peer's may be stale. */
-    bool is_new = !now.has_begun || (ahead && (incoming[KIND] == START || ahead <= MOST_MISSED));
-    if (NODE != UMBEL_NODES && is_new) begin(round, sensed);
-    if (round != now.round) return true;
+static void handle(uint8_t length) {
     if (incoming[KIND] < STAGES) take_values(length);
     if (incoming[KIND] >= ASK) send_again(length);
     advance();
-    return true;
 }
 
-#if NODE == UMBEL_NODES
-
-static void announce(void) {
-    open_packets(START, EVERY_PART);
-    send_packet();
-}
-
-bool umbel_infer(uint16_t round, const umbel_value *inputs, umbel_value *outputs, uint16_t periods) {
-    begin(round, inputs);
-    announce();
-    advance();
-    while (now.stage < STAGES) {
-        if (listen(NULL)) continue;
-        if (periods-- == 0) return false;
-        announce();
-    }
+#if NODE == SINK
+static bool take_outputs(umbel_value *outputs) {
+    if (now.stage < STAGES) return false;
     memcpy(outputs, values + (SLOTS - UMBEL_OUTPUTS), UMBEL_OUTPUTS * sizeof *outputs);
     return true;
 }
-
-#else
-
-void umbel_poll(const umbel_value *sensed) { listen(sensed); }
-
 #endif
+
+#include "umbel_rounds.h"

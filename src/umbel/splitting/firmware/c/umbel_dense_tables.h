@@ -1,34 +1,8 @@
-/* The form of a node's tables, which stay in flash.
+/* The form of a node's tables for a dense network.
  *
  * A node has a slot for each neuron that it touches, level by level from the inputs. Each level has
  * two stages on the radio: 2 x level for partial sums, and the next for finished values. */
-#include <math.h>
-#include <string.h>
-
-#include "umbel.h"
-
-#ifdef __AVR__
-#include <avr/pgmspace.h>
-#define IN_FLASH PROGMEM
-#ifdef RAMPZ /* flash goes beyond 64 KiB */
-#define FAR(table) __extension__ pgm_get_far_address(table)
-#define FLASH_BYTE(table, index) pgm_read_byte_far(FAR(table) + (uint16_t)(index))
-#define LOAD(to, table, index) memcpy_PF(&(to), FAR(table) + (index) * sizeof(to), sizeof(to))
-#else
-#define FLASH_BYTE(table, index) pgm_read_byte(&(table)[index])
-#define LOAD(to, table, index) memcpy_P(&(to), &(table)[index], sizeof(to))
-#endif
-#else
-#define IN_FLASH
-#define FLASH_BYTE(table, index) ((table)[index])
-#define LOAD(to, table, index) ((to) = (table)[index])
-#endif
-
-#if UMBEL_INT8
-typedef int32_t umbel_sum;
-#else
-typedef float umbel_sum;
-#endif
+#include "umbel_flash.h"
 
 /* What the node does with the neuron in a slot. To make an input is to sense it. */
 enum role { READS = 1, MAKES = 2, ADDS = 4, SENDS_SUM = 8, SENDS_VALUE = 16 };
