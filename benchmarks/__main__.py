@@ -13,13 +13,14 @@ from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import chaos
 from benchmarks.cluster.prediction import prediction
+from benchmarks.firmware.mlperf import kernels, mlperf
 from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
 from benchmarks.report import report
 from benchmarks.scheduling import scheduling
 from benchmarks.selection import selection
-from benchmarks.splitting import semantic, splitting
+from benchmarks.splitting import int8_accuracy, int8_bytes, semantic, splitting
 from benchmarks.suites import SUITES, Table
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.machine import usable_cores
@@ -35,6 +36,8 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "prediction": prediction,
     "advice": advice,
     "splitting": splitting,
+    "int8-bytes": int8_bytes,
+    "int8-accuracy": int8_accuracy,
     "semantic": semantic,
     "scheduling": scheduling,
 }
@@ -46,6 +49,7 @@ REPEATED: dict[str, Callable[[Path, int], Table]] = {
     "cocoa": cocoa_speed,
     "report": report,
 }
+MLPERF: dict[str, Callable[[Path, int], Table]] = {"mlperf": mlperf, "kernels": kernels}
 
 
 def prepare(source: Path, target: Path) -> None:
@@ -63,30 +67,36 @@ def prepare(source: Path, target: Path) -> None:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *ONCE, "selection"]
+    known = [*REPEATED, *ONCE, "selection", *MLPERF]
     parser.add_argument(
         "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
     )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seattle", type=Path, help="SeattleData_1, which selection needs")
+    parser.add_argument("--mlperf", type=Path, help="the models that mlperf and kernels need")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
     can_run = {"selection": arguments.seattle, "gpu": visible_cards()}
+    can_run |= dict.fromkeys(MLPERF, arguments.mlperf)
+    if MLPERF.keys() & set(arguments.suites) and not arguments.mlperf:
+        parser.error("mlperf and kernels need --mlperf; docs/benchmarks.md says which files")
     if "gpu" in arguments.suites and not can_run["gpu"]:
         parser.error("gpu needs an NVIDIA GPU, and NVML shows none")
     names = arguments.suites or [name for name in known if can_run.get(name, True)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:
-        if set(names) - {"selection"}:
+        if set(names) - {"selection", *MLPERF}:
             prepare(arguments.data, Path(data))
         for name in names:
             if name == "selection":
                 head, *rows = selection(arguments.seattle, Path(data))
+            elif name in MLPERF:
+                head, *rows = MLPERF[name](arguments.mlperf, arguments.repeats)
             elif name in ONCE:
                 head, *rows = ONCE[name](Path(data))
             else:

@@ -146,3 +146,21 @@ def test_a_damaged_file_is_refused_or_read_but_never_crashes():
         except InputError:
             refused += 1
     assert 50 < refused < 150
+
+
+def test_a_dense_layer_rounds_as_doubles_do_where_31_bits_would_not():
+    net, rng = TfliteWriter([1]), np.random.default_rng(0)
+    source = net.graph.tensors[net.input].quantization
+    scales = rng.uniform(1e-4, 2e-4, 2_000_000).astype("f4").astype(float)
+    factors = source.scale[0] * scales / 0.03125
+    sums = np.rint(100.5 / factors)
+    closest = np.argsort(np.abs(sums * factors - 100.5))[:100]
+    weights = net.tensor([100, 1], "int8", scales[closest], 0, np.ones((100, 1)))
+    bias = net.tensor([100], "int32", scales[closest] * source.scale[0], 0, sums[closest])
+    output = net.tensor([1, 100], "int8", 0.03125)
+    file = net.save(
+        net.operator("FULLY_CONNECTED", [0, weights, bias], output, "FullyConnectedOptions")
+    )
+    expected = run_litert(file, np.array([source.zeroPoint], "i1"))
+    assert set(expected.flat) == {100, 101}
+    assert np.array_equal(read(file)(np.zeros((1, 1))), expected * 0.03125)

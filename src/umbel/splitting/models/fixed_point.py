@@ -96,6 +96,8 @@ def _layer_to_int8(
     elif layer.kind == "mean":
         factors = np.array([source.scale / result.scale])
     multipliers, shifts = _to_fixed_point(factors)
+    if layer.kind == "dense" and rounds_like_litert:
+        multipliers = _rounding_as_doubles(factors, multipliers, shifts)
     if layer.kind == "mean":
         count = layer.operations
         extra = np.minimum(count.bit_length() - 1, 62 - shifts)
@@ -121,6 +123,23 @@ def _weight_scales(layer: GraphLayer, source: Quantisation, stated: Floats | Non
             return stated
     coarsest = np.maximum(bias / source.scale / _MAX_BIAS, _MIN_SCALE)
     return np.maximum(np.abs(weights.astype(float)).max(axis=1) / 127, coarsest)
+
+
+def _rounding_as_doubles(factors: Floats, multipliers: Ints, shifts: Ints) -> Ints:
+    """Adjust each multiplier's last bit, so that it rounds every sum as its 64-bit factor does.
+
+    LiteRT's dense layers multiply in doubles, which a microcontroller should not have to. The two
+    can differ only for the sums on either side of the border between two steps.
+    """
+    with np.errstate(divide="ignore"):
+        above = np.minimum(np.ceil((np.arange(256) + 0.5) / factors[:, None]), 2**31)
+    sums, shift = np.hstack([above - 1, above]).astype(np.int64), shifts[:, None]
+    wanted = np.floor(sums * factors[:, None] + 0.5)
+    choices = np.clip(multipliers + np.array([[0], [-1], [1]]), 0, 2**31 - 1)
+    errors = [
+        ((sums * each[:, None] + (1 << shift >> 1)) >> shift != wanted).sum(1) for each in choices
+    ]
+    return np.asarray(np.choose(np.argmin(errors, axis=0), choices))
 
 
 def _to_fixed_point(factors: Floats) -> tuple[Ints, Ints]:

@@ -149,14 +149,16 @@ class PacketCounts(NamedTuple):
         counts, size = exchange.tx, values_per_packet(packet_bytes, width)
         packets = -(-counts // size)
         rx_packets, rx_bytes = np.zeros((2, len(counts)), int)
+        wants = np.packbits(exchange.wants, axis=0)  # eight nodes to a byte, which is quicker
         step = max(1, _MAX_CELLS // exchange.sends.size)
         for first in range(0, len(counts) if counts.any() else 0, step):
             senders, neurons = np.nonzero(exchange.sends[first : first + step])
             places = np.arange(len(senders)) - np.searchsorted(senders, senders)
             starts = np.flatnonzero(places % size == 0)
-            needs = np.logical_or.reduceat(exchange.wants[:, neurons], starts, axis=1)
+            packed = np.bitwise_or.reduceat(wants[:, neurons], starts, axis=1)
+            needs = np.unpackbits(packed, axis=0, count=len(counts))
             needs[first + senders[starts], np.arange(len(starts))] = False
-            rx_packets += needs.sum(axis=1)
+            rx_packets += needs.sum(axis=1, dtype=int)
             rx_bytes += needs @ (HEADER.size + width * np.diff(starts, append=len(neurons)))
         return cls(rx_packets, packets, rx_bytes, packets * HEADER.size + counts * width)
 

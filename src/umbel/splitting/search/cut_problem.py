@@ -23,7 +23,7 @@ class CutScore(NamedTuple):
     """Compares cuts by their excess, and then by their cost. Lower is better."""
 
     excess: float
-    """By how much the limits are broken: the sum of the shares of each limit."""
+    """By how much the limits are broken, as shares of each. It is a norm, which spreads a lack."""
     cost: float
     spread: float
     """A smooth maximum of the nodes' costs, which also falls when the second worst improves."""
@@ -86,7 +86,7 @@ class CutProblem:
         if self.ram_limits.min() < math.inf:
             ram = costs.ram_bytes if is_exact else costs.min_ram_bytes
             shares.append(ram[:-1] / self.ram_limits)
-        excess = np.maximum(np.subtract(shares, 1), 0).sum()
+        excess = np.linalg.norm(np.maximum(np.subtract(shares, 1), 0))
         if self.has_private_inputs:
             excess += costs.by_stage.tx[0, :-1].sum() / self.network.sizes[0]
         memory_cost = self.memory_weight * (total.weights + total.neurons)

@@ -78,7 +78,10 @@ def search(
         budget.extend_to(1 / 3)  # that call may have used up the time by compiling
         starts = [swap_search(problem, budget, seed)]
     else:
-        starts = tilings(problem, max(budget.seconds_left / 2, 0 if until_it_fits else MIN_SECONDS))
+        # Only annealing can make up for a tiling that is cut short, and it counts only values.
+        share = 0.9 if layout == "best" and problem.objective.name != "values" else 0.5
+        seconds = max(share * budget.seconds_left, 0 if until_it_fits else MIN_SECONDS)
+        starts = tilings(problem, seconds)
     result = SearchResult(problem, starts[0], bound)
     if start:
         result.offer(start)

@@ -3,7 +3,7 @@
 # make cortex-m0    the same for a Cortex-M0
 # make cortex-m4    the same for a Cortex-M4; add any flags for its FPU to ARM_FLAGS
 
-CFLAGS ?= -O3
+CFLAGS ?= -O2
 MCU ?= atmega128
 ARM_FLAGS ?= -Os
 STRICT := -std=c99 -Wall -Wextra -pedantic

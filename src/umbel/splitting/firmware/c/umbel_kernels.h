@@ -12,7 +12,7 @@ static umbel_value *at(const struct buffer *buffer, int row, int column, int cha
 
 #if UMBEL_INT8
 
-enum { HEAD_BYTES = 9, ADD_HEADROOM_BITS = 20 };
+enum { HEAD_BYTES = 9, ADD_HEADROOM_BITS = 20, BLOCK = 16 };
 
 struct head {
     int32_t bias, multiplier;
@@ -47,11 +47,25 @@ static umbel_value finish(const struct task *task, const struct head *head, int3
     return clamp(task, rescale(task, head, sum) + task->zero_point);
 }
 
-static int32_t dot(const int8_t *values, int8_t zero_point, flash_address weights, size_t count) {
+static inline int32_t products(const int8_t *values, int8_t zero_point, flash_address weights,
+                               size_t count) {
     int32_t sum = 0;
+#if defined __GNUC__ && __GNUC__ >= 8
+#pragma GCC unroll 1 /* unrolled, it would not be vectorised */
+#endif
     for (size_t i = 0; i < count; i++)
         sum += (int16_t)(values[i] - zero_point) * (int16_t)(int8_t)READ_BYTE(weights + i);
     return sum;
+}
+
+/* Compilers use vector instructions more readily for blocks of a fixed size. */
+static inline int32_t dot(const int8_t *values, int8_t zero_point, flash_address weights, size_t count) {
+    int32_t sum = 0;
+#ifndef __OPTIMIZE_SIZE__
+    for (; count >= BLOCK; count -= BLOCK, values += BLOCK, weights += BLOCK)
+        sum += products(values, zero_point, weights, BLOCK);
+#endif
+    return sum + products(values, zero_point, weights, count);
 }
 
 #else
