@@ -130,6 +130,16 @@ class TfliteWriter:
             "ADD", [left, right], output, "AddOptions", fusedActivationFunction=code
         )
 
+    def normalise(self, source):
+        """Keras's batch normalisation after an activation, which is a MUL and an ADD."""
+        for name, options in (("MUL", "MulOptions"), ("ADD", "AddOptions")):
+            shape, steps = self.shape(source), self.rng.integers(-60, 128, self.shape(source)[-1])
+            constant = self.tensor(steps.shape, "int8", 0.005, -128, steps)
+            if self.dtype == "float32":
+                constant = self.constant(0.005 * (steps + 128), "float32")
+            source = self.operator(name, [source, constant], self.activation(shape), options)
+        return source
+
     def reshape(self, source, *shape):
         output = self.activation([1, *shape], like=source)
         return self.operator("RESHAPE", [source, self.constant([1, *shape])], output)
@@ -195,7 +205,7 @@ def sequence(dtype="int8", file="model.tflite"):
     """Keras's Conv1D holds a sequence as a row, and its MaxPooling1D as a column."""
     net = TfliteWriter([30, 3], dtype)
     x = net.conv(net.reshape(net.input, 1, 30, 3), 5, (1, 5), same=False, activation="relu")
-    x = net.pool("MAX", net.reshape(x, 26, 1, 5), (3, 1), (2, 1), same=True)
+    x = net.pool("MAX", net.reshape(net.normalise(x), 26, 1, 5), (3, 1), (2, 1), same=True)
     x = net.conv(net.reshape(net.unary("RELU", x), 1, 13, 5), 4, (1, 3), (1, 2))
     x = net.dense(net.reshape(x, 7, 4), 6, by_cell=True)
     return net.save(net.dense(net.reduce("REDUCE_MAX", x, [1]), 3), file)

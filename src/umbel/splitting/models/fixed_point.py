@@ -93,6 +93,8 @@ def _layer_to_int8(
         common = 2 * max(each.scale for each in sources)
         last = common / (2**ADD_HEADROOM_BITS * result.scale)
         factors = np.array([*(each.scale / common for each in sources), last])
+    elif layer.kind == "multiply":
+        factors = np.array([source.scale * sources[1].scale / result.scale])
     elif layer.kind == "mean":
         factors = np.array([source.scale / result.scale])
     multipliers, shifts = _to_fixed_point(factors)

@@ -13,9 +13,12 @@ import numpy as np
 
 from umbel.splitting.arrays import Floats, Ints
 
-LayerKind = Literal["convolution", "depthwise", "dense", "max_pool", "average_pool", "mean", "add"]
+LayerKind = Literal[
+    "convolution", "depthwise", "dense", "max_pool", "average_pool", "mean", "add", "multiply"
+]
 """In int8, `average_pool` averages the cells of a window that lie inside the input, and keeps the
 input's scale. `mean` adds up a window and rescales the sum."""
+PAIRWISE_KINDS = ("add", "multiply")
 Pair = tuple[int, int]
 
 
@@ -115,8 +118,8 @@ class Quantisation(NamedTuple):
 class FixedPoint:
     """How an int8 layer turns 32-bit sums into outputs: it multiplies by `multiplier / 2^shift`.
 
-    A layer with weights has a multiplier for each channel, and `mean` has one. `add` has one for
-    each input, and then one for their sum.
+    A layer with weights has a multiplier for each channel, and `mean` and `multiply` have one.
+    `add` has one for each input, and then one for their sum.
     """
 
     input_zero_points: tuple[int, ...]

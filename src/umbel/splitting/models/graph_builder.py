@@ -150,8 +150,8 @@ class GraphBuilder:
         )
         return self._append(layer, scales).reshape((*view.places.shape[:-1], outputs))
 
-    def add(self, left: TensorView, right: TensorView) -> TensorView:
-        """Add two tensors of the same shape."""
+    def combine(self, kind: LayerKind, left: TensorView, right: TensorView) -> TensorView:
+        """Add or multiply two tensors of the same shape."""
         left, right = self._without_padding(left), self._without_padding(right)
         if left.places.shape != right.places.shape:
             raise InputError("it adds tensors of different shapes")
@@ -165,7 +165,7 @@ class GraphBuilder:
             raise InputError("it adds tensors whose values are in different orders")
         shape = TensorShape(*layout.shape)
         result = self._append(
-            GraphLayer(kind="add", inputs=(left.tensor, right.tensor), shape=shape)
+            GraphLayer(kind=kind, inputs=(left.tensor, right.tensor), shape=shape)
         )
         return TensorView(result.tensor, np.argsort(layout, axis=None)[settled.places])
 

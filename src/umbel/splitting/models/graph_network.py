@@ -11,7 +11,14 @@ import numpy as np
 from umbel.errors import InputError
 from umbel.splitting.arrays import Floats, Ints
 from umbel.splitting.models.activations import Activation
-from umbel.splitting.models.graph import GraphLayer, Quantisation, Region, TensorShape
+from umbel.splitting.models.graph import (
+    PAIRWISE_KINDS,
+    GraphLayer,
+    Quantisation,
+    Region,
+    SlidingWindow,
+    TensorShape,
+)
 from umbel.splitting.models.kernels import compute
 from umbel.splitting.models.network import (
     MAX_LAYERS,
@@ -179,7 +186,9 @@ def check_graph(network: GraphNetwork) -> None:
         raise InputError("it has no layers, an empty tensor, or a layer that nothing reads")
     for number, layer in enumerate(layers, start=1):
         inputs = layer.inputs
-        is_linked = len(inputs) == 1 + (layer.kind == "add") and 0 <= min(inputs) <= max(inputs)
+        is_linked = len(inputs) == 1 + (layer.kind in PAIRWISE_KINDS) and 0 <= min(inputs) <= max(
+            inputs
+        )
         if not (
             is_linked
             and max(inputs) < number
@@ -202,8 +211,8 @@ def _fits_input(layer: GraphLayer, source: TensorShape) -> bool:
         return False
     if math.prod(padded) * source.channels > MAX_ACTIVATIONS:
         return False
-    if layer.kind == "add":
-        return source == shape and window == type(window)()
+    if layer.kind in PAIRWISE_KINDS:
+        return source == shape and window == SlidingWindow() and layer.weights is None
     if layer.kind in ("convolution", "depthwise", "dense"):
         groups = layer.groups
         return (
@@ -228,7 +237,9 @@ def _has_valid_numbers(layer: GraphLayer, is_int8: bool) -> bool:
     if fixed is None or not is_int8:
         is_finite = all(np.isfinite(array).all() for array in arrays)
         return fixed is None and not is_int8 and is_finite and layer.low <= layer.high
-    count = layer.shape.channels if arrays else {"add": 3, "mean": 1}.get(layer.kind, 0)
+    count = (
+        layer.shape.channels if arrays else {"add": 3, "mean": 1, "multiply": 1}.get(layer.kind, 0)
+    )
     steps = (*fixed.input_zero_points, fixed.zero_point, layer.low, layer.high)
     largest_sum = 255.0 * layer.operations
     if arrays:

@@ -41,6 +41,8 @@ def compute(shard: GraphLayer, region: Region, inputs: Sequence[Any]) -> Any:
     centred = [each.astype(float) - zero for each, zero in zip(inputs, zero_points, strict=True)]
     if shard.kind == "add":
         sums = _add([each[region.slices] for each in centred], fixed)
+    elif shard.kind == "multiply":
+        sums = centred[0][region.slices] * centred[1][region.slices]
     elif shard.kind == "mean":
         sums = _windows(shard, region, centred[0][..., region.first : region.end], 0).sum((-2, -1))
         sums = sums if fixed else sums / shard.operations

@@ -218,7 +218,7 @@ class _LayerReader:
     def _arithmetic(self, node: onnx.NodeProto, view: TensorView) -> TensorView:
         left, right = (self._views.get(name) for name in node.input)
         if left and right and node.op_type == "Add":
-            return self._builder.add(left, right)
+            return self._builder.combine("add", left, right)
         if (left and right) or (right and node.op_type == "Div"):
             raise InputError("its second input depends on the data")
         constant = self._input(node, 1 if left else 0).astype(float)

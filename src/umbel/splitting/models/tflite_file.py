@@ -188,17 +188,29 @@ class _TfliteReader:
     def _arithmetic(self, name: str, inputs: list[int], source: _FileTensor) -> TensorView:
         left, right = (self._views.get(each) for each in inputs)
         if left and right and name == "ADD":
-            return self._builder.add(left, right)
+            return self._builder.combine("add", left, right)
         if left and right:
             raise InputError("both of its inputs depend on the data")
+        data, other = inputs if left else inputs[::-1]
         if source.quantisation:
-            raise InputError("in int8, it must add two tensors that depend on the data")
-        view, constant = self._views[inputs[0 if left else 1]], self._real(inputs[1 if left else 0])
+            return self._with_int8_constant(name, self._views[data], self._constant(other))
+        view, constant = self._views[data], self._real(other)
         if name == "MUL":
             return self._builder.scale(view, constant)
         if name == "SUB":
             return self._builder.scale(view, *((1, -constant) if left else (-1, constant)))
         return self._builder.scale(view, shift=constant)
+
+    def _with_int8_constant(self, name: str, view: TensorView, constant: _FileTensor) -> TensorView:
+        """Add or multiply by a constant, as Keras's batch normalisation does after an activation.
+
+        A layer of its own spreads the constant over a tensor, so that the rounding is LiteRT's.
+        """
+        if name == "SUB" or (quantisation := constant.quantisation) is None:
+            raise InputError("in int8, a constant can only be added or multiplied by")
+        spread = self._builder.scale(view, 0, quantisation.decode(constant.values))
+        spread = self._builder.quantise(spread, quantisation)
+        return self._builder.combine("add" if name == "ADD" else "multiply", view, spread)
 
     def _parameters(
         self, inputs: list[int], source: _FileTensor, channel_axis: int

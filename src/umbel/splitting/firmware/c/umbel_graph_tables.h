@@ -22,11 +22,11 @@ struct window {
     int16_t extent, size, stride, dilation, padding;
 };
 
-enum task_kind { SENSE, COPY, CONVOLVE, MAX_POOL, AVERAGE_POOL, MEAN, ADD };
+enum task_kind { SENSE, COPY, CONVOLVE, MAX_POOL, AVERAGE_POOL, MEAN, ADD, MULTIPLY };
 
 /* Computes a region of `out`. To convolve, its constants have a filter for each channel: a head,
  * and then weights by row, column and `depth` input channels. A head is the bias, and in int8 also
- * a multiplier (4 bytes) and a shift (1). In int8, MEAN has one head, and ADD has three. */
+ * a multiplier (4 bytes) and a shift (1). In int8, ADD has three heads, and MEAN and MULTIPLY one. */
 struct task {
     struct buffer out, in, other;
     struct region region;

@@ -184,12 +184,14 @@ static umbel_value pool(const struct task *task, flash_address heads, int row, i
 #endif
 }
 
-static umbel_value add(const struct task *task, flash_address heads, umbel_value left,
-                       umbel_value right) {
+static umbel_value combine(const struct task *task, flash_address heads, umbel_value left,
+                           umbel_value right) {
 #if UMBEL_INT8
     const int32_t headroom = INT32_C(1) << ADD_HEADROOM_BITS;
     struct head head;
     heads = read_head(&head, heads);
+    if (task->kind == MULTIPLY)
+        return finish(task, &head, (int32_t)(left - task->in_zero_point) * (right - task->other_zero_point));
     int32_t sum = (int32_t)rescale(task, &head, (left - task->in_zero_point) * headroom);
     heads = read_head(&head, heads);
     sum += (int32_t)rescale(task, &head, (right - task->other_zero_point) * headroom);
@@ -197,7 +199,7 @@ static umbel_value add(const struct task *task, flash_address heads, umbel_value
     return finish(task, &head, sum);
 #else
     (void)heads;
-    return clamp(task, left + right);
+    return clamp(task, task->kind == ADD ? left + right : left * right);
 #endif
 }
 
@@ -220,8 +222,9 @@ static umbel_value compute_value(const struct task *task, flash_address heads,
     case COPY:
         return *at(&task->in, row, column, channel);
     case ADD:
-        return add(task, heads, *at(&task->in, row, column, channel),
-                   *at(&task->other, row, column, channel));
+    case MULTIPLY:
+        return combine(task, heads, *at(&task->in, row, column, channel),
+                       *at(&task->other, row, column, channel));
     default:
         return pool(task, heads, row, column, channel);
     }
