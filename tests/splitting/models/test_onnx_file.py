@@ -69,7 +69,7 @@ def test_weights_beside_the_file_are_found_or_missed_by_name():
         read("split.onnx")
 
 
-@pytest.mark.parametrize("opset", [9, 13, 17])
+@pytest.mark.parametrize("opset", [9, 11, 13, 17])
 def test_batch_normalisation_is_read_at_old_opsets_too(opset):
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 2)).eval()
     model[1].running_mean.normal_()

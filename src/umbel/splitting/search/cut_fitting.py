@@ -1,6 +1,7 @@
 """Turns a request for a graph into a plan, on all the given nodes or on as few as possible."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ def fit_graph(
     problem = best.problem
     plan = GraphPlan(
         network=request.network,
-        placement=problem.place(best.cuts),
+        placement=problem.place(_renumbered(best.cuts, request)),
         lower_bound=cut_lower_bound(request.network, problem.sensed, problem.nodes),
         **request.settings,
     )
@@ -73,6 +74,21 @@ def fit_graph_on_fewest(
     count, cuts, remark = fewest_nodes(request, least, attempt)
     plan, remarks = fit_graph(request.on_largest(count, shares), budget, (cuts,))
     return plan, [*remarks, remark]
+
+
+def _renumbered(cuts: Cuts, request: SplitRequest[GraphNetwork]) -> Cuts:
+    """Let nodes that are alike trade places, so that the layers use them in their order."""
+
+    def kind(node: int) -> object:
+        limits = request.nodes[node].model_copy(update={"name": ""})
+        return node if node in request.sensors else limits
+
+    unused = defaultdict[object, list[int]](list)
+    for node in range(len(request.nodes)):
+        unused[kind(node)].append(node)
+    used = dict.fromkeys(node for cut in cuts for node in cut.nodes)
+    numbers = {node: unused[kind(node)].pop(0) for node in used} if request.layout == "best" else {}
+    return tuple(cut._replace(nodes=tuple(numbers.get(n, n) for n in cut.nodes)) for cut in cuts)
 
 
 def _search(
