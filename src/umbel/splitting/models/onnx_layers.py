@@ -71,11 +71,11 @@ class _LayerReader:
         }
         advice = " in a convolutional, residual or quantised network; export the model without it"
         refuse_unknown(self._graph, {*self._steps, *_ON_CONSTANTS}, advice)
-        if len(self._graph.output) != 1:
-            raise InputError(f"it has {len(self._graph.output)} outputs; export it with one")
         opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._opset = opsets.get("", 1)
         self._source, self._values = evaluate(self._graph, opsets, is_dense=False)
+        if len(self._graph.output) != 1:
+            raise InputError(f"it has {len(self._graph.output)} outputs; export it with one")
         self._builder = GraphBuilder(self._values[self._source].shape)
         self._views = {self._source: self._builder.input}
         self._scales: dict[str, Any] = {}

@@ -13,10 +13,17 @@ from umbel.memory import refusing_memory_errors
 from umbel.splitting.arrays import Floats
 from umbel.splitting.models.graph import LayerKind, Pair, Quantisation, SlidingWindow
 from umbel.splitting.models.graph_builder import GraphBuilder, TensorView
-from umbel.splitting.models.graph_network import GraphNetwork, Interface
+from umbel.splitting.models.graph_network import (
+    MAX_ACTIVATIONS,
+    GraphNetwork,
+    Interface,
+    check_limit,
+)
+from umbel.splitting.models.network import MAX_WEIGHTS
 from umbel.units import format_some
 
 _MAX_OPERATORS, _MAX_AXES = 5000, 8
+_VIEWS_PER_TENSOR = 4
 _POOLS: dict[str, LayerKind] = {"MAX_POOL_2D": "max_pool", "AVERAGE_POOL_2D": "average_pool"}
 _REDUCTIONS: dict[str, LayerKind] = {"MEAN": "mean", "REDUCE_MAX": "max_pool"}
 _CLAMPS = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}
@@ -118,12 +125,15 @@ class _TfliteReader:
         self._constants: dict[int, _FileTensor] = {}
 
     def read(self) -> GraphNetwork:
+        viewed = 0  # reshaping adds no layer, but may copy a view
         for number, operator in enumerate(self._operators, start=1):
             name = self._name(operator)
             inputs, output = operator.InputsAsNumpy().tolist(), operator.Outputs(0)
             try:
                 if name != "SHAPE" and self._views.keys() & inputs:
                     self._views[output] = self._step(name, operator, inputs, self._tensor(output))
+                    viewed += self._views[output].places.size
+                    check_limit(viewed // _VIEWS_PER_TENSOR, MAX_ACTIVATIONS, "activations")
                 elif name == "DEQUANTIZE":
                     self._constants[output] = self._constant(inputs[0])
             except InputError as error:
@@ -217,6 +227,7 @@ class _TfliteReader:
     ) -> tuple[Floats, Any, Floats | None]:
         """Return a layer's weights with the output channels first, its bias, and their scales."""
         stored = self._constant(inputs[1])
+        check_limit(stored.values.size, MAX_WEIGHTS, "weights")
         has_bias = len(inputs) > 2 and inputs[2] >= 0
         weights = stored.values.swapaxes(0, channel_axis).astype(float)
         if stored.dtype != "int8":

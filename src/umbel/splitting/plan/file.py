@@ -16,6 +16,8 @@ from umbel.splitting.models.graph import Region
 from umbel.splitting.models.network import DenseLayer, DenseNetwork, Head, check_sizes
 from umbel.splitting.options import Precision
 from umbel.splitting.packets import MAX_NODES, MAX_PACKET_BYTES, MIN_PACKET_BYTES
+from umbel.splitting.plan.costs import ValueCosts, round_cost
+from umbel.splitting.plan.graph_costs import GraphCosts
 from umbel.splitting.plan.graph_file import (
     StoredCut,
     StoredGraph,
@@ -81,13 +83,16 @@ class _StoredGraphPlan(_StoredPlan):
     graph: StoredGraph
 
 
-def write_plan(plan: AnyPlan, cost: float, file: File) -> None:
+def write_plan(plan: AnyPlan, file: File) -> None:
     """Write a plan to a new JSON file, with one line for each key."""
-    is_graph = isinstance(plan, GraphPlan)
-    document = {"format": GRAPH_FORMAT if is_graph else DENSE_FORMAT, "cost": cost}
+    if isinstance(plan, GraphPlan):
+        version, keys = GRAPH_FORMAT, _graph_keys(plan)
+        costs = GraphCosts.of(plan.network, plan.placement, plan.sizes).values
+    else:
+        version, keys, costs = DENSE_FORMAT, _dense_keys(plan), ValueCosts.of(plan.placement)
+    document = {"format": version, "cost": round_cost(costs.objective(plan.memory_weight))}
     document |= {key: getattr(plan, key) for key in _SETTINGS}
     nodes = [node.model_dump(exclude=None if node.device else {"device"}) for node in plan.nodes]
-    keys = _graph_keys(plan) if isinstance(plan, GraphPlan) else _dense_keys(plan)
     items = (document | {"nodes": nodes} | keys).items()
     lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in items)
     write_new(file, "{\n" + ",\n".join(lines) + "\n}\n")

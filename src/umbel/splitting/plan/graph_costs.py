@@ -17,6 +17,7 @@ from umbel.splitting.models.graph_network import GraphNetwork
 from umbel.splitting.options import Precision
 from umbel.splitting.packets import HEADER, values_per_packet
 from umbel.splitting.plan.arena import Lifetime, allocate
+from umbel.splitting.plan.costs import ValueCosts
 from umbel.splitting.plan.cuts import GraphPlacement, TensorStage
 from umbel.splitting.plan.timing import StageLoads
 
@@ -148,6 +149,11 @@ class GraphCosts:
         return cls(
             [CostedStage.of(network, each, placement.nodes, sizes) for each in stages], sizes
         )
+
+    @property
+    def values(self) -> ValueCosts:
+        """The costs as the paper counts them."""
+        return ValueCosts(self.total.rx, self.total.tx, self.total.weights, self.total.neurons)
 
     @property
     def loads(self) -> StageLoads:

@@ -83,4 +83,4 @@ class SplitPlan:
         """Write the plan, with the network's weights, to a new JSON file."""
         from umbel.splitting.plan.file import write_plan
 
-        write_plan(self._plan, self.cost, file)
+        write_plan(self._plan, file)

@@ -61,7 +61,7 @@ def _dense_figures(plan: NetworkPlan) -> tuple[dict[str, Ints], StageLoads]:
 def _graph_figures(plan: GraphPlan) -> tuple[dict[str, Ints], StageLoads]:
     costs = GraphCosts.of(plan.network, plan.placement, plan.sizes)
     figures = {name: getattr(costs.total, name) for name in ("weights", "rx", "tx", *_TRAFFIC)}
-    figures["memory"] = costs.total.weights + costs.total.neurons
+    figures["memory"] = costs.values.memory
     return figures | {"flash_bytes": costs.flash_bytes, "ram_bytes": costs.ram_bytes}, costs.loads
 
 

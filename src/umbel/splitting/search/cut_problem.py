@@ -81,16 +81,16 @@ class CutProblem:
     def score(self, cuts: Cuts, *, is_exact: bool = True) -> CutScore:
         """Compute the score. Unless it `is_exact`, gaps between a node's buffers are ignored."""
         costs = self.costs(cuts)
-        total = costs.total
-        shares = [costs.flash_bytes[:-1] / self.flash_limits, total.weights[:-1] / self.max_held]
+        values = costs.values
+        shares = [costs.flash_bytes[:-1] / self.flash_limits, values.weights[:-1] / self.max_held]
         if self.ram_limits.min() < math.inf:
             ram = costs.ram_bytes if is_exact else costs.min_ram_bytes
             shares.append(ram[:-1] / self.ram_limits)
         excess = np.linalg.norm(np.maximum(np.subtract(shares, 1), 0))
         if self.has_private_inputs:
             excess += costs.by_stage.tx[0, :-1].sum() / self.network.sizes[0]
-        memory_cost = self.memory_weight * (total.weights + total.neurons)
-        terms = self.objective.terms(lambda: costs.loads, total.rx + total.tx, memory_cost)
+        memory_cost = self.memory_weight * values.memory
+        terms = self.objective.terms(lambda: costs.loads, values.communication, memory_cost)
         return CutScore(float(excess), float(terms.max()), float((terms**4).sum() ** 0.25))
 
 
