@@ -1,1 +1,1 @@
-"""Fully connected networks, the readers for ONNX, torch and scikit-learn, and examples."""
+"""Dense networks and graphs, their readers (TFLite, ONNX, torch, scikit-learn), and examples."""
