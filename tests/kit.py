@@ -52,10 +52,11 @@ def first_time(name):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    """This takes real time, although with a fleet a server's `time` module is simulated."""
+    deadline = os.times().elapsed + 60
     while not condition():
-        assert time.monotonic() < deadline, "the app waited in vain"
-        time.sleep(0.005)
+        assert os.times().elapsed < deadline, "the app waited in vain"
+        threading.Event().wait(0.005)
 
 
 def hang():
@@ -70,9 +71,9 @@ def crash_once(name):
 
 def compute_until(condition):
     """As `wait_until`, but keep a core busy meanwhile."""
-    deadline = time.monotonic() + 60
+    deadline = os.times().elapsed + 60
     while not condition():
-        assert time.monotonic() < deadline, "the app computed in vain"
+        assert os.times().elapsed < deadline, "the app computed in vain"
         # A millisecond or two without the GIL, as in numpy. A thread that waits for it looks idle.
         hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)
 

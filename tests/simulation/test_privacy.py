@@ -67,18 +67,30 @@ def test_noisy_model_is_committed_before_it_is_evaluated_and_is_never_made_twice
         "strategy.start(grid, model(), 3, evaluate_fn=lambda n, arrays: "
         'note("sent", arrays["w"].data.hex()) or (crash_once("x") if n == 2 else None))'
     )
-    app = make_app(
-        train='note("trained", round); weights += os.getpid()', main=private(start=start)
-    )
+    app = make_app(train="weights += np.frombuffer(os.urandom(3), 'u1')", main=private(start=start))
     with pytest.raises(umbel.RunError):
         app.simulate(4, out="run")
     result = app.simulate(4, out="run", resume=True)
     _, _, before, after, _ = app.notes("sent")
     assert before == after
-    assert app.notes("trained") == [1] * 4 + [2] * 4 + [3] * 4
+    assert "does not repeat" in app.observer.notices
     assert [finished.participants for finished in result.rounds] == [(0, 1, 2, 3)] * 3
-    assert [call["round"] for call in profiles(result)] == app.notes("trained")
+    assert [call["round"] for call in profiles(result)] == [1] * 4 + [2] * 4 + [3] * 4
     assert (result.folder / "checkpoints").stat().st_mode & 0o77 == 0
+
+
+def test_check_of_a_resume_evaluates_no_second_noisy_model(make_app):
+    start = (
+        "strategy.start(grid, model(), 3, evaluate_fn=lambda n, arrays: "
+        'note("sent", [n, arrays["w"].data.hex()]))'
+    )
+    train = 'weights += [*os.urandom(3)]; round == 3 and first_time("x") and stop()'
+    top = "stop = lambda: os.kill(psutil.Process().parent().ppid(), signal.SIGKILL)"
+    app = make_app(top=top, train=train, main=private(start=start))
+    with pytest.raises(umbel.RunError, match="SIGKILL"):
+        app.simulate(4, out="run")
+    app.simulate(4, out="run", resume=True)
+    assert [number for number, _ in app.notes("sent")] == [0, 1, 2, 3]
 
 
 def test_nodes_that_are_offline_do_not_leave_the_noise_too_small(make_app):

@@ -60,6 +60,7 @@ class StrategyAdapter(ServerAdapter):
 
     def begin(self) -> None:
         """Evaluate the first weights on the server."""
+        self.strategy.summary()
         self.evaluate_on_server(0)
 
     def configure(self, phase: Phase, number: int) -> list[Message]:

@@ -109,7 +109,6 @@ class ServerRunner:
 
         def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
             adapter = StrategyAdapter(self._tracker, strategy, *args, **kwargs)
-            strategy.summary()
             run_rounds(adapter, adapter.rounds)
             return adapter.result
 

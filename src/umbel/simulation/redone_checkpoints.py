@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from umbel.rounds.checkpointer import digests_of_state
-from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Snapshot
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
 from umbel.runs.disk import writing
 from umbel.runs.events import Round
 from umbel.simulation.redo import Digests, RedoDiffersError, ResumePoint
@@ -44,10 +44,8 @@ class RedoneCheckpoints(Checkpoints):
         for name, rows in tables.items():
             self._held_back[name] |= rows.keys
         is_redone = self.is_checking or snapshot.position.call < self._last.call
-        if self.is_checking and snapshot.position >= self._last:
-            self._compare(
-                digests_of_state(snapshot.state) if snapshot.position == self._last else {}
-            )
+        if self.is_checking:
+            self._compare(snapshot)
         if not self._has_caught_up and (is_redone or snapshot.position < self._last):
             return
         if self._point.recomputes and not self._has_caught_up:
@@ -58,19 +56,27 @@ class RedoneCheckpoints(Checkpoints):
         }
         super().commit(snapshot, changed, finished)
 
-    def fail_check(self, redone: Digests | None = None) -> NoReturn:
-        """End the engine, since the redo has differed, or the app has ended before its end."""
-        error = RedoDiffersError(self._saved_digests(), redone or {})
+    def fail_check(self) -> NoReturn:
+        """End the engine, since the app has not come to the last checkpoint."""
+        self._fail(self._saved_digests(self._last), {})
+
+    def _compare(self, snapshot: Snapshot) -> None:
+        """A round's training is compared too, so that no second noisy model is evaluated."""
+        if snapshot.position > self._last:
+            self.fail_check()
+        if snapshot.position in self.head_store.heads:
+            saved, redone = self._saved_digests(snapshot.position), digests_of_state(snapshot.state)
+            if not saved.items() <= redone.items():
+                self._fail(saved, redone)
+        self.is_checking = snapshot.position != self._last
+
+    def _fail(self, saved: Digests, redone: Digests) -> NoReturn:
+        error = RedoDiffersError(saved, redone)
         self._abort(error)
         raise error
 
-    def _compare(self, redone: Digests) -> None:
-        if not self._saved_digests().items() <= redone.items():
-            self.fail_check(redone)
-        self.is_checking = False
-
-    def _saved_digests(self) -> Digests:
-        return digests_of_state(self._state_of(self.head_store.heads[self._last]))
+    def _saved_digests(self, position: Position) -> Digests:
+        return digests_of_state(self._state_of(self.head_store.heads[position]))
 
     def _drop_old_heads(self) -> None:
         heads = self.head_store.heads

@@ -195,7 +195,7 @@ def test_calibration_is_measured_once_kept_and_can_be_given_again(make_app):
     [
         "grid.send_and_receive(messages)",
         "ids = [grid.push_messages([m])[0] for m in messages]; got = []; "
-        "next(_ for _ in iter(int, 1) if got.extend(grid.pull_messages(ids)) or got[3:])",
+        "wait_until(lambda: got.extend(grid.pull_messages(ids)) or len(got) == 4)",
     ],
 )
 def test_loop_of_the_apps_own_is_timed_too(make_app, sending):

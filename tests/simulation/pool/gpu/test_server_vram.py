@@ -46,7 +46,7 @@ def test_resumed_server_finds_room_on_the_gpu(make_app, install_gpus, hidden):
     with pytest.raises(umbel.RunError, match="SIGKILL"):
         app.simulate(6, out="run", **FEW_CORES)
     app.simulate(6, out="run", resume=True, **FEW_CORES)
-    assert app.notes("evaluated") == [0, 1, 2, 2, 3]
+    assert app.notes("evaluated") == [0, 1, 2, 0, 1, 2, 3]
 
 
 def test_server_that_turns_to_the_gpu_late_gets_the_workers_caches(make_app, install_gpus):
