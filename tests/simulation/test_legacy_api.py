@@ -126,3 +126,22 @@ def test_legacy_server_that_stops_early_keeps_its_weights(make_app, has_own_fit)
     result = make_app(client=LEGACY_CLIENT % ([], []), main=main).simulate(5)
     np.testing.assert_allclose(*result.weights().values(), [0.4] * 3)
     assert [finished.round for finished in result.rounds] == [1, 2]
+
+
+def test_strategy_that_the_server_sets_meanwhile_sees_the_managers_clients(make_app):
+    main = """
+    from flwr.server import Server, ServerConfig, SimpleClientManager, strategy
+    from flwr.server.compat import start_grid
+
+    manager = SimpleClientManager()
+    second = strategy.FedAvg(evaluate_fn=lambda number, *_: note("seen", [number, len(manager)]))
+
+    class Swapping(Server):
+        def fit_round(self, server_round, timeout):
+            server_round == 2 and self.set_strategy(second)
+            return super().fit_round(server_round, timeout)
+
+    start_grid(grid=grid, server=Swapping(client_manager=manager), config=ServerConfig(3))
+    """
+    (app := make_app(client=LEGACY_CLIENT % ([], []), main=main)).simulate(4)
+    assert app.notes("seen") == [[2, 4], [3, 4]]

@@ -60,3 +60,9 @@ def test_call_that_only_loads_data_into_a_cache_runs_once(make_app):
     app = make_app(top=top, train="note('ran'); weights += np.random.rand(3) * load(client)")
     weights_on(app, 2)
     assert len(app.notes("ran")) == 12
+
+
+def test_generator_in_a_module_that_a_call_imports_changes_nothing(make_app):
+    app = make_app(train=SLOW + "from task import source; weights += source.random()")
+    (app.path / "task.py").write_text("import random\nsource = random.Random(0)")
+    assert weights_on(app, 1) == weights_on(app, 3)

@@ -30,6 +30,8 @@ class LoopState(ABC):
     """The app's objects that are saved whole. Their names are stored in checkpoints."""
     variables: Mapping[str, Variable]
     """Further ways to the app's state. What they lead to is saved once it has changed."""
+    unsaved: Sequence[str] = ()
+    """State that is known to be out of reach."""
 
     @property
     @abstractmethod

@@ -116,10 +116,10 @@ class Checkpointer:
         """Commit a round's training, and the messages for its evaluation if those are made."""
         self._commit(Position(self._call, number, is_whole=False), outgoing, None)
 
-    def commit_round(self, number: int, finished: Round, *, is_last: bool) -> None:
+    def commit_round(self, number: int, finished: Round) -> None:
         """Commit a round that has ended."""
         self._rounds[number] = finished
-        self._commit(Position(self._call, number), None, finished, with_temporaries=is_last)
+        self._commit(Position(self._call, number), None, finished)
 
     def commit_journal(self, entries: Entries) -> None:
         """Commit the last checkpoint once more, with the journal of the phase that follows it."""
@@ -129,12 +129,7 @@ class Checkpointer:
         self._checkpoints.commit(self._last._replace(state=state), self._tables(set()))
 
     def _commit(
-        self,
-        position: Position,
-        outgoing: list[Message] | None,
-        finished: Round | None,
-        *,
-        with_temporaries: bool = False,
+        self, position: Position, outgoing: list[Message] | None, finished: Round | None
     ) -> None:
         self._tracker.raise_if_aborted()
         state = self.codec.save(
@@ -146,8 +141,7 @@ class Checkpointer:
                 "outgoing": outgoing,
                 "random": random_state(),
                 **{name: part.state() for name, part in self._parts.items()},
-            },
-            with_temporaries=with_temporaries,
+            }
         )
         # Round 0 is the server's evaluation of the first weights.
         rounds = {0, position.round} if position.round <= 1 else {position.round}
@@ -169,7 +163,7 @@ class Checkpointer:
 
     def _unsaved(self) -> list[str]:
         unsaved = self.codec.unsaved | self._unsaved_in_rows
-        names = [f"{path} ({kind})" for path, kind in unsaved.items()]
+        names = [f"{path} ({kind})" for path, kind in unsaved.items()] + [*self._loop.unsaved]
         return (
             [*names, "the replies that the app has yet to pull"] if self._grid.open_calls else names
         )

@@ -83,7 +83,7 @@ class RoundLoop:
         first = point.position.round + point.position.is_whole
         try:
             for number in range(first, rounds + 1):
-                with self._round(number, checkpointer, point, is_last=number == rounds):
+                with self._round(number, checkpointer, point):
                     phases.run(number, point)
                     self.selector.warn_of_unused_data(is_last_round=number == rounds)
                 point = Restored(Position(0, number))
@@ -99,10 +99,9 @@ class RoundLoop:
         refuse_without_loop(self._options.loop_flags)
         if checkpointer := self._new_checkpointer(state, keeps_journal=True):
             checkpointer.codec.always_save(state.shared_with_nodes)
-            checkpointer.codec.set_temporaries(state.temporaries)
         point = self._restore(state, checkpointer, rounds, lambda: None)
         for number in range(point.position.round + 1, rounds + 1):
-            with self._round(number, checkpointer, point, is_last=number == rounds):
+            with self._round(number, checkpointer, point):
                 self._network.begin_phase(0)
                 with self._custom_phase(checkpointer, "train", number, point):
                     yield number
@@ -128,12 +127,10 @@ class RoundLoop:
 
     @contextmanager
     def _round(
-        self, number: int, checkpointer: Checkpointer | None, point: Restored, *, is_last: bool
+        self, number: int, checkpointer: Checkpointer | None, point: Restored
     ) -> Iterator[None]:
         """One round. The aggregator's role moves only before anything of a round has been sent."""
-        commit = (
-            partial(checkpointer.commit_round, number, is_last=is_last) if checkpointer else None
-        )
+        commit = partial(checkpointer.commit_round, number) if checkpointer else None
         with self._tracker.round(commit):
             if point.position.is_whole and point.outgoing is None and point.journal is None:
                 self.placement.review()

@@ -7,31 +7,33 @@ from flwr.app import ArrayRecord, Context
 from umbel.flower.adapter import LoopState
 from umbel.flower.app.identity import client_of
 from umbel.flower.app.modules import is_own_module
-from umbel.flower.codec.variables import Variable, globals_of_frame, values_of, variables_of_frame
+from umbel.flower.codec.liveness import live_variables
+from umbel.flower.codec.variables import globals_of_frame, values_of, variables_of_frame
 from umbel.flower.codec.weights import weights_in_state
 
 
 class OwnLoopState(LoopState):
     """The state of a custom loop: `context.state`, and the variables of the functions it runs in.
 
-    A local variable that is first set inside the loop is a temporary, such as a round's replies.
+    A local variable that is first set inside the loop is left out if no later round can read it,
+    as is usual for a round's replies.
     """
 
     name = "umbel.resumable"
 
-    def __init__(self, context: Context, frame: FrameType | None, clients: int) -> None:
+    def __init__(
+        self, context: Context, frame: FrameType | None, clients: int, *, is_wrapped: bool
+    ) -> None:
         self._context = context
-        self.roots = {}
-        local: dict[str, Variable] = {}
-        shared: dict[str, Variable] = {}
+        self.roots, self.variables = {}, {}
+        self.unsaved = ["the iterator around umbel.resumable, such as zip"] if is_wrapped else []
+        values: dict[str, object] = {}
         while frame:
             if is_own_module(frame.f_globals.get("__name__")):
-                local |= variables_of_frame(frame)
-                shared |= globals_of_frame(frame)
+                local = variables_of_frame(frame, {*frame.f_locals, *live_variables(frame)})
+                self.variables = {**self.variables, **globals_of_frame(frame), **local}
+                values |= values_of(local)
             frame = frame.f_back
-        values = values_of(local)
-        self.variables = shared | {name: local[name] for name in values}
-        self.temporaries = {name: local[name] for name in local if name not in values}
         self.shared_with_nodes = [
             name
             for name, value in values.items()

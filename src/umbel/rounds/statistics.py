@@ -45,6 +45,10 @@ class RoundStatistics:
     failed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The clients whose last call gave the strategy no usable reply, the late ones included."""
     late: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    awaited: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The clients whose replies have not come yet. An asynchronous loop goes on without them."""
+    carried_over: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The clients whose usable replies to an earlier round's messages have come in this one."""
     metrics: dict[str, Metrics] = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
     """How many messages of each type each client has been sent."""
@@ -77,6 +81,7 @@ class RoundStatistics:
         """Record the end of a call of this category."""
         self.upload_bytes += self.last_reply_bytes.get((kind, client), 0)
         self.last_reply_bytes[kind, client] = size_bytes
+        self.awaited[kind].discard(client)
         if is_usable:
             self.failed[kind].discard(client)
         else:
@@ -101,9 +106,9 @@ class RoundStatistics:
     def summary(self, network: Network) -> Round:
         """The event that describes the round, once it has ended."""
         categories = ["train"] if "train" in self.asked else list(self.asked)
-        asked, failed, late = (
+        asked, failed, late, awaited, carried_over = (
             {client for name in categories for client in clients[name]}
-            for clients in (self.asked, self.failed, self.late)
+            for clients in (self.asked, self.failed, self.late, self.awaited, self.carried_over)
         )
         now, aggregator = network.now, network.aggregator
         return Round(
@@ -114,7 +119,7 @@ class RoundStatistics:
             wall_seconds=time.monotonic() - self.began,
             metrics=self.metrics,
             simulated_seconds=None if now is None else round(now - (self.began_at or 0), 9),
-            participants=tuple(sorted(asked - failed)),
+            participants=tuple(sorted((asked - failed - awaited) | carried_over)),
             late=tuple(sorted(late)),
             download_bytes=self.download_bytes,
             upload_bytes=self._total_upload_bytes(),

@@ -152,6 +152,7 @@ class RoundTracker:
                 keys.append((client, message_type, number, turns[client, message_type]))
                 if statistics:
                     statistics.asked[category(message_type)].add(client)
+                    statistics.awaited[category(message_type)].add(client)
                     statistics.steps.setdefault(message_type, "train" in statistics.asked)
             if statistics:
                 statistics.sent += len(messages)
@@ -181,6 +182,7 @@ class RoundTracker:
                 statistics.add_reply(kind, client, size_bytes, is_usable=usable)
             else:
                 statistics.upload_bytes += size_bytes
+                statistics.carried_over[kind].update([client] if usable else [])
 
     def cut_off(self, number: int, client: int, message_type: str) -> None:
         """Record a call that was still running when its round stopped waiting."""

@@ -49,7 +49,8 @@ class Round:
     simulated_seconds: float | None = None
     """How long the round took on the simulated fleet, or None without a fleet."""
     participants: tuple[int, ...] = ()
-    """Those of `clients` whose replies were usable."""
+    """The clients whose usable replies came in this round. In an asynchronous loop, they may have
+    been asked in an earlier one."""
     late: tuple[int, ...] = ()
     """Those of `clients` that a deadline or over-selection cut off."""
     download_bytes: int = 0

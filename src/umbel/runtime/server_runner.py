@@ -66,6 +66,7 @@ class ServerRunner:
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
         self.validator = ModelValidator(tracker) if options.screening else None
+        self._is_resumable_last = False
         self._project = project
         self._options = options
         self._seed = seed
@@ -116,9 +117,13 @@ class ServerRunner:
             before_start(adapter.strategy)
             self.loop.run(adapter, rounds)
 
-        def resumable(context: Context, frame: FrameType | None, rounds: int) -> Iterator[int]:
+        def resumable(
+            context: Context, frame: FrameType | None, rounds: int, is_wrapped: bool
+        ) -> Iterator[int]:
             before_start(None)
-            return self.loop.resumable(OwnLoopState(context, frame, self._network.clients), rounds)
+            self._is_resumable_last = True
+            state = OwnLoopState(context, frame, self._network.clients, is_wrapped=is_wrapped)
+            return self.loop.resumable(state, rounds)
 
         engines.append(resumable)
         patch_strategy_start(start, self._keep, self._tracker.own_metrics.report)
@@ -183,10 +188,11 @@ class ServerRunner:
         if self._options.loop_flags and not tracker.has_looped:
             flags = " and ".join(self._options.loop_flags)
             tracker.notify(f"the app ran no rounds of a strategy, so {flags} changed nothing")
-        weights = weights_in_state(self.context) if self.trained is None else self.trained
-        if weights and self.trained is None:
+        weights = weights_in_state(self.context)
+        if weights and (self.trained is None or self._is_resumable_last):
             self._check(weights)
-        return weights
+            return weights
+        return self.trained
 
     @property
     def last_good(self) -> ArrayRecord | None:
@@ -205,4 +211,5 @@ class ServerRunner:
         self._tracker.raise_if_aborted()
         if arrays:
             self._check(arrays)
+        self._is_resumable_last = False
         self.trained = snapshot(arrays)  # the app may go on to empty the record

@@ -96,6 +96,8 @@ class _Simulator:
             self._network = VirtualNetwork(
                 fleet, options.seed, self._clock, self._calibration, self._client_states
             )
+        else:
+            self._app_clock.watch_sleeps()
         self._tracker: RoundTracker = RoundTracker(emit, self._network)
         self._runner = ServerRunner(
             settings.project, options, options.seed, self._network, self._tracker
@@ -184,7 +186,13 @@ class _Simulator:
             flights = FleetFlights(clock, network, self._calibration, self._client_states)
             return FleetGrid(project, transport, self._tracker, clock, flights, self._app_clock)
         return SimulatedGrid(
-            project, network.clients, transport, self._tracker, clock, Flights(clock)
+            project,
+            network.clients,
+            transport,
+            self._tracker,
+            clock,
+            Flights(clock),
+            self._app_clock,
         )
 
     def _before_start(self, strategy: object) -> None:

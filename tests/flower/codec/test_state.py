@@ -281,6 +281,7 @@ def test_loader_and_logger_are_left_as_the_app_makes_them():
         (lambda: np.arange(4096.0), lambda x: np.negative(x, x)),
         (lambda: np.arange(12).reshape(3, 4).T, np.random.default_rng(0).shuffle),
         (lambda: torch.zeros(9, dtype=torch.bfloat16), lambda x: x.data.add_(1)),
+        (lambda: [np.frombuffer(bytes(8))], lambda x: x.append(x.pop() + 1)),
         (lambda: list(range(5000)), list.reverse),
         (lambda: (None for _ in "ab"), next),
         (lambda: itertools.cycle("ab"), next),

@@ -13,7 +13,8 @@ THREE = "\n".join(f'[[device]]\nname = "d{i}"\ncompute = {10**i}' for i in range
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 def test_each_device_gives_updates_at_its_own_pace(make_app, loop):
     app = make_app(main=loop)
-    app.simulate(fleet=fleet_file(THREE))
+    result = app.simulate(fleet=fleet_file(THREE))
+    assert (2 in {c for r in result.rounds for c in r.participants}) == (2 in app.notes("seen")[0])
     seen = app.notes("seen")[0][:40]
     assert (seen.count(0), seen.count(1), seen.count(2)) == (37, 3, 0)
 
@@ -161,3 +162,29 @@ def test_own_loop_sees_devices_come_and_go_and_can_wait_for_them(make_app, pause
     app.simulate(fleet=fleet_file('device = [{name="a", count=4, compute=1, availability=0.4}]'))
     assert app.notes("online")[0] < 4
     assert app.notes("replies") == [[True] * 4]
+
+
+def test_without_a_fleet_replies_have_come_when_the_app_has_slept(make_app):
+    main = """
+    for _ in range(3):
+        ids = grid.push_messages(ask(grid))
+        time.sleep(0.001)
+        note("got", len(grid.pull_messages(ids)))
+    """
+    (app := make_app(main=main)).simulate(4)
+    assert app.notes("got") == [4, 4, 4]
+
+
+@pytest.mark.parametrize("is_daemon", [False, True])
+def test_thread_that_sleeps_before_its_first_send_sleeps_in_simulated_time(make_app, is_daemon):
+    main = f"""
+    def serve():
+        time.sleep(30)
+        grid.send_and_receive(ask(grid)[:1])
+        note("at", time.monotonic())
+
+    threading.Thread(target=serve, daemon={is_daemon}).start()
+    time.sleep(100)
+    """
+    (app := make_app(main=main)).simulate(fleet=fleet_file(THREE))
+    assert app.notes("at") == [31]

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,11 +23,17 @@ class ModuleGenerators:
         self._salts: list[bytes] = []
         self._keeps_first_states = False
 
-    def adopt(self, objects: Iterable[object]) -> None:
-        """From now on, seed those of these objects that are generators."""
-        self._generators = list(filter(_is_generator, objects))
-        self._first_states = self.states()
-        self._salts = [hashlib.blake2b(_as_bytes(state)).digest() for state in self._first_states]
+    def adopt(self, objects: Iterable[object], name_of: Callable[[object], object] | None) -> bool:
+        """From now on, seed those of these objects that are generators, and say if any is.
+
+        The app's own seed is lost if one may have been used already. `name_of` then stands for it.
+        """
+        count, new = len(self._generators), list(filter(_is_generator, objects))
+        self._generators += new
+        self._first_states += self.states()[count:]
+        for generator, state in zip(new, self._first_states[count:], strict=True):
+            self._salts.append(repr(name_of(generator)).encode() if name_of else _as_bytes(state))
+        return bool(new)
 
     def seed(self, digest: bytes) -> None:
         """Seed each generator for a call."""

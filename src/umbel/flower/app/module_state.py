@@ -70,14 +70,10 @@ class ModuleState:
     """The generators and the caches that a ClientApp has after its import."""
 
     def __init__(self) -> None:
-        variables: dict[str, Variable] = {}
-        for module in sorted(filter(is_own_module, list(sys.modules))):
-            variables |= variables_of_module(module)
-        originals, objects = Originals(takes_fingerprints=False), []
-        while found := originals.add(values_of(variables), are_variables=True):
-            objects += found
-            variables = variables_of(found) | variables
-        module_generators.adopt(objects)
+        self._originals = Originals(takes_fingerprints=False)
+        self._modules: set[str] = set()
+        variables, objects = self._index_new_modules()
+        module_generators.adopt(objects, None)
         self._caches = [
             _Cache(name, variables[name])
             for name, value in values_of(variables).items()
@@ -87,7 +83,27 @@ class ModuleState:
         self._is_watching = False
 
     def run(self, call: Call, answer: Callable[[Call], Outcome]) -> Outcome:
-        """Answer a call as a worker would whose caches are full."""
+        """Answer a call as a worker would that has imported all and whose caches are full."""
+        outcome = self._run_watched(call, answer)
+        if len(sys.modules) != len(self._modules):
+            _, objects = self._index_new_modules()
+            if module_generators.adopt(objects, self._originals.path_of):
+                return answer(call)
+        return outcome
+
+    def _index_new_modules(self) -> tuple[dict[str, Variable], list[object]]:
+        """Return the variables and the objects of the app's modules that are new to this worker."""
+        known, self._modules = self._modules, set(sys.modules)
+        variables: dict[str, Variable] = {}
+        for module in sorted(filter(is_own_module, self._modules - known)):
+            variables |= variables_of_module(module)
+        objects = []
+        while found := self._originals.add(values_of(variables), are_variables=True):
+            objects += found
+            variables = variables_of(found) | variables
+        return variables, objects
+
+    def _run_watched(self, call: Call, answer: Callable[[Call], Outcome]) -> Outcome:
         is_known = not self._caches or call.message_type in self._settled_types
         if is_known or self._is_watching or sys.gettrace():
             return answer(call)

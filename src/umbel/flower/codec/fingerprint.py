@@ -13,6 +13,8 @@ import xxhash
 from umbel.flower.codec.kinds import is_stateless, is_tensor
 from umbel.flower.codec.serializers import OBJECT, serializer_for
 
+_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd?"}
+
 
 def fingerprint(value: object) -> bytes:
     """Return a hash of a value. One that cannot be taken equals no other."""
@@ -32,9 +34,12 @@ class _Walker(pickle.Pickler):
         super().__init__(self, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
+        kind: type = type(value)
         if value is tuple:
             return NotImplemented
-        kind: type = type(value)
+        if kind in _NUMBERS or (kind is np.ndarray and value.dtype.type in _NUMBERS):
+            self._update(np.ascontiguousarray(value).data)  # a data set may have a million of these
+            return tuple, (value.dtype.num, value.shape, value.strides)
         if is_stateless(kind):
             return tuple, (id(value),)
         # As the state of a stand-in, the parts may refer back to the value.
@@ -44,13 +49,10 @@ class _Walker(pickle.Pickler):
         kind: type = type(value)
         with suppress(Exception):
             if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                if not value.flags.writeable and not isinstance(value.base, np.ndarray):
-                    return id(value)
                 self._update(np.ravel(value, "K").view(np.uint8).data)
                 return value.dtype.str, value.shape, value.strides
             if is_tensor(value):
-                flat = value.detach().reshape(-1).contiguous().cpu()
-                self._update(flat.view(sys.modules["torch"].uint8).numpy().data)
+                self._update(_bytes_of_tensor(value))
                 grad = value.grad if value.is_leaf else None
                 return value.dtype, tuple(value.shape), str(value.device), value.requires_grad, grad
             serializer = serializer_for(kind, is_original=True)
@@ -61,3 +63,11 @@ class _Walker(pickle.Pickler):
             return arguments, rest[:1], [list(items) for items in rest[1:3] if items]
         # Pickle cannot tell what a generator holds, but the garbage collector can.
         return getattr(getattr(value, "gi_frame", None), "f_lasti", 0), gc.get_referents(value)
+
+
+def _bytes_of_tensor(tensor: Any) -> memoryview:
+    try:
+        return np.ascontiguousarray(tensor.numpy(force=True)).data
+    except TypeError:  # numpy lacks its type, such as bfloat16
+        flat = tensor.detach().reshape(-1).contiguous().cpu()
+        return memoryview(flat.view(sys.modules["torch"].uint8).numpy())

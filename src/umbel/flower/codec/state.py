@@ -34,7 +34,6 @@ class StateCodec:
         self._originals = Originals()
         self._variables: dict[str, Variable] = {}
         self._changed: set[str] = set()
-        self._temporaries: Mapping[str, Variable] = {}
         self._encoded: EncodedArrays = {}
         self._modules = set(sys.modules) if roots or variables else None
         objects = self._originals.add(roots or {}, are_variables=False)
@@ -46,20 +45,13 @@ class StateCodec:
         """Save these variables although they have not changed."""
         self._changed.update(names)
 
-    def set_temporaries(self, variables: Mapping[str, Variable]) -> None:
-        """Name the variables that are saved only `with_temporaries`, as far as is cheap."""
-        self._temporaries = variables
-
-    def save(self, values: Mapping[str, object], *, with_temporaries: bool = False) -> Document:
+    def save(self, values: Mapping[str, object]) -> Document:
         """Take a snapshot of named values. In `unsaved`, a path begins with one of these names."""
         saver = Saver(self._originals, self._encoded)
         tree = {name: saver.save(value, name) for name, value in values.items()}
         saver.is_in_variables = True
         variables = {name: saver.save(v, name) for name, v in self._changed_values().items()}
         self.unsaved, self._encoded = dict(saver.unsaved), saver.encoded
-        for name, value in values_of(self._temporaries if with_temporaries else {}).items():
-            if not isinstance(value, list | tuple | set | dict):  # such as all of a round's replies
-                variables[name] = saver.save(value, name)
         return Document(tree | {_VARIABLES: variables} if variables else tree, saver.parts)
 
     def restore(
@@ -76,11 +68,10 @@ class StateCodec:
         self._follow_new_modules()
         restorer = Restorer(self._originals.by_path, document.parts)
         values = {name: restorer.restore(node) for name, node in tree.items()}
-        known = {**self._variables, **self._temporaries}
         for name, node in variables.items():
             value = restorer.restore(node)
-            if name in known:
-                known[name].set(value)
+            if name in self._variables:
+                self._variables[name].set(value)
         self._changed.update(variables)
         if visit:
             for value in restorer.restored.values():

@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -63,8 +63,8 @@ def variables_of_module(name: str) -> dict[str, Variable]:
     return dict(_attributes(sys.modules[name], name, names))
 
 
-def variables_of_frame(frame: types.FrameType) -> dict[str, Variable]:
-    """Return the local variables of a running function."""
+def variables_of_frame(frame: types.FrameType, names: Container[str]) -> dict[str, Variable]:
+    """Return these local variables of a running function."""
     code = frame.f_code
 
     def assign(name: str, value: object) -> None:
@@ -78,6 +78,7 @@ def variables_of_frame(frame: types.FrameType) -> dict[str, Variable]:
             functools.partial(assign, name),
         )
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        if name in names
     }
 
 

@@ -1,7 +1,8 @@
 """Keeps a legacy client manager's list of clients up to date, without Flower's thread.
 
 Flower's thread looks at the Grid every five real seconds, so the order in which nodes come and go
-would depend on the host. Here the list is brought up to date only when the manager is asked.
+would depend on the host. Here the list is brought up to date before each phase, and whenever
+the manager is asked.
 """
 
 import functools
@@ -127,6 +128,8 @@ def patch_client_manager(await_nodes: Callable[[int], object]) -> None:
     ) -> None:
         if not any(registry.manager is manager for registry in _registries):
             _registries.append(ClientRegistry(grid, manager, await_nodes))
+        if type(manager) is SimpleClientManager:  # the app's own class could raise in this thread
+            registry_of(manager).update()
         attached.set()
 
     vars(app_utils)["_update_client_manager"] = attach

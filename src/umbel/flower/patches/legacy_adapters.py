@@ -65,6 +65,7 @@ class _LegacyAdapter(ServerAdapter):
         self._unencoded: list[Any] = []
 
     def configure(self, phase: Phase, number: int) -> list[Message]:
+        self._registry.update()
         configure = getattr(
             self.strategy, "configure_fit" if phase == "train" else "configure_evaluate"
         )
@@ -159,9 +160,16 @@ class LegacyServerAdapter(_LegacyAdapter):
         is_stock = getattr(getattr(self._server, name), "__func__", None) is vars(Server)[name]
         return None if is_stock else partial(self._run_method, name)
 
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        super().restore(state)
+        self.strategy = self._server.strategy
+
     def _run_method(self, name: str, number: int, exchange: Exchange) -> None:
+        self._registry.update()
         (scope := copy_context()).run(exchange_of_phase.set, exchange)
         result = scope.run(getattr(self._server, name), server_round=number, timeout=self._ttl)
+        self.strategy = self._server.strategy  # it may have set another
         if result is not None:
             keep = self._keep_training if name == "fit_round" else self._keep_evaluation
             keep(number, result[0], result[1])
@@ -220,6 +228,7 @@ class WorkflowAdapter(_LegacyAdapter):
 
     def _run_workflow(self, workflow: Callable[..., None], number: int, _: Exchange) -> None:
         self._set_round(number)
+        self._registry.update()
         workflow(self.grid, self._context)
 
     def _set_round(self, number: int) -> None:

@@ -2,10 +2,12 @@
 
 import os
 import sys
+import threading
 import time
 import timeit
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from umbel.flower.app.modules import is_own_module
 from umbel.simulation.time.clock import Clock
@@ -15,6 +17,7 @@ EPOCH = 1_700_000_000.0
 
 _READINGS_A_STEP = 1000
 _STEP_SECONDS = 0.01
+_MAX_SLEEPS_BEFORE_GRID = 3
 
 
 class AppClock:
@@ -23,7 +26,10 @@ class AppClock:
     def __init__(self, clock: Clock) -> None:
         self.was_read = False
         """Set whenever the app reads the time."""
+        self.slept: WeakSet[threading.Thread] = WeakSet()
         self._clock = clock
+        self._real_sleep = time.sleep
+        self._sleeps: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
         self._last_reading = -1.0
         self._equal_readings = 0
 
@@ -33,16 +39,31 @@ class AppClock:
         for name, start in {"time": EPOCH, "monotonic": 0.0, "perf_counter": 0.0}.items():
             simulated[name] = lambda start=start: start + self._read()
             simulated[f"{name}_ns"] = lambda start=start: int(start) * 10**9 + self._read_ns()
-        self._real_sleep = time.sleep
         vars(time).update({name: _ByCaller(name, own) for name, own in simulated.items()})
         vars(timeit)["default_timer"] = time.perf_counter
 
-    def _sleep(self, seconds: float) -> None:
-        """A thread that has nothing to do with the Grid, such as a monitor, really sleeps."""
-        if seconds >= 0 and self._clock.threads.is_enrolled:
-            self._clock.sleep(seconds)
-        else:
+    def watch_sleeps(self) -> None:
+        """In place of `install`, for a run without a fleet: leave time real, but fill `slept`."""
+
+        def sleep(seconds: float) -> None:
+            self.slept.add(threading.current_thread())
             self._real_sleep(seconds)
+
+        vars(time)["sleep"] = _ByCaller("sleep", sleep)
+
+    def _sleep(self, seconds: float) -> None:
+        """A thread that has not used the Grid may be about to, or it may be a monitor.
+
+        A monitor must not move the clock, or be woken for each of a long run's simulated seconds.
+        """
+        thread, is_enrolled = threading.current_thread(), self._clock.threads.is_enrolled
+        self._sleeps[thread] = 0 if is_enrolled else self._sleeps.get(thread, 0) + 1
+        if not seconds >= 0 or self._sleeps[thread] > _MAX_SLEEPS_BEFORE_GRID:
+            self._real_sleep(seconds)
+        elif thread.daemon and not is_enrolled:
+            self._clock.doze(seconds)
+        else:
+            self._clock.sleep(seconds)
 
     def _read(self) -> float:
         """A loop that only reads the time, until a moment has come, moves it on in steps."""

@@ -5,7 +5,8 @@ import itertools
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from umbel.simulation.time.threads import AppThreads
@@ -21,6 +22,7 @@ class _Alarm:
     rank: int = -1
     events_left: int = 0
     has_rung: bool = False
+    moves_clock: bool = True
 
 
 class TimedEvent(ABC):
@@ -58,29 +60,44 @@ class Clock:
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.now = 0.0
-        self.lock = threading.Condition()
-        """Keeps the clock from moving while it is held."""
+        self._lock = threading.Condition()
         self.threads = AppThreads(warn)
         self._heap: list[tuple[float, float, int, TimedEvent | _Alarm]] = []
         self._numbers = itertools.count()
         self._waiting: dict[threading.Thread, _Alarm] = {}
         self._waiting_for_any: list[_Alarm] = []
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other threads from moving the clock, except while this one waits."""
+        with self.threads.working(), self._lock:
+            yield
+
     def add(self, event: TimedEvent) -> None:
-        """Put an event on the heap."""
-        with self.lock:
-            heapq.heappush(self._heap, (event.at, -math.inf, next(self._numbers), event))
+        """Put an event on the heap. The clock must be held."""
+        heapq.heappush(self._heap, (event.at, -math.inf, next(self._numbers), event))
 
     def sleep(self, seconds: float) -> None:
         """Return after this long, when all events until then have happened."""
-        with self.lock:
+        with self.held():
             alarm = _Alarm(threading.current_thread())
             self._set(alarm, self.now + seconds)
             self._wait(alarm)
 
+    def doze(self, seconds: float) -> None:
+        """Return when other threads have moved the clock this far, or else after that real time."""
+        with self.held():
+            alarm = _Alarm(threading.current_thread(), moves_clock=False)
+            self._set(alarm, self.now + seconds)
+            self._waiting[alarm.thread] = alarm
+            try:
+                self._lock.wait_for(lambda: alarm.has_rung, seconds)
+            finally:
+                self._ring(alarm)
+
     def wait_for_all(self, events: Collection[TimedEvent], rank: int) -> None:
-        """Return when these events have happened. Hold the lock from their adding until then."""
-        with self.lock:
+        """Return when these events have happened. Hold the clock from their adding until then."""
+        with self.held():
             alarm = _Alarm(threading.current_thread(), rank, len(events))
             for event in events:
                 event.alarm = alarm
@@ -88,7 +105,7 @@ class Clock:
 
     def wait_for_any(self, max_seconds: float) -> None:
         """Return when the next event has happened, or else after `max_seconds`."""
-        with self.lock:
+        with self.held():
             alarm = _Alarm(threading.current_thread())
             self._waiting_for_any = [*(a for a in self._waiting_for_any if not a.has_rung), alarm]
             if max_seconds < math.inf:
@@ -100,16 +117,15 @@ class Clock:
 
     def _wait(self, alarm: _Alarm) -> None:
         """Wait for an alarm. The thread that has waited longest moves the clock for all."""
-        self.threads.enrol()
         self._waiting[alarm.thread] = alarm
         try:
             while not alarm.has_rung:
-                if next(iter(self._waiting)) is not alarm.thread:
-                    self.lock.wait()
+                if next(a for a in self._waiting.values() if a.moves_clock) is not alarm:
+                    self._lock.wait()
                 elif self.threads.are_at_rest(besides=self._waiting):
                     self._run_to_next_alarm()
                 else:
-                    self.lock.wait(_CHECK_SECONDS)
+                    self._lock.wait(_CHECK_SECONDS)
         finally:
             self._ring(alarm)
 
@@ -143,5 +159,4 @@ class Clock:
         if not alarm.has_rung:
             alarm.has_rung = True
             del self._waiting[alarm.thread]
-            self.threads.woke(alarm.thread)
-            self.lock.notify_all()
+            self._lock.notify_all()

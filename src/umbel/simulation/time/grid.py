@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import wait
 from typing import Any
@@ -24,6 +25,7 @@ from umbel.simulation.time.network import sizes_by_client
 _MIN_STEP_SECONDS = 0.001
 _STEP_SHARE = 0.01  # of the time that the app has waited so far
 _MAX_POLLS_FOR_NODES = 1000
+_LONG_PAUSE_SECONDS = 1.0  # in a library's wait, which Umbel does not see
 
 
 class SimulatedGrid(UmbelGrid):
@@ -41,10 +43,13 @@ class SimulatedGrid(UmbelGrid):
         tracker: RoundTracker,
         clock: Clock,
         flights: Flights,
+        app_clock: AppClock,
     ) -> None:
         super().__init__(describe_run(project), clients, transport, tracker)
         self._clock = clock
         self._flights = flights
+        self._app_clock = app_clock
+        self._really_sent_at = 0.0
         self._polled: set[str | None] = set()
         """The ids that have been pulled in vain at `_polled_at`. None stands for no id at all."""
         self._polled_at = self._sent_at = 0.0
@@ -53,7 +58,7 @@ class SimulatedGrid(UmbelGrid):
         """Start the calls, and return the ids with which to pull their replies."""
         if self._phase:
             return super().push_messages(messages)
-        with self._clock.lock:
+        with self._clock.held():
             return self._hold(self._fly(messages, None, is_awaited=False))
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -61,9 +66,10 @@ class SimulatedGrid(UmbelGrid):
         asked = set(map(str, message_ids))
         if phase := self._phase:
             wait(phase.started[key] for key in asked & phase.started.keys())
-        else:
+            return super().pull_messages(asked)
+        with self._clock.held():
             self._poll({key: reply for key in asked if (reply := self._pushed.get(key))})
-        return super().pull_messages(asked)
+            return super().pull_messages(asked)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -71,7 +77,7 @@ class SimulatedGrid(UmbelGrid):
         """Make the calls and wait. A reply that would come after `timeout` is dropped."""
         if self._phase:
             return super().send_and_receive(messages, timeout=timeout)
-        with self._clock.lock:
+        with self._clock.held():
             pending = self._fly(messages, self._within_deadline(timeout), is_awaited=True)
             return self._receive(pending.values())
 
@@ -79,6 +85,7 @@ class SimulatedGrid(UmbelGrid):
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
         """Run all of the phase's calls to their end."""
+        self._clock.threads.enrol()
         with self._clock.threads.working():
             return self._run_phase(app_grid, messages, timeout, cutoff)
 
@@ -93,12 +100,13 @@ class SimulatedGrid(UmbelGrid):
         self, messages: Iterable[Message], timeout: float | None, *, is_awaited: bool
     ) -> dict[str, PendingReply]:
         """Send the app's own messages, and with `is_awaited`, wait until all replies arrive."""
-        self._clock.threads.enrol()
         batch = self._deliverable(messages)
         self._flights.prepare(batch)
         if not (started := self._send(batch, timeout)):
             return {}
-        self._sent_at = self._clock.now
+        self._clock.threads.enrol()
+        self._app_clock.slept.discard(threading.current_thread())
+        self._sent_at, self._really_sent_at = self._clock.now, time.monotonic()
         self._polled.discard(None)
         # A single thread that waits for all replies gains nothing from looking ahead.
         looks_ahead = not is_awaited or threading.current_thread() is not threading.main_thread()
@@ -112,23 +120,32 @@ class SimulatedGrid(UmbelGrid):
 
     def _poll(self, pending: dict[str, PendingReply]) -> None:
         """Bring the replies up to date. If the app has only polled since, move the clock on."""
-        clock = self._clock
-        with clock.lock:
-            clock.sleep(0)
-            if any(reply.done() for reply in pending.values()):
-                return
-            asked: Collection[str | None] = pending.keys() or [None]
-            if self._polled_at == clock.now and self._polled.issuperset(asked):
-                may_skip = bool(pending) and not self._may_have_deadline()
-                step = max(_MIN_STEP_SECONDS, _STEP_SHARE * (clock.now - self._sent_at))
-                clock.wait_for_any(math.inf if may_skip else step)
-            if self._polled_at != clock.now:
-                self._polled_at, self._polled = clock.now, set()
+        clock, has_paused = self._clock, self._has_really_paused()
+        clock.threads.enrol()
+        clock.sleep(0)
+        if any(reply.done() for reply in pending.values()):
+            return
+        asked: Collection[str | None] = pending.keys() or [None]
+        if has_paused or (self._polled_at == clock.now and not self._polled.isdisjoint(asked)):
+            may_skip = bool(pending) and not self._may_have_deadline()
+            step = max(_MIN_STEP_SECONDS, _STEP_SHARE * (clock.now - self._sent_at))
+            clock.wait_for_any(math.inf if may_skip else step)
+        if self._polled_at != clock.now:
+            self._polled_at, self._polled = clock.now, set()
+        if not any(reply.done() for reply in pending.values()):
             self._polled.update(asked)
+
+    def _has_really_paused(self) -> bool:
+        """Whether the app has let real time pass for its replies, as it does without a fleet."""
+        thread, slept = threading.current_thread(), self._app_clock.slept
+        has_slept = thread in slept
+        slept.discard(thread)
+        return has_slept or time.monotonic() - self._really_sent_at > _LONG_PAUSE_SECONDS
 
     def _may_have_deadline(self) -> bool:
         """Whether the app may be waiting for a certain time, and not only for a reply."""
-        return False
+        was_read, self._app_clock.was_read = self._app_clock.was_read, False
+        return was_read
 
 
 class FleetGrid(SimulatedGrid):
@@ -143,9 +160,10 @@ class FleetGrid(SimulatedGrid):
         flights: FleetFlights,
         app_clock: AppClock,
     ) -> None:
-        super().__init__(project, flights.network.clients, transport, tracker, clock, flights)
+        super().__init__(
+            project, flights.network.clients, transport, tracker, clock, flights, app_clock
+        )
         self._network = flights.network
-        self._app_clock = app_clock
         self._polls_for_nodes = 0
         self._nodes_polled_at = 0.0
 
@@ -169,6 +187,5 @@ class FleetGrid(SimulatedGrid):
         arrivals = UmbelGrid.send_phase(self, app_grid, messages, timeout, cutoff)
         return self._network.arrivals(messages, sizes, [arrival.reply for arrival in arrivals])
 
-    def _may_have_deadline(self) -> bool:
-        was_read, self._app_clock.was_read = self._app_clock.was_read, False
-        return was_read
+    def _has_really_paused(self) -> bool:
+        return False

@@ -5,6 +5,7 @@ is asked: a thread rests if it sleeps, and has not run for longer than Python wo
 for the interpreter.
 """
 
+import os
 import re
 import sys
 import threading
@@ -55,18 +56,16 @@ class AppThreads:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Count this thread as running, although it waits for the host."""
-        self.enrol()
-        self._working.add(threading.current_thread())
+        """Count this thread as running, even if it waits for the host or for a lock of Umbel's."""
+        thread = threading.current_thread()
+        is_outermost = thread not in self._working
+        self._working.add(thread)
         try:
             yield
         finally:
-            self._working.discard(threading.current_thread())
-            self.woke(threading.current_thread())
-
-    def woke(self, thread: threading.Thread) -> None:
-        """Record that a thread is about to run."""
-        self._watches.pop(thread, None)
+            if is_outermost:
+                self._watches.pop(thread, None)
+                self._working.discard(thread)
 
     def are_at_rest(self, besides: Container[threading.Thread]) -> bool:
         """Whether all other threads rest. If they do not, ask again a little later."""
@@ -88,7 +87,7 @@ class AppThreads:
         watch, now = self._watches.setdefault(thread, _ThreadWatch()), time.monotonic()
         status = _status_of(thread)
         if status != watch.status or status[0] != "S":
-            watch.status, watch.changed_at = status, now
+            watch.status, watch.changed_at = status, time.monotonic()
         elif now - watch.changed_at > 1.5 * sys.getswitchinterval():
             watch.restless_since = None
             return True
@@ -104,6 +103,10 @@ class AppThreads:
 
 
 def _status_of(thread: threading.Thread) -> list[str]:
+    if thread.native_id is None:
+        return ["starting"]
+    # After a fork, Python keeps the parent's id for the main thread.
+    task = os.getpid() if thread is threading.main_thread() else thread.native_id
     with suppress(OSError):  # it has just ended, or this is not Linux
-        return _STATUS.findall(Path(f"/proc/self/task/{thread.native_id}/status").read_text())
+        return _STATUS.findall(Path(f"/proc/self/task/{task}/status").read_text())
     return ["S"]

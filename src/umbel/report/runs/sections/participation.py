@@ -97,8 +97,9 @@ def _layers(used: list[int], late: list[int], asked: list[int]) -> list[Bars]:
 
 
 def _by_round(run: RunData) -> Drawing:
-    late, asked = [len(r.late) for r in run.rounds], [len(r.clients) for r in run.rounds]
-    layers = _layers([len(r.participants) for r in run.rounds], late, asked)
+    used, late = [len(r.participants) for r in run.rounds], [len(r.late) for r in run.rounds]
+    # Not all who were asked: an asynchronous loop gets some replies only in later rounds.
+    layers = _layers(used, late, [len(r.participants) + r.failed for r in run.rounds])
     return stacked_bars(
         "In each round", ("Round", "Clients"), [r.round for r in run.rounds], layers
     )
