@@ -41,6 +41,7 @@ from umbel.report.plans import draw_plan, draw_plan_figures
 from umbel.report.runs.api import write_report
 from umbel.report.runs.results import Report, ReportedRun
 from umbel.report.splits import draw_split
+from umbel.rounds.resumable import resumable
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.scaffold.writer import new
@@ -51,7 +52,7 @@ from umbel.simulation.result import Simulation
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.data_file import DataFile
-from umbel.splitting.plan.results import NodeCost, SplitPlan
+from umbel.splitting.plan.results import LayerCut, NodeCost, SplitPlan
 from umbel.splitting.runtime.api import run_split, split_demo
 from umbel.splitting.runtime.results import FireAlarm, MoteTraffic, SplitRun
 from umbel.splitting.search.api import cost_split, plan_split, split_figures, split_tradeoff
@@ -75,6 +76,7 @@ __all__ = [
     "FleetSummary",
     "HeldOut",
     "InputError",
+    "LayerCut",
     "LocalRun",
     "MonteCarlo",
     "MoteTraffic",
@@ -126,6 +128,7 @@ __all__ = [
     "plan_split",
     "predict",
     "pull_weights",
+    "resumable",
     "revoke_node",
     "run_local_cluster",
     "run_node",

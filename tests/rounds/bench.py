@@ -12,6 +12,7 @@ from flwr.supercore.run import Run
 from umbel.flower.app.identity import act_as, client_of, node_of
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
+from umbel.rounds.message_api import StrategyAdapter
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.options import RoundOptions
 from umbel.rounds.ruin import ModelValidator
@@ -62,24 +63,25 @@ class Bench:
         self.tracker = RoundTracker(self.events.append)
         self.screen, self.validator = Screen(self.tracker), ModelValidator(self.tracker)
 
-    def send(self, messages, _timeout, _cutoff):
-        number, _ = self.tracker.sent(messages)
+    def send(self, messages, _timeout, cutoff):
+        number, keys = self.tracker.sent(messages)
         bodies, pending = self.rounds.pop(0), []
-        for message in messages:
+        for message, key in zip(messages, keys, strict=True):
             client = client_of(message.metadata.dst_node_id)
             body = (
                 bodies[client]
                 if isinstance(bodies[client], RecordDict)
                 else content(bodies[client])
             )
-            self.tracker.answered(number, client, message.metadata.message_type, usable=True)
-            pending.append(PendingReply())
+            if cutoff:
+                self.tracker.answered(number, client, message.metadata.message_type, usable=True)
+            pending.append(PendingReply(number, key))
             pending[-1].set_result(Arrival(Message(body, reply_to=message)))
         return pending
 
     def grid(self, *rounds):
         self.rounds = list(rounds)
-        grid = UmbelGrid(Run.create_empty(1), len(rounds[0]), self)
+        grid = UmbelGrid(Run.create_empty(1), len(rounds[0]), self, self.tracker)
         grid.watchers = [self.validator, self.screen]
         return grid
 
@@ -90,14 +92,16 @@ class Bench:
         grid = self.grid(*rounds)
         parts = (
             Network(len(rounds[0])),
-            grid.send_phase,
+            grid,
             self.tracker,
             None,
             ClientStates(),
             RecordDict(),
         )
         loop = RoundLoop(RoundOptions(), 0, *parts, self.screen, self.validator)
-        return loop.start(strategy, grid, record(model), len(rounds))
+        adapter = StrategyAdapter(self.tracker, strategy, grid, record(model))
+        loop.run(adapter, len(rounds))
+        return adapter.result
 
     def ask(self, replies, message_type="train", model=MODEL):
         """Send the model as a loop of the app's own would, and return the replies."""

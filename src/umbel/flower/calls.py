@@ -19,6 +19,7 @@ from umbel.flower.patches.internals import (
     set_message_id,
 )
 from umbel.runs.events import Cause
+from umbel.units import format_seconds
 
 _ERROR_CODES: dict[Cause, int] = {
     "raised": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
@@ -69,6 +70,8 @@ class PackedReply(NamedTuple):
     """The client's state after the call, or None if it has nothing to keep."""
     spilled: tuple[bytes | Extent, ...] = ()
     """The bytes of the body's arrays, if they were spilled to disk. `body` then lacks them."""
+    warning: str | None = None
+    """What the user must be told of the ClientApp."""
 
     @property
     def blobs(self) -> tuple[bytes, ...]:
@@ -87,6 +90,11 @@ class Fault(NamedTuple):
     """Groups repeats of one error: it is equal for the same type, raised along the same lines."""
     blames_host: bool = False
     """Whether the machine is the cause, so that the same call could succeed on another one."""
+
+
+def late_fault(client: int, limit_seconds: float) -> Fault:
+    """The fault of a call whose timeout or TTL has passed."""
+    return Fault("timeout", f"client {client} gave no reply in {format_seconds(limit_seconds)}")
 
 
 def reply_to(call: Call, outcome: PackedReply | Fault) -> Message:

@@ -20,6 +20,7 @@ _CHECKPOINTED_FIELDS = (
     "straggler",
     "straggler_seconds",
     "aggregations",
+    "is_measured",
 )
 
 
@@ -44,9 +45,20 @@ class RoundStatistics:
     failed: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The clients whose last call gave the strategy no usable reply, the late ones included."""
     late: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    awaited: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The clients whose replies have not come yet. An asynchronous loop goes on without them."""
+    carried_over: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The clients whose usable replies to an earlier round's messages have come in this one."""
     metrics: dict[str, Metrics] = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
     """How many messages of each type each client has been sent."""
+    is_measured: bool = False
+    """Whether its metrics come from a strategy in Umbel's loop, or from the legacy `History`."""
+    steps: dict[str, bool] = field(default_factory=dict)
+    """The message types that have been sent, and for each, whether training had begun by then."""
+    has_replies: bool = False
+    own_training_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """How long each client has taken to train, in the calls that the app has made by itself."""
     sent: int = 0
     answered: int = 0
     download_bytes: int = 0
@@ -59,11 +71,17 @@ class RoundStatistics:
     aggregations: list[str | None] = field(default_factory=list)
     """For each aggregation of its training by Flower, None, or else why it gave no model."""
 
+    def is_opened_by(self, message_type: str) -> bool:
+        """Whether to send this type again is to begin anew: it trained, or it asked beforehand."""
+        kind, follows_training = category(message_type), self.steps.get(message_type)
+        is_known = follows_training is not None
+        return is_known and (kind == "train" or (kind == "query" and not follows_training))
+
     def add_reply(self, kind: str, client: int, size_bytes: int, *, is_usable: bool) -> None:
         """Record the end of a call of this category."""
-        self.answered += 1
         self.upload_bytes += self.last_reply_bytes.get((kind, client), 0)
         self.last_reply_bytes[kind, client] = size_bytes
+        self.awaited[kind].discard(client)
         if is_usable:
             self.failed[kind].discard(client)
         else:
@@ -88,9 +106,9 @@ class RoundStatistics:
     def summary(self, network: Network) -> Round:
         """The event that describes the round, once it has ended."""
         categories = ["train"] if "train" in self.asked else list(self.asked)
-        asked, failed, late = (
+        asked, failed, late, awaited, carried_over = (
             {client for name in categories for client in clients[name]}
-            for clients in (self.asked, self.failed, self.late)
+            for clients in (self.asked, self.failed, self.late, self.awaited, self.carried_over)
         )
         now, aggregator = network.now, network.aggregator
         return Round(
@@ -101,7 +119,7 @@ class RoundStatistics:
             wall_seconds=time.monotonic() - self.began,
             metrics=self.metrics,
             simulated_seconds=None if now is None else round(now - (self.began_at or 0), 9),
-            participants=tuple(sorted(asked - failed)),
+            participants=tuple(sorted((asked - failed - awaited) | carried_over)),
             late=tuple(sorted(late)),
             download_bytes=self.download_bytes,
             upload_bytes=self._total_upload_bytes(),

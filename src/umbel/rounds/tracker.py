@@ -8,13 +8,16 @@ from typing import Any
 
 from flwr.app import Message
 
+from umbel.errors import UmbelError
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
 from umbel.flower.codec.content import sizes_of
-from umbel.rounds.network import Network
+from umbel.rounds.network import Arrival, Network
+from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
+from umbel.selection.history import TrainingOutcome
 from umbel.units import format_some
 
 CallKey = tuple[int, str, int, int]
@@ -26,8 +29,8 @@ _MAX_NOTICES_A_PROBLEM = 10
 class RoundTracker:
     """Is told what happens, first by the transport and then by the round loop. Thread-safe.
 
-    Umbel's loop says where a round begins and ends. Outside it, a new `group_id` begins a round,
-    and so does any send without one, unless it only evaluates or follows training with a query.
+    Umbel's loop says where a round begins and ends. Outside it, a new `group_id` begins a round.
+    Without one, a round lasts until the app has had replies and then repeats one of its steps.
     """
 
     def __init__(self, report: Callable[[Any], None], network: Network | None = None) -> None:
@@ -35,14 +38,22 @@ class RoundTracker:
         """The present round, or else the last."""
         self.has_looped = False
         """Whether Umbel's loop has run any round."""
+        self.is_in_custom_phase = False
+        """Whether the app's own code makes the messages now, within a round of Umbel's loop."""
         self.health = RunHealth()
+        self.own_metrics = OwnMetrics()
         self.fatal_error: BaseException | None = None
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
         self._round: RoundStatistics | None = None
+        self._left_round: Round | None = None
+        """A round that the app has left by an exception. It counts only if the app goes on."""
+        self._left_round_has_model = False
         self._last_expected_round: int | None = None
+        self._bytes_between_rounds = [0, 0]
+        """What has been sent and received outside any round. It counts towards the next."""
         self._turns_in_run: Counter[tuple[int, str]] = Counter()
         self._topics: set[Hashable] = set()
         self._named: dict[str, list[set[int]]] = defaultdict(list)
@@ -72,30 +83,38 @@ class RoundTracker:
         """One round of Umbel's loop. It is reported only after `commit` has saved it."""
         if not self.is_looping:  # else a checkpoint from its middle has been restored
             self._begin(looped=True)
+        statistics = self._round
         try:
             yield
-        except BaseException:
-            self._round = None
+        except BaseException as error:
+            if statistics and statistics is self._round:
+                is_apps = not isinstance(error, UmbelError | KeyboardInterrupt)
+                self._left_round = self._close(statistics) if is_apps and statistics.asked else None
+                self._round, self._left_round_has_model = None, None in statistics.aggregations
             raise
         self.finish(commit)
 
     def finish(self, commit: Callable[[Round], None] | None = None) -> None:
         """End the present round, if there is one."""
         with self._lock:
-            statistics, self._round = self._round, None
-            if statistics:
+            self.report_left_round()
+            if statistics := self._round:
+                self._round = None
                 self.raise_if_aborted()
-                if "train" in statistics.asked:
-                    self._assess_training(statistics)
-                self._network.end_round()
-                finished = statistics.summary(self._network)
+                finished = self._close(statistics)
                 if commit:
                     commit(finished)
                 self._report(finished)
 
+    def report_left_round(self, *, only_if_trained: bool = False) -> None:
+        """Report the round that the app has left early, if there is one. It has no checkpoint."""
+        if (finished := self._left_round) and (self._left_round_has_model or not only_if_trained):
+            self._left_round = None
+            self.raise_if_aborted()
+            self._report(finished)
+
     def replay(self, rounds: Sequence[Round]) -> None:
         """Report the rounds that have been restored from a checkpoint."""
-        self.finish()
         self.has_looped = True
         self._report(Replay(tuple(rounds)))
 
@@ -133,20 +152,37 @@ class RoundTracker:
                 keys.append((client, message_type, number, turns[client, message_type]))
                 if statistics:
                     statistics.asked[category(message_type)].add(client)
+                    statistics.awaited[category(message_type)].add(client)
+                    statistics.steps.setdefault(message_type, "train" in statistics.asked)
             if statistics:
                 statistics.sent += len(messages)
                 statistics.download_bytes += size_bytes
+            else:
+                self._bytes_between_rounds[0] += size_bytes
             return (statistics.number if statistics else 0), keys
+
+    def call_ended(self, number: int) -> None:
+        """Count a call of round `number` for the progress. Its reply may not have arrived yet."""
+        with self._lock:
+            if (statistics := self._round) and statistics.number == number:
+                statistics.answered += 1
 
     def answered(
         self, number: int, client: int, message_type: str, *, usable: bool, size_bytes: int = 0
     ) -> None:
-        """Record the end of a call that was sent in round `number`."""
+        """Record the reply to a call of round `number`. Its bytes count where they arrive."""
         with self._lock:
             kind = category(message_type)
             self.health.add_call(kind, has_reply=usable)
-            if (statistics := self._round) and statistics.number == number:
+            if not (statistics := self._round):
+                self._bytes_between_rounds[1] += size_bytes
+                return
+            statistics.has_replies = True
+            if statistics.number == number:
                 statistics.add_reply(kind, client, size_bytes, is_usable=usable)
+            else:
+                statistics.upload_bytes += size_bytes
+                statistics.carried_over[kind].update([client] if usable else [])
 
     def cut_off(self, number: int, client: int, message_type: str) -> None:
         """Record a call that was still running when its round stopped waiting."""
@@ -183,6 +219,16 @@ class RoundTracker:
         """Record that Flower's aggregation does not get a client's reply."""
         self._reject(client, message_type, fault, has_arrived=True)
 
+    def own_training(self) -> list[TrainingOutcome]:
+        """How each client has trained in the present round, in the calls that the app has made."""
+        if not (statistics := self._round):
+            return []
+        failed, late = statistics.failed["train"], statistics.late["train"]
+        return [
+            TrainingOutcome(client, seconds, client not in failed, client in late)
+            for client, seconds in statistics.own_training_seconds.items()
+        ]
+
     def failed_in_training(self) -> set[int]:
         """The clients that have given no usable update in the present round."""
         return set(self._round.failed["train"]) if self._round else set()
@@ -207,11 +253,23 @@ class RoundTracker:
         if self._round:
             self._round.straggler, self._round.straggler_seconds = client, round(seconds, 9)
 
+    def waited_for(self, arrivals: Sequence[Arrival]) -> None:
+        """Record the times of the training replies that the app has waited for by itself."""
+        if statistics := self._round:
+            for arrival in arrivals:
+                statistics.own_training_seconds[arrival.client] += arrival.seconds
+        seconds = max((arrival.seconds for arrival in arrivals), default=0.0)
+        last = [arrival for arrival in arrivals if arrival.seconds == seconds]
+        if seconds and len(last) == 1 and not last[0].is_cut_off:
+            self.waited(last[0].client, seconds)
+
     def measured(self, source: str, metrics: object) -> None:
         """Add metrics to the present round. Flower lets an app return anything as its metrics."""
         with self._lock:
-            if self._round and isinstance(metrics, Mapping) and metrics:
-                self._round.measured(source, metrics)
+            if self._round:
+                self._round.is_measured = True
+                if isinstance(metrics, Mapping) and metrics:
+                    self._round.measured(source, metrics)
 
     # Notices
 
@@ -243,6 +301,8 @@ class RoundTracker:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
         self.number = state["number"]
+        self._bytes_between_rounds = [0, 0]
+        self.own_metrics.take_from_state()  # they have been reported
         self.health.restore(state)
         if fields := state["open_round"]:
             self._round = RoundStatistics(self.number, looped=True, **fields)
@@ -250,9 +310,21 @@ class RoundTracker:
     def _begin(self, *, group: str = "", looped: bool = False) -> None:
         with self._lock:
             self.finish()
+            self.own_metrics.take()  # what came before the round, such as a first evaluation
             self.number += 1
             self.has_looped |= looped
             self._round = RoundStatistics(self.number, self._network.now, group, looped)
+            self._round.download_bytes, self._round.upload_bytes = self._bytes_between_rounds
+            self._bytes_between_rounds = [0, 0]
+
+    def _close(self, statistics: RoundStatistics) -> Round:
+        if "train" in statistics.asked:
+            self._assess_training(statistics)
+        for source, metrics in self.own_metrics.take().items():
+            if not statistics.is_measured:
+                statistics.measured(source, metrics)
+        self._network.end_round()
+        return statistics.summary(self._network)
 
     def _begins_round(self, messages: Sequence[Message]) -> bool:
         present, group = self._round, messages[0].metadata.group_id
@@ -263,7 +335,8 @@ class RoundTracker:
             return True
         if group:
             return group != present.group
-        return "train" in kinds or ("query" in kinds and "train" not in present.asked)
+        message_types = {message.metadata.message_type for message in messages}
+        return present.has_replies and any(map(present.is_opened_by, message_types))
 
     def _assess_training(self, statistics: RoundStatistics) -> None:
         has_replies = statistics.failed["train"] < statistics.asked["train"]

@@ -49,7 +49,8 @@ class Round:
     simulated_seconds: float | None = None
     """How long the round took on the simulated fleet, or None without a fleet."""
     participants: tuple[int, ...] = ()
-    """Those of `clients` whose replies were usable."""
+    """The clients whose usable replies came in this round. In an asynchronous loop, they may have
+    been asked in an earlier one."""
     late: tuple[int, ...] = ()
     """Those of `clients` that a deadline or over-selection cut off."""
     download_bytes: int = 0
@@ -74,7 +75,7 @@ class Replay:
 
 @dataclass(frozen=True, slots=True)
 class OwnLoop:
-    """The app has begun to train in a round loop of its own, which Umbel cannot checkpoint."""
+    """The app has begun to train in a round loop of its own, which has no checkpoints."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

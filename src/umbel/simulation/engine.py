@@ -13,10 +13,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from flwr.app import ArrayRecord
-from flwr.serverapp.strategy import Strategy
 
 from umbel.errors import RuinedError, RunError, UmbelError
-from umbel.flower.app.identity import describe_run
 from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
@@ -30,10 +28,15 @@ from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import finish_importing, keep_from_children, prepare_output
 from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.pool.backends import OpenPool, backend_for
+from umbel.simulation.redo import RedoDiffersError, ResumePoint
+from umbel.simulation.redone_checkpoints import RedoneCheckpoints
 from umbel.simulation.result import EngineResult
 from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.time.app_clock import AppClock
 from umbel.simulation.time.calibration import Calibration
-from umbel.simulation.time.grid import FleetGrid
+from umbel.simulation.time.clock import Clock
+from umbel.simulation.time.flights import FleetFlights, Flights
+from umbel.simulation.time.grid import FleetGrid, SimulatedGrid
 from umbel.simulation.time.network import VirtualNetwork
 from umbel.simulation.transport import PoolTransport
 
@@ -54,8 +57,8 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
             events.send(event)
 
     try:
-        settings, folder = events.recv()
-        emit(_Simulator(settings, folder, emit).run())
+        settings, folder, resume_point = events.recv()
+        emit(_Simulator(settings, folder, resume_point, emit).run())
     except (UmbelError, KeyboardInterrupt) as error:
         # Python would wait for threads that the app had no chance to stop, such as a workflow's.
         vars(threading)["_shutdown"] = lambda: None
@@ -68,11 +71,16 @@ class _Simulator:
     """Connects the ServerApp to a pool of workers, through a simulated network."""
 
     def __init__(
-        self, settings: SimulationSettings, folder: RunFolder, emit: Callable[[object], None]
+        self,
+        settings: SimulationSettings,
+        folder: RunFolder,
+        resume_point: ResumePoint,
+        emit: Callable[[object], None],
     ) -> None:
         options, fleet = settings.options, settings.fleet
         self._settings = settings
         self._folder = folder
+        self._resume_point = resume_point
         self._emit = emit
         self._client_states = ClientStates()
         self._calibration = Calibration(
@@ -80,11 +88,16 @@ class _Simulator:
             options.example_time if fleet and fleet.needs_calibration else 0.0,
             lambda text: self._tracker.notify(text, is_warning=False),
         )
+        self._clock = Clock(lambda text: self._tracker.notify(text))
+        self._app_clock = AppClock(self._clock)
         self._network = Network(settings.clients)
         if fleet:
+            self._app_clock.install()
             self._network = VirtualNetwork(
-                fleet, options.seed, self._calibration, self._client_states
+                fleet, options.seed, self._clock, self._calibration, self._client_states
             )
+        else:
+            self._app_clock.watch_sleeps()
         self._tracker: RoundTracker = RoundTracker(emit, self._network)
         self._runner = ServerRunner(
             settings.project, options, options.seed, self._network, self._tracker
@@ -115,6 +128,7 @@ class _Simulator:
             open_pool,
             self._client_states,
             self._calibration,
+            self._resume_point,
         )
 
     def _run_server_app(self, transport: PoolTransport) -> None:
@@ -134,23 +148,54 @@ class _Simulator:
                 gpus=sum(machine.gpus for machine in machines),
             )
         )
-        path = self._folder.checkpoints_path
-        checkpoints = Checkpoints(path) if settings.options.checkpoints else None
+        checkpoints = self._open_checkpoints()
         try:
             self._runner.run(self._new_grid(transport), checkpoints, self._client_states)
         except RunError as error:
+            self._fail_unfinished_check(checkpoints)
             if not isinstance(error, RuinedError):
-                with suppress(RunError):  # a full disk must not hide the first error
-                    self._save(self._runner.trained)  # the app may have failed after its training
+                self._keep_training()
             raise
+        self._fail_unfinished_check(checkpoints)
+
+    def _fail_unfinished_check(self, checkpoints: Checkpoints | None) -> None:
+        """An app that fails or ends in a round that it had got through before lacks some state."""
+        if isinstance(checkpoints, RedoneCheckpoints) and checkpoints.is_checking:
+            self._tracker.raise_if_aborted()  # for the host's fault, or a failed comparison
+            checkpoints.fail_check()
+
+    def _open_checkpoints(self) -> Checkpoints | None:
+        path = self._folder.checkpoints_path
+        if self._resume_point.last:
+            return RedoneCheckpoints(path, self._resume_point, self._abort_redo)
+        return Checkpoints(path) if self._settings.options.checkpoints else None
+
+    def _abort_redo(self, error: RedoDiffersError) -> None:
+        self._tracker.fatal_error = error
+        self._emit(error)  # the supervisor then stops an app that catches it and goes on
+
+    def _keep_training(self) -> None:
+        """Keep what the app had trained when it failed."""
+        with suppress(RunError):  # a full disk must not hide the first error
+            if self._save(self._runner.trained):
+                self._tracker.report_left_round(only_if_trained=True)
 
     def _new_grid(self, transport: PoolTransport) -> UmbelGrid:
-        project = self._settings.project
-        if isinstance(self._network, VirtualNetwork):
-            return FleetGrid(project, transport, self._network, self._tracker)
-        return UmbelGrid(describe_run(project), self._settings.clients, transport)
+        project, network, clock = self._settings.project, self._network, self._clock
+        if isinstance(network, VirtualNetwork):
+            flights = FleetFlights(clock, network, self._calibration, self._client_states)
+            return FleetGrid(project, transport, self._tracker, clock, flights, self._app_clock)
+        return SimulatedGrid(
+            project,
+            network.clients,
+            transport,
+            self._tracker,
+            clock,
+            Flights(clock),
+            self._app_clock,
+        )
 
-    def _before_start(self, strategy: Strategy) -> None:
+    def _before_start(self, strategy: object) -> None:
         if privacy_of(strategy):
             self._tracker.notify(
                 "in a simulation, the noise of differential privacy comes from --seed, "
@@ -159,11 +204,11 @@ class _Simulator:
             )
         if self._settings.clients_a_round:
             set_train_count(strategy, self._settings.clients_a_round)
-        self._calibration.examples_key = weight_key(strategy)
+        if strategy:
+            self._calibration.examples_key = weight_key(strategy)
 
     def _await_nodes(self, count: int) -> None:
-        if self._tracker.is_looping:  # outside the loop, the Grid lists all nodes as online
-            self._runner.loop.placement.await_nodes(count)
+        self._runner.loop.placement.await_nodes(count)
 
     def _save(self, weights: ArrayRecord | None) -> str | None:
         """Write the weights to the run folder, if there are any, and return their hash."""

@@ -21,6 +21,7 @@ from umbel.runtime.options import RUN_CONFIG, THREADS, VERBOSE
 from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
 
 MAX_CLIENTS = 100_000_000
+DEFAULT_HOST_TIMEOUT_SECONDS = 3600.0
 
 _HOST_AND_PORT = re.compile(r"([\w.-]+|\[[\w:.]+\]):(?P<port>[0-9]{1,5})")
 
@@ -145,7 +146,7 @@ class SimulationOptions(RoundOptions):
         False, "Go on with the run in --out from its last checkpoint, or start it if there is none."
     )
     force: Option[bool, bool] = Option(
-        False, "Resume although the app's code has changed, or some state could not be saved."
+        False, "Resume from the last checkpoint unchecked, even if the code has changed."
     )
     checkpoints: Option[bool, bool] = Option(True, "Save only the final weights.")
 
@@ -163,6 +164,13 @@ class SimulationOptions(RoundOptions):
         partial(parse_seconds, allow_zero=True),
         default_text="as measured on this machine",
         affects_result=True,
+    )
+    host_timeout: Option[float | str | None, float | None] = Option(
+        None,
+        "Stop the run if a client really runs for this long. The app's timeouts are simulated.",
+        "TIME",
+        parse_seconds,
+        default_text="1h",
     )
 
     verbose: Option[bool, bool] = VERBOSE
@@ -209,6 +217,7 @@ class SimulationOptions(RoundOptions):
             "--over-select": self.over_select,
             "--move-above": self.move_above,
             "--example-time": self.example_time,
+            "--host-timeout": self.host_timeout,
             "--unit": self.unit,
         }
         for flag, value in timed.items():

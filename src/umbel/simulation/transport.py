@@ -9,24 +9,24 @@ from typing import Self
 from flwr.app import Message, RecordDict
 
 from umbel.errors import UmbelError
-from umbel.flower.calls import Call, Fault, fault_in, reply_to
+from umbel.flower.calls import Call, Fault, PackedReply, fault_in, reply_to
 from umbel.flower.codec.packing import Packed, pack
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
-from umbel.rounds.options import OWN_LOOP
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
 from umbel.selection.stragglers import Cutoff
-from umbel.simulation.options import SimulationOptions
+from umbel.simulation.options import DEFAULT_HOST_TIMEOUT_SECONDS, SimulationOptions
 from umbel.simulation.pool.backends import OpenPool
 from umbel.simulation.pool.interface import AttemptResult
 from umbel.simulation.pool.recovery import host_failure
+from umbel.simulation.redo import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.time.calibration import Calibration
 
@@ -48,10 +48,11 @@ class PoolTransport(Transport[Packed]):
         open_pool: OpenPool,
         client_states: ClientStates,
         calibration: Calibration,
+        resume_point: ResumePoint,
     ) -> None:
         super().__init__(settings.options, settings.options.seed, tracker)
         self._settings = settings
-        self._folder = folder
+        self._resume_point = resume_point
         self._calibration = calibration
         self._emit = emit
         self._profiles = ProfileLog(folder)
@@ -88,6 +89,8 @@ class PoolTransport(Transport[Packed]):
         message_id, outcome = result.call.metadata.message_id, result.outcome
         call, reply = self._open[message_id], reply_to(result.call, outcome)
         fault = outcome if isinstance(outcome, Fault) else fault_in(call.client, reply)
+        if fault and fault.cause == "timeout" and self._settings.fleet:
+            fault = fault._replace(blames_host=True)
         self._log_profile(result, call.round, fault)
         if fault and (result.retried or fault.blames_host):
             self._tracker.failed(
@@ -97,6 +100,8 @@ class PoolTransport(Transport[Packed]):
                 return
             # An error reply in its place would make the weights depend on the machine.
             raise host_failure(fault.cause, fault.reason)
+        if isinstance(outcome, PackedReply) and outcome.warning:
+            self._tracker.notify(outcome.warning)
         if result.profile:
             self._calibration.observe(reply, result.profile.cpu_seconds)
         if not self._replies.can_spill and self._replies.is_full:
@@ -136,9 +141,8 @@ class PoolTransport(Transport[Packed]):
         timeout: float | None,
         cutoff: Cutoff | None,
     ) -> None:
-        limit = math.inf if timeout is None else timeout
         submitted = [
-            Call(call.client, call.metadata, content, call.seed_key, min(limit, call.metadata.ttl))
+            Call(call.client, call.metadata, content, call.seed_key, self._limit(call, timeout))
             for call, content in zip(calls, contents, strict=True)
         ]
         with self._lock:
@@ -148,21 +152,19 @@ class PoolTransport(Transport[Packed]):
             self.pool.submit(submitted)
         self._report_progress()
 
-    def _flags_that_need_the_loop(self) -> list[str]:
-        flags = super()._flags_that_need_the_loop()
-        has_checkpoints = self._folder.checkpoints_path.exists()
-        return (
-            [*flags, "--resume"] if self._settings.options.resume and not has_checkpoints else flags
-        )
+    def _limit(self, call: OpenCall, timeout: float | None) -> float:
+        """How long a call may run on the host. With a fleet, the app's limits are simulated."""
+        if self._settings.fleet:
+            return self._settings.options.host_timeout or DEFAULT_HOST_TIMEOUT_SECONDS
+        return min(math.inf if timeout is None else timeout, call.metadata.ttl)
 
     def _on_own_loop(self) -> None:
-        fleet = self._settings.fleet
         self._emit(OwnLoop())
-        if fleet and any(kind.dropout or kind.availability < 1 for kind in fleet.kinds):
-            self._tracker.notify(f"{OWN_LOOP}, so no device goes offline or drops out")
 
     def _log_profile(self, result: AttemptResult, number: int, fault: Fault | None) -> None:
-        if result.profile:
+        if result.profile and not self._resume_point.has_record_of(
+            number, result.call.message_type
+        ):
             self._profiles.add(
                 result.call.client,
                 result.call.message_type,

@@ -1,0 +1,102 @@
+"""Makes `sleep` and the clocks of `time` follow simulated time, for the ServerApp's own modules."""
+
+import os
+import sys
+import threading
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from umbel.flower.app.modules import is_own_module
+from umbel.simulation.time.clock import Clock
+
+EPOCH = 1_700_000_000.0
+"""What `time.time()` gives when a run begins."""
+
+_READINGS_A_STEP = 1000
+_STEP_SECONDS = 0.01
+_MAX_SLEEPS_BEFORE_GRID = 3
+
+
+class AppClock:
+    """The simulated time as the app sees it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.was_read = False
+        """Set whenever the app reads the time."""
+        self.slept: WeakSet[threading.Thread] = WeakSet()
+        self._clock = clock
+        self._real_sleep = time.sleep
+        self._sleeps: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
+        self._last_reading = -1.0
+        self._equal_readings = 0
+
+    def install(self) -> None:
+        """Replace the functions of `time`, before the app can import them by name."""
+        simulated: dict[str, Callable[..., object]] = {"sleep": self._sleep}
+        for name, start in {"time": EPOCH, "monotonic": 0.0, "perf_counter": 0.0}.items():
+            simulated[name] = lambda start=start: start + self._read()
+            simulated[f"{name}_ns"] = lambda start=start: int(start) * 10**9 + self._read_ns()
+        vars(time).update({name: _ByCaller(name, own) for name, own in simulated.items()})
+        vars(timeit)["default_timer"] = time.perf_counter
+
+    def watch_sleeps(self) -> None:
+        """In place of `install`, for a run without a fleet: leave time real, but fill `slept`."""
+
+        def sleep(seconds: float) -> None:
+            self.slept.add(threading.current_thread())
+            self._real_sleep(seconds)
+
+        vars(time)["sleep"] = _ByCaller("sleep", sleep)
+
+    def _sleep(self, seconds: float) -> None:
+        """A thread that has not used the Grid may be about to, or it may be a monitor.
+
+        A monitor must not move the clock, or be woken for each of a long run's simulated seconds.
+        """
+        thread, is_enrolled = threading.current_thread(), self._clock.threads.is_enrolled
+        self._sleeps[thread] = 0 if is_enrolled else self._sleeps.get(thread, 0) + 1
+        if not seconds >= 0 or self._sleeps[thread] > _MAX_SLEEPS_BEFORE_GRID:
+            self._real_sleep(seconds)
+        elif thread.daemon and not is_enrolled:
+            self._clock.doze(seconds)
+        else:
+            self._clock.sleep(seconds)
+
+    def _read(self) -> float:
+        """A loop that only reads the time, until a moment has come, moves it on in steps."""
+        clock = self._clock
+        if clock.threads.is_enrolled:
+            self.was_read = True
+            is_equal, self._last_reading = clock.now == self._last_reading, clock.now
+            self._equal_readings = self._equal_readings + 1 if is_equal else 0
+            if self._equal_readings >= _READINGS_A_STEP:
+                clock.sleep(_STEP_SECONDS)
+        return clock.now
+
+    def _read_ns(self) -> int:
+        return round(self._read() * 1e9)
+
+
+class _ByCaller:
+    """Stands in for a function of `time`. Libraries, and forks such as workers, get the real one.
+
+    It is an object and not a function, so that it does not become a method in a class's body.
+    """
+
+    def __init__(self, name: str, simulated: Callable[..., object]) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = "time"
+        self._real = getattr(time, name)
+        self._simulated = simulated
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_simulated", self._real))
+
+    def __call__(self, *args: Any) -> Any:
+        caller = sys._getframe().f_back
+        is_apps = caller and is_own_module(caller.f_globals.get("__name__"))
+        return (self._simulated if is_apps else self._real)(*args)
+
+    def __reduce__(self) -> str:
+        return self.__name__
