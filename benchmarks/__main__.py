@@ -71,6 +71,17 @@ def prepare(source: Path, target: Path) -> None:
         np.save(target / name, values.reshape(shape))
 
 
+def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
+    """Run one suite, with the arguments that it takes."""
+    if name == "selection":
+        return selection(arguments.seattle, data)
+    if name == "tables":
+        return tables(arguments.csv)
+    if name in MLPERF:
+        return MLPERF[name](arguments.mlperf, arguments.repeats)
+    return ONCE[name](data) if name in ONCE else REPEATED[name](data, arguments.repeats)
+
+
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -101,16 +112,7 @@ def main() -> None:
         if set(names) - {"selection", "tables", *MLPERF}:
             prepare(arguments.data, Path(data))
         for name in names:
-            if name == "selection":
-                head, *rows = selection(arguments.seattle, Path(data))
-            elif name == "tables":
-                head, *rows = tables(arguments.csv)
-            elif name in MLPERF:
-                head, *rows = MLPERF[name](arguments.mlperf, arguments.repeats)
-            elif name in ONCE:
-                head, *rows = ONCE[name](Path(data))
-            else:
-                head, *rows = REPEATED[name](Path(data), arguments.repeats)
+            head, *rows = run_suite(name, arguments, Path(data))
             lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
             print("", *lines, sep="\n", flush=True)
 
