@@ -70,7 +70,7 @@ class ModuleState:
     """The generators and the caches that a ClientApp has after its import."""
 
     def __init__(self) -> None:
-        self._originals = Originals(takes_fingerprints=False)
+        self._originals = Originals(skims=True)
         self._modules: set[str] = set()
         variables, objects = self._index_new_modules()
         module_generators.adopt(objects, None)

@@ -5,6 +5,7 @@ that it reads at the end. So a saved original is restored into the object at the
 that has not changed need not be saved. Checkpoints store the paths, so they must not change.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -22,13 +23,19 @@ from umbel.flower.codec.serializers import (
 )
 
 _MAX_INDEXED_ITEMS = 1000
+_MAX_SKIMMED_OBJECTS = 10_000
 
 
 class Originals:
-    """The originals by path, with fingerprints of those that are saved only if they change."""
+    """The originals by path, with fingerprints of those that are saved only if they change.
 
-    def __init__(self, *, takes_fingerprints: bool = True) -> None:
-        self._takes_fingerprints = takes_fingerprints
+    An index that `skims` is only for finding objects. It takes no fingerprints, and gives up on a
+    value that holds very many, as a data set does.
+    """
+
+    def __init__(self, *, skims: bool = False) -> None:
+        self._skims = skims
+        self._max_held = math.inf
         self.by_path: dict[str, object] = {}
         self._paths: dict[int, str] = {}
         self._fingerprints: dict[int, bytes] = {}
@@ -42,6 +49,7 @@ class Originals:
         """
         count = len(self._held)
         for name, value in values.items():
+            self._max_held = len(self._held) + _MAX_SKIMMED_OBJECTS if self._skims else math.inf
             self._visit(value, name, 0, are_variables)
         return self._held[count:]
 
@@ -54,7 +62,7 @@ class Originals:
         return self._fingerprints.get(id(value))
 
     def _visit(self, value: Any, path: str, depth: int, is_variable: bool) -> None:
-        if is_plain(value) or type(value) is bytes:
+        if is_plain(value) or type(value) is bytes or len(self._held) > self._max_held:
             return
         self.by_path.setdefault(path, value)
         if id(value) in self._paths:
@@ -70,7 +78,7 @@ class Originals:
         is_opaque = not serializer or depth > MAX_DEPTH
         is_foreign_object = serializer in (OBJECT, STATE_DICT) and is_foreign(kind)
         is_watched = is_opaque or is_long or is_foreign_object or (is_array and is_variable)
-        if is_watched and self._takes_fingerprints:
+        if is_watched and not self._skims:
             self._fingerprints[id(value)] = fingerprint(value)
         if serializer and not (is_opaque or is_long or is_array or serializer is STATE_DICT):
             with suppress(Exception):  # the saver names what cannot be split
