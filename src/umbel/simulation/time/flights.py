@@ -158,8 +158,9 @@ class _FleetFlight(Flight):
         self._route = route
 
     def look_ahead(self) -> None:
-        if work := self._flights.network.last_work(self._route):
-            self.at += min(self._seconds(work, None), self._timeout, self._ttl)
+        """Of a client's first call, only the time on its link is known in advance."""
+        work = self._flights.network.last_work(self._route)
+        self.at += min(self._seconds(work, None), self._timeout, self._ttl)
 
     def _seconds(self, work: float, reply: Message | None) -> float:
         if not self._route.is_online:  # were it no time, a loop that asks again would never end
