@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Status, ndarrays_to_parameters
-from flwr.compat.common import recorddict_compat as compat
 from flwr.server.compat.grid_client_proxy import GridClientProxy
-from flwr.supercore.run import Run
 
 from umbel.flower.app.identity import act_as, client_of, node_of
+from umbel.flower.patches.versions import Run
+from umbel.flower.patches.versions import recorddict_compat as compat
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.message_api import StrategyAdapter

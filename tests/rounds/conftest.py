@@ -1,11 +1,11 @@
 import sys
 
 import pytest
-from flwr.supercore import differential_privacy
 
 from tests.rounds.bench import Bench
 from umbel.flower.patches.aggregation.install import guarded_names, patch_aggregation
 from umbel.flower.patches.clipping import patch_clipping
+from umbel.flower.patches.versions import differential_privacy
 
 
 @pytest.fixture

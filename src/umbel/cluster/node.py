@@ -174,7 +174,7 @@ class _RunningNode:
             stack.push_async_callback(kv.close)
         setup = AppSetup(options, self._run_folder, folder.me.partition)
         launcher, engine = (
-            AppLauncher(setup, state.manifest.sources, is_voter=folder.me.is_voter),
+            AppLauncher(setup, state.manifest, is_voter=folder.me.is_voter),
             None,
         )
         stack.callback(launcher.close)

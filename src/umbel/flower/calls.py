@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flwr.app import Error, Message, Metadata, RecordDict, UserConfig
+from flwr.app import Error, Message, Metadata, RecordDict
 
 from umbel.flower.app.identity import RUN_ID
 from umbel.flower.codec.legacy import legacy_error_in
@@ -18,13 +18,14 @@ from umbel.flower.patches.internals import (
     new_message,
     set_message_id,
 )
+from umbel.flower.patches.versions import CLIENT_APP_CRASHED, UserConfig
 from umbel.runs.events import Cause
 from umbel.units import format_seconds
 
 _ERROR_CODES: dict[Cause, int] = {
     "raised": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
-    "crashed": ErrorCode.CLIENT_APP_CRASHED,
-    "memory": ErrorCode.CLIENT_APP_CRASHED,
+    "crashed": CLIENT_APP_CRASHED,
+    "memory": CLIENT_APP_CRASHED,
     "vram": ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
     "timeout": ErrorCode.MESSAGE_UNAVAILABLE,
     "dropout": ErrorCode.NODE_UNAVAILABLE,

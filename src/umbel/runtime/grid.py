@@ -17,6 +17,7 @@ from umbel.flower.app.wait_detector import WaitDetector
 from umbel.flower.calls import fault_in, reply_to_unknown
 from umbel.flower.codec.content import size_of
 from umbel.flower.patches.internals import (
+    SUPERLINK_NODE_ID,
     NodeInfo,
     NodeStatus,
     Run,
@@ -24,6 +25,7 @@ from umbel.flower.patches.internals import (
     new_message,
     set_message_id,
 )
+from umbel.flower.patches.versions import sign_as_sent
 from umbel.rounds.journal import Journal
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
@@ -182,6 +184,7 @@ class UmbelGrid(Grid):
         for given in filter(self._can_deliver, messages):
             is_new = id(given) not in batch
             message = given if is_new else new_message(copy.copy(given.metadata), given.content)
+            sign_as_sent(message, self._run.run_id, SUPERLINK_NODE_ID)
             batch[id(message)] = message
         return list(batch.values())
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from umbel.errors import InputError
 from umbel.files import user_path
+from umbel.flower.patches.versions import extra_app_sections
 from umbel.units import parse_choice
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -45,7 +46,9 @@ def _files(template: str) -> Iterator[tuple[str, str]]:
     for root in (_TEMPLATES / _SHARED, _TEMPLATES / template):
         for path in sorted(root.rglob("*")):
             if path.suffix in (".py", ".toml", ".md"):
-                yield path.relative_to(root).as_posix(), path.read_text(encoding="utf-8")
+                text = path.read_text(encoding="utf-8")
+                extra = extra_app_sections() if path.name == "pyproject.toml" else ""
+                yield path.relative_to(root).as_posix(), text + extra
 
 
 def _package_name(folder: str) -> str:

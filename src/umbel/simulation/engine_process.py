@@ -63,7 +63,7 @@ class EngineProcess(Generic[_Result]):
         os.set_blocking(self._output, False)
         # A session of its own: Ctrl-C then reaches only us, and we stop the rest in good order.
         self._process = start_python(
-            module,
+            "umbel.simulation.engine_start",
             [their_events.fileno(), their_lifeline, claim],
             stdout=their_output,
             stderr=their_output,
@@ -75,6 +75,7 @@ class EngineProcess(Generic[_Result]):
         os.close(their_lifeline)
         os.close(their_output)
         self._sources: list[int] = [self._output, self._events.fileno()]
+        self.send(module)
 
     def send(self, message: object) -> None:
         """Send the engine a message. If it has died, `follow` reports that."""

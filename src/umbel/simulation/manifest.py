@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from umbel.flower.app.sources import source_hashes
+from umbel.flower.patches.versions import minor_of
 from umbel.options import declared_options
 from umbel.rounds.options import RoundOptions
 from umbel.runs.folder import to_json
@@ -65,6 +66,12 @@ def changed_sources(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     """The app's files that have changed or gone. A new file can matter only through one of them."""
     present = now["app"]["sources"]
     return [name for name, digest in then["app"]["sources"].items() if present.get(name) != digest]
+
+
+def changed_flower(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Flower's version then and now, if they differ by more than a patch release."""
+    before, after = then["versions"]["flwr"], now["versions"]["flwr"]
+    return (before, after) if minor_of(before) != minor_of(after) else None
 
 
 def _decisive(manifest: Mapping[str, Any]) -> dict[str, object]:

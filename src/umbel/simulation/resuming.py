@@ -10,7 +10,7 @@ from umbel.runs.checkpoints import Recovery, plan_recovery, redo_start
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
-from umbel.simulation.manifest import changed_settings, changed_sources
+from umbel.simulation.manifest import changed_flower, changed_settings, changed_sources
 from umbel.simulation.redo import ResumePoint, recomputing
 from umbel.simulation.result import EngineResult
 from umbel.units import format_some
@@ -32,7 +32,8 @@ def prepare_to_resume(
     try:
         settings = changed_settings(folder.manifest(), manifest)
         sources = changed_sources(folder.manifest(), manifest)
-    except (KeyError, TypeError, AttributeError):
+        flowers = changed_flower(folder.manifest(), manifest)
+    except (KeyError, TypeError, AttributeError, ValueError):
         raise InputError(f"{refusal}: its run.json is damaged") from None
     if settings:
         raise InputError(
@@ -52,6 +53,8 @@ def prepare_to_resume(
             "from an unbroken run's; add --force to go on all the same"
         )
     point = _resume_point(folder, recovery, sources, force=force)
+    if flowers:
+        point = _under_other_flower(point, *flowers, refusal, force=force)
     with writing(folder.checkpoints_path):
         for head in recovery.obsolete:
             head.unlink()
@@ -79,6 +82,20 @@ def _resume_point(
         return replace(point, last=positions[-1], redo_from=redo_from)
     text = "the checkpoint before is gone, so this one is unchecked"
     return replace(point, notices=(*point.notices, Notice(round=point.round, text=text)))
+
+
+def _under_other_flower(
+    point: ResumePoint, before: str, after: str, refusal: str, *, force: bool
+) -> ResumePoint:
+    """Another version's strategies may compute otherwise, or keep their state otherwise."""
+    change = f"the run began with Flower {before}, and this is Flower {after}"
+    if not force:
+        raise InputError(
+            f"{refusal}: {change}, so the result could differ from an unbroken run's; "
+            f'run `pip install "flwr=={before}"`, or add --force to go on all the same'
+        )
+    notice = Notice(round=point.round, text=f"{change}; going on because of --force")
+    return replace(point, notices=(notice, *point.notices))
 
 
 def _is_done(folder: RunFolder) -> bool:

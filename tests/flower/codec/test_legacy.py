@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from flwr.common import Code, EvaluateRes, FitRes, Status, ndarrays_to_parameters
-from flwr.compat.common import recorddict_compat as compat
 
 from umbel.flower.codec.legacy import is_fit_result, legacy_error_in, legacy_metrics_in
+from umbel.flower.patches.versions import recorddict_compat as compat
 
 
 @pytest.mark.parametrize(

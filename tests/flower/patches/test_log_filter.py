@@ -3,9 +3,9 @@ import logging
 import pytest
 from flwr.clientapp.mod import message_size_mod
 from flwr.serverapp.strategy import FedAvg
-from flwr.supercore.logger import console_handler
 
 from umbel.flower.patches.log_filter import patch_logging
+from umbel.flower.patches.versions import console_handler
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
-from flwr.app.message.typeddict import TypedDict
 
 from umbel.flower.patches.records import FAST_METHODS
+from umbel.flower.patches.versions import TypedDict
 
 
 def behaviour():

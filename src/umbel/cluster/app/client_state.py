@@ -8,11 +8,12 @@ import secrets
 from collections.abc import Collection
 from pathlib import Path
 
-from flwr.app import RecordDict, UserConfig
+from flwr.app import RecordDict
 
 from umbel.flower.calls import ClientState
 from umbel.flower.codec import wire
 from umbel.flower.codec.packing import Packed, pack, unpack
+from umbel.flower.patches.versions import UserConfig
 from umbel.runs.blobs import Blobs
 from umbel.runs.disk import sync_directory
 

@@ -4,13 +4,13 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from umbel.cluster.app.ipc import AppSetup, ImportPlan, Role
-from umbel.cluster.state.manifest import source_digests
+from umbel.cluster.state.manifest import ClusterManifest, flower_minor, source_digests
 from umbel.errors import RunError, UmbelError
 from umbel.runtime.environment import app_environment
 from umbel.runtime.fork_server import ForkServer
@@ -24,9 +24,9 @@ _T = TypeVar("_T")
 class AppLauncher:
     """Starts the node's worker and engine from a fork server, which it replaces if that dies."""
 
-    def __init__(self, setup: AppSetup, sources: Mapping[str, str], *, is_voter: bool) -> None:
+    def __init__(self, setup: AppSetup, manifest: ClusterManifest, *, is_voter: bool) -> None:
         self._setup = setup
-        self._sources = sources
+        self._manifest = manifest
         is_unseeded = setup.options.seed is None
         # A voter has two processes, so it is worth one more import to learn what they can share.
         self._plan = ImportPlan(is_voter or not is_unseeded, is_unseeded)
@@ -65,7 +65,10 @@ class AppLauncher:
 
     def _refuse_changed_code(self) -> None:
         present = source_digests(self._setup.options.project)
-        changed = [name for name, digest in self._sources.items() if present.get(name) != digest]
+        sources = self._manifest.sources
+        changed = [name for name, digest in sources.items() if present.get(name) != digest]
+        if flower_minor() != self._manifest.flower:
+            changed.append("the version of Flower")
         if changed:
             raise RunError(
                 f"{format_some(changed)} has changed while this node ran; start it again"
@@ -84,7 +87,7 @@ class AppLauncher:
     async def _start_server(self) -> ForkServer:
         self.close()
         server = self._server = ForkServer.spawn(
-            "umbel.cluster.app.fork_server_main:preload",
+            "umbel.cluster.app.fork_server_start:preload",
             self._setup,
             self._plan,
             dies_with_owner=True,

@@ -13,6 +13,7 @@ from umbel.cluster.schema import Record
 from umbel.errors import InputError
 from umbel.flower.app.project import Project
 from umbel.flower.app.sources import source_hashes
+from umbel.flower.patches.versions import format_minor, minor_of, version_on_disk
 from umbel.rounds.options import DEFAULT_MOVE_ABOVE_SECONDS
 from umbel.units import format_some
 
@@ -34,6 +35,11 @@ class ClusterManifest(Record):
     format: int = FORMAT_VERSION
     run: str
     sources: dict[str, str]
+    flower: str = "1.42"
+    """Flower's minor version. A manifest without it is of a release that ran on 1.42 alone.
+
+    It counts as code: Flower's strategies and mods are as much a part of a run as the app's files.
+    """
     shared: dict[str, str]
     """The settings that must be the same on every node."""
     rules: dict[str, str]
@@ -54,6 +60,7 @@ class ClusterManifest(Record):
         return cls(
             run=options.run,
             sources=source_digests(project),
+            flower=flower_minor(),
             shared={name: json.dumps(v) for name, v in shared.items()},
             rules=_rules_as_typed(options),
         )
@@ -78,7 +85,7 @@ class ClusterManifest(Record):
     @cached_property
     def app_digest(self) -> str:
         """A hash that is equal on all nodes that may train together."""
-        return _digest([self.run, self.sources, self.shared])
+        return _digest([self.run, self.sources, self.flower, self.shared])
 
     @cached_property
     def digest(self) -> str:
@@ -98,14 +105,17 @@ class ClusterManifest(Record):
         ]
 
     def other_code(self, other: Self, there: str) -> list[str]:
-        """Describe each file of the app that differs in `other`."""
+        """Describe Flower's version and each file of the app, where they differ in `other`."""
         ours, theirs = self.sources, other.sources
         kinds = {
             "differs from the one {}": [n for n in ours if theirs.get(n, ours[n]) != ours[n]],
             "is here and not {}": [name for name in ours if name not in theirs],
             "is {} and not here": [name for name in theirs if name not in ours],
         }
-        return [f"{name} {kind.format(there)}" for kind, names in kinds.items() for name in names]
+        files = [f"{name} {kind.format(there)}" for kind, names in kinds.items() for name in names]
+        if self.flower == other.flower:
+            return files
+        return [f"Flower is {self.flower} here and {other.flower} {there}", *files]
 
     def differences(self, other: Self, there: str, *, with_rules: bool = True) -> str:
         """Describe the settings and the files that differ in `other`, in one phrase."""
@@ -127,6 +137,11 @@ def completed_run_differs(
 def source_digests(project: Project) -> dict[str, str]:
     """The hash of each of the app's Python files, as they are on disk now."""
     return {name: digest[:_HASH_DIGITS] for name, digest in source_hashes(project.directory)}
+
+
+def flower_minor() -> str:
+    """The minor version of the Flower that is on disk now, such as "1.42"."""
+    return format_minor(minor_of(version_on_disk()))
 
 
 def _rules_as_typed(options: NodeOptions) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from flwr.supercore import differential_privacy
+from umbel.flower.patches.versions import differential_privacy
 
 _stock_norm = differential_privacy.get_norm
 

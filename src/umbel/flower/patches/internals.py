@@ -1,7 +1,7 @@
 """The names that Umbel needs from outside Flower's public API, for use by all other packages.
 
-Every worker imports this file, so it names only modules that `import flwr` has loaded anyway, and
-the one that loads an app. A private name that only one patch needs is imported by that patch.
+Every worker imports this file, so it names only modules that `import flwr` has loaded anyway. A
+private name that only one patch needs is imported by that patch.
 """
 
 from pathlib import Path
@@ -18,13 +18,17 @@ from flwr.common.constant import (
 )
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
-from flwr.supercore.constant import SYSTEM_MESSAGE_TYPE, NodeStatus
-from flwr.supercore.object_ref import load_app
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+
+from umbel.flower.patches.versions import (
+    SYSTEM_MESSAGE_TYPE,
+    NodeInfo,
+    NodeStatus,
+    Run,
+    TaskIdentity,
+    load_app,
+)
 
 __all__ = [
     "FLOWER_DIRECTORY",

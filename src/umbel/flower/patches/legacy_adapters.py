@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import Parameters
-from flwr.compat.common import recorddict_compat as compat
 from flwr.server import ClientManager, History, LegacyContext, Server
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow, default_workflows
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
@@ -30,6 +29,7 @@ from umbel.flower.patches.legacy_calls import (
     arrays_of,
     has_own_proxies,
 )
+from umbel.flower.patches.versions import recorddict_compat as compat
 
 OnUnreadable = Callable[[Message, Fault], None]
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from flwr.common import Code, FitRes, Parameters
-from flwr.compat.common import recorddict_compat as compat
 from flwr.server import server as server_module
 
 from umbel.errors import RunError
@@ -20,6 +19,7 @@ from umbel.flower.calls import Fault
 from umbel.flower.codec.legacy import FIT_PARAMETERS, SpilledTensors
 from umbel.flower.codec.spill import is_spilled
 from umbel.flower.patches.client_manager import GridClientProxy
+from umbel.flower.patches.versions import recorddict_compat as compat
 
 Pairs = list[tuple[Any, Any]]
 """Proxies, each with its instructions or its result."""

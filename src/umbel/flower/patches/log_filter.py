@@ -2,9 +2,8 @@
 
 import logging
 
-from flwr.supercore.logger import console_handler
-
 from umbel.flower.patches.internals import FLOWER_DIRECTORY
+from umbel.flower.patches.versions import console_handler
 
 
 def patch_logging(*, verbose: bool) -> None:

@@ -6,7 +6,7 @@ it to `cast`. That is most of what they cost, and one reply makes dozens of call
 
 from typing import Any
 
-from flwr.app.message.typeddict import TypedDict
+from umbel.flower.patches.versions import TypedDict
 
 
 def _set(record: Any, key: object, value: object) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import DEFAULT_TTL, Message
+from flwr.app import Message
 
 from umbel.arrays import Floats
 from umbel.fleet.fleet import Fleet
@@ -15,6 +15,7 @@ from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import ClientState, Fault, late_fault
 from umbel.flower.codec.content import size_of, sizes_of
+from umbel.flower.patches.versions import DEFAULT_TTL
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category

@@ -1,0 +1,22 @@
+"""Where an engine's process begins: it checks Flower, since importing the engine relies on that."""
+
+import importlib
+import os
+from multiprocessing.connection import Connection
+
+from umbel.errors import InputError
+from umbel.flower.patches.check import check_flower
+from umbel.runs.events import Notice
+
+
+def main(events_fd: int, lifeline: int, claim: int) -> None:
+    """Run the `main` of the module that the caller names in its first message."""
+    with Connection(os.dup(events_fd)) as events:
+        module = events.recv()
+        try:
+            for warning in check_flower():
+                events.send(Notice(round=0, text=warning))
+        except InputError as error:
+            events.send(error)
+            return
+    importlib.import_module(module).main(events_fd, lifeline, claim)
