@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # One more process than 2 cores, since the cluster's tests mostly wait.
-PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest --numprocesses 3 --dist worksteal
+PARALLEL := --numprocesses 3 --dist worksteal
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest $(PARALLEL)
 QUICK := test_docs.py test_files.py test_options.py test_structure.py test_units.py test_validation.py \
 	cli/test_main.py cluster/membership cluster/telemetry cocoa datasets fleet flower report/runs \
 	rounds/screening rounds/test_tracker.py runs runtime selection splitting/models splitting/plan \
 	simulation/test_api.py simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py \
 	simulation/test_stored.py simulation/time
+# The oldest version of Flower that Umbel supports, and one halfway to that of constraints.txt.
+OLD_FLOWERS ?= 1.22.0 1.31.0
+ON_OLD_FLOWER := flower rounds stock/test_strategy.py cli/test_main.py cluster/demo/test_local_run.py \
+	simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py simulation/test_privacy.py
 
-.PHONY: demo quick test lint bench clean
+.PHONY: demo quick test old-flowers lint bench clean
 
 demo: $(VENV)/.base
 	@app="$$(mktemp -d)" && trap 'rm -rf "$$app"' EXIT && \
@@ -35,6 +40,11 @@ test: lint
 	@scripts/require /usr/include/simavr/sim_avr.h libsimavr-dev
 	@scripts/require chromium chromium
 	$(PYTEST)
+	@$(MAKE) --no-print-directory old-flowers
+
+old-flowers: $(OLD_FLOWERS:%=$(VENV)/flwr-%/.ready)
+	@set -e; for version in $(OLD_FLOWERS); do echo "Flower $$version"; \
+	$(VENV)/flwr-$$version/bin/python -m pytest --quiet $(PARALLEL) $(addprefix tests/,$(ON_OLD_FLOWER)); done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -69,3 +79,11 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/.base
+
+# An environment on top of the main one. It holds only that Flower, and the older libraries that it pins.
+$(VENV)/flwr-%/.ready: $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --editable . flwr==$*
+	@touch $@

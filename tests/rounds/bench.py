@@ -8,7 +8,7 @@ from flwr.common import Code, EvaluateRes, FitRes, Status, ndarrays_to_parameter
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 
 from umbel.flower.app.identity import act_as, client_of, node_of
-from umbel.flower.patches.versions import Run
+from umbel.flower.patches.versions import Run, installed
 from umbel.flower.patches.versions import recorddict_compat as compat
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
@@ -22,7 +22,9 @@ from umbel.runs.events import Failure, Notice
 from umbel.runtime.grid import UmbelGrid
 from umbel.runtime.transport import PendingReply
 
-MODEL = {"w": np.zeros((2, 3)), "steps": np.array(0)}
+# Before Flower 1.28, several of its strategies raise on an array without dimensions.
+STEPS_SHAPE = () if installed() >= (1, 28) else (1,)
+MODEL = {"w": np.zeros((2, 3)), "steps": np.zeros(STEPS_SHAPE, int)}
 OK = Status(Code.OK, "")
 
 

@@ -9,7 +9,7 @@ from flwr.serverapp import strategy as strategies
 from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, QFedAvg, strategy_utils
 
-from tests.rounds.bench import MODEL, content, filled
+from tests.rounds.bench import MODEL, STEPS_SHAPE, content, filled
 
 ServerClipping = strategies.DifferentialPrivacyServerSideFixedClipping
 ClientClipping = strategies.DifferentialPrivacyClientSideFixedClipping
@@ -65,7 +65,10 @@ UNUSABLE = [
     (MODEL | {"w": np.zeros(3)}, 'sent "w" with the shape (3,) in place of (2, 3)'),
     ({"w": MODEL["w"]}, 'left out the array "steps"'),
     (MODEL | {"v": np.ones(1)}, 'sent an array "v" that the model does not have'),
-    (MODEL | {"steps": np.array("a")}, 'sent "steps" that is not numbers in place of ()'),
+    (
+        MODEL | {"steps": np.array("a")},
+        f'sent "steps" that is not numbers in place of {STEPS_SHAPE}',
+    ),
     (MODEL | {"w": np.ones((2, 3), "c8")}, 'sent "w" as complex numbers, unlike the model'),
     (None, "sent no arrays"),
     (partial(content, examples=float("nan")), 'gave "num-examples" as nan'),
@@ -96,7 +99,7 @@ def test_unusable_reply_is_dropped_and_its_sender_named(bench, kind, reply, reas
     + [(ServerClipping, *case) for case in UNUSABLE if "norm" not in case[1]],
 )
 def test_wrapper_for_privacy_discards_a_round_with_an_unusable_reply(bench, wrapper, reply, reason):
-    faulty, model = reply() if callable(reply) else reply, MODEL | {"steps": np.array(0.0)}
+    faulty, model = reply() if callable(reply) else reply, MODEL | {"steps": np.zeros(STEPS_SHAPE)}
     replies = [faulty, filled(1), filled(1), filled(1)]
     assert not bench.start(wrapper(FedAvg(), 1, 9, 4), replies, model=model).arrays
     assert bench.dropped == [f"client 0 {reason}"]

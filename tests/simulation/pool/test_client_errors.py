@@ -5,6 +5,7 @@ from flwr.common.constant import ErrorCode
 
 import umbel
 from tests.apps import profiles
+from umbel.flower.patches.versions import CLIENT_APP_CRASHED
 
 ASK_ONCE = "note('replies', describe(grid.send_and_receive(ask(grid))))"
 
@@ -49,7 +50,7 @@ def test_client_that_always_kills_its_worker_becomes_an_error_reply(make_app, de
     result = app.simulate(5)
     (replies,) = app.notes("replies")
     assert [reply.get("client") for reply in replies] == [0, 1, None, 3, 4]
-    assert replies[2]["code"] == ErrorCode.CLIENT_APP_CRASHED
+    assert replies[2]["code"] == CLIENT_APP_CRASHED
     assert f"client 2 lost its worker, which {message}" in replies[2]["reason"]
     assert sorted(app.notes("calls")) == [0, 1, 2, 2, 2, 3, 4]
     assert result.rounds[0].failed == 1

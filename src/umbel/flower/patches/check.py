@@ -99,13 +99,13 @@ def _compare_parameters(name: str, function: Any, expected: str) -> Iterator[Mis
     except (TypeError, ValueError):
         yield Mismatch(f"{name} is no longer a function")
         return
-    words = [str(parameter.replace(annotation=parameter.empty)) for parameter in parameters]
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
     count = len(expected.split(", "))
-    added = parameters[count:]
-    if ", ".join(words[:count]) != expected or any(map(_is_required, added)):
-        yield Mismatch(f"{name} takes ({', '.join(words)}), where Umbel expects ({expected})")
+    known, added = bare[:count], bare[count:]
+    if str(inspect.Signature(known)) != f"({expected})" or any(map(_is_required, added)):
+        yield Mismatch(f"{name} takes {inspect.Signature(bare)}, where Umbel expects ({expected})")
     elif added:
-        text = f"{name} has gained ({', '.join(words[count:])}), which Umbel does not support yet"
+        text = f"{name} has gained ({', '.join(map(str, added))}), which Umbel does not support yet"
         yield Mismatch(text, is_fatal=False)
 
 

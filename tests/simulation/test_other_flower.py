@@ -1,0 +1,84 @@
+"""A simulation on a Flower that is untested, or not the one with which it began."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import umbel
+from tests.apps import events, run_umbel
+from tests.other_flower import other_flower
+from tests.servers import app_with
+from tests.simulation.resumes import crash, outcome, unbroken
+from umbel.flower.patches.versions import format_minor, installed, version_on_disk
+
+
+def simulate_on(path, app):
+    arguments = "simulate", app.path, "--clients", 2, "--out", "run", "--json"
+    return run_umbel(*arguments, env=os.environ | {"PYTHONPATH": path})
+
+
+def began_with(version):
+    manifest = json.loads((file := Path("run/run.json")).read_text())
+    manifest["versions"]["flwr"] = version
+    file.write_text(json.dumps(manifest))
+
+
+@pytest.mark.fresh_processes
+def test_newer_flower_that_lacks_nothing_runs_without_a_word(make_app):
+    done = simulate_on(other_flower("1.99.0"), make_app())
+    assert (done.returncode, "Flower" in done.stderr) == (0, False)
+    assert json.loads(Path("run/run.json").read_text())["versions"]["flwr"] == "1.99.0"
+
+
+@pytest.mark.fresh_processes
+def test_newer_flower_is_refused_with_all_that_it_lacks_before_the_app_is_imported(make_app):
+    changes = {"server/server.py": "del fit_clients", "app/__init__.py": "del DEFAULT_TTL"}
+    done = simulate_on(other_flower("1.99.0", changes), app := make_app(top='note("imported")'))
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[1:-1] == [
+        "  flwr.app.DEFAULT_TTL is missing",
+        "  flwr.server.server.fit_clients is missing",
+    ]
+    assert done.stderr.startswith("error: Flower 1.99.0 is newer than those that Umbel is tested")
+    assert (app.notes("imported"), list(Path("run").iterdir())) == ([], [])
+
+
+@pytest.mark.fresh_processes
+def test_newer_flower_with_a_new_option_runs_with_a_warning(make_app):
+    change = {"server/server.py": "Server.fit = lambda self, num_rounds, timeout, pause=0: None"}
+    done = simulate_on(other_flower("1.99.0", change), make_app())
+    assert (done.returncode, done.stderr.count("Server.fit has gained (pause=0)")) == (0, 1)
+    assert "pause=0" in events("run", "notice")[0]["text"]
+
+
+@pytest.mark.fresh_processes
+def test_flower_that_is_too_old_is_refused(make_app):
+    done = simulate_on(other_flower("1.21.0"), make_app())
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: Flower 1.21.0 is too old for Umbel; run: pip install")
+
+
+def test_run_goes_on_under_another_minor_version_only_if_the_user_insists(make_app):
+    app = app_with(make_app, "start", trip="round == 2 and crash_once('crash')")
+    expected = unbroken(app, 4)
+    crash(app, 4)
+    began_with("1.7.0")
+    change = f"the run began with Flower 1.7.0, and this is Flower {version_on_disk()}"
+    before = Path("run/events.jsonl").read_bytes()
+    with pytest.raises(umbel.InputError, match=f'{change}.*"flwr==1.7.0".*--force'):
+        app.simulate(4, out="run", resume=True)
+    assert Path("run/events.jsonl").read_bytes() == before
+    assert outcome(app, app.simulate(4, out="run", resume=True, force=True)) == expected
+    assert f"{change}; going on because of --force" in app.observer.notices
+    assert app.simulate(4, out="run", resume=True).weights_sha256 == expected[0]
+    assert "complete already" in app.observer.notices
+
+
+def test_run_goes_on_under_a_patch_release(make_app):
+    app = app_with(make_app, "start", trip="round == 2 and crash_once('crash')")
+    crash(app, 4)
+    began_with(f"{format_minor(installed())}.77")
+    app.simulate(4, out="run", resume=True)
+    assert app.observer.notices == "resuming after round 1\n"
