@@ -60,6 +60,15 @@ def test_flower_that_is_too_old_is_refused(make_app):
     assert done.stderr.startswith("error: Flower 1.21.0 is too old for Umbel; run: pip install")
 
 
+@pytest.mark.fresh_processes
+def test_ray_of_an_old_flower_is_refused_before_it_starts(make_app, monkeypatch):
+    Path("site/ray-2.31.0.dist-info").mkdir(parents=True)
+    Path("site/ray-2.31.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.31.0\n")
+    monkeypatch.syspath_prepend(Path("site").absolute())
+    with pytest.raises(umbel.InputError, match=r"needs Ray 2\.55, and this is Ray 2\.31\.0"):
+        make_app().simulate(2, backend="ray")
+
+
 def test_run_goes_on_under_another_minor_version_only_if_the_user_insists(make_app):
     app = app_with(make_app, "start", trip="round == 2 and crash_once('crash')")
     expected = unbroken(app, 4)

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from umbel.errors import InputError, RunError
+from umbel.flower.patches.versions import format_minor, minor_of
 from umbel.profiling.cards import visible_cards
 
+_OLDEST_RAY = (2, 55)
 _CONNECT_SECONDS = 5.0
 _LONGEST_TEMPORARY_PATH = 24  # Ray's sockets lie far below it, and their paths have 107 bytes
 
@@ -20,6 +22,7 @@ _LONGEST_TEMPORARY_PATH = 24  # Ray's sockets lie far below it, and their paths 
 @contextmanager
 def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
     """Connect as Ray's driver. Yields the environment variables that workers need from here."""
+    _refuse_old_ray()
     with ExitStack() as stack:
         environment = {key: os.environ[key] for key in ("PYTHONHASHSEED",) if key in os.environ}
         if address:
@@ -34,6 +37,17 @@ def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
 
         stack.callback(ray.shutdown)
         yield environment
+
+
+def _refuse_old_ray() -> None:
+    """An old Flower's extra `simulation` brings a Ray that would ignore the cluster's secret."""
+    from importlib.metadata import version
+
+    if minor_of(installed := version("ray")) < _OLDEST_RAY:
+        raise InputError(
+            f"Umbel needs Ray {format_minor(_OLDEST_RAY)}, and this is Ray {installed}; leave out "
+            'Ray, or in Umbel\'s source folder, run: pip install ".[ray]"'
+        )
 
 
 def _join(address: str) -> None:
