@@ -7,26 +7,17 @@ from types import FrameType
 from typing import Any
 
 from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.errors import RuinedError, RunError, UmbelError
+from umbel.errors import InputError, RuinedError, RunError, UmbelError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.app.identity import act_as, server_context
 from umbel.flower.app.loading import app_traceback, load_function, load_server_app
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.codec.weights import snapshot, weights_in_state
-from umbel.flower.patches.aggregation.install import patch_aggregation
 from umbel.flower.patches.aggregation.interface import NothingToAverageError
-from umbel.flower.patches.arrays import patch_array_conversions
-from umbel.flower.patches.clipping import patch_clipping
-from umbel.flower.patches.legacy_server import patch_legacy_server
-from umbel.flower.patches.log_filter import patch_logging
-from umbel.flower.patches.privacy import patch_local_dp_mods
-from umbel.flower.patches.records import patch_record_methods
-from umbel.flower.patches.spilled_arrays import patch_spilled_arrays
-from umbel.flower.patches.strategy_start import patch_strategy_start
-from umbel.flower.patches.waiting import patch_node_waits
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.message_api import StrategyAdapter
@@ -39,6 +30,7 @@ from umbel.rounds.screening.screen import Screen
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runtime.grid import UmbelGrid
+from umbel.runtime.hooks import Hooks, install_hooks
 
 
 class ServerRunner:
@@ -99,7 +91,9 @@ class ServerRunner:
         *,
         verbose: bool,
     ) -> None:
-        """Patch Flower for the whole process, before the app can import the originals.
+        """Have Flower call this runner, in the whole process, before the app is imported.
+
+        A later runner takes over from this one, as when a script runs several simulations.
 
         Args:
             before_start: Is given each strategy that the app starts, or None for `resumable`.
@@ -125,24 +119,25 @@ class ServerRunner:
             state = OwnLoopState(context, frame, self._network.clients, is_wrapped=is_wrapped)
             return self.loop.resumable(state, rounds)
 
-        engines.append(resumable)
-        patch_strategy_start(start, self._keep, self._tracker.own_metrics.report)
-        patch_legacy_server(run_rounds, self._tracker, self.screen, self._check, self._keep)
-        if self.screen:
-            patch_aggregation(self.screen)
-        patch_clipping()
-        patch_array_conversions()
-        patch_record_methods()
-        patch_spilled_arrays()
-        patch_local_dp_mods()
-        patch_node_waits(max_nodes, await_nodes)
-        patch_logging(verbose=verbose)
+        def wait_for(count: int) -> None:
+            if count > max_nodes:
+                raise InputError(
+                    f"the strategy needs {count:,} nodes, but --clients is {max_nodes:,}; "
+                    "raise --clients, or lower the strategy's minimum"
+                )
+            await_nodes(count)
+
+        engines[:] = [resumable]
+        hooks = Hooks(
+            start, run_rounds, self._check, self._keep, wait_for, self._tracker, self.screen
+        )
+        install_hooks(hooks, verbose=verbose)
         act_as(self.context.node_id)
 
-    def load(self) -> None:
-        """Import the ServerApp, and the function that `--score` names."""
+    def load(self, server_app: Callable[[Grid, Context], object] | None = None) -> None:
+        """Import the ServerApp, unless it is given, and the function that `--score` names."""
         project, score = self._project, self._options.score
-        self._server_app = load_server_app(project)
+        self._server_app = server_app or load_server_app(project)
         self._score = load_function(project, score, "--score") if score else None
 
     def run(

@@ -83,7 +83,9 @@ def patch_legacy_server(
 
     `on_round` is called with the weights that `fit_round` gives, and `on_result` with the last.
     """
-    on_unreadable = partial(observer.dropped, has_arrived=True)
+
+    def on_unreadable(reply: Message, fault: Fault) -> None:
+        observer.dropped(reply, fault, has_arrived=True)
 
     def fit(self: Server, num_rounds: int, timeout: float | None) -> tuple[History, float]:
         adapter, began = LegacyServerAdapter(self, timeout, on_unreadable), timeit.default_timer()

@@ -8,33 +8,18 @@ from flwr.server.criterion import Criterion
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 
-from umbel.errors import InputError
 from umbel.flower.patches.client_manager import GridClientProxy, patch_client_manager
 from umbel.flower.patches.sampling import Sample, Sampler, patch_sample_nodes, sample_among
 
 
-def _require_nodes(wanted: int, clients: int) -> None:
-    """Raise if a strategy wants more nodes than the run has."""
-    if wanted > clients:
-        raise InputError(
-            f"the strategy needs {wanted:,} nodes, but --clients is {clients:,}; "
-            "raise --clients, or lower the strategy's minimum"
-        )
+def patch_node_waits(wait_for: Callable[[int], object]) -> None:
+    """Make Flower's waits for nodes, on both of its APIs, call `wait_for`.
 
-
-def patch_node_waits(clients: int, await_nodes: Callable[[int], object]) -> None:
-    """Make Flower's waits for nodes, on both of its APIs, raise if they need more than `clients`.
-
-    `await_nodes(count)` must return once that many nodes are online.
+    `wait_for(count)` must return once that many nodes are online, or raise if they never will be.
     """
     patch_sample_nodes()
     sample_nodes = strategy_utils.sample_nodes
     sample = SimpleClientManager.sample
-
-    def wait_for(count: int) -> None:
-        _require_nodes(count, clients)
-        await_nodes(count)
-
     patch_client_manager(wait_for)
 
     def guarded(sampler: Sampler) -> Sampler:
