@@ -25,10 +25,10 @@ from umbel.datasets.reader import read_dataset
 from umbel.fleet.matrix import read_matrix
 from umbel.fleet.ping import read_pings
 from umbel.flower.app.project import read_config, read_project
-from umbel.planning.pilots.target import read_target
 from umbel.planning.scenario import ScenarioSettings
 from umbel.profiling.records import read_profiles
 from umbel.runs.folder import RunFolder
+from umbel.runs.target import read_target
 from umbel.splitting.loading import load_network, open_plan
 from umbel.splitting.packets import Packet
 from umbel.splitting.plan.file import write_plan

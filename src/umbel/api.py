@@ -44,6 +44,7 @@ from umbel.report.splits import draw_split
 from umbel.rounds.resumable import resumable
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
+from umbel.runs.target import Reached
 from umbel.scaffold.writer import new
 from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
@@ -88,6 +89,7 @@ __all__ = [
     "Plan",
     "Predictions",
     "Progress",
+    "Reached",
     "RegularCost",
     "Report",
     "ReportedRun",

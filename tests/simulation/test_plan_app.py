@@ -61,7 +61,7 @@ def test_target_out_of_reach_gives_the_best_reading(make_app, fleet):
 
 def test_unknown_metric_is_refused_with_the_known(make_app, fleet):
     app = make_app(client=CLIENT, server=SERVER.format(more=""))
-    with pytest.raises(umbel.InputError, match=r'no number "accuracy".*it reports train\.done'):
+    with pytest.raises(umbel.InputError, match=r'no number "accuracy".*it reports done'):
         umbel.plan_app(app.path, fleet, "accuracy>=1", max_devices=1)
 
 

@@ -26,6 +26,7 @@ from umbel.rounds.privacy import check_options
 from umbel.rounds.ruin import ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
+from umbel.rounds.stopping import TargetStop
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints, Position
 
@@ -45,6 +46,7 @@ class RoundLoop:
         server_state: RecordDict,
         screen: Screen | None = None,
         validator: ModelValidator | None = None,
+        target: TargetStop | None = None,
     ) -> None:
         self.selector = ClientSelector(options, seed, network, tracker)
         self.placement = AggregatorPlacement(
@@ -59,6 +61,7 @@ class RoundLoop:
         self._checkpoints = checkpoints
         self._client_states = client_states
         self._server_state = server_state
+        self._target = target or TargetStop(options.target, tracker)
         self._screen = screen
         self._validator = validator
         self._calls = itertools.count(1)
@@ -82,7 +85,7 @@ class RoundLoop:
         point = self._restore(adapter, checkpointer, rounds, adapter.begin)
         first = point.position.round + point.position.is_whole
         try:
-            for number in range(first, rounds + 1):
+            for number in self._numbers(first, rounds):
                 with self._round(number, checkpointer, point):
                     phases.run(number, point)
                     self.selector.warn_of_unused_data(is_last_round=number == rounds)
@@ -100,7 +103,7 @@ class RoundLoop:
         if checkpointer := self._new_checkpointer(state, keeps_journal=True):
             checkpointer.codec.always_save(state.shared_with_nodes)
         point = self._restore(state, checkpointer, rounds, lambda: None)
-        for number in range(point.position.round + 1, rounds + 1):
+        for number in self._numbers(point.position.round + 1, rounds):
             with self._round(number, checkpointer, point):
                 self._network.begin_phase(0)
                 with self._custom_phase(checkpointer, "train", number, point):
@@ -108,6 +111,10 @@ class RoundLoop:
                 if self._validator and state.arrays:
                     self._validator.check(state.arrays)
             point = Restored(Position(0, number))
+
+    def _numbers(self, first: int, last: int) -> Iterator[int]:
+        """The numbers of a loop's rounds, up to the one that meets the target."""
+        return itertools.takewhile(lambda _: self._target.allows_round(), range(first, last + 1))
 
     def _restore(
         self,
@@ -117,6 +124,7 @@ class RoundLoop:
         begin: Callable[[], None],
     ) -> Restored:
         """Go to a loop's last checkpoint, or if it has none, `begin` it."""
+        self._target.begin_loop()
         self._tracker.expect(rounds)
         self.placement.handover_bytes = partial(_handover_bytes, state)
         if not (point := checkpointer and checkpointer.restore(rounds)):

@@ -8,6 +8,7 @@ from typing import Any
 from umbel.errors import InputError
 from umbel.flower.app.project import is_reference
 from umbel.options import Option, declared_options
+from umbel.runs.target import read_target
 from umbel.spelling import suggest
 from umbel.units import parse_seconds, parse_share
 
@@ -43,6 +44,12 @@ class RoundOptions:
     Times are read back in seconds, and shares as fractions.
     """
 
+    target: Option[str | None, str | None] = Option(
+        None,
+        "Stop at the first round whose metric meets this, such as 'accuracy>=0.85'.",
+        "'METRIC>=VALUE'",
+        lambda text, _: read_target(text).text,
+    )
     screening: Option[bool, bool] = Option(
         True, "Let every reply through, and let the model diverge."
     )
@@ -105,8 +112,9 @@ class RoundOptions:
         return [*self.selection_flags, "--deadline"] if self.deadline else self.selection_flags
 
     def round_settings(self) -> dict[str, Any]:
-        """The values in effect, as a run records them."""
+        """The values in effect, as a run records them. A target changes no round, so has none."""
         given = {o.name: getattr(self, o.name) for o in declared_options(RoundOptions)}
+        del given["target"]
         return given | {
             "over_select": self.over_select or 0.0,
             "move_above": self.move_above_seconds,
@@ -119,6 +127,15 @@ def refuse_without_loop(flags: Sequence[str]) -> None:
         raise InputError(
             f"{OWN_LOOP}, but {' and '.join(flags)} needs its rounds to be run by "
             "Strategy.start or by the legacy server; leave that out, or use one of those"
+        )
+
+
+def refuse_target(options: RoundOptions) -> None:
+    """Raise if there is a target, for an app whose loop Umbel cannot end."""
+    if options.target:
+        raise InputError(
+            f"{OWN_LOOP}, which --target cannot end; leave that out, or write the loop as "
+            '"for number in umbel.resumable(context, rounds)"'
         )
 
 

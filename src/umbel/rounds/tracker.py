@@ -44,6 +44,8 @@ class RoundTracker:
         self.own_metrics = OwnMetrics()
         self.fatal_error: BaseException | None = None
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
+        self.on_round: Callable[[Round], object] = id
+        """Is given each round that has ended or has been restored, in order."""
         self._report = report
         self._network = network or Network(0)
         self._lock = threading.RLock()
@@ -104,6 +106,7 @@ class RoundTracker:
                 finished = self._close(statistics)
                 if commit:
                     commit(finished)
+                self.on_round(finished)
                 self._report(finished)
 
     def report_left_round(self, *, only_if_trained: bool = False) -> None:
@@ -111,11 +114,14 @@ class RoundTracker:
         if (finished := self._left_round) and (self._left_round_has_model or not only_if_trained):
             self._left_round = None
             self.raise_if_aborted()
+            self.on_round(finished)
             self._report(finished)
 
     def replay(self, rounds: Sequence[Round]) -> None:
         """Report the rounds that have been restored from a checkpoint."""
         self.has_looped = True
+        for finished in rounds:
+            self.on_round(finished)
         self._report(Replay(tuple(rounds)))
 
     def progress(self, workers: int) -> Progress | None:

@@ -36,6 +36,7 @@ from umbel.rounds.own_loop_state import OwnLoopState
 from umbel.rounds.resumable import engines
 from umbel.rounds.ruin import NO_SCREENING_HINT, ModelValidator
 from umbel.rounds.screening.screen import Screen
+from umbel.rounds.stopping import TargetStop
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runtime.grid import UmbelGrid
@@ -66,6 +67,9 @@ class ServerRunner:
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
         self.validator = ModelValidator(tracker) if options.screening else None
+        self._target = TargetStop(options.target, tracker)
+        self._is_past_target = False
+        """Whether a loop has begun after the target was met. It trains no weights to keep."""
         self._is_resumable_last = False
         self._project = project
         self._options = options
@@ -87,6 +91,7 @@ class ServerRunner:
             self.context.state,
             self.screen,
             self.validator,
+            self._target,
         )
         loop.selector.score, loop.on_early_stop = self._score, self._keep
         return loop
@@ -111,17 +116,20 @@ class ServerRunner:
         def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
             adapter = StrategyAdapter(self._tracker, strategy, *args, **kwargs)
             run_rounds(adapter, adapter.rounds)
+            if self._is_past_target:  # an app may hand each call's weights to the next
+                adapter.result.arrays = adapter.arrays
             return adapter.result
 
         def run_rounds(adapter: ServerAdapter, rounds: int) -> None:
             before_start(adapter.strategy)
+            self._is_past_target = self._target.is_met
             self.loop.run(adapter, rounds)
 
         def resumable(
             context: Context, frame: FrameType | None, rounds: int, is_wrapped: bool
         ) -> Iterator[int]:
             before_start(None)
-            self._is_resumable_last = True
+            self._is_resumable_last |= not self._target.is_met
             state = OwnLoopState(context, frame, self._network.clients, is_wrapped=is_wrapped)
             return self.loop.resumable(state, rounds)
 
@@ -168,6 +176,7 @@ class ServerRunner:
         if self.screen:
             self.screen.warn_of_used_outliers()
         self._tracker.finish()
+        self._target.end_run()
         if grid.undelivered_training and not self._tracker.health.has_sent_training:
             raise RunError(f"nothing was trained: {grid.undelivered_training}")
 
@@ -209,6 +218,8 @@ class ServerRunner:
 
     def _keep(self, arrays: ArrayRecord) -> None:
         self._tracker.raise_if_aborted()
+        if self._is_past_target:
+            return
         if arrays:
             self._check(arrays)
         self._is_resumable_last = False

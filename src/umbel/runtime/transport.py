@@ -15,7 +15,7 @@ from flwr.app import Message, Metadata, RecordDict
 from umbel.flower.calls import Fault
 from umbel.flower.codec.content import size_of
 from umbel.rounds.network import Arrival
-from umbel.rounds.options import RoundOptions, refuse_without_loop
+from umbel.rounds.options import RoundOptions, refuse_target, refuse_without_loop
 from umbel.rounds.statistics import category
 from umbel.rounds.tracker import CallKey, RoundTracker
 from umbel.selection.stragglers import Cutoff
@@ -126,5 +126,6 @@ class Transport(ABC, Generic[_Content]):
             return
         if any(category(message.metadata.message_type) == "train" for message in messages):
             refuse_without_loop(self._options.loop_flags)
+            refuse_target(self._options)
             self._on_own_loop()
             self._has_own_loop = True

@@ -7,6 +7,7 @@ from umbel.options import takes_options
 from umbel.runs.events import Notice
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.runs.target import reached_in
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.redo import ResumePoint
@@ -53,6 +54,7 @@ def simulate(options: SimulationOptions) -> Simulation:
         workers=result.workers,
         calls=result.calls,
         simulated_seconds=simulated_seconds if settings.fleet else None,
+        reached=reached_in(options.target, rounds, folder.path),
     )
 
 

@@ -50,6 +50,7 @@ def _recorded_settings(settings: SimulationSettings) -> dict[str, object]:
         "backend": "ray" if options.uses_ray else "local",
         "fleet": settings.fleet and settings.fleet.source,
         "rules": options.round_settings(),
+        "target": options.target,
     }
 
 

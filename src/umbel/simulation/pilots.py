@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from umbel.errors import RESUMABLE, InputError, UmbelError
-from umbel.planning.pilots.target import Target
 from umbel.planning.results import Pilot
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.runs.target import Target, TargetProgress
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.redo import ResumePoint
 from umbel.simulation.settings import SimulationSettings
 from umbel.simulation.supervisor import supervise
 from umbel.simulation.time.calibration import read_calibration
-from umbel.spelling import suggest
 from umbel.units import format_count
 
 
@@ -32,7 +31,8 @@ class AppPilots:
 
     def run(self, count: int, seed: int, max_seconds: float) -> Pilot:
         """Run one pilot with `count` clients a round, in a folder that is then deleted."""
-        settings = replace(_with_options(self.settings, seed=seed), clients_a_round=count)
+        settings = _with_options(self.settings, seed=seed, target=self.target.text)
+        settings = replace(settings, clients_a_round=count)
         observer = _PilotObserver(self, count, max_seconds)
         with (
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
@@ -50,16 +50,16 @@ class AppPilots:
                 raise
             if settings.options.example_time is None:
                 self.settings = _with_options(self.settings, example_time=read_calibration(folder))
+        progress = observer.progress
+        self.readings += progress.readings
         if not self.readings:
-            target = self.target
-            name = ".".join(filter(None, (target.source, target.metric)))
-            hint = suggest(name, sorted(observer.names), "it reports")
-            raise InputError(f'the app reports no number "{name}" for --target; {hint}')
+            raise InputError(progress.missing_metric())
+        self.target = progress.target  # the first pilot's source holds for the others
         return Pilot(
             devices=count,
             seed=seed,
             rounds=observer.rounds,
-            is_finished=observer.is_finished,
+            is_finished=progress.reached is not None,
             simulated_seconds=observer.seconds,
         )
 
@@ -73,11 +73,15 @@ class _StopPilot(Exception):  # noqa: N818
 
 
 class _PilotObserver(Observer):
-    """Follows a pilot, and stops it when it has met the target or used up its time."""
+    """Follows a pilot, and interrupts it when it has used up its time.
+
+    The engine stops training at the target by itself. The pilot is interrupted then too, since the
+    plan has no use for what the app does after its rounds, and must not fail with it.
+    """
 
     def __init__(self, pilots: AppPilots, count: int, max_seconds: float) -> None:
-        self.rounds, self.seconds, self.is_finished = 0, 0.0, False
-        self.names: set[str] = set()
+        self.rounds, self.seconds = 0, 0.0
+        self.progress = TargetProgress(pilots.target)
         self._pilots, self._count, self._max_seconds = pilots, count, max_seconds
         self._is_over = False
 
@@ -93,12 +97,8 @@ class _PilotObserver(Observer):
             )
         self.rounds += 1
         self.seconds += finished.simulated_seconds or 0
-        self.names |= {f"{s}.{name}" for s, metrics in finished.metrics.items() for name in metrics}
-        target = self._pilots.target = self._pilots.target.located(finished.metrics)
-        if (reading := target.reading(finished.metrics)) is not None:
-            self._pilots.readings.append(reading)
-            self.is_finished = target.is_met(reading)
-        self._is_over = self.is_finished or self.seconds > self._max_seconds
+        self.progress.add(finished)
+        self._is_over = bool(self.progress.reached) or self.seconds > self._max_seconds
         if self._is_over:
             raise _StopPilot
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from umbel.errors import RunError
 from umbel.flower.app.project import Overrides
-from umbel.planning.pilots.target import read_target
 from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
 from umbel.planning.scenario import MAX_DEVICES
+from umbel.runs.target import read_target
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.settings import resolve_settings
 from umbel.units import format_seconds, parse_count, whole_number

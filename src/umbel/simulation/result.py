@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from umbel.errors import RunError
 from umbel.runs.events import CallSummary, Round
 from umbel.runs.folder import RunFolder
+from umbel.runs.target import Reached
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,6 +43,8 @@ class Simulation:
     """The profiles in brief. Empty if profiling was off."""
     simulated_seconds: float | None = None
     """The length of all rounds on the fleet, or None without one."""
+    reached: Reached | None = None
+    """The round that met the target, or None if none did or there was no target."""
 
     def weights(self) -> "dict[str, NDArray[Any]]":
         """Load the final weights, in the order that the app had them in."""

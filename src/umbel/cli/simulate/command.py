@@ -25,6 +25,7 @@ def simulate_command(
     Example:
       umbel simulate my-app --clients 1000 --run-config 'rounds=5' --memory 3GB
       umbel simulate my-app --fleet phones --select utility --deadline auto
+      umbel simulate my-app --fleet phones --target 'accuracy>=0.85'
       umbel simulate my-app --clients 100 --out night --resume
       umbel simulate my-app --clients 10000 --backend ray --ray-address auto
     """
@@ -37,4 +38,4 @@ def simulate_command(
     if as_json:
         print(to_json(asdict(result)))
     else:
-        print_summary(result)
+        print_summary(result, has_target=options["target"] is not None)

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from umbel.cli.text import printable, short_path
 from umbel.runs.events import CallSummary, Metrics, Round
+from umbel.runs.target import Reached
 from umbel.simulation.result import NO_WEIGHTS, Simulation
 from umbel.units import format_bytes, format_count, format_seconds
 
@@ -55,7 +56,7 @@ class RoundTable:
         return "  ".join(cells.get(k, "").rjust(n) for k, n in self._widths.items()).rstrip()
 
 
-def print_summary(result: Simulation) -> None:
+def print_summary(result: Simulation, *, has_target: bool = False) -> None:
     """Print what a finished run came to, on standard output."""
     console = Console(soft_wrap=True)
     failed = sum(finished.failed - len(finished.late) for finished in result.rounds)
@@ -76,6 +77,8 @@ def print_summary(result: Simulation) -> None:
     }
     if result.simulated_seconds is not None:
         rows["On the fleet"] = _fleet_line(result, result.simulated_seconds)
+    if has_target:
+        rows["Target"] = target_line(result.reached)
     digest = result.weights_sha256
     rows["Weights"] = f"weights.safetensors, SHA-256 {digest[:16]}" if digest else NO_WEIGHTS
     rows["Run folder"] = short_path(result.folder)
@@ -85,7 +88,19 @@ def print_summary(result: Simulation) -> None:
             console.print(Text.assemble((f"{label:<15}", "dim"), printable(value)))
 
 
-def _moved_bytes(finished: Round) -> int:
+def target_line(reached: Reached | None) -> str:
+    """Say when a run met its target."""
+    if reached is None:
+        return "not met"
+    seconds = reached.simulated_seconds
+    time = "" if seconds is None else f"{format_seconds(seconds)} and "
+    return (
+        f"met in round {reached.round:,} by {reached.metric} {reached.value:.4g}, "
+        f"after {time}{format_bytes(_moved_bytes(reached))} moved"
+    )
+
+
+def _moved_bytes(finished: Round | Reached) -> int:
     return finished.download_bytes + finished.upload_bytes
 
 

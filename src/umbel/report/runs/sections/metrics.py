@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from umbel.planning.pilots.target import SOURCES
 from umbel.report.charts import Chart, Series, time_unit
 from umbel.report.parts import Drawing, Finding, Paragraph, Part, Section, StaticTable
 from umbel.report.runs.run import WALL, Metric, RunData
 from umbel.report.runs.wording import format_metric, join_names, one_line
+from umbel.runs.target import SOURCES
 from umbel.units import format_count, format_seconds
 
 _MAX_CHARTS = 8
