@@ -76,7 +76,9 @@ def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer
     if ending.error:
         raise _error_of(ending, run_folder)
     path = run_folder.weights if ending.weights else None
-    return Weights(round=ending.round, path=path, weights_sha256=ending.weights)
+    return Weights(
+        round=ending.round, path=path, weights_sha256=ending.weights, reached=ending.reached
+    )
 
 
 def _error_of(ending: RunEnding, run_folder: NodeRunFolder) -> UmbelError:

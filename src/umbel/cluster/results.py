@@ -7,6 +7,7 @@ from typing import Literal
 
 from umbel.errors import RunError
 from umbel.runs.events import Round
+from umbel.runs.target import Reached
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +38,8 @@ class Weights:
     round: int
     path: Path | None
     weights_sha256: str | None
+    reached: Reached | None = None
+    """From `run_node`, the round that met the target, if there was one and a round did."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,6 +100,8 @@ class ClusterStatus:
     """The part of a round in which the aggregator waits for no client."""
     commit_seconds: float | None = None
     """The time from the end of a round until it is committed."""
+    reached: Reached | None = None
+    """Once the run is complete, the round that met its target, if one did."""
 
     def fleet_file(self) -> str:
         """The text of a fleet file with what has been measured, for `umbel.simulate`.
@@ -140,6 +145,8 @@ class LocalRun:
     """The status at the end, with the hash of the weights and all that was measured."""
     folder: Path
     """Holds a folder and a log for each node."""
+    reached: Reached | None = None
+    """The round that met the target, or None if none did or there was no target."""
 
 
 def _device_table(node: NodeStatus) -> dict[str, object]:

@@ -114,7 +114,11 @@ class RoundLoop:
 
     def _numbers(self, first: int, last: int) -> Iterator[int]:
         """The numbers of a loop's rounds, up to the one that meets the target."""
-        return itertools.takewhile(lambda _: self._target.allows_round(), range(first, last + 1))
+        for number in range(first, last + 1):
+            is_half_done = self._tracker.is_looping  # as restored from a checkpoint
+            if not (is_half_done or self._target.allows_round()):
+                return
+            yield number
 
     def _restore(
         self,

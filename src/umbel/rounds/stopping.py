@@ -2,7 +2,7 @@
 
 from umbel.errors import InputError
 from umbel.rounds.tracker import RoundTracker
-from umbel.runs.target import TargetProgress, read_target
+from umbel.runs.target import Reached, TargetProgress, read_target
 
 _MISSING = "the target's metric is missing"
 
@@ -22,9 +22,9 @@ class TargetStop:
             tracker.on_round = self._progress.add
 
     @property
-    def is_met(self) -> bool:
-        """Whether a round has met the target."""
-        return bool(self._progress and self._progress.reached)
+    def reached(self) -> Reached | None:
+        """The round that has met the target, if one has."""
+        return self._progress.reached if self._progress else None
 
     def allows_round(self) -> bool:
         """Return whether the run needs another round.
@@ -49,7 +49,7 @@ class TargetStop:
 
     def begin_loop(self) -> None:
         """Warn if a loop of the app's begins after the target has been met."""
-        if self.is_met:
+        if self.reached:
             self._tracker.notify("--target has been met, so the app's further loops run no rounds")
 
     def end_run(self) -> None:

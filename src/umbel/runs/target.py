@@ -165,7 +165,7 @@ class TargetProgress:
                 download_bytes=self._download_bytes,
                 upload_bytes=self._upload_bytes,
                 metric=self.target.name,
-                value=value,
+                value=float(value),
             )
 
 

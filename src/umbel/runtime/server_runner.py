@@ -67,7 +67,7 @@ class ServerRunner:
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
         self.validator = ModelValidator(tracker) if options.screening else None
-        self._target = TargetStop(options.target, tracker)
+        self.target = TargetStop(options.target, tracker)
         self._is_past_target = False
         """Whether a loop has begun after the target was met. It trains no weights to keep."""
         self._is_resumable_last = False
@@ -91,7 +91,7 @@ class ServerRunner:
             self.context.state,
             self.screen,
             self.validator,
-            self._target,
+            self.target,
         )
         loop.selector.score, loop.on_early_stop = self._score, self._keep
         return loop
@@ -122,14 +122,14 @@ class ServerRunner:
 
         def run_rounds(adapter: ServerAdapter, rounds: int) -> None:
             before_start(adapter.strategy)
-            self._is_past_target = self._target.is_met
+            self._is_past_target = bool(self.target.reached)
             self.loop.run(adapter, rounds)
 
         def resumable(
             context: Context, frame: FrameType | None, rounds: int, is_wrapped: bool
         ) -> Iterator[int]:
             before_start(None)
-            self._is_resumable_last |= not self._target.is_met
+            self._is_resumable_last |= not self.target.reached
             state = OwnLoopState(context, frame, self._network.clients, is_wrapped=is_wrapped)
             return self.loop.resumable(state, rounds)
 
@@ -176,7 +176,7 @@ class ServerRunner:
         if self.screen:
             self.screen.warn_of_used_outliers()
         self._tracker.finish()
-        self._target.end_run()
+        self.target.end_run()
         if grid.undelivered_training and not self._tracker.health.has_sent_training:
             raise RunError(f"nothing was trained: {grid.undelivered_training}")
 

@@ -210,7 +210,7 @@ def local_command(
     if as_json:
         print_json(run)
     else:
-        print_local_run(run)
+        print_local_run(run, has_target=options["target"] is not None)
 
 
 def demo_command(ledger: _LocalLedger = None) -> None:

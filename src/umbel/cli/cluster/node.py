@@ -46,6 +46,7 @@ def node_command(
       umbel node pi-1 --app my-app --node-config 'data="/mnt/sensors"'
     """
     from umbel.cli.cluster.node_display import NodeDisplay
+    from umbel.cli.simulate.tables import target_line
 
     refuse_both_seeds(options["seed"], no_seed)
     weights = umbel.run_node(folder, app, observer=NodeDisplay(), **options)
@@ -53,6 +54,8 @@ def node_command(
         print_json(weights)
         return
     print(f"The run is complete, after {format_count(weights.round, 'round')}.")
+    if weights.reached or options["target"]:
+        print(printable(f"Target: {target_line(weights.reached)}"))
     if weights.path and weights.weights_sha256:
         print(
             printable(f"Weights: {short_path(weights.path)}, SHA-256 {weights.weights_sha256[:16]}")

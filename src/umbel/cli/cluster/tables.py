@@ -13,7 +13,7 @@ from rich.text import Text
 
 from umbel.cli.fleet.tables import latency_table
 from umbel.cli.layout import add_row, new_table, show, wide_console
-from umbel.cli.simulate.tables import numbers_in
+from umbel.cli.simulate.tables import numbers_in, target_line
 from umbel.cli.text import printable, short_path
 from umbel.cluster.results import ClusterNode, ClusterStatus, LocalRun, NodeStatus
 from umbel.simulation.result import NO_WEIGHTS
@@ -88,7 +88,7 @@ def watch_status(read_status: Callable[[], ClusterStatus]) -> None:
             time.sleep(_WATCH_SECONDS)
 
 
-def print_local_run(run: LocalRun) -> None:
+def print_local_run(run: LocalRun, *, has_target: bool = False) -> None:
     """Say how long a local run took, and what can be done with its folder."""
     seconds, status = sum(run.round_seconds), run.status
     between = max(seconds - sum(finished.wall_seconds for finished in run.rounds), 0)
@@ -97,6 +97,7 @@ def print_local_run(run: LocalRun) -> None:
     show(
         f"\nFinished {format_count(len(run.rounds), 'round')} in {format_seconds(seconds)}, of "
         f"which {format_seconds(between)} went to the commits between them",
+        *([f"Target: {target_line(run.reached)}"] if has_target else []),
         f"Weights: SHA-256 {digest[:16]}" if digest else f"note: {NO_WEIGHTS}",
         "To simulate what was measured, or to see it:\n"
         f"  umbel cluster status {node} --export fleet.toml\n  umbel report {node}",

@@ -63,6 +63,7 @@ def status_of(
         loss=matrix(lambda link: link.loss),
         server_seconds=table.overheads.server_seconds,
         commit_seconds=table.overheads.commit_seconds,
+        reached=ending.reached if ending else None,
     )
 
 

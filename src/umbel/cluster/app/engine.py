@@ -90,7 +90,7 @@ class ClusterEngine:
             )
             weights = self._runner.result()
             self._warn_of_unused_clients()
-            finished = AppFinished(self._store(weights))
+            finished = AppFinished(self._store(weights), reached=self._runner.target.reached)
         except RuinedError as error:
             return AppFinished(self._store(self._runner.last_good), str(error))
         except DiskError as error:

@@ -8,6 +8,7 @@ from umbel.cluster.rpc.protocol import CallRequest, CallResponse
 from umbel.cluster.state.records import CheckpointRecord, MeasuredLink
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.profiling.profile import Profile
+from umbel.runs.target import Reached
 
 Role = Literal["worker", "engine"]
 
@@ -136,6 +137,7 @@ class AppFinished(NamedTuple):
     weights: str | None
     failure: str | None = None
     """Why the run is ruined, if it is. `weights` are then the last good ones, if any."""
+    reached: Reached | None = None
 
 
 class HostFailure(NamedTuple):

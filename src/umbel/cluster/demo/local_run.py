@@ -61,11 +61,13 @@ def run_locally(options: LocalClusterOptions, observer: Observer) -> LocalRun:
         _notice(observer, f"the nodes are starting; what each prints goes to {logs}")
         follower = _EventFollower(cluster, observer)
         follower.follow()
+        status = cluster_status(cluster.directory / next(iter(delays)))
         return LocalRun(
             rounds=tuple(follower.rounds),
             round_seconds=follower.round_seconds(),
-            status=cluster_status(cluster.directory / next(iter(delays))),
+            status=status,
             folder=cluster.directory,
+            reached=status.reached,
         )
 
 

@@ -52,6 +52,7 @@ class LocalClusterOptions:
     # Each node would check these too, but only after the cluster's folder is written.
     run_config: Option[Overrides | None, Overrides | None] = _OF_NODE["run_config"]
     seed: Option[int | None, int | None] = _OF_NODE["seed"]
+    target: Option[str | None, str | None] = _OF_NODE["target"]
     select: Option[str | None, str | None] = _OF_NODE["select"]
     max_latency: Option[float | str | None, float | None] = _OF_NODE["max_latency"]
     deadline: Option[float | str | None, float | str | None] = _OF_NODE["deadline"]

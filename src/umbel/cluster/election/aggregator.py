@@ -163,7 +163,13 @@ class Aggregator:
     async def _finish(self, finished: AppFinished) -> None:
         error, weights = finished.failure and _abridged(finished.failure), finished.weights
         size_bytes = await self.committer.replicate_weights(weights) if weights else 0
-        await self._end_run(weights=weights, weights_bytes=size_bytes, error=error, is_final=True)
+        await self._end_run(
+            weights=weights,
+            weights_bytes=size_bytes,
+            error=error,
+            is_final=True,
+            reached=finished.reached,
+        )
 
     async def _give_up_role(self, cause: str) -> None:
         """Let another voter try, unless so many have failed in this round that the run ends."""

@@ -8,7 +8,7 @@ from umbel.cluster.kv.store import UnavailableError
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.protocol import EmptyMessage, VotersResponse
-from umbel.cluster.state.manifest import ClusterManifest, completed_run_differs
+from umbel.cluster.state.manifest import TARGET, ClusterManifest, completed_run_differs
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.tasks import race, wait_forever
 from umbel.errors import InputError
@@ -99,14 +99,16 @@ class RunWatcher:
             raise completed_run_differs(ours, theirs, with_rules=True)
         if not snapshot.has_trained:  # a majority may still settle on this node's
             return
-        if differences := ours.other_settings(theirs, there):
+        differences = ours.other_settings(theirs, there)
+        if any(not text.startswith(TARGET) for text in differences):
             raise InputError(
                 f"this node does not run what the cluster does: {format_some(differences)}; give "
                 "the same settings, or give every node --run with a new name to train again"
             )
         if not self.retry:
+            kind, new = ("target", "one") if differences else ("app", "code")
             raise InputError(
                 "this node does not run what the cluster does: "
-                f"{format_some(ours.other_code(theirs, there))}; give it the same app, "
-                "or to go on with the new code, start every node with it and with --retry"
+                f"{format_some(differences + ours.other_code(theirs, there))}; give it the same "
+                f"{kind}, or to go on with the new {new}, start every node with it and with --retry"
             )

@@ -21,6 +21,8 @@ PROTOCOL_VERSION = 2
 """Nodes of version 1 answer a repeated round a second time, so they cannot take part."""
 
 PROTOCOL = "Umbel's protocol"
+TARGET = "--target"
+"""The one setting that --retry may change, since no round depends on it."""
 _HASH_DIGITS = 16
 
 
@@ -137,6 +139,7 @@ def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
 
     is_implied = options.move_above_seconds == (options.max_latency or DEFAULT_MOVE_ABOVE_SECONDS)
     flags = {
+        TARGET: options.target,
         "--select": options.select != "random" and options.select,
         "--score": options.score,
         "--max-latency": time(options.max_latency),

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from umbel.cluster.schema import MAX_NODES, Amount, Count, Name, Record, Sha256
 from umbel.cluster.state.manifest import ClusterManifest
+from umbel.runs.target import Reached
 
 VIEW_FORMAT_VERSION = 1
 
@@ -76,6 +77,7 @@ class RunEnding(Record):
     """Whether the leader ran with --retry. If so, --retry does not override this failure."""
     weights: Sha256 | None = None
     weights_bytes: Count = 0
+    reached: Reached | None = None
 
 
 class MeasuredLink(Record):
