@@ -50,6 +50,7 @@ from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
 from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
+from umbel.simulation.scripts.api import run
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.data_file import DataFile
@@ -132,6 +133,7 @@ __all__ = [
     "pull_weights",
     "resumable",
     "revoke_node",
+    "run",
     "run_local_cluster",
     "run_node",
     "run_split",

@@ -21,6 +21,7 @@ from umbel.cli.new import new_command
 from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command
 from umbel.cli.simulate.command import simulate_command
+from umbel.cli.simulate.run import run_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, InputError, UmbelError
 
@@ -43,29 +44,34 @@ class _Command(TyperCommand):
 def _with_exit_status(command: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     @functools.wraps(command)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        given: dict[str, Any] = kwargs
+        script_words = 1 + len(given["arguments"] or ()) if "script" in given else 0
         try:
             command(*args, **kwargs)
         except UmbelError as error:
-            _exit(f"error: {error}", error, 2 if isinstance(error, InputError) else 1)
+            _exit(f"error: {error}", error, 2 if isinstance(error, InputError) else 1, script_words)
         except KeyboardInterrupt as interrupt:
-            _exit("Interrupted.", interrupt, 130)
+            _exit("Interrupted.", interrupt, 130, script_words)
 
     return run
 
 
-def _exit(message: str, error: BaseException, status: int) -> NoReturn:
+def _exit(message: str, error: BaseException, status: int, script_words: int) -> NoReturn:
     lines = [message, *getattr(error, "__notes__", [])]
     if folder := getattr(error, RESUMABLE, None):
-        lines.append(f"To resume it:\n  {_resume_command(sys.argv[1:], folder)}")
+        lines.append(f"To resume it:\n  {_resume_command(sys.argv[1:], folder, script_words)}")
     print(printable("\n".join(lines)), file=sys.stderr)
     raise typer.Exit(status)
 
 
-def _resume_command(arguments: list[str], folder: Path) -> str:
-    has_out = any(word.partition("=")[0] == "--out" for word in arguments)
+def _resume_command(arguments: list[str], folder: Path, script_words: int) -> str:
+    count = len(arguments) - script_words  # what follows a script's name is the script's own
+    count -= bool(script_words) and arguments[count - 1] in ("-m", "--")
+    own, scripts = arguments[:count], arguments[count:]
+    has_out = any(word.partition("=")[0] == "--out" for word in own)
     out = [] if has_out else ["--out", short_path(folder)]
-    resume = [] if "--resume" in arguments else ["--resume"]
-    return shlex.join(["umbel", *arguments, *out, *resume])
+    resume = [] if "--resume" in own else ["--resume"]
+    return shlex.join(["umbel", *own, *out, *resume, *scripts])
 
 
 def _add_group(name: str, module: ModuleType) -> None:
@@ -100,6 +106,9 @@ def _root(
 
 app.command("new", cls=_Command)(_with_exit_status(new_command))
 app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
+app.command("run", cls=_Command, context_settings={"allow_interspersed_args": False})(
+    _with_exit_status(run_command)
+)
 app.command("report", cls=_Command)(_with_exit_status(report_command))
 app.command("plan", cls=_Command)(_with_exit_status(plan_command))
 app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))

@@ -50,11 +50,22 @@ class Call(NamedTuple):
     """What the client's random sources are seeded from before it runs."""
     limit_seconds: float = math.inf
     """How long a simulated client may run. Time in the queue does not count."""
+    app_blobs: int = 0
+    """How many of the content's last blobs are no arrays, but an update of a pickled ClientApp."""
 
     @property
     def message_type(self) -> str:
         """The message's type, such as "train" or "query.status"."""
         return self.metadata.message_type
+
+    @property
+    def app_update(self) -> tuple[bytes, ...]:
+        """What `with_app_update` was given."""
+        return self.content.blobs[len(self.content.blobs) - self.app_blobs :]
+
+    def with_app_update(self, update: tuple[bytes, ...]) -> "Call":
+        """Add an update to the blobs, so that it too goes only once to each worker and machine."""
+        return self.with_blobs(self.content.blobs + update)._replace(app_blobs=len(update))
 
     def with_blobs(self, blobs: tuple[bytes, ...]) -> "Call":
         """Return a copy of the call in which `blobs` are the bytes of its arrays."""

@@ -28,7 +28,8 @@ class OwnLoopState(LoopState):
         self.roots, self.variables = {}, {}
         self.unsaved = ["the iterator around umbel.resumable, such as zip"] if is_wrapped else []
         values: dict[str, object] = {}
-        while frame:
+        # Beyond the runner lies a script's own code, whose variables are not this loop's.
+        while frame and frame.f_globals.get("__name__") != "umbel.runtime.server_runner":
             if is_own_module(frame.f_globals.get("__name__")):
                 local = variables_of_frame(frame, {*frame.f_locals, *live_variables(frame)})
                 self.variables = {**self.variables, **globals_of_frame(frame), **local}

@@ -135,8 +135,12 @@ class RunFolder:
 
     @property
     def is_blank(self) -> bool:
-        """Whether the folder holds nothing but the empty manifest that `claim` creates."""
-        return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
+        """Whether the folder holds nothing but the empty manifest that `claim` creates.
+
+        A script may have printed something before its first simulation, which does not count.
+        """
+        files = [path for path in self.path.iterdir() if path.name != _LOG]
+        return [(path.name, path.stat().st_size) for path in files] == [(_MANIFEST, 0)]
 
     @property
     def is_claimed(self) -> bool:

@@ -4,7 +4,9 @@ import atexit
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,13 @@ from umbel.flower.app.seeding import seed_everything
 _FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
 
 
-def import_and_check(project: Project, seed: int) -> str | None:
-    """Import the ClientApp. Returns why a fork could not safely inherit it, or None if it can."""
+def import_and_check(
+    project: Project, seed: int, load: Callable[[], object] | None = None
+) -> str | None:
+    """Import the ClientApp. Returns why a fork could not safely inherit it, or None if it can.
+
+    `load` stands in for the import of the app that the project names.
+    """
     seed_everything(seed, "import")
     before, register = _open_descriptors(), atexit.register
     callers: list[str] = []
@@ -28,7 +35,7 @@ def import_and_check(project: Project, seed: int) -> str | None:
 
     atexit.register = note_and_register
     try:
-        load_client_app(project)
+        (load or partial(load_client_app, project))()
     finally:
         atexit.register = register
     if any(is_apps_own(caller, project.directory) for caller in callers):

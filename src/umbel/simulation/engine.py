@@ -8,12 +8,15 @@ import gc
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from umbel.errors import UmbelError
+from umbel.runs.events import Notice
 from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import keep_from_children, prepare_output
+from umbel.simulation.objects import UnpickledApps
 from umbel.simulation.simulator import Simulator
 
 
@@ -42,7 +45,13 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
 def simulate(supervisor: Supervisor) -> object:
     """Run the simulation that the supervisor asks for, and return its result."""
     settings, folder, resume_point = supervisor.receive()
-    return Simulator(settings, folder, resume_point, supervisor.emit).run()
+    simulator = Simulator(settings, folder, resume_point, supervisor.emit)
+    if settings.pickled_apps is None:
+        return simulator.run()
+    apps = UnpickledApps(settings.pickled_apps)
+    result = simulator.run(apps.load)
+    changes = apps.changes(lambda text: supervisor.emit(Notice(round=0, text=text)))
+    return replace(result, changed_variables=changes)
 
 
 def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, claim: int) -> None:

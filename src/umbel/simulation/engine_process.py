@@ -51,6 +51,8 @@ class EngineProcess(Generic[_Result]):
         observer: Observer,
         on_event: Callable[[Any], None],
     ) -> None:
+        self.is_ending = False
+        """Whether the engine has sent its last message, or is being stopped."""
         self._result_type = result_type
         self._on_event = on_event
         self._folder = folder
@@ -95,8 +97,13 @@ class EngineProcess(Generic[_Result]):
             raise self._outcome
         return self._outcome
 
+    def kill(self) -> None:
+        """Kill the engine at once. `stop` must still be called."""
+        kill_group(self._process.pid)
+
     def stop(self) -> None:
         """End whatever still runs: with SIGINT, and after a grace period with SIGKILL."""
+        self.is_ending = True
         family: list[psutil.Process] = []
         try:
             if self._process.poll() is None:
@@ -152,7 +159,7 @@ class EngineProcess(Generic[_Result]):
 
     def _handle(self, event: object) -> None:
         if isinstance(event, (self._result_type, UmbelError)):
-            self._outcome = event
+            self._outcome, self.is_ending = self._outcome or event, True
         else:
             self._on_event(event)
 

@@ -27,11 +27,15 @@ def manifest_of(settings: SimulationSettings) -> dict[str, Any]:
     """The manifest of a run, as it reads back from JSON."""
     from importlib.metadata import version
 
-    project = settings.project
+    project, sources = settings.project, settings.sources
+    app = asdict(project) | {
+        "run_config": project.run_config | (settings.arguments or {}),
+        "sources": dict(source_hashes(project.directory) if sources is None else sources),
+    }
     manifest = {
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "versions": {name: version(name) for name in ("umbel", "flwr")},
-        "app": asdict(project) | {"sources": dict(source_hashes(project.directory))},
+        "app": app,
         "settings": _recorded_settings(settings),
         "fleet": settings.fleet and settings.fleet.description(),
         "names": settings.fleet.names if settings.fleet and settings.fleet.table_names else None,

@@ -46,7 +46,7 @@ def _parse_ray_address(address: str, flag: str) -> str:
 class SimulationOptions(RoundOptions):
     """All that the caller has asked for, checked. Sizes are read back in bytes."""
 
-    app: File
+    app: File | None = None
     clients: Option[int | None, int | None] = Option(
         None,
         "How many clients there are. Client i has the partition-id i.",
@@ -180,9 +180,6 @@ class SimulationOptions(RoundOptions):
         super().__post_init__()
         self._require_fleet()
         conflicts = {
-            "say how many clients there are: give --clients, or a --fleet": (
-                self.clients is None and self.fleet is None
-            ),
             "--ray-address has no use with --backend local; leave out one of them": (
                 self.ray_address and self.backend == "local"
             ),

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from umbel.errors import RunError
+from umbel.runs.blobs import Document
 from umbel.runs.events import CallSummary, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.target import Reached
+from umbel.simulation.notebook.html import result_html
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,6 +28,8 @@ class EngineResult:
     weights_sha256: str | None
     workers: int
     calls: tuple[CallSummary, ...]
+    changed_variables: Document | None = None
+    """For an app that was given as objects, what its server has changed in them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +49,10 @@ class Simulation:
     """The length of all rounds on the fleet, or None without one."""
     reached: Reached | None = None
     """The round that met the target, or None if none did or there was no target."""
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows this: a plot of each metric, and a table of the rounds."""
+        return result_html(self.rounds, self.wall_seconds, self.folder)
 
     def weights(self) -> "dict[str, NDArray[Any]]":
         """Load the final weights, in the order that the app had them in."""

@@ -23,9 +23,12 @@ def why_not_resumable(folder: RunFolder) -> str | None:
 
 
 def prepare_to_resume(
-    folder: RunFolder, manifest: Mapping[str, Any], *, force: bool
+    folder: RunFolder, manifest: Mapping[str, Any], *, force: bool, reruns: bool = False
 ) -> ResumePoint:
-    """Cut a run's records back to its last intact checkpoint. A refusal changes nothing."""
+    """Cut a run's records back to its last intact checkpoint. A refusal changes nothing.
+
+    With `reruns`, a run that is complete is resumed like any other.
+    """
     refusal = f"cannot resume {folder.path}"
     if reason := why_not_resumable(folder):
         raise InputError(f"{refusal}: {reason}; start a new run")
@@ -42,7 +45,7 @@ def prepare_to_resume(
         recovery = plan_recovery(folder.checkpoints_path)
     except OSError as error:
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
-    if not (force or sources or recovery.damage) and _is_done(folder):
+    if not (force or reruns or sources or recovery.damage) and _is_done(folder):
         text = "the run is complete already; with --force, its app would run once more"
         notice = Notice(round=recovery.round, text=text, is_warning=False)
         return ResumePoint(round=recovery.round, notices=(notice,), is_done=True)

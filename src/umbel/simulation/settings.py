@@ -2,14 +2,15 @@
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from umbel.errors import InputError
 from umbel.extras import require
 from umbel.files import user_path
-from umbel.flower.app.project import Project, read_project
+from umbel.flower.app.project import Project, RunConfig, read_project
 from umbel.rounds.options import NEVER
 from umbel.runs.observer import Observer
 from umbel.simulation.options import SimulationOptions
@@ -17,6 +18,15 @@ from umbel.units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
+
+
+class PickledApps(NamedTuple):
+    """A ServerApp and a ClientApp, on their way from the caller to the engine."""
+
+    skeleton: bytes
+    buffers: list[bytearray]
+    lines_of_cells: dict[str, list[str]]
+    """The source that is in no file, for tracebacks."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,24 +43,42 @@ class SimulationSettings:
     """The budget on this machine."""
     clients_a_round: int | None = None
     """For a pilot, how many clients train, in place of the number that the strategy was given."""
+    pickled_apps: PickledApps | None = None
+    sources: Mapping[str, str] | None = None
+    """The hashes of the app's code, by name, unless it is a folder's."""
+    arguments: RunConfig | None = None
+    """A script's arguments, or None if the app is no script's."""
+
+    @property
+    def is_script(self) -> bool:
+        """Whether a script has asked for this simulation."""
+        return self.arguments is not None
 
 
-def resolve_settings(options: SimulationOptions) -> SimulationSettings:
-    """Read the app and the fleet, look at the machine, and check that the options suit them."""
+def resolve_settings(
+    options: SimulationOptions, project: Project | None = None, *, needs_clients: bool = True
+) -> SimulationSettings:
+    """Read the app and the fleet, look at the machine, and check that the options suit them.
+
+    `project` stands in for that of `options.app`. Without `needs_clients`, their number may be
+    left for a script to give.
+    """
     if sys.platform == "win32":  # a simulation forks
         raise InputError("umbel simulate needs Linux or macOS; on Windows, run it in WSL 2")
     from umbel.profiling.machine import usable_cores
 
+    if needs_clients and options.clients is None and options.fleet is None:
+        raise InputError("say how many clients there are: give --clients, or a --fleet")
     fleet = _read_fleet(options)
     if options.uses_ray:
         require("ray", "ray")
-    project = read_project(user_path(options.app, "APP"), options.run_config)
+    project = project or read_project(user_path(options.app or "", "APP"), options.run_config)
     # The caller's own objects stay here, since the engine may be unable to unpickle them.
     fleet_path = None if options.fleet is None else os.fspath(options.fleet)
+    given = {field.name: getattr(options, field.name) for field in fields(SimulationOptions)}
+    given |= {"app": project.directory, "fleet": fleet_path, "run_config": None, "observer": None}
     settings = SimulationSettings(
-        options=replace(
-            options, app=project.directory, fleet=fleet_path, run_config=None, observer=None
-        ),
+        options=SimulationOptions(**given),
         project=project,
         fleet=fleet,
         clients=fleet.size if fleet else options.clients or 0,

@@ -4,10 +4,14 @@ import gc
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid
 
 from umbel.errors import RuinedError, RunError
+from umbel.flower.app.pickled_client import ClientObjects, ClientPublisher
 from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
@@ -16,10 +20,11 @@ from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
+from umbel.runtime.fork_safety import import_and_check
 from umbel.runtime.grid import UmbelGrid
 from umbel.runtime.processes import finish_importing
 from umbel.runtime.server_runner import ServerRunner
-from umbel.simulation.pool.backends import OpenPool, backend_for
+from umbel.simulation.pool.backends import LoadedClient, OpenPool, backend_for
 from umbel.simulation.redo import RedoDiffersError, ResumePoint
 from umbel.simulation.redone_checkpoints import RedoneCheckpoints
 from umbel.simulation.result import EngineResult
@@ -33,6 +38,13 @@ from umbel.simulation.time.network import VirtualNetwork
 from umbel.simulation.transport import PoolTransport
 
 _FULL_COLLECTION_INTERVAL = 100  # ten times Python's
+
+
+class AppObjects(NamedTuple):
+    """An app that is given as objects, in the engine's process."""
+
+    server_app: Callable[[Grid, Context], object]
+    client: ClientObjects
 
 
 class Simulator:
@@ -50,6 +62,8 @@ class Simulator:
         self._folder = folder
         self._resume_point = resume_point
         self._emit = emit
+        self._server_app: Callable[[Grid, Context], object] | None = None
+        self._publisher: ClientPublisher | None = None
         self._client_states = ClientStates()
         self._calibration = Calibration(
             folder,
@@ -74,10 +88,16 @@ class Simulator:
             self._before_start, settings.clients, self._await_nodes, verbose=options.verbose
         )
 
-    def run(self) -> EngineResult:
-        """Run the app, and save its final weights, or the last good ones if it ruins them."""
+    def run(self, load_objects: Callable[[], AppObjects] | None = None) -> EngineResult:
+        """Run the app, and save its final weights, or the last good ones if it ruins them.
+
+        The app is the one that the project names, or else the one that `load_objects` returns.
+        """
         try:
-            with backend_for(self._settings) as open_pool, self._connect(open_pool) as transport:
+            with (
+                backend_for(self._settings, partial(self._load_client, load_objects)) as open_pool,
+                self._connect(open_pool) as transport,
+            ):
                 self._run_server_app(transport)
             weights_sha256 = self._save(self._runner.result())
         except RuinedError as error:
@@ -86,6 +106,19 @@ class Simulator:
                 raise RuinedError(f"{error}. The last good model is in {path}") from None
             raise
         return EngineResult(weights_sha256, transport.pool.peak_workers, transport.summaries())
+
+    def _load_client(self, load_objects: Callable[[], AppObjects] | None) -> LoadedClient:
+        settings, loaded = self._settings, []
+        load = (lambda: loaded.append(load_objects())) if load_objects else None
+        if load and settings.is_script:  # the script's seeds hold, and its workers are not forked
+            obstacle = load()
+        else:  # the server is not seeded again after this, which would undo an import's own seed
+            obstacle = import_and_check(settings.project, settings.options.seed, load)
+        if not loaded:
+            return LoadedClient(None, obstacle)
+        self._server_app, client = loaded[0]
+        self._publisher = ClientPublisher(client)
+        return LoadedClient(self._publisher.pickled, obstacle, settings.is_script)
 
     def _connect(self, open_pool: OpenPool) -> PoolTransport:
         return PoolTransport(
@@ -97,11 +130,12 @@ class Simulator:
             self._client_states,
             self._calibration,
             self._resume_point,
+            self._publisher,
         )
 
     def _run_server_app(self, transport: PoolTransport) -> None:
         settings = self._settings
-        self._runner.load()
+        self._runner.load(self._server_app)
         finish_importing()
         # A full collection walks every client's history, so late rounds would pay the most.
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)

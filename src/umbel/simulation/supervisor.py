@@ -24,17 +24,28 @@ def supervise(
     """Run the engine to its end. No process of the run is left when this returns or raises."""
     try:
         rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
-        folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
+        record_success(folder, result)
     except BaseException as error:
-        if not (isinstance(error, InputError) and folder.discard_if_unused()):
-            error.add_note(f"What the run did so far is in {folder.path}")
-            if not isinstance(error, InputError | RuinedError) and not why_not_resumable(folder):
-                vars(error)[RESUMABLE] = folder.path
-            with suppress(RunError):  # a full disk must not hide the first error
-                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                folder.add_event("end", {"status": status, "error": str(error)})
+        record_failure(folder, error)
         raise
     return rounds, result
+
+
+def record_success(folder: RunFolder, result: EngineResult) -> None:
+    """Record that the run is complete."""
+    folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
+
+
+def record_failure(folder: RunFolder, error: BaseException) -> None:
+    """Record how the run has ended, and note on the error where it is and if it can be resumed."""
+    if isinstance(error, InputError) and folder.discard_if_unused():
+        return
+    error.add_note(f"What the run did so far is in {folder.path}")
+    if not isinstance(error, InputError | RuinedError) and not why_not_resumable(folder):
+        vars(error)[RESUMABLE] = folder.path
+    with suppress(RunError):  # a full disk must not hide the first error
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        folder.add_event("end", {"status": status, "error": str(error)})
 
 
 def _run_engines(

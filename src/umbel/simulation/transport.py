@@ -9,6 +9,7 @@ from typing import Self
 from flwr.app import Message, RecordDict
 
 from umbel.errors import UmbelError
+from umbel.flower.app.pickled_client import ClientPublisher
 from umbel.flower.calls import Call, Fault, PackedReply, fault_in, reply_to
 from umbel.flower.codec.packing import Packed, pack
 from umbel.flower.codec.spill import real_disk
@@ -49,10 +50,12 @@ class PoolTransport(Transport[Packed]):
         client_states: ClientStates,
         calibration: Calibration,
         resume_point: ResumePoint,
+        publisher: ClientPublisher | None,
     ) -> None:
         super().__init__(settings.options, settings.options.seed, tracker)
         self._settings = settings
         self._resume_point = resume_point
+        self._publisher = publisher
         self._calibration = calibration
         self._emit = emit
         self._profiles = ProfileLog(folder)
@@ -145,6 +148,8 @@ class PoolTransport(Transport[Packed]):
             Call(call.client, call.metadata, content, call.seed_key, self._limit(call, timeout))
             for call, content in zip(calls, contents, strict=True)
         ]
+        if self._publisher and (update := self._publisher.update()):
+            submitted = [call.with_app_update(update) for call in submitted]
         with self._lock:
             if self._pool_error:
                 raise self._pool_error

@@ -52,7 +52,8 @@ class Display(Observer):
             self._bar.stop()
 
     def started(self, start: Start) -> None:
-        """Say what runs, and on what."""
+        """Say what runs, and on what. A script may start several simulations."""
+        self._table, self._failures = RoundTable(), Counter()
         gpus = f", {format_count(start.gpus, 'GPU')}" if start.gpus else ""
         machines = f", in {start.machines:,} machines" if start.machines > 1 else ""
         self.say(

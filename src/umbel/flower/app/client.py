@@ -9,6 +9,7 @@ from umbel.flower.app.identity import act_as, client_context
 from umbel.flower.app.loading import app_traceback, load_client_app
 from umbel.flower.app.module_state import ModuleState
 from umbel.flower.app.out_of_memory import out_of_memory
+from umbel.flower.app.pickled_client import PickledClient
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import seed_everything
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply, build_message
@@ -18,12 +19,21 @@ from umbel.flower.patches.clipping import patch_clipping
 
 
 class ClientRunner:
-    """Loads the app's ClientApp once, and runs it as whichever client a call is for."""
+    """Runs the ClientApp as whichever client a call is for.
 
-    def __init__(self, project: Project, clients: int, seed: int) -> None:
+    It imports the project's app once, or else makes a copy of the `pickled` app for each call.
+    """
+
+    def __init__(
+        self, project: Project, clients: int, seed: int, pickled: PickledClient | None = None
+    ) -> None:
         seed_everything(seed, "import")  # for a model that is built when its module is imported
         patch_clipping()
-        self._app = load_client_app(project)
+        self._app = pickled or load_client_app(project)
+        if pickled:
+            pickled.prepare()
+            if on_worker_start := pickled.load().on_worker_start:
+                on_worker_start()
         self._module_state = ModuleState()
         self._project = project
         self._clients = clients
@@ -49,9 +59,8 @@ class ClientRunner:
             )
         message = build_message(call.metadata, call.content)
         act_as(context.node_id)
-        seed_everything(*call.seed_key, in_worker=True)
         try:
-            reply = self._app(message, context)
+            reply = self._run_app(call, message, context)
             self._check_reply(reply, context)
             has_state = context.state or context.node_config != first_node_config
             return PackedReply(
@@ -61,6 +70,18 @@ class ClientRunner:
             )
         except BaseException as error:  # `sys.exit()` in a client must not end its worker
             return _fault_from(call.client, error, self._project.directory)
+
+    def _run_app(self, call: Call, message: Message, context: Context) -> Message:
+        if not isinstance(app := self._app, PickledClient):
+            seed_everything(*call.seed_key, in_worker=True)
+            return app(message, context)
+        copy = app.load(call.app_update).app
+        seed_everything(*call.seed_key, in_worker=True)
+        try:
+            return copy(message, context)
+        finally:
+            del copy
+            app.free_copies()
 
     def _check_reply(self, reply: object, context: Context) -> None:
         if not isinstance(reply, Message):

@@ -42,7 +42,7 @@ def load_function(project: Project, reference: str, flag: str) -> Callable[..., 
     return function
 
 
-def modules_to_preload(project: Project) -> tuple[str, ...]:
+def modules_to_preload(project: Project, pickled_code: bytes = b"") -> tuple[str, ...]:
     """Return slow imports to do once before forking, so that the workers need not repeat them."""
     if "torch" not in sys.modules:
         return ()
@@ -50,6 +50,7 @@ def modules_to_preload(project: Project) -> tuple[str, ...]:
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__"))
     sources = (Path(f) for f in files if f and is_apps_own(f, project.directory))
     optimizes = any(_USES_OPTIMIZER.search(path.read_bytes()) for path in sources if path.is_file())
+    optimizes |= bool(_USES_OPTIMIZER.search(pickled_code))
     return ("torch", "torch._dynamo") if optimizes else ("torch",)
 
 
@@ -61,7 +62,7 @@ def is_apps_own(file: str, app_directory: Path) -> bool:
 def app_traceback(error: BaseException) -> str:
     """Format an error's traceback without the frames of Umbel and Flower that lead to the app."""
     report = traceback.TracebackException.from_exception(error)
-    engine = (f"{FLOWER_DIRECTORY}/", f"{_UMBEL_DIRECTORY}/", "<frozen importlib")
+    engine = (f"{FLOWER_DIRECTORY}/", f"{_UMBEL_DIRECTORY}/", "<frozen ")
     for index, frame in enumerate(report.stack):
         if not frame.filename.startswith(engine) and "/importlib/" not in frame.filename:
             del report.stack[:index]

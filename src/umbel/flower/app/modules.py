@@ -9,6 +9,8 @@ from pathlib import Path
 @cache
 def is_own_module(name: str | None) -> bool:
     """Whether a module is the user's own source, and not a library's or Umbel's."""
+    if name == "__main__":  # a script or a notebook
+        return True
     try:
         spec = importlib.util.find_spec(name) if name else None
     except (ImportError, ValueError):

@@ -34,7 +34,8 @@ class Project:
     version: str
     publisher: str
     server_app: str
-    """A reference such as "my_app.server_app:app". So is `client_app`."""
+    """A reference such as "my_app.server_app:app". So is `client_app`. Both are empty if the app is
+    given as objects."""
     client_app: str
     run_config: RunConfig
     """The app's defaults, with `overrides` applied."""
@@ -79,6 +80,12 @@ def read_project(folder: File, overrides: Overrides | None = None) -> Project:
         run_config=defaults | changes,
         overrides=changes,
     )
+
+
+def project_of_objects(name: str, directory: Path, overrides: Overrides | None) -> Project:
+    """Describe an app that a script or a notebook makes. It has no defaults for its run config."""
+    run_config = read_config({} if overrides is None else overrides, "--run-config")
+    return Project(directory.resolve(), name, "", "", "", "", run_config, run_config)
 
 
 def is_reference(value: object) -> TypeGuard[str]:

@@ -8,7 +8,7 @@ the manager is asked.
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.server import ClientManager, SimpleClientManager
@@ -20,6 +20,7 @@ __all__ = [
     "ClientRegistry",
     "GridClientProxy",
     "SimpleClientManager",
+    "attach",
     "patch_client_manager",
     "proxy_for",
     "registry_of",
@@ -33,12 +34,12 @@ _registries: list["ClientRegistry"] = []
 class ClientRegistry:
     """Registers the Grid's online nodes with one manager, which may be of any class."""
 
-    def __init__(
-        self, grid: Grid, manager: ClientManager, await_nodes: Callable[[int], object]
-    ) -> None:
+    await_nodes: ClassVar[Callable[[int], object]]
+
+    def __init__(self, grid: Grid, manager: ClientManager) -> None:
         self.manager = manager
         self.grid = grid
-        self._await_nodes = await_nodes
+        self.on_new_proxy: Callable[[GridClientProxy], object] = id
         self._proxies: dict[int, GridClientProxy] = {}
         self._registered: set[int] = set()
         self._lock = threading.RLock()
@@ -50,6 +51,7 @@ class ClientRegistry:
         """A node's proxy, which stays the same object when the node goes and comes back."""
         if node not in self._proxies:
             self._proxies[node] = GridClientProxy(node, self.grid, self.grid.run.run_id)
+            self.on_new_proxy(self._proxies[node])
         return self._proxies[node]
 
     def update(self) -> None:
@@ -62,6 +64,11 @@ class ClientRegistry:
                 self._update(set(self.grid.get_node_ids()))
             finally:
                 self._is_updating = False
+
+    def move_to(self, grid: Grid) -> None:
+        """Unregister all nodes, and from now on follow those of another Grid."""
+        self._update(set())
+        self.grid, self._proxies = grid, {}
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep. A manager of the app's own class is saved as an object."""
@@ -106,13 +113,24 @@ class ClientRegistry:
         self.update()
         is_long = timeout is None or timeout > _LONG_WAIT_SECONDS  # a short wait ends by itself
         while is_long and len(self._registered) < num_clients:
-            self._await_nodes(num_clients)
+            ClientRegistry.await_nodes(num_clients)
             self.update()
 
 
 def registry_of(manager: ClientManager) -> ClientRegistry:
     """The registry that was made when Flower would have started its thread for this manager."""
     return next(registry for registry in _registries if registry.manager is manager)
+
+
+def attach(grid: Grid, manager: ClientManager) -> ClientRegistry:
+    """Return a manager's registry, which is made if this Grid's nodes are new to the manager."""
+    registry = next((registry for registry in _registries if registry.manager is manager), None)
+    if registry is None:
+        _registries.append(registry := ClientRegistry(grid, manager))
+    elif registry.grid.run is not grid.run:  # a script uses the manager in a further simulation
+        registry.move_to(grid)
+        _registries.sort(key=lambda other: other is registry)
+    return registry
 
 
 def proxy_for(node: int) -> GridClientProxy:
@@ -123,13 +141,13 @@ def proxy_for(node: int) -> GridClientProxy:
 def patch_client_manager(await_nodes: Callable[[int], object]) -> None:
     """Give each manager a registry. `await_nodes(count)` returns once that many are online."""
 
-    def attach(
+    def attach_and_update(
         grid: Grid, manager: ClientManager, _stop: threading.Event, attached: threading.Event
     ) -> None:
-        if not any(registry.manager is manager for registry in _registries):
-            _registries.append(ClientRegistry(grid, manager, await_nodes))
+        registry = attach(grid, manager)
         if type(manager) is SimpleClientManager:  # the app's own class could raise in this thread
-            registry_of(manager).update()
+            registry.update()
         attached.set()
 
-    vars(app_utils)["_update_client_manager"] = attach
+    ClientRegistry.await_nodes = await_nodes
+    vars(app_utils)["_update_client_manager"] = attach_and_update

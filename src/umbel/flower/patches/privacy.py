@@ -35,6 +35,12 @@ def patch_local_dp_mods() -> None:
     _call_before_init(_LOCAL_DP_MODS, lambda: local_dp_mods_made.add("LocalDpMod"))
 
 
+def note_if_local_dp_mod(value: object) -> None:
+    """Record a local DP mod that has come from another process, and so was not made in this one."""
+    if issubclass(type(value), _LOCAL_DP_MODS):
+        local_dp_mods_made.add("LocalDpMod")
+
+
 def patch_privacy_classes(on_use: Callable[[], object]) -> None:
     """Call `on_use` whenever the app makes one of Flower's DP classes, or imports Opacus."""
     sys.meta_path.insert(0, _OpacusImportHook(on_use))

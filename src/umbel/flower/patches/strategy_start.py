@@ -41,6 +41,14 @@ def patch_strategy_start(
     Strategy.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment,method-assign]
 
 
+def watch_subclasses(module: str, base: type[Strategy] = Strategy) -> None:
+    """Watch a module's unpickled strategies, which had no methods when their classes were made."""
+    for kind in base.__subclasses__():
+        if kind.__module__ == module:
+            vars(Strategy)["__init_subclass__"].__func__(kind)
+        watch_subclasses(module, kind)
+
+
 def _report_aggregation(cls: Any, source: str, on_metrics: OnMetrics) -> None:
     name = f"aggregate_{source}"
     own = vars(cls).get(name)

@@ -130,6 +130,7 @@ class RayAgent:
         if not share.gpus:
             os.environ[VISIBLE_DEVICES] = ""
         try:
+            cwd = os.path.relpath(setup.pickled.cwd, listing.directory) if setup.pickled else "."
             if archive:
                 self._copy = Path(tempfile.mkdtemp(prefix="umbel-app-")).resolve()
                 listing.unpack(archive, self._copy)
@@ -141,7 +142,7 @@ class RayAgent:
             launcher = WorkerLauncher.importing_app(
                 setup,
                 env=app_environment({**os.environ, **environment}, request.threads),
-                cwd=setup.project.directory,
+                cwd=_existing(setup.project.directory / cwd, setup.project.directory),
                 stdout=self._writing,
                 stderr=self._writing,
             )
@@ -260,3 +261,7 @@ class RayAgent:
     def _remove_copy(self) -> None:
         if self._copy:
             shutil.rmtree(self._copy, ignore_errors=True)
+
+
+def _existing(*folders: Path) -> Path:
+    return next(folder for folder in folders if folder.is_dir())

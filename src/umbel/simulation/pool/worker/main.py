@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from umbel.flower.app.client import ClientRunner
 from umbel.flower.app.out_of_memory import out_of_memory
+from umbel.flower.app.pickled_client import PickledClient
 from umbel.flower.app.project import Project
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
 from umbel.flower.codec.spill import SpillReceipt
@@ -50,6 +51,8 @@ class WorkerSetup:
     verbose: bool
     batching: bool = True
     preload: tuple[str, ...] = ()
+    pickled: PickledClient | None = None
+    """The ClientApp, if it is not the one that the project names."""
 
 
 class WorkerCall(NamedTuple):
@@ -96,7 +99,7 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
     drop_inherited_exit_handlers()
     try:
         with suppress(ChannelClosedError, KeyboardInterrupt):
-            client = ClientRunner(setup.project, setup.clients, setup.seed)
+            client = ClientRunner(setup.project, setup.clients, setup.seed, setup.pickled)
             monitor = CallMonitor(enabled=setup.profiling)
             worker = _Worker(
                 client, monitor, BatchRendezvous(enabled=setup.batching), channel, spill

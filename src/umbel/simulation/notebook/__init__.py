@@ -1,0 +1,1 @@
+"""Shows a simulation in Jupyter: its progress, and its result."""

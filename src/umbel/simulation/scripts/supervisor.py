@@ -1,0 +1,185 @@
+"""Runs in the caller's process: gives each simulation of a script a folder, and records it."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
+from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
+from umbel.simulation.api import prepare_folder, simulation_of
+from umbel.simulation.engine_process import EngineProcess
+from umbel.simulation.event_log import Event, EventLog
+from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo, recomputing
+from umbel.simulation.result import EngineResult, Simulation
+from umbel.simulation.scripts.messages import (
+    ScriptCommand,
+    ScriptEnded,
+    SimulationFailed,
+    SimulationRequest,
+)
+from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.supervisor import record_failure, record_success
+
+
+@dataclass(slots=True)
+class _Slot:
+    """One of the script's simulations. It lasts when the check of a resume restarts the script."""
+
+    folder: RunFolder
+    settings: SimulationSettings
+    point: ResumePoint
+    began: float = field(default_factory=time.monotonic)
+    outcome: Simulation | UmbelError | None = None
+
+
+class ScriptSupervisor:
+    """Runs a script to its end. No process of it is left when `run` returns or raises."""
+
+    def __init__(
+        self,
+        command: ScriptCommand,
+        settings: SimulationSettings,
+        folder: RunFolder,
+        claim: int,
+        observer: Observer,
+    ) -> None:
+        self._command = command
+        self._settings = settings
+        self._folder = folder
+        self._claim = claim
+        self._observer = observer
+        self._slots: list[_Slot] = []
+        self._requests = 0
+        self._open: tuple[_Slot, EventLog] | None = None
+        self._inner_claim = ExitStack()
+
+    def run(self) -> tuple[Simulation, ...]:
+        """Run the script, and return its simulations."""
+        with self._inner_claim:
+            try:
+                self._raise_if_failed(self._run_engines())
+            except BaseException as error:
+                self._record(error)
+                raise
+        return tuple(s.outcome for s in self._slots if isinstance(s.outcome, Simulation))
+
+    def _run_engines(self) -> ScriptEnded:
+        """Run the script once, or again if the check of a resume needs that."""
+        while True:
+            self._requests, self._open = 0, None
+            self._engine = EngineProcess(
+                "umbel.simulation.scripts.engine",
+                ScriptEnded,
+                Path.cwd(),
+                self._settings.options.threads,
+                self._folder,
+                self._claim,
+                self._observer,
+                self._take,
+            )
+            try:
+                self._engine.send((self._command, self._settings))
+                return self._engine.follow()
+            except RedoDiffersError as error:
+                redo, slot = error, self._slots[self._requests - 1]
+            finally:
+                self._engine.stop()
+                if self._open:
+                    self._open[0].folder.remove_partial_files()
+            slot.point = after_redo(slot.point, redo)
+            slot.folder.rewind(slot.point.round, is_trained=slot.point.is_trained)
+
+    def _take(self, event: Event | SimulationRequest | SimulationFailed | EngineResult) -> None:
+        if isinstance(event, SimulationRequest):
+            if self._engine.is_ending:  # the script has caught the error, and must not go on
+                self._engine.kill()
+            else:
+                self._begin(event)
+        elif self._open:  # or else a thread of the app's has outlived its simulation
+            self._take_in(*self._open, event)
+
+    def _take_in(
+        self, slot: _Slot, event_log: EventLog, event: Event | SimulationFailed | EngineResult
+    ) -> None:
+        if isinstance(event, EngineResult):
+            record_success(slot.folder, event)
+            rounds, seconds = tuple(event_log.rounds), time.monotonic() - slot.began
+            result = simulation_of(slot.settings, slot.folder, rounds, event, seconds)
+            slot.outcome, self._open = slot.outcome or result, None
+        elif not isinstance(event, SimulationFailed):
+            event_log.take(event)
+        elif not self._engine.is_ending:
+            record_failure(slot.folder, event.error)
+            slot.outcome, self._open = event.error, None
+
+    def _begin(self, request: SimulationRequest) -> None:
+        self._requests += 1
+        settings = self._settings_for(request)
+        folder = self._claim_folder(self._requests)
+        if is_new := self._requests > len(self._slots):
+            self._slots.append(_Slot(folder, settings, prepare_folder(folder, settings)))
+        slot = self._slots[self._requests - 1]
+        if slot.outcome:
+            slot.point = _point_to_repeat(slot)
+        event_log = EventLog(
+            folder, self._observer, slot.point, settings.fleet, has_started=not is_new
+        )
+        self._open = slot, event_log
+        for notice in slot.point.notices:
+            event_log.take(notice)
+        self._engine.send((settings, folder, slot.point))
+
+    def _settings_for(self, request: SimulationRequest) -> SimulationSettings:
+        settings = self._settings
+        clients = settings.options.clients or request.clients
+        return replace(
+            settings,
+            clients=clients,
+            fleet=settings.fleet and settings.fleet.scaled_to(clients),
+            sources=request.sources,
+            arguments=request.arguments,
+        )
+
+    def _claim_folder(self, number: int) -> RunFolder:
+        self._inner_claim.close()
+        if number == 1:
+            return self._folder
+        path = self._folder.path / f"simulation-{number}"
+        return self._inner_claim.enter_context(RunFolder.claim(path, "", resume=True))[0]
+
+    def _raise_if_failed(self, ended: ScriptEnded) -> None:
+        """A script that catches a simulation's failure, as Hydra does, has still failed."""
+        for slot in self._slots:
+            if isinstance(slot.outcome, UmbelError):
+                raise slot.outcome
+        if ended.problem:
+            raise RunError(ended.problem)
+        if not self._slots:
+            raise InputError(
+                f"{self._command.name} has ended without calling Flower's start_simulation or "
+                "run_simulation in its own process, so Umbel has had nothing to run"
+            )
+
+    def _record(self, error: BaseException) -> None:
+        """The command that resumes any of the simulations is that for the first one's folder."""
+        if self._open:
+            record_failure(self._open[0].folder, error)
+        elif self._folder.is_blank:
+            self._folder.discard_if_unused()
+        elif self._slots and not getattr(error, "__notes__", None):
+            error.add_note(f"What the script's simulations did is in {self._folder.path}")
+        if hasattr(error, RESUMABLE):
+            vars(error)[RESUMABLE] = self._folder.path
+
+
+def _point_to_repeat(slot: _Slot) -> ResumePoint:
+    """Where a simulation that has ended begins when the script is restarted for a later one."""
+    recomputes = slot.point.recomputes
+    options = replace(slot.settings.options, resume=True, force=not recomputes)
+    point = prepare_folder(slot.folder, replace(slot.settings, options=options))
+    if recomputes and point.last:
+        point = recomputing(point.last, "")
+        slot.folder.rewind(0, is_trained=False)
+    return replace(point, notices=())
