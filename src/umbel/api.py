@@ -44,11 +44,13 @@ from umbel.report.splits import draw_split
 from umbel.rounds.resumable import resumable
 from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
+from umbel.runs.target import Reached
 from umbel.scaffold.writer import new
 from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
 from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
+from umbel.simulation.scripts.api import run
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.data_file import DataFile
@@ -88,6 +90,7 @@ __all__ = [
     "Plan",
     "Predictions",
     "Progress",
+    "Reached",
     "RegularCost",
     "Report",
     "ReportedRun",
@@ -130,6 +133,7 @@ __all__ = [
     "pull_weights",
     "resumable",
     "revoke_node",
+    "run",
     "run_local_cluster",
     "run_node",
     "run_split",

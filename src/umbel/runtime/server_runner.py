@@ -7,26 +7,17 @@ from types import FrameType
 from typing import Any
 
 from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.errors import RuinedError, RunError, UmbelError
+from umbel.errors import InputError, RuinedError, RunError, UmbelError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.app.identity import act_as, server_context
 from umbel.flower.app.loading import app_traceback, load_function, load_server_app
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.codec.weights import snapshot, weights_in_state
-from umbel.flower.patches.aggregation.install import patch_aggregation
 from umbel.flower.patches.aggregation.interface import NothingToAverageError
-from umbel.flower.patches.arrays import patch_array_conversions
-from umbel.flower.patches.clipping import patch_clipping
-from umbel.flower.patches.legacy_server import patch_legacy_server
-from umbel.flower.patches.log_filter import patch_logging
-from umbel.flower.patches.privacy import patch_local_dp_mods
-from umbel.flower.patches.records import patch_record_methods
-from umbel.flower.patches.spilled_arrays import patch_spilled_arrays
-from umbel.flower.patches.strategy_start import patch_strategy_start
-from umbel.flower.patches.waiting import patch_node_waits
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.loop import RoundLoop
 from umbel.rounds.message_api import StrategyAdapter
@@ -36,9 +27,11 @@ from umbel.rounds.own_loop_state import OwnLoopState
 from umbel.rounds.resumable import engines
 from umbel.rounds.ruin import NO_SCREENING_HINT, ModelValidator
 from umbel.rounds.screening.screen import Screen
+from umbel.rounds.stopping import TargetStop
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runtime.grid import UmbelGrid
+from umbel.runtime.hooks import Hooks, install_hooks
 
 
 class ServerRunner:
@@ -66,6 +59,9 @@ class ServerRunner:
         """The weights that `Strategy.start` or the legacy server has last returned."""
         self.screen = Screen(tracker) if options.screening else None
         self.validator = ModelValidator(tracker) if options.screening else None
+        self.target = TargetStop(options.target, tracker)
+        self._is_past_target = False
+        """Whether a loop has begun after the target was met. It trains no weights to keep."""
         self._is_resumable_last = False
         self._project = project
         self._options = options
@@ -87,6 +83,7 @@ class ServerRunner:
             self.context.state,
             self.screen,
             self.validator,
+            self.target,
         )
         loop.selector.score, loop.on_early_stop = self._score, self._keep
         return loop
@@ -99,7 +96,9 @@ class ServerRunner:
         *,
         verbose: bool,
     ) -> None:
-        """Patch Flower for the whole process, before the app can import the originals.
+        """Have Flower call this runner, in the whole process, before the app is imported.
+
+        A later runner takes over from this one, as when a script runs several simulations.
 
         Args:
             before_start: Is given each strategy that the app starts, or None for `resumable`.
@@ -111,38 +110,42 @@ class ServerRunner:
         def start(strategy: Strategy, /, *args: Any, **kwargs: Any) -> Result:
             adapter = StrategyAdapter(self._tracker, strategy, *args, **kwargs)
             run_rounds(adapter, adapter.rounds)
+            if self._is_past_target:  # an app may hand each call's weights to the next
+                adapter.result.arrays = adapter.arrays
             return adapter.result
 
         def run_rounds(adapter: ServerAdapter, rounds: int) -> None:
             before_start(adapter.strategy)
+            self._is_past_target = bool(self.target.reached)
             self.loop.run(adapter, rounds)
 
         def resumable(
             context: Context, frame: FrameType | None, rounds: int, is_wrapped: bool
         ) -> Iterator[int]:
             before_start(None)
-            self._is_resumable_last = True
+            self._is_resumable_last |= not self.target.reached
             state = OwnLoopState(context, frame, self._network.clients, is_wrapped=is_wrapped)
             return self.loop.resumable(state, rounds)
 
-        engines.append(resumable)
-        patch_strategy_start(start, self._keep, self._tracker.own_metrics.report)
-        patch_legacy_server(run_rounds, self._tracker, self.screen, self._check, self._keep)
-        if self.screen:
-            patch_aggregation(self.screen)
-        patch_clipping()
-        patch_array_conversions()
-        patch_record_methods()
-        patch_spilled_arrays()
-        patch_local_dp_mods()
-        patch_node_waits(max_nodes, await_nodes)
-        patch_logging(verbose=verbose)
+        def wait_for(count: int) -> None:
+            if count > max_nodes:
+                raise InputError(
+                    f"the strategy needs {count:,} nodes, but --clients is {max_nodes:,}; "
+                    "raise --clients, or lower the strategy's minimum"
+                )
+            await_nodes(count)
+
+        engines[:] = [resumable]
+        hooks = Hooks(
+            start, run_rounds, self._check, self._keep, wait_for, self._tracker, self.screen
+        )
+        install_hooks(hooks, verbose=verbose)
         act_as(self.context.node_id)
 
-    def load(self) -> None:
-        """Import the ServerApp, and the function that `--score` names."""
+    def load(self, server_app: Callable[[Grid, Context], object] | None = None) -> None:
+        """Import the ServerApp, unless it is given, and the function that `--score` names."""
         project, score = self._project, self._options.score
-        self._server_app = load_server_app(project)
+        self._server_app = server_app or load_server_app(project)
         self._score = load_function(project, score, "--score") if score else None
 
     def run(
@@ -168,6 +171,7 @@ class ServerRunner:
         if self.screen:
             self.screen.warn_of_used_outliers()
         self._tracker.finish()
+        self.target.end_run()
         if grid.undelivered_training and not self._tracker.health.has_sent_training:
             raise RunError(f"nothing was trained: {grid.undelivered_training}")
 
@@ -209,6 +213,8 @@ class ServerRunner:
 
     def _keep(self, arrays: ArrayRecord) -> None:
         self._tracker.raise_if_aborted()
+        if self._is_past_target:
+            return
         if arrays:
             self._check(arrays)
         self._is_resumable_last = False
