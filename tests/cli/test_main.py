@@ -48,7 +48,9 @@ def test_help_imports_nothing_heavy():
         "atexit.register(lambda: print(*sys.modules, file=sys.stderr)); main()"
     )
     assert "simulate" in finished.stdout
-    assert set(finished.stderr.split()) & {*HEAVY, "umbel.api"} == set()
+    # The Typer that Flower 1.22 pins imports Rich by itself.
+    typers = {"rich"} & set(python("import sys, typer; print(*sys.modules)").stdout.split())
+    assert set(finished.stderr.split()) & {*HEAVY, "umbel.api"} == typers
 
 
 def test_ctrl_c_during_the_first_import_gives_no_traceback():

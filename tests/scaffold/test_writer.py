@@ -23,7 +23,7 @@ def test_template_learns_the_digits(template):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_template_is_an_app_that_flower_accepts(template):
-    config, _ = load_and_validate(umbel.new("my-app", template) / "pyproject.toml")
+    config, *_ = load_and_validate(umbel.new("my-app", template) / "pyproject.toml")
     assert config["project"]["name"] == "my-app"
 
 

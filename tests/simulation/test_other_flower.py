@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.apps import events, run_umbel
+from tests.apps import run_umbel
 from tests.other_flower import other_flower
 from tests.servers import app_with
 from tests.simulation.resumes import crash, outcome, unbroken
@@ -50,7 +50,16 @@ def test_newer_flower_with_a_new_option_runs_with_a_warning(make_app):
     change = {"server/server.py": "Server.fit = lambda self, num_rounds, timeout, pause=0: None"}
     done = simulate_on(other_flower("1.99.0", change), make_app())
     assert (done.returncode, done.stderr.count("Server.fit has gained (pause=0)")) == (0, 1)
-    assert "pause=0" in events("run", "notice")[0]["text"]
+
+
+@pytest.mark.fresh_processes
+def test_what_only_scripts_need_stops_only_scripts(make_app):
+    path = other_flower("1.99.0", {"server/server.py": "init_defaults = lambda server: None"})
+    Path("script.py").write_text("print('began')")
+    done = run_umbel("run", "script.py", env=os.environ | {"PYTHONPATH": path})
+    assert (done.returncode, "began" in done.stdout + done.stderr) == (2, False)
+    assert "flwr.server.server.init_defaults takes (server), where Umbel expects" in done.stderr
+    assert simulate_on(path, make_app()).returncode == 0
 
 
 @pytest.mark.fresh_processes

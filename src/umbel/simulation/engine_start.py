@@ -6,7 +6,6 @@ from multiprocessing.connection import Connection
 
 from umbel.errors import InputError
 from umbel.flower.patches.check import check_flower
-from umbel.runs.events import Notice
 
 
 def main(events_fd: int, lifeline: int, claim: int) -> None:
@@ -14,8 +13,7 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
     with Connection(os.dup(events_fd)) as events:
         module = events.recv()
         try:
-            for warning in check_flower():
-                events.send(Notice(round=0, text=warning))
+            check_flower(runs_script=module == "umbel.simulation.scripts.engine")
         except InputError as error:
             events.send(error)
             return

@@ -22,7 +22,7 @@ def fatal():
 
 
 def test_installed_flower_has_all_that_umbel_needs():
-    assert find_mismatches() == []
+    assert find_mismatches(runs_script=True) == []
 
 
 @pytest.mark.parametrize(

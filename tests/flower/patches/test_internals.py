@@ -54,6 +54,7 @@ IMPORTED = {f"{m}.{name}" for tree in TREES.values() for m, name in flower_impor
 CHECKED = {
     *(f"{module}.{name}" for module, names in needs.NAMES.items() for name in names.split()),
     *(f"{module}.{name}" for module, names in needs.PARAMETERS.items() for name in names),
+    *(f"{module}.{name}" for module, names in needs.SCRIPT_PARAMETERS.items() for name in names),
 }
 
 

@@ -68,6 +68,36 @@ def test_messages_name_their_run_and_their_sender_and_so_do_errors(make_app):
     assert app.notes("nodes") == [[[1_000_000_000, "online"], [1_000_000_001, "online"]]]
 
 
+SCRIPT = """
+import flwr as fl, numpy as np
+
+class Client(fl.client.NumPyClient):
+    def __init__(self, step):
+        self.step = step
+
+    def get_parameters(self, config):
+        return [np.zeros(1)]
+
+    def fit(self, parameters, config):
+        return [parameters[0] + self.step], 1, {}
+
+def client_fn(context):
+    return Client(int(context.node_config["partition-id"])).to_client()
+
+config, strategy = fl.server.ServerConfig(2), fl.server.strategy.FedAvg(fraction_evaluate=0)
+fl.simulation.start_simulation(client_fn=client_fn, num_clients=3, config=config, strategy=strategy)
+parts = fl.server.ServerAppComponents(config=config, strategy=strategy)
+server = fl.server.ServerApp(server_fn=lambda context: parts)
+fl.simulation.run_simulation(server, fl.client.ClientApp(client_fn), num_supernodes=5)
+"""
+
+
+def test_script_runs_both_of_flowers_functions_on_umbel():
+    Path("script.py").write_text(SCRIPT)
+    results = umbel.run("script.py")
+    assert [result.weights()["0"].item() for result in results] == pytest.approx([2, 4])
+
+
 def test_package_that_the_app_lacks_is_named(make_app):
     with pytest.raises(umbel.InputError, match=re.escape("No module named 'absent'. Install")):
         make_app(top="import absent").simulate(2)

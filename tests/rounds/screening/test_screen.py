@@ -230,7 +230,7 @@ def test_replies_that_agree_may_differ_from_a_placeholder(bench):
 
 
 def test_types_and_the_order_of_keys_do_not_count(bench):
-    bench.start(FedAvg(), [MODEL, {"steps": np.array(4.0), "w": np.ones((2, 3), "f4")}])
+    bench.start(FedAvg(), [MODEL, {"steps": np.full(STEPS_SHAPE, 4.0), "w": np.ones((2, 3), "f4")}])
     assert bench.dropped == []
 
 

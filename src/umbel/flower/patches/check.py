@@ -5,6 +5,7 @@ its checkpoints. This file imports nothing from Flower by name, so that it loads
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -28,19 +29,19 @@ class Mismatch(NamedTuple):
     """False for something optional that Flower has added, which an app can do without."""
 
 
-def check_flower() -> list[str]:
-    """Check an untested Flower before anything patches it, and return warnings for the user.
+def check_flower(*, runs_script: bool = False) -> None:
+    """Check an untested Flower before anything patches it, and warn of what it has added.
 
     Raises:
         InputError: It is too old, or lacks something that Umbel needs.
     """
     if OLDEST <= installed() <= NEWEST_TESTED:
-        return []
+        return
     flower = f"Flower {version_on_disk()}"
     oldest, newest = format_minor(OLDEST), format_minor(NEWEST_TESTED)
     if installed() < OLDEST:
         raise InputError(f'{flower} is too old for Umbel; run: pip install "flwr>={oldest}"')
-    mismatches = find_mismatches()
+    mismatches = find_mismatches(runs_script=runs_script)
     untested = f"{flower} is newer than those that Umbel is tested with ({oldest} to {newest})"
     if fatal := [mismatch.text for mismatch in mismatches if mismatch.is_fatal]:
         listed = "".join(f"\n  {text}" for text in fatal)
@@ -48,15 +49,17 @@ def check_flower() -> list[str]:
             f"{untested}, and has changed what Umbel relies on:{listed}\n"
             f'Upgrade Umbel, or run: pip install "flwr=={newest}.*"'
         )
-    return [f"{untested}, and {mismatch.text}" for mismatch in mismatches]
+    for mismatch in mismatches:
+        print(f"warning: {untested}, and {mismatch.text}", file=sys.stderr)
 
 
-def find_mismatches() -> list[Mismatch]:
+def find_mismatches(*, runs_script: bool = False) -> list[Mismatch]:
     """Compare the installed Flower with `needs.py`. Flower must not have been patched yet."""
     names = [f"{module}:{name}" for module, all_ in needs.NAMES.items() for name in all_.split()]
     functions = {
         f"{module}:{name}": parameters
-        for module, by_name in needs.PARAMETERS.items()
+        for table in (needs.PARAMETERS, needs.SCRIPT_PARAMETERS if runs_script else {})
+        for module, by_name in table.items()
         for name, parameters in by_name.items()
     }
     wanted = [*names, *functions, *needs.ATTRIBUTES]

@@ -116,6 +116,17 @@ PARAMETERS = {
 }
 """By module, the functions that Umbel replaces or calls in Flower's place, and what they take."""
 
+SCRIPT_PARAMETERS = {
+    "flwr.server.server": {"init_defaults": "server, config, strategy, client_manager"},
+    "flwr.simulation.run_simulation": {
+        "run_simulation": (
+            "server_app, client_app, num_supernodes, backend_name='ray', backend_config=None, "
+            "enable_tf_gpu_growth=False, verbose_logging=False"
+        )
+    },
+}
+"""The same for `umbel run` alone. It supplies `start_simulation` whether or not Flower has one."""
+
 AGGREGATION_METHODS = {
     "flwr.serverapp.strategy": {
         "aggregate_train": "self, server_round, replies",
