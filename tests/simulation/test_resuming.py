@@ -301,7 +301,7 @@ def test_other_settings_are_refused_by_name_and_change_nothing(stateful):
     for change, message in [
         ({"clients": 7}, "--clients was 6 and is now 7"),
         ({"seed": 1}, "--seed was 0 and is now 1"),
-        ({"run_config": "rounds=9"}, "the run config's rounds was 5 and is now 9"),
+        ({"run_config": "rounds=4"}, "the run config's rounds was 5 and is now 4"),
         ({"select": "utility"}, '--select was "random" and is now "utility"'),
         ({"deadline": "2s"}, "--deadline was not given and is now 2.0"),
         ({"fleet": None}, '--fleet was "fleet.toml" and is now not given'),

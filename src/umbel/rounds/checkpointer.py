@@ -15,6 +15,7 @@ from umbel.flower.app.seeding import (
     uses_system_entropy,
 )
 from umbel.flower.calls import ClientState
+from umbel.flower.codec.initial_state import InitialState
 from umbel.flower.codec.packing import pack, unpack
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
@@ -98,6 +99,7 @@ class Checkpointer:
         self._grid = grid
         self._tracker = tracker
         self._keeps_last = keeps_last
+        self._initial: InitialState | None = None
         self._last: Snapshot | None = None
         self._rounds: dict[int, Round] = {}
         self._rounds_table = f"rounds-{call}"
@@ -107,6 +109,11 @@ class Checkpointer:
     def has_last(self) -> bool:
         """Whether there is a checkpoint to which a journal can be added."""
         return self._last is not None
+
+    def make_extensible(self, rounds: int) -> None:
+        """Record the loop's state as it is before `restore`, and how many rounds it asks for."""
+        self._initial = InitialState(self.codec, self._roots, rounds)
+        self._checkpoints.begin(self._call, self._initial)
 
     def commit_before_training(self, number: int, outgoing: list[Message] | None = None) -> None:
         """Commit the start of a round, and its messages if the strategy has made them."""
@@ -143,6 +150,8 @@ class Checkpointer:
                 **{name: part.state() for name, part in self._parts.items()},
             }
         )
+        if self._initial:
+            state = self._initial.add_to(state)
         # Round 0 is the server's evaluation of the first weights.
         rounds = {0, position.round} if position.round <= 1 else {position.round}
         snapshot = Snapshot(position, self._tracker.number - (not finished), state, self._unsaved)
@@ -180,6 +189,8 @@ class Checkpointer:
                 f"now asks for {max_rounds} rounds of {self._loop.name}; start a new run"
             )
         self._last = snapshot if self._keeps_last else None
+        if self._initial:
+            self._initial.continue_from(snapshot.state)
         try:
             self._restore_tables(checkpoint)
             return self._restore_state(snapshot)

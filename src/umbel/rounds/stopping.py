@@ -37,10 +37,7 @@ class TargetStop:
         if progress.reached:
             return False
         if progress.is_misspelt:
-            raise InputError(
-                f"{progress.missing_metric()}\nIf that metric comes only in later rounds, give its "
-                f'source too, as in "server.{progress.target.text}"'
-            )
+            raise InputError(progress.misspelling())
         if progress.has_other_metrics_only:
             self._tracker.notify(f"so far, {progress.missing_metric()}", topic=_MISSING)
         elif progress.readings and not self._has_given_source:

@@ -207,6 +207,18 @@ class _FolderHeadStore:
         Blobs(self._directory).keep_only({n for kept in self.heads.values() for n in kept.blobs})
 
 
+class LoopStart(Protocol):
+    """How a loop begins in this process. An extended run's checkpoints were made by a shorter."""
+
+    rounds: int
+
+    def adapt(self, state: Document) -> Document:
+        """A stored state, as this loop would have made it."""
+
+    def conflicts(self, state: Document) -> list[str]:
+        """The names of the stored values that began otherwise, and cannot be adapted."""
+
+
 class Checkpoints:
     """Commits and loads checkpoints. The caller has checked that the stored ones are intact."""
 
@@ -216,6 +228,11 @@ class Checkpoints:
         self._blobs = Blobs(directory)
         self._layers: dict[str, list[tuple[str, set[int]]]] = {}
         self._writer = StateWriter(self._blobs)
+        self._start: LoopStart | None = None
+
+    def begin(self, call: int, start: LoopStart) -> None:
+        """Learn how a loop begins, before its checkpoint is loaded."""
+        self._start = start
 
     def load(self, call: int) -> Checkpoint | None:
         """Load the last checkpoint of a call, if there is one. The next commit builds on it."""
@@ -235,7 +252,8 @@ class Checkpoints:
         return Checkpoint(snapshot, tables)
 
     def _state_of(self, head: Head) -> Document:
-        return read_state(self._blobs, head.state, head.lenders)
+        state = read_state(self._blobs, head.state, head.lenders)
+        return self._start.adapt(state) if self._start else state
 
     def commit(
         self, snapshot: Snapshot, tables: Mapping[str, ChangedRows], finished: Round | None = None

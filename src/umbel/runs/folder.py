@@ -154,13 +154,15 @@ class RunFolder:
         """Write the manifest in place. A rename would lose the lock that is held on the file."""
         text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"
         with writing(self.manifest_path), self.manifest_path.open("r+b", 0) as file:
+            old = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
             try:
-                rest = memoryview(text.encode())
+                rest = memoryview(text.encode().ljust(len(old)))  # so that one write replaces all
                 while rest:
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
             except BaseException:
-                file.truncate(0)
+                file.truncate(len(old))
+                os.pwrite(file.fileno(), old, 0)
                 raise
 
     def manifest(self) -> dict[str, Any]:

@@ -156,6 +156,13 @@ class TargetProgress:
         hint = suggest(name, known, "it reports")
         return f'the app reports no number "{name}" for --target; {hint}'
 
+    def misspelling(self) -> str:
+        """The error for a metric that `is_misspelt`."""
+        return (
+            f"{self.missing_metric()}\nIf that metric comes only in later rounds, give its source "
+            f'too, as in "server.{self.target.text}"'
+        )
+
     def _read(self, number: int, value: float) -> None:
         self.readings.append(value)
         if self.target.is_met(value):

@@ -62,6 +62,35 @@ def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
     return list(_differences("", before, after))
 
 
+def may_add_rounds(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether one key of the run config has changed, in a way that could ask for more rounds.
+
+    With two keys, the second could change rounds that are not checked.
+    """
+    before, after = then["app"]["run_config"], now["app"]["run_config"]
+    values = [(before.get(key), after.get(key)) for key in before | after]
+    changes = [(old, new) for old, new in values if old != new]
+    if len(changes) != 1:
+        return False
+    old, new = changes[0]
+    if isinstance(old, int | float) and isinstance(new, int | float):
+        return not isinstance(new, bool) and new > old and (new - old) % 1 == 0
+    return True
+
+
+def continued_manifest(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest of a run that goes on, with its present run config and target."""
+    app = {key: now["app"][key] for key in ("run_config", "overrides") if key in now["app"]}
+    has_new_config = app["run_config"] != then["app"]["run_config"]
+    target = now["settings"]["target"]
+    has_new_target = target != then["settings"].get("target")
+    return {
+        **then,
+        "app": then["app"] | (app if has_new_config else {}),
+        "settings": then["settings"] | ({"target": target} if has_new_target else {}),
+    }
+
+
 def changed_sources(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The app's files that have changed or gone. A new file can matter only through one of them."""
     present = now["app"]["sources"]

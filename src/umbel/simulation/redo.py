@@ -6,8 +6,10 @@ redos that agree with each other show that a checkpoint lacks some state. Two th
 the app does not repeat, so that no check is possible.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from umbel.errors import RunError
 from umbel.runs.borrowing import WEIGHTS
@@ -17,6 +19,24 @@ from umbel.units import format_some
 
 Digests = Mapping[str, str]
 """The hashes of the weights and of each part of the server's state, by name."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Extension:
+    """A resume with a changed run config, which a trial has yet to accept. See `extending.py`."""
+
+    change: str
+    """What has changed, in words."""
+    last: Position
+    """The last checkpoint."""
+    accepted_rounds: int
+    """The rounds to which its loop has been extended before, perhaps with no commit since."""
+    is_forced: bool
+    """Whether the trial only looks at how many rounds the app asks for."""
+    manifest: Mapping[str, Any]
+    """The run's manifest from then on."""
+    obsolete: Sequence[Path]
+    """The damaged heads to delete then."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +58,8 @@ class ResumePoint:
     is_done: bool = False
     """Whether the run is complete. Its app is then not run again, since that could only redo,
     or undo, what the app did at its end."""
+    extension: Extension | None = None
+    """If set, the run folder is still untouched, and an engine that is given this runs a trial."""
 
     def has_record_of(self, number: int, message_type: str) -> bool:
         """Whether the run folder has the records of a round's calls of this type."""
@@ -51,9 +73,27 @@ class RedoDiffersError(RunError):
     def __init__(self, saved: Digests, redone: Digests) -> None:
         super().__init__("the last round gives another result when it is done again")
         self.saved, self.redone = saved, redone
+        self.rounds = 0
+        """How many rounds the loop has asked for."""
 
-    def __reduce__(self) -> tuple[type, tuple[Digests, Digests]]:
-        return type(self), (self.saved, self.redone)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
+
+class TrialEndedError(RedoDiffersError):
+    """Ends the engine of an extension's trial, which has passed unless there is a `refusal`."""
+
+    def __init__(self, refusal: str | None = None, *, can_force: bool = False) -> None:
+        super().__init__({}, {})
+        self.refusal, self.can_force = refusal, can_force
+
+
+def compare_redos(first: Digests, redo: RedoDiffersError) -> tuple[list[str], list[str]]:
+    """The names in which two redos agree but differ from the checkpoint, and in which they vary."""
+    second = redo.redone
+    erratic = [name for name in redo.saved if first.get(name) != second.get(name)]
+    missed = [n for n, saved in redo.saved.items() if n not in erratic and second.get(n) != saved]
+    return missed, erratic
 
 
 def recomputing(last: Position, cause: str) -> ResumePoint:
@@ -70,9 +110,8 @@ def after_redo(point: ResumePoint, redo: RedoDiffersError) -> ResumePoint:
     assert point.last is not None
     if (first := point.first_redo) is None:
         return replace(point, first_redo=redo.redone, notices=())
-    second, number = redo.redone, point.round + point.is_trained
-    erratic = [name for name in redo.saved if first.get(name) != second.get(name)]
-    missed = [n for n, saved in redo.saved.items() if n not in erratic and second.get(n) != saved]
+    missed, erratic = compare_redos(first, redo)
+    number = point.round + point.is_trained
     if missed and WEIGHTS not in erratic:
         what = "weights" if WEIGHTS in missed else f"values in {format_some(missed)}"
         cause = (

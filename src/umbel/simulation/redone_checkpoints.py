@@ -5,11 +5,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from umbel.flower.codec.initial_state import recorded_rounds
 from umbel.rounds.checkpointer import digests_of_state
-from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
+from umbel.runs.borrowing import read_state
+from umbel.runs.checkpoints import (
+    ChangedRows,
+    Checkpoint,
+    Checkpoints,
+    LoopStart,
+    Position,
+    Snapshot,
+)
 from umbel.runs.disk import writing
 from umbel.runs.events import Round
-from umbel.simulation.redo import Digests, RedoDiffersError, ResumePoint
+from umbel.simulation.redo import Digests, Extension, RedoDiffersError, ResumePoint, TrialEndedError
+from umbel.units import format_count, format_some
 
 
 class RedoneCheckpoints(Checkpoints):
@@ -27,6 +37,12 @@ class RedoneCheckpoints(Checkpoints):
         self._has_caught_up = False
         self._held_back: dict[str, set[int]] = defaultdict(set)
         """The rows that have changed in the commits that were not written."""
+
+    def begin(self, call: int, start: LoopStart) -> None:
+        """Learn how a loop begins. An extension's trial may end here."""
+        super().begin(call, start)
+        if extension := self._point.extension:
+            self._try_out(call, start, extension)
 
     def load(self, call: int) -> Checkpoint | None:
         """Load the checkpoint from which a call goes on, if it has one."""
@@ -58,7 +74,7 @@ class RedoneCheckpoints(Checkpoints):
 
     def fail_check(self) -> NoReturn:
         """End the engine, since the app has not come to the last checkpoint."""
-        self._fail(self._saved_digests(self._last), {})
+        self._end(RedoDiffersError(self._saved_digests(self._last), {}))
 
     def _compare(self, snapshot: Snapshot) -> None:
         """A round's training is compared too, so that no second noisy model is evaluated."""
@@ -67,11 +83,43 @@ class RedoneCheckpoints(Checkpoints):
         if snapshot.position in self.head_store.heads:
             saved, redone = self._saved_digests(snapshot.position), digests_of_state(snapshot.state)
             if not saved.items() <= redone.items():
-                self._fail(saved, redone)
+                self._end(RedoDiffersError(saved, redone))
         self.is_checking = snapshot.position != self._last
+        if self._point.extension and not self.is_checking:
+            self._end(TrialEndedError())
 
-    def _fail(self, saved: Digests, redone: Digests) -> NoReturn:
-        error = RedoDiffersError(saved, redone)
+    def _try_out(self, call: int, start: LoopStart, extension: Extension) -> None:
+        """End an extension's trial, unless the last loop alone asks for more rounds."""
+        positions = [p for p in self.head_store.heads if p.call == call and p <= self._last]
+        is_last, is_forced = call == self._last.call, extension.is_forced
+        before, conflicts = 0, []
+        if positions:
+            head = self.head_store.heads[max(positions)]
+            state = read_state(self._blobs, head.state, head.lenders)
+            if (recorded := recorded_rounds(state)) is not None:
+                before, conflicts = recorded, start.conflicts(state)
+            elif is_forced:
+                before = max(positions).round if is_last else start.rounds
+            else:
+                refusal = "its checkpoints are too old to say how many rounds the app had asked for"
+                self._end(TrialEndedError(refusal, can_force=True))
+        asked = format_count(start.rounds, "round")
+        if is_last and start.rounds <= max(before, extension.accepted_rounds):
+            self._end(TrialEndedError(f"the app's loop then asks for {asked}, which is no more"))
+        if not is_last and start.rounds != before:
+            refusal = f"that gives the app's loop {call} {asked} too, and a later loop has begun"
+            self._end(TrialEndedError(refusal))
+        if conflicts and not is_forced:
+            refusal = (
+                f"the app then begins with another value in {format_some(conflicts)}, so the "
+                "rounds may depend on their number, as with a schedule"
+            )
+            self._end(TrialEndedError(refusal, can_force=True))
+        if is_last and is_forced:
+            self._end(TrialEndedError())
+
+    def _end(self, error: RedoDiffersError) -> NoReturn:
+        error.rounds = self._start.rounds if self._start else 0
         self._abort(error)
         raise error
 

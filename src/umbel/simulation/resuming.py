@@ -1,7 +1,8 @@
 """Makes a run folder ready to go on, or says why it cannot."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from umbel.errors import InputError
@@ -10,8 +11,14 @@ from umbel.runs.checkpoints import Recovery, plan_recovery, redo_start
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
-from umbel.simulation.manifest import changed_settings, changed_sources
-from umbel.simulation.redo import ResumePoint, recomputing
+from umbel.runs.target import TargetProgress, read_target
+from umbel.simulation.manifest import (
+    changed_settings,
+    changed_sources,
+    continued_manifest,
+    may_add_rounds,
+)
+from umbel.simulation.redo import Extension, ResumePoint, recomputing
 from umbel.simulation.result import EngineResult
 from umbel.units import format_some
 
@@ -25,16 +32,23 @@ def why_not_resumable(folder: RunFolder) -> str | None:
 def prepare_to_resume(
     folder: RunFolder, manifest: Mapping[str, Any], *, force: bool
 ) -> ResumePoint:
-    """Cut a run's records back to its last intact checkpoint. A refusal changes nothing."""
+    """Cut a run's records back to its last intact checkpoint. A refusal changes nothing.
+
+    Nor does a run config that may ask for more rounds: the result then has an `extension`.
+    """
     refusal = f"cannot resume {folder.path}"
     if reason := why_not_resumable(folder):
         raise InputError(f"{refusal}: {reason}; start a new run")
     try:
-        settings = changed_settings(folder.manifest(), manifest)
-        sources = changed_sources(folder.manifest(), manifest)
-    except (KeyError, TypeError, AttributeError):
+        stored = folder.manifest()
+        settings, sources = changed_settings(stored, manifest), changed_sources(stored, manifest)
+        is_extension = len(settings) == 1 and may_add_rounds(stored, manifest)
+        continued = continued_manifest(stored, manifest)
+        extended = stored.get("extended", {"call": 0, "rounds": 0})
+        accepted_rounds = {extended["call"]: int(extended["rounds"])}
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError):
         raise InputError(f"{refusal}: its run.json is damaged") from None
-    if settings:
+    if settings and not is_extension:
         raise InputError(
             f"{refusal}: {'; '.join(settings[:5])}. Give the same settings, or start a new run"
         )
@@ -42,7 +56,12 @@ def prepare_to_resume(
         recovery = plan_recovery(folder.checkpoints_path)
     except OSError as error:
         raise InputError(f"{refusal}: cannot read {error.filename}: {error.strerror}") from None
-    if not (force or sources or recovery.damage) and _is_done(folder):
+    is_done = _is_done(folder)
+    old_target, target = (m["settings"].get("target") for m in (stored, continued))
+    if target != old_target:
+        is_done &= not _needs_more_rounds(folder, recovery, old_target, target)
+    if is_done and not (force or sources or recovery.damage or is_extension):
+        _update_manifest(folder, continued)
         text = "the run is complete already; with --force, its app would run once more"
         notice = Notice(round=recovery.round, text=text, is_warning=False)
         return ResumePoint(round=recovery.round, notices=(notice,), is_done=True)
@@ -52,11 +71,72 @@ def prepare_to_resume(
             "from an unbroken run's; add --force to go on all the same"
         )
     point = _resume_point(folder, recovery, sources, force=force)
+    if not is_extension:
+        cut_back(folder, point, recovery.obsolete, continued)
+        return point
+    if reason := _why_not_extensible(recovery, point, force=force):
+        raise InputError(f"{refusal}: {settings[0]}, but {reason}")
+    extension = Extension(
+        change=settings[0],
+        last=recovery.positions[-1],
+        accepted_rounds=accepted_rounds.get(recovery.positions[-1].call, 0),
+        is_forced=force,
+        manifest=continued,
+        obsolete=recovery.obsolete,
+    )
+    return replace(point, extension=extension)
+
+
+def cut_back(
+    folder: RunFolder, point: ResumePoint, obsolete: Sequence[Path], manifest: Mapping[str, Any]
+) -> None:
+    """Remove what follows `point`, and record the manifest with which the run goes on."""
     with writing(folder.checkpoints_path):
-        for head in recovery.obsolete:
+        for head in obsolete:
             head.unlink()
     folder.rewind(point.round, is_trained=point.is_trained)
-    return point
+    _update_manifest(folder, manifest)  # last, so that no run is complete with too few rounds
+
+
+def _update_manifest(folder: RunFolder, manifest: Mapping[str, Any]) -> None:
+    if manifest != folder.manifest():
+        folder.write_manifest(manifest)
+
+
+def _why_not_extensible(recovery: Recovery, point: ResumePoint, *, force: bool) -> str | None:
+    """Computing again would replace the run, and would be no quicker than a new one."""
+    if not recovery.positions:
+        return "the run has no checkpoint from which it could be extended; start a new run"
+    if force or (point.last and not point.recomputes):
+        return None
+    cause = "the checkpoint before the last is gone"
+    if recovery.unsaved:
+        cause = f"its checkpoints could not hold {format_some(recovery.unsaved)}"
+    return f"{cause}; start a new run, or add --force to extend this one unchecked"
+
+
+def _needs_more_rounds(
+    folder: RunFolder, recovery: Recovery, old_target: str | None, target: str | None
+) -> bool:
+    """Whether the run has stopped at its old target, and has not met the new one.
+
+    Raises:
+        InputError: The run cannot end where one with the new target would have.
+    """
+    rounds = _recorded_rounds(folder)
+    if target:
+        progress = TargetProgress(read_target(target), rounds)
+        if progress.is_misspelt:
+            raise InputError(progress.misspelling())
+        last = recovery.round + recovery.is_trained if recovery.positions else len(rounds)
+        if (reached := progress.reached) and reached.round < last:
+            raise InputError(
+                f"cannot resume {folder.path}: it met {target} in round {reached.round}, and has "
+                f"gone on to round {last}; give a harder --target or none, or start a new run"
+            )
+        if reached:
+            return False
+    return bool(old_target and TargetProgress(read_target(str(old_target)), rounds).reached)
 
 
 def _resume_point(
@@ -88,14 +168,17 @@ def _is_done(folder: RunFolder) -> bool:
     return ends[-1].get("weights_sha256") == folder.weights_sha256()
 
 
-def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
-    """The rounds and the result of a complete run, read from its folder."""
+def _recorded_rounds(folder: RunFolder) -> tuple[Round, ...]:
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
-        rounds = tuple(from_record(Round, record) for record in records)
+        return tuple(from_record(Round, record) for record in records)
     except TypeError:
         raise InputError(f"a round in the events of {folder.path} is damaged") from None
-    profiles = ProfileLog(folder)
+
+
+def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
+    """The rounds and the result of a complete run, read from its folder."""
+    rounds, profiles = _recorded_rounds(folder), ProfileLog(folder)
     for _, message_type, profile in read_profiles(folder):
         profiles.count(message_type, profile)
     return rounds, EngineResult(folder.weights_sha256(), 0, profiles.summaries())

@@ -8,6 +8,7 @@ from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.engine_process import EngineProcess
 from umbel.simulation.event_log import EventLog
+from umbel.simulation.extending import extend
 from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo
 from umbel.simulation.result import EngineResult
 from umbel.simulation.resuming import why_not_resumable
@@ -22,6 +23,13 @@ def supervise(
     resume_point: ResumePoint,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
+    if resume_point.extension:
+        resume_point = extend(
+            folder,
+            resume_point,
+            observer,
+            lambda scratch, quiet, trial: _run_engines(settings, scratch, claim, quiet, trial),
+        )
     try:
         rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
         folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
@@ -65,6 +73,8 @@ def _run_engines(
             result = engine.follow()
             return tuple(event_log.rounds), result
         except RedoDiffersError as redo:
+            if point.extension:  # this is how its trial ends
+                raise
             point, has_started = after_redo(point, redo), True
         finally:
             engine.stop()

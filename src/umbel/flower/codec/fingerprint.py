@@ -52,7 +52,7 @@ class _Walker(pickle.Pickler):
                 self._update(np.ravel(value, "K").view(np.uint8).data)
                 return value.dtype.str, value.shape, value.strides
             if is_tensor(value):
-                self._update(_bytes_of_tensor(value))
+                self._update(bytes_of_tensor(value))
                 grad = value.grad if value.is_leaf else None
                 return value.dtype, tuple(value.shape), str(value.device), value.requires_grad, grad
             serializer = serializer_for(kind, is_original=True)
@@ -65,7 +65,8 @@ class _Walker(pickle.Pickler):
         return getattr(getattr(value, "gi_frame", None), "f_lasti", 0), gc.get_referents(value)
 
 
-def _bytes_of_tensor(tensor: Any) -> memoryview:
+def bytes_of_tensor(tensor: Any) -> memoryview:
+    """The values of a tensor, on whichever device it is."""
     try:
         return np.ascontiguousarray(tensor.numpy(force=True)).data
     except TypeError:  # numpy lacks its type, such as bfloat16

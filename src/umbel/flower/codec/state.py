@@ -13,7 +13,7 @@ from umbel.flower.codec.serializers import find_by_name
 from umbel.flower.codec.variables import Variable, values_of, variables_of, variables_of_module
 from umbel.runs.blobs import Document
 
-_VARIABLES = "variables"
+VARIABLES = "variables"
 
 
 class StateCodec:
@@ -41,6 +41,14 @@ class StateCodec:
         self._follow({**variables_of(objects), **(variables or {})}, are_variables=True)
         self._fingerprints = _fingerprints(values_of(self._variables))
 
+    def values(self) -> dict[str, object]:
+        """The present value of each variable that is followed."""
+        return values_of(self._variables)
+
+    def path_of(self, value: object) -> str | None:
+        """The path of an object that existed when the loop began, or None for any other."""
+        return self._originals.path_of(value)
+
     def always_save(self, names: Iterable[str]) -> None:
         """Save these variables although they have not changed."""
         self._changed.update(names)
@@ -52,7 +60,7 @@ class StateCodec:
         saver.is_in_variables = True
         variables = {name: saver.save(v, name) for name, v in self._changed_values().items()}
         self.unsaved, self._encoded = dict(saver.unsaved), saver.encoded
-        return Document(tree | {_VARIABLES: variables} if variables else tree, saver.parts)
+        return Document(tree | {VARIABLES: variables} if variables else tree, saver.parts)
 
     def restore(
         self, document: Document, visit: Callable[[object], None] | None = None
@@ -62,7 +70,7 @@ class StateCodec:
         `visit` is then called with each mutable object that has been restored.
         """
         tree = dict(document.tree)
-        variables = tree.pop(_VARIABLES, {})
+        variables = tree.pop(VARIABLES, {})
         for name in variables.keys() - self._variables.keys():
             find_by_name(name)  # imports its module, if the app did that during the rounds
         self._follow_new_modules()
@@ -87,7 +95,7 @@ class StateCodec:
     def digests(document: Document, names: Collection[str]) -> dict[str, str]:
         """Hash these values of a snapshot, and each of its variables."""
         nodes = {name: node for name, node in document.tree.items() if name in names}
-        return digests_of_nodes(document, nodes | document.tree.get(_VARIABLES, {}))
+        return digests_of_nodes(document, nodes | document.tree.get(VARIABLES, {}))
 
     def _follow(self, variables: Mapping[str, Variable], *, are_variables: bool) -> list[str]:
         """Add variables, those that the code in them uses, and so on. Returns the new names."""
