@@ -129,6 +129,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def tensorboard_path(self) -> Path:
+        """The folder of the events for TensorBoard, if the run writes them."""
+        return self.path / "tensorboard"
+
+    @property
     def calibration_path(self) -> Path:
         """The file with this machine's training time per example, once that is measured."""
         return self.path / "calibration.json"

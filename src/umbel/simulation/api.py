@@ -8,6 +8,7 @@ from umbel.runs.events import Notice
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.runs.target import reached_in
+from umbel.runs.tensorboard import with_tensorboard
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.redo import ResumePoint
@@ -38,7 +39,10 @@ def simulate(options: SimulationOptions) -> Simulation:
     from umbel.simulation.supervisor import supervise  # it needs POSIX, which is now certain
 
     name = settings.project.name
-    with RunFolder.claim(options.out, name, resume=options.resume) as (folder, claim):
+    with (
+        RunFolder.claim(options.out, name, resume=options.resume) as (folder, claim),
+        with_tensorboard(folder, observer, enabled=options.tensorboard) as observer,
+    ):
         resume_point = _prepare_folder(folder, settings)
         if resume_point.is_done:
             observer.noticed(*resume_point.notices)

@@ -149,6 +149,9 @@ class SimulationOptions(RoundOptions):
         False, "Resume from the last checkpoint unchecked, even if the code has changed."
     )
     checkpoints: Option[bool, bool] = Option(True, "Save only the final weights.")
+    tensorboard: Option[bool, bool] = Option(
+        False, "Write the metrics to RUN/tensorboard as they come, by round and by simulated time."
+    )
 
     # Simulated time
     fleet: Option[File | None, File | None] = Option(

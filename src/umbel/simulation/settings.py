@@ -44,6 +44,8 @@ def resolve_settings(options: SimulationOptions) -> SimulationSettings:
     fleet = _read_fleet(options)
     if options.uses_ray:
         require("ray", "ray")
+    if options.tensorboard:
+        require("tensorboard", "tensorboardX")
     project = read_project(user_path(options.app, "APP"), options.run_config)
     # The caller's own objects stay here, since the engine may be unable to unpickle them.
     fleet_path = None if options.fleet is None else os.fspath(options.fleet)
