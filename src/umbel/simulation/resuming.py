@@ -30,11 +30,12 @@ def why_not_resumable(folder: RunFolder) -> str | None:
 
 
 def prepare_to_resume(
-    folder: RunFolder, manifest: Mapping[str, Any], *, force: bool
+    folder: RunFolder, manifest: Mapping[str, Any], *, force: bool, reruns: bool = False
 ) -> ResumePoint:
     """Cut a run's records back to its last intact checkpoint. A refusal changes nothing.
 
     Nor does a run config that may ask for more rounds: the result then has an `extension`.
+    With `reruns`, a run that is complete is resumed like any other.
     """
     refusal = f"cannot resume {folder.path}"
     if reason := why_not_resumable(folder):
@@ -60,7 +61,7 @@ def prepare_to_resume(
     old_target, target = (m["settings"].get("target") for m in (stored, continued))
     if target != old_target:
         is_done &= not _needs_more_rounds(folder, recovery, old_target, target)
-    if is_done and not (force or sources or recovery.damage or is_extension):
+    if is_done and not (force or reruns or sources or recovery.damage or is_extension):
         _update_manifest(folder, continued)
         text = "the run is complete already; with --force, its app would run once more"
         notice = Notice(round=recovery.round, text=text, is_warning=False)
