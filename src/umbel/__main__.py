@@ -6,6 +6,10 @@ import sys
 def main() -> None:
     """Run the command line. Ctrl-C may come while it is still being imported."""
     try:
+        if "--debug" in sys.argv:
+            from umbel.runtime.debugger import restart_to_hash_like_a_worker
+
+            restart_to_hash_like_a_worker()
         from umbel.cli import main as cli
 
         cli.main()

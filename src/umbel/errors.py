@@ -28,5 +28,9 @@ class RuinedError(RunError):
     """Training has diverged, or no round has ever succeeded. Resuming the run would not help."""
 
 
+class ClientRaisedError(RunError):
+    """Under `--debug`, a client has raised an exception. The traceback ends in the client."""
+
+
 class DiskError(RunError):
     """A file could not be written."""

@@ -23,7 +23,8 @@ from umbel.cli.report import report_command
 from umbel.cli.simulate.command import simulate_command
 from umbel.cli.simulate.run import run_command
 from umbel.cli.text import printable, short_path
-from umbel.errors import RESUMABLE, InputError, UmbelError
+from umbel.errors import RESUMABLE, ClientRaisedError, InputError, UmbelError
+from umbel.runtime.debugger import has_ide_debugger
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -49,6 +50,8 @@ def _with_exit_status(command: Callable[_Arguments, None]) -> Callable[_Argument
         try:
             command(*args, **kwargs)
         except UmbelError as error:
+            if isinstance(error, ClientRaisedError) and has_ide_debugger():
+                raise  # it stops at an uncaught exception
             _exit(f"error: {error}", error, 2 if isinstance(error, InputError) else 1, script_words)
         except KeyboardInterrupt as interrupt:
             _exit("Interrupted.", interrupt, 130, script_words)

@@ -1,6 +1,8 @@
 """Writes a run's metrics for TensorBoard, as they come."""
 
+import importlib
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -62,6 +64,7 @@ class _TensorBoardObserver(Observer):
 
     def write_recorded_rounds(self) -> None:
         """Replace the file by one with all rounds that the run folder has."""
+        _import_tensorboardx()
         from tensorboardX.proto.event_pb2 import SessionLog
         from tensorboardX.record_writer import RecordWriter
 
@@ -128,6 +131,19 @@ class _TensorBoardObserver(Observer):
 
     def printed(self, text: str) -> None:
         self._observer.printed(text)
+
+
+def _import_tensorboardx() -> None:
+    """It imports PyTorch if it can, for a type hint, at a cost of seconds and hundreds of MB."""
+    hides_torch = "torch" not in sys.modules
+    modules: dict[str, Any] = sys.modules
+    if hides_torch:
+        modules["torch"] = None
+    try:
+        importlib.import_module("tensorboardX")
+    finally:
+        if hides_torch:
+            del modules["torch"]
 
 
 def _summary(values: Mapping[str, float | None]) -> dict[str, object]:

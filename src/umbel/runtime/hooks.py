@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Result
 
+from umbel.errors import InputError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.patches.aggregation.install import patch_aggregation
 from umbel.flower.patches.arrays import patch_array_conversions
@@ -42,6 +43,8 @@ def install_hooks(hooks: Hooks, *, verbose: bool) -> None:
 
     The patches themselves stay, since the app may have imported them by name.
     """
+    if _present and bool(_present[0].screen) != bool(hooks.screen):
+        raise InputError("to change --no-screening between runs with --debug, restart Python")
     is_patched, _present[:] = bool(_present), [hooks]
     if is_patched:
         return

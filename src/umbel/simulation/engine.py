@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 from umbel.errors import UmbelError
 from umbel.runs.events import Notice
@@ -20,12 +20,18 @@ from umbel.simulation.objects import UnpickledApps
 from umbel.simulation.simulator import Simulator
 
 
+class _Pipe(Protocol):
+    def send(self, message: Any, /) -> None: ...
+
+    def recv(self) -> Any: ...
+
+
 class Supervisor:
     """The engine's end of its pipe to the caller."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: _Pipe) -> None:
         self._connection = connection
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def emit(self, event: object) -> None:
         """Send the caller a message. Safe from any thread."""
@@ -52,6 +58,10 @@ def simulate(supervisor: Supervisor) -> object:
     result = simulator.run(apps.load)
     changes = apps.changes(lambda text: supervisor.emit(Notice(round=0, text=text)))
     return replace(result, changed_variables=changes)
+
+
+JOB = simulate
+"""What an `InlineEngine` runs in place of `main`."""
 
 
 def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, claim: int) -> None:

@@ -7,9 +7,9 @@ than before, and must come to the same checkpoint when it does its last committe
 
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn, Self
 
 from umbel.errors import InputError
 from umbel.runs.borrowing import WEIGHTS
@@ -17,84 +17,105 @@ from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Progress
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.redo import RedoDiffersError, ResumePoint, TrialEndedError, compare_redos
+from umbel.simulation.redo import (
+    Digests,
+    RedoDiffersError,
+    ResumePoint,
+    TrialEndedError,
+    compare_redos,
+)
 from umbel.simulation.resuming import cut_back
 from umbel.units import format_some
 
-RunEngine = Callable[[RunFolder, Observer, ResumePoint], object]
-"""Runs one engine to its end, in a folder."""
 
-_NEW_RUN = "start a new run"
-_OR_FORCE = f"{_NEW_RUN}, or add --force to extend this one unchecked"
+class ExtensionTrial:
+    """The trial of the extension that `point` asks for. Use it as a context manager.
 
-
-def extend(
-    folder: RunFolder, point: ResumePoint, observer: Observer, run_engine: RunEngine
-) -> ResumePoint:
-    """Try out the extension that `point` asks for. If it passes, make the folder ready for it.
-
-    Raises:
-        InputError: The result would not be that of a longer run. The folder is then as it was.
+    Run an engine with its `folder`, `observer` and `point`, and give `conclude` how that has ended.
     """
-    extension = point.extension
-    assert extension is not None
-    text = f"{extension.change}; checking that this only adds rounds"
-    observer.noticed(Notice(round=point.round, text=text, is_warning=False))
-    with tempfile.TemporaryDirectory(prefix="umbel-trial-") as directory:
-        scratch = RunFolder(Path(directory))
-        with writing(scratch.path):
-            scratch.checkpoints_path.symlink_to(folder.checkpoints_path)
-            for path in filter(Path.exists, [folder.manifest_path, folder.calibration_path]):
-                shutil.copy(path, scratch.path)
-        trial = replace(point, last=extension.last, notices=())
-        end = _try_out(lambda: run_engine(scratch, _TrialObserver(observer), trial), point)
-    if end.refusal:
-        advice = _OR_FORCE if end.can_force else _NEW_RUN
-        raise InputError(
-            f"cannot resume {folder.path}: {extension.change}, but {end.refusal}; {advice}"
-        )
-    extended = {"call": extension.last.call, "rounds": end.rounds}
-    cut_back(folder, point, extension.obsolete, {**extension.manifest, "extended": extended})
-    number = point.round + point.is_trained
-    text = (
-        "the run is extended unchecked because of --force, so it may differ from a longer one"
-        if extension.is_forced
-        else f"the run is extended. Only round {number} was checked: it does not depend on the "
-        "number of rounds. If an earlier one does, the result differs from a longer run's"
-    )
-    notice = Notice(round=point.round, text=text, is_warning=extension.is_forced)
-    return replace(point, extension=None, notices=(*point.notices, notice))
 
+    def __init__(self, run_folder: RunFolder, point: ResumePoint, observer: Observer) -> None:
+        assert point.extension is not None
+        self._run_folder = run_folder
+        self._resume_point = point
+        self._extension = point.extension
+        self._first_redo: Digests | None = None
+        self.observer = _TrialObserver(observer)
+        self.point = replace(point, last=point.extension.last, notices=())
+        text = f"{point.extension.change}; checking that this only adds rounds"
+        observer.noticed(Notice(round=point.round, text=text, is_warning=False))
 
-def _try_out(run_trial: Callable[[], object], point: ResumePoint) -> TrialEndedError:
-    """Run the trial, and once more if its redo differs. Returns how it has come out."""
-    redos: list[RedoDiffersError] = []
-    while len(redos) < 2:
-        try:
-            run_trial()
-        except TrialEndedError as end:
-            return end
-        except RedoDiffersError as redo:
-            redos.append(redo)
+    def __enter__(self) -> Self:
+        with writing(Path(tempfile.gettempdir())):
+            self._scratch = tempfile.TemporaryDirectory(prefix="umbel-trial-")
+            self.folder, real = RunFolder(Path(self._scratch.name)), self._run_folder
+            self.folder.checkpoints_path.symlink_to(real.checkpoints_path)
+            for path in filter(Path.exists, [real.manifest_path, real.calibration_path]):
+                shutil.copy(path, self.folder.path)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.cleanup()
+
+    def conclude(self, end: RedoDiffersError | None) -> ResumePoint | None:
+        """Return the point from which the run goes on, or None if the trial must be run again.
+
+        Args:
+            end: What has ended the trial's engine, or None if the app has run to its end.
+
+        Raises:
+            InputError: The result would not be that of a longer run. The folder is untouched.
+        """
+        if end is None:
+            self._refuse("the app then ends before its last loop")
+        if isinstance(end, TrialEndedError):
+            if end.refusal:
+                self._refuse(end.refusal, can_force=end.can_force)
+        elif self._first_redo is None:
+            self._first_redo = end.redone
+            return None
         else:
-            return TrialEndedError("the app then ends before its last loop")
-    missed, erratic = compare_redos(redos[0].redone, redos[1])
-    number = point.round + point.is_trained
-    if WEIGHTS in erratic:
-        return TrialEndedError(
-            f"each run of round {number} gives other weights, so Umbel cannot check whether they "
-            "depend on the number of rounds",
-            can_force=True,
+            self._judge(*compare_redos(self._first_redo, end))
+        return self._accept(end.rounds)
+
+    @property
+    def _checked_round(self) -> int:
+        return self.point.round + self.point.is_trained
+
+    def _judge(self, missed: list[str], erratic: list[str]) -> None:
+        """State that varies by itself, as a time does, does not count against the extension."""
+        if WEIGHTS in erratic:
+            self._refuse(
+                f"each run of round {self._checked_round} gives other weights, so Umbel cannot "
+                "check whether they depend on the number of rounds",
+                can_force=True,
+            )
+        if missed:
+            what = "weights" if WEIGHTS in missed else f"values in {format_some(missed)}"
+            self._refuse(
+                f"round {self._checked_round} then gives other {what}: the rounds depend on their "
+                "number, as with a schedule, or the app has state that its checkpoints lack"
+            )
+
+    def _refuse(self, reason: str, *, can_force: bool = False) -> NoReturn:
+        force = ", or add --force to extend this one unchecked" if can_force else ""
+        raise InputError(
+            f"cannot resume {self._run_folder.path}: {self._extension.change}, but {reason}; "
+            f"start a new run{force}"
         )
-    if missed:
-        what = "weights" if WEIGHTS in missed else f"values in {format_some(missed)}"
-        return TrialEndedError(
-            f"round {number} then gives other {what}: the rounds depend on their number, as with "
-            "a schedule, or the app has state that its checkpoints lack"
+
+    def _accept(self, rounds: int) -> ResumePoint:
+        extension, point = self._extension, self._resume_point
+        extended = {"extended": {"call": extension.last.call, "rounds": rounds}}
+        cut_back(self._run_folder, point, extension.obsolete, {**extension.manifest, **extended})
+        text = (
+            "the run is extended unchecked because of --force, so it may differ from a longer one"
+            if extension.is_forced
+            else f"the run is extended. Only round {self._checked_round} was checked: if an "
+            "earlier one depends on the number of rounds, the result differs from a longer run's"
         )
-    end = TrialEndedError()
-    end.rounds = redos[1].rounds
-    return end
+        notice = Notice(round=point.round, text=text, is_warning=extension.is_forced)
+        return replace(point, extension=None, notices=(*point.notices, notice))
 
 
 class _TrialObserver(Observer):

@@ -176,6 +176,11 @@ class SimulationOptions(RoundOptions):
         default_text="1h",
     )
 
+    debug: Option[bool, bool] = Option(
+        False,
+        "Run the app in this process, one client at a time, for breakpoint() or an IDE. "
+        "A client's exception stops the run there.",
+    )
     verbose: Option[bool, bool] = VERBOSE
     observer: Observer | None = None
 
@@ -185,6 +190,9 @@ class SimulationOptions(RoundOptions):
         conflicts = {
             "--ray-address has no use with --backend local; leave out one of them": (
                 self.ray_address and self.backend == "local"
+            ),
+            "--debug runs clients in this process, so it has no use with Ray; leave out one": (
+                self.debug and self.uses_ray
             ),
             "--profiles has no use with --no-profiling; leave out one of them": (
                 self.profiles and not self.profiling

@@ -8,7 +8,8 @@ from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.engine_process import EngineProcess
 from umbel.simulation.event_log import EventLog
-from umbel.simulation.extending import extend
+from umbel.simulation.extending import ExtensionTrial
+from umbel.simulation.inline_engine import InlineEngine
 from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo
 from umbel.simulation.result import EngineResult
 from umbel.simulation.resuming import why_not_resumable
@@ -24,12 +25,7 @@ def supervise(
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
     if resume_point.extension:
-        resume_point = extend(
-            folder,
-            resume_point,
-            observer,
-            lambda scratch, quiet, trial: _run_engines(settings, scratch, claim, quiet, trial),
-        )
+        resume_point = _extend(settings, folder, claim, observer, resume_point)
     try:
         rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
         record_success(folder, result)
@@ -56,6 +52,25 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         folder.add_event("end", {"status": status, "error": str(error)})
 
 
+def _extend(
+    settings: SimulationSettings,
+    folder: RunFolder,
+    claim: int,
+    observer: Observer,
+    point: ResumePoint,
+) -> ResumePoint:
+    """Try out an extension, and return the point from which the run then goes on."""
+    with ExtensionTrial(folder, point, observer) as trial:
+        while True:
+            end = None
+            try:
+                _run_engines(settings, trial.folder, claim, trial.observer, trial.point)
+            except RedoDiffersError as error:
+                end = error
+            if accepted := trial.conclude(end):
+                return accepted
+
+
 def _run_engines(
     settings: SimulationSettings,
     folder: RunFolder,
@@ -69,7 +84,7 @@ def _run_engines(
         event_log = EventLog(folder, observer, point, settings.fleet, has_started=has_started)
         for notice in point.notices:
             event_log.take(notice)
-        engine = EngineProcess(
+        engine = (InlineEngine if settings.options.debug else EngineProcess)(
             "umbel.simulation.engine",
             EngineResult,
             settings.project.directory,

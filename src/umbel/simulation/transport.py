@@ -61,7 +61,7 @@ class PoolTransport(Transport[Packed]):
         self._profiles = ProfileLog(folder)
         self._began = time.monotonic()
         self._next_progress = 0.0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # under --debug, calls end within `submit`
         self._open: dict[str, OpenCall] = {}
         self._pool_error: BaseException | None = None
         self._is_closing = False

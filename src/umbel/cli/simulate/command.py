@@ -30,10 +30,10 @@ def simulate_command(
       umbel simulate my-app --clients 10000 --backend ray --ray-address auto
     """
     # Rich is slow to import.
-    from umbel.cli.simulate.display import Display
+    from umbel.cli.simulate.display import open_display
     from umbel.cli.simulate.tables import print_summary
 
-    with Display() as display:
+    with open_display(debug=options["debug"], as_json=as_json) as display:
         result = simulate(app, observer=display, **options)
     if as_json:
         print(to_json(asdict(result)))

@@ -1,6 +1,9 @@
 """A simulation's live progress, on standard error."""
 
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Self
 
 from rich.console import Console
@@ -23,7 +26,7 @@ class Display(Observer):
 
     more_failures = "further failures are in the run's events.jsonl"
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_bar: bool = True) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
         self._bar = Bar(
             SpinnerColumn(),
@@ -36,7 +39,7 @@ class Display(Observer):
             refresh_per_second=8,
             redirect_stdout=False,
             redirect_stderr=False,
-            disable=not self._console.is_interactive,
+            disable=not (has_bar and self._console.is_interactive),
         )
         self._task = self._bar.add_task("loading the app", total=None, detail="")
         self._table = RoundTable()
@@ -116,3 +119,13 @@ class Display(Observer):
     def say(self, text: str, style: str = "") -> None:
         """Print a line."""
         self._console.print(Text(printable(text), style))
+
+
+@contextmanager
+def open_display(*, debug: bool, as_json: bool) -> Iterator[Display]:
+    """Under --debug, a bar would draw over the debugger's prompt, and the app print into JSON."""
+    with (
+        Display(has_bar=not debug) as display,
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
+    ):
+        yield display

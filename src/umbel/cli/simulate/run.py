@@ -33,10 +33,10 @@ def run_command(
       umbel run -m fedprox.main --multirun mu=0,1
     """
     # Rich is slow to import.
-    from umbel.cli.simulate.display import Display
+    from umbel.cli.simulate.display import open_display
     from umbel.cli.simulate.tables import print_summary
 
-    with Display() as display:
+    with open_display(debug=options["debug"], as_json=as_json) as display:
         results = run(script, arguments or (), is_module=is_module, observer=display, **options)
     if as_json:
         simulations = [asdict(result) for result in results]

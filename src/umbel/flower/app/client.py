@@ -1,6 +1,7 @@
 """Runs the ClientApp for one call."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -37,6 +38,11 @@ class ClientRunner:
         self._module_state = ModuleState()
         self._project = project
         self._clients = clients
+        self._on_error: Callable[[int, BaseException], None] | None = None
+
+    def debug(self, on_error: Callable[[int, BaseException], None]) -> None:
+        """Leave tracing to a debugger, and give each exception to `on_error`, with its client."""
+        self._on_error, self._module_state.leaves_tracing = on_error, True
 
     def answer_repeatably(self, call: Call, state: ClientState | None) -> PackedReply | Fault:
         """As `answer`, but the same whichever calls this process has run before, or with a warning.
@@ -69,6 +75,8 @@ class ClientRunner:
                 ClientState(pack(context.state), context.node_config) if has_state else None,
             )
         except BaseException as error:  # `sys.exit()` in a client must not end its worker
+            if self._on_error:
+                self._on_error(call.client, error)
             return _fault_from(call.client, error, self._project.directory)
 
     def _run_app(self, call: Call, message: Message, context: Context) -> Message:

@@ -70,6 +70,8 @@ class ModuleState:
     """The generators and the caches that a ClientApp has after its import."""
 
     def __init__(self) -> None:
+        self.leaves_tracing = False
+        """Whether the slower profile hook watches calls, since a debugger needs the other."""
         self._originals = Originals(skims=True)
         self._modules: set[str] = set()
         variables, objects = self._index_new_modules()
@@ -105,7 +107,7 @@ class ModuleState:
 
     def _run_watched(self, call: Call, answer: Callable[[Call], Outcome]) -> Outcome:
         is_known = not self._caches or call.message_type in self._settled_types
-        if is_known or self._is_watching or sys.gettrace():
+        if is_known or self._is_watching or (sys.gettrace() and not self.leaves_tracing):
             return answer(call)
         emptiers = {cache: cache.emptier() for cache in self._caches}
         outcome, suspects = self._watch(partial(answer, call))
@@ -160,7 +162,7 @@ class ModuleState:
                 caches = users[code] = [c for c in self._caches if is_own and c.is_used_by(code)]
             if not caches:
                 return None
-            frame.f_trace_lines = False
+            frame.f_trace_lines = self.leaves_tracing
             return partial(on_return, random_position(), {cache: cache.size() for cache in caches})
 
         def on_return(position: bytes, sizes: dict[_Cache, object], *event: object) -> None:
@@ -170,12 +172,26 @@ class ModuleState:
             suspects.update(dict.fromkeys(cache for cache in filled if cache not in cleared))
 
         self._is_watching = True
-        sys.settrace(on_call)
+        set_hook = sys.setprofile if self.leaves_tracing else sys.settrace
+        set_hook(_as_profile_hook(on_call) if self.leaves_tracing else on_call)
         try:
             return run(), list(suspects)
         finally:
-            sys.settrace(None)
+            set_hook(None)
             self._is_watching = False
+
+
+def _as_profile_hook(on_call: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a profile hook call a trace function, and the function that it gives for a frame."""
+    on_return: dict[FrameType, Any] = {}
+
+    def hook(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            on_return[frame] = on_call(frame, event, argument)
+        elif event == "return" and (function := on_return.pop(frame, None)):
+            function(frame, event, argument)
+
+    return hook
 
 
 def _arrays_of(outcome: Outcome) -> object:

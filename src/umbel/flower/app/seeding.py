@@ -9,7 +9,8 @@ import random
 import secrets
 import struct
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -38,6 +39,7 @@ def seed_everything(*key: int | str, in_worker: bool = False) -> None:
     np.random.seed(numpy_seed)
     _ENTROPY.restart(digest)
     module_generators.seed(digest)
+    _TORCH_IMPORT_HOOK.seed = torch_seed
     if torch is None:
         _TORCH_IMPORT_HOOK.install(torch_seed)
     elif in_worker and not _has_accelerator(torch):  # asking is unsafe before a fork
@@ -129,6 +131,36 @@ def random_position() -> bytes:
     )
 
 
+def drawn_position() -> bytes:
+    """A value that changes whenever a number is drawn, and not when PyTorch is merely imported."""
+    torch_state = None
+    if torch := sys.modules.get("torch"):
+        seeded = torch.Generator().manual_seed(_TORCH_IMPORT_HOOK.seed).get_state()
+        torch_state = None if seeded.equal(state := torch.get_rng_state()) else state.numpy()
+    return pickle.dumps([random.getstate(), np.random.get_state(), _ENTROPY.state, torch_state])
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Run code as if in another process: what it seeds, draws or imports changes no later draw."""
+    state, hook_seed, torch = random_state(), _TORCH_IMPORT_HOOK.seed, sys.modules.get("torch")
+    torch_seed = torch.initial_seed() if torch else hook_seed
+    try:
+        yield
+    finally:
+        _TORCH_IMPORT_HOOK.seed = hook_seed
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(torch_seed)  # for what had no state yet, as a GPU that was unused
+        restore_random_state(state)
+
+
+def stop_seeding() -> None:
+    """Let numpy's unseeded generators, and a later import of PyTorch, use real entropy again."""
+    vars(np.random.bit_generator)["randbits"] = secrets.randbits
+    if _TORCH_IMPORT_HOOK in sys.meta_path:
+        sys.meta_path.remove(_TORCH_IMPORT_HOOK)
+
+
 def bookmark_random_state() -> Callable[[], None]:
     """Note the state of all global random sources, and return a function that restores it.
 
@@ -188,11 +220,12 @@ class _SeededEntropy:
 class _TorchImportHook(importlib.abc.MetaPathFinder):
     """An import hook that seeds PyTorch at once, before the app can build a model with it."""
 
-    _seed = 0
+    seed = 0
+    """The last that `seed_everything` has had for PyTorch, whether that was imported or not."""
     _searching = False
 
     def install(self, seed: int) -> None:
-        self._seed = seed
+        self.seed = seed
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
@@ -211,7 +244,7 @@ class _TorchImportHook(importlib.abc.MetaPathFinder):
 
             def execute_and_seed(module: ModuleType) -> None:
                 execute(module)
-                module.manual_seed(self._seed)
+                module.manual_seed(self.seed)
                 prefer_deterministic_algorithms(module)
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ from umbel.profiling.estimates import Estimates
 from umbel.rounds.client_states import ClientStates
 from umbel.runtime.spilling import ReplyStore
 from umbel.simulation.pool.interface import Pool, PoolListener
-from umbel.simulation.pool.limits import ResourceRequest
+from umbel.simulation.pool.limits import Limits, ResourceRequest
 from umbel.simulation.pool.local import LocalPool
 from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerSetup
@@ -38,6 +38,12 @@ def backend_for(
     settings: SimulationSettings, load_client: Callable[[], LoadedClient]
 ) -> Iterator[OpenPool]:
     """Load the ClientApp, and yield the function that opens the pool."""
+    if settings.options.debug:
+        from umbel.simulation.pool.inline import InlinePool
+
+        limits = Limits(1, settings.memory_bytes, 1, None)
+        yield partial(InlinePool, _worker_setup(settings, load_client()), limits)
+        return
     if not settings.options.uses_ray:
         yield _local_backend(settings, load_client())
         return

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.flower.app.loading import app_traceback
 from umbel.flower.app.pickled_client import ClientObjects
-from umbel.flower.app.seeding import random_position, seed_everything
+from umbel.flower.app.seeding import drawn_position, seed_everything
 from umbel.flower.app.sources import imported_source_hashes
 from umbel.flower.patches.simulation import ScriptSimulation, patch_simulation
 from umbel.rounds.network import Network
@@ -50,6 +50,10 @@ def run_script(supervisor: Supervisor) -> ScriptEnded:
     return _ScriptRunner(supervisor, *supervisor.receive()).run()
 
 
+JOB = run_script
+"""What an `InlineEngine` runs in place of `main`."""
+
+
 class _ScriptRunner:
     def __init__(
         self, supervisor: Supervisor, command: ScriptCommand, settings: SimulationSettings
@@ -67,7 +71,7 @@ class _ScriptRunner:
         patch_simulation(self._simulate)
         self._stand_by()
         seed_everything(self._settings.options.seed, "import")
-        self._first_position = random_position()
+        self._first_position = drawn_position()
         sys.path.insert(0, str(command.import_root))
         sys.argv = [command.target, *command.arguments]
         finish_importing()
@@ -138,7 +142,7 @@ class _ScriptRunner:
 
     def _seed(self) -> int:
         """A script that repeats a simulation with other seeds must get other clients' draws too."""
-        if (position := random_position()) == self._first_position:
+        if (position := drawn_position()) == self._first_position:
             return self._settings.options.seed
         salted = position + str(self._settings.options.seed).encode()
         return int.from_bytes(hashlib.blake2b(salted, digest_size=4).digest())

@@ -8,9 +8,12 @@ from pathlib import Path
 from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.runs.tensorboard import with_tensorboard
 from umbel.simulation.api import prepare_folder, simulation_of
 from umbel.simulation.engine_process import EngineProcess
 from umbel.simulation.event_log import Event, EventLog
+from umbel.simulation.extending import ExtensionTrial
+from umbel.simulation.inline_engine import InlineEngine
 from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo, recomputing
 from umbel.simulation.result import EngineResult, Simulation
 from umbel.simulation.scripts.messages import (
@@ -30,6 +33,9 @@ class _Slot:
     folder: RunFolder
     settings: SimulationSettings
     point: ResumePoint
+    observer: Observer
+    trial: ExtensionTrial | None = None
+    has_started: bool = False
     began: float = field(default_factory=time.monotonic)
     outcome: Simulation | UmbelError | None = None
 
@@ -54,10 +60,11 @@ class ScriptSupervisor:
         self._requests = 0
         self._open: tuple[_Slot, EventLog] | None = None
         self._inner_claim = ExitStack()
+        self._of_slots = ExitStack()
 
     def run(self) -> tuple[Simulation, ...]:
         """Run the script, and return its simulations."""
-        with self._inner_claim:
+        with self._inner_claim, self._of_slots:
             try:
                 self._raise_if_failed(self._run_engines())
             except BaseException as error:
@@ -69,7 +76,7 @@ class ScriptSupervisor:
         """Run the script once, or again if the check of a resume needs that."""
         while True:
             self._requests, self._open = 0, None
-            self._engine = EngineProcess(
+            self._engine = (InlineEngine if self._settings.options.debug else EngineProcess)(
                 "umbel.simulation.scripts.engine",
                 ScriptEnded,
                 Path.cwd(),
@@ -88,6 +95,10 @@ class ScriptSupervisor:
                 self._engine.stop()
                 if self._open:
                     self._open[0].folder.remove_partial_files()
+            if slot.trial:
+                if accepted := slot.trial.conclude(redo):
+                    slot.point, slot.trial = accepted, None
+                continue
             slot.point = after_redo(slot.point, redo)
             slot.folder.rewind(slot.point.round, is_trained=slot.point.is_trained)
 
@@ -99,6 +110,15 @@ class ScriptSupervisor:
                 self._begin(event)
         elif self._open:  # or else a thread of the app's has outlived its simulation
             self._take_in(*self._open, event)
+        elif self._requests and (trial := self._slots[self._requests - 1].trial):
+            self._take_in_trial(trial, event)
+
+    def _take_in_trial(self, trial: ExtensionTrial, event: object) -> None:
+        """Nothing is recorded of an extension's trial, which should end by a `RedoDiffersError`."""
+        if isinstance(event, EngineResult):
+            trial.conclude(None)
+        elif isinstance(event, SimulationFailed) and not self._engine.is_ending:
+            raise event.error
 
     def _take_in(
         self, slot: _Slot, event_log: EventLog, event: Event | SimulationFailed | EngineResult
@@ -106,8 +126,12 @@ class ScriptSupervisor:
         if isinstance(event, EngineResult):
             record_success(slot.folder, event)
             rounds, seconds = tuple(event_log.rounds), time.monotonic() - slot.began
-            result = simulation_of(slot.settings, slot.folder, rounds, event, seconds)
-            slot.outcome, self._open = slot.outcome or result, None
+            self._open = None
+            try:
+                result = simulation_of(slot.settings, slot.folder, rounds, event, seconds)
+                slot.outcome = slot.outcome or result
+            except InputError as error:  # for --target; the script may yet save its results
+                slot.outcome = error
         elif not isinstance(event, SimulationFailed):
             event_log.take(event)
         elif not self._engine.is_ending:
@@ -118,18 +142,27 @@ class ScriptSupervisor:
         self._requests += 1
         settings = self._settings_for(request)
         folder = self._claim_folder(self._requests)
-        if is_new := self._requests > len(self._slots):
-            self._slots.append(_Slot(folder, settings, prepare_folder(folder, settings)))
+        if self._requests > len(self._slots):
+            self._slots.append(self._new_slot(folder, settings))
         slot = self._slots[self._requests - 1]
+        if slot.trial:
+            self._engine.send((settings, slot.trial.folder, slot.trial.point))
+            return
         if slot.outcome:
             slot.point = _point_to_repeat(slot)
         event_log = EventLog(
-            folder, self._observer, slot.point, settings.fleet, has_started=not is_new
+            folder, slot.observer, slot.point, settings.fleet, has_started=slot.has_started
         )
-        self._open = slot, event_log
+        self._open, slot.has_started = (slot, event_log), True
         for notice in slot.point.notices:
             event_log.take(notice)
         self._engine.send((settings, folder, slot.point))
+
+    def _new_slot(self, folder: RunFolder, settings: SimulationSettings) -> _Slot:
+        point, enter = prepare_folder(folder, settings), self._of_slots.enter_context
+        board = with_tensorboard(folder, self._observer, enabled=settings.options.tensorboard)
+        trial = enter(ExtensionTrial(folder, point, self._observer)) if point.extension else None
+        return _Slot(folder, settings, point, enter(board), trial)
 
     def _settings_for(self, request: SimulationRequest) -> SimulationSettings:
         settings = self._settings

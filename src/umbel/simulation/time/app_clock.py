@@ -5,7 +5,9 @@ import sys
 import threading
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -20,6 +22,18 @@ _READINGS_A_STEP = 1000
 _STEP_SECONDS = 0.01
 _MAX_SLEEPS_BEFORE_GRID = 3
 _REAL_SLEEP = time.sleep
+
+_is_real: ContextVar[bool] = ContextVar("is_real", default=False)
+
+
+@contextmanager
+def real_time() -> Iterator[None]:
+    """Give the user's code in this thread the real clock, as a client's has in a worker."""
+    token = _is_real.set(True)
+    try:
+        yield
+    finally:
+        _is_real.reset(token)
 
 
 class AppClock:
@@ -47,6 +61,14 @@ class AppClock:
             _stand_in_for(name).simulated = function
         vars(timeit)["default_timer"] = time.perf_counter
         AppClock._installed = self
+
+    @classmethod
+    def uninstall(cls) -> None:
+        """Give all code the real clock again."""
+        cls._installed = None
+        for function in vars(time).values():
+            if isinstance(function, _ByCaller):
+                function.simulated = function._real
 
     def watch_sleeps(self) -> None:
         """In place of `install`, for a run without a fleet: leave time real, but fill `slept`."""
@@ -105,7 +127,7 @@ class _ByCaller:
     def __call__(self, *args: Any) -> Any:
         caller = sys._getframe().f_back
         is_apps = caller and is_own_module(caller.f_globals.get("__name__"))
-        return (self.simulated if is_apps else self._real)(*args)
+        return (self.simulated if is_apps and not _is_real.get() else self._real)(*args)
 
     def __reduce__(self) -> str:
         return self.__name__
