@@ -50,7 +50,7 @@ MAIN = """
     Drawing(0.7, 0).start(grid, model(), 3)
 """
 SCRIPT = """
-import sys
+import random, sys
 import flwr, numpy as np
 from flwr.server.strategy import FedAvg
 
@@ -67,7 +67,8 @@ class Client(flwr.client.NumPyClient):
 
 strategy = FedAvg(fraction_fit=0.5, fraction_evaluate=0)
 config = flwr.server.ServerConfig(int(sys.argv[1]))
-for _ in range(2):
+for seed in range(2):
+    random.seed(seed), np.random.seed(seed)
     flwr.simulation.start_simulation(
         client_fn=lambda cid: Client().to_client(), num_clients=4, config=config, strategy=strategy
     )

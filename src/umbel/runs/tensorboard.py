@@ -16,7 +16,7 @@ from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 
 _BY_TIME = "by simulated ms"
-_SUFFIX = ".umbel"
+_FILE = "events.out.tfevents.umbel"
 
 
 @contextmanager
@@ -39,7 +39,8 @@ class _TensorBoardObserver(Observer):
     """Keeps one file of events that agrees with the folder's `events.jsonl`.
 
     A resume may take rounds back, and TensorBoard can only drop the steps above one number, while
-    there are two kinds of step here. So a new file drops them all, and has all rounds again.
+    there are two kinds of step here. So the file is written again, in place. Each round then has
+    the same offset as before, and a TensorBoard that is running reads on from where it was.
     """
 
     def __init__(self, folder: RunFolder, observer: Observer) -> None:
@@ -63,9 +64,8 @@ class _TensorBoardObserver(Observer):
         self._observer.round_ended(finished)
 
     def write_recorded_rounds(self) -> None:
-        """Replace the file by one with all rounds that the run folder has."""
+        """Write the file anew, with all rounds that the run folder has."""
         _import_tensorboardx()
-        from tensorboardX.proto.event_pb2 import SessionLog
         from tensorboardX.record_writer import RecordWriter
 
         self.close()
@@ -73,12 +73,8 @@ class _TensorBoardObserver(Observer):
         at = time.time() - sum(record.get("wall_seconds", 0) for record in records)
         with writing(self._directory):
             self._directory.mkdir(exist_ok=True)
-            for old in self._directory.glob(f"*{_SUFFIX}"):
-                old.unlink()
-            name = f"events.out.tfevents.{time.time():.6f}{_SUFFIX}"
-            self._writer = RecordWriter(str(self._directory / name))
+            self._writer = RecordWriter(str(self._directory / _FILE))
         self._write(wall_time=at, file_version="brain.Event:2")
-        self._write(wall_time=at, step=0, session_log={"status": SessionLog.START})
         self._round = self._moved_bytes = 0
         is_timed = any(record.get("simulated_seconds") is not None for record in records)
         self._seconds = 0.0 if is_timed else None
