@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from tests import warm_start
 from tests.apps import App
+from tests.scripts import write_script
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 # The tests' arrays are small, and a pool of threads would spin on the cores that other tests need.
@@ -85,3 +86,14 @@ def pin_cores():
 
     yield pin
     os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture
+def make_script(make_app):
+    """Writes a script beside an app, and returns the app."""
+
+    def make(body):
+        write_script(app := make_app(), body)
+        return app
+
+    return make

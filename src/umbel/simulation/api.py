@@ -74,7 +74,7 @@ def simulate(options: AppOptions) -> Simulation:
     if result.changed_variables:
         from umbel.simulation.objects import restore_changes
 
-        restore_changes(options.server_app, result.changed_variables)
+        restore_changes(options.server_app, result.changed_variables, observer)
     return simulation_of(settings, folder, rounds, result, time.monotonic() - began)
 
 

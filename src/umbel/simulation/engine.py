@@ -48,10 +48,10 @@ def simulate(supervisor: Supervisor) -> object:
     simulator = Simulator(settings, folder, resume_point, supervisor.emit)
     if settings.pickled_apps is None:
         return simulator.run()
-    apps = UnpickledApps(settings.pickled_apps)
-    result = simulator.run(apps.load)
-    changes = apps.changes(lambda text: supervisor.emit(Notice(round=0, text=text)))
-    return replace(result, changed_variables=changes)
+    apps = UnpickledApps(
+        settings.pickled_apps, lambda text: supervisor.emit(Notice(round=0, text=text))
+    )
+    return replace(simulator.run(apps.load), changed_variables=apps.changes())
 
 
 def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, claim: int) -> None:

@@ -17,13 +17,17 @@ from flwr.serverapp import ServerApp
 
 from umbel.errors import InputError
 from umbel.flower.app.loading import app_traceback
+from umbel.flower.app.modules import is_own_module
 from umbel.flower.app.pickled_client import ClientObjects
 from umbel.flower.app.sources import imported_source_hashes
 from umbel.flower.codec import pickling
+from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
-from umbel.flower.codec.variables import constant
+from umbel.flower.codec.variables import constant, values_of, variables_of_module
 from umbel.flower.patches.strategy_start import watch_subclasses
 from umbel.runs.blobs import Document
+from umbel.runs.events import Notice
+from umbel.runs.observer import Observer
 from umbel.simulation.settings import PickledApps
 from umbel.simulation.simulator import AppObjects
 from umbel.units import format_some
@@ -50,19 +54,26 @@ def pickle_apps(server_app: object, client_app: object) -> tuple[PickledApps, di
         name = f"function {part.co_qualname}"
         sources[name] = _hash_of_code(part, sources.get(name, ""))
     lines = {cell: linecache.getlines(cell) for cell in cells}
-    return PickledApps(skeleton, list(map(bytearray, buffers)), lines), sources
+    return PickledApps(
+        skeleton, list(map(bytearray, buffers)), lines, _settings_in_modules()
+    ), sources
 
 
-def restore_changes(server_app: object, changes: Document) -> None:
+def restore_changes(server_app: object, changes: Document, observer: Observer) -> None:
     """In the caller: change its objects as the server has changed their copies."""
-    _codec_for(server_app).restore(changes)
+    try:
+        _codec_for(server_app).restore(changes)
+    except RestoreError as error:  # which must not cost the caller the run's result
+        text = f"the ServerApp's changes to its variables cannot be copied back: {error}"
+        observer.noticed(Notice(round=0, text=text))
 
 
 class UnpickledApps:
     """In the engine: the copies of the apps."""
 
-    def __init__(self, pickled: PickledApps) -> None:
+    def __init__(self, pickled: PickledApps, warn: Callable[[str], None]) -> None:
         self._pickled = pickled
+        self._warn = warn
 
     def load(self) -> AppObjects:
         """Unpickle the apps. A new `__main__` gets what they use of the caller's."""
@@ -74,15 +85,34 @@ class UnpickledApps:
         except Exception as error:
             raise InputError(f"the app cannot be loaded:\n{app_traceback(error)}") from None
         watch_subclasses("__main__")
+        here, theirs = _settings_in_modules(), self._pickled.settings_in_modules
+        for name in (name for name in here if theirs.get(name, here[name]) != here[name]):
+            self._warn(
+                f"{name} is {theirs[name]} in the caller, but Umbel imports the module anew, and "
+                f"so runs with {here[name]}"
+            )
         self._codec = _codec_for(server_app)
         return AppObjects(server_app, ClientObjects(client_app))
 
-    def changes(self, warn: Callable[[str], None]) -> Document:
+    def changes(self) -> Document:
         """What the server has changed in the variables that its code can reach."""
         document = self._codec.save({})
         if unsaved := self._codec.unsaved:
-            warn(f"the ServerApp's changes to {format_some(list(unsaved))} cannot be copied back")
+            self._warn(
+                f"the ServerApp's changes to {format_some(list(unsaved))} cannot be copied back"
+            )
         return Document(document.tree, list(map(bytes, document.parts)))
+
+
+def _settings_in_modules() -> dict[str, str]:
+    """The numbers and texts at the top of the user's modules, which a notebook may have set."""
+    modules = [name for name in list(sys.modules) if name != "__main__" and is_own_module(name)]
+    return {
+        name.replace(":", "."): repr(value)
+        for module in modules
+        for name, value in values_of(variables_of_module(module)).items()
+        if type(value) in (bool, int, float, str)
+    }
 
 
 def _codec_for(server_app: object) -> StateCodec:

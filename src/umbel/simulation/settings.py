@@ -27,6 +27,8 @@ class PickledApps(NamedTuple):
     buffers: list[bytearray]
     lines_of_cells: dict[str, list[str]]
     """The source that is in no file, for tracebacks."""
+    settings_in_modules: dict[str, str]
+    """The caller's values of the plain variables in its own modules."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -31,7 +31,7 @@ class ClientRunner:
         patch_clipping()
         self._app = pickled or load_client_app(project)
         if pickled:
-            pickled.prepare()
+            pickled.prepare(project)
             if on_worker_start := pickled.load().on_worker_start:
                 on_worker_start()
         self._module_state = ModuleState()

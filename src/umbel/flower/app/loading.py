@@ -42,6 +42,12 @@ def load_function(project: Project, reference: str, flag: str) -> Callable[..., 
     return function
 
 
+def make_importable(project: Project) -> None:
+    """Have imports look in the app's folder first."""
+    if sys.path[0] != str(project.directory):
+        sys.path.insert(0, str(project.directory))
+
+
 def modules_to_preload(project: Project, pickled_code: bytes = b"") -> tuple[str, ...]:
     """Return slow imports to do once before forking, so that the workers need not repeat them."""
     if "torch" not in sys.modules:
@@ -82,8 +88,7 @@ def _load(project: Project, reference: str, kind: type[_App]) -> _App:
 
 def _import(project: Project, reference: str, where: str) -> Any:
     module, _, name = reference.partition(":")
-    if sys.path[0] != str(project.directory):
-        sys.path.insert(0, str(project.directory))
+    make_importable(project)
     try:
         return load_app(reference, _NoSuchNameError, project.directory)
     except _NoSuchNameError:

@@ -23,7 +23,8 @@ import xxhash
 from flwr.clientapp import ClientApp
 
 from umbel.errors import InputError
-from umbel.flower.app.loading import app_traceback
+from umbel.flower.app.loading import app_traceback, make_importable
+from umbel.flower.app.project import Project
 from umbel.flower.codec import pickling
 from umbel.runs.disk import writing
 
@@ -65,8 +66,9 @@ class PickledClient:
         buffers = [bytes(file[p]) for p in self.first.places if isinstance(p, slice)]
         return type(self), (self.first.skeleton, buffers, self.cwd)
 
-    def prepare(self) -> None:
+    def prepare(self, project: Project) -> None:
         """Import all that the app needs, and raise if it cannot be loaded in this process."""
+        make_importable(project)
         pickling.forget_classes()
         try:
             self.load()
@@ -74,6 +76,7 @@ class PickledClient:
             raise InputError(
                 f"a worker cannot load the ClientApp:\n{app_traceback(error)}"
             ) from None
+        gc.collect()  # the copy's mapping holds a descriptor, which would count against a fork
 
     def load(self, update: Sequence[bytes] = ()) -> ClientObjects:
         """Make a new copy of the app, as it was at first or as a `ClientPublisher` has seen it."""

@@ -6,6 +6,7 @@ Flower. These pickles go only to Umbel's own processes, and are never kept.
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -22,6 +23,7 @@ ALIGNMENT_BYTES = 64
 """PyTorch's own. The last bits of a result can depend on where in memory a tensor begins."""
 
 _MIN_BUFFER_BYTES = 4096
+_REPEATABLE_MARSHAL_VERSION = 2  # later ones depend on reference counts
 
 
 class Pickled(NamedTuple):
@@ -74,6 +76,8 @@ class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_plain(value):
             return _reduce_tensor(value)
+        if kind is types.CodeType:  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value, _REPEATABLE_MARSHAL_VERSION),)
         if issubclass(kind, Grid):  # a strategy's proxies hold it, and no client can use it
             return type(None), ()
         note_if_local_dp_mod(value)

@@ -16,7 +16,10 @@ from flwr.server.compat import app_utils
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
+from umbel.errors import InputError
+
 __all__ = [
+    "NO_GRID",
     "ClientRegistry",
     "GridClientProxy",
     "SimpleClientManager",
@@ -26,6 +29,10 @@ __all__ = [
     "registry_of",
 ]
 
+NO_GRID = (
+    "the code runs a server by itself, and not through a ServerApp, start_simulation or "
+    "run_simulation, so Umbel has no clients for it"
+)
 _LONG_WAIT_SECONDS = 60
 
 _registries: list["ClientRegistry"] = []
@@ -119,7 +126,10 @@ class ClientRegistry:
 
 def registry_of(manager: ClientManager) -> ClientRegistry:
     """The registry that was made when Flower would have started its thread for this manager."""
-    return next(registry for registry in _registries if registry.manager is manager)
+    for registry in _registries:
+        if registry.manager is manager:
+            return registry
+    raise InputError(NO_GRID)
 
 
 def attach(grid: Grid, manager: ClientManager) -> ClientRegistry:

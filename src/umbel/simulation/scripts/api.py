@@ -54,7 +54,10 @@ def run(options: ScriptOptions) -> tuple[Simulation, ...]:
     settings = resolve_settings(options, project, needs_clients=False)
     from umbel.simulation.scripts.supervisor import ScriptSupervisor  # it needs POSIX
 
-    with RunFolder.claim(settings.options.out, project.name, resume=options.resume) as (folder, claim):
+    with RunFolder.claim(settings.options.out, project.name, resume=options.resume) as (
+        folder,
+        claim,
+    ):
         observer = options.observer or Observer()
         return ScriptSupervisor(command, settings, folder, claim, observer).run()
 

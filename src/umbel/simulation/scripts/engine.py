@@ -12,11 +12,20 @@ import threading
 from dataclasses import replace
 from importlib.util import find_spec
 
+from flwr.app import Context
+from flwr.serverapp import Grid
+
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.flower.app.loading import app_traceback
 from umbel.flower.app.pickled_client import ClientObjects
-from umbel.flower.app.seeding import random_position, seed_everything
+from umbel.flower.app.seeding import (
+    random_position,
+    random_state,
+    restore_random_state,
+    seed_everything,
+)
 from umbel.flower.app.sources import imported_source_hashes
+from umbel.flower.patches.client_manager import NO_GRID
 from umbel.flower.patches.simulation import ScriptSimulation, patch_simulation
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
@@ -26,6 +35,7 @@ from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.engine import Supervisor, serve
 from umbel.simulation.options import MAX_CLIENTS
 from umbel.simulation.redo import RedoDiffersError
+from umbel.simulation.result import EngineResult
 from umbel.simulation.scripts.arguments import present_arguments
 from umbel.simulation.scripts.messages import (
     ScriptCommand,
@@ -92,10 +102,7 @@ class _ScriptRunner:
         """Patch Flower and the clock for the script's own code, before and between simulations."""
 
         def refuse(_: object) -> None:
-            raise InputError(
-                "the script runs a server by itself, and not through start_simulation or "
-                "run_simulation, so Umbel has no clients for it"
-            )
+            raise InputError(NO_GRID)
 
         settings, options = self._settings, self._settings.options
         clock = AppClock(Clock(lambda _: None))
@@ -132,9 +139,8 @@ class _ScriptRunner:
         settings, folder, point = self._supervisor.receive()
         self._note_ignored(simulation, settings.clients)
         settings = replace(settings, options=replace(settings.options, seed=seed))
-        client = ClientObjects(simulation.client_app, simulation.on_worker_start)
         simulator = Simulator(settings, folder, point, self._supervisor.emit)
-        self._supervisor.emit(simulator.run(lambda: AppObjects(simulation.server_app, client)))
+        self._supervisor.emit(_run_with_scripts_draws(simulator, simulation))
 
     def _seed(self) -> int:
         """A script that repeats a simulation with other seeds must get other clients' draws too."""
@@ -157,6 +163,24 @@ class _ScriptRunner:
             if text not in self._noted:
                 self._noted.add(text)
                 self._supervisor.emit(Notice(round=0, text=text, is_warning=False))
+
+
+def _run_with_scripts_draws(simulator: Simulator, simulation: ScriptSimulation) -> EngineResult:
+    """Ray draws random numbers when it starts and stops, which must not shift the script's."""
+    states = [random_state()]
+
+    def serve_and_save(grid: Grid, context: Context) -> None:
+        restore_random_state(states[-1])
+        try:
+            simulation.server_app(grid, context)
+        finally:
+            states.append(random_state())
+
+    client = ClientObjects(simulation.client_app, simulation.on_worker_start)
+    try:
+        return simulator.run(lambda: AppObjects(serve_and_save, client))
+    finally:
+        restore_random_state(states[-1])
 
 
 def _check_module(name: str) -> None:

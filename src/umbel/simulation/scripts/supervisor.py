@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from umbel.errors import RESUMABLE, InputError, RunError, UmbelError
+from umbel.runs.checkpoints import plan_recovery
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.api import prepare_folder, simulation_of
 from umbel.simulation.engine_process import EngineProcess
 from umbel.simulation.event_log import Event, EventLog
-from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo, recomputing
+from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo
 from umbel.simulation.result import EngineResult, Simulation
 from umbel.simulation.scripts.messages import (
     ScriptCommand,
@@ -176,10 +177,9 @@ class ScriptSupervisor:
 
 def _point_to_repeat(slot: _Slot) -> ResumePoint:
     """Where a simulation that has ended begins when the script is restarted for a later one."""
-    recomputes = slot.point.recomputes
-    options = replace(slot.settings.options, resume=True, force=not recomputes)
-    point = prepare_folder(slot.folder, replace(slot.settings, options=options))
-    if recomputes and point.last:
-        point = recomputing(point.last, "")
+    if slot.point.recomputes:
         slot.folder.rewind(0, is_trained=False)
-    return replace(point, notices=())
+        last = plan_recovery(slot.folder.checkpoints_path).positions[-1]
+        return replace(slot.point, last=last, notices=())
+    options = replace(slot.settings.options, force=True)
+    return replace(prepare_folder(slot.folder, replace(slot.settings, options=options)), notices=())

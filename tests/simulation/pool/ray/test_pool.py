@@ -20,6 +20,7 @@ from tests.apps import (
 )
 from tests.gpus import gpu, gpu_environment
 from tests.ray_cluster import RayCluster, finish
+from tests.scripts import run_script, write_script
 from tests.simulation.time.loops import ERRATIC, LOOPS, UNEVEN
 
 # Each update depends on the client's seeds, on its state and on a file beside the app.
@@ -303,3 +304,29 @@ def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path
     assert set(app.notes("home")) == {str(Path.home())}
     assert not Path(app.notes("folder")[0]).exists()
     wait_until(lambda: not any(map(is_running, app.notes("processes")[0])))
+
+
+def test_script_gives_the_local_weights_on_a_machine_that_lacks_it(cluster, tmp_path):
+    (apps := tmp_path / "apps").mkdir()
+    script = write_script(
+        app := App(apps / "app"),
+        """
+        table = np.random.rand(5000)
+        os.chdir(Path(__file__).parent)
+        Path("rate.txt").write_text("0.5")
+
+        def client_fn(cid):
+            rate = float(Path("rate.txt").read_text())
+            return Site(lambda: rate * table[int(cid)] + model()["w"].numpy()[0] + random.random())
+
+        for _ in range(2):
+            strategy = Strategy()
+            strategy.on_fit_config_fn = lambda _: table.sort() or {}
+            simulate(client_fn, strategy)
+        """,
+    )
+    cluster.add("far", cores=2, without=apps)
+    flags = "--ray-address", cluster.address, "--json"
+    result, _ = finish(cluster.start(command("run", *flags, script)))
+    digests = [simulation["weights_sha256"] for simulation in result["simulations"]]
+    assert digests == [simulation.weights_sha256 for simulation in run_script(app)]

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -101,8 +100,7 @@ def preload(setup: WorkerSetup) -> Preloaded:
 def preload_with_app(setup: WorkerSetup) -> Preloaded:
     """In the fork server, import those libraries and then the app."""
     worker_main = preload(setup).child_main
-    load = setup.pickled.prepare if setup.pickled else None
-    sys.path.insert(0, str(setup.project.directory))  # on Ray, this may be a copy of the folder
+    load = partial(setup.pickled.prepare, setup.project) if setup.pickled else None
     obstacle = import_and_check(setup.project, setup.seed, load)
     return Preloaded(worker_main, (obstacle, os.environ.get(VISIBLE_DEVICES)))
 
