@@ -40,7 +40,7 @@ def table_html(rounds: Sequence[Round]) -> str:
         if finished.simulated_seconds is not None:
             row["simulated"] = format_seconds(finished.simulated_seconds)
         for name, points in curves.items():
-            row[name] = f"{points[finished.round]:.4g}" if finished.round in points else ""
+            row[name] = f"{points[finished.round]:#.4g}" if finished.round in points else ""
         rows.append(row)
     if len(rows) > _MAX_ROWS:
         rows[_MAX_ROWS // 2 : -_MAX_ROWS // 2] = [dict.fromkeys(rows[0], "…")]
