@@ -83,5 +83,7 @@ def test_checked_options_of_a_simulation_survive_a_copy_and_a_pickle():
 
 def test_simulate_explains_each_of_its_keywords():
     keywords = list(inspect.signature(umbel.simulate).parameters)
-    assert len(keywords) == len(declared_options(SimulationOptions)) + len(["app", "observer"])
+    assert len(keywords) == len(declared_options(SimulationOptions)) + len(
+        ["app", "server_app", "client_app", "observer"]
+    )
     assert [name for name in keywords if f"\n    {name}: " not in umbel.simulate.__doc__] == []
