@@ -117,7 +117,7 @@ class _Mailbox:
 @contextmanager
 def _environment(threads: int) -> Iterator[None]:
     """A library reads its number of threads as it is loaded. Those that are loaded are told."""
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
     before, torch = dict(os.environ), sys.modules.get("torch")
     torch_threads = torch and torch.get_num_threads()
