@@ -131,6 +131,20 @@ def memory(data: Path, repeats: int) -> Table:
         yield [label, f"{peak / MB:,.0f} ({low:,.0f} to {high:,.0f})", f"{peak / base:.2f}x"]
 
 
+def client_state(data: Path, repeats: int) -> Table:
+    """Measure the peak memory of all processes, when every client changes 2 MB of state a round."""
+    runs = {
+        f"{count:,}": partial(
+            measure, umbel(), Workload("personal", count, count, data, 2), watch_memory=True
+        )
+        for count in (200, 2000)
+    }
+    yield ["Clients with 2 MB of state", "Peak, MB"]
+    for label, timings in in_turn(runs, repeats).items():
+        peaks = [timing.peak_bytes / MB for timing in timings]
+        yield [label, f"{statistics.median(peaks):,.0f} ({min(peaks):,.0f} to {max(peaks):,.0f})"]
+
+
 def profiler(data: Path, repeats: int) -> Table:
     """Measure the CPU time that profiling adds to a call."""
     ratios = [overhead(Workload("cnn", 100, 20, data)) for _ in range(repeats)]
@@ -146,5 +160,6 @@ SUITES: dict[str, Callable[[Path, int], Table]] = {
     "mixed": mixed,
     "scale": scale,
     "memory": memory,
+    "client-state": client_state,
     "profiler": profiler,
 }

@@ -41,7 +41,7 @@ def run(tmp_path):
 def loaded(run, call=1):
     checkpoint = Checkpoints(run.directory).load(call)
     layers = checkpoint.tables["rows"]
-    table = {k: row for keys, rows in layers for k, row in zip(keys, rows.tree, strict=True)}
+    table = {k: row for keys, rows, _ in layers for k, row in zip(keys, rows.tree, strict=True)}
     return checkpoint.snapshot.state, table
 
 

@@ -14,12 +14,14 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    """Train on this client's data. `large`, `medium` and `empty` only change a few weights."""
+    """Train on this client's data. The workloads without data only change a few weights."""
     began = time.time()
     workload = str(context.run_config["workload"])
     client = int(context.node_config["partition-id"])
     weights = message.content.array_records["arrays"].to_torch_state_dict()
-    if workload in ("large", "medium", "empty"):
+    if workload == "personal":
+        context.state["own"] = ArrayRecord({"layer": torch.rand(500_000)})
+    if workload in ("large", "medium", "empty", "personal"):
         for tensor in weights.values():
             tensor[0] += client
         return _reply(message, weights, 1, began)

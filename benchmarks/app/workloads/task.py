@@ -39,7 +39,7 @@ def initial_weights(workload: str) -> dict[str, torch.Tensor]:
         return {f"layer{i}": torch.randn(186_667) for i in range(60)}
     if workload == "medium":
         return {f"layer{i}": torch.randn(250_000) for i in range(20)}
-    if workload == "empty":
+    if workload in ("empty", "personal"):
         return {"layer": torch.zeros(10)}
     return build_model(workload).state_dict()
 

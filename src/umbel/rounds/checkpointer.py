@@ -14,17 +14,16 @@ from umbel.flower.app.seeding import (
     restore_random_state,
     uses_system_entropy,
 )
-from umbel.flower.calls import ClientState
-from umbel.flower.codec.packing import pack, unpack
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
-from umbel.rounds.client_states import ClientStates
+from umbel.rounds.client_states import ClientStates, row_of, state_in
 from umbel.rounds.interface import LoopGrid
 from umbel.rounds.journal import Entries
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.attachments import Attachment
 from umbel.runs.blobs import Document
 from umbel.runs.borrowing import WEIGHTS
-from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Layer, Position, Snapshot
 from umbel.runs.events import Round
 from umbel.units import format_some
 
@@ -156,8 +155,9 @@ class Checkpointer:
             )
 
     def _tables(self, rounds: set[int]) -> dict[str, ChangedRows]:
+        states = self._client_states
         return {
-            "clients": ChangedRows(self._client_states.take_changed(), self._encode_clients),
+            "clients": ChangedRows(states.take_changed(), self._encode_clients, states.on_disk),
             self._rounds_table: ChangedRows(rounds, self._encode_rounds),
         }
 
@@ -188,7 +188,7 @@ class Checkpointer:
 
     def _restore_tables(self, checkpoint: Checkpoint) -> None:
         rows = {
-            table: {key: row for keys, layer in layers for key, row in self._decode(keys, layer)}
+            table: {key: row for layer in layers for key, row in self._decode(layer).items()}
             for table, layers in checkpoint.tables.items()
         }
         self._tracker.finish()
@@ -199,7 +199,7 @@ class Checkpointer:
         self._tracker.replay(list(self._rounds.values()))
         self._client_states.replace(
             {
-                client: ClientState(pack(row["state"]), row["node_config"])
+                client: row if isinstance(row, Attachment) else state_in(row)
                 for client, row in rows["clients"].items()
                 if row
             }
@@ -218,8 +218,9 @@ class Checkpointer:
         restore_random_state(state["random"])
         return Restored(snapshot.position, state.get("outgoing"), journal)  # optional in format 1
 
-    def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
-        return list(zip(keys, StateCodec().restore(layer).values(), strict=True))
+    def _decode(self, layer: Layer) -> dict[int, Any]:
+        rows = StateCodec().restore(layer.rows).values()
+        return dict(zip(layer.keys, rows, strict=True)) | layer.attached
 
     def _encode(self, rows: Mapping[str, object]) -> Document:
         plain = StateCodec()
@@ -228,14 +229,8 @@ class Checkpointer:
         return document
 
     def _encode_clients(self, clients: list[int]) -> Document:
-        client_states = {client: self._client_states.get(client) for client in clients}
-        return self._encode(
-            {
-                f"client {client}": node
-                and {"state": unpack(node.state), "node_config": node.node_config}
-                for client, node in client_states.items()
-            }
-        )
+        states = {f"client {client}": self._client_states.get(client) for client in clients}
+        return self._encode({name: state and row_of(state) for name, state in states.items()})
 
     def _encode_rounds(self, numbers: list[int]) -> Document:
         return self._encode(

@@ -80,6 +80,11 @@ class Blobs:
         with self.path(name).open("rb") as file:
             return Document.read(file)
 
+    def tree_of(self, name: str) -> Any:
+        """Load a document's tree, without its parts."""
+        with self.path(name).open("rb") as file:
+            return json.loads(file.readline())["tree"]
+
     def is_intact(self, name: str) -> bool:
         """Whether a blob exists, and its content has the hash in its name."""
         try:

@@ -12,13 +12,14 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from umbel.files import RECORD
 from umbel.formats import check_format, read_json
+from umbel.runs.attachments import ATTACHMENTS_FOLDER, Attachment, Attachments
 from umbel.runs.blobs import Blobs, Document
 from umbel.runs.borrowing import StateWriter, read_state
 from umbel.runs.disk import sync_directory, write_atomically, writing
@@ -48,6 +49,8 @@ class ChangedRows(NamedTuple):
 
     keys: set[int]
     encode: Callable[[list[int]], Document]
+    attached: Callable[[set[int]], Mapping[int, Attachment]] = lambda _: {}
+    """Returns those of the given rows that are in files of their own, and so need no encoding."""
 
 
 class Snapshot(NamedTuple):
@@ -61,11 +64,42 @@ class Snapshot(NamedTuple):
     """Is called after the tables are written, for the names of what was left out."""
 
 
+class Layer(NamedTuple):
+    """Some rows of a table: those of `keys` in `rows`, in that order, and others in `attached`."""
+
+    keys: list[int]
+    rows: Document
+    attached: dict[int, Attachment]
+
+
 class Checkpoint(NamedTuple):
-    """A loaded checkpoint. Each table is a list of layers, oldest first, as (keys, rows)."""
+    """A loaded checkpoint. Each table is a list of layers, oldest first."""
 
     snapshot: Snapshot
-    tables: dict[str, list[tuple[list[int], Document]]]
+    tables: dict[str, list[Layer]]
+
+
+class _LayerIndex(NamedTuple):
+    """Which rows a stored layer has."""
+
+    keys: set[int]
+    attached: dict[int, str]
+
+    @classmethod
+    def read(cls, blobs: Blobs, name: str) -> Self:
+        tree = blobs.tree_of(name)
+        attached = {int(key): blob for key, blob in tree.get("attached", {}).items()}
+        return cls({*tree["keys"], *attached}, attached)
+
+
+def _attachments_of(head: "Head", index_of: Callable[[str], _LayerIndex]) -> set[str]:
+    """The names of the attachments that a checkpoint needs: those of rows that none replaces."""
+    names: set[str] = set()
+    for layers in (list(map(index_of, table)) for table in head.tables.values()):
+        for depth, layer in enumerate(layers, 1):
+            rows = layer.attached.items()
+            names.update(n for key, n in rows if all(key not in up.keys for up in layers[depth:]))
+    return names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -139,7 +173,14 @@ class Recovery(NamedTuple):
 def plan_recovery(directory: Path) -> Recovery:
     """Check every checkpoint against its hashes, and find where to resume. No file is changed."""
     blobs = Blobs(directory)
-    is_intact = cache(blobs.is_intact)
+    rows = Blobs(directory / ATTACHMENTS_FOLDER)
+    is_intact, index_of = cache(Blobs.is_intact), cache(partial(_LayerIndex.read, blobs))
+
+    def damaged_files(head: Head) -> list[Path]:
+        return [blobs.path(name) for name in head.blobs if not is_intact(blobs, name)] or [
+            rows.path(name) for name in _attachments_of(head, index_of) if not is_intact(rows, name)
+        ]
+
     last_round, is_trained = 0, False
     unsaved: dict[int, Sequence[str]] = {}
     positions: list[Position] = []
@@ -149,7 +190,7 @@ def plan_recovery(directory: Path) -> Recovery:
         follows_damage = bool(damage)  # an earlier call is repeated, so this one must be too
         for position, head in heads:
             path = directory / position.file_name
-            broken = [blobs.path(n) for n in head.blobs if not is_intact(n)] if head else [path]
+            broken = damaged_files(head) if head else [path]
             if follows_damage:
                 obsolete.append(path)
             elif broken:
@@ -208,14 +249,25 @@ class _FolderHeadStore:
 
 
 class Checkpoints:
-    """Commits and loads checkpoints. The caller has checked that the stored ones are intact."""
+    """Commits and loads checkpoints. The caller has checked that the stored ones are intact.
 
-    def __init__(self, directory: Path, head_store: HeadStore | None = None) -> None:
+    Only a simulation has `attachments`.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        head_store: HeadStore | None = None,
+        attachments: Attachments | None = None,
+    ) -> None:
         self.head_store = head_store or _FolderHeadStore(directory)
         self._directory = directory
         self._blobs = Blobs(directory)
-        self._layers: dict[str, list[tuple[str, set[int]]]] = {}
+        self._layers: dict[str, list[str]] = {}
+        self._indexes: dict[str, _LayerIndex] = {}
         self._writer = StateWriter(self._blobs)
+        self._attachments = attachments
+        self._prune()
 
     def load(self, call: int) -> Checkpoint | None:
         """Load the last checkpoint of a call, if there is one. The next commit builds on it."""
@@ -224,15 +276,31 @@ class Checkpoints:
 
     def _load(self, position: Position) -> Checkpoint:
         head = self.head_store.heads[position]
-        tables: dict[str, list[tuple[list[int], Document]]] = {name: [] for name in head.tables}
-        self._layers = {name: [] for name in head.tables}
-        for table, names in head.tables.items():
-            for name in names:
-                tree, parts = self._blobs.get(name)
-                tables[table].append((tree["keys"], Document(tree["rows"], parts)))
-                self._layers[table].append((name, set(tree["keys"])))
+        self._layers = dict(head.tables)
+        tables = {table: list(map(self._read_layer, names)) for table, names in head.tables.items()}
         snapshot = Snapshot(position, head.run_round, self._state_of(head), lambda: head.unsaved)
         return Checkpoint(snapshot, tables)
+
+    def _read_layer(self, name: str) -> Layer:
+        (tree, parts), store = self._blobs.get(name), self._attachments
+        named = self._index_of(name).attached
+        attached = {key: store.open(blob) for key, blob in named.items()} if store else {}
+        return Layer(tree["keys"], Document(tree["rows"], parts), attached)
+
+    def _index_of(self, layer: str) -> _LayerIndex:
+        if layer not in self._indexes:
+            self._indexes[layer] = _LayerIndex.read(self._blobs, layer)
+        return self._indexes[layer]
+
+    def _prune(self) -> None:
+        """Delete the attachments that no checkpoint needs, and forget the layers that are gone."""
+        heads = self.head_store.heads.values() if self._attachments else ()
+        needed = {name for head in heads for name in _attachments_of(head, self._index_of)}
+        tables = [self._layers, *(head.tables for head in heads)]
+        layers = {name for table in tables for names in table.values() for name in names}
+        self._indexes = {name: index for name, index in self._indexes.items() if name in layers}
+        if self._attachments:
+            self._attachments.keep_only(needed)
 
     def _state_of(self, head: Head) -> Document:
         return read_state(self._blobs, head.state, head.lenders)
@@ -256,12 +324,13 @@ class Checkpoints:
             head = Head(
                 run_round=snapshot.run_round,
                 **self._writer.put(snapshot.state)._asdict(),
-                tables={name: [blob for blob, _ in stack] for name, stack in self._layers.items()},
+                tables=self._layers,
                 unsaved=snapshot.unsaved(),
             )
             self.head_store.add(snapshot.position, head, finished)
+            self._prune()
 
-    def _add_layer(self, table: str, changes: ChangedRows) -> list[tuple[str, set[int]]]:
+    def _add_layer(self, table: str, changes: ChangedRows) -> list[str]:
         """Write a table's changed rows as a new layer, and return all of its layers.
 
         The new layer absorbs those that are at most twice its size, so there are O(log n) layers.
@@ -269,8 +338,15 @@ class Checkpoints:
         layers, keys = list(self._layers.get(table, [])), set(changes.keys)
         if not keys:
             return layers
-        while layers and len(layers[-1][1]) <= 2 * len(keys):
-            keys |= layers.pop()[1]
-        rows, parts = changes.encode(sorted(keys))
-        name = self._blobs.put(Document({"keys": sorted(keys), "rows": rows}, parts))
-        return [*layers, (name, keys)]
+        while layers and len(self._index_of(layers[-1]).keys) <= 2 * len(keys):
+            keys |= self._index_of(layers.pop()).keys
+        attached = changes.attached(keys)
+        names = {key: attached[key].name for key in sorted(attached)}
+        rows, parts = changes.encode(inline := sorted(keys - names.keys()))
+        tree = {"keys": inline, "rows": rows}
+        if self._attachments and attached:
+            self._attachments.sync(attached.values())
+            tree["attached"] = names
+        name = self._blobs.put(Document(tree, parts))
+        self._indexes[name] = _LayerIndex(keys, names)
+        return [*layers, name]

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -235,7 +236,9 @@ class RunFolder:
                 os.truncate(path, size_bytes)
 
     def remove_partial_files(self) -> None:
-        """Delete the partial files that interrupted writes have left."""
+        """Delete what interrupted writes have left, and clients' states that no checkpoint has."""
+        if not any(self.checkpoints_path.glob("*.json")):
+            shutil.rmtree(self.checkpoints_path, ignore_errors=True)
         for path in (self.weights_path, self.calibration_path):
             path.with_suffix(PARTIAL_SUFFIX).unlink(missing_ok=True)
         for path in self.checkpoints_path.glob(f"*{PARTIAL_SUFFIX}"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from umbel.rounds.checkpointer import digests_of_state
+from umbel.runs.attachments import Attachments
 from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
 from umbel.runs.disk import writing
 from umbel.runs.events import Round
@@ -16,9 +17,13 @@ class RedoneCheckpoints(Checkpoints):
     """Follows a `ResumePoint` that has a `last`. `abort` is told if the redo differs."""
 
     def __init__(
-        self, directory: Path, point: ResumePoint, abort: Callable[[RedoDiffersError], None]
+        self,
+        directory: Path,
+        point: ResumePoint,
+        abort: Callable[[RedoDiffersError], None],
+        attachments: Attachments,
     ) -> None:
-        super().__init__(directory)
+        super().__init__(directory, attachments=attachments)
         assert point.last is not None
         self.is_checking = False
         """Whether the last round is being redone now."""

@@ -17,6 +17,7 @@ from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.attachments import Attachments
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runs.events import Start
 from umbel.runs.folder import RunFolder
@@ -64,7 +65,8 @@ class Simulator:
         self._emit = emit
         self._server_app: Callable[[Grid, Context], object] | None = None
         self._publisher: ClientPublisher | None = None
-        self._client_states = ClientStates()
+        self._attachments = Attachments(folder.checkpoints_path)
+        self._client_states = ClientStates(self._attachments)
         self._calibration = Calibration(
             folder,
             options.example_time if fleet and fleet.needs_calibration else 0.0,
@@ -169,8 +171,9 @@ class Simulator:
     def _open_checkpoints(self) -> Checkpoints | None:
         path = self._folder.checkpoints_path
         if self._resume_point.last:
-            return RedoneCheckpoints(path, self._resume_point, self._abort_redo)
-        return Checkpoints(path) if self._settings.options.checkpoints else None
+            return RedoneCheckpoints(path, self._resume_point, self._abort_redo, self._attachments)
+        has_checkpoints = self._settings.options.checkpoints
+        return Checkpoints(path, attachments=self._attachments) if has_checkpoints else None
 
     def _abort_redo(self, error: RedoDiffersError) -> None:
         self._tracker.fatal_error = error

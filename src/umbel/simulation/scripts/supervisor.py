@@ -105,6 +105,7 @@ class ScriptSupervisor:
         self, slot: _Slot, event_log: EventLog, event: Event | SimulationFailed | EngineResult
     ) -> None:
         if isinstance(event, EngineResult):
+            slot.folder.remove_partial_files()
             record_success(slot.folder, event)
             rounds, seconds = tuple(event_log.rounds), time.monotonic() - slot.began
             result = simulation_of(slot.settings, slot.folder, rounds, event, seconds)
@@ -112,6 +113,7 @@ class ScriptSupervisor:
         elif not isinstance(event, SimulationFailed):
             event_log.take(event)
         elif not self._engine.is_ending:
+            slot.folder.remove_partial_files()
             record_failure(slot.folder, event.error)
             slot.outcome, self._open = event.error, None
 

@@ -9,10 +9,10 @@ from flwr.app import Message
 
 from umbel.fleet.links import UNREACHABLE_SECONDS
 from umbel.flower.app.identity import client_of
-from umbel.flower.calls import ClientState, Fault, in_place_of, late_fault
+from umbel.flower.calls import Fault, in_place_of, late_fault
 from umbel.flower.codec.content import sizes_of
 from umbel.flower.codec.legacy import is_key_exchange
-from umbel.rounds.client_states import ClientStates
+from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
 from umbel.runtime.transport import PendingReply
@@ -93,7 +93,7 @@ class FleetFlights(Flights):
         self.client_states = client_states
         self.last_flights: dict[int, _FleetFlight] = {}
         self._departure = _Departure(-1.0)
-        self._states_before: dict[int, ClientState | None] = {}
+        self._states_before: dict[int, HeldState] = {}
         self._uncalibrated: list[PendingReply] = []
 
     def prepare(self, messages: Sequence[Message]) -> None:
@@ -101,7 +101,7 @@ class FleetFlights(Flights):
         clients = [client_of(message.metadata.dst_node_id) for message in messages]
         for flight in filter(None, map(self.last_flights.get, clients)):
             flight.settle()
-        self._states_before = {client: self.client_states.get(client) for client in clients}
+        self._states_before = {client: self.client_states.held(client) for client in clients}
 
     def start(
         self,
@@ -149,7 +149,7 @@ class _FleetFlight(Flight):
         ttl: float,
     ) -> None:
         super().__init__(computed, departure.at)
-        self.state_before: ClientState | None = None
+        self.state_before: HeldState = None
         self._flights = flights
         self._departure = departure
         self._size_bytes = size_bytes

@@ -13,9 +13,9 @@ from umbel.arrays import Floats
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.app.identity import client_of
-from umbel.flower.calls import ClientState, Fault, late_fault
+from umbel.flower.calls import Fault, late_fault
 from umbel.flower.codec.content import size_of, sizes_of
-from umbel.rounds.client_states import ClientStates
+from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category
 from umbel.selection.history import ClientHistory, Clients
@@ -71,7 +71,7 @@ class VirtualNetwork(Network):
         self._usual_examples: float | None = None
         self._warm: set[int] = set()
         self._last_work: dict[tuple[int, str], float] = {}
-        self._states_before: dict[int, ClientState | None] = {}
+        self._states_before: dict[int, HeldState] = {}
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
         self._awake_in = lru_cache(1)(self._draw_awake)
@@ -139,7 +139,7 @@ class VirtualNetwork(Network):
 
     def remember_states(self, clients: Iterable[int]) -> None:
         """Before a phase's calls run, keep the states that `end_phase` may have to put back."""
-        self._states_before = {client: self._client_states.get(client) for client in clients}
+        self._states_before = {client: self._client_states.held(client) for client in clients}
 
     def arrivals(
         self, messages: Sequence[Message], sizes: Mapping[int, int], replies: Sequence[Message]
