@@ -114,6 +114,18 @@ def test_schedule_is_refused_and_the_run_stays_as_it_was(make_app, factor, setup
     assert_refused(app, f"rounds was 3 and is now 5, but .*{message}", run_config="rounds=5")
 
 
+def test_trial_leaves_the_clients_states_on_disk_alone(make_app):
+    train = """
+        own = context.state["own"]["w"].numpy() if context.state else np.zeros(50_000)
+        context.state["own"] = model(own + np.random.rand() + (context.run_config["rounds"] == 9))
+        weights += context.state["own"]["w"].numpy()[0]
+    """
+    app = make_app(train=train)
+    run(app, 2)
+    assert_refused(app, "gives other weights", run_config="rounds=9")
+    assert run(app, 4).weights_sha256 == whole(app, 4).weights_sha256
+
+
 def test_key_is_not_taken_for_the_rounds_by_its_name(make_app):
     app = make_app(main='FedAvg(1, 0).start(grid, model(), config["timeout"] - 3598)')
     app.simulate(3, out="run")

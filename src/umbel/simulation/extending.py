@@ -5,6 +5,7 @@ config in a trial, which writes only to a scratch folder. Its last loop must ask
 than before, and must come to the same checkpoint when it does its last committed round again.
 """
 
+import os
 import shutil
 import tempfile
 from dataclasses import replace
@@ -49,7 +50,10 @@ class ExtensionTrial:
         with writing(Path(tempfile.gettempdir())):
             self._scratch = tempfile.TemporaryDirectory(prefix="umbel-trial-")
             self.folder, real = RunFolder(Path(self._scratch.name)), self._run_folder
-            self.folder.checkpoints_path.symlink_to(real.checkpoints_path)
+            # A link for each file, since the engine adds and deletes clients' states in there.
+            shutil.copytree(
+                real.checkpoints_path, self.folder.checkpoints_path, copy_function=os.symlink
+            )
             for path in filter(Path.exists, [real.manifest_path, real.calibration_path]):
                 shutil.copy(path, self.folder.path)
         return self

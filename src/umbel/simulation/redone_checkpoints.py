@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from umbel.flower.codec.initial_state import recorded_rounds
 from umbel.rounds.checkpointer import digests_of_state
+from umbel.runs.attachments import Attachments
 from umbel.runs.borrowing import read_state
 from umbel.runs.checkpoints import (
     ChangedRows,
@@ -26,9 +27,13 @@ class RedoneCheckpoints(Checkpoints):
     """Follows a `ResumePoint` that has a `last`. `abort` is told if the redo differs."""
 
     def __init__(
-        self, directory: Path, point: ResumePoint, abort: Callable[[RedoDiffersError], None]
+        self,
+        directory: Path,
+        point: ResumePoint,
+        abort: Callable[[RedoDiffersError], None],
+        attachments: Attachments,
     ) -> None:
-        super().__init__(directory)
+        super().__init__(directory, attachments=attachments)
         assert point.last is not None
         self.is_checking = False
         """Whether the last round is being redone now."""

@@ -125,6 +125,7 @@ class ScriptSupervisor:
         self, slot: _Slot, event_log: EventLog, event: Event | SimulationFailed | EngineResult
     ) -> None:
         if isinstance(event, EngineResult):
+            slot.folder.remove_partial_files()
             record_success(slot.folder, event)
             rounds, seconds = tuple(event_log.rounds), time.monotonic() - slot.began
             self._open = None
@@ -136,6 +137,7 @@ class ScriptSupervisor:
         elif not isinstance(event, SimulationFailed):
             event_log.take(event)
         elif not self._engine.is_ending:
+            slot.folder.remove_partial_files()
             record_failure(slot.folder, event.error)
             slot.outcome, self._open = event.error, None
 
