@@ -99,12 +99,41 @@ def test_local_privacy_is_noticed_although_the_mod_was_made_in_the_caller(run_ce
 
 
 def test_setting_that_the_caller_has_changed_in_a_module_is_named(run_cell, monkeypatch):
-    Path("own_settings.py").write_text("ROUNDS = 1")
+    Path("own_settings.py").write_text("CFG = {'rounds': 1}")
     monkeypatch.syspath_prepend(Path.cwd())
-    main = run_cell("import own_settings" + APPS.replace(", ROUNDS)", ", own_settings.ROUNDS)"))
-    main.own_settings.ROUNDS, observer = 2, Recorder()
+    main = run_cell(
+        "import own_settings" + APPS.replace(", ROUNDS)", ", own_settings.CFG['rounds'])")
+    )
+    main.own_settings.CFG["rounds"], observer = 2, Recorder()
     assert len(simulate(main, observer=observer).rounds) == 1
-    assert "own_settings.ROUNDS is 2 in the caller" in observer.notices
+    assert 'own_settings.CFG is {"rounds": 2} in the caller' in observer.notices
+
+
+def test_views_share_memory_and_what_cannot_come_back_is_left_as_it_was(run_cell):
+    main, observer = run_cell(APPS), Recorder()
+    run_cell("""
+    import pandas, torch
+    net, frame, hook = torch.nn.Linear(1, 1), pandas.DataFrame({"loss": [9.0]}), print
+    state, row, flat = net.state_dict(), data[10:20:2], torch.from_numpy(data)
+    bias = net.bias.detach().numpy()
+
+    def WithMomentum(*arguments):
+        global hook
+        hook = lambda: None
+        state["weight"][:], row[1], bias[0] = 2, -1, 5
+        frame.loc[1] = net(flat[12:13].float()).item()
+        return FedAvg(*arguments)
+    """)
+    simulate(main, observer=observer)
+    assert (main.frame["loss"].tolist(), main.data[12], main.hook) == ([9, 3], -1, print)
+    assert "changes to hook cannot be copied back" in observer.notices
+
+
+def test_resume_is_refused_if_a_setting_in_a_variable_has_changed(run_cell):
+    code = APPS.replace("data[:] += 1", "data[:] += STEP")
+    simulate(run_cell(f"{code}STEP = 1"), out="run")
+    with pytest.raises(umbel.InputError, match=r"STEP was 1 and is now 0\.5"):
+        simulate(run_cell(f"{code}STEP = 0.5"), out="run", resume=True)
 
 
 def test_wrong_objects_are_refused_before_there_is_a_folder():

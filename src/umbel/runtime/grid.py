@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
 from logging import ERROR
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -76,6 +76,14 @@ class UmbelGrid(Grid):
     def set_run(self, run: Run) -> None:
         """Set the run that `run` describes."""
         self._run = run
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A legacy strategy may hold proxies, and so the Grid, when the app copies it."""
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """The Grid has no use in another process or in a file, and so becomes None there."""
+        return type(None), ()
 
     @property
     def run(self) -> Run:

@@ -81,9 +81,14 @@ def simulate(options: AppOptions) -> Simulation:
 def _settings_of_objects(options: AppOptions) -> SimulationSettings:
     from umbel.simulation.objects import pickle_apps
 
-    pickled, sources = pickle_apps(options.server_app, options.client_app)
+    pickled, sources, arguments = pickle_apps(options.server_app, options.client_app)
     project = project_of_objects("app", Path.cwd(), options.run_config)
-    return replace(resolve_settings(options, project), pickled_apps=pickled, sources=sources)
+    return replace(
+        resolve_settings(options, project),
+        pickled_apps=pickled,
+        sources=sources,
+        arguments=arguments,
+    )
 
 
 def simulation_of(

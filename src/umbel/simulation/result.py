@@ -22,13 +22,22 @@ NO_WEIGHTS = (
 
 
 @dataclass(frozen=True, slots=True)
+class ChangedVariables:
+    """The variables that a ServerApp has changed, on their way back to the caller."""
+
+    saved: Document
+    pickled: dict[str, bytes | None]
+    """Those that a checkpoint could not hold, or None for each that cannot be pickled either."""
+
+
+@dataclass(frozen=True, slots=True)
 class EngineResult:
     """What the engine sends at the end of a good run. After a bad one, it sends the error."""
 
     weights_sha256: str | None
     workers: int
     calls: tuple[CallSummary, ...]
-    changed_variables: Document | None = None
+    changed_variables: ChangedVariables | None = None
     """For an app that was given as objects, what its server has changed in them."""
 
 

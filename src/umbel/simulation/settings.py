@@ -49,12 +49,12 @@ class SimulationSettings:
     sources: Mapping[str, str] | None = None
     """The hashes of the app's code, by name, unless it is a folder's."""
     arguments: RunConfig | None = None
-    """A script's arguments, or None if the app is no script's."""
+    """A script's arguments, or the settings in the variables of apps that are objects."""
 
     @property
     def is_script(self) -> bool:
         """Whether a script has asked for this simulation."""
-        return self.arguments is not None
+        return self.sources is not None and self.pickled_apps is None
 
 
 def resolve_settings(

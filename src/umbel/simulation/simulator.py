@@ -107,6 +107,9 @@ class Simulator:
                 path = self._folder.weights_path
                 raise RuinedError(f"{error}. The last good model is in {path}") from None
             raise
+        finally:
+            if self._publisher:
+                self._publisher.pickled.close()
         return EngineResult(weights_sha256, transport.pool.peak_workers, transport.summaries())
 
     def _load_client(self, load_objects: Callable[[], AppObjects] | None) -> LoadedClient:

@@ -89,4 +89,8 @@ def test_each_job_of_a_multirun_is_a_run_that_works_in_hydras_folder():
         assert (last < 0.99 * first) == bool(job)
         assert Path(f"results/{job}/trained here").exists()
     manifest = json.loads(Path("run/simulation-2/run.json").read_text())
-    assert manifest["app"]["run_config"] == {"--config-name": "base", "rate": "0.1"}
+    assert manifest["app"]["run_config"] == {
+        "rounds": 2,
+        "rate": 0.1,
+        "model._target_": "baseline.models.Net",
+    }

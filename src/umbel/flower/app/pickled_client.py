@@ -26,6 +26,7 @@ from umbel.errors import InputError
 from umbel.flower.app.loading import app_traceback, make_importable
 from umbel.flower.app.project import Project
 from umbel.flower.codec import pickling
+from umbel.flower.codec.pickled_arrays import ALIGNMENT_BYTES
 from umbel.runs.disk import writing
 
 
@@ -55,7 +56,7 @@ class PickledClient:
         places: list[slice | int] = []
         with writing(Path(tempfile.gettempdir())):
             for buffer in (b"\0", *buffers):  # an empty file cannot be mapped
-                start = self._file.seek(-self._file.tell() % pickling.ALIGNMENT_BYTES, 1)
+                start = self._file.seek(-self._file.tell() % ALIGNMENT_BYTES, 1)
                 places.append(slice(start, start + self._file.write(buffer)))
             self._file.flush()
         self.first = _Version(skeleton, places[1:])
@@ -94,6 +95,10 @@ class PickledClient:
         if not self._has_frozen:  # what the first call has imported would slow each collection
             gc.freeze()
         self._has_frozen = True
+
+    def close(self) -> None:
+        """Give up the file. Other processes keep theirs."""
+        self._file.close()
 
     def _map(self) -> memoryview:
         return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))

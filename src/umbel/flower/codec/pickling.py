@@ -14,13 +14,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cloudpickle
-from flwr.serverapp import Grid
 
 from umbel.flower.app.modules import is_own_module
+from umbel.flower.codec.pickled_arrays import SharedMemory, is_plain_tensor, reduce_alone
 from umbel.flower.patches.privacy import note_if_local_dp_mod
-
-ALIGNMENT_BYTES = 64
-"""PyTorch's own. The last bits of a result can depend on where in memory a tensor begins."""
 
 _MIN_BUFFER_BYTES = 4096
 _REPEATABLE_MARSHAL_VERSION = 2  # later ones depend on reference counts
@@ -32,15 +29,16 @@ class Pickled(NamedTuple):
     skeleton: bytes
     buffers: list[memoryview]
     """Views of the arrays themselves, which are not copied."""
-    code: list[types.CodeType]
-    """The code of the user's that the pickle holds by value."""
+    functions: list[types.FunctionType]
+    """The user's functions that the pickle holds by value."""
 
 
-def dump(value: object, *, shares_globals: bool = False) -> Pickled:
+def dump(value: object, *, keeps_sharing: bool = False) -> Pickled:
     """Pickle a value.
 
-    Each load gives its functions a new copy of the globals that they use. With `shares_globals`,
-    those are put into the functions' own modules instead, as `__main__`.
+    As under Flower, each array is loaded with memory of its own, and the functions with a copy of
+    the globals that they use. With `keeps_sharing`, views share their memory again, and the globals
+    are put into the functions' own modules, such as `__main__`.
     """
     file, buffers = io.BytesIO(), []
 
@@ -50,9 +48,9 @@ def dump(value: object, *, shares_globals: bool = False) -> Pickled:
         return view.nbytes < _MIN_BUFFER_BYTES
 
     pickler = _AppPickler(file, 5, keep_in_band)
-    pickler.shares_globals, pickler.code = shares_globals, []
+    pickler.memory, pickler.functions = SharedMemory() if keeps_sharing else None, []
     pickler.dump(value)
-    return Pickled(file.getvalue(), buffers, pickler.code)
+    return Pickled(file.getvalue(), buffers, pickler.functions)
 
 
 def load(skeleton: bytes, buffers: Iterable[memoryview | bytearray]) -> Any:
@@ -69,25 +67,25 @@ def forget_classes() -> None:
 
 
 class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    shares_globals: bool
-    code: list[types.CodeType]
+    memory: SharedMemory | None
+    functions: list[types.FunctionType]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_plain(value):
-            return _reduce_tensor(value)
+        if self.memory and (reduced := self.memory.reduce(value)):
+            return reduced
+        if is_plain_tensor(value):
+            return reduce_alone(value)
         if kind is types.CodeType:  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value, _REPEATABLE_MARSHAL_VERSION),)
-        if issubclass(kind, Grid):  # a strategy's proxies hold it, and no client can use it
-            return type(None), ()
         note_if_local_dp_mod(value)
         if kind is not types.FunctionType or not is_own_module(value.__globals__.get("__name__")):
             return super().reducer_override(value)
         module = sys.modules.get(value.__globals__["__name__"])
-        if self.shares_globals and module and vars(module) is value.__globals__:
+        if self.memory and module and vars(module) is value.__globals__:
             self.globals_ref.setdefault(id(vars(module)), _ModuleGlobals(module.__name__))
         if (reduced := super().reducer_override(value)) is not NotImplemented:
-            self.code.append(value.__code__)
+            self.functions.append(value)
         return reduced
 
 
@@ -103,27 +101,3 @@ class _ModuleGlobals:
 
 def _globals_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module))
-
-
-def _is_plain(tensor: Any) -> bool:
-    is_dense = str(tensor.layout) == "torch.strided" and not (
-        tensor.is_quantized or tensor.is_nested
-    )
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return is_dense and tensor.is_cpu and tensor.numel() and not (is_lazy or vars(tensor))
-
-
-def _reduce_tensor(tensor: Any) -> tuple[object, tuple[object, ...]]:
-    """PyTorch itself would copy all that a view is a part of, such as a whole data set."""
-    dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().clone()
-    values = dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8).numpy()
-    layout = dense.dtype, tuple(dense.shape), dense.stride(), tensor.requires_grad
-    return _tensor_from, (pickle.PickleBuffer(values), *layout)
-
-
-def _tensor_from(
-    buffer: object, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], has_grad: bool
-) -> Any:
-    flat = sys.modules["torch"].frombuffer(buffer, dtype=dtype)
-    flat = flat.clone() if flat.data_ptr() % ALIGNMENT_BYTES else flat
-    return flat.as_strided(shape, strides).detach().requires_grad_(has_grad)

@@ -1,7 +1,7 @@
 """Saves a ServerApp's state as JSON and bytes, with no pickle, and restores it in place."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
 from umbel.flower.app.modules import is_own_module
@@ -45,12 +45,16 @@ class StateCodec:
         """Save these variables although they have not changed."""
         self._changed.update(names)
 
-    def save(self, values: Mapping[str, object]) -> Document:
-        """Take a snapshot of named values. In `unsaved`, a path begins with one of these names."""
+    def save(self, values: Mapping[str, object], without: Container[str] = ()) -> Document:
+        """Take a snapshot of named values, and of the variables but for those in `without`.
+
+        In `unsaved`, a path begins with the name of a value or of a variable.
+        """
         saver = Saver(self._originals, self._encoded)
         tree = {name: saver.save(value, name) for name, value in values.items()}
         saver.is_in_variables = True
-        variables = {name: saver.save(v, name) for name, v in self._changed_values().items()}
+        changed = self.changed_values().items()
+        variables = {name: saver.save(v, name) for name, v in changed if name not in without}
         self.unsaved, self._encoded = dict(saver.unsaved), saver.encoded
         return Document(tree | {_VARIABLES: variables} if variables else tree, saver.parts)
 
@@ -77,6 +81,12 @@ class StateCodec:
             for value in restorer.restored.values():
                 visit(value)
         return values
+
+    def assign(self, name: str, value: object) -> bool:
+        """Set a variable, and say whether it is one that can be set."""
+        if variable := self._variables.get(name):
+            variable.set(value)
+        return variable is not None and variable.get() is value
 
     @staticmethod
     def pick(document: Document, name: str) -> Any:
@@ -118,7 +128,8 @@ class StateCodec:
                 variables = self._unknown(variables_of_module(module))
                 self.always_save(self._follow(variables, are_variables=False))
 
-    def _changed_values(self) -> dict[str, object]:
+    def changed_values(self) -> dict[str, object]:
+        """The variables that have changed at any time since this codec was made."""
         self._follow_new_modules()
         values = values_of(self._variables)
         watched = {name: value for name, value in values.items() if name not in self._changed}

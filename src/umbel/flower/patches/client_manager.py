@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from flwr.server import ClientManager, SimpleClientManager
@@ -35,7 +36,8 @@ NO_GRID = (
 )
 _LONG_WAIT_SECONDS = 60
 
-_registries: list["ClientRegistry"] = []
+_registries: WeakValueDictionary[int, "ClientRegistry"] = WeakValueDictionary()
+"""By the id of the manager, which holds its registry. The latest comes last."""
 
 
 class ClientRegistry:
@@ -126,26 +128,23 @@ class ClientRegistry:
 
 def registry_of(manager: ClientManager) -> ClientRegistry:
     """The registry that was made when Flower would have started its thread for this manager."""
-    for registry in _registries:
-        if registry.manager is manager:
-            return registry
-    raise InputError(NO_GRID)
+    if id(manager) not in _registries:
+        raise InputError(NO_GRID)
+    return _registries[id(manager)]
 
 
 def attach(grid: Grid, manager: ClientManager) -> ClientRegistry:
     """Return a manager's registry, which is made if this Grid's nodes are new to the manager."""
-    registry = next((registry for registry in _registries if registry.manager is manager), None)
-    if registry is None:
-        _registries.append(registry := ClientRegistry(grid, manager))
-    elif registry.grid.run is not grid.run:  # a script uses the manager in a further simulation
+    registry = _registries.pop(id(manager), None) or ClientRegistry(grid, manager)
+    _registries[id(manager)] = registry
+    if registry.grid.run is not grid.run:  # a script uses the manager in a further simulation
         registry.move_to(grid)
-        _registries.sort(key=lambda other: other is registry)
     return registry
 
 
 def proxy_for(node: int) -> GridClientProxy:
     """A node's proxy in the latest registry."""
-    return _registries[-1].proxy_for(node)
+    return list(_registries.values())[-1].proxy_for(node)
 
 
 def patch_client_manager(await_nodes: Callable[[int], object]) -> None:
