@@ -14,17 +14,17 @@ from umbel.flower.app.seeding import (
     restore_random_state,
     uses_system_entropy,
 )
-from umbel.flower.calls import ClientState
-from umbel.flower.codec.packing import pack, unpack
+from umbel.flower.codec.initial_state import InitialState
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
-from umbel.rounds.client_states import ClientStates
+from umbel.rounds.client_states import ClientStates, row_of, state_in
 from umbel.rounds.interface import LoopGrid
 from umbel.rounds.journal import Entries
 from umbel.rounds.tracker import RoundTracker
+from umbel.runs.attachments import Attachment
 from umbel.runs.blobs import Document
 from umbel.runs.borrowing import WEIGHTS
-from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Position, Snapshot
+from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Layer, Position, Snapshot
 from umbel.runs.events import Round
 from umbel.units import format_some
 
@@ -98,6 +98,7 @@ class Checkpointer:
         self._grid = grid
         self._tracker = tracker
         self._keeps_last = keeps_last
+        self._initial: InitialState | None = None
         self._last: Snapshot | None = None
         self._rounds: dict[int, Round] = {}
         self._rounds_table = f"rounds-{call}"
@@ -107,6 +108,11 @@ class Checkpointer:
     def has_last(self) -> bool:
         """Whether there is a checkpoint to which a journal can be added."""
         return self._last is not None
+
+    def make_extensible(self, rounds: int) -> None:
+        """Record the loop's state as it is before `restore`, and how many rounds it asks for."""
+        self._initial = InitialState(self.codec, self._roots, rounds)
+        self._checkpoints.begin(self._call, self._initial)
 
     def commit_before_training(self, number: int, outgoing: list[Message] | None = None) -> None:
         """Commit the start of a round, and its messages if the strategy has made them."""
@@ -143,6 +149,8 @@ class Checkpointer:
                 **{name: part.state() for name, part in self._parts.items()},
             }
         )
+        if self._initial:
+            state = self._initial.add_to(state)
         # Round 0 is the server's evaluation of the first weights.
         rounds = {0, position.round} if position.round <= 1 else {position.round}
         snapshot = Snapshot(position, self._tracker.number - (not finished), state, self._unsaved)
@@ -156,8 +164,9 @@ class Checkpointer:
             )
 
     def _tables(self, rounds: set[int]) -> dict[str, ChangedRows]:
+        states = self._client_states
         return {
-            "clients": ChangedRows(self._client_states.take_changed(), self._encode_clients),
+            "clients": ChangedRows(states.take_changed(), self._encode_clients, states.on_disk),
             self._rounds_table: ChangedRows(rounds, self._encode_rounds),
         }
 
@@ -180,6 +189,8 @@ class Checkpointer:
                 f"now asks for {max_rounds} rounds of {self._loop.name}; start a new run"
             )
         self._last = snapshot if self._keeps_last else None
+        if self._initial:
+            self._initial.continue_from(snapshot.state)
         try:
             self._restore_tables(checkpoint)
             return self._restore_state(snapshot)
@@ -188,7 +199,7 @@ class Checkpointer:
 
     def _restore_tables(self, checkpoint: Checkpoint) -> None:
         rows = {
-            table: {key: row for keys, layer in layers for key, row in self._decode(keys, layer)}
+            table: {key: row for layer in layers for key, row in self._decode(layer).items()}
             for table, layers in checkpoint.tables.items()
         }
         self._tracker.finish()
@@ -199,7 +210,7 @@ class Checkpointer:
         self._tracker.replay(list(self._rounds.values()))
         self._client_states.replace(
             {
-                client: ClientState(pack(row["state"]), row["node_config"])
+                client: row if isinstance(row, Attachment) else state_in(row)
                 for client, row in rows["clients"].items()
                 if row
             }
@@ -218,8 +229,9 @@ class Checkpointer:
         restore_random_state(state["random"])
         return Restored(snapshot.position, state.get("outgoing"), journal)  # optional in format 1
 
-    def _decode(self, keys: list[int], layer: Document) -> list[tuple[int, Any]]:
-        return list(zip(keys, StateCodec().restore(layer).values(), strict=True))
+    def _decode(self, layer: Layer) -> dict[int, Any]:
+        rows = StateCodec().restore(layer.rows).values()
+        return dict(zip(layer.keys, rows, strict=True)) | layer.attached
 
     def _encode(self, rows: Mapping[str, object]) -> Document:
         plain = StateCodec()
@@ -228,14 +240,8 @@ class Checkpointer:
         return document
 
     def _encode_clients(self, clients: list[int]) -> Document:
-        client_states = {client: self._client_states.get(client) for client in clients}
-        return self._encode(
-            {
-                f"client {client}": node
-                and {"state": unpack(node.state), "node_config": node.node_config}
-                for client, node in client_states.items()
-            }
-        )
+        states = {f"client {client}": self._client_states.get(client) for client in clients}
+        return self._encode({name: state and row_of(state) for name, state in states.items()})
 
     def _encode_rounds(self, numbers: list[int]) -> Document:
         return self._encode(

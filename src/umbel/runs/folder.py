@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -129,6 +130,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def tensorboard_path(self) -> Path:
+        """The folder of the events for TensorBoard, if the run writes them."""
+        return self.path / "tensorboard"
+
+    @property
     def calibration_path(self) -> Path:
         """The file with this machine's training time per example, once that is measured."""
         return self.path / "calibration.json"
@@ -158,13 +164,15 @@ class RunFolder:
         """Write the manifest in place. A rename would lose the lock that is held on the file."""
         text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"
         with writing(self.manifest_path), self.manifest_path.open("r+b", 0) as file:
+            old = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
             try:
-                rest = memoryview(text.encode())
+                rest = memoryview(text.encode().ljust(len(old)))  # so that one write replaces all
                 while rest:
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
             except BaseException:
-                file.truncate(0)
+                file.truncate(len(old))
+                os.pwrite(file.fileno(), old, 0)
                 raise
 
     def manifest(self) -> dict[str, Any]:
@@ -235,7 +243,9 @@ class RunFolder:
                 os.truncate(path, size_bytes)
 
     def remove_partial_files(self) -> None:
-        """Delete the partial files that interrupted writes have left."""
+        """Delete what interrupted writes have left, and clients' states that no checkpoint has."""
+        if not any(self.checkpoints_path.glob("*.json")):
+            shutil.rmtree(self.checkpoints_path, ignore_errors=True)
         for path in (self.weights_path, self.calibration_path):
             path.with_suffix(PARTIAL_SUFFIX).unlink(missing_ok=True)
         for path in self.checkpoints_path.glob(f"*{PARTIAL_SUFFIX}"):

@@ -13,6 +13,7 @@ from umbel.options import takes_options
 from umbel.runs.events import Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.target import reached_in
+from umbel.runs.tensorboard import with_tensorboard
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.notebook.progress import default_observer
 from umbel.simulation.options import SimulationOptions
@@ -63,7 +64,8 @@ def simulate(options: AppOptions) -> Simulation:
     name = settings.project.name
     with (
         RunFolder.claim(settings.options.out, name, resume=options.resume) as (folder, claim),
-        nullcontext(options.observer) if options.observer else default_observer() as observer,
+        nullcontext(options.observer) if options.observer else default_observer() as display,
+        with_tensorboard(folder, display, enabled=options.tensorboard) as observer,
     ):
         resume_point = prepare_folder(folder, settings)
         if resume_point.is_done:
@@ -74,16 +76,21 @@ def simulate(options: AppOptions) -> Simulation:
     if result.changed_variables:
         from umbel.simulation.objects import restore_changes
 
-        restore_changes(options.server_app, result.changed_variables)
+        restore_changes(options.server_app, result.changed_variables, observer)
     return simulation_of(settings, folder, rounds, result, time.monotonic() - began)
 
 
 def _settings_of_objects(options: AppOptions) -> SimulationSettings:
     from umbel.simulation.objects import pickle_apps
 
-    pickled, sources = pickle_apps(options.server_app, options.client_app)
+    pickled, sources, arguments = pickle_apps(options.server_app, options.client_app)
     project = project_of_objects("app", Path.cwd(), options.run_config)
-    return replace(resolve_settings(options, project), pickled_apps=pickled, sources=sources)
+    return replace(
+        resolve_settings(options, project),
+        pickled_apps=pickled,
+        sources=sources,
+        arguments=arguments,
+    )
 
 
 def simulation_of(

@@ -27,6 +27,8 @@ class PickledApps(NamedTuple):
     buffers: list[bytearray]
     lines_of_cells: dict[str, list[str]]
     """The source that is in no file, for tracebacks."""
+    settings_in_modules: dict[str, str]
+    """The caller's values of the plain variables in its own modules."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,12 +49,12 @@ class SimulationSettings:
     sources: Mapping[str, str] | None = None
     """The hashes of the app's code, by name, unless it is a folder's."""
     arguments: RunConfig | None = None
-    """A script's arguments, or None if the app is no script's."""
+    """A script's arguments, or the settings in the variables of apps that are objects."""
 
     @property
     def is_script(self) -> bool:
         """Whether a script has asked for this simulation."""
-        return self.arguments is not None
+        return self.sources is not None and self.pickled_apps is None
 
 
 def resolve_settings(
@@ -72,6 +74,8 @@ def resolve_settings(
     fleet = _read_fleet(options)
     if options.uses_ray:
         require("ray", "ray")
+    if options.tensorboard:
+        require("tensorboard", "tensorboardX")
     project = project or read_project(user_path(options.app or "", "APP"), options.run_config)
     # The caller's own objects stay here, since the engine may be unable to unpickle them.
     fleet_path = None if options.fleet is None else os.fspath(options.fleet)

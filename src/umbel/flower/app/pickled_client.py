@@ -23,8 +23,10 @@ import xxhash
 from flwr.clientapp import ClientApp
 
 from umbel.errors import InputError
-from umbel.flower.app.loading import app_traceback
+from umbel.flower.app.loading import app_traceback, make_importable
+from umbel.flower.app.project import Project
 from umbel.flower.codec import pickling
+from umbel.flower.codec.pickled_arrays import ALIGNMENT_BYTES
 from umbel.runs.disk import writing
 
 
@@ -54,7 +56,7 @@ class PickledClient:
         places: list[slice | int] = []
         with writing(Path(tempfile.gettempdir())):
             for buffer in (b"\0", *buffers):  # an empty file cannot be mapped
-                start = self._file.seek(-self._file.tell() % pickling.ALIGNMENT_BYTES, 1)
+                start = self._file.seek(-self._file.tell() % ALIGNMENT_BYTES, 1)
                 places.append(slice(start, start + self._file.write(buffer)))
             self._file.flush()
         self.first = _Version(skeleton, places[1:])
@@ -65,8 +67,9 @@ class PickledClient:
         buffers = [bytes(file[p]) for p in self.first.places if isinstance(p, slice)]
         return type(self), (self.first.skeleton, buffers, self.cwd)
 
-    def prepare(self) -> None:
+    def prepare(self, project: Project) -> None:
         """Import all that the app needs, and raise if it cannot be loaded in this process."""
+        make_importable(project)
         pickling.forget_classes()
         try:
             self.load()
@@ -74,6 +77,7 @@ class PickledClient:
             raise InputError(
                 f"a worker cannot load the ClientApp:\n{app_traceback(error)}"
             ) from None
+        gc.collect()  # the copy's mapping holds a descriptor, which would count against a fork
 
     def load(self, update: Sequence[bytes] = ()) -> ClientObjects:
         """Make a new copy of the app, as it was at first or as a `ClientPublisher` has seen it."""
@@ -91,6 +95,10 @@ class PickledClient:
         if not self._has_frozen:  # what the first call has imported would slow each collection
             gc.freeze()
         self._has_frozen = True
+
+    def close(self) -> None:
+        """Give up the file. Other processes keep theirs."""
+        self._file.close()
 
     def _map(self) -> memoryview:
         return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))

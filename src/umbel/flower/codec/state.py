@@ -1,7 +1,7 @@
 """Saves a ServerApp's state as JSON and bytes, with no pickle, and restores it in place."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
 from umbel.flower.app.modules import is_own_module
@@ -13,7 +13,7 @@ from umbel.flower.codec.serializers import find_by_name
 from umbel.flower.codec.variables import Variable, values_of, variables_of, variables_of_module
 from umbel.runs.blobs import Document
 
-_VARIABLES = "variables"
+VARIABLES = "variables"
 
 
 class StateCodec:
@@ -41,18 +41,30 @@ class StateCodec:
         self._follow({**variables_of(objects), **(variables or {})}, are_variables=True)
         self._fingerprints = _fingerprints(values_of(self._variables))
 
+    def values(self) -> dict[str, object]:
+        """The present value of each variable that is followed."""
+        return values_of(self._variables)
+
+    def path_of(self, value: object) -> str | None:
+        """The path of an object that existed when the loop began, or None for any other."""
+        return self._originals.path_of(value)
+
     def always_save(self, names: Iterable[str]) -> None:
         """Save these variables although they have not changed."""
         self._changed.update(names)
 
-    def save(self, values: Mapping[str, object]) -> Document:
-        """Take a snapshot of named values. In `unsaved`, a path begins with one of these names."""
+    def save(self, values: Mapping[str, object], without: Container[str] = ()) -> Document:
+        """Take a snapshot of named values, and of the variables but for those in `without`.
+
+        In `unsaved`, a path begins with the name of a value or of a variable.
+        """
         saver = Saver(self._originals, self._encoded)
         tree = {name: saver.save(value, name) for name, value in values.items()}
         saver.is_in_variables = True
-        variables = {name: saver.save(v, name) for name, v in self._changed_values().items()}
+        changed = self.changed_values().items()
+        variables = {name: saver.save(v, name) for name, v in changed if name not in without}
         self.unsaved, self._encoded = dict(saver.unsaved), saver.encoded
-        return Document(tree | {_VARIABLES: variables} if variables else tree, saver.parts)
+        return Document(tree | {VARIABLES: variables} if variables else tree, saver.parts)
 
     def restore(
         self, document: Document, visit: Callable[[object], None] | None = None
@@ -62,7 +74,7 @@ class StateCodec:
         `visit` is then called with each mutable object that has been restored.
         """
         tree = dict(document.tree)
-        variables = tree.pop(_VARIABLES, {})
+        variables = tree.pop(VARIABLES, {})
         for name in variables.keys() - self._variables.keys():
             find_by_name(name)  # imports its module, if the app did that during the rounds
         self._follow_new_modules()
@@ -78,6 +90,12 @@ class StateCodec:
                 visit(value)
         return values
 
+    def assign(self, name: str, value: object) -> bool:
+        """Set a variable, and say whether it is one that can be set."""
+        if variable := self._variables.get(name):
+            variable.set(value)
+        return variable is not None and variable.get() is value
+
     @staticmethod
     def pick(document: Document, name: str) -> Any:
         """Restore one plain value of a snapshot. The others may need the app's code."""
@@ -87,7 +105,7 @@ class StateCodec:
     def digests(document: Document, names: Collection[str]) -> dict[str, str]:
         """Hash these values of a snapshot, and each of its variables."""
         nodes = {name: node for name, node in document.tree.items() if name in names}
-        return digests_of_nodes(document, nodes | document.tree.get(_VARIABLES, {}))
+        return digests_of_nodes(document, nodes | document.tree.get(VARIABLES, {}))
 
     def _follow(self, variables: Mapping[str, Variable], *, are_variables: bool) -> list[str]:
         """Add variables, those that the code in them uses, and so on. Returns the new names."""
@@ -118,7 +136,8 @@ class StateCodec:
                 variables = self._unknown(variables_of_module(module))
                 self.always_save(self._follow(variables, are_variables=False))
 
-    def _changed_values(self) -> dict[str, object]:
+    def changed_values(self) -> dict[str, object]:
+        """The variables that have changed at any time since this codec was made."""
         self._follow_new_modules()
         values = values_of(self._variables)
         watched = {name: value for name, value in values.items() if name not in self._changed}

@@ -12,11 +12,20 @@ import threading
 from dataclasses import replace
 from importlib.util import find_spec
 
+from flwr.app import Context
+from flwr.serverapp import Grid
+
 from umbel.errors import InputError, RunError, UmbelError
 from umbel.flower.app.loading import app_traceback
 from umbel.flower.app.pickled_client import ClientObjects
-from umbel.flower.app.seeding import random_position, seed_everything
+from umbel.flower.app.seeding import (
+    drawn_position,
+    random_state,
+    restore_random_state,
+    seed_everything,
+)
 from umbel.flower.app.sources import imported_source_hashes
+from umbel.flower.patches.client_manager import NO_GRID
 from umbel.flower.patches.simulation import ScriptSimulation, patch_simulation
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
@@ -26,6 +35,7 @@ from umbel.runtime.server_runner import ServerRunner
 from umbel.simulation.engine import Supervisor, serve
 from umbel.simulation.options import MAX_CLIENTS
 from umbel.simulation.redo import RedoDiffersError
+from umbel.simulation.result import EngineResult
 from umbel.simulation.scripts.arguments import present_arguments
 from umbel.simulation.scripts.messages import (
     ScriptCommand,
@@ -50,6 +60,10 @@ def run_script(supervisor: Supervisor) -> ScriptEnded:
     return _ScriptRunner(supervisor, *supervisor.receive()).run()
 
 
+JOB = run_script
+"""What an `InlineEngine` runs in place of `main`."""
+
+
 class _ScriptRunner:
     def __init__(
         self, supervisor: Supervisor, command: ScriptCommand, settings: SimulationSettings
@@ -67,7 +81,7 @@ class _ScriptRunner:
         patch_simulation(self._simulate)
         self._stand_by()
         seed_everything(self._settings.options.seed, "import")
-        self._first_position = random_position()
+        self._first_position = drawn_position()
         sys.path.insert(0, str(command.import_root))
         sys.argv = [command.target, *command.arguments]
         finish_importing()
@@ -92,10 +106,7 @@ class _ScriptRunner:
         """Patch Flower and the clock for the script's own code, before and between simulations."""
 
         def refuse(_: object) -> None:
-            raise InputError(
-                "the script runs a server by itself, and not through start_simulation or "
-                "run_simulation, so Umbel has no clients for it"
-            )
+            raise InputError(NO_GRID)
 
         settings, options = self._settings, self._settings.options
         clock = AppClock(Clock(lambda _: None))
@@ -132,13 +143,12 @@ class _ScriptRunner:
         settings, folder, point = self._supervisor.receive()
         self._note_ignored(simulation, settings.clients)
         settings = replace(settings, options=replace(settings.options, seed=seed))
-        client = ClientObjects(simulation.client_app, simulation.on_worker_start)
         simulator = Simulator(settings, folder, point, self._supervisor.emit)
-        self._supervisor.emit(simulator.run(lambda: AppObjects(simulation.server_app, client)))
+        self._supervisor.emit(_run_with_scripts_draws(simulator, simulation))
 
     def _seed(self) -> int:
         """A script that repeats a simulation with other seeds must get other clients' draws too."""
-        if (position := random_position()) == self._first_position:
+        if (position := drawn_position()) == self._first_position:
             return self._settings.options.seed
         salted = position + str(self._settings.options.seed).encode()
         return int.from_bytes(hashlib.blake2b(salted, digest_size=4).digest())
@@ -157,6 +167,24 @@ class _ScriptRunner:
             if text not in self._noted:
                 self._noted.add(text)
                 self._supervisor.emit(Notice(round=0, text=text, is_warning=False))
+
+
+def _run_with_scripts_draws(simulator: Simulator, simulation: ScriptSimulation) -> EngineResult:
+    """Ray draws random numbers when it starts and stops, which must not shift the script's."""
+    states = [random_state()]
+
+    def serve_and_save(grid: Grid, context: Context) -> None:
+        restore_random_state(states[-1])
+        try:
+            simulation.server_app(grid, context)
+        finally:
+            states.append(random_state())
+
+    client = ClientObjects(simulation.client_app, simulation.on_worker_start)
+    try:
+        return simulator.run(lambda: AppObjects(serve_and_save, client))
+    finally:
+        restore_random_state(states[-1])
 
 
 def _check_module(name: str) -> None:
