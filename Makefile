@@ -13,7 +13,9 @@ QUICK := test_docs.py test_files.py test_options.py test_structure.py test_units
 # The oldest version of Flower that Umbel supports, and one halfway to that of constraints.txt.
 OLD_FLOWERS ?= 1.22.0 1.31.0
 ON_OLD_FLOWER := flower rounds stock/test_strategy.py cli/test_main.py cluster/demo/test_local_run.py \
-	simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py simulation/test_privacy.py
+	simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py simulation/test_privacy.py \
+	simulation/scripts/test_api.py::test_server_knows_a_client_by_the_cid_that_its_function_gets \
+	simulation/scripts/test_api.py::test_script_gets_its_history_and_its_strategy_back_and_needs_no_ray
 
 .PHONY: demo quick test old-flowers lint bench clean
 

@@ -14,8 +14,8 @@ from tests.simulation.resumes import crash, outcome, unbroken
 from umbel.flower.patches.versions import format_minor, installed, version_on_disk
 
 
-def simulate_on(path, app):
-    arguments = "simulate", app.path, "--clients", 2, "--out", "run", "--json"
+def simulate_on(path, app, *flags):
+    arguments = "simulate", app.path, "--clients", 2, "--out", "run", "--json", *flags
     return run_umbel(*arguments, env=os.environ | {"PYTHONPATH": path})
 
 
@@ -50,6 +50,13 @@ def test_newer_flower_with_a_new_option_runs_with_a_warning(make_app):
     change = {"server/server.py": "Server.fit = lambda self, num_rounds, timeout, pause=0: None"}
     done = simulate_on(other_flower("1.99.0", change), make_app())
     assert (done.returncode, done.stderr.count("Server.fit has gained (pause=0)")) == (0, 1)
+
+
+@pytest.mark.fresh_processes
+def test_newer_flower_is_checked_under_debug_too(make_app):
+    path = other_flower("1.99.0", {"server/server.py": "del fit_clients"})
+    done = simulate_on(path, make_app(), "--debug")
+    assert (done.returncode, "server.fit_clients is missing" in done.stderr) == (2, True)
 
 
 @pytest.mark.fresh_processes

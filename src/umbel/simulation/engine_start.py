@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from multiprocessing.connection import Connection
 
 from umbel.errors import InputError
@@ -13,8 +14,14 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
     with Connection(os.dup(events_fd)) as events:
         module = events.recv()
         try:
-            check_flower(runs_script=module == "umbel.simulation.scripts.engine")
+            check_flower_for(module)
         except InputError as error:
             events.send(error)
             return
     importlib.import_module(module).main(events_fd, lifeline, claim)
+
+
+def check_flower_for(module: str) -> None:
+    """Check Flower for an engine's module, unless an earlier run in this process has patched it."""
+    if "umbel.simulation.engine" not in sys.modules:
+        check_flower(runs_script=module == "umbel.simulation.scripts.engine")

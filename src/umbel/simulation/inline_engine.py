@@ -16,6 +16,7 @@ from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.runtime.debugger import hashes_like_a_worker
 from umbel.runtime.environment import app_environment
+from umbel.simulation.engine_start import check_flower_for
 
 _Result = TypeVar("_Result")
 
@@ -67,6 +68,8 @@ class InlineEngine(Generic[_Result]):
 
     def follow(self) -> _Result:
         """Run the engine to its end, and pass on its events as they come."""
+        with _environment(self._threads):
+            check_flower_for(self._module)
         with _environment(self._threads), chdir(self._directory), _fresh_state(self._directory):
             from umbel.simulation.engine import Supervisor
 
