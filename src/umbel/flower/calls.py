@@ -72,6 +72,14 @@ class Call(NamedTuple):
         return self._replace(content=Packed(self.content.layout, blobs))
 
 
+class WrittenFiles(NamedTuple):
+    """Where a call has written files."""
+
+    folders: frozenset[str]
+    rewritten: str | None
+    """A file that it has first read and then written, and that therefore holds state."""
+
+
 class PackedReply(NamedTuple):
     """The reply that a ClientApp returned, packed so that it can cross from a worker."""
 
@@ -83,6 +91,7 @@ class PackedReply(NamedTuple):
     """The bytes of the body's arrays, if they were spilled to disk. `body` then lacks them."""
     warning: str | None = None
     """What the user must be told of the ClientApp."""
+    files: WrittenFiles | None = None
 
     @property
     def blobs(self) -> tuple[bytes, ...]:

@@ -79,6 +79,15 @@ class OwnLoop:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ClientFiles:
+    """Clients have begun to write files in a folder, or to keep state in one of those files."""
+
+    round: int
+    path: str
+    is_state: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Notice:
     """Something that the user should know. It does not stop the run."""
 

@@ -26,7 +26,7 @@ def drop_inherited_exit_handlers() -> None:
 def shut_down() -> None:
     """Stop pools, run exit handlers and flush files, as Python would."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _flush_files()  # first, since the rest may take longer than the worker is given
+    flush_files()  # first, since the rest may take longer than the worker is given
     for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         with suppress(Exception):
             handler()
@@ -34,10 +34,11 @@ def shut_down() -> None:
     if util := sys.modules.get("multiprocessing.util"):
         util._exit_function()
     logging.shutdown()
-    _flush_files()
+    flush_files()
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
+    """Flush the files that the app has left open."""
     for item in gc.get_objects():  # which leaves out what was frozen before the fork
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):

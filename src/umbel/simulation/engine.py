@@ -4,6 +4,7 @@ It is a fresh interpreter, so the app's modules, Flower's patches and the seeds 
 caller's, and the fork server can be forked from it before any thread exists.
 """
 
+import atexit
 import gc
 import signal
 import threading
@@ -16,6 +17,7 @@ from umbel.errors import UmbelError
 from umbel.runs.events import Notice
 from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import keep_from_children, prepare_output
+from umbel.runtime.shutdown import flush_files
 from umbel.simulation.objects import UnpickledApps
 from umbel.simulation.simulator import Simulator
 
@@ -71,6 +73,7 @@ def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, cl
     keep_from_children(claim)  # no other run gets the folder until this process is gone
     signal.signal(signal.SIGINT, signal.default_int_handler)
     prepare_output()
+    atexit.register(_finish_quickly)  # so it runs after the app's own handlers
     supervisor = Supervisor(Connection(events_fd))
     try:
         supervisor.emit(job(supervisor))
@@ -79,4 +82,13 @@ def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, cl
         vars(threading)["_shutdown"] = lambda: None
         if isinstance(error, UmbelError):
             supervisor.emit(error)
-    gc.freeze()  # a last collection of all of PyTorch would take a third of a second
+
+
+def _finish_quickly() -> None:
+    """Spare Python's last collection, which with PyTorch loaded takes a third of a second.
+
+    It would have closed the files that the app has left open, so those are flushed here.
+    """
+    gc.unfreeze()
+    flush_files()
+    gc.freeze()

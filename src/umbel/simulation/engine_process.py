@@ -101,6 +101,13 @@ class EngineProcess(Generic[_Result]):
         """Kill the engine at once. `stop` must still be called."""
         kill_group(self._process.pid)
 
+    def interrupt(self) -> None:
+        """Pass on a Ctrl-C, and leave a script time to save its results. A second one ends that."""
+        self.is_ending = True
+        self._process.send_signal(signal.SIGINT)
+        with suppress(RunError):
+            self._await_exit(_EXIT_GRACE_SECONDS)
+
     def stop(self) -> None:
         """End whatever still runs: with SIGINT, and after a grace period with SIGKILL."""
         self.is_ending = True

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
+from umbel.runs.events import ClientFiles, Failure, Notice, OwnLoop, Progress, Replay, Round, Start
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
+from umbel.simulation import client_files
 from umbel.simulation.redo import ResumePoint
 from umbel.simulation.time.latency_log import LatencyLog
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
+Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop | ClientFiles
 
 
 class EventLog:
@@ -37,6 +38,7 @@ class EventLog:
         self._point = point
         self._has_started = has_started
         self._latencies = LatencyLog(fleet) if fleet and fleet.changes else None
+        self._files = client_files.RecordedFiles(folder)
         self._written = {_key(event.get("event"), event) for event in folder.events()}
 
     def take(self, event: Event) -> None:
@@ -47,8 +49,7 @@ class EventLog:
             case Progress():
                 self._observer.progressed(event)
             case Replay():
-                for finished in event.rounds:
-                    self._add(finished)
+                self._add(*event.rounds)
             case Round():
                 self._add(event)
                 if event.round > self._point.round:
@@ -61,12 +62,22 @@ class EventLog:
                 self._write_once("notice", asdict(event))
             case OwnLoop():
                 self._write_once("own_loop", {})
+            case ClientFiles():
+                self._add_files(event)
 
-    def _add(self, finished: Round) -> None:
-        self.rounds.append(finished)
-        if self._latencies and (table := self._latencies.change_in(finished)):
-            self._write_once("latency", table)
-        self._write_once("round", asdict(finished))  # it may be committed but not yet logged
+    def _add_files(self, event: ClientFiles) -> None:
+        if not self._files.has(event):
+            self._folder.add_event(client_files.EVENT, asdict(event))
+        point = self._point
+        if point.last and not point.recomputes and event.round <= point.round + point.is_trained:
+            self._files.check_redo(event)
+
+    def _add(self, *rounds: Round) -> None:
+        for finished in rounds:
+            self.rounds.append(finished)
+            if self._latencies and (table := self._latencies.change_in(finished)):
+                self._write_once("latency", table)
+            self._write_once("round", asdict(finished))  # it may be committed but not yet logged
 
     def _write_once(self, name: str, fields: Mapping[str, object]) -> None:
         if _key(name, fields) not in self._written:

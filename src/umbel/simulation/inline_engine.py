@@ -88,6 +88,9 @@ class InlineEngine(Generic[_Result]):
         """From within `on_event`, end the engine at once."""
         raise _KilledError
 
+    def interrupt(self) -> None:
+        """A Ctrl-C has reached the app by itself."""
+
     def stop(self) -> None:
         """Nothing runs once `follow` has ended."""
 

@@ -88,6 +88,14 @@ class TrialEndedError(RedoDiffersError):
         self.refusal, self.can_force = refusal, can_force
 
 
+class FilesMovedError(RedoDiffersError):
+    """In a redo, clients write to a new folder, and so may lack what they had kept in the old."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__({}, {})
+        self.folder = folder
+
+
 def compare_redos(first: Digests, redo: RedoDiffersError) -> tuple[list[str], list[str]]:
     """The names in which two redos agree but differ from the checkpoint, and in which they vary."""
     second = redo.redone
@@ -108,6 +116,9 @@ def recomputing(last: Position, cause: str) -> ResumePoint:
 def after_redo(point: ResumePoint, redo: RedoDiffersError) -> ResumePoint:
     """Decide where the next engine begins, when a redo has differed."""
     assert point.last is not None
+    if isinstance(redo, FilesMovedError):
+        cause = f"the clients now write to {redo.folder}, and may lack their earlier files"
+        return recomputing(point.last, cause)
     if (first := point.first_redo) is None:
         return replace(point, first_redo=redo.redone, notices=())
     missed, erratic = compare_redos(first, redo)

@@ -12,6 +12,7 @@ from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Round, from_record
 from umbel.runs.folder import RunFolder
 from umbel.runs.target import TargetProgress, read_target
+from umbel.simulation.client_files import RecordedFiles
 from umbel.simulation.manifest import (
     changed_settings,
     changed_sources,
@@ -71,7 +72,10 @@ def prepare_to_resume(
             f"{refusal}: the app's {format_some(sources)} has changed, so the result could differ "
             "from an unbroken run's; add --force to go on all the same"
         )
-    point = _resume_point(folder, recovery, sources, force=force)
+    is_whole = is_done and recovery.positions and not (recovery.damage or recovery.unsaved)
+    # A redo would spoil clients' files, but a run that is only repeated needs them no more.
+    is_unchecked = force or _has_state_files(folder, may_have=bool(is_whole and not is_extension))
+    point = _resume_point(folder, recovery, sources, force=is_unchecked)
     if not is_extension:
         cut_back(folder, point, recovery.obsolete, continued)
         return point
@@ -86,6 +90,13 @@ def prepare_to_resume(
         obsolete=recovery.obsolete,
     )
     return replace(point, extension=extension)
+
+
+def _has_state_files(folder: RunFolder, *, may_have: bool) -> bool:
+    files = RecordedFiles(folder)
+    if files.state_file and not may_have:
+        raise files.refusal(files.state_file)
+    return bool(files.state_file)
 
 
 def cut_back(

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 
 from umbel.errors import UmbelError
 from umbel.flower.app.pickled_client import ClientPublisher
-from umbel.flower.calls import Call, Fault, PackedReply, fault_in, reply_to
+from umbel.flower.calls import Call, Fault, PackedReply, WrittenFiles, fault_in, reply_to
 from umbel.flower.codec.packing import Packed, pack
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
@@ -18,7 +18,7 @@ from umbel.profiling.records import ProfileLog, read_profiles
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
 from umbel.rounds.tracker import RoundTracker
-from umbel.runs.events import CallSummary, OwnLoop
+from umbel.runs.events import CallSummary, ClientFiles, OwnLoop
 from umbel.runs.folder import RunFolder
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
@@ -65,6 +65,8 @@ class PoolTransport(Transport[Packed]):
         self._open: dict[str, OpenCall] = {}
         self._pool_error: BaseException | None = None
         self._is_closing = False
+        self._written_folders: set[str] = set()
+        self._has_state_files = False
         disk = real_disk(folder.path)
         self._replies = ReplyStore(disk or folder.path, settings.memory_bytes, can_spill=bool(disk))
         estimates = _first_estimates(settings.options)
@@ -105,6 +107,8 @@ class PoolTransport(Transport[Packed]):
             raise host_failure(fault.cause, fault.reason)
         if isinstance(outcome, PackedReply) and outcome.warning:
             self._tracker.notify(outcome.warning)
+        if isinstance(outcome, PackedReply) and outcome.files:
+            self._report_files(call.round, outcome.files)
         if result.profile:
             self._calibration.observe(reply, result.profile.cpu_seconds)
         if not self._replies.can_spill and self._replies.is_full:
@@ -165,6 +169,14 @@ class PoolTransport(Transport[Packed]):
 
     def _on_own_loop(self) -> None:
         self._emit(OwnLoop())
+
+    def _report_files(self, number: int, files: WrittenFiles) -> None:
+        if files.rewritten and not self._has_state_files:
+            self._has_state_files = True
+            self._emit(ClientFiles(round=number, path=files.rewritten, is_state=True))
+        for folder in sorted(files.folders - self._written_folders):
+            self._written_folders.add(folder)
+            self._emit(ClientFiles(round=number, path=folder, is_state=False))
 
     def _log_profile(self, result: AttemptResult, number: int, fault: Fault | None) -> None:
         if result.profile and not self._resume_point.has_record_of(

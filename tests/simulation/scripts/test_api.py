@@ -1,6 +1,7 @@
 """`umbel.run`, on scripts that call `start_simulation` or `run_simulation`."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import pytest
 
 import umbel
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import events, fleet_file, run_umbel
+from tests.apps import command, events, fleet_file, restore_default_signals, run_umbel, wait_until
 from tests.scripts import run_script
 from tests.simulation.test_against_flower import ONE_RAY_WORKER
 
@@ -276,3 +277,36 @@ def test_command_leaves_what_follows_the_script_to_it_and_says_how_to_resume(mak
     result = json.loads(run_umbel(*advice[1:], cwd=app.path).stdout)
     assert app.notes("words") == [words, words]
     assert (len(result["rounds"]), result["simulations"][0]["folder"]) == (3, result["folder"])
+
+
+def test_script_ends_as_under_python(make_script):
+    app = make_script("""
+    import atexit, pickle
+
+    log = open("log.txt", "w")
+    if "--help" not in sys.argv:
+        atexit.register(lambda: log.write(type(pickle.loads(pickle.dumps(Strategy()))).__name__))
+        log.write(f"{len(simulate().losses_centralized)} ")
+    """)
+    assert (run_script(app, "--help"), Path("umbel-runs").exists()) == ((), False)
+    run_script(app)
+    assert Path("log.txt").read_text() == "4 Strategy"
+
+
+def test_interrupted_script_may_save_its_results_and_can_be_resumed(make_script):
+    app = make_script("""
+    strategy = Strategy()
+    strategy.on_fit_config_fn = lambda number: number == 2 and (note("waits"), hang()) or {}
+    try:
+        simulate(strategy=strategy)
+    except KeyboardInterrupt:
+        note("saved", len(strategy.seen))
+        simulate()
+    """)
+    line = command("run", "--out", "run", app.path / "main.py")
+    with subprocess.Popen(line, stderr=subprocess.PIPE, preexec_fn=restore_default_signals) as run:
+        wait_until(lambda: app.notes("waits"))
+        run.send_signal(signal.SIGINT)
+        assert (b"--resume" in run.stderr.read(), run.wait()) == (True, 130)
+    assert (app.notes("saved"), events("run", "end")[-1]["status"]) == ([2], "interrupted")
+    assert not Path("run/simulation-2").exists()

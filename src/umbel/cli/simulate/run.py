@@ -38,7 +38,7 @@ def run_command(
 
     with open_display(debug=options["debug"], as_json=as_json) as display:
         results = run(script, arguments or (), is_module=is_module, observer=display, **options)
-    if as_json:
+    if as_json and results:
         simulations = [asdict(result) for result in results]
         print(to_json(simulations[-1] | {"simulations": simulations}))
         return

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
+from umbel.flower.app.file_watch import watching_files
 from umbel.flower.app.identity import act_as, client_context
 from umbel.flower.app.loading import app_traceback, load_client_app
 from umbel.flower.app.module_state import ModuleState
@@ -49,7 +50,12 @@ class ClientRunner:
 
         This may run the call more than once, so it is for simulations alone.
         """
-        return self._module_state.run(call, lambda again: self.answer(again, state))
+        with watching_files() as watch:
+            outcome = self._module_state.run(call, lambda again: self.answer(again, state))
+        files = watch.written()
+        return (
+            outcome._replace(files=files) if files and isinstance(outcome, PackedReply) else outcome
+        )
 
     def answer(self, call: Call, client_state: ClientState | None) -> PackedReply | Fault:
         """Run one call for a client whose state so far is `client_state`.

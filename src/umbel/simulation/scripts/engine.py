@@ -9,8 +9,10 @@ import os
 import runpy
 import sys
 import threading
+import types
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid
@@ -86,11 +88,7 @@ class _ScriptRunner:
         sys.argv = [command.target, *command.arguments]
         finish_importing()
         try:
-            if command.is_module:
-                _check_module(command.target)
-                runpy.run_module(command.target, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(command.target, run_name="__main__")
+            _run_as_main(command)
         except SystemExit as request:
             if request.code:
                 how = "with status" if isinstance(request.code, int) else "saying:"
@@ -185,6 +183,18 @@ def _run_with_scripts_draws(simulator: Simulator, simulation: ScriptSimulation) 
         return simulator.run(lambda: AppObjects(serve_and_save, client))
     finally:
         restore_random_state(states[-1])
+
+
+def _run_as_main(command: ScriptCommand) -> None:
+    """Unlike `runpy`'s public functions, leave the script as `__main__` for its exit handlers."""
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    if command.is_module:
+        _check_module(command.target)
+        vars(runpy)["_run_module_as_main"](command.target)
+    else:
+        main.__file__ = command.target
+        source = Path(command.target).read_bytes()
+        exec(compile(source, command.target, "exec", dont_inherit=True), vars(main))
 
 
 def _check_module(name: str) -> None:

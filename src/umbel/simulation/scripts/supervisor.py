@@ -59,6 +59,7 @@ class ScriptSupervisor:
         self._observer = observer
         self._slots: list[_Slot] = []
         self._requests = 0
+        self._engine: EngineProcess[ScriptEnded] | InlineEngine[ScriptEnded]
         self._open: tuple[_Slot, EventLog] | None = None
         self._inner_claim = ExitStack()
         self._of_slots = ExitStack()
@@ -92,6 +93,9 @@ class ScriptSupervisor:
                 return self._engine.follow()
             except RedoDiffersError as error:
                 redo, slot = error, self._slots[self._requests - 1]
+            except KeyboardInterrupt:
+                self._engine.interrupt()
+                raise
             finally:
                 self._engine.stop()
                 if self._open:
@@ -192,7 +196,9 @@ class ScriptSupervisor:
                 raise slot.outcome
         if ended.problem:
             raise RunError(ended.problem)
-        if not self._slots:
+        if not self._slots and {"-h", "--help"} & set(self._command.arguments):
+            self._folder.discard_if_unused()
+        elif not self._slots:
             raise InputError(
                 f"{self._command.name} has ended without calling Flower's start_simulation or "
                 "run_simulation in its own process, so Umbel has had nothing to run"
