@@ -77,7 +77,7 @@ def test_resume_goes_on_with_more_rounds_and_refuses_other_code(run_cell):
     main = run_cell("\n\n" + APPS + "ROUNDS = 4")
     assert simulate(main, out="run", resume=True).weights()["w"].tolist() == [18, 18]
     assert main.seen == [1, 2, 3, 4]
-    with pytest.raises(umbel.InputError, match="function train .*has changed"):
+    with pytest.raises(umbel.InputError, match=r"function train .*has changed"):
         simulate(run_cell(APPS.replace("+= 1", "+= 2") + "ROUNDS = 4"), out="run", resume=True)
 
 

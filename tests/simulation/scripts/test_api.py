@@ -138,23 +138,22 @@ def test_flags_apply_to_each_simulation_and_the_scripts_clock_runs_on(make_scrip
 
 def test_finished_simulations_are_freed_and_their_objects_can_be_copied(make_script):
     app = make_script("""
-    import copy, gc, pickle
+    import copy, pickle
 
     class Keeping(Strategy):
         def aggregate_fit(self, number, results, failures):
             self.results = results
             return super().aggregate_fit(number, results, failures)
 
-    for _ in range(3):
+    for _ in range(4):
         simulate(strategy=(strategy := Keeping()), rounds=1)
         copied = pickle.loads(pickle.dumps(copy.deepcopy(strategy)))
         note("cids", sorted(proxy.cid for proxy, _ in copied.results))
-        gc.collect()
         note("descriptors", psutil.Process().num_fds())
     """)
     run_script(app, workers=1)
-    assert app.notes("cids") == [["0", "1", "2"]] * 3
-    assert len(set(app.notes("descriptors"))) == 1
+    assert app.notes("cids") == [["0", "1", "2"]] * 4
+    assert len(set(app.notes("descriptors")[1:])) == 1
 
 
 def test_function_for_a_new_actor_runs_once_in_each_worker(make_script):

@@ -127,7 +127,8 @@ class _ScriptRunner:
             raise self._last_failure from error.__context__
         finally:
             self._stand_by()
-            gc.unfreeze()  # or this simulation's data would never be freed
+            gc.unfreeze()
+            gc.collect()  # the earlier simulations, with their data and their descriptors
             self._running.release()
 
     def _run_simulation(self, simulation: ScriptSimulation) -> None:
