@@ -78,8 +78,7 @@ def prepare_to_resume(
     # A redo would spoil clients' files, but a run that is only repeated needs them no more.
     is_unchecked = force or _has_state_files(folder, may_have=bool(is_whole and not is_extension))
     point = _resume_point(folder, recovery, sources, force=is_unchecked)
-    if flowers:
-        point = _under_other_flower(point, *flowers, refusal, force=force)
+    point = _under_other_flower(point, flowers, refusal, force=force)
     if not is_extension:
         cut_back(folder, point, recovery.obsolete, continued)
         return point
@@ -178,9 +177,12 @@ def _resume_point(
 
 
 def _under_other_flower(
-    point: ResumePoint, before: str, after: str, refusal: str, *, force: bool
+    point: ResumePoint, flowers: tuple[str, str] | None, refusal: str, *, force: bool
 ) -> ResumePoint:
     """Another version's strategies may compute otherwise, or keep their state otherwise."""
+    if not flowers:
+        return point
+    before, after = flowers
     change = f"the run began with Flower {before}, and this is Flower {after}"
     if not force:
         raise InputError(
