@@ -28,5 +28,9 @@ class RuinedError(RunError):
     """Training has diverged, or no round has ever succeeded. Resuming the run would not help."""
 
 
+class DivergedError(RuinedError):
+    """The model, or every update of it, has become NaN or infinite."""
+
+
 class DiskError(RunError):
     """A file could not be written."""

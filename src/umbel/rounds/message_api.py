@@ -113,3 +113,5 @@ class StrategyAdapter(ServerAdapter):
             self._histories[source][number] = metrics
         if number:
             self._tracker.measured(source, metrics)
+        else:
+            self._tracker.measured_initially(metrics)

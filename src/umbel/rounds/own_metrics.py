@@ -18,6 +18,8 @@ class OwnMetrics:
     def __init__(self) -> None:
         self.context: Context | None = None
         """The ServerApp's, in whose state the app may leave its metrics."""
+        self.initial: dict[str, object] = {}
+        """What `report_initial` has been given."""
         self._in_state: tuple[object, dict[str, object]] = None, {}
         self._reported: dict[str, Mapping[str, object]] = {}
         self._has_reported = False
@@ -28,6 +30,11 @@ class OwnMetrics:
         """Record what a strategy with a `start` of its own has aggregated or evaluated."""
         if isinstance(metrics, Mapping) and metrics:
             self._reported[source] = dict(metrics)
+
+    def report_initial(self, metrics: object) -> None:
+        """Record the server's evaluation of a model that is not trained yet."""
+        if isinstance(metrics, Mapping):
+            self.initial.update(metrics)
 
     def add_reply(self, message_type: str, content: RecordDict) -> None:
         """Record the numbers in a reply. One without a number of examples has a weight of 1."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
-from umbel.errors import RuinedError
+from umbel.errors import DivergedError, RuinedError
 from umbel.flower.codec.content import arrays_in
 from umbel.flower.codec.updates import Tensor, Tensors, UpdateReader
 from umbel.flower.codec.weights import snapshot
@@ -82,7 +82,7 @@ class ModelValidator:
         for key in sorted(keys):
             if not self.error and (damage := _damage(key, tensors[key], self._tensors.get(key))):
                 number = self._tracker.number
-                self.error = RuinedError(
+                self.error = DivergedError(
                     f"round {number} has ruined the model: {damage}. {NO_SCREENING_HINT}"
                 )
         if self.error:

@@ -95,8 +95,7 @@ class RoundStatistics:
 
     def measured(self, source: str, metrics: Mapping[Any, object]) -> None:
         """Add metrics, converted to values that JSON can hold."""
-        plain = {str(name): _plain(value) for name, value in metrics.items()}
-        self.metrics.setdefault(source, {}).update(plain)
+        self.metrics.setdefault(source, {}).update(plain_metrics(metrics))
 
     def state(self) -> dict[str, object]:
         """The fields that a checkpoint must keep."""
@@ -130,6 +129,11 @@ class RoundStatistics:
 
     def _total_upload_bytes(self) -> int:
         return self.upload_bytes + sum(self.last_reply_bytes.values())
+
+
+def plain_metrics(metrics: Mapping[Any, object]) -> dict[str, object]:
+    """Convert metrics to values that JSON can hold."""
+    return {str(name): _plain(value) for name, value in metrics.items()}
 
 
 def _plain(value: object) -> object:

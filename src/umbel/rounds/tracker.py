@@ -15,8 +15,8 @@ from umbel.flower.codec.content import sizes_of
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.run_health import RunHealth
-from umbel.rounds.statistics import RoundStatistics, category
-from umbel.runs.events import Failure, Notice, Progress, Replay, Round
+from umbel.rounds.statistics import RoundStatistics, category, plain_metrics
+from umbel.runs.events import Failure, InitialEvaluation, Notice, Progress, Replay, Round
 from umbel.selection.history import TrainingOutcome
 from umbel.units import format_some
 
@@ -277,6 +277,10 @@ class RoundTracker:
                 if isinstance(metrics, Mapping) and metrics:
                     self._round.measured(source, metrics)
 
+    def measured_initially(self, metrics: object) -> None:
+        """Record the server's metrics of round 0."""
+        self.own_metrics.report_initial(metrics)
+
     # Notices
 
     def notify(self, text: str, *, topic: Hashable = None, is_warning: bool = True) -> None:
@@ -316,7 +320,10 @@ class RoundTracker:
     def _begin(self, *, group: str = "", looped: bool = False) -> None:
         with self._lock:
             self.finish()
-            self.own_metrics.take()  # what came before the round, such as a first evaluation
+            before = self.own_metrics.take()  # such as a first evaluation
+            initial = {**before.get("server", {}), **self.own_metrics.initial}
+            if initial and not self.number:
+                self._report(InitialEvaluation({"server": plain_metrics(initial)}))
             self.number += 1
             self.has_looped |= looped
             self._round = RoundStatistics(self.number, self._network.now, group, looped)

@@ -67,6 +67,13 @@ class Round:
 
 
 @dataclass(frozen=True, slots=True)
+class InitialEvaluation:
+    """The server's evaluation of the model before any training, which Flower calls round 0."""
+
+    metrics: dict[str, Metrics]
+
+
+@dataclass(frozen=True, slots=True)
 class Replay:
     """Rounds that were restored from a checkpoint, and are not run again."""
 

@@ -71,7 +71,7 @@ class RunFolder:
         Yields the folder and a file descriptor. The lock lasts while any process holds that.
         """
         try:
-            path = out or _new_directory(app)
+            path = out or new_directory(app)
             path.mkdir(parents=True, exist_ok=True)
             is_resuming = resume and (path / _MANIFEST).exists()
             if not is_resuming and any(path.iterdir()):
@@ -92,7 +92,7 @@ class RunFolder:
                 "give --out another folder"
             ) from None
         try:
-            _lock(lock, path)
+            lock_folder(lock, path)
             yield cls(path.absolute()), lock
         finally:
             os.close(lock)
@@ -256,8 +256,8 @@ class RunFolder:
                 file.write(data)
 
 
-def _lock(fd: int, path: Path) -> None:
-    """Take the exclusive lock on the manifest `fd` of the folder `path`."""
+def lock_folder(fd: int, path: Path) -> None:
+    """Take the exclusive lock on the file `fd`, which stands for the folder `path`."""
     import fcntl
 
     deadline = time.monotonic() + _LOCK_SECONDS
@@ -278,7 +278,8 @@ def _lock(fd: int, path: Path) -> None:
             ) from None
 
 
-def _new_directory(app: str) -> Path:
+def new_directory(app: str) -> Path:
+    """Create a folder that is named after the app and the time."""
     stem = re.sub(r"[^\w-]+", "-", app)[:64] + time.strftime("-%Y%m%d-%H%M%S")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     while True:

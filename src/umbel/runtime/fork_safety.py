@@ -19,7 +19,7 @@ _FORK_AWARE_THREADS = {"jemalloc_bg_thd"}
 def import_and_check(project: Project, seed: int) -> str | None:
     """Import the ClientApp. Returns why a fork could not safely inherit it, or None if it can."""
     seed_everything(seed, "import")
-    before, register = _open_descriptors(), atexit.register
+    before, register = open_descriptors(), atexit.register
     callers: list[str] = []
 
     def note_and_register(*args: Any, **kwargs: Any) -> Any:
@@ -33,10 +33,11 @@ def import_and_check(project: Project, seed: int) -> str | None:
         atexit.register = register
     if any(is_apps_own(caller, project.directory) for caller in callers):
         return "importing the app registers an exit handler"
-    return _obstacle(_open_descriptors() - before)
+    return fork_obstacle(open_descriptors() - before)
 
 
-def _open_descriptors() -> set[int]:
+def open_descriptors() -> set[int]:
+    """The numbers of this process's open files."""
     found = set()
     for entry in Path("/dev/fd").iterdir():
         with suppress(OSError):  # the one through which the folder was listed
@@ -45,7 +46,8 @@ def _open_descriptors() -> set[int]:
     return found
 
 
-def _obstacle(new_descriptors: set[int]) -> str | None:
+def fork_obstacle(new_descriptors: set[int]) -> str | None:
+    """Why this process cannot safely fork after imports that opened these files, if it cannot."""
     if sys.platform != "linux":
         return "this system's libraries are not safe across a fork"
     if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():

@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Context
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.errors import RuinedError, RunError, UmbelError
+from umbel.errors import DivergedError, RuinedError, RunError, UmbelError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.app.identity import act_as, server_context
 from umbel.flower.app.loading import app_traceback, load_function, load_server_app
@@ -187,10 +187,11 @@ class ServerRunner:
             RuinedError: They are ruined, or nothing was trained.
         """
         tracker = self._tracker
+        since = self.screen and self.screen.diverged_since
         if failure := tracker.total_failure():
-            raise RuinedError(failure)
-        if self.screen and (since := self.screen.diverged_since):
-            raise RuinedError(
+            raise (DivergedError if since else RuinedError)(failure)
+        if since:
+            raise DivergedError(
                 f"training has diverged: from round {since} on, every update held NaN or infinity. "
                 f"The likely cause is a learning rate that is too high. {NO_SCREENING_HINT}"
             )

@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import TYPE_CHECKING
 
 from umbel.options import takes_options
 from umbel.runs.events import Notice
@@ -14,6 +15,9 @@ from umbel.simulation.redo import ResumePoint
 from umbel.simulation.result import Simulation
 from umbel.simulation.resuming import prepare_to_resume, read_finished_run
 from umbel.simulation.settings import SimulationSettings, resolve_settings
+
+if TYPE_CHECKING:
+    from umbel.simulation.engine_process import EngineLauncher
 
 
 @takes_options(SimulationOptions)
@@ -33,8 +37,14 @@ def simulate(options: SimulationOptions) -> Simulation:
         InputError: A file or a setting is wrong.
         RunError: The ServerApp failed, the model was ruined, or nothing was trained.
     """
-    began = time.monotonic()
-    settings, observer = resolve_settings(options), options.observer or Observer()
+    return run_settings(resolve_settings(options), options.observer or Observer())
+
+
+def run_settings(
+    settings: SimulationSettings, observer: Observer, launcher: "EngineLauncher | None" = None
+) -> Simulation:
+    """Start or resume the simulation that these settings describe."""
+    began, options = time.monotonic(), settings.options
     from umbel.simulation.supervisor import supervise  # it needs POSIX, which is now certain
 
     name = settings.project.name
@@ -44,7 +54,7 @@ def simulate(options: SimulationOptions) -> Simulation:
             observer.noticed(*resume_point.notices)
             rounds, result = read_finished_run(folder)
         else:
-            rounds, result = supervise(settings, folder, claim, observer, resume_point)
+            rounds, result = supervise(settings, folder, claim, observer, resume_point, launcher)
     simulated_seconds = math.fsum(finished.simulated_seconds or 0 for finished in rounds)
     return Simulation(
         rounds=rounds,

@@ -87,6 +87,7 @@ class _Simulator:
             folder,
             options.example_time if fleet and fleet.needs_calibration else 0.0,
             lambda text: self._tracker.notify(text, is_warning=False),
+            (options.train_factor, options.evaluate_factor),
         )
         self._clock = Clock(lambda text: self._tracker.notify(text))
         self._app_clock = AppClock(self._clock)
@@ -115,7 +116,7 @@ class _Simulator:
         except RuinedError as error:
             if self._save(self._runner.last_good):
                 path = self._folder.weights_path
-                raise RuinedError(f"{error}. The last good model is in {path}") from None
+                raise type(error)(f"{error}. The last good model is in {path}") from None
             raise
         return EngineResult(weights_sha256, transport.pool.peak_workers, transport.summaries())
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import psutil
 
@@ -26,6 +26,36 @@ _LONGEST_LINE_BYTES = 1 << 16
 _Result = TypeVar("_Result")
 
 
+class StartedEngine(Protocol):
+    """What an engine's caller needs of its process. `subprocess.Popen` has all of it."""
+
+    pid: int
+
+    def poll(self) -> int | None:
+        """The exit code, or None while the process runs."""
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Return the exit code, or raise `subprocess.TimeoutExpired`."""
+
+    def send_signal(self, number: int, /) -> None:
+        """Signal the process, unless it has ended."""
+
+
+class EngineLauncher:
+    """Starts each engine in a fresh interpreter."""
+
+    interruption: int | None = None
+    """A descriptor that interrupts the run, as Ctrl-C does, when it becomes readable."""
+
+    def start(
+        self, module: str, fds: list[int], output: int, directory: Path, environment: dict[str, str]
+    ) -> StartedEngine:
+        """Run `module.main(*fds)` in a process that leads its own group."""
+        # A session of its own: Ctrl-C then reaches only us, and we stop the rest in good order.
+        options = {"cwd": directory, "env": environment, "start_new_session": True}
+        return start_python(module, fds, stdout=output, stderr=output, **options)
+
+
 class EngineProcess(Generic[_Result]):
     """The engine's process, and the pipes to it.
 
@@ -38,6 +68,7 @@ class EngineProcess(Generic[_Result]):
         claim: The descriptor of the lock on that folder.
         observer: Is given its output.
         on_event: Is given each of its other messages.
+        launcher: Starts the process.
     """
 
     def __init__(
@@ -50,7 +81,9 @@ class EngineProcess(Generic[_Result]):
         claim: int,
         observer: Observer,
         on_event: Callable[[Any], None],
+        launcher: EngineLauncher | None = None,
     ) -> None:
+        self._launcher = launcher or EngineLauncher()
         self._result_type = result_type
         self._on_event = on_event
         self._folder = folder
@@ -61,15 +94,12 @@ class EngineProcess(Generic[_Result]):
         their_lifeline, self._lifeline = os.pipe()
         self._output, their_output = os.pipe()
         os.set_blocking(self._output, False)
-        # A session of its own: Ctrl-C then reaches only us, and we stop the rest in good order.
-        self._process = start_python(
+        self._process = self._launcher.start(
             module,
             [their_events.fileno(), their_lifeline, claim],
-            stdout=their_output,
-            stderr=their_output,
-            cwd=directory,
-            env=app_environment(os.environ, threads),
-            start_new_session=True,
+            their_output,
+            directory,
+            app_environment(os.environ, threads),
         )
         their_events.close()
         os.close(their_lifeline)
@@ -84,6 +114,8 @@ class EngineProcess(Generic[_Result]):
     def follow(self) -> _Result:
         """Relay events and output until the engine has ended."""
         while self._outcome is None and self._events.fileno() in self._sources:
+            if (fd := self._launcher.interruption) and fd in wait([fd, *self._sources]):
+                raise KeyboardInterrupt
             self._relay(None)
         if not isinstance(self._outcome, RedoDiffersError):
             self._await_exit(_EXIT_GRACE_SECONDS)

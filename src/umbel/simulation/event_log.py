@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from umbel.runs.events import Failure, Notice, OwnLoop, Progress, Replay, Round, Start
+from umbel.runs.events import (
+    Failure,
+    InitialEvaluation,
+    Notice,
+    OwnLoop,
+    Progress,
+    Replay,
+    Round,
+    Start,
+)
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.redo import ResumePoint
@@ -13,7 +22,7 @@ from umbel.simulation.time.latency_log import LatencyLog
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop
+Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop | InitialEvaluation
 
 
 class EventLog:
@@ -59,6 +68,8 @@ class EventLog:
             case Notice():
                 self._observer.noticed(event)
                 self._write_once("notice", asdict(event))
+            case InitialEvaluation():
+                self._write_once("initial", asdict(event))
             case OwnLoop():
                 self._write_once("own_loop", {})
 

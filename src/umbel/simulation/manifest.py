@@ -74,7 +74,7 @@ def _decisive(manifest: Mapping[str, Any]) -> dict[str, object]:
     flags = {f"--{key.replace('_', '-')}": value for key, value in settings["rules"].items()}
     for option in declared_options(SimulationOptions):
         if option.affects_result:
-            value = settings[option.name]
+            value = settings.get(option.name, option.default)  # the run may be older than it
             flags[option.flag] = (not value or None) if option.default is True else value
     return {
         "the app's": {key: app[key] for key in ("name", "server_app", "client_app")},

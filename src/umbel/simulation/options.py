@@ -18,7 +18,7 @@ from umbel.rounds.options import RoundOptions
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.runtime.options import RUN_CONFIG, THREADS, VERBOSE
-from umbel.units import parse_bytes, parse_choice, parse_seconds, whole_number
+from umbel.units import parse_bytes, parse_choice, parse_number, parse_seconds, whole_number
 
 MAX_CLIENTS = 100_000_000
 DEFAULT_HOST_TIMEOUT_SECONDS = 3600.0
@@ -165,6 +165,24 @@ class SimulationOptions(RoundOptions):
         default_text="as measured on this machine",
         affects_result=True,
     )
+    train_factor: Option[float | None, float | None] = Option(
+        None,
+        "Multiply each device's time to train on an example, as for more local epochs.",
+        "FACTOR",
+        parse_number,
+        flag_type=float,
+        default_text="1",
+        affects_result=True,
+    )
+    evaluate_factor: Option[float | None, float | None] = Option(
+        None,
+        "Multiply each device's time to evaluate an example, as for a larger model.",
+        "FACTOR",
+        parse_number,
+        flag_type=float,
+        default_text="1",
+        affects_result=True,
+    )
     host_timeout: Option[float | str | None, float | None] = Option(
         None,
         "Stop the run if a client really runs for this long. The app's timeouts are simulated.",
@@ -217,6 +235,8 @@ class SimulationOptions(RoundOptions):
             "--over-select": self.over_select,
             "--move-above": self.move_above,
             "--example-time": self.example_time,
+            "--train-factor": self.train_factor,
+            "--evaluate-factor": self.evaluate_factor,
             "--host-timeout": self.host_timeout,
             "--unit": self.unit,
         }

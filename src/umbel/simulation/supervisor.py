@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from umbel.errors import RESUMABLE, InputError, RuinedError, RunError
+from umbel.errors import RESUMABLE, DivergedError, InputError, RuinedError, RunError
 from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.engine_process import EngineProcess
+from umbel.simulation.engine_process import EngineLauncher, EngineProcess
 from umbel.simulation.event_log import EventLog
 from umbel.simulation.redo import RedoDiffersError, ResumePoint, after_redo
 from umbel.simulation.result import EngineResult
@@ -20,10 +20,11 @@ def supervise(
     claim: int,
     observer: Observer,
     resume_point: ResumePoint,
+    launcher: EngineLauncher | None = None,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
     try:
-        rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
+        rounds, result = _run_engines(settings, folder, claim, observer, resume_point, launcher)
         folder.add_event("end", {"status": "done", "weights_sha256": result.weights_sha256})
     except BaseException as error:
         if not (isinstance(error, InputError) and folder.discard_if_unused()):
@@ -32,9 +33,15 @@ def supervise(
                 vars(error)[RESUMABLE] = folder.path
             with suppress(RunError):  # a full disk must not hide the first error
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                folder.add_event("end", {"status": status, "error": str(error)})
+                folder.add_event("end", {"status": status, "error": str(error), **_ruin_of(error)})
         raise
     return rounds, result
+
+
+def _ruin_of(error: BaseException) -> dict[str, str]:
+    if not isinstance(error, RuinedError):
+        return {}
+    return {"ruin": "diverged" if isinstance(error, DivergedError) else "untrained"}
 
 
 def _run_engines(
@@ -43,6 +50,7 @@ def _run_engines(
     claim: int,
     observer: Observer,
     point: ResumePoint,
+    launcher: EngineLauncher | None,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run one engine, or more if the check of a resume needs them."""
     has_started = False
@@ -59,6 +67,7 @@ def _run_engines(
             claim,
             observer,
             event_log.take,
+            launcher,
         )
         try:
             engine.send((settings, folder, point))

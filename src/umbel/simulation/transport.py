@@ -91,7 +91,7 @@ class PoolTransport(Transport[Packed]):
         fault = outcome if isinstance(outcome, Fault) else fault_in(call.client, reply)
         if fault and fault.cause == "timeout" and self._settings.fleet:
             fault = fault._replace(blames_host=True)
-        self._log_profile(result, call.round, fault)
+        self._log_profile(result, call.round, fault, reply)
         if fault and (result.retried or fault.blames_host):
             self._tracker.failed(
                 call.round, call.client, result.call.message_type, fault, retried=result.retried
@@ -161,7 +161,10 @@ class PoolTransport(Transport[Packed]):
     def _on_own_loop(self) -> None:
         self._emit(OwnLoop())
 
-    def _log_profile(self, result: AttemptResult, number: int, fault: Fault | None) -> None:
+    def _log_profile(
+        self, result: AttemptResult, number: int, fault: Fault | None, reply: Message
+    ) -> None:
+        timed = {"examples": self._calibration.examples_in(reply)} if self._settings.fleet else {}
         if result.profile and not self._resume_point.has_record_of(
             number, result.call.message_type
         ):
@@ -171,6 +174,7 @@ class PoolTransport(Transport[Packed]):
                 result.profile,
                 round=number,
                 outcome=fault.cause if fault else "ok",
+                **timed,
                 **result.place.description(),
                 started=round(result.started - self._began, 6),
             )

@@ -52,6 +52,9 @@ class LegacyRunObserver(Protocol):
     def expect(self, rounds: int) -> None:
         """Record that this many more rounds are to come."""
 
+    def measured_initially(self, metrics: object) -> None:
+        """Called with the server's metrics of round 0."""
+
     def measured(self, source: str, metrics: object) -> None:
         """Record metrics of the current round, from "train", "evaluate" or "server"."""
 
@@ -199,7 +202,10 @@ def _reporting(
         (value,) = (*args, *kwargs.values())
         if self in additions:
             additions[self][server_round].append((add.__name__, value))
-        if server_round:  # round 0 is the model before training
-            observer.measured(source, {"loss": value} if "loss" in add.__name__ else value)
+        metrics = {"loss": value} if "loss" in add.__name__ else value
+        if server_round:
+            observer.measured(source, metrics)
+        elif source == "server":  # round 0 is the model before training
+            observer.measured_initially(metrics)
 
     return add_and_report

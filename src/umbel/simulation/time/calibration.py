@@ -25,8 +25,14 @@ class Calibration:
     """The median CPU time for an example, over the calls that end before it is first needed."""
 
     def __init__(
-        self, folder: RunFolder, given_seconds: float | None, announce: Callable[[str], None]
+        self,
+        folder: RunFolder,
+        given_seconds: float | None,
+        announce: Callable[[str], None],
+        factors: tuple[float | None, float | None] = (None, None),
     ) -> None:
+        self.train_factor, self.evaluate_factor = (factor or 1.0 for factor in factors)
+        """How many times as long as the fleet says this run takes for an example."""
         self.examples_key = "num-examples"
         """The metric by which the strategy weighs replies."""
         self._path = folder.calibration_path
@@ -47,6 +53,10 @@ class Calibration:
         if (examples := examples_in(reply.content, self.examples_key)) is None:
             self._announce(f'a reply without "{self.examples_key}" is timed as one example')
         return share * (1.0 if examples is None else examples)
+
+    def examples_in(self, reply: Message) -> float:
+        """How many examples a call is timed as having trained on or evaluated."""
+        return (work := self.work_in(reply)) and work / WORK[category(reply.metadata.message_type)]
 
     def observe(self, reply: Message, cpu_seconds: float) -> None:
         """Add a call's CPU time to the samples, unless the time for an example is already fixed."""

@@ -120,6 +120,7 @@ class VirtualNetwork(Network):
         calibrated_seconds = self._calibration.guess(has_begun=self._usual_examples is not None)
         examples = self._usual_examples or _GUESSED_EXAMPLES
         computing = examples * self._example_seconds(nodes, calibrated_seconds)
+        computing *= self._calibration.train_factor
         computing += self._fleet.devices.overhead_seconds
         with np.errstate(divide="ignore", invalid="ignore"):
             seconds: Floats = computing + self._link_seconds(
@@ -257,9 +258,12 @@ class VirtualNetwork(Network):
         if not work:
             return 0.0
         evaluation_seconds = self._fleet.devices.evaluation_seconds[route.client]
-        if category(route.message_type) == "evaluate" and not np.isnan(evaluation_seconds):
+        is_evaluation = category(route.message_type) == "evaluate"
+        calibration = self._calibration
+        work *= calibration.evaluate_factor if is_evaluation else calibration.train_factor
+        if is_evaluation and not np.isnan(evaluation_seconds):
             return work / WORK["evaluate"] * evaluation_seconds
-        return work * self._example_seconds(route.client, self._calibration.seconds())
+        return work * self._example_seconds(route.client, calibration.seconds())
 
     def _example_seconds(self, nodes: Any, calibrated_seconds: float) -> Any:
         devices = self._fleet.devices
