@@ -50,6 +50,9 @@ from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
 from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
+from umbel.simulation.sweeps.api import sweep
+from umbel.simulation.sweeps.observer import SweepObserver
+from umbel.simulation.sweeps.results import SettingSummary, Spread, SweepResult, SweepRun
 from umbel.splitting.firmware.api import export_split
 from umbel.splitting.firmware.results import Firmware
 from umbel.splitting.models.data_file import DataFile
@@ -99,13 +102,18 @@ __all__ = [
     "Scenario",
     "SemanticPoint",
     "SemanticSplit",
+    "SettingSummary",
     "Share",
     "Simulation",
     "SplitFigures",
     "SplitPlan",
     "SplitRun",
+    "Spread",
     "Start",
     "Sweep",
+    "SweepObserver",
+    "SweepResult",
+    "SweepRun",
     "Timing",
     "TradeoffPoint",
     "Training",
@@ -140,6 +148,7 @@ __all__ = [
     "split_demo",
     "split_figures",
     "split_tradeoff",
+    "sweep",
     "sweep_plan",
     "train_cocoa",
     "write_report",

@@ -21,6 +21,7 @@ from umbel.cli.new import new_command
 from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command
 from umbel.cli.simulate.command import simulate_command
+from umbel.cli.sweep.command import sweep_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, InputError, UmbelError
 
@@ -100,6 +101,7 @@ def _root(
 
 app.command("new", cls=_Command)(_with_exit_status(new_command))
 app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
+app.command("sweep", cls=_Command)(_with_exit_status(sweep_command))
 app.command("report", cls=_Command)(_with_exit_status(report_command))
 app.command("plan", cls=_Command)(_with_exit_status(plan_command))
 app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))

@@ -21,22 +21,34 @@ def report_command(
     csv: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Export each round's metrics too.")
     ] = None,
+    table: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Export each setting's mean and spread: .csv, .md or .tex."),
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="'METRIC>=VALUE'", help="Give the time to this value.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a page on a run, or compare several.
+    """Write a page on a run or a sweep, or compare runs.
 
-    RUN is the folder of a simulation or of a cluster's node. The run may still be going.
+    RUN is the folder of a simulation, of a sweep or of a cluster's node. It may still be going.
 
     \b
     Example:
       umbel report night
       umbel report random utility --out compared.html --csv metrics.csv
+      umbel report rates --target 'accuracy>=0.9' --table table.tex
     """
-    report = umbel.write_report(runs, out, csv=csv)
+    report = umbel.write_report(runs, out, csv=csv, table=table, target=target)
     if as_json:
         print_json(report)
     else:
+        if any(each.runs > 1 for each in report.summary) or (target and report.summary):
+            from umbel.cli.sweep.display import print_table  # Rich is slow to import
+
+            print_table(report.summary, has_target=bool(report.target))
         for finding in report.findings:
             print(printable(f"- {finding}"), flush=True)
-    for file in filter(None, (report.page, report.csv)):
+    for file in filter(None, (report.page, report.csv, *report.tables)):
         wrote(file)

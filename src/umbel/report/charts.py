@@ -26,6 +26,8 @@ class Series:
     is_dashed: bool = False
     style: int | None = None
     """Lines with the same style look alike on all charts. By default, the line's index."""
+    spread: Sequence[float] = ()
+    """If given, a band reaches this far above and below each point."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,10 +53,11 @@ class Chart:
             "height": 300 if is_narrow else 420,
         }
         traces = [trace for place, line in enumerate(self.lines) for trace in _traces(place, line)]
+        bands = [_band(place, line) for place, line in enumerate(self.lines) if line.spread]
         return Drawing(
             title=self.title,
             caption=self.caption,
-            traces=traces,
+            traces=bands + traces,
             layout=layout,
             is_narrow=is_narrow,
         )
@@ -119,6 +122,22 @@ def time_unit(max_seconds: float) -> tuple[str, float]:
 def escape_label(text: str) -> str:
     """Escape a label, because Plotly renders some HTML in labels, including links."""
     return escape(text, quote=False)
+
+
+def _band(place: int, line: Series) -> dict[str, Any]:
+    """An outline along the top of the band and back along its bottom."""
+    edges = [(y or 0, spread) for y, spread in zip(line.y, line.spread, strict=True)]
+    return {
+        "x": [*line.x, *reversed(line.x)],
+        "y": [*(y + spread for y, spread in edges), *(y - spread for y, spread in edges[::-1])],
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": COLOURS[(place if line.style is None else line.style) % len(COLOURS)],
+        "opacity": 0.18,
+        "legendgroup": str(place),
+        "showlegend": False,
+        "hoverinfo": "skip",
+    }
 
 
 def _traces(place: int, line: Series) -> list[dict[str, Any]]:

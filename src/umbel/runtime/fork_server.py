@@ -58,7 +58,7 @@ class ForkServer:
         self, control: socket.socket, pid: int, wait: Callable[[], int], lifeline: int | None = None
     ) -> None:
         self._control = Channel(control.detach())
-        self._pid = pid
+        self.pid = pid
         self._wait = wait
         self._lifeline = lifeline
         self._exit_code: int | None = None
@@ -140,12 +140,12 @@ class ForkServer:
     def close(self) -> None:
         """Kill the fork server. A request that another thread has under way then fails."""
         if self._lifeline is not None:
-            kill_group(self._pid)
+            kill_group(self.pid)
             os.close(self._lifeline)
             self._lifeline = None
         if self._exit_code is None:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+                os.kill(self.pid, signal.SIGKILL)
             self._join()
         with suppress(OSError):
             self._control.socket.shutdown(socket.SHUT_RDWR)

@@ -32,6 +32,7 @@ from umbel.simulation.redo import RedoDiffersError, ResumePoint
 from umbel.simulation.redone_checkpoints import RedoneCheckpoints
 from umbel.simulation.result import EngineResult
 from umbel.simulation.settings import SimulationSettings
+from umbel.simulation.shared_files import log_opened_files
 from umbel.simulation.time.app_clock import AppClock
 from umbel.simulation.time.calibration import Calibration
 from umbel.simulation.time.clock import Clock
@@ -50,6 +51,7 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
     keep_from_children(claim)  # no other run gets the folder until this process is gone
     signal.signal(signal.SIGINT, signal.default_int_handler)
     prepare_output()
+    log_opened_files()
     events, lock = Connection(events_fd), threading.Lock()
 
     def emit(event: object) -> None:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop | InitialEvaluation
 
+_NAMES = {InitialEvaluation: "initial", OwnLoop: "own_loop"}
+
 
 class EventLog:
     """A resumed app repeats its events up to its resume point, and those are not logged again.
@@ -68,10 +70,8 @@ class EventLog:
             case Notice():
                 self._observer.noticed(event)
                 self._write_once("notice", asdict(event))
-            case InitialEvaluation():
-                self._write_once("initial", asdict(event))
-            case OwnLoop():
-                self._write_once("own_loop", {})
+            case InitialEvaluation() | OwnLoop():
+                self._write_once(_NAMES[type(event)], asdict(event))
 
     def _add(self, finished: Round) -> None:
         self.rounds.append(finished)

@@ -88,13 +88,18 @@ def _is_done(folder: RunFolder) -> bool:
     return ends[-1].get("weights_sha256") == folder.weights_sha256()
 
 
-def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
-    """The rounds and the result of a complete run, read from its folder."""
+def read_rounds(folder: RunFolder) -> tuple[Round, ...]:
+    """The rounds that a run's folder holds."""
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
-        rounds = tuple(from_record(Round, record) for record in records)
+        return tuple(from_record(Round, record) for record in records)
     except TypeError:
         raise InputError(f"a round in the events of {folder.path} is damaged") from None
+
+
+def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
+    """The rounds and the result of a complete run, read from its folder."""
+    rounds = read_rounds(folder)
     profiles = ProfileLog(folder)
     for _, message_type, profile in read_profiles(folder):
         profiles.count(message_type, profile)

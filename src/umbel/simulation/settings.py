@@ -33,6 +33,8 @@ class SimulationSettings:
     """The budget on this machine."""
     clients_a_round: int | None = None
     """For a pilot, how many clients train, in place of the number that the strategy was given."""
+    runs_on_ray: int = 1
+    """How many runs divide each machine of the Ray cluster between them."""
 
 
 def resolve_settings(options: SimulationOptions) -> SimulationSettings:

@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from umbel.report.parts import Finding, HtmlPage, Part, Section, StaticTable
-from umbel.report.runs.run import SIMULATED, Metric, RunData
+from umbel.report.runs.run import SIMULATED, RunData
 from umbel.report.runs.run_page import STATE_PHRASES, time_definitions
 from umbel.report.runs.sections import metrics
 from umbel.report.runs.wording import format_metric, join_names, one_line
+from umbel.runs.metrics import Metric, direction
 from umbel.units import format_count, format_seconds
 
 _NOT_GIVEN = "not given"
+_ONE_RUN_EACH = (
+    "With one run of each setting, any difference may be chance. umbel sweep --seeds tells."
+)
 
 
 def comparison_page(runs: Sequence[RunData], pages: Sequence[HtmlPage]) -> HtmlPage:
@@ -18,6 +22,7 @@ def comparison_page(runs: Sequence[RunData], pages: Sequence[HtmlPage]) -> HtmlP
     differing = _differences(runs)
     findings = [
         *(finding for metric in leading for finding in _ranking_findings(runs, metric)),
+        *([Finding(_ONE_RUN_EACH)] if leading and differing else []),
         Finding(
             f"The settings differ in {join_names(list(differing), 5)}."
             if differing
@@ -60,7 +65,7 @@ def _differences(runs: Sequence[RunData]) -> dict[str, list[str]]:
 
 def _ranking_findings(runs: Sequence[RunData], metric: Metric) -> Iterator[Finding]:
     """Say which run ended best, and which was first at the level that all of them reached."""
-    runs, sign = [run for run in runs if metric in run.curves], metrics.direction(metric)
+    runs, sign = [run for run in runs if metric in run.curves], direction(metric)
     finals = [
         (value, run) for run in runs if (value := metrics.last_value(run, metric)) is not None
     ]

@@ -1,7 +1,7 @@
 """Decides which existing files a report may replace, and replaces them atomically."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,15 +21,17 @@ def check_report(file: Path) -> None:
             raise InputError(f"{file} exists already, and is not a report; give --out a new name")
 
 
-def check_csv(file: Path, content: bytes) -> None:
+def check_export(file: Path, content: bytes, flag: str, suffixes: Sequence[str]) -> None:
     """Refuse to replace a file, unless the new content only extends it, so that nothing is lost."""
-    with _explaining_write_errors(file, "--csv"):
-        if file.suffix.lower() != ".csv":
-            raise InputError(f"--csv is {file}; the name of a table ends in .csv")
+    with _explaining_write_errors(file, flag):
+        if file.suffix.lower() not in suffixes:
+            raise InputError(
+                f"{flag} is {file}; the name of a table ends in {' or '.join(suffixes)}"
+            )
         if not file.parent.is_dir():
             raise InputError(f"cannot write {file}: there is no folder {file.parent}")
         if file.exists() and not (file.is_file() and _is_start_of(content, file)):
-            raise InputError(f"{file} exists already, with other contents; give --csv a new name")
+            raise InputError(f"{file} exists already, with other contents; give {flag} a new name")
 
 
 def replace_file(file: Path, content: bytes, flag: str) -> None:

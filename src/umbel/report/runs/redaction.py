@@ -30,12 +30,13 @@ def without_secrets(runs: Sequence[RunData]) -> list[RunData]:
 
 
 def _secrets(run: RunData) -> Iterator[str]:
-    for name, value in run.settings.items():
+    varied = [(name, str(value)) for name, value in run.sweep.values.items()] if run.sweep else []
+    for name, value in (*run.settings.items(), *varied):
         yield from [value] if _is_secret(name, value) else _PASSWORD_IN_URL.findall(value)
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and value not in ("", "true", "false")
+    return bool(_SECRET_NAME.search(name)) and value not in ("", "true", "false", "True", "False")
 
 
 def _masked(run: RunData, masks: dict[str, str]) -> RunData:
@@ -52,8 +53,18 @@ def _masked(run: RunData, masks: dict[str, str]) -> RunData:
         texts = {key: in_text(text) for key in keys if (text := getattr(line, key))}
         return line.model_copy(update=texts)
 
+    label, varied = run.label, dict(run.sweep.values if run.sweep else {})
+    for name, value in varied.items():
+        if _is_secret(name, str(value)):
+            varied[name] = masks[str(value)]
+            label = label.replace(f"{name}={value}", f"{name}={varied[name]}")
+        elif isinstance(value, str):
+            varied[name] = in_text(value)
+
     return replace(
         run,
+        label=label,
+        sweep=run.sweep and run.sweep._replace(values=varied),
         settings={
             name: masks[value] if _is_secret(name, value) else in_text(value)
             for name, value in run.settings.items()

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-RunState = Literal["done", "failed", "interrupted", "running", "killed", "unfinished"]
+from umbel.simulation.sweeps.results import SettingSummary
+
+RunState = Literal[
+    "done", "diverged", "failed", "interrupted", "running", "killed", "unfinished", "waiting"
+]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,7 +19,8 @@ class ReportedRun:
     """The run's label on the page and in the CSV."""
     folder: Path
     state: RunState
-    """A cluster's run is "unfinished" until the node has heard of its end."""
+    """A cluster's run is "unfinished" until the node has heard of its end. A sweep's run is
+    "waiting" until it begins."""
     rounds: int
     findings: tuple[str, ...]
 
@@ -29,3 +34,8 @@ class Report:
     findings: tuple[str, ...]
     """The findings of the single run, or of the comparison if there are several."""
     runs: tuple[ReportedRun, ...]
+    summary: tuple[SettingSummary, ...] = ()
+    """The mean and the spread of each group of runs that differ only by seed."""
+    target: str | None = None
+    """What the times to a target in `summary` refer to."""
+    tables: tuple[Path, ...] = ()

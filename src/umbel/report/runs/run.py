@@ -2,18 +2,17 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from umbel.cluster.results import NodeStatus
+from umbel.flower.app.project import Value
 from umbel.report.runs.readers.calls import NO_CALLS, CallTable
 from umbel.report.runs.readers.events import FailureLine, LatencyLine, NoticeLine, RoundLine
 from umbel.report.runs.results import RunState
-
-Metric = tuple[str, str]
-"""A metric's source, such as "train", and its name."""
+from umbel.runs.metrics import Metric
 
 SIMULATED, WALL = "Simulated time", "Wall time"
 
@@ -26,6 +25,13 @@ class AggregatorMove:
     source: str
     target: str
     reason: str = ""
+
+
+class SweepPlace(NamedTuple):
+    """The sweep that a run belongs to, and the run's values for what that varies."""
+
+    folder: Path
+    values: Mapping[str, Value | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +62,13 @@ class RunData:
     calls: CallTable = NO_CALLS
     nodes: Sequence[NodeStatus] = ()
     """The nodes of a cluster, which keeps a profile of each node but none of each call."""
+    initial: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The metrics of round 0, by their source."""
+    seed: int | None = None
+    code: str = ""
+    """Is the same for runs of the same source files. Empty if they are not known."""
+    weights_sha256: str | None = None
+    sweep: SweepPlace | None = None
 
     def name(self, client: int) -> str:
         """Return a client's name for display."""

@@ -14,6 +14,8 @@ STATE_PHRASES = {
     "done": "finished",
     "running": "is still going",
     "failed": "failed",
+    "diverged": "diverged",
+    "waiting": "has not begun",
     "interrupted": "was interrupted",
     "killed": "was killed",
     "unfinished": "had not ended when this node last heard of it",
@@ -83,8 +85,9 @@ def _state_findings(run: RunData) -> Iterator[Finding]:
     if run.state != "done":
         last = run.rounds[-1].round if run.rounds else 0
         when = f"after {format_count(last, 'round')}" if last else "with no round ended"
-        end = f": {one_line(run.error, 300)}" if run.error and run.state == "failed" else "."
-        is_open = run.state in ("running", "unfinished")
+        has_failed = run.state in ("failed", "diverged")
+        end = f": {one_line(run.error, 300)}" if run.error and has_failed else "."
+        is_open = run.state in ("running", "unfinished", "waiting")
         yield Finding(f"The run {STATE_PHRASES[run.state]}, {when}{end}", is_warning=not is_open)
     for remark in run.remarks:
         yield Finding(remark, is_warning=True)

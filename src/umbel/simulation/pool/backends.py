@@ -56,7 +56,9 @@ def _ray_backend(settings: SimulationSettings, environment: dict[str, str]) -> O
     def open_pool(
         replies: ReplyStore, estimates: Estimates, states: ClientStates, listener: PoolListener
     ) -> Pool:
-        agent_setup = AgentSetup(setup, request, estimates.blank(), listing, environment)
+        agent_setup = AgentSetup(
+            setup, request, estimates.blank(), listing, environment, settings.runs_on_ray
+        )
         return RayPool(agent_setup, replies, estimates, states, listener, may_grow=may_grow)
 
     return open_pool

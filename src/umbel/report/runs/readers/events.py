@@ -90,6 +90,14 @@ class EndLine(BaseModel):
 
     status: str | None = None
     error: str | None = None
+    ruin: str | None = None
+    weights_sha256: str | None = None
+
+
+class InitialLine(BaseModel):
+    """The evaluation of the model before the first round."""
+
+    metrics: dict[str, dict[str, Any]]
 
 
 _EVENTS: dict[str, type[BaseModel]] = {
@@ -99,6 +107,7 @@ _EVENTS: dict[str, type[BaseModel]] = {
     "latency": LatencyLine,
     "term": TermLine,
     "end": EndLine,
+    "initial": InitialLine,
 }
 
 

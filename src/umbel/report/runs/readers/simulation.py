@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from umbel.errors import InputError
 from umbel.report.runs.readers.calls import read_calls
@@ -15,6 +15,7 @@ from umbel.report.runs.readers.events import (
     Count,
     EndLine,
     FailureLine,
+    InitialLine,
     Items,
     LatencyLine,
     LoggedEvents,
@@ -26,16 +27,28 @@ from umbel.report.runs.results import RunState
 from umbel.report.runs.run import SIMULATED, WALL, AggregatorMove, RunData
 from umbel.runs.folder import RunFolder
 
-_FLAGS = ("clients", "seed", "threads", "workers", "fleet", "example_time")
+_FLAGS = (
+    "clients",
+    "seed",
+    "threads",
+    "workers",
+    "fleet",
+    "example_time",
+    "train_factor",
+    "evaluate_factor",
+    "target",
+)
 
 
 class _StoredApp(BaseModel):
     name: str
     run_config: dict[str, Any] = {}
+    sources: dict[str, str] = {}
 
 
 class _StoredSettings(BaseModel, extra="allow"):
     clients: Count
+    seed: Annotated[int, Field(ge=0)] | None = None
     rules: dict[str, Any] = {}
 
 
@@ -90,6 +103,10 @@ def read_simulation(path: Path, label: str) -> RunData:
         moves=list(_moves(rounds, None if first is None else given_name(first))),
         calls=read_calls(folder.profiles_path, remarks),
         remarks=remarks,
+        initial=next((line.metrics for line in events.of(InitialLine)), {}),
+        seed=manifest.settings.seed,
+        code=" ".join(sorted(manifest.app.sources.values())),
+        weights_sha256=ends[-1].weights_sha256 if ends else None,
     )
 
 
@@ -107,12 +124,15 @@ def _state(end: EndLine | None, *, is_running: bool) -> RunState:
         return "running" if is_running else "killed"
     if end.status == "interrupted":
         return "interrupted"
+    if end.ruin == "diverged":
+        return "diverged"
     return "done" if end.status == "done" else "failed"
 
 
 def _settings(manifest: _StoredManifest) -> dict[str, str]:
     given = dict(manifest.settings)
     flags = {key: given.get(key) for key in _FLAGS} | manifest.settings.rules
+    flags["no_batching"] = given.get("batching") is False or None
     values = {
         **{f"--{key.replace('_', '-')}": value for key, value in flags.items()},
         **{f"run config: {key}": value for key, value in manifest.app.run_config.items()},

@@ -1,42 +1,24 @@
 """The section on metrics: charts against rounds and against time, for one run or several."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from umbel.report.charts import Chart, Series, time_unit
 from umbel.report.parts import Drawing, Finding, Paragraph, Part, Section, StaticTable
-from umbel.report.runs.run import WALL, Metric, RunData
+from umbel.report.runs.run import WALL, RunData
 from umbel.report.runs.wording import format_metric, join_names, one_line
-from umbel.runs.target import SOURCES
+from umbel.runs.metrics import Metric, direction, rank_metrics, source_rank
 from umbel.units import format_count, format_seconds
 
 _MAX_CHARTS = 8
 _MAX_ROWS = 200
-_RISING = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "r2", "iou", "dice"}
-_FALLING = {"loss", "error", "mse", "rmse", "mae", "gap", "perplexity", "wer"}
 
 _MetricLine = tuple[str, RunData, Metric, int]
 """One line of a chart: its name, the run and metric that give its values, and its style."""
 
 
-def direction(metric: Metric) -> int:
-    """Return 1 if higher is better, -1 if lower is, and 0 if the metric's name does not tell."""
-    words = set(re.split(r"[^a-z0-9]+", metric[1].lower()))
-    return bool(words & _RISING) - bool(words & _FALLING)
-
-
 def ranked(runs: Sequence[RunData]) -> list[Metric]:
-    """Return the metrics that can be drawn, with the most informative first.
-
-    That is one which most runs report, whose direction is known, and which is not from training.
-    """
-
-    def rank(metric: Metric) -> tuple[int, bool, bool, int, int]:
-        source, sign = metric[0], direction(metric)
-        reporting = sum(metric in run.curves for run in runs)
-        return -reporting, not sign, source == "train", -sign, _source_rank(source)
-
-    return sorted(dict.fromkeys(metric for run in runs for metric in run.curves), key=rank)
+    """Return the metrics that can be drawn, with the most informative first."""
+    return rank_metrics(run.curves for run in runs)
 
 
 def title(metric: Metric) -> str:
@@ -75,7 +57,7 @@ def section(runs: Sequence[RunData]) -> Section:
     for metric in ranked(runs):
         source, name = metric
         if len(runs) == 1:
-            groups.setdefault(name, []).append((source, runs[0], metric, _source_rank(source)))
+            groups.setdefault(name, []).append((source, runs[0], metric, source_rank(source)))
         else:
             groups[" ".join(metric)] = [
                 (run.label, run, metric, n) for n, run in enumerate(runs) if metric in run.curves
@@ -92,10 +74,6 @@ def section(runs: Sequence[RunData]) -> Section:
     if len(runs) == 1 and runs[0].metrics:
         parts.append(_table(runs[0]))
     return Section("Metrics", parts or [Paragraph("No round has reported a metric to draw.")])
-
-
-def _source_rank(source: str) -> int:
-    return SOURCES.index(source) if source in SOURCES else len(SOURCES)
 
 
 def _progress(run: RunData, metric: Metric, final: float) -> str:

@@ -45,6 +45,8 @@ class AgentSetup(NamedTuple):
     estimates: Estimates
     listing: AppListing
     environment: Mapping[str, str]
+    runs: int = 1
+    """How many runs divide each machine between them."""
 
 
 class Reservation(NamedTuple):
@@ -126,7 +128,7 @@ class RayAgent:
         self, agent_setup: AgentSetup, share: Reservation, archive: bytes | None
     ) -> tuple[Limits, MachineStatus]:
         """Load the app, and say what room there is for its clients."""
-        setup, request, estimates, listing, environment = agent_setup
+        setup, request, estimates, listing, environment, _ = agent_setup
         if not share.gpus:
             os.environ[VISIBLE_DEVICES] = ""
         try:

@@ -14,6 +14,7 @@ from umbel.errors import InputError, RunError
 from umbel.profiling.cards import visible_cards
 
 _CONNECT_SECONDS = 5.0
+_PRIVATE_ADDRESS = "UMBEL_PRIVATE_RAY"
 _LONGEST_TEMPORARY_PATH = 24  # Ray's sockets lie far below it, and their paths have 107 bytes
 
 
@@ -24,6 +25,9 @@ def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
         environment = {key: os.environ[key] for key in ("PYTHONHASHSEED",) if key in os.environ}
         if address:
             _join(address)
+        elif shared := os.environ.get(_PRIVATE_ADDRESS):
+            environment["HOME"] = str(Path.home())
+            _join(shared)
         else:
             parent = tempfile.gettempdir()
             parent = parent if len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH else "/tmp"
@@ -34,6 +38,15 @@ def connected(address: str | None, cores: int) -> Iterator[dict[str, str]]:
 
         stack.callback(ray.shutdown)
         yield environment
+
+
+def variables_to_join() -> dict[str, str]:
+    """The variables with which other engines use this private cluster, and start none."""
+    import ray
+
+    names = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
+    address = ray.get_runtime_context().gcs_address
+    return {_PRIVATE_ADDRESS: address} | {name: os.environ[name] for name in names}
 
 
 def _join(address: str) -> None:

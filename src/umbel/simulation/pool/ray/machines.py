@@ -102,7 +102,7 @@ class MachineMonitor:
         resources = available_resources_per_node() if ray_nodes else {}  # type: ignore[no-untyped-call]
         for node in ray_nodes:
             free = resources.get(node_id := node["NodeID"], {})
-            share = Reservation(*(int(free.get(key, 0)) for key in ("CPU", "memory", "GPU")))
+            share = _share_of(node["Resources"], free, self._agent_setup.runs)
             if share.cores and share.memory_bytes:
                 self._in_use.add(node_id)
                 self._agent_starts[node_id] += 1
@@ -143,6 +143,13 @@ class MachineMonitor:
     @cached_property
     def _archive(self) -> Any:
         return ray.put(self._agent_setup.listing.pack())
+
+
+def _share_of(total: dict[str, float], free: dict[str, float], runs: int) -> Reservation:
+    """One run's part of a machine, as far as it is free. A run waits for a GPU that is taken."""
+    parts = (min(free.get(k, 0), max(1, total.get(k, 0) // runs)) for k in ("CPU", "memory", "GPU"))
+    share = Reservation(*map(int, parts))
+    return Reservation(0, 0, 0) if runs > 1 and total.get("GPU") and not share.gpus else share
 
 
 def explain(error: BaseException) -> UmbelError:

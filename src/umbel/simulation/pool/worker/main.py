@@ -28,6 +28,7 @@ from umbel.runtime.shutdown import drop_inherited_exit_handlers, shut_down
 from umbel.runtime.spilling import spill_reply
 from umbel.simulation.pool.worker.batch_rendezvous import BatchRendezvous
 from umbel.simulation.pool.worker.channel import WorkerEnd
+from umbel.simulation.shared_files import log_opened_files
 from umbel.units import MB
 
 FREE_VRAM = "free VRAM"
@@ -94,6 +95,7 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
     patch_array_conversions()
     patch_record_methods()
     drop_inherited_exit_handlers()
+    log_opened_files()
     try:
         with suppress(ChannelClosedError, KeyboardInterrupt):
             client = ClientRunner(setup.project, setup.clients, setup.seed)

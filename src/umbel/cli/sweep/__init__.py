@@ -1,0 +1,1 @@
+"""`umbel sweep`, and what it prints."""

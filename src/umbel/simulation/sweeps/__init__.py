@@ -1,0 +1,1 @@
+"""`umbel sweep`: many simulations of one app, and their mean and spread over seeds."""

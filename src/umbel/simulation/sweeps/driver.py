@@ -1,0 +1,172 @@
+"""Takes a sweep from its settings to its result: the record, the calibration and the runs."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from umbel.errors import RESUMABLE, InputError
+from umbel.profiling.cards import visible_cards
+from umbel.runs.events import Notice, Progress
+from umbel.runs.target import read_target
+from umbel.simulation.sweeps.findings import findings_on, label_of
+from umbel.simulation.sweeps.folder import SweepFolder, storable
+from umbel.simulation.sweeps.grid import SettingGrid
+from umbel.simulation.sweeps.launcher import EngineServer, SweepLauncher
+from umbel.simulation.sweeps.observer import SweepObserver
+from umbel.simulation.sweeps.options import SweepOptions
+from umbel.simulation.sweeps.private_ray import private_ray
+from umbel.simulation.sweeps.record import plan_runs
+from umbel.simulation.sweeps.results import SweepResult, SweepRun
+from umbel.simulation.sweeps.runner import RunCallbacks, SweepRunner
+from umbel.simulation.sweeps.runs import PlannedRun
+from umbel.simulation.sweeps.shares import runs_at_once
+from umbel.simulation.sweeps.summary import by_setting, summarise, with_figures
+from umbel.simulation.sweeps.work import WorkMeter, config_key, timed
+from umbel.units import format_bytes, format_count, format_some
+
+_MAX_WARNINGS = 10
+
+
+def drive_sweep(options: SweepOptions, grid: SettingGrid) -> SweepResult:
+    """Run what the sweep's folder lacks. No process is left when this returns or raises."""
+    began = time.monotonic()
+    with SweepFolder.claim(options.out, grid.base.name) as folder:
+        driver = _SweepDriver(options, grid, folder)
+        try:
+            runs = driver.run()
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"What the sweep did so far is in {folder.path}")
+            vars(interrupt)[RESUMABLE] = folder.path
+            raise
+    target = read_target(options.target) if options.target else None
+    return SweepResult(
+        runs=runs,
+        summary=tuple(map(summarise, by_setting(runs))),
+        findings=tuple(text for text, _ in findings_on(runs, target, stops_at_target=True)),
+        target=options.target,
+        folder=folder.path,
+        wall_seconds=time.monotonic() - began,
+    )
+
+
+class _SweepDriver:
+    def __init__(self, options: SweepOptions, grid: SettingGrid, folder: SweepFolder) -> None:
+        self._options, self._grid, self._folder = options, grid, folder
+        self._observer = options.observer or SweepObserver()
+        self._warnings: set[str] = set()
+        self._record, self._runs = plan_runs(folder, options, grid)
+
+    def run(self) -> tuple[SweepRun, ...]:
+        for run in self._runs:
+            run.read_ending()
+        self._folder.write(self._record)
+        self._remark_on_settings()
+        due = [run for run in self._runs if run.state == "unfinished"]
+        with EngineServer(self._runs[0].settings) as server, ExitStack() as stack:
+            if due:
+                server.open()
+                self._calibrate(due, server)
+            for run in self._runs:
+                run.settings = timed(run.settings, self._record.calibration)
+            self._run_due(due, server, stack)
+        if all(isinstance(run.error, InputError) for run in self._runs):
+            raise next(run.error for run in self._runs if isinstance(run.error, InputError))
+        count = len(self._grid.settings)
+        return tuple(self._result(run) for n in range(count) for run in self._runs[n::count])
+
+    def _run_due(self, due: Sequence[PlannedRun], server: EngineServer, stack: ExitStack) -> None:
+        options, runs = self._options, [run for run in due if run.state == "unfinished"]
+        settings, parallel = [run.settings for run in runs], options.parallel or 1
+        if runs and not options.parallel:
+            flags, has_gpu = self._grid.varied_flags, bool(visible_cards())
+            parallel = runs_at_once(settings, flags, server.memory_bytes, has_gpu=has_gpu)
+        kept = len(self._runs) - len(due)
+        self._observer.started(len(self._runs), kept, min(parallel, len(runs)))
+        if server.obstacle and options.verbose:
+            self._notify(f"each run makes some imports again, since {server.obstacle}")
+        for run in due:
+            if run.state == "failed":
+                self._ended(run)
+        variables = {}
+        if any(each.options.uses_ray and not each.options.ray_address for each in settings):
+            variables = stack.enter_context(private_ray(settings[0].cores))
+        runner = SweepRunner(
+            server, variables, RunCallbacks(self._progressed, self._ended, self._notify)
+        )
+        runner.run(runs, parallel, watches_files=not options.parallel)
+
+    def _remark_on_settings(self) -> None:
+        fleets = {id(run.settings.fleet): run.settings.fleet for run in self._runs}.values()
+        for remark in dict.fromkeys(text for f in fleets if f for text in f.remarks):
+            self._notify(remark)
+        free_bytes, options = self._grid.first.memory_bytes, self._options
+        if (options.memory or 0) > free_bytes:
+            self._notify(f"--memory is more than is free; using {format_bytes(free_bytes)}")
+        if others := len(self._record.runs) - len(self._runs):
+            count = format_count(others, "further run")
+            self._notify(f"the folder has {count}, which umbel report shows with these")
+
+    def _calibrate(self, due: Sequence[PlannedRun], server: EngineServer) -> None:
+        """Give each config on a fleet its factors. A run whose pilot fails has failed."""
+        if not (on_fleet := [run for run in due if run.settings.fleet]):
+            return
+        first = next(each.simulation for each in self._grid.settings if each.simulation.fleet)
+        meter = WorkMeter(replace(first, project=self._grid.base), self._record.calibration)
+        if missing := meter.missing(run.settings for run in on_fleet):
+            self._observer.calibrating()
+            meter.measure(missing, SweepLauncher(server, {}))
+            meter.remember(lambda text: self._notify(text, is_warning=True))
+        if meter.calibration.factors:
+            self._record.calibration = meter.calibration
+            self._folder.write(self._record)
+        scaled: dict[str, None] = {}
+        for run in on_fleet:
+            key = config_key(run.settings.project)
+            if error := meter.errors.get(key):
+                run.state, run.error = "failed", error
+            elif (factor := meter.calibration.factors.get(key, (1, 1))[0]) != 1:
+                config = {k: v for k, v in run.values.items() if k in self._grid.varied_keys}
+                scaled[f"{factor:g}x that with {label_of(config)}"] = None
+        if scaled:
+            base = label_of(
+                {key: self._grid.base.run_config[key] for key in self._grid.varied_keys}
+            )
+            self._notify(
+                f"the fleet's training times are for {base}, and are "
+                + format_some(list(scaled), 8)
+            )
+
+    def _progressed(self, run: PlannedRun, progress: Progress) -> None:
+        listed = run.listed
+        started = SweepRun(settings=listed.settings, seed=listed.seed, folder=run.folder.path)
+        self._observer.progressed(started, progress)
+
+    def _ended(self, run: PlannedRun) -> None:
+        error = None if run.folder.manifest_path.exists() else run.error and str(run.error)
+        if error != run.listed.error:
+            run.listed.error = error
+            self._folder.write(self._record)
+        self._observer.run_ended(self._result(run))
+
+    def _result(self, run: PlannedRun) -> SweepRun:
+        result = SweepRun(
+            settings=storable(run.values),
+            seed=run.listed.seed,
+            folder=run.folder.path,
+            state=run.state,
+            weights_sha256=run.weights_sha256,
+            error=run.error and str(run.error),
+            timing=run.timing,
+        )
+        target = self._options.target
+        return with_figures(result, run.rounds(), read_target(target) if target else None)
+
+    def _notify(self, text: str, *, is_warning: bool = False) -> None:
+        if is_warning:
+            if text in self._warnings or len(self._warnings) > _MAX_WARNINGS:
+                return
+            self._warnings.add(text)
+            if len(self._warnings) > _MAX_WARNINGS:
+                text = "further warnings are in each run's events.jsonl"
+        self._observer.noticed(Notice(round=0, text=text, is_warning=is_warning))
