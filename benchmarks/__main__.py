@@ -25,6 +25,7 @@ from benchmarks.scheduling import scheduling
 from benchmarks.selection import selection
 from benchmarks.splitting import int8_accuracy, int8_bytes, semantic, splitting
 from benchmarks.suites import SUITES, Table
+from benchmarks.sweep import sweep
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.machine import usable_cores
 
@@ -48,6 +49,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
 }
 REPEATED: dict[str, Callable[[Path, int], Table]] = {
     **SUITES,
+    "sweep": sweep,
     "batched": batched,
     "asynchronous": asynchronous,
     "checkpoints": checkpoints,

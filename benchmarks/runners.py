@@ -42,7 +42,7 @@ class Workload:
     asynchronous: bool = False
     evaluates: bool = False
 
-    def run_config(self, scratch: Path) -> dict[str, str | int]:
+    def run_config(self, scratch: Path) -> dict[str, str | float]:
         """Return the app's run config for this workload."""
         return {
             "workload": self.name,

@@ -33,7 +33,7 @@ def train(message: Message, context: Context) -> Message:
     device = "cuda" if context.run_config["gpu"] else "cpu"
     images, labels, model = images.to(device), labels.to(device), build_model(workload).to(device)
     model.load_state_dict(weights)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    optimizer = torch.optim.SGD(model.parameters(), lr=float(context.run_config["learning-rate"]))
     for x, y in zip(torch.split(images, batch), torch.split(labels, batch), strict=True):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), y).backward()  # type: ignore[no-untyped-call]

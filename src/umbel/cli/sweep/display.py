@@ -117,7 +117,9 @@ def _figures(run: SweepRun) -> str:
 
 def print_table(summary: Sequence[SettingSummary], *, has_target: bool) -> None:
     """Print each setting's mean and spread on standard output, and a blank line."""
-    headings, rows, keys = summary_table(summary, _MAX_METRICS, has_target=has_target)
+    headings, rows, keys = summary_table(
+        summary, 1 if has_target else _MAX_METRICS, has_target=has_target
+    )
     table, console = new_table("", *headings[1:]), wide_console()
     table.columns[0].header = Text(printable(headings[0]))
     for column in table.columns[:keys]:

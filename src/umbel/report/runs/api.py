@@ -22,7 +22,7 @@ def write_report(
     """Write one HTML page, which needs no network, on a run, a sweep, or several runs to compare.
 
     Args:
-        runs: The folders of simulations, of sweeps, or of a cluster's nodes. They may still be going.
+        runs: The folders of simulations, sweeps or a cluster's nodes. They may still be going.
         out: The page. By default `report.html` in the one folder, or else `comparison.html`.
             An earlier report is replaced, and any other file is refused.
         csv: A file for each round's metrics. An existing one is replaced only if the new one
@@ -76,7 +76,7 @@ def write_report(
         page=file,
         csv=csv_file,
         summary=summary,
-        target=goal and goal.text,
+        target=goal.text if goal else None,
         tables=tuple(tables),
         findings=tuple(finding.text for finding in page.findings),
         runs=tuple(

@@ -11,10 +11,10 @@ from umbel.runs.target import Target
 from umbel.simulation.sweeps.findings import findings_on, label_of
 from umbel.simulation.sweeps.results import SweepRun
 from umbel.simulation.sweeps.summary import by_setting, ranked_names, summarise
-from umbel.simulation.sweeps.table import CAPTION, summary_table
+from umbel.simulation.sweeps.table import CAPTION, PLUS_MINUS, SummaryTable, summary_table
 from umbel.units import format_count
 
-_MAX_METRICS = 6
+_MAX_METRICS = 4
 _MAX_SUBPAGES = 30
 _MAX_REMARKS = 5
 
@@ -31,11 +31,11 @@ def settings_page(
     remarks = [f"{one_line(run.label, 60)}: {text}" for run in runs for text in run.remarks]
     if len({run.code for run in runs if run.code}) > 1 and sweep_of(runs):
         remarks.insert(0, "The app's code was changed between the runs, so they may not compare.")
-    headings, rows, keys = summary_table(summaries, _MAX_METRICS, has_target=bool(target))
-    caption = f"Each metric's last value. {CAPTION}"
+    tables = [_table("Last values", CAPTION, summary_table(summaries, _MAX_METRICS))]
     if target:
-        caption += f" The cost of reaching {one_line(str(target))} is over the runs that did."
-    table = StaticTable(headings=headings, rows=rows, caption=caption, prose=range(keys))
+        caption = f"Mean {PLUS_MINUS} standard deviation over the runs that reached it."
+        costs = summary_table(summaries, 0, has_target=True)
+        tables.insert(0, _table(f"Time to {one_line(str(target))}", caption, costs))
     counts = f"{format_count(len(summaries), 'setting')} in {format_count(len(runs), 'run')}"
     folder, apps = sweep_of(runs), list(dict.fromkeys(f'"{run.app}"' for run in runs))
     return HtmlPage(
@@ -46,11 +46,18 @@ def settings_page(
             *(Finding(text, is_warning=True) for text in remarks[:_MAX_REMARKS]),
         ],
         sections=[
-            Section("Settings", [table]),
+            Section("Settings", tables),
             bands.section(runs, results, stops_at_target=stops),
             Section("Runs", [_listing(runs, results)]),
         ],
         subpages=pages if len(pages) <= _MAX_SUBPAGES else (),
+    )
+
+
+def _table(title: str, caption: str, table: SummaryTable) -> StaticTable:
+    headings, rows, keys = table
+    return StaticTable(
+        title=title, headings=headings, rows=rows, caption=caption, prose=range(keys)
     )
 
 

@@ -10,9 +10,9 @@ from umbel.profiling.cards import visible_cards
 from umbel.runs.events import Notice, Progress
 from umbel.runs.target import read_target
 from umbel.simulation.sweeps.findings import findings_on, label_of
-from umbel.simulation.sweeps.folder import SweepFolder, storable
+from umbel.simulation.sweeps.folder import SweepFolder, WorkFactors, storable
 from umbel.simulation.sweeps.grid import SettingGrid
-from umbel.simulation.sweeps.launcher import EngineServer, SweepLauncher
+from umbel.simulation.sweeps.launcher import EngineServer
 from umbel.simulation.sweeps.observer import SweepObserver
 from umbel.simulation.sweeps.options import SweepOptions
 from umbel.simulation.sweeps.private_ray import private_ray
@@ -101,7 +101,7 @@ class _SweepDriver:
         for remark in dict.fromkeys(text for f in fleets if f for text in f.remarks):
             self._notify(remark)
         free_bytes, options = self._grid.first.memory_bytes, self._options
-        if (options.memory or 0) > free_bytes:
+        if isinstance(options.memory, int) and options.memory > free_bytes:
             self._notify(f"--memory is more than is free; using {format_bytes(free_bytes)}")
         if others := len(self._record.runs) - len(self._runs):
             count = format_count(others, "further run")
@@ -115,27 +115,42 @@ class _SweepDriver:
         meter = WorkMeter(replace(first, project=self._grid.base), self._record.calibration)
         if missing := meter.missing(run.settings for run in on_fleet):
             self._observer.calibrating()
-            meter.measure(missing, SweepLauncher(server, {}))
+            meter.measure(missing, server)
             meter.remember(lambda text: self._notify(text, is_warning=True))
-        if meter.calibration.factors:
+        if meter.calibration.train:
             self._record.calibration = meter.calibration
             self._folder.write(self._record)
-        scaled: dict[str, None] = {}
         for run in on_fleet:
-            key = config_key(run.settings.project)
-            if error := meter.errors.get(key):
+            if error := meter.errors.get(config_key(run.settings.project)):
                 run.state, run.error = "failed", error
-            elif (factor := meter.calibration.factors.get(key, (1, 1))[0]) != 1:
-                config = {k: v for k, v in run.values.items() if k in self._grid.varied_keys}
-                scaled[f"{factor:g}x that with {label_of(config)}"] = None
-        if scaled:
-            base = label_of(
-                {key: self._grid.base.run_config[key] for key in self._grid.varied_keys}
-            )
-            self._notify(
-                f"the fleet's training times are for {base}, and are "
-                + format_some(list(scaled), 8)
-            )
+        self._explain_factors(meter.calibration)
+
+    def _explain_factors(self, calibration: WorkFactors) -> None:
+        """Say which values make training take longer or shorter, if any do."""
+        base, keys = self._grid.base.run_config, self._grid.varied_keys
+        projects = (setting.simulation.project for setting in self._grid.settings)
+        factors = {
+            tuple(project.run_config[name] for name in keys): calibration.factors(key)[0]
+            for project in projects
+            if (key := config_key(project)) in calibration.train
+        }
+        if set(factors.values()) <= {1}:
+            return
+        places = list(range(len(keys)))
+        for place in reversed(range(len(keys))):  # leave out each key that the factors do not need
+            rest = [n for n in places if n != place]
+            pairs = {(tuple(values[n] for n in rest), f) for values, f in factors.items()}
+            places = rest if rest and len(pairs) == len(dict(pairs)) else places
+        scaled = dict.fromkeys(
+            f"{factor:g}x as long with {label_of({keys[n]: values[n] for n in places})}"
+            for values, factor in factors.items()
+            if factor != 1
+        )
+        reference = label_of({keys[n]: base[keys[n]] for n in places})
+        self._notify(
+            f"the fleet's times are taken to be for {reference}; "
+            f"training takes {format_some(list(scaled), 8)}"
+        )
 
     def _progressed(self, run: PlannedRun, progress: Progress) -> None:
         listed = run.listed
@@ -143,7 +158,7 @@ class _SweepDriver:
         self._observer.progressed(started, progress)
 
     def _ended(self, run: PlannedRun) -> None:
-        error = None if run.folder.manifest_path.exists() else run.error and str(run.error)
+        error = str(run.error) if run.error and not run.folder.manifest_path.exists() else None
         if error != run.listed.error:
             run.listed.error = error
             self._folder.write(self._record)
@@ -156,7 +171,7 @@ class _SweepDriver:
             folder=run.folder.path,
             state=run.state,
             weights_sha256=run.weights_sha256,
-            error=run.error and str(run.error),
+            error=str(run.error) if run.error else None,
             timing=run.timing,
         )
         target = self._options.target

@@ -68,13 +68,14 @@ def _on_last_value(summaries: Sequence[SettingSummary]) -> Iterator[str]:
             yield f"The last {title} is {format_spread(spread)}, over {seeds}."
         else:
             lead = f"the {'best' if sign else 'highest'} last {title}"
-            yield from _ranking(figures, sign or 1, lead, format_spread)
+            yield from _ranking(figures, sign or 1, lead, f"has a last {title}", format_spread)
 
 
 def _on_target(summaries: Sequence[SettingSummary], target: Target) -> Iterator[str]:
     reaching = [each for each in summaries if each.rounds_to_target]
+    goal = shortened(str(target))
     if not reaching:
-        yield f"No run reached {shortened(str(target))}."
+        yield f"No run reached {goal}."
         return
     is_timed = all(each.seconds_to_target for each in reaching)
     write = format_duration if is_timed else format_rounds
@@ -84,11 +85,11 @@ def _on_target(summaries: Sequence[SettingSummary], target: Target) -> Iterator[
         if (spread := each.seconds_to_target if is_timed else each.rounds_to_target)
     ]
     if len(summaries) == 1:
-        (summary, spread), goal = figures[0], shortened(str(target))
+        summary, spread = figures[0]
         yield f"{spread.count} of {summary.runs} runs reached {goal}, after {write(spread)}."
         return
     cost = "shortest simulated time" if is_timed else "fewest rounds"
-    yield from _ranking(figures, -1, f"the {cost} to {shortened(str(target))}", write)
+    yield from _ranking(figures, -1, f"the {cost} to {goal}", f"reached {goal}", write)
     counts = ((s, s.rounds_to_target.count if s.rounds_to_target else 0) for s in summaries)
     short = [
         f"{s.done - n} of {s.runs} with {label_of(s.settings)}" for s, n in counts if n < s.done
@@ -98,7 +99,7 @@ def _on_target(summaries: Sequence[SettingSummary], target: Target) -> Iterator[
 
 
 def _ranking(
-    figures: _Figures, sign: int, lead: str, write: Callable[[Spread], str]
+    figures: _Figures, sign: int, lead: str, alone: str, write: Callable[[Spread], str]
 ) -> Iterator[str]:
     """Name the leader. A mean of only those runs that went well flatters, and cannot win."""
     figures = sorted(figures, key=lambda pair: -sign * pair[1].mean)
@@ -120,7 +121,7 @@ def _ranking(
         if sign * pair[1].mean >= sign * best.mean or not are_apart(best, pair[1])
     ]
     if not others:
-        yield f"Only {name(leader)} has a figure for {lead}."
+        yield f"Only {name(leader)} {alone}."
     elif not close:
         yield f"{name(leader)} has {lead}, clear of the spread. Next is {name(others[0])}."
     elif best.count == 1:

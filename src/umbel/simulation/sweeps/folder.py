@@ -19,6 +19,7 @@ from umbel.flower.app.project import Value
 from umbel.formats import check_format, read_json
 from umbel.runs.disk import write_atomically
 from umbel.runs.folder import DEFAULT_PARENT, lock_folder, new_directory, to_json
+from umbel.simulation.sweeps.factors import Positive, Work, Works
 from umbel.simulation.sweeps.results import VariedValues
 from umbel.validation import validate
 
@@ -27,16 +28,19 @@ RECORD_NAME = "sweep.json"
 
 _LOCK = ".lock"
 _PLAIN_NAME = re.compile(r"\w[\w.=,+-]{0,99}", re.ASCII)
-_Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class WorkFactors(BaseModel):
     """The calibration of a sweep."""
 
-    example_seconds: _Factor | None = None
+    example_seconds: Positive | None = None
     """This machine's time to train on an example with the base config."""
-    factors: dict[str, tuple[_Factor, _Factor]] = {}
-    """By the hash of a run config: how many times as long it takes to train, and to evaluate."""
+    train: Works = {}
+    evaluate: Works = {}
+
+    def factors(self, key: str) -> tuple[float, float]:
+        """How many times as long as the base config another takes to train, and to evaluate."""
+        return self.train.get(key, Work()).factor, self.evaluate.get(key, Work()).factor
 
 
 class ListedRun(BaseModel):

@@ -65,7 +65,7 @@ def read_grid(options: SweepOptions) -> SettingGrid:
     """Make the settings, and refuse any that `umbel simulate` would refuse before it starts."""
     keys = _read_variations(options.vary, "--vary")
     flags = _read_flags(options)
-    count = options.seeds * math.prod(map(len, [*keys.values(), *flags.values()]))
+    count = options.seeds * math.prod([*map(len, keys.values()), *map(len, flags.values())])
     if count > MAX_RUNS:
         raise InputError(
             f"that makes {count:,} runs, and the most is {MAX_RUNS:,}; give fewer values or seeds"

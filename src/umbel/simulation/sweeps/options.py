@@ -76,5 +76,5 @@ class SweepOptions(SimulationOptions):
     def run_options(self, flags: Mapping[str, object]) -> SimulationOptions:
         """The options of the runs that have these values for the varied flags."""
         given: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(SimulationOptions)}
-        own = {"out": None, "resume": False, "force": False, "observer": _Silent()}
-        return SimulationOptions(**given | own | dict(flags))
+        given.update(flags, out=None, resume=False, force=False, observer=_Silent())
+        return SimulationOptions(**given)

@@ -25,7 +25,7 @@ class SummaryTable(NamedTuple):
 
 
 def summary_table(
-    summaries: Sequence[SettingSummary], max_metrics: int, *, has_target: bool
+    summaries: Sequence[SettingSummary], max_metrics: int, *, has_target: bool = False
 ) -> SummaryTable:
     """Lay out the last values of the leading metrics, and what it took to reach the target."""
     keys = list(dict.fromkeys(key for each in summaries for key in each.settings))

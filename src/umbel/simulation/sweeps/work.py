@@ -9,8 +9,7 @@ import json
 import os
 import platform
 import statistics
-import tempfile
-from collections import defaultdict
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,18 +22,14 @@ from umbel.flower.app.project import Project
 from umbel.flower.app.sources import source_hashes
 from umbel.formats import read_json
 from umbel.runs.disk import write_atomically
-from umbel.runs.events import Round
-from umbel.runs.folder import RunFolder
-from umbel.runs.observer import Observer
-from umbel.simulation.api import run_settings
-from umbel.simulation.engine_process import EngineLauncher
 from umbel.simulation.settings import SimulationSettings
-from umbel.simulation.sweeps.factors import KINDS, CallCosts, Cost, assign_factors, in_doubt
+from umbel.simulation.sweeps.factors import KINDS, Measurement, assign_factors, resting_on_time
+from umbel.simulation.sweeps.first_rounds import GUESSED_EXAMPLE_SECONDS, run_pilot
 from umbel.simulation.sweeps.folder import WorkFactors
+from umbel.simulation.sweeps.launcher import EngineServer
 
-_MIN_PASSES, _MAX_PASSES = 2, 7
-_MIN_CALLS, _MAX_ROUNDS = 8, 3
-_GUESSED_SECONDS = 1e-3
+_MIN_PASSES, _MAX_PASSES = 2, 5
+_PATIENCE_SECONDS = 60.0  # pilots that take longer average the noise out by themselves
 
 
 def config_key(project: Project) -> str:
@@ -48,8 +43,8 @@ def timed(settings: SimulationSettings, calibration: WorkFactors | None) -> Simu
         return settings
     options, changes = settings.options, dict[str, Any]()
     if settings.fleet.needs_calibration and options.example_time is None:
-        changes["example_time"] = calibration.example_seconds or _GUESSED_SECONDS
-    factors = calibration.factors.get(config_key(settings.project), (1.0, 1.0))
+        changes["example_time"] = calibration.example_seconds or GUESSED_EXAMPLE_SECONDS
+    factors = calibration.factors(config_key(settings.project))
     for name, factor in zip(("train_factor", "evaluate_factor"), factors, strict=True):
         if factor != 1:
             changes[name] = factor * (getattr(options, name) or 1)
@@ -74,42 +69,60 @@ class WorkMeter:
         # The folder may come from another machine, and then it alone counts.
         self._shares_cache = not (known and cached) or _agree(known, cached)
         if cached and self._shares_cache:
-            self.calibration.factors = cached.factors | self.calibration.factors
+            self.calibration.train = cached.train | self.calibration.train
+            self.calibration.evaluate = cached.evaluate | self.calibration.evaluate
 
     def missing(self, runs: Iterable[SimulationSettings]) -> dict[str, Project]:
         """The configs that need a pilot for these runs, with the base config first."""
         base = config_key(self._base.project)
         runs = [run for run in runs if run.fleet]
         configs = {config_key(run.project): run.project for run in runs}
-        new = {k: p for k, p in configs.items() if k != base and k not in self.calibration.factors}
-        needs_speed = base not in self.calibration.factors and any(
+        new = {k: p for k, p in configs.items() if k != base and k not in self.calibration.train}
+        needs_speed = base not in self.calibration.train and any(
             run.fleet and run.fleet.needs_calibration and run.options.example_time is None
             for run in runs
         )
         return {base: self._base.project, **new} if new or needs_speed else {}
 
-    def measure(self, configs: dict[str, Project], launcher: EngineLauncher) -> None:
+    def measure(self, configs: dict[str, Project], server: EngineServer) -> None:
         """Run pilots of what is `missing`, in turn, so that a busy machine slows all alike."""
-        base, costs = next(iter(configs)), dict[str, CallCosts]()
-        known = self.calibration.factors
-        for number in range(_MAX_PASSES):
-            keys = configs if number < _MIN_PASSES else in_doubt(_medians(costs), base, known)
-            for key in [key for key in configs if key in keys and key not in self.errors]:
-                try:
-                    calls = _pilot(replace(self._base, project=configs[key]), launcher)
-                except UmbelError as error:
-                    if key == base:
-                        raise _in_base_pilot(error) from None
-                    if key not in costs:
-                        self.errors[key] = error
-                    continue
-                # Another program can only slow a call down, so its fastest time is the truest.
-                best = costs.setdefault(key, {})
-                best |= {call: min(cost, best.get(call, cost)) for call, cost in calls.items()}
-        medians = _medians(costs)
-        if base not in known and (training := medians[base].get("train")):
-            self.calibration.example_seconds = float(f"{training.example_seconds:.2g}")
-        self.calibration.factors = assign_factors(medians, base, known)
+        base, began = next(iter(configs)), time.monotonic()
+        measured = {key: {kind: Measurement() for kind in KINDS} for key in configs}
+        known = {kind: getattr(self.calibration, kind) for kind in KINDS}
+        if len(configs) > 1:
+            self._run_pilots(configs, server, measured, counts_lines=True)
+        due = configs
+        for passes in range(1, _MAX_PASSES + 1):
+            self._run_pilots(due, server, measured, counts_lines=False)
+            again = {base}
+            for kind in KINDS:
+                own = {key: each[kind] for key, each in measured.items()}
+                setattr(self.calibration, kind, works := assign_factors(own, base, known[kind]))
+                again |= resting_on_time(works, known[kind])
+            is_long = time.monotonic() - began > _PATIENCE_SECONDS
+            if passes >= _MIN_PASSES and (is_long or again == {base}):
+                break
+            due = {key: project for key, project in configs.items() if key in again}
+        if base not in known["train"] and (seconds := measured[base]["train"].seconds):
+            self.calibration.example_seconds = float(f"{statistics.median(seconds.values()):.2g}")
+
+    def _run_pilots(
+        self,
+        configs: dict[str, Project],
+        server: EngineServer,
+        measured: dict[str, dict[str, Measurement]],
+        *,
+        counts_lines: bool,
+    ) -> None:
+        for key in [key for key in configs if key in measured]:
+            settings = replace(self._base, project=configs[key])
+            try:
+                run_pilot(settings, server, measured[key], counts_lines=counts_lines)
+            except UmbelError as error:
+                if key == config_key(self._base.project):
+                    raise _in_base_pilot(error) from None
+                self.errors[key] = error
+                del measured[key]
 
     def remember(self, warn: Callable[[str], object]) -> None:
         """Keep the calibration for this user's later sweeps."""
@@ -122,8 +135,8 @@ class WorkMeter:
 
 
 def _agree(one: WorkFactors, other: WorkFactors) -> bool:
-    shared = one.factors.keys() & other.factors.keys()
-    is_same = all(one.factors[key] == other.factors[key] for key in shared)
+    shared = one.train.keys() & other.train.keys()
+    is_same = all(one.factors(key) == other.factors(key) for key in shared)
     return is_same and one.example_seconds == other.example_seconds
 
 
@@ -134,75 +147,6 @@ def _in_base_pilot(error: UmbelError) -> UmbelError:
     ]
     vars(error).pop(RESUMABLE, None)
     return error
-
-
-def _medians(costs: dict[str, CallCosts]) -> dict[str, dict[str, Cost]]:
-    medians: dict[str, dict[str, Cost]] = {}
-    for key, calls in costs.items():
-        by_kind: dict[str, list[Cost]] = defaultdict(list)
-        for (kind, _, _), cost in calls.items():
-            by_kind[kind].append(cost)
-        medians[key] = {
-            kind: Cost(*map(statistics.median, zip(*each, strict=True)))
-            for kind, each in by_kind.items()
-        }
-    return medians
-
-
-def _pilot(settings: SimulationSettings, launcher: EngineLauncher) -> CallCosts:
-    """Run the first round, or more if it has few calls, in a folder that is then deleted."""
-    with tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch:
-        folder, options = RunFolder(Path(scratch)), settings.options
-        changes: dict[str, Any] = {"out": folder.path, "seed": 0, "target": None}
-        changes |= {"profiling": True, "checkpoints": False}
-        if not options.ray_address:
-            changes["backend"] = None
-        if settings.fleet and settings.fleet.needs_calibration and options.example_time is None:
-            changes["example_time"] = _GUESSED_SECONDS
-        try:
-            settings = replace(settings, options=replace(options, **changes))
-            run_settings(settings, _FirstRoundsObserver(folder), launcher)
-        except _EnoughCalls:
-            pass
-        except UmbelError:
-            if not _call_costs(folder):  # an app that diverges has still been measured
-                raise
-        return _call_costs(folder)
-
-
-def _call_costs(folder: RunFolder) -> CallCosts:
-    """The calls of a pilot. A worker's first is slow to start, and counts only if no other does."""
-    first: dict[tuple[str, int], CallCosts] = {}
-    later: CallCosts = {}
-    for _, call in folder.profiles():
-        kind, seconds = call["message_type"].partition(".")[0], call["cpu_seconds"]
-        if kind in KINDS and call["examples"] and seconds:
-            cost = {
-                (kind, call["round"], call["client"]): Cost(seconds / call["examples"], seconds)
-            }
-            if first.setdefault((kind, call["worker"]), cost) is not cost:
-                later |= cost
-    warm = {kind for kind, _, _ in later}
-    return later | {k: c for each in first.values() for k, c in each.items() if k[0] not in warm}
-
-
-class _EnoughCalls(Exception):  # noqa: N818
-    """Ends a pilot."""
-
-
-class _FirstRoundsObserver(Observer):
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._is_over = False
-
-    def round_ended(self, finished: Round) -> None:
-        calls = sum(kind == "train" for kind, _, _ in _call_costs(self._folder))
-        if not self._is_over and (calls >= _MIN_CALLS or finished.round >= _MAX_ROUNDS):
-            self._is_over = True
-            raise _EnoughCalls
-
-    def printed(self, text: str) -> None:
-        """The runs will print the same."""
 
 
 def _cache_path(base: SimulationSettings) -> Path:

@@ -1,4 +1,4 @@
-"""The section of a sweep's curves: each setting's mean over its seeds, in a band of their spread."""
+"""The section of a sweep's curves: each setting's mean over seeds, in a band of their spread."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from umbel.arrays import Floats
 from umbel.report.charts import Chart, Series, time_unit
-from umbel.report.parts import Paragraph, Part, Section
+from umbel.report.parts import Drawing, Paragraph, Part, Section
 from umbel.report.runs.run import SIMULATED, RunData
 from umbel.report.runs.sections.metrics import finite_values, ranked, title
 from umbel.runs.metrics import Metric
@@ -17,7 +17,8 @@ from umbel.units import format_count
 
 _MAX_CHARTS = 6
 _MAX_SETTINGS = 12
-_MAX_TIMES = 300
+_TIMES = 200
+_LEGEND_ROW_PIXELS = 19
 
 
 def section(
@@ -42,11 +43,18 @@ def section(
     parts: list[Part] = [Paragraph(text)]
     for metric in metrics[:_MAX_CHARTS]:
         charts = filter(None, (_by_round(settings, metric), _by_time(settings, metric)))
-        parts += [chart.drawing(is_narrow=True) for chart in charts]
+        parts += map(_drawing, charts)
     return Section("Curves", parts)
 
 
 _Settings = Sequence[tuple[str, Sequence[RunData]]]
+
+
+def _drawing(chart: Chart) -> Drawing:
+    """Settings have long names, so the legend gets a row for each, beyond the usual height."""
+    drawing = chart.drawing(is_narrow=True)
+    drawing.layout["height"] += _LEGEND_ROW_PIXELS * len(chart.lines)
+    return drawing
 
 
 def _leading(groups: list[list[SweepRun]], name: str) -> list[list[SweepRun]]:
@@ -70,7 +78,7 @@ def _by_round(settings: _Settings, metric: Metric) -> Chart | None:
 
 
 def _by_time(settings: _Settings, metric: Metric) -> Chart | None:
-    """Runs end their rounds at different times, so each is interpolated at the times of all."""
+    """Runs end their rounds at different times, so each is interpolated at the same times."""
     timed = [run for _, runs in settings for run in runs if run.clock == SIMULATED]
     unit, seconds = time_unit(max((run.elapsed_seconds[-1] for run in timed), default=0))
     lines = []
@@ -80,10 +88,8 @@ def _by_time(settings: _Settings, metric: Metric) -> Chart | None:
             continue
         curves = [np.array(each).T for each in points]
         first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-        times = np.unique(np.concatenate([x[(first <= x) & (x <= last)] for x, _ in curves]))
-        if len(times) > _MAX_TIMES:
-            times = np.linspace(first, last, _MAX_TIMES)
-        if len(times):
+        if first <= last:
+            times = np.linspace(first, last, _TIMES if first < last else 1)
             values = np.array([np.interp(times, x, y) for x, y in curves])
             lines.append(_band(name, (times / seconds).tolist(), values, style))
     heading, label = f"{title(metric)}, by simulated time", f"{SIMULATED}, {unit}"

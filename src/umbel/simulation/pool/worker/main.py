@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from umbel.flower.app.client import ClientRunner
@@ -28,6 +29,7 @@ from umbel.runtime.shutdown import drop_inherited_exit_handlers, shut_down
 from umbel.runtime.spilling import spill_reply
 from umbel.simulation.pool.worker.batch_rendezvous import BatchRendezvous
 from umbel.simulation.pool.worker.channel import WorkerEnd
+from umbel.simulation.pool.worker.line_counter import counting_lines
 from umbel.simulation.shared_files import log_opened_files
 from umbel.units import MB
 
@@ -101,7 +103,12 @@ def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
             client = ClientRunner(setup.project, setup.clients, setup.seed)
             monitor = CallMonitor(enabled=setup.profiling)
             worker = _Worker(
-                client, monitor, BatchRendezvous(enabled=setup.batching), channel, spill
+                client,
+                monitor,
+                BatchRendezvous(enabled=setup.batching),
+                channel,
+                spill,
+                setup.project.directory,
             )
             worker.report_ready()
             while True:
@@ -122,7 +129,9 @@ class _Worker:
         rendezvous: BatchRendezvous,
         channel: WorkerEnd,
         spill: int,
+        app_directory: Path,
     ) -> None:
+        self._app_directory = app_directory
         self._rendezvous = rendezvous
         self._spill = spill
         self._client = client
@@ -189,7 +198,8 @@ class _Worker:
         call, client_state, same_blobs, _ = request
         if not same_blobs:
             self._blobs = call.content.blobs
-        return partial(self._client.answer_repeatably, call.with_blobs(self._blobs), client_state)
+        answer = partial(self._client.answer_repeatably, call.with_blobs(self._blobs), client_state)
+        return counting_lines(answer, call, self._app_directory)
 
     def _clean_up(self, outcomes: list[PackedReply | Fault]) -> None:
         flush_output()
