@@ -12,7 +12,9 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 
 def drop_inherited_exit_handlers() -> None:
@@ -26,7 +28,7 @@ def drop_inherited_exit_handlers() -> None:
 def shut_down() -> None:
     """Stop pools, run exit handlers and flush files, as Python would."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _flush_files()  # first, since the rest may take longer than the worker is given
+    flush_files(_open_files())  # first, since the rest may take longer than the worker is given
     for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         with suppress(Exception):
             handler()
@@ -34,11 +36,31 @@ def shut_down() -> None:
     if util := sys.modules.get("multiprocessing.util"):
         util._exit_function()
     logging.shutdown()
-    _flush_files()
+    flush_files(_open_files())
 
 
-def _flush_files() -> None:
-    for item in gc.get_objects():  # which leaves out what was frozen before the fork
-        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
-                item.flush()
+def watch_frozen_files() -> Iterable[Any]:
+    """Collect the open files that `gc.freeze` hides from `shut_down` from now on.
+
+    Unfreezing would find them too, but would copy each page that the process shares.
+    """
+    files, freeze = weakref.WeakSet[Any](), gc.freeze
+
+    def note_files_and_freeze() -> None:
+        files.update(_open_files())
+        freeze()
+
+    vars(gc)["freeze"] = note_files_and_freeze
+    return files
+
+
+def flush_files(files: Iterable[Any]) -> None:
+    """Flush those of the files that are still open."""
+    for file in files:
+        with suppress(OSError, ValueError):
+            file.flush()
+
+
+def _open_files() -> list[Any]:
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    return [item for item in gc.get_objects() if type(item) in kinds]  # but not the frozen ones

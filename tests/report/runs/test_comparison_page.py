@@ -13,6 +13,7 @@ def test_comparison_races_to_a_level_that_all_reached():
         'The best last server accuracy is 0.9, for "a/run", against 0.7 for "b/run".',
         '"b/run" reached 0.8 in server accuracy first: after 6 s of simulated time, against 30 s '
         'for "a/run" (5.0x).',
+        "With one run of each setting, any difference may be chance; run more seeds to tell.",
         "The settings differ in --select.",
         '"b/run" was killed.',
     )

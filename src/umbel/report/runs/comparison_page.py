@@ -12,7 +12,7 @@ from umbel.units import format_count, format_seconds
 
 _NOT_GIVEN = "not given"
 _ONE_RUN_EACH = (
-    "With one run of each setting, any difference may be chance. umbel sweep --seeds tells."
+    "With one run of each setting, any difference may be chance; run more seeds to tell."
 )
 
 

@@ -27,7 +27,12 @@ from umbel.runtime.fork_safety import fork_obstacle, open_descriptors
 from umbel.runtime.fork_server import Preloaded
 from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import fork, kill_group
-from umbel.runtime.shutdown import drop_inherited_exit_handlers, shut_down
+from umbel.runtime.shutdown import (
+    drop_inherited_exit_handlers,
+    flush_files,
+    shut_down,
+    watch_frozen_files,
+)
 from umbel.simulation import engine
 
 MAX_PROBES = 16
@@ -132,9 +137,10 @@ def _engine_main(environment: dict[str, str], output: int, *fds: int) -> None:
     os.environ.update(environment)
     drop_inherited_exit_handlers()
     gc.set_threshold(1_000_000)
+    frozen_files = watch_frozen_files()
     try:
         engine.main(*fds)
         vars(threading)["_shutdown"]()  # waits for the app's threads
     finally:
-        gc.unfreeze()  # or the files that the app has left open would not be found, and flushed
         shut_down()
+        flush_files(frozen_files)
