@@ -50,6 +50,7 @@ from umbel.selection.score import Candidate
 from umbel.simulation.api import simulate
 from umbel.simulation.plan_app import plan_app
 from umbel.simulation.result import Simulation
+from umbel.simulation.scripts.api import run
 from umbel.simulation.sweeps.api import sweep
 from umbel.simulation.sweeps.observer import SweepObserver
 from umbel.simulation.sweeps.results import SettingSummary, Spread, SweepResult, SweepRun
@@ -140,6 +141,7 @@ __all__ = [
     "pull_weights",
     "resumable",
     "revoke_node",
+    "run",
     "run_local_cluster",
     "run_node",
     "run_split",

@@ -32,5 +32,9 @@ class DivergedError(RuinedError):
     """The model, or every update of it, has become NaN or infinite."""
 
 
+class ClientRaisedError(RunError):
+    """Under `--debug`, a client has raised an exception. The traceback ends in the client."""
+
+
 class DiskError(RunError):
     """A file could not be written."""

@@ -129,14 +129,23 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def tensorboard_path(self) -> Path:
+        """The folder of the events for TensorBoard, if the run writes them."""
+        return self.path / "tensorboard"
+
+    @property
     def calibration_path(self) -> Path:
         """The file with this machine's training time per example, once that is measured."""
         return self.path / "calibration.json"
 
     @property
     def is_blank(self) -> bool:
-        """Whether the folder holds nothing but the empty manifest that `claim` creates."""
-        return [(p.name, p.stat().st_size) for p in self.path.iterdir()] == [(_MANIFEST, 0)]
+        """Whether the folder holds nothing but the empty manifest that `claim` creates.
+
+        A script may have printed something before its first simulation, which does not count.
+        """
+        files = [path for path in self.path.iterdir() if path.name != _LOG]
+        return [(path.name, path.stat().st_size) for path in files] == [(_MANIFEST, 0)]
 
     @property
     def is_claimed(self) -> bool:
@@ -154,13 +163,15 @@ class RunFolder:
         """Write the manifest in place. A rename would lose the lock that is held on the file."""
         text = to_json({"format": FORMAT_VERSION, **manifest}, indent=2) + "\n"
         with writing(self.manifest_path), self.manifest_path.open("r+b", 0) as file:
+            old = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
             try:
-                rest = memoryview(text.encode())
+                rest = memoryview(text.encode().ljust(len(old)))  # so that one write replaces all
                 while rest:
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
             except BaseException:
-                file.truncate(0)
+                file.truncate(len(old))
+                os.pwrite(file.fileno(), old, 0)
                 raise
 
     def manifest(self) -> dict[str, Any]:

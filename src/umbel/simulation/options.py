@@ -46,7 +46,7 @@ def _parse_ray_address(address: str, flag: str) -> str:
 class SimulationOptions(RoundOptions):
     """All that the caller has asked for, checked. Sizes are read back in bytes."""
 
-    app: File
+    app: File | None = None
     clients: Option[int | None, int | None] = Option(
         None,
         "How many clients there are. Client i has the partition-id i.",
@@ -149,6 +149,9 @@ class SimulationOptions(RoundOptions):
         False, "Resume from the last checkpoint unchecked, even if the code has changed."
     )
     checkpoints: Option[bool, bool] = Option(True, "Save only the final weights.")
+    tensorboard: Option[bool, bool] = Option(
+        False, "Write the metrics to RUN/tensorboard as they come, by round and by simulated time."
+    )
 
     # Simulated time
     fleet: Option[File | None, File | None] = Option(
@@ -191,6 +194,11 @@ class SimulationOptions(RoundOptions):
         default_text="1h",
     )
 
+    debug: Option[bool, bool] = Option(
+        False,
+        "Run the app in this process, one client at a time, for breakpoint() or an IDE. "
+        "A client's exception stops the run there.",
+    )
     verbose: Option[bool, bool] = VERBOSE
     observer: Observer | None = None
 
@@ -198,11 +206,11 @@ class SimulationOptions(RoundOptions):
         super().__post_init__()
         self._require_fleet()
         conflicts = {
-            "say how many clients there are: give --clients, or a --fleet": (
-                self.clients is None and self.fleet is None
-            ),
             "--ray-address has no use with --backend local; leave out one of them": (
                 self.ray_address and self.backend == "local"
+            ),
+            "--debug runs clients in this process, so it has no use with Ray; leave out one": (
+                self.debug and self.uses_ray
             ),
             "--profiles has no use with --no-profiling; leave out one of them": (
                 self.profiles and not self.profiling

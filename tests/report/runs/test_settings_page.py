@@ -101,7 +101,7 @@ def test_page_draws_each_settings_mean_in_a_band(runs, visit):
     assert charts.first.locator(".js-fill").count() == 2
 
 
-def test_sweeps_report_hides_a_varied_secret(make_app, visit):
+def test_sweeps_report_hides_a_varied_secret(visit, make_app):
     app = make_app(main="pass")
     with (app.path / "pyproject.toml").open("a") as file:
         file.write('api-key = ""\nname = ""\n')
@@ -120,7 +120,8 @@ def test_sweeps_report_hides_a_varied_secret(make_app, visit):
         ('{"format": 2}', "format"),
         ('{"format": 1, "base": {}, "runs": []}', "runs of"),
         (
-            '{"format": 1, "base": {}, "runs": [{"settings": {}, "seed": 0, "folder": "../seed-0"}]}',
+            '{"format": 1, "base": {}, '
+            '"runs": [{"settings": {}, "seed": 0, "folder": "../seed-0"}]}',
             "runs.0.folder of",
         ),
     ],

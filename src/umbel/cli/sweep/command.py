@@ -11,7 +11,7 @@ from umbel.cli.text import print_json
 from umbel.simulation.sweeps.options import SweepOptions
 
 
-@with_flags(SweepOptions)
+@with_flags(SweepOptions, without=["debug"])
 def sweep_command(
     app: Annotated[Path, Argument(hidden=True)], *, as_json: Json = False, **options: Any
 ) -> None:

@@ -1,6 +1,7 @@
 """Runs the ClientApp for one call."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -9,6 +10,7 @@ from umbel.flower.app.identity import act_as, client_context
 from umbel.flower.app.loading import app_traceback, load_client_app
 from umbel.flower.app.module_state import ModuleState
 from umbel.flower.app.out_of_memory import out_of_memory
+from umbel.flower.app.pickled_client import PickledClient
 from umbel.flower.app.project import Project
 from umbel.flower.app.seeding import seed_everything
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply, build_message
@@ -18,15 +20,29 @@ from umbel.flower.patches.clipping import patch_clipping
 
 
 class ClientRunner:
-    """Loads the app's ClientApp once, and runs it as whichever client a call is for."""
+    """Runs the ClientApp as whichever client a call is for.
 
-    def __init__(self, project: Project, clients: int, seed: int) -> None:
+    It imports the project's app once, or else makes a copy of the `pickled` app for each call.
+    """
+
+    def __init__(
+        self, project: Project, clients: int, seed: int, pickled: PickledClient | None = None
+    ) -> None:
         seed_everything(seed, "import")  # for a model that is built when its module is imported
         patch_clipping()
-        self._app = load_client_app(project)
+        self._app = pickled or load_client_app(project)
+        if pickled:
+            pickled.prepare()
+            if on_worker_start := pickled.load().on_worker_start:
+                on_worker_start()
         self._module_state = ModuleState()
         self._project = project
         self._clients = clients
+        self._on_error: Callable[[int, BaseException], None] | None = None
+
+    def debug(self, on_error: Callable[[int, BaseException], None]) -> None:
+        """Leave tracing to a debugger, and give each exception to `on_error`, with its client."""
+        self._on_error, self._module_state.leaves_tracing = on_error, True
 
     def answer_repeatably(self, call: Call, state: ClientState | None) -> PackedReply | Fault:
         """As `answer`, but the same whichever calls this process has run before, or with a warning.
@@ -49,9 +65,8 @@ class ClientRunner:
             )
         message = build_message(call.metadata, call.content)
         act_as(context.node_id)
-        seed_everything(*call.seed_key, in_worker=True)
         try:
-            reply = self._app(message, context)
+            reply = self._run_app(call, message, context)
             self._check_reply(reply, context)
             has_state = context.state or context.node_config != first_node_config
             return PackedReply(
@@ -60,7 +75,21 @@ class ClientRunner:
                 ClientState(pack(context.state), context.node_config) if has_state else None,
             )
         except BaseException as error:  # `sys.exit()` in a client must not end its worker
+            if self._on_error:
+                self._on_error(call.client, error)
             return _fault_from(call.client, error, self._project.directory)
+
+    def _run_app(self, call: Call, message: Message, context: Context) -> Message:
+        if not isinstance(app := self._app, PickledClient):
+            seed_everything(*call.seed_key, in_worker=True)
+            return app(message, context)
+        copy = app.load(call.app_update).app
+        seed_everything(*call.seed_key, in_worker=True)
+        try:
+            return copy(message, context)
+        finally:
+            del copy
+            app.free_copies()
 
     def _check_reply(self, reply: object, context: Context) -> None:
         if not isinstance(reply, Message):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from umbel.errors import RESUMABLE, InputError
 from umbel.profiling.cards import visible_cards
 from umbel.runs.events import Notice, Progress
-from umbel.runs.target import read_target
+from umbel.runs.target import reached_in, read_target
 from umbel.simulation.sweeps.findings import findings_on, label_of
 from umbel.simulation.sweeps.folder import SweepFolder, WorkFactors, storable
 from umbel.simulation.sweeps.grid import SettingGrid
@@ -73,7 +73,22 @@ class _SweepDriver:
         if all(isinstance(run.error, InputError) for run in self._runs):
             raise next(run.error for run in self._runs if isinstance(run.error, InputError))
         count = len(self._grid.settings)
-        return tuple(self._result(run) for n in range(count) for run in self._runs[n::count])
+        runs = tuple(self._result(run) for n in range(count) for run in self._runs[n::count])
+        self._check_target()
+        return runs
+
+    def _check_target(self) -> None:
+        """Raise if no finished run reports the target's metric, as `simulate` does."""
+        errors = []
+        for run in (run for run in self._runs if run.state == "done"):
+            try:
+                reached_in(self._options.target, run.rounds(), self._folder.path)
+            except InputError as error:
+                errors.append(error)
+            else:
+                return
+        if errors:
+            raise errors[0]
 
     def _run_due(self, due: Sequence[PlannedRun], server: EngineServer, stack: ExitStack) -> None:
         options, runs = self._options, [run for run in due if run.state == "unfinished"]

@@ -64,7 +64,11 @@ def _for_pilot(
 ) -> SimulationSettings:
     options = settings.options
     changes: dict[str, Any] = {"out": folder.path, "seed": 0, "target": None, "profiling": True}
-    changes |= {"checkpoints": False, "batching": options.batching and not counts_lines}
+    changes |= {
+        "checkpoints": False,
+        "tensorboard": False,
+        "batching": options.batching and not counts_lines,
+    }
     if not options.ray_address:
         changes["backend"] = None
     if settings.fleet and settings.fleet.needs_calibration and options.example_time is None:

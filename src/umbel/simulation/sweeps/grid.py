@@ -24,7 +24,8 @@ _ITEM = re.compile(r"""\s*+("(?:\\.|[^"\\])*+"|'[^']*+'|[^,"']*+)\s*+(,|\Z)""")
 _NOT_VARIED = {
     "seed": "give --seeds",
     "run-config": "give --vary for each key",
-    **dict.fromkeys(["out", "resume", "force", "target", "debug"], "it holds for the whole sweep"),
+    "debug": "give it to umbel simulate",
+    **dict.fromkeys(["out", "resume", "force", "target"], "it holds for the whole sweep"),
 }
 _BOOLEANS = {"true": True, "false": False}
 

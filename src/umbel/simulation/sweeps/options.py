@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.options import Option
 from umbel.runs.observer import Observer
@@ -71,7 +72,9 @@ class SweepOptions(SimulationOptions):
     observer: SweepObserver | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        """A varied flag may be the one that another needs, so nothing can be checked yet."""
+        """A varied flag may be the one that another needs, so little can be checked yet."""
+        if self.debug:
+            raise InputError("--debug is for a single run; give it to umbel simulate")
 
     def run_options(self, flags: Mapping[str, object]) -> SimulationOptions:
         """The options of the runs that have these values for the varied flags."""

@@ -64,7 +64,7 @@ class PlannedRun:
             is_begun = self.folder.manifest_path.exists()
             changes = {"resume": is_begun, "force": is_begun and options.force}
             options = replace(options, out=self.folder.path, **changes)  # type: ignore[arg-type]
-            result = run_settings(replace(settings, options=options), observer, launcher)
+            *_, result = run_settings(replace(settings, options=options), observer, launcher)
         except UmbelError as error:
             self.state, self.error = "failed", error
             if not isinstance(error, InputError):
