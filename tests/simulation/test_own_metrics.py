@@ -42,3 +42,34 @@ def test_strategy_with_a_start_of_its_own_reports_what_it_aggregates(make_app):
     assert [r.metrics for r in make_app(main=main).simulate(3).rounds] == [
         {"train": {"n": 3}, "server": {"loss": 1 / (number + 1)}} for number in (1, 2)
     ]
+
+
+@pytest.mark.parametrize(
+    "main",
+    [
+        """
+        score = lambda round, arrays: MetricRecord({"loss": 5.0 - round})
+        FedAvg(1.0, 0.0).start(grid, model(), 2, evaluate_fn=score)
+        """,
+        """
+        from flwr.server import LegacyContext, ServerConfig, strategy, workflow
+        from flwr.common import ndarrays_to_parameters
+        legacy = strategy.FedAvg(
+            fraction_fit=0, min_fit_clients=0, fraction_evaluate=0,
+            initial_parameters=ndarrays_to_parameters([np.zeros(3)]),
+            evaluate_fn=lambda round, *_: (5.0 - round, {}),
+        )
+        workflow.DefaultWorkflow()(grid, LegacyContext(context, ServerConfig(2), legacy))
+        """,
+        """
+        context.state["metrics"] = MetricRecord({"loss": 5.0})
+        grid.send_and_receive(ask(grid))
+        """,
+    ],
+    ids=["strategy", "legacy", "own loop"],
+)
+def test_evaluation_before_the_first_round_is_recorded_once(make_app, main):
+    app = make_app(main=main)
+    app.simulate(2, out="run")
+    app.simulate(2, out="run", resume=True, force=True)
+    assert events("run", "initial") == [{"event": "initial", "metrics": {"server": {"loss": 5.0}}}]

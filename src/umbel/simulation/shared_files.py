@@ -46,7 +46,7 @@ def log_opened_files() -> None:
 
 
 class FileLogs:
-    """The logs of all runs that may have overlapped, in a temporary folder."""
+    """The logs of all runs that may have overlapped."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

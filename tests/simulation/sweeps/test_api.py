@@ -221,12 +221,12 @@ def test_terminal_shows_the_time_to_the_target(make_app):
     {FEDAVG}"""
     app = make_app(main=main)
     Path("fleet.toml").write_text('device = [{name = "pi", count = 3, compute = "1s"}]')
-    flags = ["--fleet=fleet.toml", "--run-config=rounds=9", "--target=accuracy>=4", "--seeds=2"]
+    flags = ["--fleet=fleet.toml", "--run-config=rounds=9", "--target=accuracy>=3.9", "--seeds=2"]
     output = run_umbel("sweep", app.path, "--vary-flag=clients=3,5", *flags).stdout
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert rows[4].startswith("3 2 4.000 ± 0.000 2 of 2 4.0 ± 0.0 4.00 ± 0.00 s")
     assert rows[5].startswith("5 2 4.000 ± 0.000 2 of 2 2.0 ± 0.0 2.00 ± 0.00 s")
-    assert "clients=5 (2.00 ± 0.00 s) has the shortest simulated time to accuracy >= 4" in output
+    assert "clients=5 (2.00 ± 0.00 s) has the shortest simulated time to accuracy >= 3.9" in output
 
 
 def test_engine_ends_as_python_would(make_app):

@@ -47,22 +47,19 @@ def times(result):
     return [run.simulated_seconds for run in result.runs]
 
 
-@pytest.mark.parametrize(
-    ("figure", "options"), [('compute = "100ms"', {}), ("speed = 1", {"example_time": "100ms"})]
-)
-def test_more_epochs_take_longer_and_the_base_keeps_the_fleets_time(app, figure, options):
-    options = options | {"fleet": fleet_with(figure), "run_config": "rounds=1 timeout=1"}
-    result = umbel.sweep(app.path, vary=["timeout=1,10", "fraction=0.1,0.2"], **options)
+def test_more_epochs_take_longer_to_train_and_the_base_keeps_the_fleets_time(app):
+    options = {"fleet": fleet_with('compute = "100ms"'), "run_config": "rounds=1 timeout=1"}
+    result = umbel.sweep(app.path, vary=["timeout=1,10", "fraction=0.1,1.0"], **options)
     one, same, ten, same_ten = times(result)
     assert one == same == 1.0
     assert 3 < ten == same_ten < 20  # CPU time, however busy the machine is
 
 
-def test_evaluation_takes_no_longer_for_more_epochs(app):
-    fleet = fleet_with('compute = 0, evaluate = "1s"')
-    assert times(umbel.sweep(app.path, fleet=fleet, run_config="timeout=1", vary="timeout=5")) == [
-        20
-    ]
+def test_example_time_is_scaled_too_but_not_for_evaluation(app):
+    options = {"fleet": fleet_with("speed = 1"), "example_time": 0.3, "run_config": "timeout=1"}
+    (run,) = umbel.sweep(app.path, vary="timeout=5", **options).runs
+    assert run.timing["train_factor"] > 2
+    assert run.simulated_seconds == pytest.approx(2 * (3 * run.timing["train_factor"] + 1))
 
 
 def test_calibration_is_remembered_by_the_user_and_by_the_folder(app, tmp_path):

@@ -109,7 +109,11 @@ class _SweepDriver:
         runner = SweepRunner(
             server, variables, RunCallbacks(self._progressed, self._ended, self._notify)
         )
-        runner.run(runs, parallel, watches_files=not options.parallel)
+        runner.run(
+            runs,
+            parallel,
+            None if options.parallel else stack.enter_context(self._folder.scratch()),
+        )
 
     def _remark_on_settings(self) -> None:
         fleets = {id(run.settings.fleet): run.settings.fleet for run in self._runs}.values()

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from umbel.errors import InputError
 from umbel.files import RECORD
 from umbel.flower.app.project import Value
 from umbel.formats import check_format, read_json
-from umbel.runs.disk import write_atomically
+from umbel.runs.disk import write_atomically, writing
 from umbel.runs.folder import DEFAULT_PARENT, lock_folder, new_directory, to_json
 from umbel.simulation.sweeps.factors import Positive, Work, Works
 from umbel.simulation.sweeps.results import VariedValues
@@ -97,6 +98,17 @@ class SweepFolder:
     def record_path(self) -> Path:
         """The file that lists the runs."""
         return self.path / RECORD_NAME
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder for a while. If the sweep is killed, the next one clears it up."""
+        with writing(path := self.path / ".scratch"):
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
 
     def read(self) -> SweepRecord:
         """Read the record, and check it."""

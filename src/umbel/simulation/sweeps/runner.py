@@ -2,7 +2,6 @@
 
 import os
 import queue
-import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -48,11 +47,12 @@ class SweepRunner:
         self._callbacks = callbacks
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
-    def run(self, runs: Sequence[PlannedRun], parallel: int, *, watches_files: bool) -> None:
-        """Run all, `parallel` at a time. One that fails gets a second try with all the machine."""
-        with tempfile.TemporaryDirectory(prefix="umbel-sweep-") as scratch:
-            logs = FileLogs(Path(scratch)) if watches_files and parallel > 1 else None
-            self._run_some(runs, parallel, logs)
+    def run(self, runs: Sequence[PlannedRun], parallel: int, scratch: Path | None) -> None:
+        """Run all, `parallel` at a time. One that fails gets a second try with all the machine.
+
+        With a `scratch` folder for the logs, it is checked that the runs share no file.
+        """
+        self._run_some(runs, parallel, FileLogs(scratch) if scratch and parallel > 1 else None)
         self._run_some([run for run in runs if run.state == "unfinished"], 1, None)
         self._server.close()
         own_faults = set()
