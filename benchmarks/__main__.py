@@ -18,6 +18,7 @@ from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.firmware.mlperf import kernels, mlperf
 from benchmarks.gpu import gpu
 from benchmarks.planning.advice import advice
+from benchmarks.planning.app_advice import app_advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
 from benchmarks.planning.tables import tables
 from benchmarks.report import report
@@ -41,6 +42,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "far": costs.far,
     "prediction": prediction,
     "advice": advice,
+    "app-advice": app_advice,
     "splitting": splitting,
     "int8-bytes": int8_bytes,
     "int8-accuracy": int8_accuracy,

@@ -1,5 +1,9 @@
 """The rounds of a custom loop have metrics."""
 
+import pytest
+
+from tests.apps import events
+
 WEIGHED = 'metrics["num-examples"] = client + 1'
 
 

@@ -70,3 +70,20 @@ def test_strategy_that_counts_for_itself_is_refused(make_app, fleet):
     app = make_app(client=CLIENT, server=SERVER.format(more=more))
     with pytest.raises(umbel.InputError, match="trained 3 clients when it was set to 16"):
         umbel.plan_app(app.path, fleet, "done>=20")
+
+
+def test_advice_is_followed_with_a_flag(make_app, fleet):
+    app = make_app(client=CLIENT, server=SERVER.format(more=""))
+    result = app.simulate(fleet=fleet, target="done>=2.5", clients_per_round=4, out="run")
+    assert [len(finished.clients) for finished in result.rounds] == [4] * 4
+    with pytest.raises(umbel.InputError, match="--clients-per-round was 4 and is now not given"):
+        app.simulate(fleet=fleet, out="run", resume=True)
+    spare = app.simulate(fleet=fleet, target="done>=0.1", clients_per_round=4, over_select="50%")
+    assert len(spare.rounds[0].clients) == 6
+    with pytest.raises(umbel.InputError, match="more than the run's 16 clients"):
+        app.simulate(fleet=fleet, clients_per_round=17)
+
+
+def test_flag_is_refused_for_a_custom_loop(make_app):
+    with pytest.raises(umbel.InputError, match="but --clients-per-round needs"):
+        make_app(main="grid.send_and_receive(ask(grid))").simulate(3, clients_per_round=2)

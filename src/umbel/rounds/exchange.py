@@ -52,6 +52,7 @@ class PhaseExchange:
 
     def train(self, messages: Sequence[Message], aggregate: Callable[[list[Message]], _T]) -> _T:
         """Have the clients train, and return what `aggregate` makes of their replies."""
+        self.selector.check_count(len(messages))
         replies, outcomes, metrics = self._exchange(messages, is_training=True)
         result = aggregate(replies)
         failed = self.tracker.failed_in_training()  # the aggregation may have dropped more

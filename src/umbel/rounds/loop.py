@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, RecordDict
 
 from umbel.errors import UmbelError
 from umbel.flower.adapter import LoopState, Phase, ServerAdapter
-from umbel.flower.app.strategies import central_privacy
+from umbel.flower.app.strategies import central_privacy, set_train_count
 from umbel.flower.codec.state import StateCodec
 from umbel.rounds.checkpointer import Checkpointed, Checkpointer, Restored
 from umbel.rounds.client_states import ClientStates
@@ -69,6 +69,8 @@ class RoundLoop:
     def run(self, adapter: ServerAdapter, rounds: int) -> None:
         """Run the rounds of a strategy, on either API: select, send, screen, aggregate, commit."""
         check_options(adapter.strategy, self._options, self._tracker)
+        if count := self._options.clients_per_round:
+            set_train_count(adapter.strategy, count)
         if not adapter.takes_cutoff:
             refuse_cutoffs(self._options)
         if self._screen:
@@ -99,7 +101,7 @@ class RoundLoop:
 
     def resumable(self, state: OwnLoopState, rounds: int) -> Iterator[int]:
         """Yield the numbers of the rounds that the app's own loop has yet to run."""
-        refuse_without_loop(self._options.loop_flags)
+        refuse_without_loop(self._options.strategy_flags)
         if checkpointer := self._new_checkpointer(state, keeps_journal=True):
             checkpointer.codec.always_save(state.shared_with_nodes)
         point = self._restore(state, checkpointer, rounds, lambda: None)

@@ -10,7 +10,7 @@ from umbel.flower.app.project import is_reference
 from umbel.options import Option, declared_options
 from umbel.runs.target import read_target
 from umbel.spelling import suggest
-from umbel.units import parse_seconds, parse_share
+from umbel.units import parse_seconds, parse_share, whole_number
 
 POLICIES = ("random", "latency", "utility")
 AUTO = "auto"
@@ -52,6 +52,14 @@ class RoundOptions:
     )
     screening: Option[bool, bool] = Option(
         True, "Let every reply through, and let the model diverge."
+    )
+    clients_per_round: Option[int | None, int | None] = Option(
+        None,
+        "How many clients train in each round.",
+        "K",
+        whole_number,
+        flag_type=int,
+        default_text="as the app's strategy says",
     )
     select: Option[str | None, str] = Option(
         "random", "Which clients train: random, latency or utility.", "POLICY", parse_policy
@@ -111,10 +119,17 @@ class RoundOptions:
         """The flags in use that work only in Umbel's round loop."""
         return [*self.selection_flags, "--deadline"] if self.deadline else self.selection_flags
 
+    @property
+    def strategy_flags(self) -> list[str]:
+        """The flags in use that need a strategy, and so cannot apply to a custom loop."""
+        return [*self.loop_flags, *(["--clients-per-round"] if self.clients_per_round else [])]
+
     def round_settings(self) -> dict[str, Any]:
         """The values in effect, as a run records them. A target changes no round, so has none."""
         given = {o.name: getattr(self, o.name) for o in declared_options(RoundOptions)}
         del given["target"]
+        if not self.clients_per_round:  # as in the runs that are older than this option
+            del given["clients_per_round"]
         return given | {
             "over_select": self.over_select or 0.0,
             "move_above": self.move_above_seconds,

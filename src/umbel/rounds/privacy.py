@@ -21,6 +21,11 @@ def check_options(strategy: object, options: RoundOptions, tracker: RoundTracker
         raise InputError(
             "the app's privacy accountant counts each client that is asked; leave out --over-select"
         )
+    if options.clients_per_round:
+        tracker.notify(
+            "--clients-per-round changes the share of clients that is sampled, so work out the "
+            "app's privacy budget for that share"
+        )
     if biases:
         tracker.notify(
             f"with {biases}, clients do not take part at random, so the app's differential "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from flwr.serverapp import Grid
 
-from umbel.errors import RunError
+from umbel.errors import InputError, RunError
 from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.app.loading import app_traceback
 from umbel.flower.patches.sampling import Sample
@@ -38,6 +38,7 @@ class ClientSelector:
         self._metrics: dict[int, Mapping[str, object]] = {}
         self._recent_medians: dict[str, list[float]] = {"train": [], "evaluate": []}
         self._turns = 0
+        self._unchecked_count = options.clients_per_round
         self._guesses: Floats | None = None
         self._wanted = self._spare = 0
         self._is_catching_up = False
@@ -86,6 +87,17 @@ class ClientSelector:
                 topic="readmitted",
             )
         return [node_of(client) for client in clients[:count] + spare], nodes
+
+    def check_count(self, asked: int) -> None:
+        """Refuse a strategy whose first training takes no notice of `--clients-per-round`."""
+        count, extra = self._unchecked_count, self._options.over_select or 0
+        if count and asked and not count <= asked <= math.ceil(count * (1 + extra)):
+            raise InputError(
+                f"the app trained {format_count(asked, 'client')} when it was set to {count:,}; "
+                "setting the clients a round needs a strategy that goes by fraction_train and "
+                "min_train_nodes, or by fraction_fit and min_fit_clients, as FedAvg does"
+            )
+        self._unchecked_count = None if asked else count
 
     def cutoff(self, phase: str, asked: int, timeout: float) -> Cutoff:
         """When to stop waiting for this many messages, of "train" or "evaluate"."""

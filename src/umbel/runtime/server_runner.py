@@ -190,8 +190,8 @@ class ServerRunner:
                 f"training has diverged: from round {since} on, every update held NaN or infinity. "
                 f"The likely cause is a learning rate that is too high. {NO_SCREENING_HINT}"
             )
-        if self._options.loop_flags and not tracker.has_looped:
-            flags = " and ".join(self._options.loop_flags)
+        if self._options.strategy_flags and not tracker.has_looped:
+            flags = " and ".join(self._options.strategy_flags)
             tracker.notify(f"the app ran no rounds of a strategy, so {flags} changed nothing")
         weights = weights_in_state(self.context)
         if weights and (self.trained is None or self._is_resumable_last):

@@ -125,7 +125,7 @@ class Transport(ABC, Generic[_Content]):
         if self._has_own_loop or self._tracker.has_looped:
             return
         if any(category(message.metadata.message_type) == "train" for message in messages):
-            refuse_without_loop(self._options.loop_flags)
+            refuse_without_loop(self._options.strategy_flags)
             refuse_target(self._options)
             self._on_own_loop()
             self._has_own_loop = True

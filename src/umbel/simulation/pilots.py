@@ -12,6 +12,7 @@ from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.runs.target import Target, TargetProgress
+from umbel.simulation.engine_process import EngineLauncher
 from umbel.simulation.manifest import manifest_of
 from umbel.simulation.redo import ResumePoint
 from umbel.simulation.settings import SimulationSettings
@@ -23,7 +24,10 @@ from umbel.units import format_count
 class AppPilots:
     """Runs the pilots of one plan. All use the first one's calibration, so times compare."""
 
-    def __init__(self, settings: SimulationSettings, target: Target) -> None:
+    def __init__(
+        self, settings: SimulationSettings, target: Target, launcher: EngineLauncher
+    ) -> None:
+        self._launcher = launcher
         self.settings = settings
         self.target = target
         self.readings: list[float] = []
@@ -31,9 +35,10 @@ class AppPilots:
 
     def run(self, count: int, seed: int, max_seconds: float) -> Pilot:
         """Run one pilot with `count` clients a round, in a folder that is then deleted."""
-        settings = _with_options(self.settings, seed=seed, target=self.target.text)
-        settings = replace(settings, clients_a_round=count)
-        observer = _PilotObserver(self, count, max_seconds)
+        settings = _with_options(
+            self.settings, seed=seed, target=self.target.text, clients_per_round=count
+        )
+        observer = _PilotObserver(self, max_seconds)
         with (
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
             RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
@@ -41,7 +46,7 @@ class AppPilots:
             folder.write_manifest(manifest_of(settings))
             try:
                 with contextlib.suppress(_StopPilot):
-                    supervise(settings, folder, claim, observer, ResumePoint())
+                    supervise(settings, folder, claim, observer, ResumePoint(), self._launcher)
             except (UmbelError, KeyboardInterrupt) as error:  # its folder is about to go
                 error.__notes__ = [
                     f"That was in a pilot with {format_count(count, 'client')} a round."
@@ -79,22 +84,15 @@ class _PilotObserver(Observer):
     plan has no use for what the app does after its rounds, and must not fail with it.
     """
 
-    def __init__(self, pilots: AppPilots, count: int, max_seconds: float) -> None:
+    def __init__(self, pilots: AppPilots, max_seconds: float) -> None:
         self.rounds, self.seconds = 0, 0.0
         self.progress = TargetProgress(pilots.target)
-        self._pilots, self._count, self._max_seconds = pilots, count, max_seconds
+        self._pilots, self._max_seconds = pilots, max_seconds
         self._is_over = False
 
     def round_ended(self, finished: Round) -> None:
         if self._is_over:  # the engine is a little ahead of its caller
             return
-        if not self.rounds and len(finished.clients) != self._count:
-            self._is_over = True
-            raise InputError(
-                f"the app trained {format_count(len(finished.clients), 'client')} when it was set "
-                f"to {self._count:,}; --app needs a strategy that goes by fraction_train and "
-                "min_train_nodes, or by fraction_fit and min_fit_clients, as FedAvg does"
-            )
         self.rounds += 1
         self.seconds += finished.simulated_seconds or 0
         self.progress.add(finished)

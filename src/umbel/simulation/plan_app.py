@@ -38,7 +38,7 @@ def plan_app(
         target: A metric and its value, such as "accuracy>=0.9" or "train.loss<=0.2".
         clients: How many nodes there are. By default, the fleet's.
         max_devices: The most clients a round to try.
-        repeats: The pilots for each count, with the seeds from `seed` up.
+        repeats: The pilots for each count, with the seeds from `seed` up. Leading counts get more.
         seed: The first pilot's.
         run_config: As for `simulate`, and so are `select`, `unit` and `example_time`.
         on_pilot: Is given each pilot as it ends.
@@ -63,10 +63,12 @@ def plan_app(
     settings = resolve_settings(options)
     from umbel.planning.pilots.app import fit_curve, out_of_rounds_remarks, run_pilots
     from umbel.simulation.pilots import AppPilots
+    from umbel.simulation.sweeps.launcher import EngineServer, SweepLauncher
 
     clients, devices = settings.clients, settings.fleet
     assert devices is not None
-    runner = AppPilots(settings, goal)
+    server = EngineServer(settings)
+    runner = AppPilots(settings, goal, SweepLauncher(server, {}))
 
     def run(count: int, seed: int, max_seconds: float) -> Pilot:
         pilot = runner.run(count, seed, max_seconds)
@@ -78,7 +80,9 @@ def plan_app(
         devices.links_to(devices.first_aggregator, 0).loss < 1
     )
     online = max(1, int(chances.sum() - _SURELY_ONLINE * (chances @ (1 - chances)) ** 0.5))
-    pilots = run_pilots(run, min(most, online), seeds)
+    with server:
+        server.open()
+        pilots = run_pilots(run, min(most, online), seeds)
     if not (fitted := fit_curve(pilots)):
         nearest = (max if goal.is_floor else min)(runner.readings)
         advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
@@ -86,8 +90,7 @@ def plan_app(
             f"no count of clients up to {min(most, online):,} reached {runner.target} in every "
             f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
         )
-    curve, evidence = fitted
-    best = min(curve, key=lambda cohort: cohort.seconds)
+    best, curve, evidence = fitted
     remarks = [*devices.remarks, *list(runner.warnings)[:5], *out_of_rounds_remarks(pilots, best)]
     if best.devices == most < online:
         remarks.append(MAX_TRIED)

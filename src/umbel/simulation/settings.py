@@ -41,8 +41,6 @@ class SimulationSettings:
     cores: int
     memory_bytes: int
     """The budget on this machine."""
-    clients_a_round: int | None = None
-    """For a pilot, how many clients train, in place of the number that the strategy was given."""
     runs_on_ray: int = 1
     """How many runs divide each machine of the Ray cluster between them."""
     pickled_apps: PickledApps | None = None
@@ -89,6 +87,9 @@ def resolve_settings(
         cores=usable_cores(),
         memory_bytes=_memory_budget(options),
     )
+    if settings.clients and (options.clients_per_round or 0) > settings.clients:
+        clients = format_count(settings.clients, "client")
+        raise InputError(f"--clients-per-round is more than the run's {clients}; lower it")
     _check_against_fleet(options, fleet)
     if options.ray_address is None:
         _check_against_machine(settings)

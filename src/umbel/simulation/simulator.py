@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from umbel.errors import RuinedError, RunError
 from umbel.flower.app.pickled_client import ClientObjects, ClientPublisher
-from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
+from umbel.flower.app.strategies import privacy_of, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Network
@@ -205,8 +205,6 @@ class Simulator:
                 "so the weights are only as private as the seed is secret",
                 is_warning=False,
             )
-        if self._settings.clients_a_round:
-            set_train_count(strategy, self._settings.clients_a_round)
         if strategy:
             self._calibration.examples_key = weight_key(strategy)
 

@@ -249,12 +249,20 @@ def test_engine_ends_as_python_would(make_app):
 
 @pytest.mark.fresh_processes
 @pytest.mark.parametrize(
-    ("first", "is_preloaded"), [("pass", True), ('os.environ["SKLEARN_SEED"] = "1"', False)]
+    ("first", "is_preloaded"),
+    [
+        ("EARLY = random.random()", True),
+        ("EARLY = np.random.default_rng().random()", False),
+        ('EARLY = 0; os.environ["SCIPY_ARRAY_API"] = "0"', False),
+    ],
 )
-def test_library_is_imported_once_unless_the_app_sets_a_variable_first(
-    make_app, first, is_preloaded
-):
-    top = f'{first}\nHAD = "scipy.special" in sys.modules\nimport scipy.special\n{SALTED}'
+def test_library_is_imported_once_unless_that_would_change_the_run(make_app, first, is_preloaded):
+    top = f"""
+        {first}
+        HAD = "scipy.stats" in sys.modules
+        import scipy.stats  # which makes an unseeded generator
+        SALT = EARLY + random.random() + np.random.default_rng().random()
+    """
     app = make_app(top=top, train=f'note("had", HAD); {NOISY}')
     (run,) = umbel.sweep(app.path, 1, run_config="rounds=2").runs
     assert app.notes("had") == [is_preloaded] * 2

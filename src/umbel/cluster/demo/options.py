@@ -56,6 +56,7 @@ class LocalClusterOptions:
     select: Option[str | None, str | None] = _OF_NODE["select"]
     max_latency: Option[float | str | None, float | None] = _OF_NODE["max_latency"]
     deadline: Option[float | str | None, float | str | None] = _OF_NODE["deadline"]
+    clients_per_round: Option[int | None, int | None] = _OF_NODE["clients_per_round"]
     over_select: Option[float | str | None, float | None] = _OF_NODE["over_select"]
     move_above: Option[float | str | None, float | str | None] = _OF_NODE["move_above"]
     observer: Observer | None = None

@@ -140,6 +140,7 @@ def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
     is_implied = options.move_above_seconds == (options.max_latency or DEFAULT_MOVE_ABOVE_SECONDS)
     flags = {
         TARGET: options.target,
+        "--clients-per-round": options.clients_per_round,
         "--select": options.select != "random" and options.select,
         "--score": options.score,
         "--max-latency": time(options.max_latency),

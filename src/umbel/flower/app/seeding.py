@@ -91,6 +91,16 @@ def uses_system_entropy() -> bool:
     return _ENTROPY.uses_system
 
 
+def entropy_draws() -> int:
+    """How often numpy has been given seeded entropy, as for an unseeded `default_rng()`."""
+    return _ENTROPY.draws
+
+
+def skip_entropy_draws(count: int) -> None:
+    """Have the next seeding leave out the draws that libraries have made ahead of it."""
+    _ENTROPY.skipped_draws = count
+
+
 def random_state() -> dict[str, Any]:
     """Return the state of all global random sources, or nothing under system entropy."""
     if _ENTROPY.uses_system:
@@ -199,6 +209,7 @@ class _SeededEntropy:
     def __init__(self) -> None:
         self.state = b""
         self.uses_system = False
+        self.draws = self.skipped_draws = 0
         # Each child of a fork, such as a data loader's worker, needs numbers of its own.
         os.register_at_fork(
             after_in_parent=lambda: self._advance(b"parent"),
@@ -208,8 +219,12 @@ class _SeededEntropy:
     def restart(self, seed: bytes) -> None:
         self.state = seed
         vars(np.random.bit_generator)["randbits"] = self._bits
+        while self.skipped_draws:
+            self.skipped_draws -= 1
+            self._advance(b"draw")
 
     def _bits(self, count: int) -> int:
+        self.draws += 1
         self._advance(b"draw")
         return random.Random(self.state).getrandbits(count)
 

@@ -1,10 +1,11 @@
 """Finds how many clients per round take a Flower app to its target soonest, from pilots."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from scipy.optimize import nnls
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
 
 from umbel.arrays import Floats
 from umbel.planning.pilots.evidence import (
@@ -20,65 +21,64 @@ RunPilot = Callable[[int, int, float], Pilot]
 """Runs a pilot, given the clients per round, a seed, and a limit in simulated seconds."""
 
 _GIVE_UP_RATIO = 3.0  # a pilot stops once it has taken this many times the best time so far
-_MIN_SCATTER = 0.05
+_REFINEMENTS = 6
+_MIN_SCATTER = 0.02
+_GRID_STEP = 1.04
+# What is expected before any pilot: the time changes by a factor of 2 or so over a wide range of
+# counts, and smoothly but for the steps that whole rounds make.
+_PRIOR = 0.7**2 * Matern(length_scale=2.5, nu=1.5)
 
 
 def run_pilots(run: RunPilot, max_count: int, seeds: Sequence[int]) -> list[Pilot]:
-    """Run pilots from `max_count` down, halving the count each time.
+    """Run pilots from `max_count` down, halving the count each time, and then refine the best.
 
-    Once some count has reached the target, stop after two in a row that have not.
+    Once some count has reached the target, the halving stops after two in a row that have not.
     """
     pilots: list[Pilot] = []
     best, failures = math.inf, 0
-    for count in reversed(geometric_counts(max_count, 2)):
+
+    def try_count(count: int) -> bool:
+        """Run a count with seeds that it has not had, and say whether all reached the target."""
+        nonlocal best
+        earlier = sum(pilot.devices == count for pilot in pilots)
         for seed in seeds:
-            pilots.append(run(count, seed, _GIVE_UP_RATIO * best))
+            pilots.append(run(count, seed + earlier, _GIVE_UP_RATIO * best))
             if not pilots[-1].is_finished:
-                if best < math.inf:
-                    failures += 1
-                break
-        else:
-            best, failures = min(best, float(_seconds(pilots[-len(seeds) :]).mean())), 0
+                return False
+        best = min(best, float(_seconds([p for p in pilots if p.devices == count]).mean()))
+        return True
+
+    for count in reversed(geometric_counts(max_count, 2)):
+        failures = 0 if try_count(count) else failures + (best < math.inf)
         if failures == 2:
             break
+    for step in reversed(range(_REFINEMENTS)):
+        if not (next_count := _count_to_try(pilots, is_last=step < 2)):
+            break
+        try_count(next_count)
     return pilots
 
 
-def fit_curve(pilots: Sequence[Pilot]) -> tuple[tuple[Cohort, ...], Evidence] | None:
-    """Fit the curve around the best count whose pilots all finished. Return None if none did.
+def fit_curve(pilots: Sequence[Pilot]) -> tuple[Cohort, tuple[Cohort, ...], Evidence] | None:
+    """Return the advice, the curve around it, and the evidence, or None if no count will do.
 
-    Rounds are fitted as a + b / K + c K: more clients reduce the noise of a round, and in some
-    methods they also hold each other back. A round's length is taken as it was measured.
+    Only a count that was tried, and whose pilots all reached the target, is advised.
     """
-    tried = sorted({pilot.devices for pilot in pilots})
-    runs = {count: [pilot for pilot in pilots if pilot.devices == count] for count in tried}
-    failed = [count for count in tried if not all(pilot.is_finished for pilot in runs[count])]
-    if len(failed) == len(tried):
+    if not (runs := _runs_around_best(pilots)):
         return None
-    best = min(set(tried) - set(failed), key=lambda count: _seconds(runs[count]).mean())
-    # Keep the counts that no failed count separates from the best.
-    tried = [k for k in tried if not any(min(k, best) <= f <= max(k, best) for f in failed)]
-    counts = np.arange(tried[0], tried[-1] + 1.0)
-    rounds = np.array([[pilot.rounds for pilot in runs[count]] for count in tried], float)
-    lengths = np.array([_seconds(runs[count]) for count in tried]) / rounds
-
-    def predict(mean_rounds: Floats, mean_lengths: Floats) -> tuple[Floats, Floats]:
-        needed = np.maximum(_fit_rounds(counts, tried, mean_rounds), 1)
-        return needed, needed * interpolate(counts, tried, mean_lengths)
-
-    rng = np.random.default_rng(0)
-    draws = [
-        predict(_perturbed_means(rounds, rng), _perturbed_means(lengths, rng))[1]
-        for _ in range(PLAUSIBLE_CURVES)
-    ]
-    needed, seconds = predict(rounds.mean(axis=1), lengths.mean(axis=1))
+    tried, grid = list(runs), _grid(list(runs))
+    model, offset = _regression(runs)
+    counts, logs = np.arange(tried[0], tried[-1] + 1.0), np.log(grid)[:, None]
+    seconds = interpolate(counts, grid, np.exp(model.predict(logs) + offset))
+    lengths = [_seconds(each).sum() / sum(p.rounds for p in each) for each in runs.values()]
+    rounds = np.maximum(seconds / interpolate(counts, tried, np.array(lengths)), 1)
     curve = tuple(
         Cohort(devices=int(count), rounds=number, seconds=time)
-        for count, number, time in np.column_stack([counts, needed, seconds]).tolist()
+        for count, number, time in np.column_stack([counts, rounds, seconds]).tolist()
     )
-    return curve, summarize_evidence(
-        pilots, [c.devices for c in curve], np.array(draws), int(seconds.argmin())
-    )
+    best = min((curve[count - tried[0]] for count in tried), key=lambda cohort: cohort.seconds)
+    draws = np.exp(model.sample_y(logs, PLAUSIBLE_CURVES, random_state=0).T + offset)
+    return best, curve, summarize_evidence(pilots, grid, draws, grid.index(best.devices))
 
 
 def out_of_rounds_remarks(pilots: Sequence[Pilot], best: Cohort) -> list[str]:
@@ -97,18 +97,52 @@ def _seconds(pilots: Sequence[Pilot]) -> Floats:
     return np.array([max(pilot.simulated_seconds or 0, 1e-12) for pilot in pilots])
 
 
-def _fit_rounds(counts: Floats, tried: Sequence[int], rounds: Floats) -> Floats:
-    if len(tried) < 4:  # too few for three terms
-        return interpolate(counts, tried, rounds)
-    powers = np.array([0.0, -1, 1])
-    factors, _ = nnls(np.array(tried)[:, None] ** powers / rounds[:, None], np.ones(len(tried)))
-    fitted: Floats = counts[:, None] ** powers @ factors
-    return fitted
+def _runs_around_best(pilots: Sequence[Pilot]) -> dict[int, list[Pilot]]:
+    """The pilots of the best count, and of each count that no failed one separates from it."""
+    tried = sorted({pilot.devices for pilot in pilots})
+    runs = {count: [pilot for pilot in pilots if pilot.devices == count] for count in tried}
+    failed = [count for count in tried if not all(pilot.is_finished for pilot in runs[count])]
+    if len(failed) == len(tried):
+        return {}
+    best = min(set(tried) - set(failed), key=lambda count: _seconds(runs[count]).mean())
+    return {k: runs[k] for k in tried if not any(min(k, best) <= f <= max(k, best) for f in failed)}
 
 
-def _perturbed_means(samples: Floats, rng: np.random.Generator) -> Floats:
-    """Return each row's mean with a random error of one standard error, pooled over the rows."""
-    scatter = max(math.sqrt(np.log(samples).var(axis=1, ddof=1).mean()), _MIN_SCATTER)
-    errors = rng.normal(0, scatter / math.sqrt(samples.shape[1]), len(samples))
-    means: Floats = samples.mean(axis=1) * np.exp(errors)
-    return means
+def _count_to_try(pilots: Sequence[Pilot], *, is_last: bool) -> int | None:
+    """The count that could be best within the pilots' errors, or at last the one that seems best.
+
+    It may lie beyond the counts that reached the target, up to halfway to one that did not.
+    """
+    if not (runs := _runs_around_best(pilots)):
+        return None
+    counts, first, last = {pilot.devices for pilot in pilots}, min(runs), max(runs)
+    below = max((count for count in counts if count < first), default=first)
+    above = min((count for count in counts if count > last), default=last)
+    grid = _grid([math.ceil((below * first) ** 0.5), *runs, math.floor((last * above) ** 0.5)])
+    means, errors = _regression(runs)[0].predict(np.log(grid)[:, None], return_std=True)
+    index = int(np.argmin(means if is_last else means - 1.5 * errors))
+    is_settled = grid[index] in runs and errors[index] < _MIN_SCATTER
+    return None if is_settled else grid[index]
+
+
+def _grid(counts: Sequence[int]) -> list[int]:
+    """These counts, and closely spaced ones between them."""
+    between = geometric_counts(max(counts), _GRID_STEP)
+    return sorted({*counts, *(count for count in between if count > min(counts))})
+
+
+def _regression(runs: Mapping[int, Sequence[Pilot]]) -> tuple[GaussianProcessRegressor, float]:
+    """Fit the log of the mean time to the log of the count. The fit lacks the offset returned.
+
+    It follows the pilots as closely as their scatter allows. A formula for the whole range would
+    let distant counts bend the curve near the best.
+    """
+    seconds = [_seconds(each) for each in runs.values()]
+    squares = sum(np.log(each).var() * len(each) for each in seconds)
+    variance = max(squares / sum(len(each) - 1 for each in seconds), _MIN_SCATTER**2)
+    noise, logs = (
+        np.array([variance / len(s) for s in seconds]),
+        np.log([s.mean() for s in seconds]),
+    )
+    model = GaussianProcessRegressor(_PRIOR, alpha=noise, optimizer=None)
+    return model.fit(np.log(list(runs))[:, None], logs - logs.mean()), float(logs.mean())

@@ -5,7 +5,8 @@ of it only if that can change nothing:
 
 - It is one of a few large libraries, and the ClientApp's import does import it.
 - The app has set no environment variable by then, which the library might read when it loads.
-- Its import draws no seeded random number, starts no thread, and leaves no file open.
+- Its import starts no thread, leaves no file open, and draws no seeded random number. The one
+  exception is numpy's entropy, from which `scipy.stats` draws: each engine skips as many draws.
 
 The first two are found by a probe: a fork that imports the ClientApp, up to the next such library.
 """
@@ -22,7 +23,12 @@ from typing import NamedTuple
 
 from umbel.flower.app.loading import load_client_app, modules_to_preload
 from umbel.flower.app.project import Project
-from umbel.flower.app.seeding import random_position, seed_everything
+from umbel.flower.app.seeding import (
+    entropy_draws,
+    random_position,
+    seed_everything,
+    skip_entropy_draws,
+)
 from umbel.runtime.fork_safety import fork_obstacle, open_descriptors
 from umbel.runtime.fork_server import Preloaded
 from umbel.runtime.lifeline import die_with
@@ -38,6 +44,7 @@ from umbel.simulation import engine
 MAX_PROBES = 16
 
 _LIBRARIES = frozenset({"pandas", "scipy", "sklearn", "torch", "torchvision"})
+_FOR_WORKERS = "torch._dynamo"
 
 
 class PreloadReport(NamedTuple):
@@ -59,7 +66,7 @@ def preload(project: Project, seed: int, safe: Sequence[str] | None) -> Preloade
             if obstacle := _import_harmlessly(module):
                 return Preloaded(_engine_main, report._replace(obstacle=obstacle))
             report.modules.append(module)
-        if not modules or "torch._dynamo" in modules[1:]:
+        if not modules or _FOR_WORKERS in modules:
             break
     return Preloaded(_engine_main, report)
 
@@ -67,12 +74,14 @@ def preload(project: Project, seed: int, safe: Sequence[str] | None) -> Preloade
 def _import_harmlessly(module: str) -> str | None:
     """Import a module. Returns what harm that has done, if any."""
     seed_everything(0)
-    descriptors = open_descriptors()
+    descriptors, draws = open_descriptors(), entropy_draws()
     try:
         importlib.import_module(module)
     except Exception:  # the runs report that, if the app does not catch it
         return f"{module} cannot be imported"
     position = random_position()
+    if module != _FOR_WORKERS:  # which an engine alone does not import, so it can skip nothing
+        skip_entropy_draws(entropy_draws() - draws)
     seed_everything(0)
     if position != random_position():
         return f"importing {module} draws random numbers"
@@ -88,6 +97,7 @@ def _probe(project: Project, seed: int) -> list[str]:
         os.close(lifeline)
         os.setpgid(0, 0)
         die_with(their_lifeline)
+        skip_entropy_draws(entropy_draws())
         seed_everything(seed, "import")
         watcher = _LibraryWatcher(project, their_answer)
         sys.meta_path.insert(0, watcher)
@@ -113,10 +123,12 @@ class _LibraryWatcher(importlib.abc.MetaPathFinder):
         self._libraries = _LIBRARIES - own
         self._environment = dict(os.environ)
         self._answer_fd = answer_fd
+        self._draws = entropy_draws()
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name.partition(".")[0] in self._libraries and _is_being_imported():
-            self.answer([name])
+            # Draws can be skipped only before the app has made any.
+            self.answer([name] if entropy_draws() == self._draws else [])
 
     def answer(self, modules: Sequence[str]) -> None:
         if dict(os.environ) == self._environment:
@@ -136,6 +148,7 @@ def _engine_main(environment: dict[str, str], output: int, *fds: int) -> None:
     os.close(output)
     os.environ.update(environment)
     drop_inherited_exit_handlers()
+    skip_entropy_draws(entropy_draws())
     gc.set_threshold(1_000_000)
     frozen_files = watch_frozen_files()
     try:
