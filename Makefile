@@ -8,7 +8,7 @@ QUICK := test_docs.py test_files.py test_options.py test_structure.py test_units
 	cli/test_main.py cluster/membership cluster/telemetry cocoa datasets fleet flower report/runs \
 	rounds/screening rounds/test_tracker.py runs runtime selection splitting/models splitting/plan \
 	simulation/test_api.py simulation/test_grid.py simulation/test_legacy_api.py simulation/test_message_api.py \
-	simulation/test_stored.py simulation/time
+	simulation/test_stored.py simulation/time simulation/sweeps/test_grid.py simulation/sweeps/test_summary.py
 
 .PHONY: demo quick test lint bench clean
 

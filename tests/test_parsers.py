@@ -29,6 +29,7 @@ from umbel.planning.scenario import ScenarioSettings
 from umbel.profiling.records import read_profiles
 from umbel.runs.folder import RunFolder
 from umbel.runs.target import read_target
+from umbel.simulation.sweeps.grid import split_variation
 from umbel.splitting.loading import load_network, open_plan
 from umbel.splitting.packets import Packet
 from umbel.splitting.plan.file import write_plan
@@ -71,6 +72,7 @@ TEXTS = {
 WORDS = {
     "--run-config": ('a=1 b.c="x" d=true', lambda text: read_config(text, "--run-config")),
     "--target": ("train.loss <= 2e-1", read_target),
+    "--vary": ("""name=a,"b,c",'d' ,0.1""", lambda text: split_variation(text, "--vary")),
     "--node": ("[fd00::1]:7100", lambda text: read_address(text, "--node")),
     "--etcd": ("https://a:2379,http://127.0.0.1:1", lambda text: read_endpoints(text, "--etcd")),
     "--sensors": ("2x2", lambda text: sensor_of_each_input(text, 16, list("abcd"))),

@@ -103,10 +103,14 @@ def app_headline(plan: AppPlan) -> str:
 def app_findings(plan: AppPlan) -> list[str]:
     """Return the sentences that follow an app's headline."""
     count = plan.best.devices
+    settings = f"min_train_nodes={count} and fraction_train={count / plan.clients:.3g} or less"
+    if count == plan.clients:
+        settings = "fraction_train=1.0"
     return [
         f"Within 5% of the best time: {_near_best(plan, 'client')}.",
         _evidence(plan.evidence, "client"),
-        f"To follow it, give umbel simulate or umbel node --clients-per-round {count}.",
+        f"To follow it, give the strategy {settings}.",
+        f"Or give umbel simulate or umbel node --clients-per-round {count}.",
     ]
 
 

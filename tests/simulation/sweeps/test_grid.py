@@ -1,11 +1,15 @@
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
 
 import umbel
 from umbel.simulation.sweeps.folder import folder_name
-from umbel.simulation.sweeps.grid import read_grid
+from umbel.simulation.sweeps.grid import read_grid, split_variation
 from umbel.simulation.sweeps.options import SweepOptions
 
 
@@ -87,3 +91,10 @@ def test_folder_names_are_safe_and_distinct():
     assert len(taken) == len(values)
     assert "lr=0.1,name=a" in taken
     assert not any("/" in name or "secret" in name or len(name) > 100 for name in taken)
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4, unique=True))
+def test_any_texts_in_quotes_read_back(texts):
+    quoted = (tomli_w.dumps({"v": text})[4:].strip() for text in texts)
+    key, typed = split_variation(f"name={' , '.join(quoted)}", "--vary")
+    assert (key, [tomllib.loads(f"v = {each}")["v"] for each in typed]) == ("name", texts)

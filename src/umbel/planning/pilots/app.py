@@ -70,8 +70,8 @@ def fit_curve(pilots: Sequence[Pilot]) -> tuple[Cohort, tuple[Cohort, ...], Evid
     model, offset = _regression(runs)
     counts, logs = np.arange(tried[0], tried[-1] + 1.0), np.log(grid)[:, None]
     seconds = interpolate(counts, grid, np.exp(model.predict(logs) + offset))
-    lengths = [_seconds(each).sum() / sum(p.rounds for p in each) for each in runs.values()]
-    rounds = np.maximum(seconds / interpolate(counts, tried, np.array(lengths)), 1)
+    mean_rounds = np.array([np.mean([pilot.rounds for pilot in each]) for each in runs.values()])
+    rounds = interpolate(counts, tried, mean_rounds)
     curve = tuple(
         Cohort(devices=int(count), rounds=number, seconds=time)
         for count, number, time in np.column_stack([counts, rounds, seconds]).tolist()
