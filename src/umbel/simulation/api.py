@@ -69,7 +69,7 @@ def simulate(options: AppOptions) -> Simulation:
     if result.changed_variables:
         from umbel.simulation.objects import restore_changes
 
-        restore_changes(options.server_app, result.changed_variables, observer)
+        restore_changes(options.server_app, result.changed_variables, display)
     return simulation_of(settings, folder, rounds, result, time.monotonic() - began)
 
 

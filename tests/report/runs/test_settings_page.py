@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.apps import run_umbel
+from tests.apps import App, run_umbel
 from tests.report.folders import DONE, read_csv, scores
 from tests.report.folders import write_run as write_any_run
 
@@ -101,8 +101,8 @@ def test_page_draws_each_settings_mean_in_a_band(runs, visit):
     assert charts.first.locator(".js-fill").count() == 2
 
 
-def test_sweeps_report_hides_a_varied_secret(visit, make_app):
-    app = make_app(main="pass")
+def test_sweeps_report_hides_a_varied_secret(visit, tmp_path):
+    app = App(tmp_path / "app", main="pass")
     with (app.path / "pyproject.toml").open("a") as file:
         file.write('api-key = ""\nname = ""\n')
     vary = {"api-key": ["hunter2"], "name": ["<img src=x onerror=alert(1)>"]}

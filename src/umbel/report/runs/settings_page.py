@@ -31,6 +31,12 @@ def settings_page(
     remarks = [f"{one_line(run.label, 60)}: {text}" for run in runs for text in run.remarks]
     if len({run.code for run in runs if run.code}) > 1 and sweep_of(runs):
         remarks.insert(0, "The app's code was changed between the runs, so they may not compare.")
+    if (
+        target
+        and stops
+        and any(run.settings.get("--target") != target.text for run in runs if run.settings)
+    ):
+        remarks.insert(0, "Runs stopped at a target of their own, and may have met this one later.")
     tables = [_table("Last values", CAPTION, summary_table(summaries, _MAX_METRICS))]
     if target:
         caption = f"Mean {PLUS_MINUS} standard deviation over the runs that reached it."

@@ -27,6 +27,7 @@ from umbel.simulation.sweeps.factors import KINDS, Measurement, assign_factors, 
 from umbel.simulation.sweeps.first_rounds import GUESSED_EXAMPLE_SECONDS, run_pilot
 from umbel.simulation.sweeps.folder import WorkFactors
 from umbel.simulation.sweeps.launcher import EngineServer
+from umbel.simulation.sweeps.summary import SEED_KEY
 
 _MIN_PASSES, _MAX_PASSES = 2, 5
 _PATIENCE_SECONDS = 60.0  # pilots that take longer average the noise out by themselves
@@ -34,7 +35,7 @@ _PATIENCE_SECONDS = 60.0  # pilots that take longer average the noise out by the
 
 def config_key(project: Project) -> str:
     """The name of a run config in a calibration. It is a hash, since a config may hold secrets."""
-    return _hash(project.run_config)
+    return _hash({key: value for key, value in project.run_config.items() if key != SEED_KEY})
 
 
 def timed(settings: SimulationSettings, calibration: WorkFactors | None) -> SimulationSettings:
