@@ -53,7 +53,11 @@ class Chart:
             "height": 300 if is_narrow else 420,
         }
         traces = [trace for place, line in enumerate(self.lines) for trace in _traces(place, line)]
-        bands = [_band(place, line) for place, line in enumerate(self.lines) if line.spread]
+        bands = [
+            _band(place, line, is_log=self.is_log_y)
+            for place, line in enumerate(self.lines)
+            if line.spread
+        ]
         return Drawing(
             title=self.title,
             caption=self.caption,
@@ -124,12 +128,14 @@ def escape_label(text: str) -> str:
     return escape(text, quote=False)
 
 
-def _band(place: int, line: Series) -> dict[str, Any]:
+def _band(place: int, line: Series, *, is_log: bool) -> dict[str, Any]:
     """An outline along the top of the band and back along its bottom."""
     edges = [(y or 0, spread) for y, spread in zip(line.y, line.spread, strict=True)]
+    # A logarithmic axis has no zero, so there the band ends at a tenth of the line.
+    lows = [max(y - spread, y / 10) if is_log else y - spread for y, spread in edges]
     return {
         "x": [*line.x, *reversed(line.x)],
-        "y": [*(y + spread for y, spread in edges), *(y - spread for y, spread in edges[::-1])],
+        "y": [*(y + spread for y, spread in edges), *reversed(lows)],
         "mode": "none",
         "fill": "toself",
         "fillcolor": COLOURS[(place if line.style is None else line.style) % len(COLOURS)],

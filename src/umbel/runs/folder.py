@@ -87,10 +87,7 @@ class RunFolder:
                 + (", or add --resume to go on with the run in it" if is_run else "")
             ) from None
         except OSError as error:
-            raise InputError(
-                f"cannot write to {out or DEFAULT_PARENT}: {error.strerror}; "
-                "give --out another folder"
-            ) from None
+            raise unwritable(out, error) from None
         try:
             lock_folder(lock, path)
             yield cls(path.absolute()), lock
@@ -265,6 +262,13 @@ class RunFolder:
         if data:
             with writing(self.path / name), (self.path / name).open("ab") as file:
                 file.write(data)
+
+
+def unwritable(out: Path | None, error: OSError) -> InputError:
+    """The error for a folder that cannot be made or written: `out`, or else the default one."""
+    return InputError(
+        f"cannot write to {out or DEFAULT_PARENT}: {error.strerror}; give --out another folder"
+    )
 
 
 def lock_folder(fd: int, path: Path) -> None:

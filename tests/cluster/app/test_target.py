@@ -1,4 +1,4 @@
-"""`--target` on a cluster."""
+"""`--target` and `--clients-per-round` on a cluster."""
 
 import json
 
@@ -46,3 +46,9 @@ def test_local_cluster_gives_the_round(make_app):
     run = json.loads(done.stdout)
     assert (run["reached"]["round"], len(run["rounds"])) == (2, 2)
     assert run["reached"]["upload_bytes"] == sum(r["upload_bytes"] for r in run["rounds"])
+
+
+def test_clients_a_round_are_set_by_a_flag(make_app):
+    flags = ["--nodes", 3, "--ledger", "sqlite", "--clients-per-round", 1, "--json"]
+    done = run_umbel("cluster", "local", "lab", "--app", make_app().path, *flags)
+    assert [len(each["clients"]) for each in json.loads(done.stdout)["rounds"]] == [1, 1]

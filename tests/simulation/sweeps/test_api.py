@@ -303,3 +303,12 @@ def test_sweep_goes_on_when_its_fork_server_is_killed(make_app):
     """
     result = umbel.sweep(make_app(main=main).path, 1, seeds=2, parallel=1)
     assert [run.state for run in result.runs] == ["done", "done"]
+
+
+def test_warning_is_passed_on_once_with_its_run(make_app):
+    app, observer = make_app(train="assert client"), Recorder()
+    umbel.sweep(app.path, 2, seeds=2, parallel=1, observer=observer)
+    assert (
+        observer.notices
+        == "with seed 0: some calls to clients have failed; umbel report shows why\n"
+    )

@@ -4,13 +4,10 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bar
 from rich.text import Text
 
+from umbel.cli.progress import BarDisplay
 from umbel.cli.simulate.tables import RoundTable
 from umbel.cli.text import printable
 from umbel.runs.events import Failure, Notice, Progress, Round, Start
@@ -21,38 +18,16 @@ _MAX_TRACEBACKS = 5
 _MAX_FAILURES_A_ROUND = 5
 
 
-class Display(Observer):
+class Display(BarDisplay, Observer):
     """One line for each round, above a bar that shows only on a terminal."""
 
     more_failures = "further failures are in the run's events.jsonl"
 
     def __init__(self, *, has_bar: bool = True) -> None:
-        self._console = Console(stderr=True, soft_wrap=True)
-        self._bar = Bar(
-            SpinnerColumn(),
-            TextColumn("{task.description}"),
-            BarColumn(bar_width=24),
-            TextColumn("{task.fields[detail]}"),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=8,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            disable=not (has_bar and self._console.is_interactive),
-        )
-        self._task = self._bar.add_task("loading the app", total=None, detail="")
+        super().__init__("loading the app", has_bar=has_bar)
         self._table = RoundTable()
         self._tracebacks = 0
         self._failures: Counter[int] = Counter()
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
 
     def started(self, start: Start) -> None:
         """Say what runs, and on what. A script may start several simulations."""

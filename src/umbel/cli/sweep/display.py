@@ -4,17 +4,14 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bar
 from rich.text import Text
 
 from umbel.cli.layout import add_row, new_table, say, wide_console
+from umbel.cli.progress import BarDisplay
 from umbel.cli.text import printable, short_path
 from umbel.runs.events import Notice, Progress
-from umbel.simulation.sweeps.findings import label_of
+from umbel.simulation.sweeps.findings import run_label
 from umbel.simulation.sweeps.observer import SweepObserver
 from umbel.simulation.sweeps.results import SettingSummary, SweepResult, SweepRun
 from umbel.simulation.sweeps.table import CAPTION, shortened, summary_table
@@ -24,36 +21,15 @@ _MAX_METRICS = 3  # the report has the rest
 _MAX_ERRORS = 5
 
 
-class SweepDisplay(SweepObserver):
+class SweepDisplay(BarDisplay, SweepObserver):
     """One line for each run that ends, above a bar that shows only on a terminal."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True, soft_wrap=True)
-        self._bar = Bar(
-            SpinnerColumn(),
-            TextColumn("{task.description}"),
-            BarColumn(bar_width=24),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=4,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            disable=not self._console.is_interactive,
-        )
-        self._task = self._bar.add_task("loading the libraries", total=None)
+        super().__init__("loading the libraries")
         self._runs = self._kept = 0
         self._ended: set[Path] = set()
         self._shares_done: dict[Path, float] = {}
         self._errors: set[str] = set()
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
 
     def calibrating(self) -> None:
         """Say why no run has begun."""
@@ -79,7 +55,7 @@ class SweepDisplay(SweepObserver):
         self._ended.add(run.folder)
         self._shares_done.pop(run.folder, None)
         count = f"{self._kept + len(self._ended):>{len(str(self._runs))}}/{self._runs}"
-        name = f"{label_of(run.settings)} seed {run.seed}" if run.settings else f"seed {run.seed}"
+        name = run_label(run.settings, run.seed)
         line = Text.assemble((count, "dim"), f"  {printable(name)}  ")
         if run.state == "done":
             self._console.print(line.append(printable(_figures(run))))

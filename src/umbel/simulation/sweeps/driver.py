@@ -1,5 +1,6 @@
 """Takes a sweep from its settings to its result: the record, the calibration and the runs."""
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from umbel.errors import RESUMABLE, InputError
 from umbel.profiling.cards import visible_cards
 from umbel.runs.events import Notice, Progress
 from umbel.runs.target import reached_in, read_target
-from umbel.simulation.sweeps.findings import findings_on, label_of
+from umbel.simulation.sweeps.findings import findings_on, label_of, run_label
 from umbel.simulation.sweeps.folder import SweepFolder, WorkFactors, storable
 from umbel.simulation.sweeps.grid import SettingGrid
 from umbel.simulation.sweeps.launcher import EngineServer
@@ -107,7 +108,9 @@ class _SweepDriver:
         if any(each.options.uses_ray and not each.options.ray_address for each in settings):
             variables = stack.enter_context(private_ray(settings[0].cores))
         runner = SweepRunner(
-            server, variables, RunCallbacks(self._progressed, self._ended, self._notify)
+            server,
+            variables,
+            RunCallbacks(self._progressed, self._ended, self._warned, self._notify),
         )
         runner.run(
             runs,
@@ -196,11 +199,16 @@ class _SweepDriver:
         target = self._options.target
         return with_figures(result, run.rounds(), read_target(target) if target else None)
 
+    def _warned(self, run: PlannedRun, text: str) -> None:
+        """Pass on a run's warning, unless another has had the same but for its numbers."""
+        kind = re.sub(r"s? \d[\d., ]*", " ", text)
+        if kind in self._warnings or len(self._warnings) > _MAX_WARNINGS:
+            return
+        self._warnings.add(kind)
+        text = f"with {run_label(run.values, run.listed.seed)}: {text}"
+        if len(self._warnings) > _MAX_WARNINGS:
+            text = "further warnings are in each run's events.jsonl"
+        self._notify(text, is_warning=True)
+
     def _notify(self, text: str, *, is_warning: bool = False) -> None:
-        if is_warning:
-            if text in self._warnings or len(self._warnings) > _MAX_WARNINGS:
-                return
-            self._warnings.add(text)
-            if len(self._warnings) > _MAX_WARNINGS:
-                text = "further warnings are in each run's events.jsonl"
         self._observer.noticed(Notice(round=0, text=text, is_warning=is_warning))

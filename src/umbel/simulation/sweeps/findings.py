@@ -25,6 +25,11 @@ def label_of(settings: Mapping[str, object]) -> str:
     return " ".join(pairs) or "the one setting"
 
 
+def run_label(settings: Mapping[str, object], seed: int) -> str:
+    """A run's name, such as `lr=0.1 seed 2`."""
+    return f"{label_of(settings)} seed {seed}" if settings else f"seed {seed}"
+
+
 def findings_on(
     runs: Sequence[SweepRun], target: Target | None, *, stops_at_target: bool
 ) -> Iterator[tuple[str, bool]]:

@@ -19,7 +19,7 @@ from umbel.files import RECORD
 from umbel.flower.app.project import Value
 from umbel.formats import check_format, read_json
 from umbel.runs.disk import write_atomically, writing
-from umbel.runs.folder import DEFAULT_PARENT, lock_folder, new_directory, to_json
+from umbel.runs.folder import lock_folder, new_directory, to_json, unwritable
 from umbel.simulation.sweeps.factors import Positive, Work, Works
 from umbel.simulation.sweeps.results import VariedValues
 from umbel.validation import validate
@@ -84,10 +84,7 @@ class SweepFolder:
             path.mkdir(parents=True, exist_ok=True)
             lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise InputError(
-                f"cannot write to {out or DEFAULT_PARENT}: {error.strerror}; "
-                "give --out another folder"
-            ) from None
+            raise unwritable(out, error) from None
         try:
             lock_folder(lock, path)
             yield cls(path.absolute())
@@ -140,6 +137,8 @@ def identity_of(values: VariedValues) -> frozenset[tuple[str, Value | None]]:
 
 def describe_value(value: object) -> str:
     """A varied value as it is typed."""
+    if isinstance(value, float) and abs(value) >= 1e6 and float(f"{value:g}") == value:
+        return f"{value:g}"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 

@@ -26,8 +26,8 @@ class RunCallbacks:
 
     progressed: Callable[[PlannedRun, Progress], None]
     ended: Callable[[PlannedRun], None]
-    notify: Callable[..., None]
-    """Takes a text, and `is_warning`."""
+    warned: Callable[[PlannedRun, str], None]
+    notify: Callable[[str], None]
 
 
 class SweepRunner:
@@ -113,8 +113,7 @@ class SweepRunner:
             runs[index].discard()
         self._callbacks.notify(
             f"the app reads {path}, which another run may have written meanwhile, so those runs "
-            "begin again, and the rest go one at a time",
-            is_warning=False,
+            "begin again, and the rest go one at a time"
         )
 
 
@@ -131,12 +130,12 @@ class _RunObserver(Observer):
 
     def client_failed(self, failure: Failure) -> None:
         if failure.cause not in ("dropout", "screened") and not failure.retried:
-            text = "some calls to clients have failed; umbel report shows in which runs, and why"
-            self._post(partial(self._callbacks.notify, text, is_warning=True))
+            text = "some calls to clients have failed; umbel report shows why"
+            self._post(partial(self._callbacks.warned, self._run, text))
 
     def noticed(self, notice: Notice) -> None:
         if notice.is_warning:
-            self._post(partial(self._callbacks.notify, notice.text, is_warning=True))
+            self._post(partial(self._callbacks.warned, self._run, notice.text))
 
     def printed(self, text: str) -> None:
         """The lines of several runs would be mixed."""

@@ -1,6 +1,7 @@
 """The section of a sweep's curves: each setting's mean over seeds, in a band of their spread."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from umbel.units import format_count
 _MAX_CHARTS = 6
 _MAX_SETTINGS = 12
 _TIMES = 200
+_LOG_RATIO = 1000
 _LEGEND_ROW_PIXELS = 19
 
 
@@ -52,7 +54,9 @@ _Settings = Sequence[tuple[str, Sequence[RunData]]]
 
 def _drawing(chart: Chart) -> Drawing:
     """Settings have long names, so the legend gets a row for each, beyond the usual height."""
-    drawing = chart.drawing(is_narrow=True)
+    values = [y or 0 for line in chart.lines for y in line.y]
+    is_wide = 0 < _LOG_RATIO * min(values) < max(values)  # as when one setting's loss explodes
+    drawing = replace(chart, is_log_y=is_wide).drawing(is_narrow=True)
     drawing.layout["height"] += _LEGEND_ROW_PIXELS * len(chart.lines)
     return drawing
 
