@@ -80,7 +80,7 @@ def _simulate(
     settings: SimulationSettings, server: EngineServer, count: int, seed: int
 ) -> tuple[umbel.Round, ...]:
     with tempfile.TemporaryDirectory() as out:
-        options = replace(settings.options, clients_per_round=count, seed=seed, out=out)  # type: ignore[arg-type]
+        options = replace(settings.options, clients_per_round=count, seed=seed, out=out)
         launcher = SweepLauncher(server, {})
         return run_settings(replace(settings, options=options), _Quiet(), launcher)[1]
 

@@ -77,7 +77,10 @@ def fit_curve(pilots: Sequence[Pilot]) -> tuple[Cohort, tuple[Cohort, ...], Evid
         for count, number, time in np.column_stack([counts, rounds, seconds]).tolist()
     )
     best = min((curve[count - tried[0]] for count in tried), key=lambda cohort: cohort.seconds)
-    draws = np.exp(model.sample_y(logs, PLAUSIBLE_CURVES, random_state=0).T + offset)
+    # All counts have the same seeds, so their luck is also an error of the whole curve.
+    luck = math.sqrt(_variance(runs) / len(runs[best.devices]))
+    offsets = np.random.default_rng(0).normal(offset, luck, (PLAUSIBLE_CURVES, 1))
+    draws = np.exp(model.sample_y(logs, PLAUSIBLE_CURVES, random_state=0).T + offsets)
     return best, curve, summarize_evidence(pilots, grid, draws, grid.index(best.devices))
 
 
@@ -131,18 +134,19 @@ def _grid(counts: Sequence[int]) -> list[int]:
     return sorted({*counts, *(count for count in between if count > min(counts))})
 
 
+def _variance(runs: Mapping[int, Sequence[Pilot]]) -> float:
+    """How much the log of a pilot's time varies between seeds, pooled over the counts."""
+    squares = sum(np.log(_seconds(each)).var() * len(each) for each in runs.values())
+    return float(max(squares / sum(len(each) - 1 for each in runs.values()), _MIN_SCATTER**2))
+
+
 def _regression(runs: Mapping[int, Sequence[Pilot]]) -> tuple[GaussianProcessRegressor, float]:
     """Fit the log of the mean time to the log of the count. The fit lacks the offset returned.
 
     It follows the pilots as closely as their scatter allows. A formula for the whole range would
     let distant counts bend the curve near the best.
     """
-    seconds = [_seconds(each) for each in runs.values()]
-    squares = sum(np.log(each).var() * len(each) for each in seconds)
-    variance = max(squares / sum(len(each) - 1 for each in seconds), _MIN_SCATTER**2)
-    noise, logs = (
-        np.array([variance / len(s) for s in seconds]),
-        np.log([s.mean() for s in seconds]),
-    )
+    noise = _variance(runs) / np.array([len(each) for each in runs.values()])
+    logs = np.log([_seconds(each).mean() for each in runs.values()])
     model = GaussianProcessRegressor(_PRIOR, alpha=noise, optimizer=None)
     return model.fit(np.log(list(runs))[:, None], logs - logs.mean()), float(logs.mean())
