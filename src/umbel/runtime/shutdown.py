@@ -28,7 +28,7 @@ def drop_inherited_exit_handlers() -> None:
 def shut_down() -> None:
     """Stop pools, run exit handlers and flush files, as Python would."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    flush_files(_open_files())  # first, since the rest may take longer than the worker is given
+    flush_files()  # first, since the rest may take longer than the worker is given
     for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         with suppress(Exception):
             handler()
@@ -36,7 +36,7 @@ def shut_down() -> None:
     if util := sys.modules.get("multiprocessing.util"):
         util._exit_function()
     logging.shutdown()
-    flush_files(_open_files())
+    flush_files()
 
 
 def watch_frozen_files() -> Iterable[Any]:
@@ -54,9 +54,9 @@ def watch_frozen_files() -> Iterable[Any]:
     return files
 
 
-def flush_files(files: Iterable[Any]) -> None:
-    """Flush those of the files that are still open."""
-    for file in files:
+def flush_files(frozen: Iterable[Any] = ()) -> None:
+    """Flush the files that the app has left open, and those from `watch_frozen_files`."""
+    for file in (*_open_files(), *frozen):
         with suppress(OSError, ValueError):
             file.flush()
 

@@ -1,6 +1,7 @@
 """`umbel.run`, on scripts that call `start_simulation` or `run_simulation`."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import pytest
 
 import umbel
 from benchmarks.isolation import loopback_only, quiet_environment
-from tests.apps import events, fleet_file, run_umbel
+from tests.apps import command, events, fleet_file, restore_default_signals, run_umbel, wait_until
 from tests.scripts import run_script
 from tests.simulation.test_against_flower import ONE_RAY_WORKER
 
@@ -137,23 +138,22 @@ def test_flags_apply_to_each_simulation_and_the_scripts_clock_runs_on(make_scrip
 
 def test_finished_simulations_are_freed_and_their_objects_can_be_copied(make_script):
     app = make_script("""
-    import copy, gc, pickle
+    import copy, pickle
 
     class Keeping(Strategy):
         def aggregate_fit(self, number, results, failures):
             self.results = results
             return super().aggregate_fit(number, results, failures)
 
-    for _ in range(3):
+    for _ in range(4):
         simulate(strategy=(strategy := Keeping()), rounds=1)
         copied = pickle.loads(pickle.dumps(copy.deepcopy(strategy)))
         note("cids", sorted(proxy.cid for proxy, _ in copied.results))
-        gc.collect()
         note("descriptors", psutil.Process().num_fds())
     """)
     run_script(app, workers=1)
-    assert app.notes("cids") == [["0", "1", "2"]] * 3
-    assert len(set(app.notes("descriptors"))) == 1
+    assert app.notes("cids") == [["0", "1", "2"]] * 4
+    assert len(set(app.notes("descriptors")[1:])) == 1
 
 
 def test_function_for_a_new_actor_runs_once_in_each_worker(make_script):
@@ -276,3 +276,36 @@ def test_command_leaves_what_follows_the_script_to_it_and_says_how_to_resume(mak
     result = json.loads(run_umbel(*advice[1:], cwd=app.path).stdout)
     assert app.notes("words") == [words, words]
     assert (len(result["rounds"]), result["simulations"][0]["folder"]) == (3, result["folder"])
+
+
+def test_script_ends_as_under_python(make_script):
+    app = make_script("""
+    import atexit, pickle
+
+    log = open("log.txt", "w")
+    if "--help" not in sys.argv:
+        atexit.register(lambda: log.write(type(pickle.loads(pickle.dumps(Strategy()))).__name__))
+        log.write(f"{len(simulate().losses_centralized)} ")
+    """)
+    assert (run_script(app, "--help"), Path("umbel-runs").exists()) == ((), False)
+    run_script(app)
+    assert Path("log.txt").read_text() == "4 Strategy"
+
+
+def test_interrupted_script_may_save_its_results_and_can_be_resumed(make_script):
+    app = make_script("""
+    strategy = Strategy()
+    strategy.on_fit_config_fn = lambda number: number == 2 and (note("waits"), hang()) or {}
+    try:
+        simulate(strategy=strategy)
+    except KeyboardInterrupt:
+        note("saved", len(strategy.seen))
+        simulate()
+    """)
+    line = command("run", "--out", "run", app.path / "main.py")
+    with subprocess.Popen(line, stderr=subprocess.PIPE, preexec_fn=restore_default_signals) as run:
+        wait_until(lambda: app.notes("waits"))
+        run.send_signal(signal.SIGINT)
+        assert (b"--resume" in run.stderr.read(), run.wait()) == (True, 130)
+    assert (app.notes("saved"), events("run", "end")[-1]["status"]) == ([2], "interrupted")
+    assert not Path("run/simulation-2").exists()

@@ -312,3 +312,19 @@ def test_warning_is_passed_on_once_with_its_run(make_app):
         observer.notices
         == "with seed 0: some calls to clients have failed; umbel report shows why\n"
     )
+
+
+def test_run_whose_clients_keep_state_in_a_file_begins_again_with_a_warning(make_app):
+    train = """
+        file = Path(f"state-{context.run_config['rounds']}")
+        count = int(file.read_text()) if round > 1 else 0
+        file.write_text(str(count + 1))
+        weights = weights + count
+    """
+    main = f"""
+    evaluate = lambda round, _: crash_once("crash") if round == 3 else None
+    {FEDAVG}"""
+    app, observer = make_app(train=train, main=main), Recorder()
+    result = umbel.sweep(app.path, 1, vary="rounds=2,4", observer=observer)
+    assert [run.weights_sha256 for run in result.runs] == [alone(app, r, 1) for r in result.runs]
+    assert "clients keep state in files, such as" in observer.notices

@@ -184,6 +184,12 @@ class _SweepDriver:
         if error != run.listed.error:
             run.listed.error = error
             self._folder.write(self._record)
+        if len(self._runs) > 1 and (file := run.state_file):
+            self._warned(
+                run,
+                f"clients keep state in files, such as {file}, so unless the app clears those, "
+                "each run begins with an earlier one's; keep it in context.state",
+            )
         self._observer.run_ended(self._result(run))
 
     def _result(self, run: PlannedRun) -> SweepRun:

@@ -11,6 +11,7 @@ of it only if that can change nothing:
 The first two are found by a probe: a fork that imports the ClientApp, up to the next such library.
 """
 
+import atexit
 import gc
 import importlib
 import importlib.abc
@@ -155,5 +156,6 @@ def _engine_main(environment: dict[str, str], output: int, *fds: int) -> None:
         engine.main(*fds)
         vars(threading)["_shutdown"]()  # waits for the app's threads
     finally:
+        atexit.unregister(engine.finish_quickly)  # it would copy each page of the libraries
         shut_down()
         flush_files(frozen_files)

@@ -10,6 +10,7 @@ from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.api import run_settings
+from umbel.simulation.client_files import RecordedFiles
 from umbel.simulation.engine_process import EngineLauncher
 from umbel.simulation.resuming import read_rounds
 from umbel.simulation.settings import SimulationSettings
@@ -38,6 +39,11 @@ class PlannedRun:
         given = {name: value for name, value in values.items() if value is not None}
         return given if self.settings.fleet else None
 
+    @property
+    def state_file(self) -> str | None:
+        """A file in which the run's clients keep their state, if they have been seen to."""
+        return RecordedFiles(self.folder).state_file
+
     def read_ending(self) -> None:
         """Take over from the folder that the run is done or has diverged, if so."""
         end = self._end()
@@ -58,8 +64,8 @@ class PlannedRun:
         """Run to the end, with `settings` for its share of the machine, and note how that went."""
         self.state, self.error, options = "unfinished", None, settings.options
         try:
-            # A resume would only repeat that no round had trained.
-            if not options.checkpoints or self._end().get("ruin"):
+            # Such a run cannot be resumed, or would only repeat that no round had trained.
+            if not options.checkpoints or self.state_file or self._end().get("ruin"):
                 self.discard()
             is_begun = self.folder.manifest_path.exists()
             changes = {"resume": is_begun, "force": is_begun and options.force}
