@@ -28,6 +28,10 @@ class RuinedError(RunError):
     """Training has diverged, or no round has ever succeeded. Resuming the run would not help."""
 
 
+class DivergedError(RuinedError):
+    """The model, or every update of it, has become NaN or infinite."""
+
+
 class ClientRaisedError(RunError):
     """Under `--debug`, a client has raised an exception. The traceback ends in the client."""
 

@@ -60,6 +60,14 @@ def test_newer_flower_is_checked_under_debug_too(make_app):
 
 
 @pytest.mark.fresh_processes
+def test_sweep_on_a_newer_flower_says_once_what_it_lacks(make_app):
+    path = other_flower("1.99.0", {"server/server.py": "del fit_clients"})
+    flags = "--clients", 2, "--seeds", 3, "--out", "sweep"
+    done = run_umbel("sweep", make_app().path, *flags, env=os.environ | {"PYTHONPATH": path})
+    assert (done.returncode, done.stderr.count("server.fit_clients is missing")) == (2, 1)
+
+
+@pytest.mark.fresh_processes
 def test_what_only_scripts_need_stops_only_scripts(make_app):
     path = other_flower("1.99.0", {"server/server.py": "init_defaults = lambda server: None"})
     Path("script.py").write_text("print('began')")

@@ -22,6 +22,7 @@ from umbel.cli.plan.command import plan_command
 from umbel.cli.report import report_command
 from umbel.cli.simulate.command import simulate_command
 from umbel.cli.simulate.run import run_command
+from umbel.cli.sweep.command import sweep_command
 from umbel.cli.text import printable, short_path
 from umbel.errors import RESUMABLE, ClientRaisedError, InputError, UmbelError
 from umbel.runtime.debugger import has_ide_debugger
@@ -112,6 +113,7 @@ app.command("simulate", cls=_Command)(_with_exit_status(simulate_command))
 app.command("run", cls=_Command, context_settings={"allow_interspersed_args": False})(
     _with_exit_status(run_command)
 )
+app.command("sweep", cls=_Command)(_with_exit_status(sweep_command))
 app.command("report", cls=_Command)(_with_exit_status(report_command))
 app.command("plan", cls=_Command)(_with_exit_status(plan_command))
 app.command("cocoa", cls=_Command)(_with_exit_status(cocoa_command))

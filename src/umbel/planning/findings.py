@@ -110,6 +110,7 @@ def app_findings(plan: AppPlan) -> list[str]:
         f"Within 5% of the best time: {_near_best(plan, 'client')}.",
         _evidence(plan.evidence, "client"),
         f"To follow it, give the strategy {settings}.",
+        f"Or give umbel simulate or umbel node --clients-per-round {count}.",
     ]
 
 

@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from umbel.errors import InputError, RuinedError, RunError, UmbelError
+from umbel.errors import DivergedError, InputError, RuinedError, RunError, UmbelError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.app.identity import act_as, server_context
 from umbel.flower.app.loading import app_traceback, load_function, load_server_app
@@ -182,15 +182,16 @@ class ServerRunner:
             RuinedError: They are ruined, or nothing was trained.
         """
         tracker = self._tracker
+        since = self.screen and self.screen.diverged_since
         if failure := tracker.total_failure():
-            raise RuinedError(failure)
-        if self.screen and (since := self.screen.diverged_since):
-            raise RuinedError(
+            raise (DivergedError if since else RuinedError)(failure)
+        if since:
+            raise DivergedError(
                 f"training has diverged: from round {since} on, every update held NaN or infinity. "
                 f"The likely cause is a learning rate that is too high. {NO_SCREENING_HINT}"
             )
-        if self._options.loop_flags and not tracker.has_looped:
-            flags = " and ".join(self._options.loop_flags)
+        if self._options.strategy_flags and not tracker.has_looped:
+            flags = " and ".join(self._options.strategy_flags)
             tracker.notify(f"the app ran no rounds of a strategy, so {flags} changed nothing")
         weights = weights_in_state(self.context)
         if weights and (self.trained is None or self._is_resumable_last):

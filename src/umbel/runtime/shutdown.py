@@ -12,7 +12,9 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 
 def drop_inherited_exit_handlers() -> None:
@@ -37,9 +39,28 @@ def shut_down() -> None:
     flush_files()
 
 
-def flush_files() -> None:
-    """Flush the files that the app has left open."""
-    for item in gc.get_objects():  # which leaves out what was frozen before the fork
-        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
-                item.flush()
+def watch_frozen_files() -> Iterable[Any]:
+    """Collect the open files that `gc.freeze` hides from `shut_down` from now on.
+
+    Unfreezing would find them too, but would copy each page that the process shares.
+    """
+    files, freeze = weakref.WeakSet[Any](), gc.freeze
+
+    def note_files_and_freeze() -> None:
+        files.update(_open_files())
+        freeze()
+
+    vars(gc)["freeze"] = note_files_and_freeze
+    return files
+
+
+def flush_files(frozen: Iterable[Any] = ()) -> None:
+    """Flush the files that the app has left open, and those from `watch_frozen_files`."""
+    for file in (*_open_files(), *frozen):
+        with suppress(OSError, ValueError):
+            file.flush()
+
+
+def _open_files() -> list[Any]:
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    return [item for item in gc.get_objects() if type(item) in kinds]  # but not the frozen ones

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from umbel.errors import InputError
 from umbel.flower.app.project import project_of_objects
 from umbel.options import takes_options
 from umbel.runs.events import Notice, Round
 from umbel.runs.folder import RunFolder
+from umbel.runs.observer import Observer
 from umbel.runs.target import reached_in
 from umbel.runs.tensorboard import with_tensorboard
 from umbel.simulation.manifest import manifest_of
@@ -21,6 +23,9 @@ from umbel.simulation.redo import ResumePoint
 from umbel.simulation.result import EngineResult, Simulation
 from umbel.simulation.resuming import prepare_to_resume, read_finished_run
 from umbel.simulation.settings import SimulationSettings, resolve_settings
+
+if TYPE_CHECKING:
+    from umbel.simulation.engine_process import EngineLauncher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,25 +64,31 @@ def simulate(options: AppOptions) -> Simulation:
     """
     began = time.monotonic()
     settings = _settings_of_objects(options) if options.app is None else resolve_settings(options)
+    with nullcontext(options.observer) if options.observer else default_observer() as display:
+        folder, rounds, result = run_settings(settings, display)
+    if result.changed_variables:
+        from umbel.simulation.objects import restore_changes
+
+        restore_changes(options.server_app, result.changed_variables, display)
+    return simulation_of(settings, folder, rounds, result, time.monotonic() - began)
+
+
+def run_settings(
+    settings: SimulationSettings, display: Observer, launcher: "EngineLauncher | None" = None
+) -> tuple[RunFolder, tuple[Round, ...], EngineResult]:
+    """Start or resume the simulation that these settings describe, and bring it to its end."""
     from umbel.simulation.supervisor import supervise  # it needs POSIX, which is now certain
 
-    name = settings.project.name
+    options, name = settings.options, settings.project.name
     with (
-        RunFolder.claim(settings.options.out, name, resume=options.resume) as (folder, claim),
-        nullcontext(options.observer) if options.observer else default_observer() as display,
+        RunFolder.claim(options.out, name, resume=options.resume) as (folder, claim),
         with_tensorboard(folder, display, enabled=options.tensorboard) as observer,
     ):
         resume_point = prepare_folder(folder, settings)
         if resume_point.is_done:
             observer.noticed(*resume_point.notices)
-            rounds, result = read_finished_run(folder)
-        else:
-            rounds, result = supervise(settings, folder, claim, observer, resume_point)
-    if result.changed_variables:
-        from umbel.simulation.objects import restore_changes
-
-        restore_changes(options.server_app, result.changed_variables, observer)
-    return simulation_of(settings, folder, rounds, result, time.monotonic() - began)
+            return folder, *read_finished_run(folder)
+        return folder, *supervise(settings, folder, claim, observer, resume_point, launcher)
 
 
 def _settings_of_objects(options: AppOptions) -> SimulationSettings:

@@ -19,6 +19,7 @@ from umbel.runtime.lifeline import die_with
 from umbel.runtime.processes import keep_from_children, prepare_output
 from umbel.runtime.shutdown import flush_files
 from umbel.simulation.objects import UnpickledApps
+from umbel.simulation.shared_files import log_opened_files
 from umbel.simulation.simulator import Simulator
 
 
@@ -73,7 +74,8 @@ def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, cl
     keep_from_children(claim)  # no other run gets the folder until this process is gone
     signal.signal(signal.SIGINT, signal.default_int_handler)
     prepare_output()
-    atexit.register(_finish_quickly)  # so it runs after the app's own handlers
+    log_opened_files()
+    atexit.register(finish_quickly)  # so it runs after the app's own handlers
     supervisor = Supervisor(Connection(events_fd))
     try:
         supervisor.emit(job(supervisor))
@@ -84,7 +86,7 @@ def serve(job: Callable[[Supervisor], object], events_fd: int, lifeline: int, cl
             supervisor.emit(error)
 
 
-def _finish_quickly() -> None:
+def finish_quickly() -> None:
     """Spare Python's last collection, which with PyTorch loaded takes a third of a second.
 
     It would have closed the files that the app has left open, so those are flushed here.

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 from multiprocessing.connection import Connection
 
 from umbel.errors import InputError
@@ -22,6 +21,5 @@ def main(events_fd: int, lifeline: int, claim: int) -> None:
 
 
 def check_flower_for(module: str) -> None:
-    """Check Flower for an engine's module, unless an earlier run in this process has patched it."""
-    if "umbel.simulation.engine" not in sys.modules:
-        check_flower(runs_script=module == "umbel.simulation.scripts.engine")
+    """Check Flower for an engine's module."""
+    check_flower(runs_script=module == "umbel.simulation.scripts.engine")

@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from umbel.runs.events import ClientFiles, Failure, Notice, OwnLoop, Progress, Replay, Round, Start
+from umbel.runs.events import (
+    ClientFiles,
+    Failure,
+    InitialEvaluation,
+    Notice,
+    OwnLoop,
+    Progress,
+    Replay,
+    Round,
+    Start,
+)
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation import client_files
@@ -14,7 +24,11 @@ from umbel.simulation.time.latency_log import LatencyLog
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop | ClientFiles
+Event = (
+    Start | Progress | Round | Replay | Failure | Notice | OwnLoop | InitialEvaluation | ClientFiles
+)
+
+_NAMES = {InitialEvaluation: "initial", OwnLoop: "own_loop"}
 
 
 class EventLog:
@@ -60,8 +74,8 @@ class EventLog:
             case Notice():
                 self._observer.noticed(event)
                 self._write_once("notice", asdict(event))
-            case OwnLoop():
-                self._write_once("own_loop", {})
+            case InitialEvaluation() | OwnLoop():
+                self._write_once(_NAMES[type(event)], asdict(event))
             case ClientFiles():
                 self._add_files(event)
 

@@ -68,8 +68,9 @@ class InlineEngine(Generic[_Result]):
 
     def follow(self) -> _Result:
         """Run the engine to its end, and pass on its events as they come."""
-        with _environment(self._threads):
-            check_flower_for(self._module)
+        if "umbel.simulation.engine" not in sys.modules:  # or an earlier run has patched Flower
+            with _environment(self._threads):
+                check_flower_for(self._module)
         with _environment(self._threads), chdir(self._directory), _fresh_state(self._directory):
             from umbel.simulation.engine import Supervisor
 

@@ -138,7 +138,7 @@ def _needs_more_rounds(
     Raises:
         InputError: The run cannot end where one with the new target would have.
     """
-    rounds = _recorded_rounds(folder)
+    rounds = read_rounds(folder)
     if target:
         progress = TargetProgress(read_target(target), rounds)
         if progress.is_misspelt:
@@ -200,7 +200,8 @@ def _is_done(folder: RunFolder) -> bool:
     return ends[-1].get("weights_sha256") == folder.weights_sha256()
 
 
-def _recorded_rounds(folder: RunFolder) -> tuple[Round, ...]:
+def read_rounds(folder: RunFolder) -> tuple[Round, ...]:
+    """The rounds that a run's folder holds."""
     records = [event for event in folder.events() if event.get("event") == "round"]
     try:
         return tuple(from_record(Round, record) for record in records)
@@ -210,7 +211,7 @@ def _recorded_rounds(folder: RunFolder) -> tuple[Round, ...]:
 
 def read_finished_run(folder: RunFolder) -> tuple[tuple[Round, ...], EngineResult]:
     """The rounds and the result of a complete run, read from its folder."""
-    rounds, profiles = _recorded_rounds(folder), ProfileLog(folder)
+    rounds, profiles = read_rounds(folder), ProfileLog(folder)
     for _, message_type, profile in read_profiles(folder):
         profiles.count(message_type, profile)
     return rounds, EngineResult(folder.weights_sha256(), 0, profiles.summaries())

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from umbel.errors import RuinedError, RunError
 from umbel.flower.app.pickled_client import ClientObjects, ClientPublisher
-from umbel.flower.app.strategies import privacy_of, set_train_count, weight_key
+from umbel.flower.app.strategies import privacy_of, weight_key
 from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Network
@@ -71,6 +71,7 @@ class Simulator:
             folder,
             options.example_time if fleet and fleet.needs_calibration else 0.0,
             lambda text: self._tracker.notify(text, is_warning=False),
+            (options.train_factor, options.evaluate_factor),
         )
         self._clock = Clock(lambda text: self._tracker.notify(text))
         self._app_clock = AppClock(self._clock)
@@ -105,7 +106,7 @@ class Simulator:
         except RuinedError as error:
             if self._save(self._runner.last_good):
                 path = self._folder.weights_path
-                raise RuinedError(f"{error}. The last good model is in {path}") from None
+                raise type(error)(f"{error}. The last good model is in {path}") from None
             raise
         finally:
             if self._publisher:
@@ -210,8 +211,6 @@ class Simulator:
                 "so the weights are only as private as the seed is secret",
                 is_warning=False,
             )
-        if self._settings.clients_a_round:
-            set_train_count(strategy, self._settings.clients_a_round)
         if strategy:
             self._calibration.examples_key = weight_key(strategy)
 

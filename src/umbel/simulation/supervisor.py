@@ -1,12 +1,13 @@
 """Runs in the caller's process: runs a simulation's engines, and records how it ended."""
 
 from contextlib import suppress
+from functools import partial
 
-from umbel.errors import RESUMABLE, InputError, RuinedError, RunError
+from umbel.errors import RESUMABLE, DivergedError, InputError, RuinedError, RunError
 from umbel.runs.events import Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
-from umbel.simulation.engine_process import EngineProcess
+from umbel.simulation.engine_process import EngineLauncher, EngineProcess
 from umbel.simulation.event_log import EventLog
 from umbel.simulation.extending import ExtensionTrial
 from umbel.simulation.inline_engine import InlineEngine
@@ -22,12 +23,13 @@ def supervise(
     claim: int,
     observer: Observer,
     resume_point: ResumePoint,
+    launcher: EngineLauncher | None = None,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run the engine to its end. No process of the run is left when this returns or raises."""
     if resume_point.extension:
         resume_point = _extend(settings, folder, claim, observer, resume_point)
     try:
-        rounds, result = _run_engines(settings, folder, claim, observer, resume_point)
+        rounds, result = _run_engines(settings, folder, claim, observer, resume_point, launcher)
         record_success(folder, result)
     except BaseException as error:
         record_failure(folder, error)
@@ -49,7 +51,10 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         vars(error)[RESUMABLE] = folder.path
     with suppress(RunError):  # a full disk must not hide the first error
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        folder.add_event("end", {"status": status, "error": str(error)})
+        end = {"status": status, "error": str(error)}
+        if isinstance(error, RuinedError):
+            end["ruin"] = "diverged" if isinstance(error, DivergedError) else "untrained"
+        folder.add_event("end", end)
 
 
 def _extend(
@@ -64,7 +69,7 @@ def _extend(
         while True:
             end = None
             try:
-                _run_engines(settings, trial.folder, claim, trial.observer, trial.point)
+                _run_engines(settings, trial.folder, claim, trial.observer, trial.point, None)
             except RedoDiffersError as error:
                 end = error
             if accepted := trial.conclude(end):
@@ -77,14 +82,15 @@ def _run_engines(
     claim: int,
     observer: Observer,
     point: ResumePoint,
+    launcher: EngineLauncher | None,
 ) -> tuple[tuple[Round, ...], EngineResult]:
     """Run one engine, or more if the check of a resume needs them."""
-    has_started = False
+    has_started, start_engine = False, partial(EngineProcess, launcher=launcher)
     while True:
         event_log = EventLog(folder, observer, point, settings.fleet, has_started=has_started)
         for notice in point.notices:
             event_log.take(notice)
-        engine = (InlineEngine if settings.options.debug else EngineProcess)(
+        engine = (InlineEngine if settings.options.debug else start_engine)(
             "umbel.simulation.engine",
             EngineResult,
             settings.project.directory,

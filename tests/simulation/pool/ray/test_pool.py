@@ -306,6 +306,39 @@ def test_private_cluster_keeps_to_loopback_and_leaves_nothing(make_app, tmp_path
     wait_until(lambda: not any(map(is_running, app.notes("processes")[0])))
 
 
+def test_sweeps_runs_divide_a_clusters_machines(cluster, tmp_path):
+    app = App(tmp_path / "app", train='weights += random.random(); meet("calls", 2)')
+    cluster.add("one", cores=2)
+    flags = ["--clients=1", "--seeds=2", "--parallel=2", "--json"]
+    result, _ = finish(
+        cluster.start(command("sweep", app.path, "--ray-address", cluster.address, *flags))
+    )
+    expected = [app.simulate(1, seed=seed).weights_sha256 for seed in (0, 1)]
+    assert [run["weights_sha256"] for run in result["runs"]] == expected
+
+
+def test_sweep_keeps_one_private_cluster_for_all_its_runs(make_app):
+    if not loopback_only():
+        pytest.skip("needs a network namespace")
+    app = make_app(
+        main="""
+        FedAvg(1.0, 0.0).start(grid, model(), 1)
+        note("sessions", sys.modules["ray"]._private.worker._global_node.get_session_dir_path())
+        counters = Path("/proc/net/snmp").read_text().splitlines()
+        note("unrouted", dict(zip(*map(str.split, counters[:2])))["OutNoRoutes"])
+        """,
+        train='note("home", str(Path.home()))',
+    )
+    line = command("sweep", app.path, "--clients=2", "--seeds=2", "--backend=ray", "--json")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    finish(subprocess.Popen([*loopback_only(), *line], **pipes))
+    first, second = app.notes("sessions")
+    assert first == second
+    assert not Path(first).exists()
+    assert app.notes("unrouted") == ["0", "0"]
+    assert set(app.notes("home")) == {str(Path.home())}
+
+
 def test_script_gives_the_local_weights_on_a_machine_that_lacks_it(cluster, tmp_path):
     (apps := tmp_path / "apps").mkdir()
     script = write_script(
