@@ -1,5 +1,5 @@
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -54,3 +54,15 @@ def test_round_without_its_evaluation_is_not_judged_by_its_training():
 def test_only_a_name_that_is_almost_a_known_one_counts_as_misspelt(metric, expected):
     progress = TargetProgress(read_target(f"{metric}>=1"), rounds({"train": {"accuracy": 0}}))
     assert progress.is_misspelt == expected
+
+
+def test_training_does_not_stand_in_for_a_server_that_evaluates_every_few_rounds():
+    first, second = rounds({"train": {"a": 9}}, {"train": {"a": 9}, "server": {"a": 3}})
+    progress = TargetProgress(read_target("a>2"), [replace(first, initial_metrics={"a": 5})])
+    assert (progress.reached, progress.is_misspelt, progress.has_other_metrics_only) == (
+        None,
+        False,
+        False,
+    )
+    progress.add(second)
+    assert (progress.reached.round, progress.reached.metric) == (2, "server.a")

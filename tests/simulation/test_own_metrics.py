@@ -76,4 +76,5 @@ def test_evaluation_before_the_first_round_is_recorded_once(make_app, main):
     app = make_app(main=main)
     app.simulate(2, out="run")
     app.simulate(2, out="run", resume=True, force=True)
-    assert events("run", "initial") == [{"event": "initial", "metrics": {"server": {"loss": 5.0}}}]
+    first, *later = (event["initial_metrics"] for event in events("run", "round"))
+    assert (first, any(later)) == ({"loss": 5.0}, False)

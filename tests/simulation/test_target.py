@@ -96,7 +96,7 @@ def test_misspelt_metric_stops_the_run_after_a_round_and_it_can_go_on(make_app):
 
 
 def test_metric_of_some_rounds_only_is_waited_for_with_a_warning(make_app):
-    app = make_app(main=START % (4, ONCE))
+    app = make_app(main=(START % (4, ONCE)).replace("if round %", "if round and round %"))
     assert app.simulate(3, target="level>=3").reached.round == 4
     assert 'so far, the app reports no number "level"' in app.observer.notices
 

@@ -15,6 +15,7 @@ _CHECKPOINTED_FIELDS = (
     "failed",
     "late",
     "metrics",
+    "initial_metrics",
     "turns",
     "download_bytes",
     "straggler",
@@ -50,6 +51,7 @@ class RoundStatistics:
     carried_over: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The clients whose usable replies to an earlier round's messages have come in this one."""
     metrics: dict[str, Metrics] = field(default_factory=dict)
+    initial_metrics: Metrics = field(default_factory=dict)
     turns: Counter[tuple[int, str]] = field(default_factory=Counter)
     """How many messages of each type each client has been sent."""
     is_measured: bool = False
@@ -125,6 +127,7 @@ class RoundStatistics:
             aggregator=None if aggregator is None else network.describe(aggregator)[0],
             straggler=self.straggler,
             straggler_seconds=self.straggler_seconds,
+            initial_metrics=self.initial_metrics,
         )
 
     def _total_upload_bytes(self) -> int:

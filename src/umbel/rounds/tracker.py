@@ -16,7 +16,7 @@ from umbel.rounds.network import Arrival, Network
 from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category, plain_metrics
-from umbel.runs.events import Failure, InitialEvaluation, Notice, Progress, Replay, Round
+from umbel.runs.events import Failure, Notice, Progress, Replay, Round
 from umbel.selection.history import TrainingOutcome
 from umbel.units import format_some
 
@@ -322,11 +322,10 @@ class RoundTracker:
             self.finish()
             before = self.own_metrics.take()  # such as a first evaluation
             initial = {**before.get("server", {}), **self.own_metrics.initial}
-            if initial and not self.number:
-                self._report(InitialEvaluation({"server": plain_metrics(initial)}))
             self.number += 1
             self.has_looped |= looped
             self._round = RoundStatistics(self.number, self._network.now, group, looped)
+            self._round.initial_metrics = plain_metrics(initial) if self.number == 1 else {}
             self._round.download_bytes, self._round.upload_bytes = self._bytes_between_rounds
             self._bytes_between_rounds = [0, 0]
 

@@ -1,7 +1,7 @@
 """The events that a run reports to its observer and records in its folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 Metrics = dict[str, object]
@@ -64,13 +64,8 @@ class Round:
     run has no clock."""
     straggler_seconds: float | None = None
     """How long the training waited for the straggler."""
-
-
-@dataclass(frozen=True, slots=True)
-class InitialEvaluation:
-    """The server's evaluation of the model before any training, which Flower calls round 0."""
-
-    metrics: dict[str, Metrics]
+    initial_metrics: Metrics = field(default_factory=dict)
+    """In the first round, the server's evaluation before any training, or Flower's round 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +130,6 @@ _Event = TypeVar("_Event", Round, Notice, Failure)
 
 def from_record(kind: type[_Event], record: Mapping[str, Any]) -> _Event:
     """Rebuild an event from its JSON record. Keys that are not fields of `kind` are ignored."""
-    known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
+    known = {part.name: record[part.name] for part in fields(kind) if part.name in record}
     known |= {name: tuple(v) for name, v in known.items() if isinstance(v, list)}
     return kind(**known)

@@ -97,7 +97,8 @@ class TargetProgress:
     """Follows a run's rounds, in order, up to the first that meets a target.
 
     A metric that is given without its source is read from the first source that has reported it in
-    any round so far. So a round whose evaluation is missing is not judged by its training.
+    any round so far, round 0 included. So a round whose evaluation is missing is not judged by
+    its training.
     """
 
     def __init__(self, target: Target, rounds: Iterable[Round] = ()) -> None:
@@ -128,7 +129,7 @@ class TargetProgress:
             for name, value in metrics.items()
             if isinstance(value, int | float | None)
         }
-        self._numbers.update(numbers)
+        self._numbers.update(numbers, (("server", name) for name in finished.initial_metrics))
         metric = self.target.metric
         if source := next((s for s in self._sources if (s, metric) in self._numbers), None):
             self.target = replace(self.target, source=source)
@@ -138,7 +139,7 @@ class TargetProgress:
     @property
     def has_other_metrics_only(self) -> bool:
         """Whether the rounds have reported numbers, and the target's was never among them."""
-        return bool(self._numbers) and not self.readings
+        return bool(self._numbers) and (self.target.source, self.target.metric) not in self._numbers
 
     @property
     def is_misspelt(self) -> bool:

@@ -69,7 +69,7 @@ class _TensorBoardObserver(Observer):
         from tensorboardX.record_writer import RecordWriter
 
         self.close()
-        records = [e for e in self._folder.events() if e.get("event") in ("initial", "round")]
+        records = [e for e in self._folder.events() if e.get("event") == "round"]
         at = time.time() - sum(record.get("wall_seconds", 0) for record in records)
         with writing(self._directory):
             self._directory.mkdir(exist_ok=True)
@@ -90,6 +90,8 @@ class _TensorBoardObserver(Observer):
 
     def _add(self, record: Mapping[str, Any], at: float) -> None:
         """Write one round. The evaluation of the first weights has only metrics."""
+        if initial := record.get("initial_metrics"):
+            self._add({"metrics": {"server": initial}}, at - record.get("wall_seconds", 0))
         self._round = record.get("round", 0)
         self._moved_bytes += record.get("download_bytes", 0) + record.get("upload_bytes", 0)
         metrics = {

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from umbel.runs.events import (
     ClientFiles,
     Failure,
-    InitialEvaluation,
     Notice,
     OwnLoop,
     Progress,
@@ -24,11 +23,7 @@ from umbel.simulation.time.latency_log import LatencyLog
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
 
-Event = (
-    Start | Progress | Round | Replay | Failure | Notice | OwnLoop | InitialEvaluation | ClientFiles
-)
-
-_NAMES = {InitialEvaluation: "initial", OwnLoop: "own_loop"}
+Event = Start | Progress | Round | Replay | Failure | Notice | OwnLoop | ClientFiles
 
 
 class EventLog:
@@ -74,8 +69,8 @@ class EventLog:
             case Notice():
                 self._observer.noticed(event)
                 self._write_once("notice", asdict(event))
-            case InitialEvaluation() | OwnLoop():
-                self._write_once(_NAMES[type(event)], asdict(event))
+            case OwnLoop():
+                self._write_once("own_loop", {})
             case ClientFiles():
                 self._add_files(event)
 

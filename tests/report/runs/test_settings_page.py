@@ -8,11 +8,15 @@ from tests.apps import App, run_umbel
 from tests.report.folders import DONE, read_csv, scores
 from tests.report.folders import write_run as write_any_run
 
-INITIAL = {"event": "initial", "metrics": {"server": {"accuracy": 0.1}}}
+INITIAL = {"initial_metrics": {"accuracy": 0.1}}
 
 
 def write_run(folder, seed, values, seconds=2, /, sources=None, **config):
-    folder = write_any_run(folder, [INITIAL, *scores("accuracy", values, seconds), DONE])
+    rounds = [
+        line | INITIAL if line["round"] == 1 else line
+        for line in scores("accuracy", values, seconds)
+    ]
+    folder = write_any_run(folder, [*rounds, DONE])
     manifest = json.loads((folder / "run.json").read_text())
     manifest["settings"]["seed"] = seed
     manifest["app"] |= {"run_config": config, "sources": sources or {}}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,8 +62,6 @@ class RunData:
     calls: CallTable = NO_CALLS
     nodes: Sequence[NodeStatus] = ()
     """The nodes of a cluster, which keeps a profile of each node but none of each call."""
-    initial: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The metrics of round 0, by their source."""
     seed: int | None = None
     code: str = ""
     """Is the same for runs of the same source files. Empty if they are not known."""
@@ -73,6 +71,12 @@ class RunData:
     def name(self, client: int) -> str:
         """Return a client's name for display."""
         return self.given_name(client) or f"client {client}"
+
+    @property
+    def initial(self) -> Mapping[str, Mapping[str, Any]]:
+        """The metrics of round 0, by their source."""
+        metrics = self.rounds[0].initial_metrics if self.rounds else None
+        return {"server": metrics} if metrics else {}
 
     @cached_property
     def metrics(self) -> dict[Metric, dict[int, Any]]:

@@ -112,6 +112,7 @@ def _rounds(run: RunData) -> list[Round]:
             failed_evaluations=0,
             wall_seconds=line.wall_seconds,
             metrics=line.metrics,
+            initial_metrics=line.initial_metrics,
             simulated_seconds=line.simulated_seconds,
             download_bytes=line.download_bytes or 0,
             upload_bytes=line.upload_bytes or 0,

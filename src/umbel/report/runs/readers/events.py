@@ -34,6 +34,7 @@ class RoundLine(BaseModel):
     wall_seconds: Amount
     simulated_seconds: Amount | None = None
     metrics: dict[str, dict[str, Any]] = {}
+    initial_metrics: dict[str, Any] = {}
     download_bytes: Count | None = None
     upload_bytes: Count | None = None
     aggregator: str | None = None
@@ -94,12 +95,6 @@ class EndLine(BaseModel):
     weights_sha256: str | None = None
 
 
-class InitialLine(BaseModel):
-    """The evaluation of the model before the first round."""
-
-    metrics: dict[str, dict[str, Any]]
-
-
 _EVENTS: dict[str, type[BaseModel]] = {
     "round": RoundLine,
     "failure": FailureLine,
@@ -107,7 +102,6 @@ _EVENTS: dict[str, type[BaseModel]] = {
     "latency": LatencyLine,
     "term": TermLine,
     "end": EndLine,
-    "initial": InitialLine,
 }
 
 
