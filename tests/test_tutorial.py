@@ -1,4 +1,4 @@
-"""Does what docs/tutorial.md says, with the commands that are on the page."""
+"""Does what the two tutorials say, with the commands that are on their pages."""
 
 import re
 import shlex
@@ -9,8 +9,10 @@ from pathlib import Path
 import umbel
 from tests.apps import command, events
 
-PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text(encoding="utf-8")
-STEPS = re.findall(r"^## \d\. .*?(?=^## )", PAGE, re.MULTILINE | re.DOTALL)
+
+def steps_of(name):
+    page = (Path(__file__).parents[1] / "docs" / name).read_text(encoding="utf-8")
+    return re.findall(r"^## \d\. .*?(?=^## )", page, re.MULTILINE | re.DOTALL)
 
 
 def run_step(step):
@@ -33,7 +35,7 @@ def run_step(step):
 
 
 def outline(text):
-    figures = r"\b[0-9a-f]{16}\b|\d[\d.,]*(e-\d+)?( ?(ms|s|kB|GB)\b)?|\N{FULL BLOCK}|#"
+    figures = r"\b[0-9a-f]{16}\b|\d[\d.,]*(e-\d+)?( ?(ms|s|kB|MB|GB)\b)?|\N{FULL BLOCK}|#"
     # Which run wins the race rests on the clock.
     lines = (line for line in text.splitlines() if "wall time" not in line and line != "...")
     return {" ".join(re.sub(figures, "", line).split()) for line in lines}
@@ -48,8 +50,17 @@ def rounds_to(accuracy, cluster):
     return next(r["round"] for r in rounds if r["metrics"]["server"]["accuracy"] >= accuracy)
 
 
-def test_tutorial_closes_the_loop(etcd):
-    _, first, _, simulated, plan, _, report = map(run_step, STEPS)
+def test_tutorial_ends_with_a_table():
+    _, extended, _, more_seeds, _ = map(run_step, steps_of("tutorial.md"))
+    assert "resuming after round 10" in extended
+    assert "the folder has 12 already" in more_seeds
+    assert Path("table.tex").read_text().count("5 of 5") == 4
+    assert Path("speed/report.html").exists()
+
+
+def test_cluster_tutorial_closes_the_loop(etcd):
+    steps = steps_of("cluster-tutorial.md")
+    _, first, _, simulated, plan, _, report = map(run_step, steps)
 
     written, measured = umbel.describe_fleet("sites.csv"), umbel.describe_fleet("fleet.toml")
     assert measured.nodes == written.nodes
@@ -62,7 +73,7 @@ def test_tutorial_closes_the_loop(etcd):
 
     assert weights_in(simulated) == weights_in(first)
     advice = re.search(r"give the strategy fraction_train=(\d\.\d+)", plan)[1]
-    assert f"fraction-train={advice}'" in STEPS[5]
+    assert f"fraction-train={advice}'" in steps[5]
     target, planned = re.search(r">= (\S+) in about .*, and (\d+) rounds", plan).groups()
     assert rounds_to(float(target), "second") == int(planned) < rounds_to(float(target), "first")
     assert re.search(r"reached .* first: after .* of wall time", report)
