@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -6,6 +10,7 @@ from hypothesis import strategies as st
 from umbel.batched import train
 from umbel.batched.stacking import stacking_key, train_together
 from umbel.batched.training import TrainingRequest, train_alone
+from umbel.runtime.environment import app_environment
 
 
 def loss_of(weights, x, y):
@@ -33,6 +38,27 @@ def test_unequal_clients_each_get_what_they_would_alone(sizes):
     for own, together in zip(requests, train_together(requests), strict=True):
         torch.testing.assert_close(together, train_alone(own), rtol=0, atol=1e-5)
         torch.testing.assert_close(together, train_together([own])[0], rtol=0, atol=0)
+
+
+ODD_SIZES = """
+import torch
+from tests.batched.test_training import TrainingRequest, step, train_together
+
+def request():
+    weights = {"a": torch.randn(33, 7).T, "b": torch.randn(3, 33).T}
+    batch = torch.randn(5, 7), torch.arange(5) % 3
+    return TrainingRequest(step, weights, [batch] * 3, {"rate": 1})
+
+torch.manual_seed(0)
+requests = [request() for _ in range(8)]
+for own, together in zip(requests, train_together(requests)):
+    torch.testing.assert_close(together, train_together([own])[0], rtol=0, atol=0)
+"""
+
+
+def test_place_in_a_group_changes_no_bit_in_an_apps_environment(request):
+    environment, root = app_environment(os.environ, 1), request.config.rootpath
+    subprocess.run([sys.executable, "-c", ODD_SIZES], env=environment, cwd=root, check=True)
 
 
 def test_tensors_stay_on_their_device_and_no_value_is_read():

@@ -11,7 +11,8 @@ from umbel.estimators import CoCoAClassifier, CoCoARegressor
 def optimum(loss):
     images, digits = load_digits(return_X_y=True)
     model = CoCoARegressor() if loss == "ridge" else CoCoAClassifier(loss)
-    model.set_params(regularization=0.01, gap=1e-12).fit(normalize(images), digits % 2 * 2 - 1)
+    model.set_params(regularization=0.01, gap=1e-12, fit_intercept=False)
+    model.fit(normalize(images), digits % 2 * 2 - 1)
     return model.objective_.item()
 
 

@@ -26,6 +26,8 @@ _ALWAYS = {
 
 _UNLESS_SET = {
     "PYTHONHASHSEED": "0",  # the order of a set of strings can reach the weights
+    # Or PyTorch's products round by where a matrix begins, and so by a client's place in its group.
+    "MKL_CBWR": "AUTO",
     # Huge pages for large blocks. Each training step maps and frees its tensors anew, and filling
     # them 4 kB at a time can take longer than the arithmetic.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
