@@ -44,10 +44,14 @@ ODD_SIZES = """
 import torch
 from tests.batched.test_training import TrainingRequest, step, train_together
 
+def transposed(weights, batch, rate):
+    new, loss = step({name: tensor.T for name, tensor in weights.items()}, batch, rate)
+    return {name: tensor.T for name, tensor in new.items()}, loss
+
 def request():
-    weights = {"a": torch.randn(33, 7).T, "b": torch.randn(3, 33).T}
+    weights = {"a": torch.randn(33, 7), "b": torch.randn(3, 33)}
     batch = torch.randn(5, 7), torch.arange(5) % 3
-    return TrainingRequest(step, weights, [batch] * 3, {"rate": 1})
+    return TrainingRequest(transposed, weights, [batch] * 3, {"rate": 1})
 
 torch.manual_seed(0)
 requests = [request() for _ in range(8)]
