@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[2]}/")
+
 
 @cache
 def is_own_module(name: str | None) -> bool:
@@ -18,9 +20,8 @@ def is_own_module(name: str | None) -> bool:
     except (ImportError, ValueError):
         return False
     file = (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
-    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[2]}/")
     is_source = file.startswith("/") and not file.endswith(".so")
-    return is_source and "-packages/" not in file and not file.startswith(libraries)
+    return is_source and "-packages/" not in file and not file.startswith(_LIBRARIES)
 
 
 def take_modules(directory: Path) -> dict[str, ModuleType]:
