@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 from contextlib import contextmanager
+from contextvars import Context
 
 import psutil
 
@@ -13,7 +14,8 @@ VARIABLE = "STAND_IN_GPUS"
 @contextmanager
 def locked_gpus():
     """Each GPU, with its `processes`. As with a driver, what a dead process held is free."""
-    with open(os.environ[VARIABLE], "r+") as file:  # noqa: PTH123
+    # Outside the call's context, since a driver's state is no file of the app's.
+    with Context().run(open, os.environ[VARIABLE], "r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         gpus = json.load(file)
         for gpu in gpus:

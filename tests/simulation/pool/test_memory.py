@@ -93,19 +93,16 @@ def test_client_too_big_for_the_budget_ends_the_run_with_what_it_needs_and_what_
     )
 
 
-def test_run_whose_clients_state_fills_the_budget_resumes_with_more_to_the_same_weights(make_app):
+def test_clients_state_may_be_larger_than_the_budget(make_app):
     app = make_app(
         train="""
         context.state[f"round{round}"] = ArrayRecord([fill(1 if round == 1 else 20)])
         weights = weights + len(context.state) * np.random.rand()
         """
     )
-    with pytest.raises(umbel.RunError, match=r"[Rr]aise --memory"):
-        app.simulate(20, memory="400MB", out="run")
-    assert [event["round"] for event in events("run", "round")] == [1]
-    resumed = app.simulate(20, memory="3GB", out="run", resume=True)
-    assert [r.failed for r in resumed.rounds] == [0, 0]
-    assert resumed.weights_sha256 == app.simulate(20).weights_sha256
+    tight = app.simulate(20, memory="400MB")
+    assert [r.failed for r in tight.rounds] == [0, 0]
+    assert tight.weights_sha256 == app.simulate(20).weights_sha256
 
 
 def test_round_is_not_committed_although_the_app_catches_the_error(make_app):
