@@ -23,8 +23,9 @@ def test_template_learns_the_digits(template):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_template_is_an_app_that_flower_accepts(template):
-    config, *_ = load_and_validate(umbel.new("my-app", template) / "pyproject.toml")
-    assert config["project"]["name"] == "my-app"
+    name = f"my-{template}"  # Flower imports the package, and would find another test's again
+    config, *_ = load_and_validate(umbel.new(name, template) / "pyproject.toml")
+    assert config["project"]["name"] == name
 
 
 def test_templates_are_typed():
