@@ -107,6 +107,15 @@ def test_time_alone_is_no_difference_unless_it_is_large():
     assert factors_of(a=(1.4, 100, 1), b=(0.7, 101, 1), native=(4, 100, 1)) == [1, 1, 4]
 
 
+@pytest.mark.parametrize(("pilots", "factor"), [([1.7, 1.0, 1.6], 1), ([0.8, 1.2, 0.9], 0.5)])
+def test_one_quiet_moment_on_a_busy_machine_is_not_less_work(pilots, factor):
+    measured = {
+        key: Measurement({0: min(seconds)}, {0: 100}, 1, seconds)
+        for key, seconds in {"base": [1.6, 1.7, 1.6], "other": pilots}.items()
+    }
+    assert assign_factors(measured, "base", {})["other"].factor == factor
+
+
 def test_lines_give_the_factor_where_the_time_bears_them_out():
     assert factors_of(a=(1.2, 105, 1), b=(1.1, 123, 1), c=(6, 1000, 1)) == [1.05, 1.23, 6]
 

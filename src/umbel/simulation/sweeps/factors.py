@@ -30,6 +30,8 @@ class Measurement:
     seconds: dict[int, float] = field(default_factory=dict)
     lines: dict[int, float] = field(default_factory=dict)
     model_bytes: int = 0
+    pilot_seconds: list[float] = field(default_factory=list)
+    """The median over the clients in each pilot. Their spread is the machine's noise."""
 
 
 class Work(NamedTuple):
@@ -50,7 +52,12 @@ def assign_factors(measured: Mapping[str, Measurement], base: str, known: Works)
     new = {key: _relative(each, measured[base]) for key, each in measured.items()}
     for key in sorted(new.keys() - works.keys(), key=lambda key: (new[key].factor, key)):
         work = new[key]
-        equals = [other for other in works.values() if _is_as_much(work, other)]
+        equals = [
+            other
+            for name, other in works.items()
+            if _is_as_much(work, other)
+            or (_has_counts_of(work, other) and _times_overlap(measured[key], measured.get(name)))
+        ]
         # One with the same counts comes first, and then the nearest in time.
         equals.sort(key=lambda o: (not _has_counts_of(work, o), _apart(work.factor, o.factor)))
         has_twin = bool(equals) and _has_counts_of(work, equals[0])
@@ -106,6 +113,14 @@ def _is_as_much(one: Work, other: Work) -> bool:
     # More lines and a larger model that seem to take a little less time are noise too.
     signs = {_sign(one.lines, other.lines), _sign(one.model_size, other.model_size)} - {0}
     return apart < _TIME_NOISE and signs == {1 if one.factor < other.factor else -1}
+
+
+def _times_overlap(one: Measurement, other: Measurement | None) -> bool:
+    """Whether neither was slower than the other in all pilots, as when one had a quiet moment."""
+    if not (other and one.pilot_seconds and other.pilot_seconds):
+        return False
+    both = one.pilot_seconds, other.pilot_seconds
+    return max(map(min, both)) <= min(map(max, both))
 
 
 def _has_counts_of(one: Work, other: Work) -> bool:

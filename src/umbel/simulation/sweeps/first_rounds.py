@@ -1,6 +1,7 @@
 """Runs the first rounds of an app as a pilot, to measure its clients' calls."""
 
 import json
+import statistics
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -52,11 +53,14 @@ def run_pilot(
         measurement = measured[kind]
         measurement.model_bytes = observer.model_bytes
         figures = measurement.lines if counts_lines else measurement.seconds
+        fresh = []
         for call in own if counts_lines else _warm(own):
             client = call["client"]
             if cost := lines.get((kind, client)) if counts_lines else call["cpu_seconds"]:
-                figure = cost / call["examples"]
+                fresh.append(figure := cost / call["examples"])
                 figures[client] = min(figure, figures.get(client, figure))
+        if fresh and not counts_lines:
+            measurement.pilot_seconds.append(statistics.median(fresh))
 
 
 def _for_pilot(
