@@ -44,7 +44,7 @@ def main(options):
         **options,
     )
     node = Node(parameters, head="gcs_address" not in options, spawn_reaper=False)
-    print("ready at", node.address, flush=True)
+    print(f"ready at {node.address}", flush=True)  # one write, so that it is never read in part
     signal.pause()
 
 
