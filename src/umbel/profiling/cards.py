@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+_MAX_READINGS = 4
+
 
 class GpuReading(NamedTuple):
     """One GPU at one moment."""
@@ -34,7 +36,20 @@ class Card:
     """Whether only one process at a time can use it."""
 
     def read(self) -> GpuReading:
-        """Ask the driver. A GPU that has stopped answering counts as full."""
+        """Ask the driver. A GPU that has stopped answering counts as full.
+
+        The total and the processes take a call each. What a process allocates between the two would
+        seem to be freed by another, so the reading is repeated until the processes hold still.
+        """
+        before = self.process_bytes()
+        for _ in range(_MAX_READINGS):
+            reading = self._read_once()
+            if reading.process_bytes == before:
+                break
+            before = reading.process_bytes
+        return reading
+
+    def _read_once(self) -> GpuReading:
         used_bytes, load = self.total_bytes, None
         with suppress(pynvml.NVMLError):
             memory = pynvml.nvmlDeviceGetMemoryInfo(self.handle)
