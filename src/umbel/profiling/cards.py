@@ -38,8 +38,8 @@ class Card:
     def read(self) -> GpuReading:
         """Ask the driver. A GPU that has stopped answering counts as full.
 
-        The total and the processes take a call each. What a process allocates between the two would
-        seem to be freed by another, so the reading is repeated until the processes hold still.
+        NVML gives the total and each process's share in separate calls. They disagree if a process
+        allocates in between, so the reading is repeated, a few times at most, while shares change.
         """
         before = self.process_bytes()
         for _ in range(_MAX_READINGS):

@@ -31,7 +31,7 @@ class Measurement:
     lines: dict[int, float] = field(default_factory=dict)
     model_bytes: int = 0
     pilot_seconds: list[float] = field(default_factory=list)
-    """The median over the clients in each pilot. Their spread is the machine's noise."""
+    """One figure for each pilot: its median over the clients. They differ only by noise."""
 
 
 class Work(NamedTuple):
@@ -116,7 +116,7 @@ def _is_as_much(one: Work, other: Work) -> bool:
 
 
 def _times_overlap(one: Measurement, other: Measurement | None) -> bool:
-    """Whether neither was slower than the other in all pilots, as when one had a quiet moment."""
+    """Whether the ranges of their pilots' times overlap, so that a difference may be noise."""
     if not (other and one.pilot_seconds and other.pilot_seconds):
         return False
     both = one.pilot_seconds, other.pilot_seconds

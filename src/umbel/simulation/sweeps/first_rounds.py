@@ -53,14 +53,14 @@ def run_pilot(
         measurement = measured[kind]
         measurement.model_bytes = observer.model_bytes
         figures = measurement.lines if counts_lines else measurement.seconds
-        fresh = []
+        this_pilot = []
         for call in own if counts_lines else _warm(own):
             client = call["client"]
             if cost := lines.get((kind, client)) if counts_lines else call["cpu_seconds"]:
-                fresh.append(figure := cost / call["examples"])
+                this_pilot.append(figure := cost / call["examples"])
                 figures[client] = min(figure, figures.get(client, figure))
-        if fresh and not counts_lines:
-            measurement.pilot_seconds.append(statistics.median(fresh))
+        if this_pilot and not counts_lines:
+            measurement.pilot_seconds.append(statistics.median(this_pilot))
 
 
 def _for_pilot(
