@@ -8,6 +8,8 @@ from typing import NamedTuple
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from umbel.flower.app.identity import RUN_ID
+from umbel.flower.codec.compression.scheme import CallCompression
+from umbel.flower.codec.content import set_wire_size
 from umbel.flower.codec.legacy import legacy_error_in
 from umbel.flower.codec.packing import Packed, unpack
 from umbel.flower.codec.spill import Extent
@@ -53,6 +55,8 @@ class Call(NamedTuple):
     """How long a simulated client may run. Time in the queue does not count."""
     app_blobs: int = 0
     """How many of the content's last blobs are no arrays, but an update of a pickled ClientApp."""
+    compression: CallCompression | None = None
+    """Set if the call is compressed. A simulated call still has its content in full precision."""
 
     @property
     def message_type(self) -> str:
@@ -67,6 +71,10 @@ class Call(NamedTuple):
     def with_app_update(self, update: tuple[bytes, ...]) -> "Call":
         """Add an update to the blobs, so that it too goes only once to each worker and machine."""
         return self.with_blobs(self.content.blobs + update)._replace(app_blobs=len(update))
+
+    def with_content(self, content: Packed) -> "Call":
+        """Return a copy of the call with other content, and the same update of its app."""
+        return self._replace(content=content).with_app_update(self.app_update)
 
     def with_blobs(self, blobs: tuple[bytes, ...]) -> "Call":
         """Return a copy of the call in which `blobs` are the bytes of its arrays."""
@@ -93,6 +101,8 @@ class PackedReply(NamedTuple):
     warning: str | None = None
     """What the user must be told of the ClientApp."""
     files: WrittenFiles | None = None
+    wire_bytes: int | None = None
+    """The size of a simulated reply in its compressed form. `body` has been decoded again."""
 
     @property
     def blobs(self) -> tuple[bytes, ...]:
@@ -118,12 +128,19 @@ def late_fault(client: int, limit_seconds: float) -> Fault:
     return Fault("timeout", f"client {client} gave no reply in {format_seconds(limit_seconds)}")
 
 
+def damaged_fault(client: int, problem: Exception) -> Fault:
+    """The fault of a reply whose compressed arrays cannot be decoded."""
+    return Fault("error", f"client {client} sent a compressed array that {problem}")
+
+
 def reply_to(call: Call, outcome: PackedReply | Fault) -> Message:
     """Build the message that the server gets: the client's reply, or an error for a fault."""
     if isinstance(outcome, Fault):
         return reply_with(call.metadata, outcome)
     reply = build_message(outcome.metadata, outcome.body, outcome.spilled)
     set_message_id(reply, f"{call.metadata.message_id}-reply")
+    if outcome.wire_bytes is not None:
+        set_wire_size(reply, outcome.wire_bytes)
     return reply
 
 

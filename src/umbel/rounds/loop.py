@@ -14,6 +14,7 @@ from umbel.flower.app.strategies import central_privacy, set_train_count
 from umbel.flower.codec.state import StateCodec
 from umbel.rounds.checkpointer import Checkpointed, Checkpointer, Restored
 from umbel.rounds.client_states import ClientStates
+from umbel.rounds.compression import check_compression
 from umbel.rounds.exchange import PhaseExchange
 from umbel.rounds.interface import LoopGrid
 from umbel.rounds.journal import Entries, Journal, ReplayJournal, SecureJournal
@@ -69,6 +70,8 @@ class RoundLoop:
     def run(self, adapter: ServerAdapter, rounds: int) -> None:
         """Run the rounds of a strategy, on either API: select, send, screen, aggregate, commit."""
         check_options(adapter.strategy, self._options, self._tracker)
+        if scheme := self._options.compression:
+            check_compression(adapter.strategy, scheme, self._tracker)
         if count := self._options.clients_per_round:
             set_train_count(adapter.strategy, count)
         if not adapter.takes_cutoff:
@@ -98,6 +101,7 @@ class RoundLoop:
             if phases.has_trained or point.position.round:
                 self.on_early_stop(adapter.arrays)
             raise
+        self._tracker.residuals.end_loop(adapter.arrays)
 
     def resumable(self, state: OwnLoopState, rounds: int) -> Iterator[int]:
         """Yield the numbers of the rounds that the app's own loop has yet to run."""
@@ -113,6 +117,7 @@ class RoundLoop:
                 if self._validator and state.arrays:
                     self._validator.check(state.arrays)
             point = Restored(Position(0, number))
+        self._tracker.residuals.end_loop(state.arrays)
 
     def _numbers(self, first: int, last: int) -> Iterator[int]:
         """The numbers of a loop's rounds, up to the one that meets the target."""
@@ -137,6 +142,7 @@ class RoundLoop:
             checkpointer.make_extensible(rounds)
         if not (point := checkpointer and checkpointer.restore(rounds)):
             begin()
+            self._tracker.residuals.begin_loop(state.arrays)
         if self._validator:
             self._validator.start_from(state.arrays)
         return point or Restored(Position(0, 0))

@@ -7,6 +7,7 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.flower.app.project import is_reference
+from umbel.flower.codec.compression.scheme import CompressionScheme
 from umbel.options import Option, declared_options
 from umbel.runs.target import read_target
 from umbel.spelling import suggest
@@ -92,10 +93,22 @@ class RoundOptions:
         lambda time, flag: NEVER if time == NEVER else parse_seconds(time, flag),
         default_text="--max-latency, or 200ms",
     )
+    compress: Option[str | None, str | None] = Option(
+        None,
+        "Send the model in 8 bits for training, and each update as a difference in 8 or 4 bits, "
+        "or as its largest values, such as top5%.",
+        "8bit|4bit|topN%",
+        lambda text, flag: str(CompressionScheme.parse(text, flag)),
+    )
 
     def __post_init__(self) -> None:
         if self.score is not None and self.select != "utility":
             raise InputError("--score is a part of the utility policy; add --select utility")
+
+    @property
+    def compression(self) -> CompressionScheme | None:
+        """The scheme that `compress` names."""
+        return CompressionScheme.parse(self.compress) if self.compress else None
 
     @property
     def move_above_seconds(self) -> float:
@@ -130,6 +143,8 @@ class RoundOptions:
         del given["target"]
         if not self.clients_per_round:  # as in the runs that are older than this option
             del given["clients_per_round"]
+        if not self.compress:
+            del given["compress"]
         return given | {
             "over_select": self.over_select or 0.0,
             "move_above": self.move_above_seconds,

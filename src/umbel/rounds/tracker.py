@@ -14,6 +14,7 @@ from umbel.flower.calls import Fault
 from umbel.flower.codec.content import sizes_of
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.own_metrics import OwnMetrics
+from umbel.rounds.residuals import ResidualGenerations
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category, plain_metrics
 from umbel.runs.events import Failure, Notice, Progress, Replay, Round
@@ -42,6 +43,7 @@ class RoundTracker:
         """Whether the app's own code makes the messages now, within a round of Umbel's loop."""
         self.health = RunHealth()
         self.own_metrics = OwnMetrics()
+        self.residuals = ResidualGenerations()
         self.fatal_error: BaseException | None = None
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self.on_round: Callable[[Round], object] = id
@@ -306,7 +308,8 @@ class RoundTracker:
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
         open_round = self._round and self._round.state()
-        return {"number": self.number, **self.health.state(), "open_round": open_round}
+        parts = self.health.state() | self.residuals.state()
+        return {"number": self.number, **parts, "open_round": open_round}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
@@ -314,6 +317,7 @@ class RoundTracker:
         self._bytes_between_rounds = [0, 0]
         self.own_metrics.take_from_state()  # they have been reported
         self.health.restore(state)
+        self.residuals.restore(state)
         if fields := state["open_round"]:
             self._round = RoundStatistics(self.number, looped=True, **fields)
 
@@ -364,6 +368,7 @@ class RoundTracker:
     ) -> None:
         kind = category(message_type)
         with self._lock:
+            self.residuals.rejected(client, kind, fault)
             if not (statistics := self._round) or client in statistics.failed[kind]:
                 return
             statistics.reject_reply(kind, client, has_arrived=has_arrived)

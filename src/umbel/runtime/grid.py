@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.app.wait_detector import WaitDetector
 from umbel.flower.calls import fault_in, reply_to_unknown
-from umbel.flower.codec.content import size_of
+from umbel.flower.codec.content import keep_wire_size, wire_size
 from umbel.flower.patches.internals import (
     SUPERLINK_NODE_ID,
     NodeInfo,
@@ -267,7 +267,7 @@ class UmbelGrid(Grid):
                 self._tracker.failed(*call, arrival.lost)
             self._tracker.answered(*call, usable=False)
         else:
-            self._tracker.answered(*call, usable=True, size_bytes=size_of(arrival.reply.content))
+            self._tracker.answered(*call, usable=True, size_bytes=wire_size(arrival.reply))
             self._tracker.own_metrics.add_reply(pending.message_type, arrival.reply.content)
 
 
@@ -275,4 +275,6 @@ def _arrival_of(reply: Message, started: dict[str, PendingReply]) -> Arrival:
     """When a reply came. The app's Grid may have changed it since, or made it up."""
     pending = started.get(reply.metadata.reply_to_message_id)
     arrival = pending.result() if pending and pending.done() else None
+    if arrival:
+        keep_wire_size(arrival.reply, reply)
     return arrival._replace(reply=reply) if arrival else Arrival(reply)

@@ -13,11 +13,13 @@ from typing import Generic, TypeVar
 from flwr.app import Message, Metadata, RecordDict
 
 from umbel.flower.calls import Fault
-from umbel.flower.codec.content import size_of
+from umbel.flower.codec.compression.scheme import CallCompression
+from umbel.flower.codec.content import wire_size
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import RoundOptions, refuse_target, refuse_without_loop
 from umbel.rounds.statistics import category
 from umbel.rounds.tracker import CallKey, RoundTracker
+from umbel.runtime.compression import CompressedContent, MessageCompressor
 from umbel.selection.stragglers import Cutoff
 
 _Content = TypeVar("_Content")
@@ -47,6 +49,7 @@ class OpenCall:
     is_in_phase: bool
     """Whether the round loop makes the call, and not the app itself."""
     pending: PendingReply | None
+    compression: CallCompression | None = None
 
     def deliver(self, arrival: Arrival | None) -> None:
         """Give the Grid the reply, and keep no reference that would hold its arrays in memory."""
@@ -63,6 +66,8 @@ class Transport(ABC, Generic[_Content]):
         self._seed = seed
         self._tracker = tracker
         self._has_own_loop = False
+        scheme = options.compression
+        self._compressor = MessageCompressor(scheme, tracker) if scheme else None
 
     def send(
         self, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff | None
@@ -74,8 +79,12 @@ class Transport(ABC, Generic[_Content]):
             timeout: How long each call may take, unless its TTL is shorter.
             cutoff: When the round loop stops waiting. None if the app sends these by itself.
         """
-        distinct = {id(message.content): message.content for message in messages}
-        encoded = {key: self._encode(content) for key, content in distinct.items()}
+        compressed = self.compress(messages)
+        forms = [
+            (id(m.content), c and c.compression) for m, c in zip(messages, compressed, strict=True)
+        ]
+        distinct = dict(zip(forms, zip(messages, compressed, strict=True), strict=True))
+        encoded = {form: self._encode(m.content, c) for form, (m, c) in distinct.items()}
         self._check_for_own_loop(messages)
         number, keys = self._tracker.sent(messages)
         replies = [PendingReply(number, key) for key in keys]
@@ -83,12 +92,20 @@ class Transport(ABC, Generic[_Content]):
             OpenCall(key[0], copy.copy(m.metadata), number, (self._seed, *key), bool(cutoff), reply)
             for m, key, reply in zip(messages, keys, replies, strict=True)
         ]
-        contents = [encoded[id(message.content)] for message in messages]
-        self._start(calls, messages, contents, timeout, cutoff)
+        for call, content in zip(calls, compressed, strict=True):
+            call.compression = content.compression if content else None
+        self._start(calls, messages, [encoded[form] for form in forms], timeout, cutoff)
         return replies
 
+    def compress(self, messages: Sequence[Message]) -> Sequence[CompressedContent | None]:
+        """Apply `--compress`, after which `wire_size` is right for these messages.
+
+        The messages keep their content. To compress the same arrays again costs next to nothing.
+        """
+        return self._compressor.compress(messages) if self._compressor else [None] * len(messages)
+
     @abstractmethod
-    def _encode(self, content: RecordDict) -> _Content:
+    def _encode(self, content: RecordDict, compressed: CompressedContent | None) -> _Content:
         """Take a snapshot of a content. Messages that share a content share its snapshot."""
 
     @abstractmethod
@@ -116,9 +133,8 @@ class Transport(ABC, Generic[_Content]):
             self._tracker.failed(call.round, call.client, message_type, fault)
         self._tracker.call_ended(call.round)
         if call.is_in_phase:
-            size_bytes = size_of(reply.content) if reply.has_content() else 0
             self._tracker.answered(
-                call.round, call.client, message_type, usable=not fault, size_bytes=size_bytes
+                call.round, call.client, message_type, usable=not fault, size_bytes=wire_size(reply)
             )
 
     def _check_for_own_loop(self, messages: Sequence[Message]) -> None:

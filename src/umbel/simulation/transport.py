@@ -20,6 +20,7 @@ from umbel.rounds.network import Arrival
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.events import CallSummary, ClientFiles, OwnLoop
 from umbel.runs.folder import RunFolder
+from umbel.runtime.compression import CompressedContent
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
 from umbel.selection.stragglers import Cutoff
@@ -137,7 +138,8 @@ class PoolTransport(Transport[Packed]):
         if isinstance(error, UmbelError) and not self._is_closing:
             self._emit(error)  # the supervisor then stops an app that catches it and goes on
 
-    def _encode(self, content: RecordDict) -> Packed:
+    def _encode(self, content: RecordDict, compressed: CompressedContent | None) -> Packed:
+        """A worker gets the full model, since it also decodes the reply."""
         return pack(content)
 
     def _start(
@@ -149,7 +151,14 @@ class PoolTransport(Transport[Packed]):
         cutoff: Cutoff | None,
     ) -> None:
         submitted = [
-            Call(call.client, call.metadata, content, call.seed_key, self._limit(call, timeout))
+            Call(
+                call.client,
+                call.metadata,
+                content,
+                call.seed_key,
+                self._limit(call, timeout),
+                compression=call.compression,
+            )
             for call, content in zip(calls, contents, strict=True)
         ]
         if self._publisher and (update := self._publisher.update()):

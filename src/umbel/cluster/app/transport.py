@@ -13,6 +13,7 @@ from typing import NamedTuple
 from flwr.app import Error, Message, RecordDict
 
 from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
+from umbel.cluster.app.contents import CompressedSend, SentContent, encode_content, read_reply
 from umbel.cluster.app.ipc import (
     AppSetup,
     ClusterSnapshot,
@@ -23,15 +24,16 @@ from umbel.cluster.app.ipc import (
 )
 from umbel.cluster.app.own_sends import digests_of, subject_of
 from umbel.cluster.app.stopwatch import Stopwatch
-from umbel.cluster.rpc.protocol import MAX_FRAME_BYTES, CallRequest, CallResponse
-from umbel.errors import DiskError, RunError
+from umbel.cluster.rpc.protocol import CallRequest, CallResponse
+from umbel.errors import RunError
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.calls import Fault, fault_in, late_fault, reply_with
-from umbel.flower.codec import wire
+from umbel.flower.codec.content import set_wire_size
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Document
+from umbel.runtime.compression import CompressedContent
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, Transport
 from umbel.selection.stragglers import Cutoff, closing_time
@@ -67,6 +69,7 @@ class _NodeCall:
     id: int
     send: _Send
     content: _ContentFile
+    sent: CompressedSend | None
     is_seeded: bool
     is_in_round: bool
     subject: str
@@ -81,7 +84,7 @@ class _NodeCall:
     last_online: float = field(default_factory=time.monotonic)
 
 
-class ClusterTransport(Transport[Document]):
+class ClusterTransport(Transport[SentContent]):
     """Sends each client one call at a time, since a call starts from the state that the last left.
 
     `tell_node` passes a message to the node's own process.
@@ -138,12 +141,10 @@ class ClusterTransport(Transport[Document]):
         client, response, path = received
         with self.changed:
             if (queue := self._queues.get(client)) and (entry := queue[0]).id == response.id:
-                trouble = response.trouble
-                body = Fault(**dict(trouble)) if trouble else self._read_reply(client, path)
-                if not isinstance(body, Fault):
-                    self._checkpoints.states[client] = response.state
-                    self._record_timing(entry, response)
-                self._end(entry, body)
+                if response.trouble:
+                    self._end(entry, Fault(**dict(response.trouble)))
+                else:
+                    self._take_in(entry, response, path)
         path.unlink(missing_ok=True)
 
     def drop_late_calls(self) -> None:
@@ -167,8 +168,8 @@ class ClusterTransport(Transport[Document]):
                     is_cut_off = entry.call.is_in_phase and limit == closings[send]
                     self._end(entry, late_fault(client, limit), is_cut_off=is_cut_off)
 
-    def _encode(self, content: RecordDict) -> Document:
-        return wire.encode(content)
+    def _encode(self, content: RecordDict, compressed: CompressedContent | None) -> SentContent:
+        return encode_content(content, compressed)
 
     def _on_own_loop(self) -> None:
         self._tracker.notify(
@@ -180,11 +181,11 @@ class ClusterTransport(Transport[Document]):
         self,
         calls: Sequence[OpenCall],
         messages: Sequence[Message],
-        contents: Sequence[Document],
+        contents: Sequence[SentContent],
         timeout: float | None,
         cutoff: Cutoff | None,
     ) -> None:
-        documents = {id(document): document for document in contents}
+        documents = {id(content): content.document for content in contents}
         if (
             cutoff and not self._tracker.is_in_custom_phase
         ):  # the round loop has committed its messages already
@@ -203,6 +204,7 @@ class ClusterTransport(Transport[Document]):
                     id=next(self._ids),
                     send=send,
                     content=files[id(content)],
+                    sent=content.compressed,
                     is_seeded=not uses_system_entropy(),
                     is_in_round=self._tracker.is_looping,
                     subject=subject,
@@ -270,23 +272,30 @@ class ClusterTransport(Transport[Document]):
             sizes = entry.content.size_bytes, response.size_bytes
             self.stopwatch.add(TimedCall(entry.call.client, seconds, *sizes, len(entry.send.calls)))
 
-    def _read_reply(self, client: int, path: Path) -> RecordDict | Error | Fault:
-        with path.open("rb") as file:
-            try:
-                document = Document.read(file, MAX_FRAME_BYTES)
-                return wire.decode(document, lambda blobs: self._replies.store(blobs, self._spill))
-            except DiskError:
-                raise
-            except Exception:
-                return Fault("error", f"client {client} sent a reply that is malformed")
+    def _take_in(self, entry: _NodeCall, response: CallResponse, path: Path) -> None:
+        client = entry.call.client
+        body, wire_bytes = read_reply(
+            client, path, entry.sent, lambda blobs: self._replies.store(blobs, self._spill)
+        )
+        if not isinstance(body, Fault):
+            self._checkpoints.states[client] = response.state
+            self._record_timing(entry, response)
+        self._end(entry, body, wire_bytes=wire_bytes)
 
     def _end(
-        self, entry: _NodeCall, body: RecordDict | Error | Fault, *, is_cut_off: bool = False
+        self,
+        entry: _NodeCall,
+        body: RecordDict | Error | Fault,
+        *,
+        is_cut_off: bool = False,
+        wire_bytes: int | None = None,
     ) -> None:
         call = entry.call
         entry.seconds = time.monotonic() - entry.send.sent_at
         self._dequeue(entry)
         reply = reply_with(call.metadata, body)
+        if wire_bytes is not None:
+            set_wire_size(reply, wire_bytes)
         if is_cut_off:
             self._tracker.call_ended(call.round)
             self._tracker.cut_off(call.round, call.client, call.metadata.message_type)

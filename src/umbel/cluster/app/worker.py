@@ -8,6 +8,7 @@ from contextlib import suppress
 from flwr.app import RecordDict
 
 from umbel.cluster.app.client_state import ClientStateFiles, LostStateError
+from umbel.cluster.app.contents import compression_in
 from umbel.cluster.app.ipc import AppSetup, CallDone, Ready, RunCall
 from umbel.cluster.app.reply_cache import ReplyCache, damaged_state
 from umbel.cluster.rpc.protocol import MAX_TEXT, CallRequest, CallResponse, RemoteFault
@@ -128,9 +129,8 @@ def _call_of(request: CallRequest, document: Document, client: int) -> Call:
         raise RunError("the message has no content")
     ttl = math.inf if request.ttl is None else request.ttl
     ids = request.message_id, request.message_type, request.group_id
-    return Call(
-        client, wire.received_metadata(client, *ids, ttl), pack(content), request.seed_key or ()
-    )
+    metadata, compression = wire.received_metadata(client, *ids, ttl), compression_in(document)
+    return Call(client, metadata, pack(content), request.seed_key or (), compression=compression)
 
 
 def _failed(request: CallRequest, fault: Fault) -> CallDone:

@@ -59,6 +59,7 @@ class LocalClusterOptions:
     clients_per_round: Option[int | None, int | None] = _OF_NODE["clients_per_round"]
     over_select: Option[float | str | None, float | None] = _OF_NODE["over_select"]
     move_above: Option[float | str | None, float | str | None] = _OF_NODE["move_above"]
+    compress: Option[str | None, str | None] = _OF_NODE["compress"]
     observer: Observer | None = None
 
     def __post_init__(self) -> None:

@@ -162,6 +162,7 @@ def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
         "--deadline": time(options.deadline),
         "--over-select": options.over_select and f"{options.over_select * 100:g}%",
         "--move-above": not is_implied and time(options.move_above),
+        "--compress": options.compress,
         "--no-screening": not options.screening and "given",
         "--no-aggregator-training": not options.aggregator_trains and "given",
     }

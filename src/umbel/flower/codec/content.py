@@ -12,6 +12,7 @@ from umbel.flower.codec.legacy import legacy_metrics_in
 from umbel.flower.codec.spill import data_size
 
 _NUMBER_BYTES = 8
+_WIRE_SIZE = "_umbel_wire_size"
 EXAMPLE_KEYS = ("num-examples", "num_examples")
 _LOSS_KEYS = ("train_loss", "train-loss", "loss")
 
@@ -24,11 +25,31 @@ def size_of(content: RecordDict) -> int:
     return size
 
 
+def wire_size(message: Message) -> int:
+    """Return the bytes that a message or a reply counts for: fewer if it travels compressed."""
+    if not message.has_content():
+        return 0
+    return vars(message).get(_WIRE_SIZE) or size_of(message.content)
+
+
+def set_wire_size(message: Message, size_bytes: int) -> None:
+    """Record the size of a message's content in its compressed form."""
+    vars(message)[_WIRE_SIZE] = size_bytes
+
+
+def keep_wire_size(original: Message, rebuilt: Message) -> None:
+    """Give a message that was made from another the compressed size of that, if it has one."""
+    if _WIRE_SIZE in vars(original):
+        set_wire_size(rebuilt, vars(original)[_WIRE_SIZE])
+
+
 def sizes_of(messages: Sequence[Message]) -> list[int]:
-    """Return the size of each message. Content that several share is measured only once."""
-    distinct = {id(message.content): message.content for message in messages}
+    """Return the `wire_size` of each message. Content that several share is measured only once."""
+    distinct = {id(m.content): m.content for m in messages if _WIRE_SIZE not in vars(m)}
     sizes = {key: size_of(content) for key, content in distinct.items()}
-    return [sizes[id(message.content)] for message in messages]
+    return [
+        vars(m)[_WIRE_SIZE] if _WIRE_SIZE in vars(m) else sizes[id(m.content)] for m in messages
+    ]
 
 
 def _value_bytes(value: Any) -> int:

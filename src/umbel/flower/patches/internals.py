@@ -27,10 +27,12 @@ from umbel.flower.patches.versions import (
     NodeStatus,
     Run,
     TaskIdentity,
+    differential_privacy,
     load_app,
 )
 
 __all__ = [
+    "CLIPPING_KEYS",
     "FLOWER_DIRECTORY",
     "MAIN_PARAMS_RECORD",
     "NUM_PARTITIONS_KEY",
@@ -56,6 +58,9 @@ __all__ = [
 ]
 
 FLOWER_DIRECTORY = Path(flwr.__file__).parent
+
+CLIPPING_KEYS = frozenset({differential_privacy.KEY_CLIPPING_NORM, "dpfedavg_clip_norm"})
+"""The keys of a config with which Flower's wrappers for privacy have a client clip its update."""
 
 
 def set_task_identity(run_id: int, node_id: int) -> None:

@@ -181,6 +181,7 @@ class FleetGrid(SimulatedGrid):
     def _run_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
     ) -> list[Arrival]:
+        self._transport.compress(messages)
         sizes = sizes_by_client(messages)
         self._flights.prepare(messages)
         self._network.remember_states(sizes)

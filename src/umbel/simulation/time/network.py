@@ -14,7 +14,7 @@ from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault, late_fault
-from umbel.flower.codec.content import size_of, sizes_of
+from umbel.flower.codec.content import sizes_of, wire_size
 from umbel.flower.patches.versions import DEFAULT_TTL
 from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.rounds.network import Arrival, Network
@@ -197,7 +197,7 @@ class VirtualNetwork(Network):
         self, route: Route, sent_bytes: int, count: int, work: float, reply: Message | None
     ) -> float:
         """The time from the send of one of `count` messages to the arrival of its reply."""
-        reply_bytes = size_of(reply.content) if reply and reply.has_content() else 0
+        reply_bytes = wire_size(reply) if reply else 0
         seconds = route.rtt_seconds + self._link_seconds(
             route.client, route.hub, route.loss, sent_bytes, reply_bytes, count
         )
