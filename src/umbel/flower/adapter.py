@@ -66,6 +66,8 @@ class ServerAdapter(LoopState):
     """Whether the training is a protocol for secure aggregation, which cannot be repeated."""
     takes_cutoff = True
     """Whether the training can stop waiting once enough replies have come."""
+    calls_own_proxies = False
+    """Whether `configure` has made no messages since `aggregate_*` will call the app's proxies."""
 
     @abstractmethod
     def begin(self) -> None:

@@ -17,7 +17,7 @@ from umbel.flower.app.seeding import (
 from umbel.flower.codec.initial_state import InitialState
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
-from umbel.rounds.client_states import ClientStates, row_of, state_in
+from umbel.rounds.client_states import ClientStates, HeldState, readable, row_of, state_in
 from umbel.rounds.interface import LoopGrid
 from umbel.rounds.journal import Entries
 from umbel.rounds.tracker import RoundTracker
@@ -25,8 +25,11 @@ from umbel.runs.attachments import Attachment
 from umbel.runs.blobs import Document
 from umbel.runs.borrowing import WEIGHTS
 from umbel.runs.checkpoints import ChangedRows, Checkpoint, Checkpoints, Layer, Position, Snapshot
-from umbel.runs.events import Round
+from umbel.runs.events import Round, from_record
 from umbel.units import format_some
+
+BUFFER = "buffer"
+"""The name of the part that has the calls in flight under `--buffer`."""
 
 _JOURNAL = "journal"
 _APPS_VALUES = (
@@ -57,7 +60,10 @@ class Restored(NamedTuple):
 
 def digests_of_state(state: Document) -> dict[str, str]:
     """Hash the weights and each part of the ServerApp's state in a checkpoint, by name."""
-    return StateCodec.digests(state, _APPS_VALUES)
+    # Of the buffered rounds, only the last is sure to be evaluated, which shows in that config. An
+    # extension must not differ for that.
+    ignored = "evaluate_config" if BUFFER in state.tree else None
+    return StateCodec.digests(state, [name for name in _APPS_VALUES if name != ignored])
 
 
 class Checkpointer:
@@ -73,6 +79,7 @@ class Checkpointer:
         grid: The run's Grid.
         tracker: The run's tracker.
         keeps_last: Whether `commit_journal` may be called, which needs the last state in memory.
+        states_before: For each client with a call in flight, the state to save for it.
     """
 
     def __init__(
@@ -87,8 +94,12 @@ class Checkpointer:
         tracker: RoundTracker,
         *,
         keeps_last: bool,
+        states_before: Mapping[int, HeldState],
     ) -> None:
         self.codec = StateCodec(roots, loop.variables)
+        self._states_before = states_before
+        self._unsettled: set[int] = set()
+        """The clients whose changed state the last checkpoint has left out for a call in flight."""
         self._checkpoints = checkpoints
         self._call = call
         self._loop = loop
@@ -101,6 +112,7 @@ class Checkpointer:
         self._initial: InitialState | None = None
         self._last: Snapshot | None = None
         self._rounds: dict[int, Round] = {}
+        self._amended: set[int] = set()
         self._rounds_table = f"rounds-{call}"
         self._unsaved_in_rows: dict[str, str] = {}
 
@@ -113,6 +125,10 @@ class Checkpointer:
         """Record the loop's state as it is before `restore`, and how many rounds it asks for."""
         self._initial = InitialState(self.codec, self._roots, rounds)
         self._checkpoints.begin(self._call, self._initial)
+
+    def amend(self, number: int) -> None:
+        """Have the next commit store an earlier round's metrics again, since they have grown."""
+        self._amended.add(number)
 
     def commit_before_training(self, number: int, outgoing: list[Message] | None = None) -> None:
         """Commit the start of a round, and its messages if the strategy has made them."""
@@ -153,6 +169,7 @@ class Checkpointer:
             state = self._initial.add_to(state)
         # Round 0 is the server's evaluation of the first weights.
         rounds = {0, position.round} if position.round <= 1 else {position.round}
+        rounds, self._amended = rounds | self._amended, set()
         snapshot = Snapshot(position, self._tracker.number - (not finished), state, self._unsaved)
         self._checkpoints.commit(snapshot, self._tables(rounds), finished)
         self._last = snapshot if self._keeps_last else None
@@ -164,11 +181,21 @@ class Checkpointer:
             )
 
     def _tables(self, rounds: set[int]) -> dict[str, ChangedRows]:
-        states = self._client_states
+        changed = self._client_states.take_changed() | self._unsettled
+        self._unsettled = changed & self._states_before.keys()
         return {
-            "clients": ChangedRows(states.take_changed(), self._encode_clients, states.on_disk),
+            "clients": ChangedRows(changed, self._encode_clients, self._states_on_disk),
             self._rounds_table: ChangedRows(rounds, self._encode_rounds),
         }
+
+    def _state_of(self, client: int) -> HeldState:
+        before = self._states_before
+        return before[client] if client in before else self._client_states.held(client)
+
+    def _states_on_disk(self, clients: set[int]) -> dict[int, Attachment]:
+        before = {c: s for c, s in self._states_before.items() if c in clients}
+        on_disk = {c: s for c, s in before.items() if isinstance(s, Attachment)}
+        return self._client_states.on_disk(clients - before.keys()) | on_disk
 
     def _unsaved(self) -> list[str]:
         unsaved = self.codec.unsaved | self._unsaved_in_rows
@@ -206,7 +233,7 @@ class Checkpointer:
         for number, row in sorted(rows[self._rounds_table].items()):
             self._loop.restore_metrics(number, row["metrics"])
             if row["round"]:
-                self._rounds[number] = Round(**row["round"])
+                self._rounds[number] = from_record(Round, row["round"])
         self._tracker.replay(list(self._rounds.values()))
         self._client_states.replace(
             {
@@ -240,7 +267,7 @@ class Checkpointer:
         return document
 
     def _encode_clients(self, clients: list[int]) -> Document:
-        states = {f"client {client}": self._client_states.get(client) for client in clients}
+        states = {f"client {client}": readable(self._state_of(client)) for client in clients}
         return self._encode({name: state and row_of(state) for name, state in states.items()})
 
     def _encode_rounds(self, numbers: list[int]) -> Document:

@@ -28,6 +28,11 @@ def state_in(row: Mapping[str, Any]) -> ClientState:
     return ClientState(pack(row["state"]), row["node_config"])
 
 
+def readable(held: HeldState) -> ClientState | None:
+    """A state as it is kept, read from disk if it is there."""
+    return state_in(StateCodec().restore(held.read())) if isinstance(held, Attachment) else held
+
+
 class ClientStates:
     """Also tracks which have changed, so that a checkpoint writes only those. Thread-safe.
 
@@ -44,8 +49,7 @@ class ClientStates:
 
     def get(self, client: int) -> ClientState | None:
         """A client's state, or None if it is empty."""
-        held = self.held(client)
-        return state_in(StateCodec().restore(held.read())) if isinstance(held, Attachment) else held
+        return readable(self.held(client))
 
     def held(self, client: int) -> HeldState:
         """A client's state without reading it, to be given back to `put` if a call is undone."""

@@ -55,6 +55,13 @@ class PhaseExchange:
         self.selector.check_count(len(messages))
         replies, outcomes, metrics = self._exchange(messages, is_training=True)
         result = aggregate(replies)
+        self.learn(outcomes, metrics)
+        return result
+
+    def learn(
+        self, outcomes: Sequence[TrainingOutcome], metrics: Mapping[int, Mapping[str, object]]
+    ) -> None:
+        """Tell the selector how the round's training has gone, once it has been aggregated."""
         failed = self.tracker.failed_in_training()  # the aggregation may have dropped more
         self.selector.learn(
             [
@@ -63,7 +70,6 @@ class PhaseExchange:
             ],
             {client: values for client, values in metrics.items() if client not in failed},
         )
-        return result
 
     def learn_from_own_calls(self) -> None:
         """Tell the selector of the training that the app has sent by itself, as SecAgg+ does."""

@@ -12,7 +12,9 @@ from umbel.errors import UmbelError
 from umbel.flower.adapter import LoopState, Phase, ServerAdapter
 from umbel.flower.app.strategies import central_privacy, set_train_count
 from umbel.flower.codec.state import StateCodec
-from umbel.rounds.checkpointer import Checkpointed, Checkpointer, Restored
+from umbel.rounds.buffering.refusals import check_server
+from umbel.rounds.buffering.rounds import BufferedPhases
+from umbel.rounds.checkpointer import BUFFER, Checkpointed, Checkpointer, Restored
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.compression import check_compression
 from umbel.rounds.exchange import PhaseExchange
@@ -69,30 +71,27 @@ class RoundLoop:
 
     def run(self, adapter: ServerAdapter, rounds: int) -> None:
         """Run the rounds of a strategy, on either API: select, send, screen, aggregate, commit."""
-        check_options(adapter.strategy, self._options, self._tracker)
-        if scheme := self._options.compression:
-            check_compression(adapter.strategy, scheme, self._tracker)
-        if count := self._options.clients_per_round:
-            set_train_count(adapter.strategy, count)
-        if not adapter.takes_cutoff:
-            refuse_cutoffs(self._options)
+        self._apply_options(adapter)
         if self._screen:
             self._screen.begin(adapter.strategy)
         has_custom_phase = bool(adapter.custom_phase("train") or adapter.custom_phase("evaluate"))
-        checkpointer = self._new_checkpointer(adapter, keeps_journal=has_custom_phase)
+        exchange = self._new_exchange(adapter)
+        buffered = self._new_buffered(adapter, exchange, rounds)
+        checkpointer = self._new_checkpointer(adapter, buffered, keeps_journal=has_custom_phase)
         phases = Phases(
             adapter,
-            self._new_exchange(adapter),
+            exchange,
             checkpointer,
             self._validator,
             partial(self._custom_phase, checkpointer),
         )
+        run_round = partial(buffered.run, phases) if buffered else phases.run
         point = self._restore(adapter, checkpointer, rounds, adapter.begin)
         first = point.position.round + point.position.is_whole
         try:
             for number in self._numbers(first, rounds):
                 with self._round(number, checkpointer, point):
-                    phases.run(number, point)
+                    run_round(number, point)
                     self.selector.warn_of_unused_data(is_last_round=number == rounds)
                 point = Restored(Position(0, number))
         except UmbelError:
@@ -100,13 +99,17 @@ class RoundLoop:
         except (Exception, SystemExit):
             if phases.has_trained or point.position.round:
                 self.on_early_stop(adapter.arrays)
+            if buffered:
+                buffered.close()
             raise
         self._tracker.residuals.end_loop(adapter.arrays)
+        if buffered:
+            buffered.close()
 
     def resumable(self, state: OwnLoopState, rounds: int) -> Iterator[int]:
         """Yield the numbers of the rounds that the app's own loop has yet to run."""
         refuse_without_loop(self._options.strategy_flags)
-        if checkpointer := self._new_checkpointer(state, keeps_journal=True):
+        if checkpointer := self._new_checkpointer(state, None, keeps_journal=True):
             checkpointer.codec.always_save(state.shared_with_nodes)
         point = self._restore(state, checkpointer, rounds, lambda: None)
         for number in self._numbers(point.position.round + 1, rounds):
@@ -118,6 +121,16 @@ class RoundLoop:
                     self._validator.check(state.arrays)
             point = Restored(Position(0, number))
         self._tracker.residuals.end_loop(state.arrays)
+
+    def _apply_options(self, adapter: ServerAdapter) -> None:
+        """Set the strategy's number of clients, and refuse the flags that do not suit the app."""
+        check_options(adapter.strategy, self._options, self._tracker)
+        if scheme := self._options.compression:
+            check_compression(adapter.strategy, scheme, self._tracker)
+        if count := self._options.clients_per_round:
+            set_train_count(adapter.strategy, count)
+        if not adapter.takes_cutoff:
+            refuse_cutoffs(self._options)
 
     def _numbers(self, first: int, last: int) -> Iterator[int]:
         """The numbers of a loop's rounds, up to the one that meets the target."""
@@ -198,7 +211,18 @@ class RoundLoop:
             needs_utility=self._options.select == "utility",
         )
 
-    def _new_checkpointer(self, state: LoopState, *, keeps_journal: bool) -> Checkpointer | None:
+    def _new_buffered(
+        self, adapter: ServerAdapter, exchange: PhaseExchange, rounds: int
+    ) -> BufferedPhases | None:
+        if not (size := self._options.buffer):
+            return None
+        check_server(adapter, self._grid, size, self._tracker)
+        collector = self._grid.new_collector(self._client_states)
+        return BufferedPhases(self._options, adapter, exchange, collector, rounds)
+
+    def _new_checkpointer(
+        self, state: LoopState, buffered: BufferedPhases | None, *, keeps_journal: bool
+    ) -> Checkpointer | None:
         if not self._checkpoints:
             return None
         parts: dict[str, Checkpointed] = {
@@ -208,6 +232,8 @@ class RoundLoop:
         }
         if self._screen:
             parts["screen"] = self._screen
+        if buffered:
+            parts[BUFFER] = buffered
         # An object's path begins with the first root that leads to it, so the order is fixed.
         first = {name: root for name, root in state.roots.items() if name == "strategy"}
         return Checkpointer(
@@ -220,6 +246,7 @@ class RoundLoop:
             self._grid,
             self._tracker,
             keeps_last=keeps_journal and self._network.clients_outlive_server,
+            states_before=buffered.states_before if buffered else {},
         )
 
 

@@ -86,6 +86,21 @@ class RoundOptions:
         "SHARE",
         parse_share,
     )
+    buffer: Option[int | None, int | None] = Option(
+        None,
+        "End each round after this many updates, while the other clients go on training.",
+        "K",
+        whole_number,
+        flag_type=int,
+    )
+    max_staleness: Option[int | None, int | None] = Option(
+        None,
+        "With --buffer, give up a client's training once this many rounds have passed it by.",
+        "ROUNDS",
+        lambda rounds, flag: whole_number(rounds, flag, 0),
+        flag_type=int,
+        default_text="no limit",
+    )
     move_above: Option[float | str | None, float | str | None] = Option(
         None,
         "Move the aggregator's role when its mean latency is above this time, or never.",
@@ -104,6 +119,16 @@ class RoundOptions:
     def __post_init__(self) -> None:
         if self.score is not None and self.select != "utility":
             raise InputError("--score is a part of the utility policy; add --select utility")
+        if self.max_staleness is not None and not self.buffer:
+            raise InputError(
+                "--max-staleness has no use without --buffer; add that, or leave it out"
+            )
+        if self.buffer and (self.over_select or self.deadline == AUTO):
+            raise InputError(
+                "with --buffer, no round waits for a slow client, so "
+                f"{'--over-select' if self.over_select else f'--deadline {AUTO}'} has no use; "
+                "to give up slow calls, give --max-staleness, or --deadline a time"
+            )
 
     @property
     def compression(self) -> CompressionScheme | None:
@@ -130,7 +155,8 @@ class RoundOptions:
     @property
     def loop_flags(self) -> list[str]:
         """The flags in use that work only in Umbel's round loop."""
-        return [*self.selection_flags, "--deadline"] if self.deadline else self.selection_flags
+        flags = {"--deadline": self.deadline, "--buffer": self.buffer}
+        return [*self.selection_flags, *(flag for flag, value in flags.items() if value)]
 
     @property
     def strategy_flags(self) -> list[str]:
@@ -145,6 +171,8 @@ class RoundOptions:
             del given["clients_per_round"]
         if not self.compress:
             del given["compress"]
+        if not self.buffer:
+            del given["buffer"], given["max_staleness"]
         return given | {
             "over_select": self.over_select or 0.0,
             "move_above": self.move_above_seconds,

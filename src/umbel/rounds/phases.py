@@ -46,7 +46,7 @@ class Phases:
         if point.position.is_whole:
             self._train(number, point)
             point = Restored(point.position)
-        self._evaluate(number, point)
+        self.evaluate(number, point)
 
     def _train(self, number: int, point: Restored) -> None:
         adapter, exchange, messages = self.adapter, self.exchange, point.outgoing
@@ -59,7 +59,7 @@ class Phases:
                 messages = adapter.configure("train", number)
             if messages and self.checkpointer and exchange.network.clients_outlive_server:
                 self.checkpointer.commit_before_training(number, messages)
-        exchange.train(messages, partial(self._aggregate, number, messages))
+        exchange.train(messages, partial(self.aggregate, number, messages))
 
     def _train_by(
         self, own_code: Callable[[int, Exchange], object], number: int, point: Restored
@@ -86,7 +86,8 @@ class Phases:
         model_bytes = size_of(RecordDict({"arrays": self.adapter.arrays}))
         return journal.sample(self.exchange.selector.sample(model_bytes, grid, min_count, count))
 
-    def _aggregate(self, number: int, messages: Sequence[Message], replies: list[Message]) -> None:
+    def aggregate(self, number: int, messages: Sequence[Message], replies: list[Message]) -> None:
+        """Have the strategy make the next model, and check that."""
         tracker = self.exchange.tracker
         try:
             has_model, has_metrics = self.adapter.aggregate_train(number, messages, replies)
@@ -105,7 +106,8 @@ class Phases:
             self.validator.check(self.adapter.arrays)
         self.has_trained = True
 
-    def _evaluate(self, number: int, point: Restored) -> None:
+    def evaluate(self, number: int, point: Restored) -> None:
+        """Evaluate the present model on the clients and on the server, and wait for both."""
         adapter, messages = self.adapter, point.outgoing
         own_code = adapter.custom_phase("evaluate") if messages is None else None
         if messages is None:

@@ -17,8 +17,7 @@ from umbel.rounds.statistics import category
 from umbel.rounds.tracker import RoundTracker
 
 NO_SCREENING_HINT = "To let a run go on all the same, give --no-screening"
-
-_VARIANCES = ("running_var", "moving_variance")  # in PyTorch, and in Keras
+VARIANCES = ("running_var", "moving_variance")  # in PyTorch, and in Keras
 
 
 class ModelValidator:
@@ -100,7 +99,7 @@ def _damage(key: str, after: Tensor, before: Tensor | None) -> str | None:
             f'"{key}" holds NaN or infinity. The likely cause is a learning rate that is too high, '
             "or a division by zero in the aggregation, as when no client has examples"
         )
-    is_variance = key.endswith(_VARIANCES) and after.summary.kind == "f"
+    is_variance = key.endswith(VARIANCES) and after.summary.kind == "f"
     if is_variance and _any(after, _negative) and not (before and _any(before, _negative)):
         return (
             f'the variance "{key}" is negative. The likely cause is a server optimizer such as '

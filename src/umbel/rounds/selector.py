@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from umbel.flower.patches.sampling import Sample
 from umbel.rounds.network import Network
 from umbel.rounds.options import AUTO, RoundOptions
 from umbel.rounds.tracker import RoundTracker
-from umbel.selection.clients import SelectionRequest, choose_clients
+from umbel.selection.clients import SelectionRequest, choose_clients, rank_idle_clients
 from umbel.selection.history import ClientHistory, Clients, Floats, TrainingOutcome
 from umbel.selection.score import Candidate, Score
 from umbel.selection.stragglers import RECENT_ROUNDS, Cutoff, auto_deadline
@@ -54,23 +54,11 @@ class ClientSelector:
         self._add_new_nodes()
         if self._history is None:
             return None
-        options, number = self._options, self._tracker.number
-        if self._guesses is None:
-            self._history = self._network.probed(self._history, number)
-        nodes = list(grid.get_node_ids())
-        available = np.array([client_of(node) for node in nodes], np.intp)
+        options, nodes = self._options, list(grid.get_node_ids())
         wanted = math.ceil(round(count * (1 + (options.over_select or 0)), 6))
-        self._guesses = self._network.guess_busy_seconds(model_bytes, wanted)
-        ballot = SelectionRequest(
-            round=number,
-            seed=self._seed,
-            count=count,
-            spare=wanted - count,
-            available=available,
-            history=self._history,
-            guessed_busy_seconds=self._guesses,
-            aggregator=self._network.aggregator,
-            scores=self._scores(available, self._history.predicted_seconds(self._guesses)),
+        online = [client_of(node) for node in nodes]
+        ballot = replace(
+            self._request(model_bytes, online, wanted), count=count, spare=wanted - count
         )
         clients, excluded, readmitted, overdue = choose_clients(
             options.select, ballot, options.max_latency or math.inf
@@ -87,6 +75,25 @@ class ClientSelector:
                 topic="readmitted",
             )
         return [node_of(client) for client in clients[:count] + spare], nodes
+
+    def rank(
+        self,
+        model_bytes: int,
+        turns: int,
+        training: Collection[int],
+        online: list[int],
+        places: int,
+    ) -> list[int]:
+        """Order the idle clients for a buffered round of `turns` updates, with `places` calls."""
+        self._add_new_nodes()
+        options, request = self._options, self._request(model_bytes, online, places)
+        return rank_idle_clients(
+            options.select,
+            replace(request, count=turns),
+            training,
+            places,
+            options.max_latency or math.inf,
+        )
 
     def check_count(self, asked: int) -> None:
         """Refuse a strategy whose first training takes no notice of `--clients-per-round`."""
@@ -181,6 +188,26 @@ class ClientSelector:
             self._was_used, self._was_late = state["was_used"], state["was_late"]
         if sample := state.get("sample"):
             self._guesses, self._wanted, self._spare, self._is_catching_up = sample
+
+    def _request(self, model_bytes: int, online: list[int], count: int) -> SelectionRequest:
+        """What a policy needs to choose this many. With no history, it can only draw at random."""
+        network, available = self._network, np.array(online, np.intp)
+        guesses, scores = np.ones(network.clients), None
+        if self._history:
+            if self._guesses is None:
+                self._history = network.probed(self._history, self._tracker.number)
+            guesses = self._guesses = network.guess_busy_seconds(model_bytes, count)
+            scores = self._scores(available, self._history.predicted_seconds(guesses))
+        return SelectionRequest(
+            round=self._tracker.number,
+            seed=self._seed,
+            count=count,
+            available=available,
+            history=self._history or ClientHistory.blank(network.clients),
+            guessed_busy_seconds=guesses,
+            aggregator=network.aggregator,
+            scores=scores,
+        )
 
     def _add_new_nodes(self) -> None:
         """Extend the records to the nodes that have joined a cluster."""

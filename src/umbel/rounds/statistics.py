@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from umbel.rounds.network import Network
-from umbel.runs.events import Metrics, Round
+from umbel.runs.events import BufferedRound, Metrics, Round
 
 _CHECKPOINTED_FIELDS = (
     "began_at",
@@ -72,12 +73,22 @@ class RoundStatistics:
     straggler_seconds: float | None = None
     aggregations: list[str | None] = field(default_factory=list)
     """For each aggregation of its training by Flower, None, or else why it gave no model."""
+    staleness: dict[int, int] | None = None
+    """Under `--buffer`, the staleness of each client's update that was aggregated."""
+    evaluated_round: int | None = None
 
     def is_opened_by(self, message_type: str) -> bool:
         """Whether to send this type again is to begin anew: it trained, or it asked beforehand."""
         kind, follows_training = category(message_type), self.steps.get(message_type)
         is_known = follows_training is not None
         return is_known and (kind == "train" or (kind == "query" and not follows_training))
+
+    def add_buffered(self, number: int, count: int, size_bytes: int) -> int:
+        """Count buffered messages if they are of this round, and return their round's `number`."""
+        if number == self.number:
+            self.sent += count
+            self.download_bytes += size_bytes
+        return number
 
     def add_reply(self, kind: str, client: int, size_bytes: int, *, is_usable: bool) -> None:
         """Record the end of a call of this category."""
@@ -102,17 +113,25 @@ class RoundStatistics:
     def state(self) -> dict[str, object]:
         """The fields that a checkpoint must keep."""
         fields = {name: getattr(self, name) for name in _CHECKPOINTED_FIELDS}
+        if self.staleness is not None:
+            fields |= {"staleness": self.staleness, "evaluated_round": self.evaluated_round}
         return fields | {"upload_bytes": self._total_upload_bytes()}
 
     def summary(self, network: Network) -> Round:
         """The event that describes the round, once it has ended."""
-        categories = ["train"] if "train" in self.asked else list(self.asked)
+        is_training = "train" in self.asked or self.staleness is not None
+        categories = ["train"] if is_training else list(self.asked)
         asked, failed, late, awaited, carried_over = (
             {client for name in categories for client in clients[name]}
             for clients in (self.asked, self.failed, self.late, self.awaited, self.carried_over)
         )
         now, aggregator = network.now, network.aggregator
-        return Round(
+        participants = tuple(sorted((asked - failed - awaited) | carried_over))
+        kind: Callable[..., Round] = Round
+        if self.staleness is not None:
+            participants, staleness = tuple(self.staleness), tuple(self.staleness.values())
+            kind = partial(BufferedRound, staleness=staleness, evaluated_round=self.evaluated_round)
+        return kind(
             round=self.number,
             clients=tuple(sorted(asked)),
             failed=len(failed),
@@ -120,7 +139,7 @@ class RoundStatistics:
             wall_seconds=time.monotonic() - self.began,
             metrics=self.metrics,
             simulated_seconds=None if now is None else round(now - (self.began_at or 0), 9),
-            participants=tuple(sorted((asked - failed - awaited) | carried_over)),
+            participants=participants,
             late=tuple(sorted(late)),
             download_bytes=self.download_bytes,
             upload_bytes=self._total_upload_bytes(),

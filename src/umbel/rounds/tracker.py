@@ -1,9 +1,9 @@
 """Numbers the rounds, records what happens in each, and reports it as events."""
 
-import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from flwr.app import Message
@@ -13,21 +13,22 @@ from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault
 from umbel.flower.codec.content import sizes_of
 from umbel.rounds.network import Arrival, Network
+from umbel.rounds.notices import Notifier
 from umbel.rounds.own_metrics import OwnMetrics
 from umbel.rounds.residuals import ResidualGenerations
 from umbel.rounds.run_health import RunHealth
 from umbel.rounds.statistics import RoundStatistics, category, plain_metrics
-from umbel.runs.events import Failure, Notice, Progress, Replay, Round
+from umbel.runs.events import Failure, Progress, Replay, Round
 from umbel.selection.history import TrainingOutcome
-from umbel.units import format_some
 
 CallKey = tuple[int, str, int, int]
 """Names a call within a run: its client, its message type, its round, and its turn in that."""
 
-_MAX_NOTICES_A_PROBLEM = 10
+buffered_keys: ContextVar[Sequence[CallKey]] = ContextVar("buffered_keys", default=())
+"""Set while buffered calls are sent. They keep their keys when a later process sends them again."""
 
 
-class RoundTracker:
+class RoundTracker(Notifier):
     """Is told what happens, first by the transport and then by the round loop. Thread-safe.
 
     Umbel's loop says where a round begins and ends. Outside it, a new `group_id` begins a round.
@@ -35,8 +36,7 @@ class RoundTracker:
     """
 
     def __init__(self, report: Callable[[Any], None], network: Network | None = None) -> None:
-        self.number = 0
-        """The present round, or else the last."""
+        super().__init__(report)
         self.has_looped = False
         """Whether Umbel's loop has run any round."""
         self.is_in_custom_phase = False
@@ -48,9 +48,7 @@ class RoundTracker:
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self.on_round: Callable[[Round], object] = id
         """Is given each round that has ended or has been restored, in order."""
-        self._report = report
         self._network = network or Network(0)
-        self._lock = threading.RLock()
         self._round: RoundStatistics | None = None
         self._left_round: Round | None = None
         """A round that the app has left by an exception. It counts only if the app goes on."""
@@ -59,8 +57,6 @@ class RoundTracker:
         self._bytes_between_rounds = [0, 0]
         """What has been sent and received outside any round. It counts towards the next."""
         self._turns_in_run: Counter[tuple[int, str]] = Counter()
-        self._topics: set[Hashable] = set()
-        self._named: dict[str, list[set[int]]] = defaultdict(list)
 
     # Rounds
 
@@ -68,6 +64,12 @@ class RoundTracker:
     def is_looping(self) -> bool:
         """Whether a round of Umbel's loop is going on."""
         return bool(self._round and self._round.looped)
+
+    @property
+    def statistics(self) -> RoundStatistics:
+        """The figures of the round that is going on."""
+        assert self._round is not None
+        return self._round
 
     def total_failure(self) -> str | None:
         """The error message if no training has succeeded so far."""
@@ -148,6 +150,8 @@ class RoundTracker:
         """
         size_bytes = sum(sizes_of(messages))
         with self._lock:
+            if self._round and (given := buffered_keys.get()):
+                return self._round.add_buffered(given[0][2], len(given), size_bytes), list(given)
             if self._begins_round(messages):
                 self._begin(group=messages[0].metadata.group_id)
             statistics = self._round
@@ -283,26 +287,6 @@ class RoundTracker:
         """Record the server's metrics of round 0."""
         self.own_metrics.report_initial(metrics)
 
-    # Notices
-
-    def notify(self, text: str, *, topic: Hashable = None, is_warning: bool = True) -> None:
-        """Tell the user something, once in a run for each topic, which by default is the text."""
-        if self._is_first(topic or text):
-            self._report(Notice(round=self.number, text=text, is_warning=is_warning))
-
-    def name_clients(
-        self, clients: Sequence[int], problem: str, *, is_warning: bool = True
-    ) -> None:
-        """Tell the user that these clients have a problem. Each is named once for each problem."""
-        with self._lock:
-            named = self._named[problem]
-            new = set(clients).difference(*named)
-            if not new or len(named) == _MAX_NOTICES_A_PROBLEM:
-                return
-            named.append(new)
-        who = f"{'client' if len(new) == 1 else 'clients'} {format_some(sorted(new))}"
-        self.notify(f"{who} {problem}", is_warning=is_warning)
-
     # Checkpoints
 
     def state(self) -> dict[str, object]:
@@ -386,9 +370,3 @@ class RoundTracker:
         self.health.add_late_call(kind)
         if self._round:
             self._round.late[kind].add(client)
-
-    def _is_first(self, topic: Hashable) -> bool:
-        with self._lock:
-            is_first = topic not in self._topics
-            self._topics.add(topic)
-        return is_first

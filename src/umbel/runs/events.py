@@ -68,6 +68,16 @@ class Round:
     """In the first round, the server's evaluation before any training, or Flower's round 0."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BufferedRound(Round):
+    """A round under `--buffer`. Its `clients` are those whose calls to train have ended in it."""
+
+    staleness: tuple[int, ...]
+    """For each of the `participants`, how many rounds had ended since it was sent the model."""
+    evaluated_round: int | None = None
+    """The round whose model the metrics under "evaluate" are of, or None without any."""
+
+
 @dataclass(frozen=True, slots=True)
 class Replay:
     """Rounds that were restored from a checkpoint, and are not run again."""
@@ -130,6 +140,8 @@ _Event = TypeVar("_Event", Round, Notice, Failure)
 
 def from_record(kind: type[_Event], record: Mapping[str, Any]) -> _Event:
     """Rebuild an event from its JSON record. Keys that are not fields of `kind` are ignored."""
-    known = {part.name: record[part.name] for part in fields(kind) if part.name in record}
+    exact: Any = BufferedRound if kind is Round and "staleness" in record else kind
+    known = {part.name: record[part.name] for part in fields(exact) if part.name in record}
     known |= {name: tuple(v) for name, v in known.items() if isinstance(v, list)}
-    return kind(**known)
+    event: _Event = exact(**known)
+    return event

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from umbel.errors import RunError
 from umbel.flower.app.identity import client_of, node_of
 from umbel.flower.app.wait_detector import WaitDetector
 from umbel.flower.calls import fault_in, reply_to_unknown
@@ -26,10 +27,13 @@ from umbel.flower.patches.internals import (
     set_message_id,
 )
 from umbel.flower.patches.versions import sign_as_sent
+from umbel.rounds.buffering.calls import CallCollector
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.journal import Journal
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
-from umbel.rounds.tracker import RoundTracker
+from umbel.rounds.tracker import CallKey, RoundTracker, buffered_keys
+from umbel.runtime.collector import RealTimeCollector
 from umbel.runtime.transport import PendingReply, Transport
 from umbel.selection.stragglers import Cutoff
 
@@ -150,6 +154,10 @@ class UmbelGrid(Grid):
             self._phase = None
         return [_arrival_of(reply, phase.started) for reply in replies]
 
+    def new_collector(self, client_states: ClientStates) -> CallCollector:
+        """What makes the calls of buffered rounds."""
+        return RealTimeCollector(self._send_buffered, self._withdraw)
+
     @property
     def open_calls(self) -> int:
         """How many messages the app has pushed by itself, without pulling their replies."""
@@ -203,17 +211,37 @@ class UmbelGrid(Grid):
         for watcher in self.watchers:
             watcher.sent(batch)
         self._journal.sent(batch)
-        with self._lock:
-            ids = [f"{self._count + n + 1:0{_ID_DIGITS}d}" for n in range(len(batch))]
-            self._count += len(batch)
-        for message, message_id in zip(batch, ids, strict=True):
-            set_message_id(message, message_id)
-        phase = self._present_phase()
+        ids, phase = self._give_ids(batch), self._present_phase()
         pending = self._transport.send(batch, timeout, phase.cutoff if phase else None)
         started = dict(zip(ids, pending, strict=True))
         if phase:
             phase.started.update(started)
         return started
+
+    def _send_buffered(
+        self, messages: Sequence[Message], keys: Sequence[CallKey], timeout: float | None
+    ) -> list[PendingReply]:
+        """The watchers are not told, since they see a buffered round's calls when it ends."""
+        self._waiting.did_other_work()
+        if len(batch := self._deliverable(messages)) < len(messages):
+            raise RunError("the strategy has made a message for a node that does not exist")
+        self._give_ids(batch)
+        token = buffered_keys.set(keys)
+        try:
+            return self._transport.send(batch, timeout, None)
+        finally:
+            buffered_keys.reset(token)
+
+    def _withdraw(self, pending: PendingReply) -> None:
+        """End a buffered call that has been given up, if the transport can."""
+
+    def _give_ids(self, batch: Sequence[Message]) -> list[str]:
+        with self._lock:
+            ids = [f"{self._count + n + 1:0{_ID_DIGITS}d}" for n in range(len(batch))]
+            self._count += len(batch)
+        for message, message_id in zip(batch, ids, strict=True):
+            set_message_id(message, message_id)
+        return ids
 
     def _has_sent(self, message_id: str) -> bool:
         is_ours = len(message_id) == _ID_DIGITS and message_id.isdecimal()

@@ -1,7 +1,7 @@
 """The selection policies, which choose the clients of a round. The strategy says how many."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,41 @@ def choose_clients(
     If too few clients are within the threshold, those with the lowest latency beyond it fill the
     round.
     """
+    within, beyond, reserve = _split(policy, request, max_latency_seconds)
+    ranking = np.concatenate([_POLICIES[policy](within, request), reserve])
+    chosen = ranking[: request.count + request.spare]
+    overdue = _is_overdue(within, request).sum() if policy == "utility" else 0
+    readmitted = np.isin(chosen, beyond).sum()
+    return ClientSelection(
+        chosen.tolist(), len(beyond), int(readmitted), min(int(overdue), request.count)
+    )
+
+
+def rank_idle_clients(
+    policy: str,
+    request: SelectionRequest,
+    training: Collection[int],
+    places: int,
+    max_latency_seconds: float = math.inf,
+) -> list[int]:
+    """Order the clients that could fill a free place, when `places` of them train at once.
+
+    The request's `count` is how many take a turn in each round. A client that an unbuffered round
+    would take only to make up its number is left out, unless it is needed for `places`.
+    """
+    within, _, reserve = _split(policy, request, max_latency_seconds)
+    if request.scores is not None:
+        is_wanted = request.scores[within] > 0
+        within, reserve = within[is_wanted], np.concatenate([within[~is_wanted], reserve])
+    reserve, busy = reserve[: max(0, places - len(within))], list(training)
+    idle = _POLICIES[policy](within[~np.isin(within, busy)], request)
+    return [*idle.tolist(), *reserve[~np.isin(reserve, busy)].tolist()]
+
+
+def _split(
+    policy: str, request: SelectionRequest, max_latency_seconds: float
+) -> tuple[Clients, Clients, Clients]:
+    """The clients for the policy to order, those beyond the threshold, and the reserve in order."""
     available, history = request.available, request.history
     rtt_seconds = np.where(np.isnan(history.rtt_seconds), np.inf, history.rtt_seconds)
     is_within = rtt_seconds[available] <= max_latency_seconds
@@ -65,13 +100,7 @@ def choose_clients(
     if policy == "latency":  # as in the paper, the aggregator trains only if nobody else can
         is_aggregator = within == request.aggregator
         within, reserve = within[~is_aggregator], np.concatenate([reserve, within[is_aggregator]])
-    ranking = np.concatenate([_POLICIES[policy](within, request), reserve])
-    chosen = ranking[: request.count + request.spare]
-    overdue = _is_overdue(within, request).sum() if policy == "utility" else 0
-    readmitted = np.isin(chosen, beyond).sum()
-    return ClientSelection(
-        chosen.tolist(), len(beyond), int(readmitted), min(int(overdue), request.count)
-    )
+    return within, beyond, reserve
 
 
 def _order_at_random(clients: Clients, request: SelectionRequest) -> Clients:

@@ -1,4 +1,4 @@
-"""Decides when a round stops waiting for slow clients."""
+"""Decides when a round stops waiting for slow clients, and how much a stale update counts."""
 
 import math
 import statistics
@@ -26,6 +26,11 @@ def auto_deadline(recent_medians: Sequence[float]) -> float:
     clients are late, and it cannot shrink because only the quick ones were heard.
     """
     return _DEADLINE_IN_MEDIANS * statistics.median(recent_medians) if recent_medians else math.inf
+
+
+def staleness_discount(staleness: int) -> float:
+    """Return FedBuff's factor for an update whose model is this many rounds old."""
+    return 1 / math.sqrt(1 + staleness)
 
 
 def closing_time(seconds: Sequence[float], is_usable: Sequence[bool], cutoff: Cutoff) -> float:

@@ -16,6 +16,7 @@ from umbel.flower.app.project import Project
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import OpenPhase, UmbelGrid
+from umbel.runtime.transport import PendingReply
 from umbel.selection.history import ClientHistory, Clients
 from umbel.units import format_some
 
@@ -147,6 +148,9 @@ class ClusterGrid(UmbelGrid):
         """What another thread of the app sends is its own, and must be committed as such."""
         phase = super()._present_phase()
         return phase if phase and phase.thread is threading.current_thread() else None
+
+    def _withdraw(self, pending: PendingReply) -> None:
+        self._network.transport.withdraw(pending)
 
     def _has_client(self, client: int) -> bool:
         return 0 <= client < len(self._network.transport.snapshot.names)

@@ -31,11 +31,11 @@ from umbel.flower.calls import Fault, fault_in, late_fault, reply_with
 from umbel.flower.codec.content import set_wire_size
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP
-from umbel.rounds.tracker import RoundTracker
+from umbel.rounds.tracker import RoundTracker, buffered_keys
 from umbel.runs.blobs import Document
 from umbel.runtime.compression import CompressedContent
 from umbel.runtime.spilling import ReplyStore
-from umbel.runtime.transport import OpenCall, Transport
+from umbel.runtime.transport import OpenCall, PendingReply, Transport
 from umbel.selection.stragglers import Cutoff, closing_time
 
 
@@ -147,6 +147,12 @@ class ClusterTransport(Transport[SentContent]):
                     self._take_in(entry, response, path)
         path.unlink(missing_ok=True)
 
+    def withdraw(self, pending: PendingReply) -> None:
+        """Take back a call whose reply is no longer wanted, unless it has ended."""
+        with self.changed:
+            for entry in [e for e in self._queues[pending.client] if e.call.pending is pending]:
+                self._dequeue(entry)
+
     def drop_late_calls(self) -> None:
         """End the calls whose time is up, and those whose node has been offline for too long."""
         with self.changed:
@@ -186,9 +192,8 @@ class ClusterTransport(Transport[SentContent]):
         cutoff: Cutoff | None,
     ) -> None:
         documents = {id(content): content.document for content in contents}
-        if (
-            cutoff and not self._tracker.is_in_custom_phase
-        ):  # the round loop has committed its messages already
+        is_committed = (cutoff and not self._tracker.is_in_custom_phase) or buffered_keys.get()
+        if is_committed:  # by the round loop
             subjects = [""] * len(calls)
         else:
             hashes = {key: document.sha256() for key, document in documents.items()}

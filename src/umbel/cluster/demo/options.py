@@ -58,6 +58,8 @@ class LocalClusterOptions:
     deadline: Option[float | str | None, float | str | None] = _OF_NODE["deadline"]
     clients_per_round: Option[int | None, int | None] = _OF_NODE["clients_per_round"]
     over_select: Option[float | str | None, float | None] = _OF_NODE["over_select"]
+    buffer: Option[int | None, int | None] = _OF_NODE["buffer"]
+    max_staleness: Option[int | None, int | None] = _OF_NODE["max_staleness"]
     move_above: Option[float | str | None, float | str | None] = _OF_NODE["move_above"]
     compress: Option[str | None, str | None] = _OF_NODE["compress"]
     observer: Observer | None = None

@@ -161,6 +161,8 @@ def _rules_as_typed(options: NodeOptions) -> dict[str, str]:
         "--max-latency": time(options.max_latency),
         "--deadline": time(options.deadline),
         "--over-select": options.over_select and f"{options.over_select * 100:g}%",
+        "--buffer": options.buffer,
+        "--max-staleness": options.max_staleness is not None and str(options.max_staleness),
         "--move-above": not is_implied and time(options.move_above),
         "--compress": options.compress,
         "--no-screening": not options.screening and "given",

@@ -73,7 +73,7 @@ class _LegacyAdapter(ServerAdapter):
             server_round=number, parameters=self.parameters, client_manager=self._registry.manager
         )
         if has_own_proxies(instructions := list(instructions or ())):
-            self._unsent = instructions
+            self._unsent, self.calls_own_proxies = instructions, True
             return []
         legacy_phase = FIT if phase == "train" else EVALUATE
         return legacy_phase.messages(instructions, number, self._ttl, self._unencoded)

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from umbel.report.parts import Finding, HtmlPage, Section, StaticTable
 from umbel.report.runs.client_statistics import client_statistics
 from umbel.report.runs.run import SIMULATED, WALL, RunData
-from umbel.report.runs.sections import failures, latency, metrics, participation, profiles, timeline
+from umbel.report.runs.sections import (
+    failures,
+    latency,
+    metrics,
+    participation,
+    profiles,
+    staleness,
+    timeline,
+)
 from umbel.report.runs.sections.lanes import lay_out_lanes
 from umbel.report.runs.wording import one_line
 from umbel.units import format_bytes, format_count, format_seconds
@@ -34,6 +42,7 @@ _CLUSTER_WALL_TIME = (
 def run_page(run: RunData) -> HtmlPage:
     """Build a run's page: the findings first, and then the sections that support them."""
     stats, lanes = client_statistics(run), lay_out_lanes(run)
+    updates = staleness.update_shares(run)
     findings = [
         *_state_findings(run),
         *metrics.findings(run),
@@ -41,6 +50,7 @@ def run_page(run: RunData) -> HtmlPage:
         *profiles.findings(run, stats),
         *latency.findings(run),
         *participation.findings(run, stats),
+        *staleness.findings(updates),
         *failures.findings(run),
         *timeline.findings(lanes),
     ]
@@ -62,6 +72,7 @@ def run_page(run: RunData) -> HtmlPage:
             metrics.section([run]),
             timeline.section(run, lanes),
             participation.section(run, stats),
+            *staleness.sections(run, updates),
             profiles.section(run, stats),
             latency.section(run),
             failures.section(run),

@@ -111,10 +111,16 @@ class Screen:
             self._outliers = {usable[index].client: text for index, text in outliers.items()}
         return _faults(updates, problems)
 
+    def is_faulty(self, reply: Message) -> bool:
+        """Whether the first pass will drop a reply to training. This records nothing."""
+        client = client_of(reply.metadata.src_node_id)
+        update = UpdateReader().update(client, reply.content, self._weight_key, True)
+        return bool(self._first_pass_problems({0: update}, self._weight_key, self._loss_key))
+
     def replace_unusable(self, replies: Sequence[Message], *, is_training: bool) -> list[Message]:
         """Make the first pass, and return the replies with an error in place of each unusable one.
 
-        This is for a legacy server with a `fit` of its own, which Umbel's loop does not run.
+        This is for buffered rounds, and for a legacy server with a `fit` of its own.
         """
         faults = self.faults(replies, is_training=is_training)
         for index, fault in faults.items():

@@ -77,6 +77,11 @@ class Clock:
         """Put an event on the heap. The clock must be held."""
         heapq.heappush(self._heap, (event.at, -math.inf, next(self._numbers), event))
 
+    def remove(self, event: TimedEvent) -> None:
+        """Take an event that has not happened off the heap. The clock must be held."""
+        self._heap = [entry for entry in self._heap if entry[-1] is not event]
+        heapq.heapify(self._heap)
+
     def sleep(self, seconds: float) -> None:
         """Return after this long, when all events until then have happened."""
         with self.held():

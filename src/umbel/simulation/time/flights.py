@@ -10,8 +10,9 @@ from flwr.app import Message
 from umbel.fleet.links import UNREACHABLE_SECONDS
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault, in_place_of, late_fault
-from umbel.flower.codec.content import sizes_of
+from umbel.flower.codec.content import sizes_of, wire_size
 from umbel.flower.codec.legacy import is_key_exchange
+from umbel.rounds.buffering.calls import Timing
 from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.rounds.network import Arrival
 from umbel.rounds.statistics import category
@@ -67,6 +68,27 @@ class Flights:
         can then move up to that time without waiting for the host.
         """
         return [Flight(reply, self._clock.now + CALL_SECONDS_WITHOUT_FLEET) for reply in computed]
+
+    def start_buffered(
+        self,
+        message: Message,
+        computed: PendingReply,
+        timeout: float | None,
+        in_flight: int,
+        earlier: Timing | None,
+    ) -> tuple[Flight, Timing]:
+        """Return the flight of a buffered call, and the timing with which it can be made again.
+
+        It shares the aggregator's link with all calls that are `in_flight`, itself included.
+        """
+        sent_at = earlier["sent_at"] if earlier else self._clock.now
+        return Flight(computed, sent_at + CALL_SECONDS_WITHOUT_FLEET), {"sent_at": sent_at}
+
+    def note_collected(self, arrival: Arrival | None) -> None:
+        """Called when a buffered round takes in the end of a call."""
+
+    def forget(self, client: int) -> None:
+        """Called when a client's flight has been taken off the clock."""
 
 
 @dataclass(slots=True)
@@ -130,6 +152,45 @@ class FleetFlights(Flights):
             self.last_flights[reply.client] = flight
             flights.append(flight)
         return flights
+
+    def start_buffered(
+        self,
+        message: Message,
+        computed: PendingReply,
+        timeout: float | None,
+        in_flight: int,
+        earlier: Timing | None,
+    ) -> tuple[Flight, Timing]:
+        """Return the flight of a buffered call, and the timing with which it can be made again."""
+        if not self.calibration.is_fixed:
+            self._uncalibrated.append(computed)
+        if earlier:
+            departure, lost = _Departure(earlier["sent_at"], earlier["count"]), earlier["lost"]
+            route = Route(**earlier["route"], lost=lost and Fault(*lost))
+        else:
+            departure = _Departure(self._clock.now, in_flight)
+            route = self.network.route(computed.client, computed.message_type, computed.key)
+        limits = math.inf if timeout is None else timeout, ttl_of(message)
+        flight = _FleetFlight(self, computed, route, departure, wire_size(message), *limits)
+        flight.state_before = self._states_before[computed.client]
+        if earlier:
+            flight.at = earlier["earliest"]
+        else:
+            flight.look_ahead()
+        self.last_flights[computed.client] = flight
+        fields = route._asdict()
+        lost = fields.pop("lost")
+        timing = {"sent_at": departure.at, "count": departure.count, "earliest": flight.at}
+        return flight, timing | {"route": fields, "lost": lost and tuple(lost)}
+
+    def note_collected(self, arrival: Arrival | None) -> None:
+        """Called when a buffered round takes in the end of a call."""
+        if arrival and category(arrival.reply.metadata.message_type) == "train":
+            self.network.note_examples(self.calibration.work_in(arrival.reply))
+
+    def forget(self, client: int) -> None:
+        """Called when a client's flight has been taken off the clock."""
+        self.last_flights.pop(client, None)
 
     def await_calibration(self) -> None:
         """Let all of the first calls end, since the host's speed is measured over them."""

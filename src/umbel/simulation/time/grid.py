@@ -12,6 +12,8 @@ from flwr.serverapp import Grid
 
 from umbel.flower.app.identity import describe_run, node_of
 from umbel.flower.app.project import Project
+from umbel.rounds.buffering.calls import CallCollector
+from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Arrival
 from umbel.rounds.tracker import RoundTracker
 from umbel.runtime.grid import UmbelGrid
@@ -19,6 +21,7 @@ from umbel.runtime.transport import PendingReply, Transport
 from umbel.selection.stragglers import Cutoff
 from umbel.simulation.time.app_clock import AppClock
 from umbel.simulation.time.clock import Clock
+from umbel.simulation.time.collector import SimulatedCollector
 from umbel.simulation.time.flights import CALL_SECONDS_WITHOUT_FLEET, FleetFlights, Flights
 from umbel.simulation.time.network import sizes_by_client
 
@@ -88,6 +91,10 @@ class SimulatedGrid(UmbelGrid):
         self._clock.threads.enrol()
         with self._clock.threads.working():
             return self._run_phase(app_grid, messages, timeout, cutoff)
+
+    def new_collector(self, client_states: ClientStates) -> CallCollector:
+        """What makes the calls of buffered rounds."""
+        return SimulatedCollector(self._send_buffered, self._clock, self._flights, client_states)
 
     def _run_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff

@@ -25,6 +25,7 @@ from umbel.simulation.time.clock import Clock
 
 _PROBES = 4
 _GUESSED_EXAMPLES = 100.0  # until the first reply has a count
+_EXAMPLES_GAIN = 0.1  # the weight of one reply in the moving average
 _ONLINE, _PROBE = 1, 2  # streams of random numbers
 
 
@@ -206,6 +207,12 @@ class VirtualNetwork(Network):
     def note_work(self, route: Route, work: float) -> None:
         """Record how much a client had computed for a reply that has arrived."""
         self._last_work[route.client, route.message_type] = work
+
+    def note_examples(self, examples: float) -> None:
+        """Update the usual number of examples from one reply to training, unless that has none."""
+        if examples:
+            usual = self._usual_examples or examples
+            self._usual_examples = usual + _EXAMPLES_GAIN * (examples - usual)
 
     def last_work(self, route: Route) -> float:
         """What `note_work` was last told of this client and message type, or else 0."""

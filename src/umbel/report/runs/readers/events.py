@@ -40,7 +40,13 @@ class RoundLine(BaseModel):
     aggregator: str | None = None
     straggler: Count | None = None
     straggler_seconds: Amount | None = None
+    staleness: Items[Count] | None = None
     at: Amount | None = None
+
+    def model_post_init(self, context: object) -> None:
+        """Refuse a buffered round that does not give each participant's staleness."""
+        if self.staleness is not None and len(self.staleness) != len(self.participants):
+            raise ValueError("the staleness does not match the participants")
 
 
 class FailureLine(BaseModel):

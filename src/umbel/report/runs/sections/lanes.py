@@ -47,8 +47,10 @@ def lay_out_lanes(run: RunData) -> WorkerLanes | None:
     if not len(calls.rows):
         return None
     starts, resumptions = calls.rows["started"] - calls.rows["started"].min(), []
-    if any(notice.text.startswith("resuming") for notice in run.notices):
-        for first, end in pairwise([*_restarts(calls), len(starts)]):
+    if resumed := [notice.round for notice in run.notices if notice.text.startswith("resuming")]:
+        is_buffered = "--buffer" in run.settings
+        restarts = _buffered_restarts(calls, resumed) if is_buffered else _restarts(calls)
+        for first, end in pairwise([*restarts, len(starts)]):
             resumptions.append(float((starts + calls.rows["wall_seconds"])[:first].max()))
             starts[first:end] += resumptions[-1] - starts[first:end].min()
     ends = starts + calls.rows["wall_seconds"]
@@ -85,6 +87,12 @@ def _restarts(calls: CallTable) -> list[int]:
             row -= 1  # the phase began with calls that failed
         restarts.append(row)
     return restarts
+
+
+def _buffered_restarts(calls: CallTable, resumed_rounds: list[int]) -> list[int]:
+    """The same where rounds overlap. A resumed run logs only the calls of later rounds."""
+    firsts = {int(np.argmax(calls.rows["round"] > number)) for number in resumed_rounds}
+    return sorted(firsts - {0})
 
 
 def _workers_of_lanes(calls: CallTable, starts: Floats, ends: Floats) -> list[list[int]]:

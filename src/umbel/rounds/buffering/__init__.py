@@ -1,0 +1,1 @@
+"""`--buffer`: buffered asynchronous aggregation (FedBuff) around a strategy's own code."""

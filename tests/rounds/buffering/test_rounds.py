@@ -1,0 +1,131 @@
+import gc
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+from flwr.server import strategy as legacy
+from flwr.serverapp.strategy import FedAvg
+
+from umbel.errors import InputError
+from umbel.rounds.buffering import rounds as buffered_rounds
+from umbel.rounds.options import RoundOptions
+
+
+def calls(federation, message_type):
+    return [
+        (at, client, number) for at, client, kind, number in federation.sent if kind == message_type
+    ]
+
+
+def test_free_place_is_filled_at_once_by_a_client_that_has_not_trained_on_this_model(federation):
+    federation.run(FedAvg(fraction_train=0.25, fraction_evaluate=0), 30, clients=24, buffer=3)
+    sent = calls(federation, "train")
+    for moment in {at for at, *_ in sent if at < federation.clock.now}:
+        assert sum(at <= moment < at + 1 + client for at, client, _ in sent) == 6
+    assert len({(client, number) for _, client, number in sent}) == len(sent)
+    assert len({client for _, client, _ in sent}) == 24
+
+
+def test_strategy_configures_once_for_each_model(federation):
+    class Counting(FedAvg):
+        def configure_train(self, number, *arguments):
+            numbers.append(number)
+            return super().configure_train(number, *arguments)
+
+    numbers = []
+    federation.run(Counting(fraction_train=0.5), 5, buffer=2)
+    assert numbers == [1, 2, 3, 4, 5]
+
+
+def test_slow_evaluation_does_not_stall_training_and_belongs_to_the_model_it_was_sent(federation):
+    federation.seconds = lambda client, kind: 1.0 if kind == "train" else 5.5
+    models = {}
+
+    class Noting(FedAvg):
+        def aggregate_train(self, number, replies):
+            arrays, metrics = super().aggregate_train(number, replies)
+            models[number] = arrays["0"].numpy()[0]
+            return arrays, metrics
+
+    federation.run(Noting(fraction_train=0.25), 60, clients=16, buffer=2)
+    assert federation.clock.now == 30  # as without evaluation: 4 updates a second, 2 a round
+    history = federation.adapter.result.evaluate_metrics_clientapp
+    assert 3 <= len(history) < 10
+    assert {n: metrics["weight"] for n, metrics in history.items()} == pytest.approx(
+        {number: models[number] for number in history}
+    )
+    reported = {r.evaluated_round: r for r in federation.rounds if "evaluate" in r.metrics}
+    assert reported.keys() == history.keys()
+    assert (reported[1].round > 10, reported[60].round) == (True, 60)
+
+
+def test_slow_device_that_is_always_evaluating_still_gets_to_train(federation):
+    federation.seconds = lambda client, kind: 40.0 if client == 0 else 1.0
+    federation.run(FedAvg(fraction_train=0.1), 200, clients=40, buffer=2)
+    assert sum(client == 0 for _, client, _ in calls(federation, "train")) >= 1
+    assert sum(client == 0 for _, client, _ in calls(federation, "evaluate")) >= 2
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_clients_evaluate_although_all_of_them_are_wanted_for_training(federation, size):
+    federation.seconds = lambda client, kind: 1.0
+    federation.run(legacy.FedAvg(), 40, clients=4, buffer=size)
+    numbers = [number for number, _ in federation.adapter.history.losses_distributed]
+    assert (numbers[0], numbers[-1], len(numbers) > 2) == (1, 40, True)
+    assert {len(finished.participants) for finished in federation.rounds} == {size}
+
+
+def test_only_the_models_that_are_still_out_are_held(federation, monkeypatch):
+    held, alive, snapshot = [], [], buffered_rounds.snapshot
+
+    def noting(arrays):
+        gc.collect()
+        alive.append(sum(reference() is not None for reference in held))
+        held.append(weakref.ref(copy := snapshot(arrays)))
+        return copy
+
+    monkeypatch.setattr(buffered_rounds, "snapshot", noting)
+    federation.seconds = lambda client, kind: 1000.0 if client == 0 else 1.0
+    federation.run(FedAvg(fraction_evaluate=0), 20, clients=3, buffer=2)
+    assert alive == [0] + [1] * 19
+
+
+def test_round_ends_short_when_nobody_is_left_and_a_run_without_updates_fails(federation):
+    federation.train = lambda client, values: [values[0] + (np.nan if client else 1)]
+    (weights,) = federation.run(FedAvg(), 3, clients=4, buffer=2)
+    assert weights.tolist() == [3, 3, 3]
+    assert [(r.participants, r.failed) for r in federation.rounds] == [((0,), 3)] * 3
+    assert federation.bench.screen.diverged_since is None
+
+
+def test_stale_reply_of_another_shape_or_size_is_screened_out(federation):
+    def train(client, values):
+        return [np.ones(5) if client == 6 else values[0] + (1e9 if client == 7 else 1)]
+
+    federation.train = train
+    (weights,) = federation.run(FedAvg(), 12, buffer=6)
+    assert weights.max() < 12
+    reasons = Counter(reason.split(" with ")[0] for reason in federation.bench.dropped)
+    assert reasons.keys() == {'client 6 sent "0"', "client 7 sent an update"}
+    assert {6, 7}.isdisjoint(c for finished in federation.rounds for c in finished.participants)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"buffer": 0}, "--buffer is 0; give a whole number from 1 up"),
+        ({"buffer": 2, "max_staleness": -1}, "--max-staleness is -1; give a whole number from 0"),
+        ({"max_staleness": 0}, "--max-staleness has no use without --buffer"),
+        ({"buffer": 2, "over_select": "30%"}, "so --over-select has no use"),
+        ({"buffer": 2, "deadline": "auto"}, "so --deadline auto has no use"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        RoundOptions(**options)
+
+
+def test_run_without_the_flag_records_nothing_of_it():
+    assert not {"buffer", "max_staleness"} & RoundOptions().round_settings().keys()
+    assert RoundOptions(buffer=3).round_settings()["buffer"] == 3
