@@ -120,7 +120,8 @@ def test_examples_in_the_manual_are_valid():
     manual = (Path(__file__).parents[2] / "docs" / "fleet.md").read_text()
     Path("rush-hour.csv").write_text("0 90 80\n90 0 70\n80 70 0\n")
     examples = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    assert [read(example).size for example in examples] == [100, 3]
+    Path("online.csv").write_text("anna,0,60")
+    assert [read(example).size for example in examples] == [100, 1200, 3]
 
 
 @pytest.mark.parametrize(

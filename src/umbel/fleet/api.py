@@ -35,6 +35,9 @@ class FleetSummary:
     server_seconds: float | None = None
     commit_seconds: float | None = None
     """The time that each round takes beyond its calls, if the fleet gives it."""
+    online_by_hour: tuple[float, ...] | None = None
+    """If a device has a daily cycle or a trace: how many nodes are online on average at this time,
+    and after each of the next 23 hours."""
 
 
 def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0) -> FleetSummary:
@@ -43,7 +46,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
     Args:
         fleet: The file, or the name of a preset.
         unit: "ms" or "s", for a matrix that does not say. By default it is inferred.
-        at: The simulated time to look at, for latencies that change.
+        at: The simulated time to look at, for latencies and availability that change.
 
     Raises:
         InputError: The file is wrong.
@@ -62,6 +65,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
     first = found.first_aggregator
     check_memory(found.size * _BYTES_PER_MEAN, found.source)
     mean_latency_ms = in_ms(map(float, means))
+    hours = (float(found.online_chances(moment + 3600 * hour).sum()) for hour in range(24))
     return FleetSummary(
         nodes=found.names,
         latency_ms=table,
@@ -72,6 +76,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
         remarks=found.remarks,
         server_seconds=found.server_seconds,
         commit_seconds=found.commit_seconds,
+        online_by_hour=tuple(hours) if found.timetable else None,
     )
 
 

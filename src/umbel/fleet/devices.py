@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from umbel.arrays import Floats
+from umbel.fleet.schedules import Schedule
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +40,8 @@ class DeviceKind:
     jitter_seconds: float = 0.0
     loss: float = 0.0
     availability: float = 1.0
+    """The chance of being online. With a schedule, its mean over the time and the devices."""
+    schedule: Schedule | None = None
     dropout: float = 0.0
     traits: Mapping[str, object] = field(default_factory=dict)
 
@@ -48,9 +51,15 @@ class DeviceKind:
 
     def summary(self, moment: float) -> dict[str, object]:
         """The fields for `FleetSummary`, at a simulated time. An unlimited rate is None."""
-        fields = asdict(self) | {"latency_seconds": self.latency_at(moment)}
-        del fields["is_counted"], fields["latency_steps"]
-        return {name: None if value == math.inf else value for name, value in fields.items()}
+        shown = self.figures() | {"latency_seconds": self.latency_at(moment)}
+        shown["schedule"] = self.schedule and self.schedule.summary()
+        del shown["is_counted"], shown["latency_steps"]
+        return {name: None if value == math.inf else value for name, value in shown.items()}
+
+    def figures(self) -> dict[str, object]:
+        """The fields by name, with a schedule as its description."""
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        return values | {"schedule": self.schedule and self.schedule.description()}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

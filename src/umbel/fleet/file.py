@@ -16,6 +16,7 @@ import numpy as np
 from umbel.arrays import Floats
 from umbel.errors import InputError
 from umbel.files import FLEET, File, user_path
+from umbel.fleet.availability import AvailabilitySection, read_schedules
 from umbel.fleet.devices import DeviceKind
 from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import MAX_TABLE_NODES, LinkChange, TableChange
@@ -54,7 +55,7 @@ def read_fleet(given: File, unit: str | None = None) -> Fleet:
     try:
         with refusing_memory_errors(file):
             if file.suffix.lower() == ".toml":
-                return _from_toml(read_toml(file, FLEET), file, str(source), unit)
+                return _from_toml(read_toml(file, FLEET), file, str(source), unit).checked()
             no_devices = Fleet(source=str(source), kinds=(), size=0)
             return _with_tables(no_devices, {0: read_matrix(file, unit)})
     except InputError as error:
@@ -65,12 +66,12 @@ def read_fleet(given: File, unit: str | None = None) -> Fleet:
 def _from_toml(toml: dict[str, Any], file: Path, source: str, unit: str | None) -> Fleet:
     check_format(toml.get("format", 1), FORMAT_VERSION, "it")
     document = validate(FleetDocument, toml, "the fleet")
-    kinds = _read_devices(document.device)
+    kinds, remarks = _read_devices(document, file.parent)
     tables = _read_tables(document.latency, file.parent, unit)
     if not kinds and not tables:
         raise InputError("it has no [[device]] and no [[latency]]; describe at least one device")
     size = sum(kind.count for kind in kinds)
-    fleet = Fleet(source=source, kinds=kinds, size=size, **document.fleet_fields())
+    fleet = Fleet(source=source, kinds=kinds, size=size, remarks=remarks, **document.fleet_fields())
     has_pairwise_latencies = bool(tables or document.link)
     if size > (MAX_TABLE_NODES if has_pairwise_latencies else MAX_NODES):
         raise InputError(
@@ -89,13 +90,24 @@ def _from_toml(toml: dict[str, Any], file: Path, source: str, unit: str | None) 
     return _with_links(_with_tables(fleet, tables), document.link, document.aggregator)
 
 
-def _read_devices(sections: Sequence[_Section]) -> tuple[DeviceKind, ...]:
-    kinds = []
-    for number, section in enumerate(sections, start=1):
+def _read_devices(
+    document: FleetDocument, folder: Path
+) -> tuple[tuple[DeviceKind, ...], tuple[str, ...]]:
+    """The kinds of device, and remarks on their traces."""
+    kinds, tables = [], {}
+    for number, section in enumerate(document.device, start=1):
         where = f'device "{section["name"]}"' if "name" in section else f"device {number}"
         kinds.append(validate(DeviceSection, section, where).to_kind())
+        if isinstance(table := section.get("availability"), dict):
+            owner = f"the availability of {where}"
+            tables[kinds[-1].name] = validate(AvailabilitySection, table, owner)
     _check_distinct_names(kinds)
-    return tuple(kinds)
+    schedules, remarks = read_schedules(tables, folder, document.start)
+    for index, kind in enumerate(kinds):
+        if schedule := schedules.get(kind.name):
+            share = schedule.intervals.online_share
+            kinds[index] = replace(kind, schedule=schedule, availability=share)
+    return tuple(kinds), remarks
 
 
 def _check_distinct_names(kinds: Sequence[DeviceKind]) -> None:
@@ -161,7 +173,7 @@ def _with_tables(fleet: Fleet, tables: dict[float, LatencyMatrix]) -> Fleet:
         has_fixed_nodes=is_matched_by_name or not are_all_counted,
         changes=tuple(TableChange(at, _reorder(tables[at], names)) for at in sorted(tables)),
         first_aggregator=0,
-        remarks=first.remarks,
+        remarks=(*fleet.remarks, *first.remarks),
     )
 
 

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,12 +20,13 @@ from umbel.fleet.links import (
     fill_gaps,
     mean_latencies,
 )
+from umbel.fleet.schedules import Timetable
 from umbel.memory import check_memory
 from umbel.units import format_count
 
 _BYTES_PER_DEVICE, _BYTES_PER_NAME, _BYTES_PER_PAIR = 150, 70, 80  # peak memory
 _ROUND_COSTS = ("server_seconds", "commit_seconds")
-_CALL_COSTS = ("evaluation_seconds", "overhead_seconds", "warmup_seconds")
+_OPTIONAL = ("evaluation_seconds", "overhead_seconds", "warmup_seconds", "schedule")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,32 @@ class Fleet:
             for number in range(kind.count)
         )
 
+    @cached_property
+    def timetable(self) -> Timetable | None:
+        """When the nodes with a daily cycle or a trace are online. None if there are none."""
+        parts, first = {}, 0
+        for kind in self.kinds:
+            if schedule := kind.schedule:
+                names = self.names[first : first + kind.count]
+                parts[first] = schedule, schedule.rows_of(names, is_counted=kind.is_counted)
+            first += kind.count
+        if not parts:
+            return None
+        check_memory(self.size * _BYTES_PER_DEVICE, self.source)
+        return Timetable(self.size, self.seed, parts)
+
+    def checked(self) -> "Fleet":
+        """This fleet, unless one of its nodes is missing from a trace."""
+        _ = self.timetable
+        return self
+
+    def online_chances(self, moment: float) -> Floats:
+        """Each node's chance of being awake at a simulated time."""
+        if not (timetable := self.timetable):
+            return self.devices.availability
+        is_online = timetable.presence(moment).is_online
+        return np.where(timetable.is_scheduled, is_online, self.devices.availability)
+
     @property
     def needs_calibration(self) -> bool:
         """Whether some device's speed is only given relative to the simulating machine."""
@@ -109,11 +136,16 @@ class Fleet:
             if count:
                 kinds.append(replace(kind, count=count))
             room -= count
-        return replace(self, kinds=tuple(kinds), size=clients)
+        return replace(self, kinds=tuple(kinds), size=clients).checked()
 
     def epoch_at(self, moment: float) -> int:
         """A number that is the same for two simulated times if no link changes between them."""
         return bisect.bisect_right(self._moments, moment)
+
+    def next_link_change(self, moment: float) -> float:
+        """The first simulated time after `moment` at which a link changes, or infinity."""
+        epoch = self.epoch_at(moment)
+        return self._moments[epoch] if epoch < len(self._moments) else math.inf
 
     def measured_links(self, moment: float) -> Links:
         """The links between all pairs, including each node's own link. Unmeasured ones are NaN."""
@@ -150,7 +182,7 @@ class Fleet:
                 digest.update(np.nan_to_num(np.asarray(figures, "<f8"), nan=-1).tobytes())
         return {
             "device": {
-                kind.name: {k: v for k, v in asdict(kind).items() if _is_described(k, v)}
+                kind.name: {k: v for k, v in kind.figures().items() if _is_described(k, v)}
                 for kind in self.kinds
             },
             "latency_sha256": digest.hexdigest() if self.changes else None,
@@ -179,10 +211,10 @@ class Fleet:
 def _is_described(key: str, value: object) -> bool:
     """Whether a kind's field goes into `Fleet.description`.
 
-    No simulation depends on the SNRs. Stored manifests omit the costs that a fleet does not give,
-    and the description must equal theirs for those runs to resume.
+    No simulation depends on the SNRs. Stored manifests omit the optional fields that a fleet does
+    not give, and the description must equal theirs for those runs to resume.
     """
-    return not (key.startswith("snr_") or (key in _CALL_COSTS and value is None))
+    return not (key.startswith("snr_") or (key in _OPTIONAL and value is None))
 
 
 def _in_series(*hops: Links) -> Links:

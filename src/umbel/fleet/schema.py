@@ -6,16 +6,18 @@ defaults, and its alias is the key in the file.
 
 import math
 import sys
+from datetime import datetime
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from umbel.errors import InputError
+from umbel.fleet.availability import parse_start
 from umbel.fleet.devices import DeviceKind, snr_both_ways
 from umbel.fleet.matrix import LatencyMatrix
 from umbel.fleet.matrix_cells import UNITS
-from umbel.units import parse_choice, parse_seconds, whole_number
+from umbel.units import parse_choice, parse_seconds, parse_share, whole_number
 from umbel.validation import (
     Bytes,
     Decibels,
@@ -60,6 +62,17 @@ def _parse_latency_steps(value: object, name: str) -> tuple[tuple[float, float],
     return tuple(sorted(steps.items()))
 
 
+def _parse_availability(value: object, name: str) -> float | dict[str, Any]:
+    """A share, or a table that is read as an `AvailabilitySection` later."""
+    if isinstance(value, dict):
+        return value
+    try:
+        return parse_share(value, name)
+    except InputError as error:
+        tables = '{ daily = "22:00-07:00" } or { trace = "online.csv" }'
+        raise InputError(f"{error}, or a table: {tables}") from None
+
+
 def _parse_traits(value: object, name: str) -> dict[str, object]:
     if isinstance(value, dict) and all(isinstance(v, int | float | str) for v in value.values()):
         return value
@@ -100,6 +113,7 @@ class FleetDocument(InputModel):
     format: Annotated[int, parsed_by(whole_number)] | None = None
     seed: Annotated[int, parsed_by(whole_number, minimum=0)] | None = None
     aggregator: Text | None = None
+    start: Annotated[datetime, parsed_by(parse_start)] | None = None
     availability_seconds: Seconds | None = Field(None, alias="availability_period")
     server_uplink_bps: Rate | None = Field(None, alias="server_uplink")
     server_downlink_bps: Rate | None = Field(None, alias="server_downlink")
@@ -111,7 +125,7 @@ class FleetDocument(InputModel):
 
     def fleet_fields(self) -> dict[str, Any]:
         """The given values that go into a `Fleet` as they are."""
-        others = {"format", "aggregator", "device", "latency", "link"}
+        others = {"format", "start", "aggregator", "device", "latency", "link"}
         return {name: value for name, value in self.given_fields().items() if name not in others}
 
 
@@ -138,7 +152,7 @@ class DeviceSection(InputModel):
     latency_spread: _Spread | None = None
     jitter_seconds: SecondsOrZero | None = Field(None, alias="jitter")
     loss: Proportion | None = None
-    availability: Proportion | None = None
+    availability: Annotated[float | dict[str, Any], parsed_by(_parse_availability)] | None = None
     dropout: Proportion | None = None
     traits: Annotated[dict[str, object], parsed_by(_parse_traits)] | None = None
 
@@ -151,8 +165,10 @@ class DeviceSection(InputModel):
         return self
 
     def to_kind(self) -> DeviceKind:
-        """The kind of device that this section describes."""
+        """The kind of device that this section describes, but for a schedule."""
         fields = snr_both_ways(self.given_fields())
+        if isinstance(self.availability, dict):
+            del fields["availability"]
         return DeviceKind(is_counted=self.count is not None, **fields)
 
 

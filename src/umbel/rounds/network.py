@@ -60,8 +60,8 @@ class Network:
         """The nodes that could take the aggregator's role, even if it cannot reach them."""
         return self.online()
 
-    def pause(self) -> None:
-        """Let enough time pass for other nodes to come online."""
+    def pause(self, count: int) -> None:
+        """Let time pass for other nodes to come online, of which `count` are needed."""
 
     def begin_phase(self, min_nodes: int) -> None:
         """Called before a strategy that needs this many nodes chooses among them."""

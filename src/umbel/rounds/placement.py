@@ -62,7 +62,7 @@ class AggregatorPlacement:
             if (peak_online := max(peak_online, len(network.online()))) >= count:
                 return
             if not (self._tracker.is_looping and self.review()):
-                network.pause()
+                network.pause(count)
                 self._tracker.notify(
                     f"fewer than the {count:,} nodes that the strategy needs are online, "
                     "so rounds wait for more",

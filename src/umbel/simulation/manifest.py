@@ -134,6 +134,8 @@ def _differences(name: str, before: object, after: object) -> Iterator[str]:
             )
     elif name.endswith("latency_sha256") and before != after:
         yield "the fleet's latency table has changed"
+    elif name.endswith("trace_sha256") and before != after:
+        yield f"the trace of {name.strip().removesuffix(' schedule trace_sha256')} has changed"
     elif before != after or type(before) is not type(after):
         yield f"{name.strip()} was {_show(before)} and is now {_show(after)}"
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from umbel.errors import RunError
 from umbel.flower.app.project import Overrides
@@ -11,6 +12,9 @@ from umbel.runs.target import read_target
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.settings import resolve_settings
 from umbel.units import format_seconds, parse_count, whole_number
+
+if TYPE_CHECKING:
+    from umbel.fleet.fleet import Fleet
 
 _SURELY_ONLINE = 3  # deviations below the mean number of clients that are online
 
@@ -76,10 +80,7 @@ def plan_app(
             on_pilot(pilot)
         return pilot
 
-    chances = devices.devices.availability * (
-        devices.links_to(devices.first_aggregator, 0).loss < 1
-    )
-    online = max(1, int(chances.sum() - _SURELY_ONLINE * (chances @ (1 - chances)) ** 0.5))
+    online = _usually_online(devices)
     with server:
         server.open()
         pilots = run_pilots(run, min(most, online), seeds)
@@ -112,3 +113,11 @@ def plan_app(
         evidence=evidence,
         remarks=tuple(remarks),
     )
+
+
+def _usually_online(fleet: "Fleet") -> int:
+    """How many nodes are nearly always online. With schedules, as many as at the start will do."""
+    is_reachable = fleet.links_to(fleet.first_aggregator, 0).loss < 1
+    means, first = fleet.devices.availability * is_reachable, fleet.online_chances(0) * is_reachable
+    counts = (p.sum() - _SURELY_ONLINE * (p @ (1 - p)) ** 0.5 for p in (means, first))
+    return max(1, int(max(counts)))

@@ -13,6 +13,7 @@ _Row = Sequence[float | None]
 
 _MAX_COLUMNS = 8
 _MAX_ROWS = 10
+_HOURS_PER_COLUMN = 3
 _MAX_DEVICE_ROWS = 1000
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "example_seconds": ("An example", format_seconds, None),
@@ -29,7 +30,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str], object]] = {
     "latency_seconds": ("Latency", format_seconds, 0),
     "jitter_seconds": ("Jitter", format_seconds, 0),
     "loss": ("Loss", lambda share: f"{share * 100:g}%", 0),
-    "availability": ("Online", lambda share: f"{share * 100:g}%", 1),
+    "availability": ("Online", lambda share: f"{share * 100:.3g}%", 1),
     "dropout": ("Dropout", lambda share: f"{share * 100:g}%", 0),
 }
 """Each figure's heading, formatter and default. A column of nothing but defaults is left out."""
@@ -40,6 +41,8 @@ def print_fleet(fleet: FleetSummary) -> None:
     first, devices = fleet.first_aggregator, _device_table(fleet.devices)
     role = "a server outside them aggregates" if first is None else f"{first} aggregates first"
     parts: list[Table | str] = [devices] if devices else []
+    if fleet.online_by_hour:
+        parts += [_schedule_table(fleet.devices), _hours_table(fleet.online_by_hour)]
     costs = {"the server's own work": fleet.server_seconds, "its commit": fleet.commit_seconds}
     if given := [f"{format_seconds(time)} for {what}" for what, time in costs.items() if time]:
         parts.append(f"Each round also takes {' and '.join(given)}.")
@@ -66,6 +69,39 @@ def _device_table(devices: tuple[Mapping[str, Any], ...]) -> Table | None:
         add_row(table, device["name"], f"{device['count']:,}", *figures)
     if len(devices) > _MAX_DEVICE_ROWS:
         table.add_row(f"({len(devices) - _MAX_DEVICE_ROWS:,} more, with --json)", style="dim")
+    return table
+
+
+def _schedule_table(devices: tuple[Mapping[str, Any], ...]) -> Table:
+    table = new_table("Device")
+    table.add_column("Is online")
+    for device in [device for device in devices if device["schedule"]][:_MAX_DEVICE_ROWS]:
+        add_row(table, device["name"], _describe_schedule(device["schedule"]))
+    return table
+
+
+def _describe_schedule(schedule: Mapping[str, Any]) -> str:
+    if "daily" in schedule:
+        hours, minutes = divmod(int(schedule["start_seconds"] // 60), 60)
+        text = (
+            f"daily {', '.join(schedule['daily'])} in {schedule['time_zone']}, "
+            f"where a run begins at {hours:02}:{minutes:02}"
+        )
+    else:
+        text = (
+            f"as in {schedule['trace']}, which has "
+            f"{format_count(schedule['trace_devices'], 'device')} and "
+            f"{'repeats' if schedule['repeat_seconds'] else 'ends'} after "
+            f"{format_seconds(schedule['trace_seconds'])}"
+        )
+    spread = schedule["spread_seconds"]
+    return f"{text}; spread {format_seconds(spread)}" if spread else text
+
+
+def _hours_table(counts: Sequence[float]) -> Table:
+    hours = range(0, len(counts), _HOURS_PER_COLUMN)
+    table = new_table("Hours later", *map(str, hours))
+    add_row(table, "Nodes online", *(f"{counts[hour]:,.0f}" for hour in hours))
     return table
 
 

@@ -143,7 +143,7 @@ class FleetFlights(Flights):
         for message, size_bytes, reply in zip(messages, sizes_of(messages), computed, strict=True):
             route = self.network.route(reply.client, reply.message_type, reply.key)
             if route.is_online and not _can_drop_out(message):
-                route = route._replace(lost=None)
+                route = route._replace(lost=None, awake_seconds=math.inf)
             limits = math.inf if timeout is None else timeout, ttl_of(message)
             flight = _FleetFlight(self, reply, route, self._departure, size_bytes, *limits)
             flight.state_before = self._states_before[reply.client]
@@ -221,7 +221,8 @@ class _FleetFlight(Flight):
     def look_ahead(self) -> None:
         """Of a client's first call, only the time on its link is known in advance."""
         work = self._flights.network.last_work(self._route)
-        self.at += min(self._seconds(work, None), self._timeout, self._ttl)
+        seconds, _ = self._route.outcome(self._seconds(work, None))
+        self.at += min(seconds, self._timeout, self._ttl)
 
     def _seconds(self, work: float, reply: Message | None) -> float:
         if not self._route.is_online:  # were it no time, a loop that asks again would never end
@@ -240,8 +241,8 @@ class _FleetFlight(Flight):
             queued_seconds, self._previous = max(0.0, previous.at - sent_at), None
         self._work = flights.calibration.work_in(arrival.reply)
         seconds = queued_seconds + self._seconds(self._work, arrival.reply)
+        seconds, lost = self._route.outcome(seconds)
         limit = min(self._timeout, self._ttl)
-        lost: Fault | None = self._route.lost
         if seconds > limit:
             seconds, lost = limit, late_fault(self._route.client, limit)
         if lost and flights.last_flights[self._route.client] is self:

@@ -172,7 +172,7 @@ class FleetGrid(SimulatedGrid):
         )
         self._network = flights.network
         self._polls_for_nodes = 0
-        self._nodes_polled_at = 0.0
+        self._nodes_polled_at = self._phase_sent_at = 0.0
 
     def _online_nodes(self) -> list[int]:
         """An app that does nothing but ask for the nodes waits for more, so time must pass."""
@@ -181,8 +181,10 @@ class FleetGrid(SimulatedGrid):
         self._polls_for_nodes = self._polls_for_nodes + 1 if is_repeated else 0
         if len(online := network.online()) == len(everyone):
             return everyone
+        if network.now < network.awake.all_seen_by(max(self._sent_at, self._phase_sent_at)):
+            self._waiting.did_other_work()  # a wait of hours for a daily cycle is no hang
         if self._polls_for_nodes > _MAX_POLLS_FOR_NODES + network.clients:
-            self._clock.sleep(network.next_period() - network.now)
+            self._clock.sleep(network.awake.next_look(network.now) - network.now)
         return [node_of(client) for client in online.tolist()]
 
     def _run_phase(
@@ -190,6 +192,7 @@ class FleetGrid(SimulatedGrid):
     ) -> list[Arrival]:
         self._transport.compress(messages)
         sizes = sizes_by_client(messages)
+        self._phase_sent_at = self._network.now
         self._flights.prepare(messages)
         self._network.remember_states(sizes)
         arrivals = UmbelGrid.send_phase(self, app_grid, messages, timeout, cutoff)

@@ -20,13 +20,14 @@ from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.statistics import category
 from umbel.selection.history import ClientHistory, Clients
+from umbel.simulation.time.awake import AwakeNodes
 from umbel.simulation.time.calibration import WORK, Calibration
 from umbel.simulation.time.clock import Clock
 
 _PROBES = 4
 _GUESSED_EXAMPLES = 100.0  # until the first reply has a count
 _EXAMPLES_GAIN = 0.1  # the weight of one reply in the moving average
-_ONLINE, _PROBE = 1, 2  # streams of random numbers
+_PROBE = 2  # a stream of random numbers
 
 
 def transfer_seconds(size_bytes: Any, rate_bps: Any, loss: Any) -> Any:
@@ -46,6 +47,15 @@ class Route(NamedTuple):
     rtt_seconds: float = 0.0
     loss: float = 0.0
     overhead_seconds: float = 0.0
+    awake_seconds: float = math.inf
+    """How long after the send the device goes offline."""
+
+    def outcome(self, seconds: float) -> tuple[float, Fault | None]:
+        """When the server hears of a call that would take this long, and why it is lost, if so."""
+        if seconds <= self.awake_seconds:
+            return seconds, self.lost
+        lost = Fault("dropout", f"client {self.client} went offline during the call")
+        return min(seconds, self.awake_seconds + UNREACHABLE_SECONDS), lost
 
 
 class VirtualNetwork(Network):
@@ -76,7 +86,7 @@ class VirtualNetwork(Network):
         self._states_before: dict[int, HeldState] = {}
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
-        self._awake_in = lru_cache(1)(self._draw_awake)
+        self.awake = AwakeNodes(fleet, seed)
 
     @property
     def now(self) -> float:
@@ -93,15 +103,12 @@ class VirtualNetwork(Network):
 
     def possible_aggregators(self) -> Clients:
         """The nodes that are running, whether or not the aggregator reaches them."""
-        return np.flatnonzero(self._awake_in(self._period()))
+        return np.flatnonzero(self.awake.at(self.now))
 
-    def pause(self) -> None:
-        """Move the clock on to the next period of availability."""
-        self._clock.now = self.next_period()
-
-    def next_period(self) -> float:
-        """When it is next drawn which devices are awake."""
-        return (self._period() + 1) * self._fleet.availability_seconds
+    def pause(self, count: int) -> None:
+        """Move the clock on to the next time at which `count` nodes may be online."""
+        is_reachable = self._links().loss < 1
+        self._clock.now = self.awake.time_with(count, self.now, is_reachable, self.aggregator)
 
     def probed(self, history: ClientHistory, number: int) -> ClientHistory:
         """Draw this round's latency probes. They run beside the training, and take no time."""
@@ -158,6 +165,7 @@ class VirtualNetwork(Network):
             if route.is_online:
                 work = self._calibration.work_in(reply)
                 seconds = self.call_seconds(route, sizes.get(client, 0), len(messages), work, reply)
+                seconds, lost = route.outcome(seconds)
             if seconds > (ttl := ttls.get(client, math.inf)):
                 seconds, lost = ttl, late_fault(client, ttl)
             arrivals.append(Arrival(reply, seconds, lost))
@@ -181,7 +189,8 @@ class VirtualNetwork(Network):
         """Begin a call. `draw` tells it from the client's other calls, and seeds what is random."""
         hub, links = self.aggregator, self._links()
         rtt, jitter, loss = (float(figure[client]) for figure in links)
-        if client != hub and not (self._awake_in(self._period())[client] and loss < 1):
+        awake_seconds = math.inf if client == hub else self.awake.seconds_left(client, self.now)
+        if client != hub and not (awake_seconds and loss < 1):
             offline = Fault("dropout", f"client {client} is offline")
             return Route(client, message_type, hub, False, offline)
         if jitter or loss:
@@ -192,7 +201,9 @@ class VirtualNetwork(Network):
         is_lost = dropout and self._random_for(draw, client, "dropout").random() < dropout
         lost = Fault("dropout", f"client {client} dropped out") if is_lost else None
         overhead_seconds = self._charge_overhead(client, message_type)
-        return Route(client, message_type, hub, True, lost, rtt, loss, overhead_seconds)
+        return Route(
+            client, message_type, hub, True, lost, rtt, loss, overhead_seconds, awake_seconds
+        )
 
     def call_seconds(
         self, route: Route, sent_bytes: int, count: int, work: float, reply: Message | None
@@ -278,18 +289,11 @@ class VirtualNetwork(Network):
         given = devices.example_seconds[nodes]
         return np.where(np.isnan(given), calibrated_seconds / devices.speed[nodes], given)
 
-    def _period(self) -> int:
-        return int(self.now / self._fleet.availability_seconds + 1e-9)
-
     def _is_online(self) -> Any:
-        is_online = self._awake_in(self._period()) & (self._links().loss < 1)
+        is_online = self.awake.at(self.now) & (self._links().loss < 1)
         if self.aggregator is not None:
             is_online[self.aggregator] = True
         return is_online
-
-    def _draw_awake(self, period: int) -> Any:
-        draws = np.random.default_rng([self._seed, period, _ONLINE]).random(self.clients)
-        return draws < self._fleet.devices.availability
 
     def _random_for(self, draw: object, client: int, purpose: str) -> random.Random:
         return random.Random(f"{self._seed} {draw} {client} {purpose}")
