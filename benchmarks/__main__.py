@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.accuracy.suite import accuracy
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
@@ -68,6 +69,8 @@ def prepare(source: Path, target: Path) -> None:
     for name, file, header, shape in (
         ("images", "train-images-idx3-ubyte.gz", 16, (-1, 1, 28, 28)),
         ("labels", "train-labels-idx1-ubyte.gz", 8, (-1,)),
+        ("test-images", "t10k-images-idx3-ubyte.gz", 16, (-1, 1, 28, 28)),
+        ("test-labels", "t10k-labels-idx1-ubyte.gz", 8, (-1,)),
     ):
         if not (source / file).is_file():
             raise SystemExit(f"{source / file} is missing; apt-get install dataset-fashion-mnist")
@@ -79,6 +82,8 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
     """Run one suite, with the arguments that it takes."""
     if name == "selection":
         return selection(arguments.seattle, data)
+    if name == "accuracy":
+        return accuracy(data, arguments.keep)
     if name == "tables":
         return tables(arguments.csv)
     if name in MLPERF:
@@ -89,7 +94,7 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *ONCE, "selection", "tables", *MLPERF]
+    known = [*REPEATED, *ONCE, "accuracy", "selection", "tables", *MLPERF]
     parser.add_argument(
         "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
     )
@@ -98,6 +103,7 @@ def main() -> None:
     parser.add_argument("--seattle", type=Path, help="SeattleData_1, which selection needs")
     parser.add_argument("--csv", type=Path, nargs="+", default=[], help="more files for tables")
     parser.add_argument("--mlperf", type=Path, help="the models that mlperf and kernels need")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps each run of accuracy")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")

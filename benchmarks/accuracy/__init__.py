@@ -1,0 +1,1 @@
+"""Simulated time and bytes to a target accuracy, with selection, buffering and compression."""
