@@ -76,6 +76,7 @@ class RoundStatistics:
     staleness: dict[int, int] | None = None
     """Under `--buffer`, the staleness of each client's update that was aggregated."""
     evaluated_round: int | None = None
+    is_evaluating: bool = False
 
     def is_opened_by(self, message_type: str) -> bool:
         """Whether to send this type again is to begin anew: it trained, or it asked beforehand."""
@@ -130,7 +131,12 @@ class RoundStatistics:
         kind: Callable[..., Round] = Round
         if self.staleness is not None:
             participants, staleness = tuple(self.staleness), tuple(self.staleness.values())
-            kind = partial(BufferedRound, staleness=staleness, evaluated_round=self.evaluated_round)
+            kind = partial(
+                BufferedRound,
+                staleness=staleness,
+                evaluated_round=self.evaluated_round,
+                is_evaluating=self.is_evaluating,
+            )
         return kind(
             round=self.number,
             clients=tuple(sorted(asked)),

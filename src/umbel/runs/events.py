@@ -76,6 +76,8 @@ class BufferedRound(Round):
     """For each of the `participants`, how many rounds had ended since it was sent the model."""
     evaluated_round: int | None = None
     """The round whose model the metrics under "evaluate" are of, or None without any."""
+    is_evaluating: bool = False
+    """Whether clients have yet to end an evaluation, which a later round will report."""
 
 
 @dataclass(frozen=True, slots=True)

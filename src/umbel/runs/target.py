@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from umbel.errors import InputError
-from umbel.runs.events import Round
+from umbel.runs.events import BufferedRound, Round
 from umbel.spelling import fold_case, suggest
 
 SOURCES = ("server", "evaluate", "train")
@@ -98,7 +98,7 @@ class TargetProgress:
 
     A metric that is given without its source is read from the first source that has reported it in
     any round so far, round 0 included. So a round whose evaluation is missing is not judged by
-    its training.
+    its training. Nor is a buffered round, while the clients' first evaluation is still to come.
     """
 
     def __init__(self, target: Target, rounds: Iterable[Round] = ()) -> None:
@@ -110,6 +110,7 @@ class TargetProgress:
         self._sources = (target.source,) if target.source else _ALL_SOURCES
         self._numbers: set[tuple[str, str]] = set()
         """The source and the name of each number that a round has reported."""
+        self._has_evaluated = self._awaits_evaluation = False
         self._seconds: list[float] = []
         self._download_bytes = self._upload_bytes = 0
         for finished in rounds:
@@ -130,8 +131,14 @@ class TargetProgress:
             if isinstance(value, int | float | None)
         }
         self._numbers.update(numbers, (("server", name) for name in finished.initial_metrics))
-        metric = self.target.metric
-        if source := next((s for s in self._sources if (s, metric) in self._numbers), None):
+        if isinstance(finished, BufferedRound):
+            self._has_evaluated |= finished.evaluated_round is not None
+            self._awaits_evaluation = finished.is_evaluating and not self._has_evaluated
+        metric, sources = (
+            self.target.metric,
+            self._sources[: 1 if self._awaits_evaluation else None],
+        )
+        if source := next((s for s in sources if (s, metric) in self._numbers), None):
             self.target = replace(self.target, source=source)
             if (source, metric) in numbers:
                 self._read(finished.round, numbers[source, metric])
@@ -139,12 +146,14 @@ class TargetProgress:
     @property
     def has_other_metrics_only(self) -> bool:
         """Whether the rounds have reported numbers, and the target's was never among them."""
+        if self._awaits_evaluation:
+            return False
         return bool(self._numbers) and (self.target.source, self.target.metric) not in self._numbers
 
     @property
     def is_misspelt(self) -> bool:
         """Whether the metric has no source and no reading, and another has almost its name."""
-        if self.readings or self.target.source:
+        if self.readings or self.target.source or self._awaits_evaluation:
             return False
         names = {fold_case(name) for _, name in self._numbers}
         word = fold_case(self.target.metric)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from flwr.app import MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
@@ -129,3 +130,15 @@ def test_flags_that_do_not_fit_are_refused(options, message):
 def test_run_without_the_flag_records_nothing_of_it():
     assert not {"buffer", "max_staleness"} & RoundOptions().round_settings().keys()
     assert RoundOptions(buffer=3).round_settings()["buffer"] == 3
+
+
+def test_target_waits_for_the_first_evaluation_and_is_not_met_by_the_training(federation):
+    class Boasting(FedAvg):
+        def aggregate_train(self, number, replies):
+            return super().aggregate_train(number, replies)[0], MetricRecord({"weight": 9})
+
+    federation.run(Boasting(), 200, buffer=2, target="weight>=0.9")
+    last = federation.rounds[-1]
+    assert 1 < last.evaluated_round < last.round < 200
+    assert last.metrics["evaluate"]["weight"] >= 0.9
+    assert federation.bench.notices == "--target goes by evaluate.weight"

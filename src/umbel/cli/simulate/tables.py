@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from umbel.cli.text import printable, short_path
-from umbel.runs.events import CallSummary, Metrics, Round
+from umbel.runs.events import BufferedRound, CallSummary, Metrics, Round
 from umbel.runs.target import Reached
 from umbel.simulation.result import NO_WEIGHTS, Simulation
 from umbel.units import format_bytes, format_count, format_seconds
@@ -35,6 +36,10 @@ class RoundTable:
         if finished.simulated_seconds is not None:
             cells["simulated"] = format_seconds(finished.simulated_seconds)
             cells["moved"] = format_bytes(_moved_bytes(finished)).rjust(7)
+        evaluated = None
+        if isinstance(finished, BufferedRound):
+            cells["staleness"] = f"{fmean(finished.staleness):.1f}" if finished.staleness else ""
+            evaluated = finished.evaluated_round
         for source, metrics in finished.metrics.items():
             cells |= {f"{source} {name}": text for name, text in numbers_in(metrics).items()}
         if new := {k: max(len(k), len(text)) for k, text in cells.items() if k not in self._widths}:
@@ -42,6 +47,8 @@ class RoundTable:
             self._widths = self._widths | new if len(self._widths) < _MAX_COLUMNS else kept | new
             yield Text(self._row({heading: heading for heading in self._widths}), "dim")
         line = Text(self._row(cells))
+        if evaluated and evaluated != finished.round:
+            line.append(f"  evaluated round {evaluated:,}", "dim")
         if finished.late:
             line.append(f"  {len(finished.late):,} late", "yellow")
         if failed := finished.failed - len(finished.late):

@@ -1,15 +1,17 @@
 """Finds the runs of a report that differ only by seed, and gives them a sweep's form."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from umbel.errors import InputError
 from umbel.flower.app.project import Value
 from umbel.formats import parse_json
+from umbel.report.runs.readers.events import RoundLine
 from umbel.report.runs.run import RunData
-from umbel.runs.events import Round
+from umbel.runs.events import BufferedRound, Round
 from umbel.runs.target import Target, TargetProgress, read_target
 from umbel.simulation.sweeps.results import SweepRun, SweepRunState, VariedValues
 from umbel.simulation.sweeps.summary import with_figures
@@ -103,9 +105,16 @@ def _distinct_settings(runs: Sequence[RunData]) -> list[VariedValues]:
     return all_settings
 
 
+def _kind_of(line: RoundLine) -> Callable[..., Round]:
+    if line.staleness is None:
+        return Round
+    evaluation = line.model_dump(include={"evaluated_round", "is_evaluating"})
+    return partial(BufferedRound, staleness=(), **evaluation)
+
+
 def _rounds(run: RunData) -> list[Round]:
     return [
-        Round(
+        _kind_of(line)(
             round=line.round,
             clients=(),
             failed=line.failed,

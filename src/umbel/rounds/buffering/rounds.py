@@ -195,6 +195,7 @@ class BufferedPhases:
                 self._evaluation = Evaluation(number, drafts, list(drafts))
             else:
                 adapter.aggregate_evaluate(number, [], [])
+        self._tracker.statistics.is_evaluating = bool(self._evaluation)
         if not adapter.evaluates_on_server_first:
             adapter.evaluate_on_server(number)
 

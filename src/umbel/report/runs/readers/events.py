@@ -41,6 +41,8 @@ class RoundLine(BaseModel):
     straggler: Count | None = None
     straggler_seconds: Amount | None = None
     staleness: Items[Count] | None = None
+    evaluated_round: Count | None = None
+    is_evaluating: bool = False
     at: Amount | None = None
 
     def model_post_init(self, context: object) -> None:

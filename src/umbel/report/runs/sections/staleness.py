@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from umbel.arrays import Floats
 from umbel.report.charts import Bars, Chart, Series, stacked_bars
-from umbel.report.parts import Column, Drawing, Finding, Listing, Section
+from umbel.report.parts import Column, Drawing, Finding, Listing, Paragraph, Part, Section
 from umbel.report.runs.run import RunData
 from umbel.report.runs.wording import percent
 from umbel.selection.stragglers import staleness_discount
@@ -81,7 +81,14 @@ def sections(run: RunData, updates: UpdateShares | None) -> list[Section]:
     values, counts = np.unique(updates.staleness, return_counts=True)
     labels, layer = ("Staleness, in rounds", "Updates"), Bars("", counts.tolist())
     histogram = stacked_bars("How stale the updates were", labels, values.tolist(), [layer])
-    parts = histogram, _by_round(run), _by_speed(updates), _listing(run, updates)
+    parts: list[Part] = [histogram, _by_round(run), _by_speed(updates), _listing(run, updates)]
+    if lag := max(line.round - (line.evaluated_round or line.round) for line in run.rounds):
+        parts.append(
+            Paragraph(
+                "The clients' evaluations stand in the rounds in which they ended, up to "
+                f"{format_count(lag, 'round')} after that of the model which they evaluated."
+            )
+        )
     return [Section("Buffering", parts)]
 
 
@@ -132,5 +139,5 @@ def _listing(run: RunData, updates: UpdateShares) -> Listing:
             Column("Mean staleness", "id", updates.mean_staleness.round(1).tolist()),
         ],
         caption="The shares leave out the strategy's own weights, such as the number of examples.",
-        sorted_by=3,
+        sorted_by=1,
     )
