@@ -1,11 +1,15 @@
 """`umbel.plan_app` finds how many clients should train in a round."""
 
+import json
+import shlex
 from pathlib import Path
 
 import pytest
 
 import umbel
-from tests.apps import fleet_file
+from tests.apps import fleet_file, run_umbel
+from umbel.cli.plan.tables import print_plan
+from umbel.planning.findings import advised_command, speedup_findings
 
 # A round with K clients gains K / (K + 2) of a step, and the server's link makes it last 1 + K / 8.
 CLIENT = """
@@ -87,3 +91,53 @@ def test_advice_is_followed_with_a_flag(make_app, fleet):
 def test_flag_is_refused_for_a_custom_loop(make_app):
     with pytest.raises(umbel.InputError, match="but --clients-per-round needs"):
         make_app(main="grid.send_and_receive(ask(grid))").simulate(3, clients_per_round=2)
+
+
+def plan_averaging(make_app, strategy="FedAvg(1, 0)", device='uplink = "100kbit/s"'):
+    """Plan for clients that each go a fifth of the way to weights of 1, on unequal devices."""
+    app = make_app(
+        train='weights = 0.8 * message.content["arrays"]["w"].numpy() + 0.2',
+        main=f"""
+        from flwr.serverapp.strategy import {strategy.partition("(")[0]}
+        def test(_, arrays):
+            return MetricRecord({{"done": float(arrays["w"].numpy().mean())}})
+        strategy = {strategy}
+        strategy.start(grid, model(np.zeros(2000, "f")), config["rounds"], evaluate_fn=test)
+        """,
+    )
+    fleet = fleet_file(f'[[device]]\nname = "d"\ncount = 8\ncompute = "0.2s"\n{device}')
+    options = {"max_devices": 2, "repeats": 2, "run_config": {"rounds": 40}}
+    return umbel.plan_app(app.path, fleet, "done>=0.8", **options)
+
+
+def test_command_for_the_flags_that_help_repeats_their_pilot(make_app, capsys):
+    plan = plan_averaging(make_app)
+    buffer, compress, both = plan.speedups
+    assert (buffer.flags, buffer.devices, both.flags) == (
+        "--buffer 1",
+        2,
+        "--buffer 1 --compress 4bit",
+    )
+    assert (compress.verdict, compress.gain) == ("helps", pytest.approx(2.9, abs=0.2))
+    assert not any(pilot.flags for pilot in plan.evidence.pilots)
+
+    print_plan(plan)
+    *_, sentence, _, _, command = capsys.readouterr().out.splitlines()
+    assert sentence.startswith("--compress 4bit would help")
+    advised = next(each for each in plan.speedups if each.command == command.strip())
+    assert advised.compress
+    result = json.loads(run_umbel(*shlex.split(command)[1:], "--json").stdout)
+    assert result["reached"]["simulated_seconds"] == pytest.approx(
+        advised.pilots[0].simulated_seconds
+    )
+    umbel.draw_plan(plan, "plan.html")
+    assert "--clients-per-round 2 --buffer 1 --compress 4bit" in Path("plan.html").read_text()
+
+
+def test_plan_says_which_flag_is_refused_and_which_gains_nothing(make_app):
+    wrapper = "DifferentialPrivacyServerSideFixedClipping(FedAvg(1, 0), 1e-9, 100, 2)"
+    plan = plan_averaging(make_app, wrapper, device="")
+    assert [each.verdict for each in plan.speedups] == ["refused", "no-gain"]
+    assert plan.speedups[0].command is None
+    assert "--buffer 1 is refused for this app: Differential" in speedup_findings(plan)[0]
+    assert advised_command(plan) == plan.command

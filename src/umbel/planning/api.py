@@ -10,7 +10,7 @@ from umbel.cocoa.config import MAX_ROUNDS
 from umbel.errors import InputError
 from umbel.files import LINEAR_MODEL, File, check_new
 from umbel.memory import check_memory, refusing_memory_errors
-from umbel.planning.cocoa_command import cocoa_command_line
+from umbel.planning.commands import cocoa_command_line
 from umbel.planning.results import MAX_TRIED, Plan, Sweep, Training
 from umbel.planning.scenario import (
     MAX_DEVICES,

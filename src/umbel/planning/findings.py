@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from umbel.planning.results import AppPlan, Deadline, Evidence, Plan, Share
+from umbel.planning.results import MIN_GAIN, AppPlan, Deadline, Evidence, Plan, Share, Speedup
 from umbel.planning.scenario import Scenario
 from umbel.units import format_bits, format_count, format_hertz, format_seconds
 
@@ -112,6 +112,53 @@ def app_findings(plan: AppPlan) -> list[str]:
         f"To follow it, give the strategy {settings}.",
         f"Or give umbel simulate or umbel node --clients-per-round {count}.",
     ]
+
+
+def speedup_findings(plan: AppPlan) -> list[str]:
+    """Return a sentence on each trial of `--buffer` and `--compress`."""
+    return [f"{speedup.flags}{_verdict(speedup, plan)}" for speedup in plan.speedups]
+
+
+def advised_command(plan: AppPlan) -> str | None:
+    """Return the command of the quickest run. Both flags must clearly beat either one alone."""
+    helpful = [speedup for speedup in plan.speedups if speedup.verdict == "helps"]
+
+    def merit(speedup: Speedup) -> float:
+        return (speedup.gain or 0) / (MIN_GAIN if speedup.buffer and speedup.compress else 1)
+
+    return max(helpful, key=merit).command if helpful else plan.command
+
+
+def _verdict(speedup: Speedup, plan: AppPlan) -> str:
+    """The rest of the sentence that begins with the flags."""
+    if speedup.reason:
+        cause = speedup.reason.strip().splitlines()[0].removeprefix("--buffer cannot be used: ")
+        what = "is refused for this app" if speedup.verdict == "refused" else "made a pilot fail"
+        return f" {what}: {cause.removesuffix('.')}."
+    who = (
+        ""
+        if speedup.devices == plan.best.devices
+        else f", with {speedup.devices:,} clients at once,"
+    )
+    if speedup.seconds is None or speedup.gain is None:
+        last = speedup.pilots[-1]
+        time = format_seconds(last.simulated_seconds or 0)
+        after = f"{format_count(last.rounds, 'round')} and {time}"
+        if speedup.verdict == "out-of-rounds":
+            return (
+                f"{who} could not be judged: the app's rounds ran out short of the target, after "
+                f"{after}. Give it more rounds, with --run-config."
+            )
+        return f"{who} would not help: a pilot was still short of the target after {after}."
+    times = (
+        f"{format_seconds(speedup.seconds)}, against "
+        f"{format_seconds(speedup.seconds * speedup.gain)} with the same seeds"
+    )
+    if speedup.verdict == "helps":
+        return f"{who} would help: {times}, or {speedup.gain:.1f} times as fast."
+    if speedup.verdict == "unclear":
+        return f"{who} may help: {times}, but not for each of them. Raise --repeats to tell."
+    return f"{who} would not help: {times}."
 
 
 def _has_radios(shares: Sequence[Share]) -> bool:

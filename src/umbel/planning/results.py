@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from umbel.cocoa.results import HeldOut
 from umbel.planning.scenario import Scenario
 
 PHASES = ("distribute", "compute", "upload", "multicast")
 NEAR_BEST = 1.05
+MIN_GAIN = 1.1
+"""A flag helps only if it makes a run this many times as fast."""
 MAX_TRIED = "the best count is the most that was tried; raise --max-devices"
 EXTRAPOLATED = (
     "no pilot of the best count reached the gap, so this plan is only extrapolated; "
     "raise --pilot-rounds to check it"
 )
+
+Verdict = Literal["helps", "unclear", "no-gain", "out-of-rounds", "refused", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +77,8 @@ class Pilot:
     """Whether it reached the gap or the target."""
     simulated_seconds: float | None = None
     """The length of an app's pilot. None for CoCoA."""
+    flags: str = ""
+    """The `--buffer` and `--compress` that it ran with, if any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,6 +151,33 @@ class Cohort:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Speedup:
+    """What `--buffer`, `--compress` or both did in pilots, against the best count without them."""
+
+    devices: int
+    """The clients that train at once."""
+    buffer: int | None = None
+    compress: str | None = None
+    verdict: Verdict = "unclear"
+    """docs/plan.md explains the verdicts."""
+    seconds: float | None = None
+    """The pilots' mean time to the target. None unless all of them reached it."""
+    gain: float | None = None
+    """The mean time of the same seeds without the flags, divided by `seconds`."""
+    reason: str | None = None
+    """The error, if the flags were refused or a pilot failed."""
+    command: str | None = None
+    """The `umbel simulate` command that repeats the first pilot. None after an error."""
+    pilots: tuple[Pilot, ...] = ()
+
+    @property
+    def flags(self) -> str:
+        """The flags as they are typed, without the one for the count of clients."""
+        given = {"--buffer": self.buffer, "--compress": self.compress}
+        return " ".join(f"{flag} {value}" for flag, value in given.items() if value)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class AppPlan:
     """How many clients per round take a Flower app to its target soonest."""
 
@@ -156,6 +190,10 @@ class AppPlan:
     """A forecast for each count in the range in which the pilots reached the target."""
     evidence: Evidence
     remarks: tuple[str, ...] = ()
+    speedups: tuple[Speedup, ...] = ()
+    """What `--buffer` and `--compress` would do."""
+    command: str | None = None
+    """The `umbel simulate` command for the best count, without those flags."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,7 +9,7 @@ from umbel.planning.api import sweep_plan
 from umbel.planning.results import AppPlan, Cohort, Plan, Sweep, Timing
 from umbel.report.charts import Chart, Series, sections_of
 from umbel.report.page import check_page, write_page
-from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section
+from umbel.report.parts import Column, Finding, HtmlPage, Listing, Section, StaticTable
 from umbel.units import format_seconds
 
 _DEVICES, _SECONDS = "Devices", "Completion time, s"
@@ -71,10 +71,34 @@ def _sweep_page(sweep: Sweep) -> HtmlPage:
 def _app_page(plan: AppPlan) -> HtmlPage:
     return HtmlPage(
         title=findings.app_headline(plan),
-        findings=_findings(findings.app_findings(plan)),
+        findings=_findings([*findings.app_findings(plan), *findings.speedup_findings(plan)]),
         figures=_figures("Clients a round", plan.best),
-        sections=[*sections_of([_app_chart(plan)]), _counts("Clients a round", plan.curve, [])],
+        sections=[
+            *_commands(plan),
+            *sections_of([_app_chart(plan)]),
+            _counts("Clients a round", plan.curve, []),
+        ],
     )
+
+
+def _commands(plan: AppPlan) -> list[Section]:
+    """A row with the time and the command for the best count, and for each flag that would run."""
+    if not plan.command:
+        return []
+    rows = [["none", format_seconds(plan.best.seconds), "", plan.command]]
+    for each in plan.speedups:
+        if each.command and each.seconds is not None:
+            rows.append(
+                [each.flags, format_seconds(each.seconds), f"{each.gain:.1f}x", each.command]
+            )
+    table = StaticTable(
+        headings=["Flags", "Time", "Speed-up", "Command"],
+        rows=rows,
+        prose=(0, 3),
+        marked_row=[row[-1] for row in rows].index(findings.advised_command(plan) or ""),
+        caption="The marked row is advised. A speed-up compares pilots with the same seeds.",
+    )
+    return [Section("Buffering and compression", [table])]
 
 
 def _plan_page(plan: Plan) -> HtmlPage:

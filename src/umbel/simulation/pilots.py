@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.errors import RESUMABLE, InputError, UmbelError
-from umbel.planning.results import Pilot
+from umbel.planning.results import Pilot, Speedup
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
@@ -31,14 +31,14 @@ class AppPilots:
         self.settings = settings
         self.target = target
         self.readings: list[float] = []
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[str, str] = {}
+        """Each warning, and the flags of the first pilot that gave it."""
 
-    def run(self, count: int, seed: int, max_seconds: float) -> Pilot:
-        """Run one pilot with `count` clients a round, in a folder that is then deleted."""
-        settings = _with_options(
-            self.settings, seed=seed, target=self.target.text, clients_per_round=count
-        )
-        observer = _PilotObserver(self, max_seconds)
+    def run(self, flags: Speedup, seed: int, max_seconds: float) -> Pilot:
+        """Run one pilot with these clients a round and flags, in a folder that is then deleted."""
+        count = flags.devices
+        settings = _with_options(self.settings, **self.options_for(flags, seed))
+        observer = _PilotObserver(self, max_seconds, flags.flags)
         with (
             tempfile.TemporaryDirectory(prefix="umbel-pilot-") as scratch,
             RunFolder.claim(Path(scratch), settings.project.name) as (folder, claim),
@@ -66,7 +66,18 @@ class AppPilots:
             rounds=observer.rounds,
             is_finished=progress.reached is not None,
             simulated_seconds=observer.seconds,
+            flags=flags.flags,
         )
+
+    def options_for(self, flags: Speedup, seed: int) -> dict[str, object]:
+        """The keywords of `simulate` in which a pilot differs from `settings`."""
+        return {
+            "target": self.target.text,
+            "seed": seed,
+            "clients_per_round": flags.devices,
+            "buffer": flags.buffer,
+            "compress": flags.compress,
+        }
 
 
 def _with_options(settings: SimulationSettings, **changes: Any) -> SimulationSettings:
@@ -84,10 +95,10 @@ class _PilotObserver(Observer):
     plan has no use for what the app does after its rounds, and must not fail with it.
     """
 
-    def __init__(self, pilots: AppPilots, max_seconds: float) -> None:
+    def __init__(self, pilots: AppPilots, max_seconds: float, flags: str) -> None:
         self.rounds, self.seconds = 0, 0.0
         self.progress = TargetProgress(pilots.target)
-        self._pilots, self._max_seconds = pilots, max_seconds
+        self._pilots, self._max_seconds, self._flags = pilots, max_seconds, flags
         self._is_over = False
 
     def round_ended(self, finished: Round) -> None:
@@ -102,11 +113,12 @@ class _PilotObserver(Observer):
 
     def noticed(self, notice: Notice) -> None:
         if notice.is_warning and not self._is_over:
-            self._pilots.warnings[notice.text] = None
+            self._pilots.warnings.setdefault(notice.text, self._flags)
 
     def client_failed(self, failure: Failure) -> None:
         if failure.cause != "dropout" and not self._is_over:
-            self._pilots.warnings["some calls to clients failed; umbel simulate shows why"] = None
+            text = "some calls to clients failed; umbel simulate shows why"
+            self._pilots.warnings.setdefault(text, self._flags)
 
     def printed(self, text: str) -> None:
         """Twenty runs' prints would bury the answer."""

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from umbel.errors import RunError
 from umbel.flower.app.project import Overrides
-from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, near_best
+from umbel.planning.commands import simulate_command_line
+from umbel.planning.results import MAX_TRIED, AppPlan, Pilot, Speedup, near_best
 from umbel.planning.scenario import MAX_DEVICES
 from umbel.runs.target import read_target
 from umbel.simulation.options import SimulationOptions
@@ -15,6 +17,7 @@ from umbel.units import format_seconds, parse_count, whole_number
 
 if TYPE_CHECKING:
     from umbel.fleet.fleet import Fleet
+    from umbel.simulation.pilots import AppPilots
 
 _SURELY_ONLINE = 3  # deviations below the mean number of clients that are online
 
@@ -35,6 +38,8 @@ def plan_app(
     on_pilot: Callable[[Pilot], object] | None = None,
 ) -> AppPlan:
     """Find how many clients a round take an unchanged Flower app to a target soonest.
+
+    Further pilots then show whether `--buffer` and `--compress` would take it there sooner.
 
     Args:
         app: The folder with the app's `pyproject.toml`.
@@ -66,6 +71,7 @@ def plan_app(
     )
     settings = resolve_settings(options)
     from umbel.planning.pilots.app import fit_curve, out_of_rounds_remarks, run_pilots
+    from umbel.planning.pilots.speedups import try_speedups
     from umbel.simulation.pilots import AppPilots
     from umbel.simulation.sweeps.launcher import EngineServer, SweepLauncher
 
@@ -74,8 +80,8 @@ def plan_app(
     server = EngineServer(settings)
     runner = AppPilots(settings, goal, SweepLauncher(server, {}))
 
-    def run(count: int, seed: int, max_seconds: float) -> Pilot:
-        pilot = runner.run(count, seed, max_seconds)
+    def run(flags: Speedup, seed: int, max_seconds: float) -> Pilot:
+        pilot = runner.run(flags, seed, max_seconds)
         if on_pilot:
             on_pilot(pilot)
         return pilot
@@ -83,16 +89,25 @@ def plan_app(
     online = _usually_online(devices)
     with server:
         server.open()
-        pilots = run_pilots(run, min(most, online), seeds)
-    if not (fitted := fit_curve(pilots)):
-        nearest = (max if goal.is_floor else min)(runner.readings)
-        advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
-        raise RunError(
-            f"no count of clients up to {min(most, online):,} reached {runner.target} in every "
-            f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
+        max_count = min(most, online)
+        pilots = run_pilots(lambda k, *rest: run(Speedup(devices=k), *rest), max_count, seeds)
+        if not (fitted := fit_curve(pilots)):
+            nearest = (max if goal.is_floor else min)(runner.readings)
+            advice = "try more" if goal.is_met(nearest) else "ease --target, or try more"
+            raise RunError(
+                f"no count of clients up to {max_count:,} reached {runner.target} in every "
+                f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
+            )
+        best, curve, evidence = fitted
+        plain = [pilot for pilot in pilots if pilot.devices == best.devices][: len(seeds)]
+        speedups = tuple(
+            each if each.reason else replace(each, command=_command(runner, each, first))
+            for each in try_speedups(run, plain, max_count)
         )
-    best, curve, evidence = fitted
-    remarks = [*devices.remarks, *list(runner.warnings)[:5], *out_of_rounds_remarks(pilots, best)]
+    warnings = [
+        f"with {flags}: {text}" if flags else text for text, flags in runner.warnings.items()
+    ]
+    remarks = [*devices.remarks, *warnings[:5], *out_of_rounds_remarks(pilots, best)]
     if best.devices == most < online:
         remarks.append(MAX_TRIED)
     elif best.devices == online < clients:
@@ -112,7 +127,24 @@ def plan_app(
         curve=curve,
         evidence=evidence,
         remarks=tuple(remarks),
+        speedups=speedups,
+        command=_command(runner, Speedup(devices=best.devices), first),
     )
+
+
+def _command(runner: "AppPilots", flags: Speedup, seed: int) -> str:
+    """The command that repeats a pilot. It leaves out what is a default."""
+    options = runner.settings.options
+    assert options.app is not None
+    settings = {
+        "fleet": options.fleet,
+        "unit": options.unit,
+        "clients": options.clients,
+        "example_time": f"{options.example_time * 1000:.12g}ms" if options.example_time else None,
+        "select": None if options.select == "random" else options.select,
+    } | runner.options_for(flags, seed)
+    overrides = runner.settings.project.overrides
+    return simulate_command_line(options.app, overrides, settings | {"seed": seed or None})
 
 
 def _usually_online(fleet: "Fleet") -> int:

@@ -149,8 +149,9 @@ def _plan_app(flags: dict[str, Any]) -> "umbel.AppPlan":
 
 
 def _show_pilot(pilot: "umbel.Pilot") -> None:
+    flags = f" and {pilot.flags}" if pilot.flags else ""
     print(
-        f"pilot with {format_count(pilot.devices, 'client')} a round: "
+        f"pilot with {format_count(pilot.devices, 'client')} a round{flags}: "
         f"{'reached' if pilot.is_finished else 'short of'} the target after "
         f"{format_count(pilot.rounds, 'round')}, {format_seconds(pilot.simulated_seconds or 0)}",
         file=sys.stderr,

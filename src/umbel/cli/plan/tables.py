@@ -39,6 +39,9 @@ def print_plan(plan: Plan | Sweep | AppPlan) -> None:
         console.print()
         console.print(table)
     say(console, "\n" + "\n".join(words))
+    if isinstance(plan, AppPlan) and (command := findings.advised_command(plan)):
+        advice = [*findings.speedup_findings(plan), "To simulate the quickest:", f"  {command}"]
+        say(console, "\n" + "\n".join(advice))
 
 
 def print_training(training: Training) -> None:
