@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from umbel.flower.codec.content import all_metrics_in, statistical_utility
 from umbel.rounds.network import Arrival, Network
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
+from umbel.rounds.speedups import BufferCheck
 from umbel.rounds.tracker import RoundTracker
 from umbel.selection.history import TrainingOutcome
 from umbel.selection.stragglers import Cutoff, closing_time
@@ -49,12 +51,15 @@ class PhaseExchange:
     """The number of replies for which a wrapper for differential privacy scales its noise."""
     needs_utility: bool
     """Whether the selection policy needs each reply's loss."""
+    buffer_check: BufferCheck | None = None
 
     def train(self, messages: Sequence[Message], aggregate: Callable[[list[Message]], _T]) -> _T:
         """Have the clients train, and return what `aggregate` makes of their replies."""
         self.selector.check_count(len(messages))
         replies, outcomes, metrics = self._exchange(messages, is_training=True)
-        result = aggregate(replies)
+        check = self.buffer_check
+        with check.aggregating(messages, replies) if check else nullcontext():
+            result = aggregate(replies)
         self.learn(outcomes, metrics)
         return result
 
@@ -103,6 +108,9 @@ class PhaseExchange:
         last = [a for i, a in enumerate(arrivals) if a.seconds == closing and i not in late]
         if is_training and closing and len(last) == 1:  # a tie has no straggler
             self.tracker.waited(last[0].client, closing)
+        if is_training and closing and self.network.is_timed:
+            mean = math.fsum(min(s, closing) for s in seconds) / len(seconds)
+            self.tracker.statistics.waits |= {"training_seconds": closing, "reply_seconds": mean}
 
         usable = [a for i, a in enumerate(arrivals) if is_usable[i] and i not in late]
         replies, withheld = [], []

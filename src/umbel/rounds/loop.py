@@ -29,6 +29,7 @@ from umbel.rounds.privacy import check_options
 from umbel.rounds.ruin import ModelValidator
 from umbel.rounds.screening.screen import Screen
 from umbel.rounds.selector import ClientSelector
+from umbel.rounds.speedups import BufferCheck
 from umbel.rounds.stopping import TargetStop
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints, Position
@@ -199,6 +200,7 @@ class RoundLoop:
         return SecureJournal(commit) if is_secure else ReplayJournal(self._network, commit, earlier)
 
     def _new_exchange(self, adapter: ServerAdapter) -> PhaseExchange:
+        may_buffer = self._network.is_timed and not self._options.excludes_buffer
         return PhaseExchange(
             grid=adapter.grid,
             send_phase=self._grid.send_phase,
@@ -209,6 +211,7 @@ class RoundLoop:
             screen=self._screen,
             noisy_replies=getattr(central_privacy(adapter.strategy), "num_sampled_clients", None),
             needs_utility=self._options.select == "utility",
+            buffer_check=BufferCheck(adapter, self._grid, self._tracker) if may_buffer else None,
         )
 
     def _new_buffered(

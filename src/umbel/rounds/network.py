@@ -48,6 +48,11 @@ class Network:
         """The simulated time in seconds, if there is one."""
         return None
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether calls take the time of devices and links, simulated or real."""
+        return self.now is not None or self.clients_outlive_server
+
     def describe(self, client: int) -> tuple[str, Mapping[str, object]]:
         """A node's name and traits."""
         return str(client), {}
@@ -84,6 +89,10 @@ class Network:
 
     def end_phase(self, seconds: float, unfinished: Collection[int]) -> None:
         """Called when the server stops waiting, `seconds` after it sent the phase's messages."""
+
+    def take_link_share(self) -> dict[str, float]:
+        """If known, the "link_share": how much of this round's training calls was transfers."""
+        return {}
 
     def end_round(self) -> None:
         """Called when a round's work is done, and only its commit is left."""

@@ -123,12 +123,17 @@ class RoundOptions:
             raise InputError(
                 "--max-staleness has no use without --buffer; add that, or leave it out"
             )
-        if self.buffer and (self.over_select or self.deadline == AUTO):
+        if self.buffer and self.excludes_buffer:
             raise InputError(
                 "with --buffer, no round waits for a slow client, so "
                 f"{'--over-select' if self.over_select else f'--deadline {AUTO}'} has no use; "
                 "to give up slow calls, give --max-staleness, or --deadline a time"
             )
+
+    @property
+    def excludes_buffer(self) -> bool:
+        """Whether a flag is in use that cannot be combined with `--buffer`."""
+        return bool(self.over_select or self.deadline == AUTO)
 
     @property
     def compression(self) -> CompressionScheme | None:

@@ -21,6 +21,7 @@ _CHECKPOINTED_FIELDS = (
     "download_bytes",
     "straggler",
     "straggler_seconds",
+    "waits",
     "aggregations",
     "is_measured",
 )
@@ -71,6 +72,7 @@ class RoundStatistics:
     """The size of each client's last reply in each category, which may yet turn out to be late."""
     straggler: int | None = None
     straggler_seconds: float | None = None
+    waits: dict[str, float] = field(default_factory=dict)
     aggregations: list[str | None] = field(default_factory=list)
     """For each aggregation of its training by Flower, None, or else why it gave no model."""
     staleness: dict[int, int] | None = None
@@ -153,6 +155,7 @@ class RoundStatistics:
             straggler=self.straggler,
             straggler_seconds=self.straggler_seconds,
             initial_metrics=self.initial_metrics,
+            waits=self.waits | network.take_link_share(),
         )
 
     def _total_upload_bytes(self) -> int:

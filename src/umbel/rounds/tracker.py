@@ -48,6 +48,8 @@ class RoundTracker(Notifier):
         """Why no more calls will end. Nothing is committed after that, whatever the app catches."""
         self.on_round: Callable[[Round], object] = id
         """Is given each round that has ended or has been restored, in order."""
+        self.can_compress: Callable[[Message], bool] | None = None
+        """Says whether `--compress` would be accepted for a message to train."""
         self._network = network or Network(0)
         self._round: RoundStatistics | None = None
         self._left_round: Round | None = None
@@ -149,8 +151,12 @@ class RoundTracker(Notifier):
         order of the app's threads, so there the key has round 0 and the turn in the whole run.
         """
         size_bytes = sum(sizes_of(messages))
+        check = self.can_compress
+        trains = [m for m in messages[:1] if category(m.metadata.message_type) == "train"]
+        waits = {"can_compress": check(trains[0])} if check and trains else {}
         with self._lock:
             if self._round and (given := buffered_keys.get()):
+                self._round.waits |= waits
                 return self._round.add_buffered(given[0][2], len(given), size_bytes), list(given)
             if self._begins_round(messages):
                 self._begin(group=messages[0].metadata.group_id)
@@ -168,6 +174,7 @@ class RoundTracker(Notifier):
                     statistics.steps.setdefault(message_type, "train" in statistics.asked)
             if statistics:
                 statistics.sent += len(messages)
+                statistics.waits |= waits
                 statistics.download_bytes += size_bytes
             else:
                 self._bytes_between_rounds[0] += size_bytes

@@ -66,6 +66,9 @@ class Round:
     """How long the training waited for the straggler."""
     initial_metrics: Metrics = field(default_factory=dict)
     """In the first round, the server's evaluation before any training, or Flower's round 0."""
+    waits: dict[str, float] = field(default_factory=dict)
+    """On a fleet or a cluster, what the training waited for, and the flags that could shorten that.
+    docs/run-folder.md has the keys."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -32,6 +32,7 @@ from umbel.rounds.tracker import RoundTracker
 from umbel.runs.checkpoints import Checkpoints
 from umbel.runtime.grid import UmbelGrid
 from umbel.runtime.hooks import Hooks, install_hooks
+from umbel.runtime.speedups import CompressionCheck
 
 
 class ServerRunner:
@@ -68,6 +69,8 @@ class ServerRunner:
         self._seed = seed
         self._network = network
         self._tracker = tracker
+        if network.is_timed and not options.compress:
+            tracker.can_compress = CompressionCheck().accepts
 
     @cached_property
     def loop(self) -> RoundLoop:

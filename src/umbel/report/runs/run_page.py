@@ -11,6 +11,7 @@ from umbel.report.runs.sections import (
     metrics,
     participation,
     profiles,
+    speedups,
     staleness,
     timeline,
 )
@@ -47,6 +48,7 @@ def run_page(run: RunData) -> HtmlPage:
         *_state_findings(run),
         *metrics.findings(run),
         *participation.straggler_findings(run, stats),
+        *speedups.findings(run),
         *profiles.findings(run, stats),
         *latency.findings(run),
         *participation.findings(run, stats),

@@ -254,8 +254,10 @@ class _FleetFlight(Flight):
         return sent_at + seconds
 
     def happen(self) -> None:
-        if self._arrival and self._arrival.reply.has_content():
-            self._flights.network.note_work(self._route, self._work)
+        if (arrival := self._arrival) and arrival.reply.has_content():
+            network, sent = self._flights.network, (self._size_bytes, self._departure.count)
+            network.note_work(self._route, self._work)
+            network.note_transfers(self._route, *sent, arrival.reply, arrival.seconds)
         if self._flights.last_flights.get(self._route.client) is self:
             del self._flights.last_flights[self._route.client]
         super().happen()

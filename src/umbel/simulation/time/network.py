@@ -84,6 +84,8 @@ class VirtualNetwork(Network):
         self._warm: set[int] = set()
         self._last_work: dict[tuple[int, str], float] = {}
         self._states_before: dict[int, HeldState] = {}
+        self._transfer_seconds = self._training_seconds = 0.0
+        """Summed over this round's training calls."""
         self._links_in = lru_cache(1)(lambda _epoch, node: fleet.links_to(node, self.now))
         self._means_in = lru_cache(1)(lambda _epoch: fleet.mean_latencies(self.now))
         self.awake = AwakeNodes(fleet, seed)
@@ -165,6 +167,7 @@ class VirtualNetwork(Network):
             if route.is_online:
                 work = self._calibration.work_in(reply)
                 seconds = self.call_seconds(route, sizes.get(client, 0), len(messages), work, reply)
+                self.note_transfers(route, sizes.get(client, 0), len(messages), reply, seconds)
                 seconds, lost = route.outcome(seconds)
             if seconds > (ttl := ttls.get(client, math.inf)):
                 seconds, lost = ttl, late_fault(client, ttl)
@@ -215,6 +218,24 @@ class VirtualNetwork(Network):
         )
         return float(seconds + self._computing_seconds(route, work) + route.overhead_seconds)
 
+    def note_transfers(
+        self, route: Route, sent_bytes: int, count: int, reply: Message, seconds: float
+    ) -> None:
+        """Record how much of a call's `seconds` its message and its reply have taken."""
+        if category(route.message_type) == "train" and reply.has_content():
+            self._training_seconds += seconds
+            self._transfer_seconds += float(
+                self._link_seconds(
+                    route.client, route.hub, route.loss, sent_bytes, wire_size(reply), count
+                )
+            )
+
+    def take_link_share(self) -> dict[str, float]:
+        """The "link_share" of the training calls that have been noted since this was last asked."""
+        transfers, total = self._transfer_seconds, self._training_seconds
+        self._transfer_seconds = self._training_seconds = 0.0
+        return {"link_share": round(transfers / total, 6)} if total else {}
+
     def note_work(self, route: Route, work: float) -> None:
         """Record how much a client had computed for a reply that has arrived."""
         self._last_work[route.client, route.message_type] = work
@@ -238,6 +259,7 @@ class VirtualNetwork(Network):
             "usual_examples": self._usual_examples,
             "warm": np.fromiter(sorted(self._warm), np.int64),
             "last_work": self._last_work,
+            "transfers": (self._transfer_seconds, self._training_seconds),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -246,6 +268,7 @@ class VirtualNetwork(Network):
         self._sends, self._usual_examples = state["sends"], state["usual_examples"]
         self._warm = set(map(int, state["warm"]))
         self._last_work = state.get("last_work", {})  # optional in format 1
+        self._transfer_seconds, self._training_seconds = state.get("transfers", (0.0, 0.0))
 
     def _links(self) -> Links:
         return self._links_in(self._fleet.epoch_at(self.now), self.aggregator)

@@ -23,6 +23,16 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]
 MAX_DAMAGED_LINES = 100_000
 
 
+class RoundWaits(BaseModel, frozen=True):
+    """What a round's training waited for, and the flags that its app would accept."""
+
+    training_seconds: Amount = 0
+    reply_seconds: Amount = 0
+    link_share: Amount = 0
+    buffer: Count | None = None
+    can_compress: bool = False
+
+
 class RoundLine(BaseModel):
     """A finished round."""
 
@@ -40,6 +50,7 @@ class RoundLine(BaseModel):
     aggregator: str | None = None
     straggler: Count | None = None
     straggler_seconds: Amount | None = None
+    waits: RoundWaits = RoundWaits()
     staleness: Items[Count] | None = None
     evaluated_round: Count | None = None
     is_evaluating: bool = False

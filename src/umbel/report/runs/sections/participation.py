@@ -18,7 +18,7 @@ _MAX_BARS = 200
 
 def straggler_findings(run: RunData, stats: ClientStatistics) -> Iterator[Finding]:
     """Name the few clients that the rounds waited for longest, if their share is notable."""
-    total, waited = sum(_round_seconds(run)), stats.waited_seconds
+    total, waited = sum(round_seconds(run)), stats.waited_seconds
     few = min(MAX_NAMED_CLIENTS, max(1, np.count_nonzero(stats.asked) // 4))
     slowest = [index for index in np.argsort(-waited, kind="stable")[:few] if waited[index]]
     if total and slowest and (share := min(waited[slowest].sum() / total, 1)) >= _NOTABLE_SHARE:
@@ -84,7 +84,8 @@ def _why_absent(absent: int, asked_in_vain: int) -> str:
     return f"{why}, and the rest were never asked" if absent > asked_in_vain else why
 
 
-def _round_seconds(run: RunData) -> list[float]:
+def round_seconds(run: RunData) -> list[float]:
+    """The length of each round, on the run's clock."""
     if run.clock == SIMULATED:
         return [line.simulated_seconds or 0 for line in run.rounds]
     return [line.wall_seconds for line in run.rounds]
@@ -118,7 +119,7 @@ def _by_client(run: RunData, stats: ClientStatistics) -> Drawing:
 
 
 def _lengths(run: RunData) -> Iterator[Drawing]:
-    numbers, lengths = [line.round for line in run.rounds], _round_seconds(run)
+    numbers, lengths = [line.round for line in run.rounds], round_seconds(run)
     unit, seconds = time_unit(max(lengths))
     labels = ("Round", f"{run.clock}, {unit}")
     yield stacked_bars(
