@@ -38,6 +38,8 @@ class Workload:
     data: Path
     rounds: int = 3
     batched: bool = False
+    fit: bool = False
+    own_forward: bool = False
     gpu: bool = False
     asynchronous: bool = False
     evaluates: bool = False
@@ -49,6 +51,8 @@ class Workload:
             "per-round": self.per_round,
             "rounds": self.rounds,
             "batched": self.batched,
+            "fit": self.fit,
+            "own-forward": self.own_forward,
             "gpu": self.gpu,
             "asynchronous": self.asynchronous,
             "evaluates": self.evaluates,

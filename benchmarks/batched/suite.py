@@ -1,4 +1,4 @@
-"""The suite `batched`, which times a steady round of `tiny` on each engine."""
+"""The suite `batched`, which times a steady round with and without `umbel.batched`."""
 
 import sys
 from dataclasses import replace
@@ -8,30 +8,45 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.batched.rivals import pfl, plain
-from benchmarks.runners import Workload, final_weights, flower, measure, umbel
+from benchmarks.runners import Engine, Workload, final_weights, flower, measure, umbel
 from benchmarks.samples import in_turn, median, spread
 from benchmarks.suites import Table
 
 
 def batched(data: Path, repeats: int) -> Table:
     """Compare the engines. Flower runs the app's ordinary loop, which is the faster one there."""
-    ordinary = Workload("tiny", 3597, 500, data)
-    opted_in = replace(ordinary, batched=True)
-    runs = {
-        "Flower, num_cpus=1": partial(measure, flower(1), ordinary),
-        "Umbel": partial(measure, umbel(), ordinary),
-        "Umbel, batched": partial(measure, umbel(), opted_in),
-        "A plain loop on all cores": partial(measure, plain(), ordinary),
-    }
+    yield ["Workload", "Engine", "Steady round, s", "Speed-up", "Largest difference in a weight"]
+    tiny = Workload("tiny", 3597, 500, data)
+    rivals = {"Flower, num_cpus=1": flower(1), "A plain loop on all cores": plain()}
     if sys.version_info < (3, 13):  # pfl does not support later versions
-        runs["pfl 0.6 on all cores"] = partial(measure, pfl(data / "pfl"), ordinary)
+        rivals["pfl 0.6 on all cores"] = pfl(data / "pfl")
+    forms = {
+        "Umbel, `train`": replace(tiny, batched=True),
+        "Umbel, `fit`, own `forward`": replace(tiny, fit=True, own_forward=True),
+        "Umbel, `fit`": replace(tiny, fit=True),
+    }
+    yield from _compare(tiny, rivals, forms, repeats)
+    cnn = Workload("cnn", 100, 20, data)
+    yield from _compare(cnn, {}, {"Umbel, `fit`": replace(cnn, fit=True)}, repeats)
+
+
+def _compare(
+    ordinary: Workload, rivals: dict[str, Engine], forms: dict[str, Workload], repeats: int
+) -> Table:
+    """Time the ordinary app on the rivals and on Umbel, and its other forms on Umbel.
+
+    Speed-ups are over the first row. Differences are from the ordinary app's weights on Umbel.
+    """
+    runs = {label: partial(measure, engine, ordinary) for label, engine in rivals.items()}
+    for label, workload in {"Umbel": ordinary, **forms}.items():
+        runs[label] = partial(measure, umbel(), workload)
     samples = in_turn(runs, repeats)
-    baseline = median(samples["Flower, num_cpus=1"], "steady")
-    one, other = (final_weights(umbel(), workload) for workload in (ordinary, opted_in))
-    difference = max(float(np.abs(one[name] - other[name]).max()) for name in one)
-    yield ["`tiny`", "Steady round, s", "Speed-up", "Largest difference in a weight"]
+    baseline = median(next(iter(samples.values())), "steady")
+    usual = final_weights(umbel(), ordinary)
     for label, timings in samples.items():
-        yield [
-            *(label, spread(timings, "steady"), f"{baseline / median(timings, 'steady'):.1f}x"),
-            f"{difference:.0e}" if label == "Umbel, batched" else "",
-        ]
+        difference = ""
+        if label in forms:
+            weights = final_weights(umbel(), forms[label])
+            difference = f"{max(np.abs(usual[name] - weights[name]).max() for name in usual):.0e}"
+        speed_up = f"{baseline / median(timings, 'steady'):.2f}x"
+        yield [f"`{ordinary.name}`", label, spread(timings, "steady"), speed_up, difference]

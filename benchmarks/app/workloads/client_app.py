@@ -36,11 +36,32 @@ def train(message: Message, context: Context) -> Message:
     images, labels, model = images.to(device), labels.to(device), build_model(workload).to(device)
     model.load_state_dict(weights)
     optimizer = torch.optim.SGD(model.parameters(), lr=float(context.run_config["learning-rate"]))
-    for x, y in zip(torch.split(images, batch), torch.split(labels, batch), strict=True):
+    batches = zip(torch.split(images, batch), torch.split(labels, batch), strict=True)
+    if context.run_config["fit"]:
+        from umbel.batched import fit
+
+        module = _OwnForward(model) if context.run_config["own-forward"] else model
+        fit(module, batches, optimizer, torch.nn.functional.cross_entropy)
+        return _reply(message, model.state_dict(), examples, began)
+
+    for x, y in batches:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), y).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
     return _reply(message, model.state_dict(), examples, began)
+
+
+class _OwnForward(torch.nn.Module):
+    """`fit` cannot know what this computes without running it."""
+
+    def __init__(self, layers: torch.nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers.children():
+            images = layer(images)
+        return images
 
 
 def _train_batched(

@@ -1,5 +1,6 @@
-"""Train many simulated clients at once, by giving a functional PyTorch step."""
+"""A client's PyTorch training loop, which the simulator runs faster than a plain one."""
 
+from umbel.batched.fitting import fit
 from umbel.batched.training import Batch, Step, Weights, train
 
-__all__ = ["Batch", "Step", "Weights", "train"]
+__all__ = ["Batch", "Step", "Weights", "fit", "train"]

@@ -1,10 +1,14 @@
 """Implements `umbel.batched.train`. PyTorch is imported only when that is called."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+    from umbel.batched.loop import Loss, PlainLoop
 
 Weights = dict[str, "Tensor"]
 Batch = tuple["Tensor", ...]
@@ -22,8 +26,18 @@ class TrainingRequest(NamedTuple):
     settings: dict[str, Any]
 
 
-trainers: list[Callable[[TrainingRequest], Trained]] = []
-"""A simulator's worker adds a function here, which `train` calls in place of `train_alone`."""
+class Trainer(Protocol):
+    """What a simulator does in place of the plain loops."""
+
+    def train(self, request: TrainingRequest) -> Trained:
+        """Do what `train_alone` does."""
+
+    def make_loop(self, model: "Module", optimizer: "Optimizer", loss: "Loss") -> "PlainLoop":
+        """Return the loop for a call of `fit`."""
+
+
+trainers: list[Trainer] = []
+"""A simulator's worker adds itself here. `fit` and `train` use the last."""
 
 
 def train(
@@ -55,7 +69,7 @@ def train(
     request = TrainingRequest(step, own, [_batch(batch) for batch in batches], settings)
     if not request.batches:
         return own, torch.empty(0)
-    return trainers[-1](request) if trainers else train_alone(request)
+    return trainers[-1].train(request) if trainers else train_alone(request)
 
 
 def train_alone(request: TrainingRequest) -> Trained:

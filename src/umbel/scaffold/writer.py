@@ -22,7 +22,7 @@ def new(directory: str | os.PathLike[str], template: str = "numpy") -> Path:
     """Write a working Flower app into a new or empty folder, and return the folder.
 
     The templates are "numpy" and "pytorch", which learn scikit-learn's digits on non-IID clients,
-    "batched", which is "pytorch" with clients that can be trained together, "loop", which is
+    "batched", which is "pytorch" with a functional training step, "loop", which is
     "numpy" with a custom loop, and "cocoa", which tells odd from even digits by CoCoA.
     """
     target = user_path(directory, "DIRECTORY")

@@ -113,3 +113,37 @@ def test_lack_of_memory_under_vmap_is_not_taken_for_a_refusal(batched_app):
     app.simulate(1)
     assert [(f.cause, f.retried) for f in app.observer.failures] == [("memory", True)]
     assert "vmap cannot" not in app.observer.output
+
+
+FIT = """
+    layers = [torch.nn.Conv2d(1, 4, 3), torch.nn.ReLU(), torch.nn.MaxPool2d(30)] * (client % 2)
+    network = torch.nn.Sequential(
+        *layers, torch.nn.Flatten(), torch.nn.Linear(4 if layers else 1024, 3)
+    )
+    network[-1].bias.data = torch.tensor(weights).float()
+    examples = torch.utils.data.TensorDataset(
+        torch.rand(20 + client, 1, 32, 32), torch.randint(3, (20 + client,))
+    )
+    kind = torch.optim.RMSprop if client > 5 else torch.optim.SGD
+    fit(
+        network,
+        torch.utils.data.DataLoader(examples, 8, shuffle=True),
+        kind(network.parameters(), lr=1e-4 if client > 5 else 1e-2),
+        torch.nn.CrossEntropyLoss(),
+    )
+    weights = network[-1].bias.detach().numpy()
+"""
+
+
+def test_fit_gives_the_same_bits_on_any_workers_and_says_once_what_is_slow(make_app):
+    app = make_app(top="import torch; from umbel.batched import fit", train=FIT)
+    result = app.simulate(10, workers=2)
+    assert [line for line in app.observer.notices.splitlines() if "batched.fit" in line] == [
+        "umbel.batched.fit is no faster than a plain loop for a client, because its optimizer is "
+        "RMSprop, and not SGD, Adam or AdamW"
+    ]
+    assert app.simulate(10, workers=1).weights_sha256 == result.weights_sha256
+    assert app.simulate(10, debug=True).weights_sha256 == result.weights_sha256
+    plain = app.simulate(10, batching=False)
+    assert plain.weights_sha256 != result.weights_sha256
+    np.testing.assert_allclose(result.weights()["w"], plain.weights()["w"], rtol=0, atol=1e-5)

@@ -3,6 +3,8 @@
 Each call of a group runs the app's own handler, mods and all, in a greenlet. At `train` it hands in
 its request and is set aside. When all have got there or have ended, the requests are trained, and
 each call goes on with its result. Nothing runs in parallel, so no call sees another's seeds.
+
+A call of `umbel.batched.fit` waits for nobody. It is given a faster loop of its own.
 """
 
 import pickle
@@ -11,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
 
@@ -19,6 +21,13 @@ from umbel.batched.training import Trained, TrainingRequest, train_alone, traine
 from umbel.flower.app.identity import act_as, acting_as
 from umbel.flower.app.out_of_memory import out_of_memory
 from umbel.flower.app.seeding import bookmark_random_state, random_state
+from umbel.flower.calls import PackedReply
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+    from umbel.batched.loop import Loss, PlainLoop
 
 _Outcome = TypeVar("_Outcome")
 
@@ -30,13 +39,15 @@ class BatchRendezvous:
         self._steps: dict[greenlet, int] = {}
         self._hub: greenlet | None = None
         self._refused_steps: set[object] = set()
+        self._told_obstacles: set[str] = set()
+        self._notices: list[str] = []
         if enabled:
-            trainers.append(self._train_client)
+            trainers.append(self)
 
     def run_one(self, call: Callable[[], _Outcome]) -> tuple[_Outcome, int]:
         """Its outcome, and how many of its steps could have been taken in a group."""
         self._steps = {getcurrent(): 0}
-        return call(), self._steps.pop(getcurrent())
+        return self._with_notice(call()), self._steps.pop(getcurrent())
 
     def run(self, calls: Sequence[Callable[[], _Outcome]]) -> list[tuple[_Outcome, int]]:
         """The same for a group of calls."""
@@ -48,9 +59,29 @@ class BatchRendezvous:
             for member, trained in _train(requests).items():
                 said[member] = member.switch(trained)
         self._hub = None
-        return [(said[member], self._steps.pop(member)) for member in members]
+        return [(self._with_notice(said[member]), self._steps.pop(member)) for member in members]
 
-    def _train_client(self, request: TrainingRequest) -> Trained:
+    def _with_notice(self, outcome: _Outcome) -> _Outcome:
+        """Have a reply carry a reason why `fit` is slow, if this worker has one to give yet."""
+        if self._notices and isinstance(outcome, PackedReply) and not outcome.warning:
+            return cast(_Outcome, outcome._replace(warning=self._notices.pop(0)))
+        return outcome
+
+    def make_loop(self, model: "Module", optimizer: "Optimizer", loss: "Loss") -> "PlainLoop":
+        """Return the loop for a client's call of `fit`."""
+        from umbel.batched.fast_loop import FastLoop
+
+        return FastLoop(model, optimizer, loss, self._note_obstacle)
+
+    def _note_obstacle(self, obstacle: str) -> None:
+        if obstacle not in self._told_obstacles:
+            self._told_obstacles.add(obstacle)
+            self._notices.append(
+                f"umbel.batched.fit is no faster than a plain loop for a client, because {obstacle}"
+            )
+
+    def train(self, request: TrainingRequest) -> Trained:
+        """Take the steps of a client's call of `train`, in its group if it has one."""
         import torch
 
         if threading.current_thread() is not threading.main_thread():

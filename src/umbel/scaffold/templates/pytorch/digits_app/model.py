@@ -1,5 +1,8 @@
 """A small neural network in PyTorch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from flwr.app import ArrayRecord
 from torch import nn
@@ -20,23 +23,38 @@ def initial_arrays() -> ArrayRecord:
     return ArrayRecord(build().state_dict())
 
 
+def plain_loop(model: nn.Module, batches: Any, optimizer: Any, loss: Any) -> torch.Tensor:
+    """What `umbel.batched.fit` computes, for a machine without Umbel."""
+    losses = []
+    for inputs, targets in batches:
+        optimizer.zero_grad()
+        losses.append(loss(model(inputs), targets))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+fit: Callable[..., torch.Tensor]
+try:
+    from umbel.batched import fit  # the same loop, which a simulation runs faster
+except ImportError:
+    fit = plain_loop
+
+
 def train(
     arrays: ArrayRecord, examples: Examples, epochs: int, batch_size: int, learning_rate: float
 ) -> tuple[ArrayRecord, float]:
     """Run SGD, and return the new model with the mean loss."""
     network = build(arrays)
     images, labels = torch.from_numpy(examples.images), torch.from_numpy(examples.labels)
-    criterion = nn.CrossEntropyLoss()
+    batches = [
+        (images[rows], labels[rows])
+        for _ in range(epochs)
+        for rows in torch.split(torch.randperm(len(labels)), batch_size)
+    ]
     optimizer = torch.optim.SGD(network.parameters(), lr=learning_rate)
-    losses = []
-    for _ in range(epochs):
-        for rows in torch.split(torch.randperm(len(labels)), batch_size):
-            optimizer.zero_grad()
-            loss = criterion(network(images[rows]), labels[rows])
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-    return ArrayRecord(network.state_dict()), sum(losses) / len(losses)
+    losses = fit(network, batches, optimizer, nn.CrossEntropyLoss())
+    return ArrayRecord(network.state_dict()), float(losses.mean())
 
 
 @torch.no_grad()
