@@ -2,12 +2,16 @@
 
 import re
 import textwrap
+from dataclasses import replace
 
 import pytest
 
 import umbel
 from tests.apps import fleet_file
-from tests.report.folders import DONE, round_, write_run
+from tests.report.folders import DONE, STORED_CLUSTER, round_, write_run
+from umbel.report.runs.readers.events import RoundWaits
+from umbel.report.runs.readers.node import read_node
+from umbel.report.runs.sections import speedups
 
 # Seven quick devices and a slow one, on links that take most of each call.
 FLEET = """device = [
@@ -78,3 +82,19 @@ def test_nothing_is_suggested_for_waits_that_are_a_small_part_of_the_rounds():
     assert flags(10) == ["--buffer 2", "--compress 4bit"]
     assert flags(15) == ["--compress 4bit"]
     assert flags(20) == []
+
+
+def test_on_a_cluster_the_time_on_links_comes_from_the_measured_rates():
+    run = read_node(STORED_CLUSTER / "a", None, "a")
+    waits = RoundWaits(training_seconds=10, reply_seconds=10, can_compress=True)
+    update = {"participants": [0], "upload_bytes": 10**6, "aggregator": "other", "waits": waits}
+    rounds = [run.rounds[0].model_copy(update=update | {"wall_seconds": 10})]
+
+    def findings(uplink_bps):
+        nodes = [replace(run.nodes[0], uplink_bps=uplink_bps, downlink_bps=8e6)]
+        return [each.text for each in speedups.findings(replace(run, rounds=rounds, nodes=nodes))]
+
+    waited, suggestion = findings(2e6)
+    assert "took about 50% of a call's time" in waited
+    assert suggestion.startswith("Try --compress 4bit")
+    assert findings(8e6) == []

@@ -20,26 +20,24 @@ def findings(run: RunData) -> Iterator[Finding]:
     waits = [line.waits for line in run.rounds]
     idle = min(sum(max(w.training_seconds - w.reply_seconds, 0) for w in waits) / total, 1)
     if idle >= _NOTABLE_SHARE:
-        text = (
+        yield Finding(
             f"The rounds waited for stragglers for {percent(idle)} of their time: that is how "
             "long training went on after the average client had replied."
         )
         if sizes := [w.buffer for w in waits if w.buffer]:
-            text += (
-                f" Try --buffer {median_low(sizes)}, which ends each round after that many "
-                "updates, while the slower clients go on."
+            yield Finding(
+                f"Try --buffer {median_low(sizes)}, which ends each round after that many "
+                "updates, while the slower clients go on training."
             )
-        yield Finding(text)
     training = [w.training_seconds or length for w, length in zip(waits, lengths, strict=True)]
     on_links = sum(s * _link_share(run, r) for s, r in zip(training, run.rounds, strict=True))
     if on_links / total >= _NOTABLE_SHARE:
-        text = (
+        yield Finding(
             "Training waited for links: sending the model and the updates took about "
             f"{percent(min(on_links / sum(training), 1))} of a call's time."
         )
         if any(w.can_compress for w in waits):
-            text += " Try --compress 4bit, which sends about a fifth of the bytes."
-        yield Finding(text)
+            yield Finding("Try --compress 4bit, which sends the model in 8 bits and updates in 4.")
 
 
 def _link_share(run: RunData, line: RoundLine) -> float:
