@@ -12,6 +12,7 @@ from umbel.flower.codec.compression.scheme import CallCompression
 from umbel.flower.codec.content import set_wire_size
 from umbel.flower.codec.legacy import legacy_error_in
 from umbel.flower.codec.packing import Packed, unpack
+from umbel.flower.codec.partial_sum import FoldRequest
 from umbel.flower.codec.spill import Extent
 from umbel.flower.patches.internals import (
     SUPERLINK_NODE_ID,
@@ -57,6 +58,8 @@ class Call(NamedTuple):
     """How many of the content's last blobs are no arrays, but an update of a pickled ClientApp."""
     compression: CallCompression | None = None
     """Set if the call is compressed. A simulated call still has its content in full precision."""
+    fold: FoldRequest | None = None
+    """Set if the worker is to add the reply to its sum of the round."""
 
     @property
     def message_type(self) -> str:

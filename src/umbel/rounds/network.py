@@ -42,6 +42,8 @@ class Network:
         self.clients = clients
         self.aggregator: int | None = None
         """The node that runs the ServerApp, or None for a server that is not a node."""
+        self.folds = True
+        """Whether replies are added up in fixed point. A run that began without goes on without."""
 
     @property
     def now(self) -> float | None:

@@ -11,9 +11,11 @@ from flwr.serverapp import Grid
 
 from umbel.flower.adapter import Exchange, Phase, ServerAdapter
 from umbel.flower.app.seeding import uses_system_entropy
-from umbel.flower.app.strategies import has_stock_methods, min_nodes, privacy_of
+from umbel.flower.app.strategies import has_stock_methods, min_nodes, privacy_of, weight_key
 from umbel.flower.codec.content import size_of
+from umbel.flower.codec.fold import Fold, folding
 from umbel.flower.patches.aggregation.interface import NothingToAverageError
+from umbel.flower.patches.aggregation.weighted_sums import needs_only_sum
 from umbel.flower.patches.sampling import Sample, override_sampling
 from umbel.rounds.checkpointer import Checkpointer, Restored
 from umbel.rounds.exchange import PhaseExchange
@@ -59,7 +61,9 @@ class Phases:
                 messages = adapter.configure("train", number)
             if messages and self.checkpointer and exchange.network.clients_outlive_server:
                 self.checkpointer.commit_before_training(number, messages)
-        exchange.train(messages, partial(self.aggregate, number, messages))
+        is_folded = exchange.network.folds and needs_only_sum(adapter.strategy)
+        with folding(Fold(weight_key(adapter.strategy), len(messages)) if is_folded else None):
+            exchange.train(messages, partial(self.aggregate, number, messages))
 
     def _train_by(
         self, own_code: Callable[[int, Exchange], object], number: int, point: Restored

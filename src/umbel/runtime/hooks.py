@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Result
 from umbel.errors import InputError
 from umbel.flower.adapter import ServerAdapter
 from umbel.flower.patches.aggregation.install import patch_aggregation
+from umbel.flower.patches.aggregation.weighted_sums import patch_weighted_sums
 from umbel.flower.patches.arrays import patch_array_conversions
 from umbel.flower.patches.clipping import patch_clipping
 from umbel.flower.patches.legacy_server import patch_legacy_server
@@ -53,6 +54,7 @@ def install_hooks(hooks: Hooks, *, verbose: bool) -> None:
     on_round, on_result = _PresentHook("on_round"), _PresentHook("on_result")
     patch_strategy_start(_PresentHook("start"), on_result, _report_metrics)
     patch_legacy_server(_PresentHook("run_rounds"), tracker, screen, on_round, on_result)
+    patch_weighted_sums()
     if screen:
         patch_aggregation(screen)
     patch_clipping()

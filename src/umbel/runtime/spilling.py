@@ -41,7 +41,7 @@ class ReplyStore:
     @property
     def spill_from_bytes(self) -> float:
         """The size from which a worker should now write its reply to disk."""
-        if not self.can_spill:
+        if not self.can_spill or self._budget_bytes is None:
             return math.inf
         return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
 

@@ -36,6 +36,7 @@ def manifest_of(settings: SimulationSettings) -> dict[str, Any]:
     manifest = {
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "versions": {name: version(name) for name in ("umbel", "flwr")},
+        "folds": True,
         "app": app,
         "settings": _recorded_settings(settings),
         "fleet": settings.fleet and settings.fleet.description(),

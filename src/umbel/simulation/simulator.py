@@ -83,6 +83,7 @@ class Simulator:
             )
         else:
             self._app_clock.watch_sleeps()
+        self._network.folds = folder.manifest().get("folds", False)
         self._tracker: RoundTracker = RoundTracker(emit, self._network)
         self._runner = ServerRunner(
             settings.project, options, options.seed, self._network, self._tracker

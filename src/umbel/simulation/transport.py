@@ -3,7 +3,10 @@
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from flwr.app import Message, RecordDict
@@ -11,7 +14,9 @@ from flwr.app import Message, RecordDict
 from umbel.errors import UmbelError
 from umbel.flower.app.pickled_client import ClientPublisher
 from umbel.flower.calls import Call, Fault, PackedReply, WrittenFiles, fault_in, reply_to
+from umbel.flower.codec.fold import Fold, present_fold
 from umbel.flower.codec.packing import Packed, pack
+from umbel.flower.codec.partial_sum import FoldRequest, term_of
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
@@ -64,6 +69,9 @@ class PoolTransport(Transport[Packed]):
         self._next_progress = 0.0
         self._lock = threading.RLock()  # under --debug, calls end within `submit`
         self._open: dict[str, OpenCall] = {}
+        self._fold: weakref.ref[Fold] | None = None  # weak, since it holds the round's replies
+        self._provisional: dict[str, Callable[[], None]] = {}
+        """For each call with a provisional result, the function that delivers its reply."""
         self._pool_error: BaseException | None = None
         self._is_closing = False
         self._written_folders: set[str] = set()
@@ -106,23 +114,25 @@ class PoolTransport(Transport[Packed]):
                 return
             # An error reply in its place would make the weights depend on the machine.
             raise host_failure(fault.cause, fault.reason)
-        if isinstance(outcome, PackedReply) and outcome.warning:
-            self._tracker.notify(outcome.warning)
-        if isinstance(outcome, PackedReply) and outcome.files:
-            self._report_files(call.round, outcome.files)
+        if isinstance(outcome, PackedReply):
+            self._take_note_of(outcome, result.call, call.round)
         if result.profile:
             self._calibration.observe(reply, result.profile.cpu_seconds)
         if not self._replies.can_spill and self._replies.is_full:
             self._tracker.notify(
                 "the run folder is in memory, so replies stay there; put it on a disk"
             )
-        self._record_end(call, reply, fault)
-        if self._report_progress() or len(self._open) == 1:
-            self._profiles.flush()
-        del self._open[message_id]
-        # As in Flower, the sender's timeout gives no reply, and an expired TTL gives an error.
-        has_timeout = result.call.limit_seconds < call.metadata.ttl
-        call.deliver(None if has_timeout and fault and fault.cause == "timeout" else Arrival(reply))
+        self._provisional.pop(message_id, None)  # of an attempt on a machine that was lost
+        if result.is_provisional:
+            self._provisional[message_id] = partial(self._deliver, result.call, reply, fault)
+            self._report_progress()
+        else:
+            self._deliver(result.call, reply, fault)
+
+    def confirmed(self, calls: Sequence[Call]) -> None:
+        """Deliver the replies of these calls, which were provisional."""
+        for call in calls:
+            self._provisional.pop(call.metadata.message_id)()
 
     def noticed(self, text: str, *, is_warning: bool = True) -> None:
         """Pass on a notice of the pool's."""
@@ -150,6 +160,7 @@ class PoolTransport(Transport[Packed]):
         timeout: float | None,
         cutoff: Cutoff | None,
     ) -> None:
+        fold = self._join_fold(calls)
         submitted = [
             Call(
                 call.client,
@@ -158,6 +169,7 @@ class PoolTransport(Transport[Packed]):
                 call.seed_key,
                 self._limit(call, timeout),
                 compression=call.compression,
+                fold=fold,
             )
             for call, content in zip(calls, contents, strict=True)
         ]
@@ -169,6 +181,38 @@ class PoolTransport(Transport[Packed]):
             self._open.update({call.metadata.message_id: call for call in calls})
             self.pool.submit(submitted)
         self._report_progress()
+
+    def _join_fold(self, calls: Sequence[OpenCall]) -> FoldRequest | None:
+        """Have the workers add up the replies, if these are the calls of a round that is folded.
+
+        A pool may undo such a call, and so no client may have a second one.
+        """
+        fold, clients = present_fold.get(), {call.client for call in calls}
+        if not (fold and calls[0].is_in_phase) or self._open or len(clients) < len(calls):
+            return None
+        self._fold = weakref.ref(fold)
+        fold.take_sum = partial(self.pool.take_sum, fold.request.number)
+        return fold.request
+
+    def _take_note_of(self, reply: PackedReply, call: Call, number: int) -> None:
+        if reply.warning:
+            self._tracker.notify(reply.warning)
+        if reply.files:
+            self._report_files(number, reply.files)
+        if call.fold and reply.spilled and self._fold and (fold := self._fold()):
+            assert isinstance(reply.body, Packed)
+            if term := term_of(reply.body, call.fold.weight_key, reply.spilled):
+                fold.terms[call.metadata.message_id] = term
+
+    def _deliver(self, sent: Call, reply: Message, fault: Fault | None) -> None:
+        call = self._open[sent.metadata.message_id]
+        self._record_end(call, reply, fault)
+        if self._report_progress() or len(self._open) == 1:
+            self._profiles.flush()
+        del self._open[sent.metadata.message_id]
+        # As in Flower, the sender's timeout gives no reply, and an expired TTL gives an error.
+        has_timeout = sent.limit_seconds < call.metadata.ttl
+        call.deliver(None if has_timeout and fault and fault.cause == "timeout" else Arrival(reply))
 
     def _limit(self, call: OpenCall, timeout: float | None) -> float:
         """How long a call may run on the host. With a fleet, the app's limits are simulated."""
@@ -211,7 +255,7 @@ class PoolTransport(Transport[Packed]):
             return False
         self._next_progress = now + _PROGRESS_SECONDS
         if progress := self._tracker.progress(self.pool.workers):
-            self._emit(progress)
+            self._emit(replace(progress, answered=progress.answered + len(self._provisional)))
         return True
 
 

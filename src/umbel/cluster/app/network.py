@@ -115,7 +115,7 @@ class ClusterNetwork(Network):
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
-        return {"clients": self.clients}
+        return {"clients": self.clients, "folds": self.folds}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave."""
@@ -124,6 +124,7 @@ class ClusterNetwork(Network):
                 lambda: len(self.transport.snapshot.names) >= state["clients"]
             )
         self.clients = len(self.transport.snapshot.names)
+        self.folds = state.get("folds", False)  # optional in format 1
 
 
 class ClusterGrid(UmbelGrid):

@@ -54,7 +54,7 @@ def values_of(data: bytes) -> NDArray[Any] | None:
         return view
     try:
         values: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, EOFError):
+    except (ValueError, EOFError, MemoryError):  # a header can claim any size
         return None
     return values
 

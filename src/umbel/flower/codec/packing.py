@@ -43,6 +43,17 @@ def pack(records: RecordDict) -> Packed:
     return Packed(pickle.dumps(layout, pickle.HIGHEST_PROTOCOL), tuple(blobs))
 
 
+def outline_of(packed: Packed) -> tuple[list[list[str]], dict[str, object]]:
+    """Return the keys in each record of arrays, and all metrics, without building any record."""
+    keys, metrics = [], {}
+    for _, kind, items in pickle.loads(packed.layout):
+        if kind == "arrays":
+            keys.append([head[0] for head in items])
+        elif kind == "metrics":
+            metrics.update(items)
+    return keys, metrics
+
+
 def unpack(packed: Packed, spilled: Sequence[bytes | Extent] = ()) -> RecordDict:
     """Build the records again. If `spilled` is given, the arrays' bytes come from there."""
     records = RecordDict()

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import psutil
 from flwr.app import Array
@@ -36,7 +36,9 @@ _IN_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
-class _StoredArray(NamedTuple):
+class StoredArray(NamedTuple):
+    """Where an array is kept, and what screening needs to know of it."""
+
     offset: int
     size: int
     summary: ArraySummary
@@ -47,18 +49,18 @@ class SpillReceipt(NamedTuple):
 
     start: int
     end: int
-    blobs: tuple[bytes | _StoredArray, ...]
+    blobs: tuple[bytes | StoredArray, ...]
 
 
 def append(fd: int, blobs: Sequence[bytes]) -> SpillReceipt:
     """Write arrays to the end of a spill file, and summarize them while they are in memory."""
     start = offset = _round_up_to_block(os.fstat(fd).st_size)
-    stored: list[bytes | _StoredArray] = []
+    stored: list[bytes | StoredArray] = []
     for blob in blobs:
         if len(blob) < MIN_BYTES:
             stored.append(blob)
             continue
-        stored.append(_StoredArray(offset, len(blob), summarize_bytes(blob)))
+        stored.append(StoredArray(offset, len(blob), summarize_bytes(blob)))
         rest = memoryview(blob)
         while rest:
             written = os.pwrite(fd, rest, offset)
@@ -81,8 +83,8 @@ class SpillFile:
 
     def redeem(self, receipt: SpillReceipt) -> tuple["bytes | Extent", ...]:
         """Return the arrays of a receipt. Their disk space is freed when the last is dropped."""
-        lease = _Lease(self, receipt.start, receipt.end)
-        return tuple(Extent(lease, b) if isinstance(b, _StoredArray) else b for b in receipt.blobs)
+        lease = _FileLease(self, receipt.start, receipt.end)
+        return tuple(Extent(lease, b) if isinstance(b, StoredArray) else b for b in receipt.blobs)
 
     def rewind_if_unused(self) -> None:
         """Empty the file if none of its arrays is still in use.
@@ -93,7 +95,14 @@ class SpillFile:
             os.ftruncate(self.fd, 0)
 
 
-class _Lease:
+class Lease(Protocol):
+    """Keeps one reply's arrays wherever they are, for as long as it lives."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Read the array that a `StoredArray` names."""
+
+
+class _FileLease:
     """Reserves one reply's part of a spill file, and frees it when garbage collected."""
 
     def __init__(self, file: SpillFile, start: int, end: int) -> None:
@@ -101,6 +110,11 @@ class _Lease:
         self._span = ctypes.c_int64(start), ctypes.c_int64(end - start)
         self._owner = os.getpid()
         file.leases.add(id(self))
+
+    def read(self, offset: int, size: int) -> bytes:
+        fd, end = self.file.fd, offset + size
+        starts = range(offset, end, _MAX_READ_BYTES)
+        return b"".join([os.pread(fd, min(_MAX_READ_BYTES, end - at), at) for at in starts])
 
     def __del__(self) -> None:
         if _fallocate and self._owner == os.getpid():  # not in a child that the app has forked
@@ -113,7 +127,7 @@ class Extent:
 
     __slots__ = ("_lease", "_offset", "_size", "summary")
 
-    def __init__(self, lease: _Lease, stored: _StoredArray) -> None:
+    def __init__(self, lease: Lease, stored: StoredArray) -> None:
         self._lease = lease
         self._offset, self._size, self.summary = stored
 
@@ -122,9 +136,7 @@ class Extent:
 
     def read(self) -> bytes:
         """Read the bytes from disk."""
-        fd, end = self._lease.file.fd, self._offset + self._size
-        starts = range(self._offset, end, _MAX_READ_BYTES)
-        return b"".join([os.pread(fd, min(_MAX_READ_BYTES, end - at), at) for at in starts])
+        return self._lease.read(self._offset, self._size)
 
 
 def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | Extent) -> Array:

@@ -19,6 +19,7 @@ from umbel.flower.app.loading import app_traceback
 from umbel.flower.app.modules import take_modules
 from umbel.flower.app.seeding import random_state_kept
 from umbel.flower.calls import Call, PackedReply
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.monitor import CallMonitor
 from umbel.rounds.client_states import ClientStates
@@ -73,6 +74,10 @@ class InlinePool:
                 self._listener.ended(self._run(call))
         except Exception as error:  # the sender gets it in place of the replies
             self._listener.aborted(error)
+
+    def take_sum(self, number: int) -> PartialSum:
+        """Nothing is added up here, so the server does it all."""
+        return PartialSum()
 
     def close(self) -> None:
         """Nothing runs between two sends."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from umbel.flower.calls import Call, Fault, PackedReply
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.profile import Profile
 from umbel.simulation.pool.capacity import Capacity
 from umbel.simulation.pool.limits import Limits
@@ -36,6 +37,9 @@ class AttemptResult(NamedTuple):
     place: AttemptPlace
     started: float
     profile: Profile | None
+    is_provisional: bool = False
+    """Whether the reply's arrays are only on their machine so far. If that is lost before the
+    listener hears `confirmed`, the call runs and ends again."""
 
 
 class MachineStatus(NamedTuple):
@@ -56,6 +60,9 @@ class PoolListener(Protocol):
 
     def ended(self, result: AttemptResult) -> None:
         """An attempt has ended."""
+
+    def confirmed(self, calls: Sequence[Call]) -> None:
+        """The provisional results of these calls stand."""
 
     def noticed(self, text: str, *, is_warning: bool = True) -> None:
         """The pool has a notice for the user."""
@@ -80,6 +87,9 @@ class Pool(Protocol):
 
     def submit(self, calls: Sequence[Call]) -> None:
         """Queue calls that were sent together. Safe from any thread."""
+
+    def take_sum(self, number: int) -> PartialSum:
+        """Wait for what the workers have added up for a fold, whose calls have all ended."""
 
     def close(self) -> None:
         """Stop what still runs, and end all processes."""

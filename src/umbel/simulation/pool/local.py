@@ -8,13 +8,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from umbel.errors import RunError
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.estimates import Estimates, UsageHistory
 from umbel.profiling.groups import GroupSizes
 from umbel.profiling.profile import Profile
@@ -34,6 +36,7 @@ from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerReport, has_broken_cuda
 from umbel.simulation.pool.worker.manager import WorkerManager
 
+_Result = TypeVar("_Result")
 _TIMEOUT_GRACE_SECONDS = 0.25  # for the client's `finally` blocks
 _STUCK_SECONDS = 0.5
 
@@ -78,6 +81,7 @@ class LocalPool:
         self._numbers = itertools.count()
         self._moved_at = time.monotonic()
         self._closing = False
+        self._failure: Future[Any] = Future()
         self._thread = threading.Thread(target=self._run, name="umbel-pool", daemon=True)
         self._thread.start()
 
@@ -102,18 +106,17 @@ class LocalPool:
         """
         self._post(partial(self._accept, calls, histories))
 
-    def status(self) -> Future[MachineStatus]:
+    def status(self) -> MachineStatus:
         """Say what more the machine could take, and give back calls that have waited too long."""
-        future: Future[MachineStatus] = Future()
-        self._post(lambda: future.set_result(self._status()))
-        return future
+        return self._ask(self._status)
 
-    def make_room_for(self, server: ServerNeed) -> Future[None]:
+    def make_room_for(self, server: ServerNeed) -> None:
         """Free the VRAM that a ServerApp in another process of this machine may use next."""
-        future: Future[None] = Future()
-        self._post(partial(self._manager.make_room_for, server))
-        self._post(partial(future.set_result, None))
-        return future
+        self._ask(partial(self._manager.make_room_for, server))
+
+    def take_sum(self, number: int) -> PartialSum:
+        """Wait for what the workers have added up for a fold, whose calls have all ended."""
+        return self._ask(partial(self._manager.take_sum, number))
 
     def close(self) -> None:
         """Stop what still runs, and end all processes."""
@@ -126,12 +129,20 @@ class LocalPool:
         with suppress(BlockingIOError):  # a wake-up is pending already
             self._wakeup_writer.send(b"!")
 
+    def _ask(self, question: Callable[[], _Result]) -> _Result:
+        """Wait for the pool's thread to run a function, or raise the error that has stopped it."""
+        answer: Future[_Result] = Future()
+        self._post(lambda: answer.set_result(question()))
+        wait([answer, self._failure], return_when=FIRST_COMPLETED)
+        return (self._failure if self._failure.done() else answer).result()
+
     def _run(self) -> None:
         try:
             while not self._closing:
                 self._step()
             raise RunError("the run has ended")
         except BaseException as error:
+            self._failure.set_exception(error)
             self._listener.aborted(error)
         finally:
             self._manager.close()
@@ -207,7 +218,8 @@ class LocalPool:
                 self._send(worker, attempt)
 
     def _send(self, worker: WorkerHandle, attempt: Attempt) -> None:
-        self._requeue(worker.send(attempt.call, self._load, self._manager.replies.spill_from_bytes))
+        sizes = self._manager.replies.spill_from_bytes, self._manager.max_sum_bytes
+        self._requeue(worker.send(attempt.call, self._load, *sizes))
         worker.sent_at = time.monotonic()
         attempt.begin(worker.sent_at)
         self._watchdog.due = min(self._watchdog.due, attempt.deadline)

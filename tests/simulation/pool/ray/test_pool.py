@@ -115,6 +115,31 @@ def test_machine_that_joins_and_dies_in_a_round_loses_no_client(cluster, tmp_pat
     assert events("run", "failure") == []
 
 
+def test_replies_that_were_only_in_a_lost_machines_sum_are_made_again(cluster, tmp_path):
+    train = """
+    if os.environ.get("MACHINE") == "doomed":
+        note("doomed")
+        if len(notes("doomed")) > 2:
+            hang()
+    elif "MACHINE" in os.environ:
+        wait_until(lambda: notes("killed"))
+    if client == 5:
+        weights *= 1e12  # screening then reads the others' arrays, and this one comes out
+    """
+    app = App(tmp_path / "app", train=TRAIN + train, main=MAIN.replace("0.75", "1.0"))
+    (app.path / "rate.txt").write_text("0.9")
+    cluster.add("steady")
+    doomed = cluster.add("doomed")
+    run = cluster.simulate(app, "--clients", 12, "--client-cpus", 1, "--out", "run")
+    wait_until(lambda: len(app.notes("doomed")) > 2)
+    cluster.kill(doomed)
+    app.note("killed")
+    result, errors = finish(run)
+    assert result["weights_sha256"] == app.simulate(12).weights_sha256
+    assert "will run again" in errors
+    assert [(e["client"], e["cause"]) for e in events("run", "failure")] == [(5, "screened")] * 3
+
+
 def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
     app = App(
         tmp_path / "app",

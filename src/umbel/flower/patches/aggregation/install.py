@@ -22,14 +22,18 @@ def patch_aggregation(screen: AggregationScreen) -> None:
 
     Call this before the app is imported, since the app may import Flower's functions by name.
     """
-    packages = (strategies.__name__, legacy_strategies.__name__)
-    modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
     for owner, name, guard in guarded_names():
-        stock = getattr(owner, name)
-        guarded = functools.wraps(stock)(guard(screen, stock))
-        for holder in [owner] if isinstance(owner, type) else modules:
-            if vars(holder).get(name) is stock:
-                setattr(holder, name, guarded)
+        replace_everywhere(owner, name, guard(screen, getattr(owner, name)))
+
+
+def replace_everywhere(owner: object, name: str, replacement: Function) -> None:
+    """Replace a method, or a function in each of the strategies' modules that has imported it."""
+    stock, packages = getattr(owner, name), (strategies.__name__, legacy_strategies.__name__)
+    functools.update_wrapper(replacement, stock)
+    modules = (module for path, module in sys.modules.items() if path.startswith(packages))
+    for holder in [owner] if isinstance(owner, type) else modules:
+        if vars(holder).get(name) is stock:
+            setattr(holder, name, replacement)
 
 
 def guarded_names() -> Iterator[tuple[object, str, _Guard]]:

@@ -5,15 +5,16 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from umbel.errors import InputError
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
+from umbel.flower.codec.partial_sum import PartialSum
+from umbel.flower.codec.spill import Extent, StoredArray, real_disk
 from umbel.profiling.estimates import Estimates, UsageHistory
 from umbel.profiling.machine import usable_memory_bytes
 from umbel.profiling.profile import Profile
@@ -30,7 +31,6 @@ from umbel.simulation.pool.ray.broadcast import BlobRef, BroadcastReceiver, Broa
 from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerSetup
 
-_Result = TypeVar("_Result")
 _BUSY_SECONDS = 0.25  # between two reports of the machine's status
 _IDLE_SECONDS = 2.0
 _LINGER_SECONDS = 0.04
@@ -76,6 +76,8 @@ class RemoteResult(NamedTuple):
     place: AttemptPlace
     started: float
     profile: Profile | None
+    kept: tuple[bytes | StoredArray, ...] = ()
+    """Stands for the reply's arrays, if they are in the machine's sum and stay on its disk."""
 
 
 class AgentReport(NamedTuple):
@@ -110,7 +112,7 @@ class RayAgent:
         self._notices: list[str] = []
         self._output = b""
         self._is_woken = False
-        self._failure: Future[Any] = Future()
+        self._kept: dict[int, tuple[bytes | Extent, ...]] = {}
         self._broadcast = BroadcastReceiver()
         self._client_states = ClientStates()
         self._copy: Path | None = None
@@ -153,7 +155,8 @@ class RayAgent:
             raise
         if launcher.visible_devices not in (None, os.environ.get(VISIBLE_DEVICES)):
             narrow_visible_gpus(launcher.visible_devices or "")
-        replies = ReplyStore(Path(tempfile.gettempdir()), None, can_spill=False)
+        disk = real_disk(scratch := Path(tempfile.gettempdir()))
+        replies = ReplyStore(disk or scratch, None, can_spill=bool(disk))
         self._pool = LocalPool(
             launcher,
             limits,
@@ -163,10 +166,14 @@ class RayAgent:
             self,
             profiling=setup.profiling,
         )
-        return self._pool.wait_for_machines()[0], self._status()
+        return self._pool.wait_for_machines()[0], self._pool.status()
 
-    def exchange(self, remote_calls: list[RemoteCall], update: BroadcastUpdate) -> AgentReport:
+    def exchange(
+        self, remote_calls: list[RemoteCall], update: BroadcastUpdate, unused_replies: list[int]
+    ) -> AgentReport:
         """Take new calls, and return when there are results, or after a while without any."""
+        for number in unused_replies:
+            del self._kept[number]
         self._broadcast.apply(update)
         calls = []
         for number, call, refs, client_state, _ in remote_calls:
@@ -179,7 +186,7 @@ class RayAgent:
             self._await_results()
             results, self._results, self._is_woken = self._results, [], False
             notices, self._notices = self._notices, []
-        status = self._status()
+        status = self._pool.status()
         returned = [self._forget(call.client) for call in status.returned]
         status = status._replace(returned=[])
         return AgentReport(
@@ -188,7 +195,17 @@ class RayAgent:
 
     def make_room_for(self, server: ServerNeed) -> None:
         """Free the VRAM that the ServerApp, which is on this machine, may use next."""
-        self._await(self._pool.make_room_for(server))
+        self._pool.make_room_for(server)
+
+    def take_sum(self, number: int) -> PartialSum:
+        """Add up the workers' sums for a fold, whose calls have all ended."""
+        return self._pool.take_sum(number)
+
+    def read(self, number: int, index: int) -> bytes:
+        """Read one array of a call's reply, which has been kept here."""
+        extent = self._kept[number][index]
+        assert isinstance(extent, Extent)
+        return extent.read()
 
     def wake(self) -> None:
         """Make the waiting `exchange` return, since the server has calls for the next."""
@@ -206,12 +223,20 @@ class RayAgent:
 
     def ended(self, result: AttemptResult) -> None:
         """Keep a result for the server."""
-        client = result.call.client
+        call, outcome, retried, place, started, profile, _ = result
         with self._changed:
-            number = self._numbers[client] if result.retried else self._forget(client)
-            self._results.append(RemoteResult(number, *result[1:]))
+            number = self._numbers[call.client] if retried else self._forget(call.client)
+            kept: tuple[bytes | StoredArray, ...] = ()
+            if isinstance(outcome, PackedReply) and outcome.spilled:
+                kept, outcome = self._keep(number, outcome.spilled), outcome._replace(spilled=())
+            self._results.append(
+                RemoteResult(number, outcome, retried, place, started, profile, kept)
+            )
             if len(self._results) == 1 or self._has_idle_worker():
                 self._changed.notify()
+
+    def confirmed(self, calls: Sequence[Call]) -> None:
+        """A local pool gives no provisional results."""
 
     def noticed(self, text: str, *, is_warning: bool = True) -> None:
         """Keep a notice for the server."""
@@ -220,18 +245,16 @@ class RayAgent:
 
     def aborted(self, error: BaseException) -> None:
         """Make the present exchange fail."""
-        self._failure.set_exception(error)
         self.wake()
 
-    def _status(self) -> MachineStatus:
-        return self._await(self._pool.status())
-
-    def _await(self, asked: Future[_Result]) -> _Result:
-        """The pool's answer, or the error that has stopped the pool."""
-        wait([asked, self._failure], return_when=FIRST_COMPLETED)
-        if self._failure.done():
-            self._failure.result()
-        return asked.result()
+    def _keep(
+        self, number: int, blobs: tuple[bytes | Extent, ...]
+    ) -> tuple[bytes | StoredArray, ...]:
+        self._kept[number] = blobs
+        return tuple(
+            StoredArray(index, len(blob), blob.summary) if isinstance(blob, Extent) else blob
+            for index, blob in enumerate(blobs)
+        )
 
     def _await_results(self) -> None:
         """Wait for a result. While no worker is idle, wait a moment for more to send with it."""

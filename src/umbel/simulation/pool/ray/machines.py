@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,6 +36,8 @@ class Machine:
     """What its largest GPU has for clients."""
     objects: set[int] = field(default_factory=set)
     """The numbers of the broadcast objects that it holds."""
+    unused_replies: deque[int] = field(default_factory=deque)
+    """The numbers of the calls whose replies it need keep no longer."""
     workers: int = 0
     is_asked: bool = False
     is_woken: bool = False
@@ -120,7 +122,7 @@ class MachineMonitor:
                 num_cpus=share.cores,
                 num_gpus=share.gpus,
                 memory=share.memory_bytes,
-                max_concurrency=3,
+                max_concurrency=4,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             )
             .remote()

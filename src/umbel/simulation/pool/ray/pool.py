@@ -16,9 +16,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from umbel.errors import RunError, UmbelError
 from umbel.flower.calls import Call, Fault, PackedReply
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.estimates import Estimates
-from umbel.rounds.client_states import ClientStates
+from umbel.rounds.client_states import ClientStates, HeldState
 from umbel.runtime.spilling import ReplyStore, spill_reply
 from umbel.simulation.pool.gpu.server_vram import ServerVram
 from umbel.simulation.pool.interface import AttemptPlace, AttemptResult, MachineStatus, PoolListener
@@ -27,6 +28,7 @@ from umbel.simulation.pool.ray.agent import AgentReport, AgentSetup, RemoteCall,
 from umbel.simulation.pool.ray.autoscaling import AutoscalerRequest
 from umbel.simulation.pool.ray.broadcast import BlobRef, BroadcastSender
 from umbel.simulation.pool.ray.cluster_scheduler import MAX_MACHINE_LOSSES, ClusterScheduler
+from umbel.simulation.pool.ray.kept_replies import extents_on
 from umbel.simulation.pool.ray.machines import Machine, MachineMonitor, explain
 from umbel.simulation.pool.ray.missing_dependencies import blame_missing_parts
 from umbel.simulation.pool.scheduler import QueuedCall
@@ -36,11 +38,14 @@ _NO_MACHINE_SECONDS = 300.0  # without any machine; a cloud takes minutes to bri
 _OTHER_MACHINES_SECONDS = 20.0  # for the other machines, once the first is ready
 _CLOSING_SECONDS = 40.0
 _TICK_SECONDS = 0.1
+_SUM_IN_REPLIES = 2  # a sum is as large as this many replies
+_SUMS_AT_ONCE = 4
 
 
 class _SubmittedCall(NamedTuple):
     call: Call
     refs: list[BlobRef]
+    queued: QueuedCall
 
 
 class RayPool:
@@ -68,6 +73,10 @@ class RayPool:
         self._server = ServerVram(visible_cards())
         self._machines: set[Machine] = set()
         self._open: dict[int, _SubmittedCall] = {}
+        self._provisional: dict[Machine, dict[int, HeldState]] = {}
+        """The open calls that a machine has added to its sum, with their clients' former states."""
+        self._unanswered_in_fold: set[int] = set()
+        self._sum: tuple[int | None, PartialSum] = None, PartialSum()
         self._worker_numbers: dict[tuple[Machine, int], int] = {}
         self._numbers = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -92,6 +101,11 @@ class RayPool:
         """Queue calls that were sent together. Safe from any thread."""
         self._inbox.put(partial(self._accept, calls))
 
+    def take_sum(self, number: int) -> PartialSum:
+        """Return what the machines have added up for a fold, whose calls have all ended."""
+        (found, total), self._sum = self._sum, (None, PartialSum())
+        return total if found == number else PartialSum()
+
     def close(self) -> None:
         """Stop what still runs, and end all agents."""
         self._inbox.put(partial(setattr, self, "_closing", True))
@@ -115,6 +129,8 @@ class RayPool:
             self._inbox.get(timeout=_TICK_SECONDS)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+        if self._provisional and not self._unanswered_in_fold:
+            self._collect_sums()
         for machine in self._scheduler.assign():
             if machine.is_asked and not machine.is_woken:
                 machine.is_woken = True
@@ -146,17 +162,35 @@ class RayPool:
             self._spill.rewind_if_unused()
         self._server.note_sent(call.message_type for call in calls)
         wave = next(self._numbers)
+        is_worth_summing = len(calls) > _SUM_IN_REPLIES * len(self._machines)
         for call in calls:
-            number = next(self._numbers)
-            refs = self._broadcast.put(call.content.blobs)
-            self._open[number] = _SubmittedCall(call, refs)
-            self._scheduler.add(QueuedCall(number, call.client, call.message_type, wave))
+            queued = QueuedCall(next(self._numbers), call.client, call.message_type, wave)
+            self._open[queued.number] = _SubmittedCall(
+                call if is_worth_summing else call._replace(fold=None),
+                self._broadcast.put(call.content.blobs),
+                queued,
+            )
+            self._enqueue(queued.number)
         self._broadcast.sweep()
+
+    def _enqueue(self, number: int) -> None:
+        call, _, queued = self._open[number]
+        self._scheduler.add(queued)
+        if call.fold:
+            self._unanswered_in_fold.add(number)
+
+    def _close_call(self, number: int) -> Call:
+        call, refs, _ = self._open.pop(number)
+        self._unanswered_in_fold.discard(number)
+        self._broadcast.release(refs)
+        if not self._open:
+            self._make_room_for_server()
+        return call
 
     def _ask(self, machine: Machine) -> None:
         remote_calls = []
         for queued in self._scheduler.collect(machine):
-            call, refs = self._open[queued.number]
+            call, refs, _ = self._open[queued.number]
             history = self._estimates.history(queued.client, queued.message_type)
             state = self._client_states.get(queued.client)
             remote_calls.append(
@@ -166,7 +200,8 @@ class RayPool:
             [remote.refs for remote in remote_calls], machine.objects
         )
         machine.is_asked, machine.is_woken = True, False
-        report = machine.actor.exchange.remote(remote_calls, update).future()
+        unused = [machine.unused_replies.popleft() for _ in range(len(machine.unused_replies))]
+        report = machine.actor.exchange.remote(remote_calls, update, unused).future()
         report.add_done_callback(
             lambda done: self._inbox.put(partial(self._receive, machine, done))
         )
@@ -208,7 +243,7 @@ class RayPool:
             self._end(machine, result._replace(started=result.started + lag))
 
     def _end(self, machine: Machine, result: RemoteResult) -> None:
-        number, outcome, retried, place, started, profile = result
+        number, outcome, retried, place, started, profile, kept = result
         call = self._open[number].call
         if isinstance(outcome, Fault):
             outcome = blame_missing_parts(outcome, machine.name)
@@ -218,18 +253,49 @@ class RayPool:
                 call.client, call.message_type, profile, place.gpu_kind, has_failed=bool(cause)
             )
         if isinstance(outcome, PackedReply):
+            former_state = self._client_states.held(call.client)
             self._client_states.put(call.client, outcome.state)
             lightened = spill_reply(outcome, self._spill.fd, self._replies.spill_from_bytes)
             outcome = self._replies.take_in(*lightened, self._spill)
-        if not (retried := retried or not self._scheduler.finish(machine, number, cause)):
-            self._broadcast.release(self._open.pop(number).refs)
+            if kept:
+                outcome = outcome._replace(spilled=extents_on(machine, number, kept))
+                self._provisional.setdefault(machine, {})[number] = former_state
+                self._unanswered_in_fold.discard(number)
+        retried = retried or not self._scheduler.finish(machine, number, cause)
+        if not (retried or kept):
+            self._close_call(number)
         worker = self._worker_numbers.setdefault(
             (machine, place.worker), len(self._worker_numbers) + 1
         )
         place = place._replace(worker=worker, machine=machine.name)
-        if not self._open:
-            self._make_room_for_server()
-        self._listener.ended(AttemptResult(call, outcome, retried, place, started, profile))
+        self._listener.ended(
+            AttemptResult(call, outcome, retried, place, started, profile, bool(kept))
+        )
+
+    def _collect_sums(self) -> None:
+        """Fetch each machine's sum, a few at a time. Only then do its calls' results stand."""
+        fold = self._open[next(iter(next(iter(self._provisional.values()))))].call.fold
+        assert fold is not None
+        if self._sum[0] != fold.number:
+            self._sum = fold.number, PartialSum()
+        while machines := list(itertools.islice(self._provisional, _SUMS_AT_ONCE)):
+            answers = [machine.actor.take_sum.remote(fold.number) for machine in machines]
+            for machine, answer in zip(machines, answers, strict=True):
+                try:
+                    self._sum[1].merge(ray.get(answer))
+                except RayError:  # its exchange will tell
+                    self._undo_provisional(machine)
+                else:
+                    numbers = self._provisional.pop(machine)
+                    self._listener.confirmed([self._close_call(number) for number in numbers])
+
+    def _undo_provisional(self, machine: Machine) -> int:
+        """Queue the calls again whose replies were only on a lost machine, and count them."""
+        former_states = self._provisional.pop(machine, {})
+        for number, state in former_states.items():
+            self._client_states.put(self._open[number].call.client, state)
+            self._enqueue(number)
+        return len(former_states)
 
     def _make_room_for_server(self) -> None:
         self._server.note_answered()
@@ -249,13 +315,13 @@ class RayPool:
             machine.actor.close.remote()
             self._refuse(machine.name, explain(error))
         count, given_up = self._scheduler.lose(machine)
+        count += self._undo_provisional(machine)
         if has_died:
             retried = count - len(given_up)
             again = f"; {format_count(retried, 'call')} will run again" if retried else ""
             self._listener.noticed(f"{machine.name} was lost{again}")
         for queued in given_up:
-            call, refs = self._open.pop(queued.number)
-            self._broadcast.release(refs)
+            call = self._close_call(queued.number)
             reason = (
                 f"client {queued.client} lost its machine {MAX_MACHINE_LOSSES} times; "
                 "Ray's logs say why"

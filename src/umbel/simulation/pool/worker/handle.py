@@ -12,17 +12,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from umbel.flower.calls import Call, ClientState
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.gpu import VramHolding
 from umbel.profiling.profile import Profile
 from umbel.runtime.ipc import ChannelClosedError
 from umbel.simulation.pool.scheduler import QueuedCall
 from umbel.simulation.pool.worker.launcher import WorkerProcess
-from umbel.simulation.pool.worker.main import FREE_VRAM, CallGroup, WorkerCall
+from umbel.simulation.pool.worker.main import FREE_VRAM, SEND_SUM, CallGroup, WorkerCall
 from umbel.units import MB
 
 _HEAVIEST_BATCH_BYTES = 4 * MB
 _NOTABLE_BYTES = 1 * MB
-_FREEING_SECONDS = 10.0
+_ANSWER_SECONDS = 10.0
 
 
 class Allocation(NamedTuple):
@@ -129,6 +130,9 @@ class WorkerHandle:
         """How much `resting_bytes` has grown after its first call of each type."""
         self.regrown_bytes = 0
         """The part of that growth which came with clients that it had served before."""
+        self.sum_number: int | None = None
+        """The fold for which it holds a sum of replies, if it holds one."""
+        self.sum_bytes = 0
         self._served: dict[str, set[int]] = defaultdict(set)
         self._reported_bytes = 0
         self._blobs: tuple[bytes, ...] | None = None
@@ -145,6 +149,7 @@ class WorkerHandle:
         first: QueuedCall,
         load: Callable[[QueuedCall], tuple[Call, ClientState | None]],
         spill_from_bytes: float,
+        max_sum_bytes: int,
     ) -> list[QueuedCall]:
         """Send it its batch. Returns the calls that were left out to keep the message small."""
         self.spill.rewind_if_unused()
@@ -155,9 +160,8 @@ class WorkerHandle:
             blobs = call.content.blobs
             # Weights that it has from the call before are not sent again.
             same = self._blobs is not None and list(map(id, blobs)) == list(map(id, self._blobs))
-            request = WorkerCall(
-                call.with_blobs(()) if same else call, client_state, same, spill_from_bytes
-            )
+            sent = call.with_blobs(()) if same else call
+            request = WorkerCall(sent, client_state, same, spill_from_bytes, max_sum_bytes)
             if requests and not self.is_group:
                 size += request.call.content.size + (client_state.state.size if client_state else 0)
                 if size > _HEAVIEST_BATCH_BYTES:
@@ -182,10 +186,24 @@ class WorkerHandle:
         """Have the idle worker empty its VRAM cache, and say whether it answered."""
         with suppress(ChannelClosedError):
             self.channel.send(FREE_VRAM)
-            if self.channel.poll(_FREEING_SECONDS):
+            if self.channel.poll(_ANSWER_SECONDS):
                 self.holding = self.channel.receive().holding
                 return True
         return False
+
+    def ask_for_sum(self) -> None:
+        """Have the idle worker send its sum of replies, which `receive_sum` must then read."""
+        self.resting_bytes -= self.sum_bytes
+        self.sum_number, self.sum_bytes = None, 0
+        with suppress(ChannelClosedError):
+            self.channel.send(SEND_SUM)
+
+    def receive_sum(self) -> PartialSum | None:
+        """Wait for the sum. None if the worker has died or hangs, and so must be stopped."""
+        with suppress(ChannelClosedError):
+            if self.channel.poll(_ANSWER_SECONDS):
+                return self.channel.receive()  # type: ignore[no-any-return]
+        return None
 
     def note_size(self, reported_bytes: int, queued: QueuedCall | None) -> None:
         """Record its size. The first call of each type may load data, which is no leak."""

@@ -5,8 +5,8 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from umbel.flower.app.out_of_memory import out_of_memory
 from umbel.flower.app.pickled_client import PickledClient
 from umbel.flower.app.project import Project
 from umbel.flower.calls import Call, ClientState, Fault, PackedReply
-from umbel.flower.codec.spill import SpillReceipt
+from umbel.flower.codec.spill import MIN_BYTES, SpillReceipt
 from umbel.flower.patches.arrays import patch_array_conversions
 from umbel.flower.patches.log_filter import patch_logging
 from umbel.flower.patches.records import patch_record_methods
@@ -31,11 +31,15 @@ from umbel.runtime.spilling import spill_reply
 from umbel.simulation.pool.worker.batch_rendezvous import BatchRendezvous
 from umbel.simulation.pool.worker.channel import WorkerEnd
 from umbel.simulation.pool.worker.line_counter import counting_lines
+from umbel.simulation.pool.worker.summing import WorkerSum
 from umbel.simulation.shared_files import log_opened_files
 from umbel.units import MB
 
 FREE_VRAM = "free VRAM"
 """Asks an idle worker to empty its VRAM cache. It answers with a `WorkerReport`."""
+
+SEND_SUM = "send sum"
+"""Asks an idle worker for its `PartialSum`."""
 
 OUT_OF_MEMORY_STATUS = 204
 """The exit status of a worker that is refused memory outside the app's code, as for a reply."""
@@ -67,6 +71,8 @@ class WorkerCall(NamedTuple):
     """Whether the call's arrays are left out, since they are those of the call before."""
     spill_from_bytes: float
     """A reply of this size or more goes to the worker's spill file."""
+    max_sum_bytes: int = 0
+    """How much memory the worker's sum of the round's replies may take."""
 
 
 class CallGroup(NamedTuple):
@@ -88,6 +94,10 @@ class WorkerReport(NamedTuple):
     holding: VramHolding | None = None
     steps: int = 0
     """How many of the call's training steps could be taken together with other clients'."""
+    sum_number: int | None = None
+    """The fold for which it holds a sum of replies, if it holds one."""
+    sum_bytes: int = 0
+    """The part of `resting_bytes` that the sum takes."""
 
 
 def serve(setup: WorkerSetup, channel: WorkerEnd, spill: int) -> None:
@@ -141,9 +151,10 @@ class _Worker:
         self._monitor = monitor
         self._channel = channel
         self._blobs: tuple[bytes, ...] = ()
+        self._sum = WorkerSum()
 
     def report_ready(self) -> None:
-        self._channel.send(self._report())
+        self._channel.send(self._report(time.monotonic()))
 
     def run_batch(self) -> None:
         batch = self._channel.receive()
@@ -155,6 +166,10 @@ class _Worker:
             self._monitor.free_vram()
             self.report_ready()
             return
+        if batch == SEND_SUM:
+            with self._resizing_sum():
+                self._channel.send(self._sum.take())
+            return
         requests: deque[WorkerCall] = deque(batch)
         del batch
         goes_on = True
@@ -164,14 +179,16 @@ class _Worker:
 
     def _run_next(self, requests: deque[WorkerCall]) -> bool:
         """Run the next call of a batch, and say whether the batch goes on."""
+        request = requests[0]._replace(state=None)  # so that the state is freed with the call
+        answer = self._prepare(requests.popleft())
         self._monitor.start()
-        spill_from_bytes = requests[0].spill_from_bytes
-        outcome, steps = self._rendezvous.run_one(self._prepare(requests.popleft()))
+        outcome, steps = self._rendezvous.run_one(answer)
+        del answer
         reply_bytes = self._own_bytes(outcome)
         resting_bytes = self._monitor.resting_bytes
         profile = self._monitor.stop(leaving_bytes=reply_bytes)
         self._clean_up([outcome])
-        report = self._spill_arrays(self._report(outcome, profile, steps), spill_from_bytes)
+        report = self._finish(request, outcome, profile, steps, time.monotonic())
         # The pool must learn at once of a worker that grows, and of a large reply.
         is_usual = report.resting_bytes <= resting_bytes and reply_bytes < _LARGEST_SPOOLED_BYTES
         if requests and is_usual and not has_broken_cuda(outcome) and self._channel.take_tickets(1):
@@ -182,9 +199,10 @@ class _Worker:
 
     def _run_group(self, requests: list[WorkerCall]) -> list[WorkerReport]:
         """Run calls together. Each is charged the share of the time that it has of the steps."""
+        answers = [self._prepare(request) for request in requests]
         self._monitor.start(len(requests))
         at = time.monotonic()
-        results = self._rendezvous.run([self._prepare(request) for request in requests])
+        results = self._rendezvous.run(answers)
         seconds = time.monotonic() - at
         outcomes = [outcome for outcome, _ in results]
         whole = self._monitor.stop(leaving_bytes=sum(map(self._own_bytes, outcomes)))
@@ -193,14 +211,16 @@ class _Worker:
         for request, (outcome, steps) in zip(requests, results, strict=True):
             share = (1 + steps) / work
             at += share * seconds
-            report = self._report(outcome, whole and whole.part(share, len(requests)), steps)
-            reports.append(self._spill_arrays(report._replace(at=at), request.spill_from_bytes))
+            profile = whole and whole.part(share, len(requests))
+            reports.append(self._finish(request, outcome, profile, steps, at))
         return reports
 
     def _prepare(self, request: WorkerCall) -> Callable[[], PackedReply | Fault]:
-        call, client_state, same_blobs, _ = request
+        call, client_state, same_blobs, *_ = request
         if not same_blobs:
             self._blobs = call.content.blobs
+        with self._resizing_sum():
+            self._sum.begin(call)
         answer = partial(self._client.answer_repeatably, call.with_blobs(self._blobs), client_state)
         return counting_lines(answer, call, self._app_directory)
 
@@ -209,11 +229,32 @@ class _Worker:
         if any(isinstance(outcome, Fault) and outcome.cause == "vram" for outcome in outcomes):
             self._monitor.free_vram()
 
-    def _spill_arrays(self, report: WorkerReport, spill_from_bytes: float) -> WorkerReport:
-        if not isinstance(report.outcome, PackedReply):
-            return report
-        answer, receipt = spill_reply(report.outcome, self._spill, spill_from_bytes)
-        return report._replace(outcome=answer, receipt=receipt) if receipt else report
+    def _finish(
+        self,
+        request: WorkerCall,
+        outcome: PackedReply | Fault,
+        profile: Profile | None,
+        steps: int,
+        at: float,
+    ) -> WorkerReport:
+        """Add a reply to the sum, spill its arrays, and make the report.
+
+        A reply that was added is always spilled: the server reads it only to take it out again.
+        """
+        receipt = None
+        if isinstance(outcome, PackedReply):
+            with self._resizing_sum():
+                is_added = self._sum.add(request.call, outcome, request.max_sum_bytes)
+            from_bytes = MIN_BYTES if is_added else request.spill_from_bytes
+            outcome, receipt = spill_reply(outcome, self._spill, from_bytes)
+        return self._report(at, outcome, profile, receipt, steps)
+
+    @contextmanager
+    def _resizing_sum(self) -> Iterator[None]:
+        """The sum's memory is the worker's own, and must not be charged to a client."""
+        before = self._sum.size_bytes
+        yield
+        self._monitor.resting_bytes += self._sum.size_bytes - before
 
     def _own_bytes(self, outcome: PackedReply | Fault) -> int:
         """The size of the arrays that go out with a reply, and are freed once it is sent."""
@@ -224,19 +265,24 @@ class _Worker:
 
     def _report(
         self,
+        at: float,
         outcome: PackedReply | Fault | None = None,
         profile: Profile | None = None,
+        receipt: SpillReceipt | OSError | None = None,
         steps: int = 0,
     ) -> WorkerReport:
         monitor = self._monitor
         return WorkerReport(
-            time.monotonic(),
+            at,
             monitor.resting_bytes,
             monitor.cpu_seconds,
             outcome,
             profile,
-            holding=monitor.holding,
-            steps=steps,
+            receipt,
+            monitor.holding,
+            steps,
+            self._sum.number,
+            self._sum.size_bytes,
         )
 
 

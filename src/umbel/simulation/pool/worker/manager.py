@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from umbel.errors import InputError, RunError, UmbelError
+from umbel.flower.codec.partial_sum import PartialSum
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.process_tree import MemoryUsage, ProcessTree
 from umbel.profiling.ram import release_free_memory
@@ -23,6 +24,7 @@ from umbel.units import MB, format_bytes
 
 _SMALL_CACHE_BYTES = 64 * MB
 _MAX_CACHED_SHARE = 0.5  # of a GPU, while the ServerApp may be using it
+_MAX_SHARE_FOR_SUMS = 1 / 8  # of the workers' memory
 _GRACE_SECONDS = 1.0  # for a worker to clear up, while others wait
 _LAST_SECONDS = 30.0  # and for an idle one at the end of the run
 
@@ -58,6 +60,12 @@ class WorkerManager:
     def room_bytes(self) -> int:
         """What the server leaves of the budget for all workers together."""
         return self.limits.ceiling_bytes - self._base_bytes
+
+    @property
+    def max_sum_bytes(self) -> int:
+        """How large a worker's sum may be. Without a disk for the replies in it, it has none."""
+        share_bytes = max(0, int(_MAX_SHARE_FOR_SUMS * self.room_bytes / self.limits.cores))
+        return share_bytes if self.replies.can_spill else 0
 
     @property
     def size(self) -> int:
@@ -163,10 +171,23 @@ class WorkerManager:
         """Record the memory and the CPU time that a worker reports of itself."""
         worker.cpu_seconds, worker.holding = report.cpu_seconds, report.holding
         worker.resting_bytes = self.process_tree.private_bytes(worker.pid, report.resting_bytes)
-        worker.note_size(report.resting_bytes, call)
+        worker.sum_number, worker.sum_bytes = report.sum_number, report.sum_bytes
+        worker.note_size(report.resting_bytes - report.sum_bytes, call)
         self._new_worker_bytes = max(
-            self._new_worker_bytes, worker.resting_bytes - worker.grown_bytes
+            self._new_worker_bytes, worker.resting_bytes - worker.grown_bytes - worker.sum_bytes
         )
+
+    def take_sum(self, number: int) -> PartialSum:
+        """Collect and add up the idle workers' sums for a fold."""
+        total, holders = PartialSum(), [w for w in self.idle if w.sum_number == number]
+        for worker in holders:
+            worker.ask_for_sum()
+        for worker in holders:
+            if partial := worker.receive_sum():
+                total.merge(partial)
+            else:
+                self.stop(worker, grace_seconds=0)
+        return total
 
     def release(self, worker: WorkerHandle) -> None:
         """Make a worker idle after its calls, or stop it if it leaks or must be replaced."""

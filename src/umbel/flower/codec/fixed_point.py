@@ -1,0 +1,130 @@
+"""Adds up weighted arrays in fixed point, so that the sum does not depend on their order.
+
+Each array is scaled by a power of two that follows from its own largest value, and cut to integers.
+Arrays with the same scale share a bin, in which they are added, and can be taken out, exactly. A
+value that is too small to keep its type's precision at that scale is set aside instead.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.arrays import Floats
+
+_BIN_BITS = 8  # scales are this far apart, so that a round's replies share one or two
+_MAX_SIZE = 2.0**400  # of a value or a weight, so that no step leaves float64's range
+_MAX_SHARE_ASIDE = 1 / 16
+_BLOCK = 1 << 16  # values at a time, so that the steps between stay in the processor's cache
+
+
+class SmallValues(NamedTuple):
+    """The values of an array that a sum has left out."""
+
+    indices: NDArray[np.intp]
+    values: NDArray[Any]
+
+
+class Scaling(NamedTuple):
+    """How one weighted array goes into a sum."""
+
+    exponent: int | None
+    """An integer in the sum stands for 2 to this power. None if there are only zeros to add."""
+    small: SmallValues | None
+
+
+def bits_for(count: int) -> int:
+    """Return how many bits each of `count` terms may have, for their sum to fit in an int64."""
+    return min(53, 62 - count.bit_length())
+
+
+class FixedPointSum:
+    """The weighted sum of flat arrays that have one size and one type of float."""
+
+    def __init__(self, size: int, item_bytes: int, bits: int) -> None:
+        self._size = size
+        self._item_bytes = item_bytes
+        self._bits = bits
+        self._precision = np.finfo(f"f{item_bytes}").nmant + 1
+        self._words = 2 if item_bytes > 4 else 1  # a float64 has too many bits for one integer
+        self._bins: dict[int, NDArray[np.int64]] = {}
+
+    def scaling_of(self, values: NDArray[Any], weight: float) -> Scaling | None:
+        """Choose an array's scale, or return None if fixed point does not suit the array."""
+        least, largest = math.inf, 0.0
+        for sizes in (np.abs(values[block]) for block in self._blocks()):
+            if not math.isfinite(high := float(sizes.max())):
+                return None
+            least, largest = min(least, float(sizes.min())), max(largest, high)
+        if not largest or not weight:
+            return Scaling(None, None)
+        if not (1 / _MAX_SIZE < largest < _MAX_SIZE and 1 / _MAX_SIZE < weight < _MAX_SIZE):
+            return None
+        exponent = -(-math.frexp(weight * largest)[1] // _BIN_BITS) * _BIN_BITS - self._bits
+        last_bit = exponent - (self._words - 1) * self._bits
+        limit = math.ldexp(1, last_bit + self._precision) / weight
+        if least >= limit:
+            return Scaling(exponent, None)
+        indices = np.concatenate([_below(values, block, limit) for block in self._blocks()])
+        if len(indices) > _MAX_SHARE_ASIDE * self._size:
+            return None
+        return Scaling(exponent, SmallValues(indices, values[indices]) if len(indices) else None)
+
+    def growth_bytes(self, scaling: Scaling) -> int:
+        """Return how much memory it would take to add an array with this scaling."""
+        is_new = scaling.exponent is not None and scaling.exponent not in self._bins
+        return 8 * self._words * self._size if is_new else 0
+
+    def add(self, values: NDArray[Any], weight: float, scaling: Scaling) -> None:
+        """Add `weight * values`, but for its small values. The opposite weight takes it out."""
+        if scaling.exponent is None:
+            return
+        if scaling.exponent not in self._bins:
+            self._bins[scaling.exponent] = np.zeros((self._words, self._size), np.int64)
+        words, factor = self._bins[scaling.exponent], math.ldexp(weight, -scaling.exponent)
+        for block in self._blocks():
+            for word, integers in zip(words, self._cut(values[block], factor), strict=True):
+                word[block] += integers
+        if small := scaling.small:
+            for word, integers in zip(words, self._cut(small.values, factor), strict=True):
+                word[small.indices] -= integers
+
+    def blank(self) -> "FixedPointSum":
+        """Return an empty sum of the same kind."""
+        return FixedPointSum(self._size, self._item_bytes, self._bits)
+
+    def merge(self, other: "FixedPointSum") -> None:
+        """Add another sum, which must not be used afterwards."""
+        for exponent, words in other._bins.items():
+            if exponent in self._bins:
+                self._bins[exponent] += words
+            else:
+                self._bins[exponent] = np.require(words, requirements="W")  # Ray's are not
+
+    def total(self) -> Floats:
+        """Return the sum, without the small values."""
+        total = np.zeros(self._size)
+        for exponent, words in sorted(self._bins.items()):
+            for place, word in enumerate(words):
+                total += word * math.ldexp(1, exponent - place * self._bits)
+        return total
+
+    def _cut(self, values: NDArray[Any], factor: float) -> Iterator[NDArray[np.int64]]:
+        """Yield the words of `factor * values`. Rounding toward zero is alike for both signs."""
+        scaled = values.astype(np.float64)
+        scaled *= factor
+        yield (whole := scaled.astype(np.int64))
+        if self._words > 1:
+            yield ((scaled - whole) * 2.0**self._bits).astype(np.int64)
+
+    def _blocks(self) -> Iterator[slice]:
+        return (slice(start, start + _BLOCK) for start in range(0, self._size, _BLOCK))
+
+
+def _below(values: NDArray[Any], block: slice, limit: float) -> NDArray[np.intp]:
+    """Return the indices of a block's values that are smaller than `limit`, but not zero."""
+    sizes = np.abs(values[block])
+    indices: NDArray[np.intp] = np.flatnonzero((sizes < np.float64(limit)) & (sizes > 0))
+    return indices + block.start  # type: ignore[no-any-return]
