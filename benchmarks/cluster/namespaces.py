@@ -21,6 +21,10 @@ from functools import cache
 
 from umbel.cluster.demo.proxy import LinkDelay
 
+PAYLOAD_SHARE = 1448 / 1500
+"""How much of a full packet is left after the headers of IP and TCP."""
+
+_QUEUE_PACKETS = 16
 _IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
 # Run in a new namespace. It makes the TUN device, sends that to the router over a socket, and keeps
 # the namespace alive until the socket closes.
@@ -49,11 +53,14 @@ def can_make_namespaces() -> bool:
 class Namespaces:
     """The namespaces of some nodes, and the thread that routes packets between them.
 
-    `links` has the delay from one node to another, and may be changed at any time.
+    `links` has the delay from one node to another, and may be changed at any time. So may
+    `rates_bps`, which limits a link's rate. Packets then wait their turn, or find the queue full.
     """
 
     def __init__(self, names: Sequence[str]) -> None:
         self.links: dict[tuple[str, str], LinkDelay] = {}
+        self.rates_bps: dict[tuple[str, str], float] = {}
+        self._sent_by: dict[tuple[str, str], float] = {}
         self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
         self._holders = {name: self._make(host) for name, host in self.hosts.items()}
         self._is_open = True
@@ -82,6 +89,17 @@ class Namespaces:
         os.set_inheritable(tun, False)
         return process, owner, tun
 
+    def _enqueue(self, pair: tuple[str, str], size_bytes: int) -> float | None:
+        """When a link will have sent this packet, or None if it has no room for it."""
+        now = time.monotonic()
+        if not (rate_bps := self.rates_bps.get(pair)):
+            return now
+        start = max(now, self._sent_by.get(pair, 0))
+        if (start - now) * rate_bps / 8 > _QUEUE_PACKETS * 1500:
+            return None
+        self._sent_by[pair] = start + 8 * size_bytes / rate_bps
+        return self._sent_by[pair]
+
     def _route(self) -> None:
         chance, order = random.Random(0), itertools.count()
         names = {socket.inet_aton(host): name for name, host in self.hosts.items()}
@@ -97,11 +115,10 @@ class Namespaces:
                     packet = os.read(key.fd, 1 << 16)
                     pair = key.data, names.get(packet[16:20], "")
                     link = self.links.get(pair, LinkDelay())
-                    if pair[1] and chance.random() >= link.loss:
+                    sent_at = self._enqueue(pair, len(packet))
+                    if pair[1] and sent_at and chance.random() >= link.loss:
                         # As on a real link, jitter does not reorder the packets.
-                        due = max(
-                            time.monotonic() + link.one_way_seconds(chance), last_due.get(pair, 0)
-                        )
+                        due = max(sent_at + link.one_way_seconds(chance), last_due.get(pair, 0))
                         last_due[pair] = due
                         heapq.heappush(in_flight, (due, next(order), pair[1], packet))
                 while in_flight and in_flight[0][0] <= time.monotonic():

@@ -5,8 +5,11 @@ import json
 import numpy as np
 import pytest
 
+import umbel
 from tests import compressed
-from tests.apps import fleet_file, run_umbel
+from tests.apps import events, fleet_file, run_umbel
+from tests.servers import app_with
+from tests.simulation.resumes import assert_resumes
 
 SLOW_LINK = '[[device]]\nname = "pi"\ncount = 3\ncompute = 0\nuplink = "1kB/s"\ndownlink = "2kB/s"'
 
@@ -38,3 +41,91 @@ def test_both_apis_agree_and_debug_gives_the_workers_weights(make_app):
     flags = ["--clients=3", "--run-config=rounds=4", "--compress=top10%", "--debug", "--json"]
     debugged = json.loads(run_umbel("simulate", app.path, *flags).stdout)
     assert debugged["weights_sha256"] == first.weights_sha256
+
+
+FLAKY = """device = [
+    {name = "quick", count = 3, compute = 1, uplink = "9kB/s", dropout = "20%"},
+    {name = "slow", count = 2, compute = 1, uplink = "3kB/s"},
+]"""
+# Each fault leaves a trace in the residual, unless that is put right.
+FAULTY = """
+    if client == 6 and not context.state:
+        context.state["failed"] = ConfigRecord()
+        weights[0, 0] = np.nan
+    if client == 7 and not context.state:
+        context.state["failed"] = ConfigRecord()
+        weights[0] *= 1e8
+"""
+CRASHING = """
+    strategy = FedAvg(fraction_evaluate=0)
+    trip = lambda round, _: crash_once("crash") if round == 5 else None
+    strategy.start(grid, model(first()), 7, evaluate_fn=trip)
+"""
+
+
+@pytest.mark.parametrize("buffer", [None, 4])
+def test_residuals_are_resumed_through_dropouts_and_screened_updates(make_app, buffer):
+    app = make_app(**compressed.parts(train=FAULTY, main=CRASHING))
+    options = {"fleet": fleet_file(FLAKY), "compress": "top20%", "buffer": buffer}
+    assert "again" not in assert_resumes(app, 10, **options)
+    reasons = "\n".join(event["reason"] for event in events("run", "failure"))
+    assert "dropped out" in reasons
+    assert reasons.count("sent NaN") == reasons.count("sent an update with the norm") == 1
+    finished = events("run", "round")
+    assert all(0 < r["upload_bytes"] < 10 * 2200 for r in finished[2:])
+    with pytest.raises(umbel.InputError, match='--compress was "top20%" and is now "4bit"'):
+        app.simulate(10, out="run", resume=True, **options | {"compress": "4bit"})
+
+
+OWN_LOOP = """
+    weights = first()
+    for round in 1, 2:
+        config = ConfigRecord({"server-round": round})
+        content = RecordDict({"arrays": model(weights), "config": config})
+        replies = grid.send_and_receive([Message(content, n, "train") for n in grid.get_node_ids()])
+        weights = np.mean([reply.content["arrays"]["w"].numpy() for reply in replies], 0)
+"""
+REBUILDING_GRID = """
+    class Rebuilding:
+        get_node_ids = grid.get_node_ids
+
+        def send_and_receive(self, messages, timeout):
+            copied = lambda message: RecordDict(dict(message.content))
+            sent = [Message(copied(m), m.metadata.dst_node_id, "train") for m in messages]
+            replies = grid.send_and_receive(sent)
+            return [Message(copied(r), reply_to=m) for m, r in zip(sent, replies)]
+
+    FedAvg(fraction_evaluate=0).start(Rebuilding(), model(first()), 2)
+"""
+
+
+@pytest.mark.parametrize("main", [OWN_LOOP, REBUILDING_GRID], ids=["own loop", "wrapped Grid"])
+def test_sizes_hold_however_the_server_sends(make_app, main):
+    result = make_app(**compressed.parts(main=main)).simulate(
+        fleet=fleet_file(SLOW_LINK), compress="8bit"
+    )
+    assert [r.simulated_seconds for r in result.rounds] == pytest.approx([6.2, 6.2], abs=0.1)
+    assert [r.upload_bytes for r in result.rounds] == pytest.approx([3 * 4120] * 2, abs=200)
+
+
+def test_selection_expects_a_new_client_to_take_the_compressed_time(make_app):
+    app = make_app(**compressed.parts())
+    score = 'from kit import *\ndef noted(c): return note("guess", c.predicted_seconds) or 1'
+    (app.path / "scores.py").write_text(score)
+    app.simulate(
+        fleet=fleet_file(SLOW_LINK), compress="4bit", select="utility", score="scores:noted"
+    )
+    guessed, *_, measured = app.notes("guess")
+    assert guessed == pytest.approx(measured, rel=0.05)
+
+
+def test_secure_aggregation_is_refused_before_any_client_trains(make_app):
+    with pytest.raises(umbel.InputError, match=r"secure aggregation.*--compress cannot apply"):
+        (app := app_with(make_app, "secagg")).simulate(4, compress="8bit")
+    assert app.notes("trained") == []
+
+
+def test_model_that_is_too_small_gets_a_warning_and_the_same_weights(make_app):
+    result = (app := make_app()).simulate(3, compress="4bit")
+    assert "--compress has no effect" in app.observer.notices
+    assert result.weights()["w"].tolist() == [2, 2, 2]

@@ -36,6 +36,11 @@ def check_compression(strategy: object, scheme: CompressionScheme, tracker: Roun
             f"{min(robust)} drops the extremes of each weight, and with --compress {scheme} those "
             f"are the few clients that have sent it, so the model would hardly move; {instead}"
         )
+    if "QFedAvg" in names:
+        tracker.notify(
+            f"QFedAvg shortens its steps by the norms of the updates, which --compress {scheme} "
+            f"makes larger, so it needs more rounds; to avoid that, {instead}"
+        )
     if wrapper := central_privacy(strategy):
         carried = f"with --compress {scheme}, a client's update reaches into its later rounds"
         if getattr(wrapper, "accountant", None):

@@ -37,7 +37,12 @@ class Document(NamedTuple):
     def read(cls, file: BinaryIO, max_json_bytes: int = -1) -> Self:
         """Read a document in its stored form."""
         head = json.loads(file.readline(max_json_bytes))
-        return cls(head["tree"], [file.read(size) for size in head["sizes"]])
+        sizes, start = head["sizes"], file.tell()
+        # A read allocates what it is asked for, and a reply's sizes are a client's claim.
+        if min(sizes, default=0) < 0 or sum(sizes) > file.seek(0, io.SEEK_END) - start:
+            raise ValueError("a document's parts do not fit in its file")
+        file.seek(start)
+        return cls(head["tree"], [file.read(size) for size in sizes])
 
 
 def _sha256(parts: Sequence[bytes]) -> str:

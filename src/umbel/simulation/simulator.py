@@ -79,7 +79,12 @@ class Simulator:
         if fleet:
             self._app_clock.install()
             self._network = VirtualNetwork(
-                fleet, options.seed, self._clock, self._calibration, self._client_states
+                fleet,
+                options.seed,
+                self._clock,
+                self._calibration,
+                self._client_states,
+                options.compression,
             )
         else:
             self._app_clock.watch_sleeps()

@@ -14,6 +14,8 @@ from umbel.fleet.fleet import Fleet
 from umbel.fleet.links import UNREACHABLE_SECONDS, Links
 from umbel.flower.app.identity import client_of
 from umbel.flower.calls import Fault, late_fault
+from umbel.flower.codec.compression.model import guess_wire_bytes
+from umbel.flower.codec.compression.scheme import CompressionScheme
 from umbel.flower.codec.content import sizes_of, wire_size
 from umbel.flower.patches.versions import DEFAULT_TTL
 from umbel.rounds.client_states import ClientStates, HeldState
@@ -71,6 +73,7 @@ class VirtualNetwork(Network):
         clock: Clock,
         calibration: Calibration,
         client_states: ClientStates,
+        compression: CompressionScheme | None = None,
     ) -> None:
         super().__init__(fleet.size)
         self.aggregator = fleet.first_aggregator
@@ -79,6 +82,7 @@ class VirtualNetwork(Network):
         self._clock = clock
         self._calibration = calibration
         self._client_states = client_states
+        self._compression = compression
         self._sends = 0
         self._usual_examples: float | None = None
         self._warm: set[int] = set()
@@ -133,9 +137,10 @@ class VirtualNetwork(Network):
         computing = examples * self._example_seconds(nodes, calibrated_seconds)
         computing *= self._calibration.train_factor
         computing += self._fleet.devices.overhead_seconds
+        down_bytes, up_bytes = guess_wire_bytes(model_bytes, self._compression)
         with np.errstate(divide="ignore", invalid="ignore"):
             seconds: Floats = computing + self._link_seconds(
-                nodes, self.aggregator, self._links().loss, model_bytes, model_bytes, count
+                nodes, self.aggregator, self._links().loss, down_bytes, up_bytes, count
             )
         return seconds
 

@@ -54,6 +54,14 @@ class ModelCodec:
         return payloads.with_arrays(content, unsealed)
 
 
+def guess_wire_bytes(model_bytes: int, scheme: CompressionScheme | None) -> tuple[int, int]:
+    """What a model of this size takes on its way down and up, if it is all float32."""
+    if not scheme:
+        return model_bytes, model_bytes
+    count = model_bytes // 4
+    return vectors.encoded_bytes(_SCHEME, count), vectors.encoded_bytes(scheme, count)
+
+
 def _encode(values: NDArray[Any]) -> bytes | None:
     """The number of dimensions, the shape and the values. None if any is not finite in float32."""
     with np.errstate(over="ignore"):

@@ -1,0 +1,104 @@
+"""What --compress and --buffer gain on a real cluster with slow links, against the simulator."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+
+import umbel
+from benchmarks.cluster.lab import Lab, run_config
+from benchmarks.cluster.namespaces import PAYLOAD_SHARE, can_make_namespaces
+from benchmarks.suites import Table
+from umbel.cluster.demo.proxy import LinkDelay
+
+APP = Path(__file__).with_name("slow_links_app")
+
+_SERVER = "server"
+_UPLINKS_BPS = {f"phone{i}": 1000 * kbit for i, kbit in enumerate((256, 384, 512, 768, 1024, 1536))}
+_DOWN_FOR_UP = 2
+_RTT_SECONDS = 0.08
+
+
+class _Case(NamedTuple):
+    """Flags, and a number of rounds that takes about a minute with them."""
+
+    options: dict[str, Any]
+    rounds: int
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in self.options.items()]
+
+
+_CASES = [
+    _Case({}, 4),
+    _Case({"compress": "4bit"}, 13),
+    _Case({"buffer": 3}, 17),
+    _Case({"compress": "4bit", "buffer": 3}, 51),
+]
+
+
+def slow_links(data: Path) -> Table:
+    """Compare the time of an update in both. The fleet has only the settings of the links."""
+    if not can_make_namespaces():
+        raise SystemExit("slow-links needs network namespaces, and so Linux and root")
+    yield ["Flags", "Real, s an update", "Simulated", "Real gain", "Predicted gain", "Error"]
+    fleet, plain = _write_fleet(data / "slow-links.toml"), None
+    for number, case in enumerate(_CASES):
+        config = {"rounds": case.rounds, "clients": len(_UPLINKS_BPS), "data": str(data)}
+        simulated = _simulated_seconds(case, config, fleet, data / f"slow-simulation-{number}")
+        real = _real_seconds(case, config, data / f"slow-cluster-{number}")
+        plain = plain or (real, simulated)
+        gain, predicted = plain[0] / real, plain[1] / simulated
+        yield [
+            f"`{' '.join(case.flags)}`".replace("=", " ") if case.flags else "None",
+            *(f"{seconds:.3f}" for seconds in (real, simulated)),
+            *(f"{factor:.2f}x" for factor in (gain, predicted)),
+            f"{predicted / gain - 1:+.1%}",
+        ]
+
+
+def _write_fleet(path: Path) -> Path:
+    """A fleet's rates are what a link carries for the app, without the packets' headers."""
+    devices = [
+        {
+            "name": name,
+            "compute": 0,
+            "uplink": PAYLOAD_SHARE * rate,
+            "downlink": PAYLOAD_SHARE * rate * _DOWN_FOR_UP,
+            "latency": _RTT_SECONDS,
+        }
+        for name, rate in _UPLINKS_BPS.items()
+    ]
+    path.write_text(tomli_w.dumps({"device": devices}))
+    return path
+
+
+def _simulated_seconds(case: _Case, config: dict[str, Any], fleet: Path, out: Path) -> float:
+    """The time for an update, from the end of the first round on."""
+    _, *rounds = umbel.simulate(APP, fleet=fleet, run_config=config, out=out, **case.options).rounds
+    return sum(r.simulated_seconds or 0 for r in rounds) / _updates(case)
+
+
+def _real_seconds(case: _Case, config: dict[str, Any], directory: Path) -> float:
+    """The same on the cluster, whose first round includes the nodes' imports."""
+    arguments = ["--app", APP, *run_config(config), "--no-aggregator-training", *case.flags]
+    arguments += ["--move-above", "never", "--wait-for-all", "10min"]
+    with Lab(directory, arguments, [_SERVER], list(_UPLINKS_BPS), shaped=True) as lab:
+        assert lab.namespaces
+        lab.shape_links(LinkDelay(_RTT_SECONDS))
+        for name, rate in _UPLINKS_BPS.items():
+            lab.namespaces.rates_bps |= {
+                (name, _SERVER): rate,
+                (_SERVER, name): _DOWN_FOR_UP * rate,
+            }
+        lab.start_nodes()
+        lab.wait_until(lambda: len(lab.events(_SERVER, "round")) == case.rounds, 600)
+        rounds = lab.events(_SERVER, "round")
+    if failed := sum(event["failed"] for event in rounds):
+        raise RuntimeError(f"{failed} calls have failed on the cluster, and none in the simulator")
+    return float(rounds[-1]["at"] - rounds[0]["at"]) / _updates(case)
+
+
+def _updates(case: _Case) -> int:
+    return (case.rounds - 1) * int(case.options.get("buffer", len(_UPLINKS_BPS)))
