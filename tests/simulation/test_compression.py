@@ -1,6 +1,7 @@
 """Whole simulations with --compress. The codec's own tests are in tests/flower/codec."""
 
 import json
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import umbel
 from tests import compressed
 from tests.apps import events, fleet_file, run_umbel
 from tests.servers import app_with
-from tests.simulation.resumes import assert_resumes
+from tests.simulation.resumes import crash, unbroken
 
 SLOW_LINK = '[[device]]\nname = "pi"\ncount = 3\ncompute = 0\nuplink = "1kB/s"\ndownlink = "2kB/s"'
 
@@ -30,6 +31,18 @@ def test_real_sizes_set_the_bytes_and_the_time_and_evaluation_is_exact(make_app)
         assert finished.simulated_seconds == pytest.approx(down / 2000 + up / 1000)
 
 
+def test_workers_still_add_up_the_replies(make_app):
+    main = """
+        from umbel.flower.codec.fold import Fold
+        folds, make = [], Fold.__init__
+        Fold.__init__ = lambda fold, *args: folds.append(fold) or make(fold, *args)
+        FedAvg(fraction_evaluate=0).start(grid, model(first()), 1)
+        note("added", [len(fold.terms) for fold in folds])
+    """
+    (app := make_app(**compressed.parts(main=main))).simulate(3, compress="4bit")
+    assert app.notes("added") == [[3]]
+
+
 def test_both_apis_agree_and_debug_gives_the_workers_weights(make_app):
     options = {"run_config": {"rounds": 4}, "compress": "top10%"}
     app, legacy = (make_app(**compressed.parts(is_legacy=flag)) for flag in (False, True))
@@ -43,9 +56,10 @@ def test_both_apis_agree_and_debug_gives_the_workers_weights(make_app):
     assert debugged["weights_sha256"] == first.weights_sha256
 
 
+_TRAFFIC = attrgetter("download_bytes", "upload_bytes", "simulated_seconds")
 FLAKY = """device = [
     {name = "quick", count = 3, compute = 1, uplink = "9kB/s", dropout = "20%"},
-    {name = "slow", count = 2, compute = 1, uplink = "3kB/s"},
+    {name = "slow", count = 2, compute = 1.5, uplink = "20kB/s"},
 ]"""
 # Each fault leaves a trace in the residual, unless that is put right.
 FAULTY = """
@@ -67,12 +81,15 @@ CRASHING = """
 def test_residuals_are_resumed_through_dropouts_and_screened_updates(make_app, buffer):
     app = make_app(**compressed.parts(train=FAULTY, main=CRASHING))
     options = {"fleet": fleet_file(FLAKY), "compress": "top20%", "buffer": buffer}
-    assert "again" not in assert_resumes(app, 10, **options)
+    weights_sha256, rounds, *_ = unbroken(app, 10, **options)
+    crash(app, 10, **options)
+    resumed = app.simulate(10, out="run", resume=True, **options)
+    assert resumed.weights_sha256 == weights_sha256
+    assert "again" not in app.observer.notices
+    assert list(map(_TRAFFIC, resumed.rounds)) == list(map(_TRAFFIC, rounds))
     reasons = "\n".join(event["reason"] for event in events("run", "failure"))
     assert "dropped out" in reasons
     assert reasons.count("sent NaN") == reasons.count("sent an update with the norm") == 1
-    finished = events("run", "round")
-    assert all(0 < r["upload_bytes"] < 10 * 2200 for r in finished[2:])
     with pytest.raises(umbel.InputError, match='--compress was "top20%" and is now "4bit"'):
         app.simulate(10, out="run", resume=True, **options | {"compress": "4bit"})
 
