@@ -176,8 +176,9 @@ class RoundOptions:
             del given["clients_per_round"]
         if not self.compress:
             del given["compress"]
-        if not self.buffer:
-            del given["buffer"], given["max_staleness"]
+        for name in ("buffer", "max_staleness"):
+            if given[name] is None:
+                del given[name]
         return given | {
             "over_select": self.over_select or 0.0,
             "move_above": self.move_above_seconds,

@@ -1,9 +1,10 @@
 """The calls of buffered rounds, and what those rounds need of the Grid to make them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 from flwr.app import Message, RecordDict
 
 from umbel.flower.adapter import Phase
@@ -14,7 +15,10 @@ from umbel.rounds.network import Arrival
 from umbel.rounds.tracker import CallKey
 
 Timing = Mapping[str, Any]
-"""What a simulation has drawn for a call in flight, so that a resumed one arrives as it would."""
+"""What a simulation has drawn for a call in flight, as plain JSON.
+
+A call that is sent again after a resume then arrives when it would have.
+"""
 
 
 class Draft(NamedTuple):
@@ -49,6 +53,21 @@ class Draft(NamedTuple):
         """The message as the strategy has made it."""
         node = node_of(self.client)
         return Message(self.content, node, self.message_type, ttl=self.ttl, group_id=self.group_id)
+
+
+def drafts_state(drafts: Iterable[Draft]) -> dict[str, object]:
+    """What a checkpoint must keep of drafts. There may be thousands, but with few contents."""
+    forms: dict[tuple[object, ...], tuple[int, tuple[object, ...]]] = {}
+    rows = [
+        (d.client, forms.setdefault((id(d.content), *d[2:]), (len(forms), d[1:]))[0])
+        for d in drafts
+    ]
+    return {"forms": [form for _, form in forms.values()], "rows": np.array(rows, np.int64)}
+
+
+def drafts_in(state: Mapping[str, Any]) -> list[Draft]:
+    """The reverse of `drafts_state`."""
+    return [Draft(client, *state["forms"][form]) for client, form in state["rows"].tolist()]
 
 
 @dataclass(slots=True, eq=False)

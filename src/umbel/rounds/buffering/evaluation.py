@@ -1,13 +1,17 @@
 """An evaluation on clients that goes on beside the training of later rounds."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 from flwr.app import Error, Message, RecordDict
 
 from umbel.flower.calls import reply_with
-from umbel.rounds.buffering.calls import Draft
+from umbel.flower.codec.state import StateCodec
+from umbel.rounds.buffering.calls import Draft, drafts_in, drafts_state
+from umbel.runs.blobs import Document
 
 _SHARE_OF_CLIENTS = 1 / 4
 
@@ -27,6 +31,7 @@ class Evaluation:
     unsent: list[int]
     bodies: dict[int, RecordDict | Error] = field(default_factory=dict)
     """What each client has replied."""
+    _saved: dict[int, tuple[str, Sequence[bytes]]] = field(default_factory=dict, init=False)
 
     def take(self, count: int, left_out: Collection[int]) -> list[Draft]:
         """Up to this many of the messages that have yet to be sent."""
@@ -47,17 +52,25 @@ class Evaluation:
         ]
 
     def state(self) -> dict[str, object]:
-        """What a checkpoint must keep."""
-        bodies = {
-            client: (body.code, body.reason) if isinstance(body, Error) else body
-            for client, body in self.bodies.items()
+        """What a checkpoint must keep. A reply may outlast many, and is encoded only once."""
+        for client in self.bodies.keys() - self._saved.keys():
+            body = self.bodies[client]
+            plain = (body.code, body.reason) if isinstance(body, Error) else body
+            tree, parts = StateCodec().save({"body": plain})
+            self._saved[client] = json.dumps([client, tree]), parts
+        return {
+            "round": self.round,
+            "drafts": drafts_state(self.drafts.values()),
+            "unsent": np.array(self.unsent, np.int64),
+            "trees": "\n".join(line for line, _ in self._saved.values()).encode(),
+            "parts": {client: list(parts) for client, (_, parts) in self._saved.items() if parts},
         }
-        drafts = [tuple(draft) for draft in self.drafts.values()]
-        return {"round": self.round, "drafts": drafts, "unsent": self.unsent, "bodies": bodies}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """The reverse of `state`."""
-        drafts = {fields[0]: Draft(*fields) for fields in state["drafts"]}
-        bodies = {c: Error(*b) if isinstance(b, tuple) else b for c, b in state["bodies"].items()}
-        return cls(state["round"], drafts, state["unsent"], bodies)
+        drafts, bodies = {draft.client: draft for draft in drafts_in(state["drafts"])}, {}
+        for client, tree in map(json.loads, state["trees"].splitlines()):
+            body = StateCodec().restore(Document(tree, state["parts"].get(client, [])))["body"]
+            bodies[client] = Error(*body) if isinstance(body, tuple) else body
+        return cls(state["round"], drafts, state["unsent"].tolist(), bodies)

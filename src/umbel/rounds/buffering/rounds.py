@@ -5,6 +5,7 @@ round. So it trains once on a model, has at most one update in a buffer, and on 
 holds its last reply if a new aggregator asks for that again.
 """
 
+import json
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
 from umbel.flower.adapter import Phase, ServerAdapter
@@ -22,7 +24,7 @@ from umbel.flower.codec.weights import snapshot
 from umbel.flower.patches.sampling import override_sampling
 from umbel.rounds.buffering import refusals
 from umbel.rounds.buffering.buffer import UpdateBuffer
-from umbel.rounds.buffering.calls import BufferedCall, CallCollector, Draft
+from umbel.rounds.buffering.calls import BufferedCall, CallCollector, Draft, drafts_in, drafts_state
 from umbel.rounds.buffering.evaluation import Evaluation, evaluation_places
 from umbel.rounds.buffering.places import Waitlist
 from umbel.rounds.checkpointer import Restored
@@ -54,6 +56,7 @@ class BufferedPhases:
         self._buffer = UpdateBuffer(adapter, exchange)
         self._calls: dict[int, BufferedCall] = {}
         self._training: set[int] = set()
+        self._unstarted: list[BufferedCall] = []
         self._models: dict[int, ArrayRecord] = {}
         """The model with which a round began, for as long as a client trains on it."""
         self._queue: deque[Draft] = deque()
@@ -84,30 +87,29 @@ class BufferedPhases:
 
     def state(self) -> dict[str, object]:
         """What a checkpoint must keep."""
-        calls = [
-            (tuple(call.draft), call.phase, call.round, self._timing_of(call))
-            for call in self._calls.values()
-        ]
+        calls = [(call.phase, call.round, self._timing_of(call)) for call in self._calls.values()]
         return {
-            "calls": calls,
+            "drafts": drafts_state(call.draft for call in self._calls.values()),
+            "calls": json.dumps(calls),  # which is far quicker to save than its many small values
             "models": self._models,
-            "queue": [tuple(draft) for draft in self._queue],
+            "queue": drafts_state(self._queue),
             "places": self._places,
             "has_checked_places": self._has_checked_places,
             "knows_replies": self._buffer.knows_replies,
-            "passed_over": sorted(self._passed_over),
+            "passed_over": np.fromiter(sorted(self._passed_over), np.int64),
             "evaluation": self._evaluation and self._evaluation.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state` gave. The calls are sent again when the next round begins."""
-        for draft, phase, number, timing in state["calls"]:
-            self._add(Draft(*draft), phase, number).timing = timing
+        calls = zip(drafts_in(state["drafts"]), json.loads(state["calls"]), strict=True)
+        for draft, (phase, number, timing) in calls:
+            self._add(draft, phase, number).timing = timing
         self._models, self._places = state["models"], state["places"]
-        self._queue = deque(Draft(*draft) for draft in state["queue"])
+        self._queue = deque(drafts_in(state["queue"]))
         self._has_checked_places = state["has_checked_places"]
         self._buffer.knows_replies = state["knows_replies"]
-        self._passed_over = set(state["passed_over"])
+        self._passed_over = set(state["passed_over"].tolist())
         self._evaluation = state["evaluation"] and Evaluation.from_state(state["evaluation"])
 
     # Training
@@ -225,6 +227,7 @@ class BufferedPhases:
 
     def _add(self, draft: Draft, phase: Phase, number: int) -> BufferedCall:
         call = self._calls[draft.client] = BufferedCall(draft, phase, number)
+        self._unstarted.append(call)
         if phase == "train":
             self._training.add(draft.client)
         return call
@@ -234,7 +237,7 @@ class BufferedPhases:
         return self._calls.pop(client)
 
     def _start_calls(self) -> None:
-        unstarted = (call for call in self._calls.values() if not call.is_started)
+        unstarted, self._unstarted = self._unstarted, []
         for _, group in groupby(unstarted, key=lambda call: call.round):
             self._collector.start(calls := list(group), self._timeout)
             for call in calls:
@@ -246,6 +249,7 @@ class BufferedPhases:
     def _cancel(self, clients: Iterable[int]) -> list[float]:
         """Give up calls, and return how long each had been in flight."""
         calls = [self._remove(client) for client in list(clients)]
+        self._unstarted = [call for call in self._unstarted if call.draft.client in self._calls]
         return [self._collector.cancel(c.draft.client) if c.is_started else 0.0 for c in calls]
 
     def _collect(self) -> None:
