@@ -43,7 +43,7 @@ from umbel.report.runs.api import write_report
 from umbel.report.runs.results import Report, ReportedRun
 from umbel.report.splits import draw_split
 from umbel.rounds.resumable import resumable
-from umbel.runs.events import CallSummary, Failure, Notice, Progress, Round, Start
+from umbel.runs.events import BufferedRound, CallSummary, Failure, Notice, Progress, Round, Start
 from umbel.runs.observer import Observer
 from umbel.runs.target import Reached
 from umbel.scaffold.writer import new
@@ -68,6 +68,7 @@ from umbel.splitting.semantic.results import SemanticPoint, SemanticSplit
 
 __all__ = [
     "AppPlan",
+    "BufferedRound",
     "CallSummary",
     "Candidate",
     "ClusterNode",

@@ -7,7 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from umbel.rounds.options import POLICIES
-from umbel.selection.clients import PATIENCE_CYCLES, SelectionRequest, choose_clients
+from umbel.selection.clients import (
+    PATIENCE_CYCLES,
+    SelectionRequest,
+    choose_clients,
+    rank_idle_clients,
+)
 from umbel.selection.history import ClientHistory, TrainingOutcome
 
 LOST = math.nan
@@ -44,6 +49,19 @@ def simulate_rounds(rounds, count, seconds, worth=None, guessed=None, **fields):
         history = history.after_round(number, outcomes, guessed)
         rounds_played.append(chosen)
     return rounds_played
+
+
+def test_free_place_goes_to_an_unwanted_client_only_if_too_few_others_exist():
+    def idle(policy, places, threshold=math.inf, **fields):
+        fields |= {"available": np.arange(5), "guessed_busy_seconds": np.ones(5)}
+        request = SelectionRequest(
+            round=1, seed=0, count=1, history=probed(1, 2, 3, 80, 70), **fields
+        )
+        return rank_idle_clients(policy, request, {0, 1}, places, threshold)
+
+    assert idle("latency", 3) == [2, 4, 3]
+    assert (idle("random", 3, 0.01), idle("random", 4, 0.01)) == ([2], [2, 4])
+    assert idle("utility", 3, scores=np.array([1, 1, 0, 1, 0])) == [3]
 
 
 def turns(rounds_played):

@@ -2,10 +2,11 @@
 
 import pytest
 
+import umbel
 from tests.apps import events, fleet_file
 from tests.rounds.buffering.fedbuff import TRAIN, expected_weights, weights_in
 from tests.servers import app_with
-from tests.simulation.resumes import crash, outcome, unbroken
+from tests.simulation.resumes import assert_resumes, crash, outcome, unbroken
 from umbel.runs.folder import RunFolder
 
 UNEQUAL = """
@@ -18,6 +19,25 @@ UNEQUAL = """
     jitter = "20ms"
     warmup = "300ms"
     uplink = "10kbit/s"
+"""
+# A client's state is large enough to be kept on disk, and evaluating changes it too.
+REMEMBERING = """
+memory = context.state.setdefault("memory", model(np.zeros(40_000)))["w"].numpy()
+context.state["memory"] = model(memory + np.random.rand())
+weights = np.sin(weights) + memory[0] + np.random.rand(len(weights))
+"""
+EVALUATE = """
+@app.evaluate()
+def evaluate(message, context):
+    context.state["memory"] = model(np.full(40_000, np.random.rand()))
+    metrics = MetricRecord({"num-examples": 1, "drawn": random.random()})
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+"""
+EVALUATING = """
+def trip(round, arrays):
+    round == 7 and crash_once("power cut")
+
+FedAvg(0.5, 0.4).start(grid, model(np.zeros(300)), config["rounds"], evaluate_fn=trip)
 """
 
 
@@ -71,22 +91,35 @@ note("calls", [client, calls["count"]])
     assert weights_of(result) == pytest.approx(expected_weights(result.rounds), abs=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("server", "options"),
-    [
-        ("start", {"select": "utility", "max_staleness": 3}),
-        ("legacy", {}),
-        ("workflow", {"fleet": None}),
-    ],
-)
-def test_resume_with_calls_in_flight_ends_as_an_unbroken_run_with_other_workers(
-    make_app, server, options
-):
-    app = app_with(make_app, server, trip="round == 7 and crash_once('power cut')")
+@pytest.mark.parametrize("server", ["secagg", "own loop"])
+def test_server_that_waits_for_its_replies_itself_is_refused_before_it_trains(make_app, server):
+    with pytest.raises(umbel.InputError, match=r"secure aggregation|loop of its own, but --buffer"):
+        (app := app_with(make_app, server)).simulate(4, buffer=2)
+    assert app.notes("trained") == []
+
+
+def test_resume_with_calls_in_flight_and_an_extension_end_as_an_unbroken_run(make_app):
+    app = make_app(train=REMEMBERING, main=EVALUATING)
+    with (app.path / "client.py").open("a") as file:
+        file.write(EVALUATE)
     fleet = fleet_file(f'server_time = "100ms"\n{UNEQUAL}dropout = "10%"\navailability = "90%"')
-    options = {"fleet": fleet, "buffer": 2, "run_config": {"rounds": 12}} | options
-    expected = unbroken(app, 12, workers=1, checkpoints=False, **options)
-    assert any(max(finished.staleness) > 1 for finished in expected[1][6:8])
-    crash(app, 12, **options)
-    assert outcome(app, app.simulate(12, out="run", resume=True, **options)) == expected
+    options = {"fleet": fleet, "buffer": 2, "select": "utility", "compress": "top20%"}
+    weights, rounds, *_ = unbroken(
+        app, 12, workers=1, checkpoints=False, run_config={"rounds": 22}, **options
+    )
+    assert rounds[5].is_evaluating
+    assert any(rounds[6].staleness)
+    assert any(finished.evaluated_round for finished in rounds[6:19])
+    crash(app, 12, run_config={"rounds": 20}, **options)
+    options |= {"out": "run", "resume": True}
+    assert (
+        outcome(app, app.simulate(12, run_config={"rounds": 20}, **options))[1][:19] == rounds[:19]
+    )
     assert "computed again" not in app.observer.notices
+    assert app.simulate(12, run_config={"rounds": 22}, **options).weights_sha256 == weights
+
+
+def test_legacy_server_without_a_fleet_resumes_with_calls_in_flight(make_app):
+    app = app_with(make_app, "workflow", trip="round == 7 and crash_once('power cut')")
+    notices = assert_resumes(app, 12, buffer=2, run_config={"rounds": 10})
+    assert "computed again" not in notices

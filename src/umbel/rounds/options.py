@@ -123,6 +123,11 @@ class RoundOptions:
             raise InputError(
                 "--max-staleness has no use without --buffer; add that, or leave it out"
             )
+        if self.buffer and self.buffer > (self.clients_per_round or math.inf):
+            raise InputError(
+                f"--buffer is {self.buffer:,}, but only {self.clients_per_round:,} clients train "
+                "at once; lower --buffer, or raise --clients-per-round"
+            )
         if self.buffer and self.excludes_buffer:
             raise InputError(
                 "with --buffer, no round waits for a slow client, so "

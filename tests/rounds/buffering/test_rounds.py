@@ -1,6 +1,7 @@
 import gc
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,12 @@ from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
 from umbel.errors import InputError
+from umbel.flower.app.identity import client_of, node_of
 from umbel.rounds.buffering import rounds as buffered_rounds
+from umbel.rounds.buffering.calls import Draft
+from umbel.rounds.buffering.places import Waitlist
+from umbel.rounds.buffering.refusals import check_places
+from umbel.rounds.network import Network
 from umbel.rounds.options import RoundOptions
 
 
@@ -61,11 +67,19 @@ def test_slow_evaluation_does_not_stall_training_and_belongs_to_the_model_it_was
     assert (reported[1].round > 10, reported[60].round) == (True, 60)
 
 
-def test_slow_device_that_is_always_evaluating_still_gets_to_train(federation):
-    federation.seconds = lambda client, kind: 40.0 if client == 0 else 1.0
-    federation.run(FedAvg(fraction_train=0.1), 200, clients=40, buffer=2)
-    assert sum(client == 0 for _, client, _ in calls(federation, "train")) >= 1
-    assert sum(client == 0 for _, client, _ in calls(federation, "evaluate")) >= 2
+def test_client_that_is_chosen_while_it_evaluates_goes_first_in_the_next_round():
+    grid, passed_over = SimpleNamespace(get_node_ids=lambda: map(node_of, range(9))), set()
+
+    def queue(ranked, evaluating):
+        waitlist = Waitlist(1, 2, lambda *_: ranked, {8}, evaluating, passed_over)
+        nodes, _ = waitlist.sample(grid, 1, 3)
+        drafts = [Draft(client_of(node), None, "train", "", 1) for node in nodes]
+        assert waitlist.places(drafts) == 3
+        return [draft.client for draft in waitlist.queue(drafts)]
+
+    assert queue([5, 0, 1, 2, 3, 4], evaluating={5, 4}) == [0, 1, 2, 3]
+    assert queue([0, 1, 2, 3, 4, 5], evaluating=set()) == [5, 0, 1, 2, 3, 4]
+    assert queue([0], evaluating=set()) == [0]  # the strategy gets three nodes all the same
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -117,6 +131,7 @@ def test_stale_reply_of_another_shape_or_size_is_screened_out(federation):
     [
         ({"buffer": 0}, "--buffer is 0; give a whole number from 1 up"),
         ({"buffer": 2, "max_staleness": -1}, "--max-staleness is -1; give a whole number from 0"),
+        ({"buffer": 5, "clients_per_round": 4}, "--buffer is 5, but only 4 clients train at once"),
         ({"max_staleness": 0}, "--max-staleness has no use without --buffer"),
         ({"buffer": 2, "over_select": "30%"}, "so --over-select has no use"),
         ({"buffer": 2, "deadline": "auto"}, "so --deadline auto has no use"),
@@ -125,6 +140,18 @@ def test_stale_reply_of_another_shape_or_size_is_screened_out(federation):
 def test_flags_that_do_not_fit_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         RoundOptions(**options)
+
+
+def test_buffer_may_be_above_the_clients_in_flight_only_while_a_clusters_nodes_are_away(bench):
+    network = Network(10)
+    network.online = lambda: np.arange(4)
+    with pytest.raises(InputError, match="trains only 2 clients at once"):
+        check_places(5, 2, network, bench.tracker)
+    network.clients_outlive_server = True
+    assert not check_places(5, 2, network, bench.tracker)
+    assert "while nodes are away" in bench.notices
+    with pytest.raises(InputError, match="trains only 2 clients at once"):
+        check_places(8, 2, network, bench.tracker)
 
 
 def test_run_without_the_flag_records_nothing_of_it():

@@ -99,6 +99,13 @@ def test_robust_mean_that_would_leave_nothing_out_is_warned_of(federation):
     assert "fewer than 5 replies, so with --buffer 4 it is a plain mean" in federation.bench.notices
 
 
+def test_high_momentum_diverges_on_stale_updates_and_is_warned_of(federation):
+    strategy = modern.FedAvgM(fraction_evaluate=0, server_momentum=0.9)
+    federation.run(strategy, 60, clients=12, buffer=2)
+    assert np.abs(strategy.momentum_vector).max() > 2
+    assert "server_momentum of 0.9 the training may diverge" in federation.bench.notices
+
+
 def test_buffer_above_the_clients_in_flight_is_refused(federation):
     with pytest.raises(InputError, match="--buffer is 5, but the strategy trains only 4 clients"):
         federation.run(modern.FedAvg(fraction_train=0.5), 2, buffer=5)
@@ -153,6 +160,8 @@ class Stepping(modern.FedAvg):
 def test_replies_that_are_differences_are_refused_and_an_own_mean_is_not(federation, first):
     (weights,) = federation.run(Stepping(0.3, 0.7), 30, buffer=3, model=[np.full(3, first)])
     assert weights == pytest.approx(1.03, abs=0.03)
+    federation.train = lambda client, values: [values[0] / 10]
+    federation.run(Stepping(0.9, 0.1), 3, buffer=3, model=[np.full(3, first)])
     federation.train = lambda client, values: [(1 - values[0]) / 2]
     with pytest.raises(InputError, match="takes the replies for something else than trained"):
         federation.run(Stepping(1, 1), 2, buffer=3, model=[np.full(3, first)])

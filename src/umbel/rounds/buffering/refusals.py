@@ -19,6 +19,7 @@ NOT_MODELS = (
     "the strategy takes the replies for something else than trained models, such as differences, "
     "so a stale one cannot be moved onto the present model"
 )
+_MAX_MOMENTUM = 0.6
 
 
 def refuse(reason: str) -> NoReturn:
@@ -55,6 +56,7 @@ def check_server(adapter: ServerAdapter, grid: object, size: int, tracker: Round
                 f"has set it up; give --buffer {needed} or more"
             )
     _warn_of_plain_mean(adapter.strategy, size, tracker)
+    _warn_of_momentum(adapter.strategy, tracker)
 
 
 def check_messages(drafts: Sequence[Draft], model: ArrayRecord) -> None:
@@ -71,15 +73,20 @@ def check_messages(drafts: Sequence[Draft], model: ArrayRecord) -> None:
         )
 
 
-def check_places(size: int, places: int, network: Network) -> None:
-    """Refuse a buffer above the clients that train, unless that is only because some are away."""
-    online = max(len(network.online()), 1)
-    at_most = places if online >= network.clients else (places + 1) * network.clients / online
-    if size > min(at_most, network.clients):
-        raise InputError(
-            f"--buffer is {size:,}, but the strategy trains only {format_count(places, 'client')} "
-            "at once; lower --buffer, or raise --clients-per-round"
-        )
+def check_places(size: int, places: int, network: Network, tracker: RoundTracker) -> bool:
+    """Refuse a buffer above the clients that train, and return whether it fits.
+
+    While a cluster's nodes are still starting, the strategy may yet come to ask for enough.
+    """
+    if size <= places:
+        return True
+    text = f"--buffer is {size:,}, but the strategy trains only {format_count(places, 'client')}"
+    online, clients = max(len(network.online()), 1), network.clients
+    may_grow = network.clients_outlive_server and online < clients
+    if not (may_grow and size <= min(clients, (places + 1) * clients / online)):
+        raise InputError(f"{text} at once; lower --buffer, or raise --clients-per-round")
+    tracker.notify(f"{text} while nodes are away, so rounds may have fewer updates", topic="places")
+    return False
 
 
 def _warn_of_plain_mean(strategy: object, size: int, tracker: RoundTracker) -> None:
@@ -94,6 +101,17 @@ def _warn_of_plain_mean(strategy: object, size: int, tracker: RoundTracker) -> N
             tracker.notify(
                 f"{type(layer).__name__} leaves out no outlier among fewer than {needed} replies, "
                 f"so with --buffer {size} it is a plain mean"
+            )
+
+
+def _warn_of_momentum(strategy: object, tracker: RoundTracker) -> None:
+    """Stale updates push on after the model has moved, as momentum does, and the two add up."""
+    for layer in layers(strategy):
+        if "FedAvgM" in _ancestry(layer) and layer.server_momentum > _MAX_MOMENTUM:
+            tracker.notify(
+                f"stale updates act as momentum too, so with a server_momentum of "
+                f"{layer.server_momentum:g} the training may diverge; if it does, lower that or "
+                "the server_learning_rate"
             )
 
 

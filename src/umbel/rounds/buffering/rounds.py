@@ -160,8 +160,8 @@ class BufferedPhases:
             refusals.check_messages(drafts, model)
             selector.check_count(self._places)
         if drafts and not self._has_checked_places:
-            refusals.check_places(self._size, self._places, self._network)
-            self._has_checked_places = True
+            sizes = self._size, self._places
+            self._has_checked_places = refusals.check_places(*sizes, self._network, self._tracker)
         if self._evaluation:
             count = evaluation_places(len(self._network.online()), self._places + self._size)
             left_out = self._calls.keys() | self._passed_over.intersection(

@@ -4,7 +4,6 @@ The strategy gets: the present model + discount x (the reply - the model that it
 FedAvg then takes the step of FedBuff (Nguyen et al., 2022), weighted by examples.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -81,14 +80,21 @@ def replies_are_models(
     In the first case the new model is near the replies' `mean`, and in the second it is near the
     old model plus that mean. None if it is not clearly nearer to either.
     """
-    as_models, as_steps = [], []
+    squares = np.zeros(4)
     with np.errstate(all="ignore"):
         for key, new, old in _aligned(after, before):
             if key in mean:
-                as_models.append(norm_of(np.asarray(new - mean[key]))[0])
-                as_steps.append(norm_of(np.asarray(new - mean[key] - old))[0])
-    from_models, from_steps = math.hypot(*as_models), math.hypot(*as_steps)
-    return True if 2 * from_models < from_steps else False if 2 * from_steps < from_models else None
+                step, pull = np.subtract(new, old, dtype=np.result_type(new, "f4")), mean[key] - old
+                gaps = step - pull, step - mean[key], step, pull
+                squares += np.square([norm_of(np.asarray(gap))[0] for gap in gaps])
+        from_models, from_steps, moved, pulled = np.sqrt(squares)
+        # A server with a low learning rate stays near its old model too, but heads for the mean.
+        heads_for_mean = (
+            moved**2 + pulled**2 - from_models**2 >= moved * pulled
+        )  # within 60 degrees
+    if 2 * from_models < from_steps:
+        return True
+    return False if moved and (10 if heads_for_mean else 2) * from_steps < from_models else None
 
 
 def _are_equal(array: Array, other: Array) -> bool:

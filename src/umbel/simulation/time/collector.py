@@ -63,8 +63,10 @@ class SimulatedCollector:
             while not self._arrived:
                 self._clock.wait_for_any(math.inf)
             delivered = self._arrived.popleft()
-        del self._open[delivered.client], self.states_before[delivered.client]
-        self._flights.note_collected(arrival := delivered.result())
+        flight = self._open.pop(delivered.client).flight
+        del self.states_before[delivered.client]
+        if arrival := delivered.result():
+            flight.note_collected(arrival)
         return delivered.client, arrival
 
     def cancel(self, client: int) -> float:

@@ -44,6 +44,9 @@ class Flight(TimedEvent):
         self.delivered.set_result(self._arrival)
         del self.delivered, self._computed, self._arrival
 
+    def note_collected(self, arrival: Arrival) -> None:
+        """Called when a buffered round takes in the reply, which a resume does not do twice."""
+
 
 class Flights:
     """Starts flights in a run without a fleet, where all calls take equally long."""
@@ -83,9 +86,6 @@ class Flights:
         """
         sent_at = earlier["sent_at"] if earlier else self._clock.now
         return Flight(computed, sent_at + CALL_SECONDS_WITHOUT_FLEET), {"sent_at": sent_at}
-
-    def note_collected(self, arrival: Arrival | None) -> None:
-        """Called when a buffered round takes in the end of a call."""
 
     def forget(self, client: int) -> None:
         """Called when a client's flight has been taken off the clock."""
@@ -172,7 +172,7 @@ class FleetFlights(Flights):
             route = self.network.route(computed.client, computed.message_type, computed.key)
         limits = math.inf if timeout is None else timeout, ttl_of(message)
         flight = _FleetFlight(self, computed, route, departure, wire_size(message), *limits)
-        flight.state_before = self._states_before[computed.client]
+        flight.state_before, flight.is_buffered = self._states_before[computed.client], True
         if earlier:
             flight.at = earlier["earliest"]
         else:
@@ -182,11 +182,6 @@ class FleetFlights(Flights):
         lost = fields.pop("lost")
         timing = {"sent_at": departure.at, "count": departure.count, "earliest": flight.at}
         return flight, timing | {"route": fields, "lost": lost and tuple(lost)}
-
-    def note_collected(self, arrival: Arrival | None) -> None:
-        """Called when a buffered round takes in the end of a call."""
-        if arrival and category(arrival.reply.metadata.message_type) == "train":
-            self.network.note_examples(self.calibration.work_in(arrival.reply))
 
     def forget(self, client: int) -> None:
         """Called when a client's flight has been taken off the clock."""
@@ -211,6 +206,7 @@ class _FleetFlight(Flight):
     ) -> None:
         super().__init__(computed, departure.at)
         self.state_before: HeldState = None
+        self.is_buffered = False
         self._flights = flights
         self._departure = departure
         self._size_bytes = size_bytes
@@ -255,12 +251,21 @@ class _FleetFlight(Flight):
 
     def happen(self) -> None:
         if (arrival := self._arrival) and arrival.reply.has_content():
-            network, sent = self._flights.network, (self._size_bytes, self._departure.count)
-            network.note_work(self._route, self._work)
-            network.note_transfers(self._route, *sent, arrival.reply, arrival.seconds)
+            self._flights.network.note_work(self._route, self._work)
+            if not self.is_buffered:
+                self._note_transfers(arrival)
         if self._flights.last_flights.get(self._route.client) is self:
             del self._flights.last_flights[self._route.client]
         super().happen()
+
+    def note_collected(self, arrival: Arrival) -> None:
+        self._note_transfers(arrival)
+        if arrival.reply.has_content() and category(self._route.message_type) == "train":
+            self._flights.network.note_examples(self._work)
+
+    def _note_transfers(self, arrival: Arrival) -> None:
+        sent = self._size_bytes, self._departure.count
+        self._flights.network.note_transfers(self._route, *sent, arrival.reply, arrival.seconds)
 
 
 def _can_drop_out(message: Message) -> bool:
