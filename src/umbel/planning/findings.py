@@ -157,7 +157,7 @@ def _verdict(speedup: Speedup, plan: AppPlan) -> str:
     if speedup.verdict == "helps":
         return f"{who} would help: {times}, or {speedup.gain:.1f} times as fast."
     if speedup.verdict == "unclear":
-        return f"{who} may help: {times}, but not for each of them. Raise --repeats to tell."
+        return f"{who} may or may not help: {times}, which disagree. Raise --repeats to tell."
     return f"{who} would not help: {times}."
 
 

@@ -71,7 +71,7 @@ def plan_app(
     )
     settings = resolve_settings(options)
     from umbel.planning.pilots.app import fit_curve, out_of_rounds_remarks, run_pilots
-    from umbel.planning.pilots.speedups import try_speedups
+    from umbel.planning.pilots.speedups import plain_pilots, try_speedups
     from umbel.simulation.pilots import AppPilots
     from umbel.simulation.sweeps.launcher import EngineServer, SweepLauncher
 
@@ -99,9 +99,9 @@ def plan_app(
                 f"pilot, and the best reading was {nearest:.4g}; {advice} rounds with --run-config"
             )
         best, curve, evidence = fitted
-        plain = [pilot for pilot in pilots if pilot.devices == best.devices][: len(seeds)]
+        plain = plain_pilots(run, [p for p in pilots if p.devices == best.devices], len(seeds))
         speedups = tuple(
-            each if each.reason else replace(each, command=_command(runner, each, first))
+            each if each.reason else replace(each, command=_command(runner, each, plain[0].seed))
             for each in try_speedups(run, plain, max_count)
         )
     warnings = [

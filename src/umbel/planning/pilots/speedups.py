@@ -1,5 +1,6 @@
 """Finds whether `--buffer` and `--compress` take an app to its target sooner, from pilots."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,16 @@ RunSpeedup = Callable[[Speedup, int, float], Pilot]
 
 SCHEME = "4bit"
 _GIVE_UP_RATIO = 1.5  # a pilot stops once it has taken this many times the slowest without flags
+
+
+def plain_pilots(run: RunSpeedup, earlier: Sequence[Pilot], repeats: int) -> list[Pilot]:
+    """Run the best count with new seeds, since its `earlier` ones made it best partly by luck.
+
+    One that misses the target is replaced by an earlier one.
+    """
+    flags, first = Speedup(devices=earlier[0].devices), max(pilot.seed for pilot in earlier) + 1
+    fresh = [run(flags, seed, math.inf) for seed in range(first, first + repeats)]
+    return [pilot for pilot in (*fresh, *earlier) if pilot.is_finished][:repeats]
 
 
 def try_speedups(run: RunSpeedup, plain: Sequence[Pilot], max_count: int) -> Iterator[Speedup]:
@@ -48,6 +59,9 @@ def _judge(run: RunSpeedup, plain: Sequence[Pilot], flags: Speedup) -> Speedup:
     after = [pilot.simulated_seconds or 0 for pilot in pilots]
     seconds = statistics.fmean(after)
     gain = statistics.fmean(before) / seconds if seconds else 1.0
-    always_wins = all(new < old for new, old in zip(after, before, strict=True))
-    verdict = "no-gain" if gain < MIN_GAIN else "helps" if always_wins else "unclear"
+    pairs = list(zip(after, before, strict=True))
+    if gain >= MIN_GAIN and all(new < old for new, old in pairs):
+        verdict = "helps"
+    else:
+        verdict = "unclear" if any(new * MIN_GAIN < old for new, old in pairs) else "no-gain"
     return replace(flags, verdict=verdict, seconds=seconds, gain=gain, pilots=tuple(pilots))
