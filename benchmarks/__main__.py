@@ -17,7 +17,8 @@ from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
 from benchmarks.cluster.prediction import prediction
 from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.firmware.mlperf import kernels, mlperf
-from benchmarks.gpu import gpu
+from benchmarks.folding import server_cpu, traffic
+from benchmarks.gpu import gpu, gpu_fit, gpu_mixed
 from benchmarks.planning.advice import advice
 from benchmarks.planning.app_advice import app_advice
 from benchmarks.planning.speed import cocoa_speed, plan_speed
@@ -49,14 +50,17 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "int8-accuracy": int8_accuracy,
     "semantic": semantic,
     "scheduling": scheduling,
+    "traffic": traffic,
 }
+ON_GPUS = {"gpu": gpu, "gpu-mixed": gpu_mixed, "gpu-fit": gpu_fit}
 REPEATED: dict[str, Callable[[Path, int], Table]] = {
     **SUITES,
     "sweep": sweep,
     "batched": batched,
     "asynchronous": asynchronous,
     "checkpoints": checkpoints,
-    "gpu": gpu,
+    "server-cpu": server_cpu,
+    **ON_GPUS,
     "plan": plan_speed,
     "cocoa": cocoa_speed,
     "report": report,
@@ -109,12 +113,12 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
-    can_run = {"selection": arguments.seattle, "gpu": visible_cards()}
+    can_run = {"selection": arguments.seattle} | dict.fromkeys(ON_GPUS, visible_cards())
     can_run |= dict.fromkeys(MLPERF, arguments.mlperf)
     if MLPERF.keys() & set(arguments.suites) and not arguments.mlperf:
         parser.error("mlperf and kernels need --mlperf; docs/benchmarks.md says which files")
-    if "gpu" in arguments.suites and not can_run["gpu"]:
-        parser.error("gpu needs an NVIDIA GPU, and NVML shows none")
+    if ON_GPUS.keys() & set(arguments.suites) and not can_run["gpu"]:
+        parser.error("that suite needs an NVIDIA GPU, and NVML shows none")
     names = arguments.suites or [name for name in known if can_run.get(name, True)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")

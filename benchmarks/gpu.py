@@ -1,7 +1,8 @@
-"""The experiments of the Protea paper (its sections 4.2 and 4.3): ResNet-18 on GPUs."""
+"""Flower and Umbel on GPUs: the experiments of the Protea paper (its sections 4.2 and 4.3)."""
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,48 +12,65 @@ from benchmarks.suites import Table
 from umbel.profiling.cards import visible_cards
 from umbel.profiling.machine import usable_cores
 
-_POOL = 100
-_EXPERIMENTS = (("resnet", 10), ("resnet", 50), ("resnet", 100), ("resnet-mixed", 100))
+_HEAD = ["Workload", "Engine", "Whole run, s", "Speed-up", "Steady round, s", "Speed-up", "GPU use"]
 
 
 def gpu(data: Path, repeats: int) -> Table:
-    """Compare wall time and GPU use with the paper's baseline and with a well-tuned Flower."""
-    yield ["Workload", "Clients a round", "Engine", "Whole run, s", "Speed-up", "GPU use", "Ratio"]
-    for name, per_round in _EXPERIMENTS:
-        yield from compare(Workload(name, _POOL, per_round, data, gpu=True), repeats)
+    """Compare the engines on equal ResNet-18 clients."""
+    yield _HEAD
+    for per_round in (10, 50, 100):
+        yield from compare(Workload("resnet", 100, per_round, data, gpu=True), repeats)
 
 
-def compare(workload: Workload, repeats: int) -> Table:
-    """Time one workload on each engine. As in the paper, the baseline has one client per GPU."""
-    timed = partial(measure, workload=workload, cards=visible_cards())
-    sharers = _best_sharers(lambda count: timed(flower(1, 1 / count)))
-    runs = {
-        "Flower, num_gpus=1/1": partial(timed, flower(1, 1)),
-        f"Flower, num_gpus=1/{sharers}": partial(timed, flower(1, 1 / sharers)),
-        "Umbel": partial(timed, umbel()),
-    }
-    samples = in_turn(runs, repeats)
-    baseline = next(iter(samples.values()))
-    seconds, load = median(baseline, "whole"), median(baseline, "gpu_load")
+def gpu_mixed(data: Path, repeats: int) -> Table:
+    """Compare the engines on ResNet-18 clients with three sizes of batch."""
+    yield _HEAD
+    yield from compare(Workload("resnet-mixed", 100, 100, data, rounds=2, gpu=True), repeats)
+
+
+def gpu_fit(data: Path, repeats: int) -> Table:
+    """Compare the engines on small models, which Umbel also trains with `umbel.batched.fit`."""
+    yield _HEAD
+    for name, clients, per_round in (("tiny", 3597, 500), ("cnn", 100, 100)):
+        workload = Workload(name, clients, per_round, data, rounds=4, gpu=True)
+        yield from compare(workload, repeats, first_sharers=usable_cores() // 2 or 1, with_fit=True)
+
+
+def compare(
+    workload: Workload, repeats: int, *, first_sharers: int = 1, with_fit: bool = False
+) -> Table:
+    """Time one workload on each engine. The speed-ups are over Flower's first setting."""
+    timed = partial(measure, cards=visible_cards())
+    trials = _try_shares(lambda count: timed(flower(1, 1 / count), workload), first_sharers)
+    labels = {count: f"Flower, num_gpus=1/{count}" for count in trials}
+    counts = dict.fromkeys([first_sharers, min(trials, key=lambda count: trials[count].steady)])
+    flowers = {labels[n]: partial(timed, flower(1, 1 / n), workload) for n in counts}
+    ours = {"Umbel": partial(timed, umbel(), workload)}
+    if with_fit:
+        ours["Umbel with `fit`"] = partial(timed, umbel(), replace(workload, fit=True))
+    samples = {labels[count]: [timing] for count, timing in trials.items()} | in_turn(ours, 1)
+    for label, timings in in_turn(flowers | ours, repeats - 1).items():
+        samples[label] += timings
+    baseline = samples[labels[first_sharers]]
     for label, timings in samples.items():
-        yield [
-            *(f"`{workload.name}`", str(workload.per_round), label, spread(timings, "whole")),
-            f"{seconds / median(timings, 'whole'):.2f}x",
-            f"{median(timings, 'gpu_load'):.0%}",
-            f"{median(timings, 'gpu_load') / load:.2f}x" if load else "",
-        ]
+        cells = [f"`{workload.name}`, {workload.per_round} a round", label]
+        for figure in ("whole", "steady"):
+            speedup = median(baseline, figure) / median(timings, figure)
+            cells += [spread(timings, figure), f"{speedup:.1f}x"]
+        yield [*cells, f"{median(timings, 'gpu_load'):.0%}"]
 
 
-def _best_sharers(run: Callable[[int], Timing]) -> int:
-    """Double the clients on a GPU until Flower gets slower or runs out of VRAM, as a user would."""
-    count, seconds = 1, run(1).whole
-    while 2 * count <= usable_cores():
+def _try_shares(run: Callable[[int], Timing], count: int) -> dict[int, Timing]:
+    """Put more clients on a GPU until Flower gets slower or runs out of VRAM, as a user would."""
+    trials = {count: run(count)}
+    while (more := max(4, 2 * count)) <= usable_cores():
+        print(f"Flower, 1/{count}: {trials[count]}", file=sys.stderr)
         try:
-            trial = run(2 * count).whole
+            trials[more] = run(more)
         except FailedRunError:
-            print(f"Flower fails with {2 * count} clients on a GPU", file=sys.stderr)
+            print(f"Flower fails with {more} clients on a GPU", file=sys.stderr)
             break
-        if trial > seconds:
+        if trials[more].steady > trials[count].steady:
             break
-        count, seconds = 2 * count, trial
-    return count
+        count = more
+    return trials

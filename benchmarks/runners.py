@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from numpy.typing import NDArray
@@ -41,6 +41,7 @@ class Workload:
     fit: bool = False
     own_forward: bool = False
     gpu: bool = False
+    folded: bool = True
     asynchronous: bool = False
     evaluates: bool = False
 
@@ -54,6 +55,7 @@ class Workload:
             "fit": self.fit,
             "own-forward": self.own_forward,
             "gpu": self.gpu,
+            "folded": self.folded,
             "asynchronous": self.asynchronous,
             "evaluates": self.evaluates,
             "data": str(self.data),
@@ -77,6 +79,15 @@ class Timing:
     def steady(self) -> float:
         """The mean of the rounds after the first."""
         return statistics.mean(self.rounds[1:])
+
+
+class ServerCosts(NamedTuple):
+    """What one round costs the ServerApp's process."""
+
+    cpu_seconds: float
+    serial_seconds: float
+    """The part of `cpu_seconds` in the ServerApp's own thread, for which the workers wait."""
+    network_bytes: float
 
 
 class FailedRunError(SystemExit):
@@ -160,6 +171,14 @@ def checkpoint_share(workload: Workload) -> float:
         events = RunFolder(Path(name, "run")).events()
         seconds = [event["wall_seconds"] for event in events if event["event"] == "round"]
     return float((ends[-1] - ends[1]) / sum(seconds[1:]) - 1)
+
+
+def server_costs(engine: Engine, workload: Workload) -> ServerCosts:
+    """Run the workload on an Umbel engine, and return what a round after the first costs."""
+    with tempfile.TemporaryDirectory() as name:
+        _, first, *_, last = _run(engine, workload, Path(name), None)["costs"]
+    rounds = workload.rounds - 1
+    return ServerCosts(*((end - start) / rounds for start, end in zip(first, last, strict=True)))
 
 
 def floor(workload: Workload) -> Timing:

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.runners import Workload, server_costs, umbel
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.simulation.pool.capacity import Capacity
@@ -113,14 +115,17 @@ class World:
     The clients' times are lognormal, and the server takes `reply_seconds` to handle each reply.
     """
 
-    def __init__(self, clients: int, median_seconds: float, reply_seconds: float = 0.0) -> None:
+    def __init__(
+        self, clients: int, median_seconds: float, reply_seconds: float, cores: list[int] = CORES
+    ) -> None:
         source = random.Random(0)
         times = [median_seconds * source.lognormvariate(0, 0.5) for _ in range(clients)]
         self.profiles = [Profile(s, s, 1.0, source.randint(100, 1500) * MB) for s in times]
         self.estimates = Estimates()
         self._scheduler = ClusterScheduler[_MachineState](self.estimates)
         self._reply_seconds = reply_seconds
-        self._machines = [_MachineState(self, cores) for cores in CORES]
+        self._workers = sum(cores)
+        self._machines = [_MachineState(self, count) for count in cores]
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._now = self._server_free_at = self._deciding = 0.0
@@ -145,8 +150,8 @@ class World:
         worked = sum(min(end, last_start) - start for start, end in self._spans)
         return Outcome(
             self._now - began,
-            max(sum(times) / sum(CORES), *times),
-            worked / (sum(CORES) * (last_start - began)),
+            max(sum(times) / self._workers, *times),
+            worked / (self._workers * (last_start - began)),
             self._deciding,
         )
 
@@ -183,22 +188,25 @@ class World:
             self.after(_ONE_WAY_SECONDS, machine.report)
 
 
-REPLY_SECONDS = 0.0005
-"""About the time per client in the `scale` suite's `empty` rounds, including the workers' part."""
+def scheduling(data: Path) -> Iterator[list[str]]:
+    """Measure what a folded reply costs the server on Ray, and simulate clusters with that cost.
 
-
-def scheduling(_data: Path) -> Iterator[list[str]]:
-    """Simulate two rounds of 10,000 clients on 1,000 workers, for three lengths of a client."""
-    yield ["Median client", "Round", "Busy", "Seconds", "Least possible", "Deciding, ms a client"]
-    for median in (10.0, 1.0, 0.1):
-        world = World(10_000, median, REPLY_SECONDS)
-        for number in (1, 2):
-            result = world.play_round()
-            yield [
-                format_seconds(median),
-                str(number),
-                f"{result.busy:.1%}",
-                f"{result.seconds:.1f}",
-                f"{result.min_seconds:.1f}",
-                f"{result.deciding_seconds / 10:.2f}",
-            ]
+    Each worker has ten clients a round. The figures are of the second round.
+    """
+    workload = Workload("idle", 2000, 2000, data, rounds=4)
+    costs = server_costs(umbel("--backend", "ray"), workload)
+    serial_seconds = costs.serial_seconds / workload.per_round
+    reply_seconds = costs.cpu_seconds / workload.per_round - serial_seconds
+    print(f"a reply: {reply_seconds:.6f} s, and {serial_seconds:.6f} s serial", file=sys.stderr)
+    yield ["Workers", "Median client", "Busy", "Busy, whole round", "Round, s", "Least possible, s"]
+    for cores, median in itertools.product((CORES, 10 * CORES), (100.0, 10.0, 1.0, 0.1)):
+        clients = 10 * sum(cores)
+        world = World(clients, median, reply_seconds, cores)
+        _, result = world.play_round(), world.play_round()
+        seconds = result.seconds + clients * serial_seconds
+        worked = sum(profile.wall_seconds for profile in world.profiles)
+        yield [
+            *(f"{sum(cores):,}", format_seconds(median), f"{result.busy:.1%}"),
+            *(f"{worked / (sum(cores) * seconds):.1%}", f"{seconds:.1f}"),
+            f"{result.min_seconds:.1f}",
+        ]

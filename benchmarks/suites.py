@@ -94,6 +94,7 @@ def scale(data: Path, repeats: int) -> Table:
         {
             "start": partial(measure, umbel(), Workload("tiny", 100_000, 1000, data, rounds=2)),
             "many": partial(measure, umbel(), Workload("empty", 100_000, 1000, data, rounds=205)),
+            "all": partial(measure, umbel(), Workload("empty", 100_000, 100_000, data, rounds=2)),
             "few": partial(measure, umbel(), Workload("empty", 1000, 1000, data, rounds=15)),
         },
         repeats,
@@ -103,11 +104,12 @@ def scale(data: Path, repeats: int) -> Table:
         seconds = [s for run in samples[label] for s in run.rounds[number - 6 : number + 5]]
         return f"{statistics.median(seconds):.3f}"
 
-    yield ["1,000 clients a round", "Seconds"]
+    yield ["1,000 clients a round, but for the last row", "Seconds"]
     yield ["`tiny`, 100,000 clients: from import to first call", spread(samples["start"], "start")]
     yield ["`empty`, 1,000 clients: round 10", around("few", 10)]
     yield ["`empty`, 100,000 clients: round 10", around("many", 10)]
     yield ["`empty`, 100,000 clients: round 200", around("many", 200)]
+    yield ["`empty`, all 100,000 clients in one round", spread(samples["all"], "steady")]
 
 
 def memory(data: Path, repeats: int) -> Table:

@@ -25,6 +25,8 @@ def train(message: Message, context: Context) -> Message:
         for tensor in weights.values():
             tensor[0] += client
         return _reply(message, weights, 1, began)
+    if workload == "idle":
+        return _reply(message, weights, examples_and_batch("tiny", client)[0], began)
 
     examples, batch = examples_and_batch(workload, client)
     images, labels = load_share(str(context.run_config["data"]), client, examples)

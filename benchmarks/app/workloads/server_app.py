@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import psutil
 import torch
 from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
 from flwr.serverapp import Grid, ServerApp
@@ -30,6 +31,7 @@ def main(grid: Grid, context: Context) -> None:
     ends: list[float] = []
     replies: list[int] = []
     starts: list[float] = []
+    costs: list[tuple[float, float, int]] = []
 
     def count(records: list[RecordDict], _weight: str) -> MetricRecord:
         replies.append(len(records))
@@ -39,6 +41,7 @@ def main(grid: Grid, context: Context) -> None:
     def end_round(_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         metrics = test(arrays) if test else None
         ends.append(datetime.now().timestamp())  # with a fleet, `time.time` is simulated
+        costs.append((time.process_time(), time.thread_time(), _network_bytes()))
         return metrics
 
     arrays = ArrayRecord(initial_weights(workload))
@@ -50,7 +53,7 @@ def main(grid: Grid, context: Context) -> None:
             count(list(itertools.islice(usable, per_round)), "")
             end_round(number + 1, arrays)
     else:
-        strategy = FedAvg(
+        strategy = (FedAvg if config["folded"] else _OwnFedAvg)(
             fraction_train=1e-9,  # so that min_train_nodes decides
             min_train_nodes=per_round,
             min_available_nodes=per_round,
@@ -59,7 +62,19 @@ def main(grid: Grid, context: Context) -> None:
         )
         strategy.start(grid, arrays, num_rounds=int(config["rounds"]), evaluate_fn=end_round)
     log = {"imported_at": IMPORTED_AT, "first_call_at": starts[0], "ends": ends, "replies": replies}
-    Path(str(config["log"])).write_text(json.dumps(log))
+    Path(str(config["log"])).write_text(json.dumps(log | {"costs": costs}))
+
+
+class _OwnFedAvg(FedAvg):
+    """With a method of its own, a strategy gets each whole reply."""
+
+    def aggregate_train(self, *args: Any, **kwargs: Any) -> Any:
+        return super().aggregate_train(*args, **kwargs)
+
+
+def _network_bytes() -> int:
+    """Return the traffic so far in the run's network namespace, which has only a loopback."""
+    return int(psutil.net_io_counters().bytes_recv)
 
 
 def _tester(workload: str, data: str) -> Callable[[ArrayRecord], MetricRecord]:

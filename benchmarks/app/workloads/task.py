@@ -39,6 +39,8 @@ def initial_weights(workload: str) -> dict[str, torch.Tensor]:
         return {f"layer{i}": torch.randn(186_667) for i in range(60)}
     if workload == "medium":
         return {f"layer{i}": torch.randn(250_000) for i in range(20)}
+    if workload == "idle":  # the model of `tiny`, which its clients do not train
+        return build_model("tiny").state_dict()
     if workload in ("empty", "personal"):
         return {"layer": torch.zeros(10)}
     return build_model(workload).state_dict()

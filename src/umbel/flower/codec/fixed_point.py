@@ -53,11 +53,13 @@ class FixedPointSum:
 
     def scaling_of(self, values: NDArray[Any], weight: float) -> Scaling | None:
         """Choose an array's scale, or return None if fixed point does not suit the array."""
-        least, largest = math.inf, 0.0
-        for sizes in (np.abs(values[block]) for block in self._blocks()):
+        lows, largest = [], 0.0
+        for block in self._blocks():
+            sizes = np.abs(values[block])
             if not math.isfinite(high := float(sizes.max())):
                 return None
-            least, largest = min(least, float(sizes.min())), max(largest, high)
+            lows.append((block, float(sizes.min())))
+            largest = max(largest, high)
         if not largest or not weight:
             return Scaling(None, None)
         if not (1 / _MAX_SIZE < largest < _MAX_SIZE and 1 / _MAX_SIZE < weight < _MAX_SIZE):
@@ -65,9 +67,9 @@ class FixedPointSum:
         exponent = -(-math.frexp(weight * largest)[1] // _BIN_BITS) * _BIN_BITS - self._bits
         last_bit = exponent - (self._words - 1) * self._bits
         limit = math.ldexp(1, last_bit + self._precision) / weight
-        if least >= limit:
+        if not (found := [_below(values, block, limit) for block, low in lows if low < limit]):
             return Scaling(exponent, None)
-        indices = np.concatenate([_below(values, block, limit) for block in self._blocks()])
+        indices = np.concatenate(found)
         if len(indices) > _MAX_SHARE_ASIDE * self._size:
             return None
         return Scaling(exponent, SmallValues(indices, values[indices]) if len(indices) else None)
@@ -126,5 +128,5 @@ class FixedPointSum:
 def _below(values: NDArray[Any], block: slice, limit: float) -> NDArray[np.intp]:
     """Return the indices of a block's values that are smaller than `limit`, but not zero."""
     sizes = np.abs(values[block])
-    indices: NDArray[np.intp] = np.flatnonzero((sizes < np.float64(limit)) & (sizes > 0))
+    indices: NDArray[np.intp] = np.flatnonzero((sizes < limit) & (sizes > 0))
     return indices + block.start  # type: ignore[no-any-return]

@@ -27,6 +27,7 @@ OUTLIER_RATIO = 1e5
 Honest sites differ by a factor of a thousand and more, while a fault is off by about a million.
 """
 
+_NORM_ERROR = 1e-3  # relative; a norm may have been summed in float32
 _MIN_OTHERS = 3  # with fewer other replies, the median may itself be the outlier
 _T = TypeVar("_T", bound=Hashable)
 
@@ -192,13 +193,32 @@ def norm_outliers(updates: Updates, models: Mapping[int, Tensors]) -> Problems:
     suspects = {index for index, norm in norms.items() if norm > 2 * _norm(models[index])}
     if not suspects or len(updates) <= _MIN_OTHERS:
         return {}
-    steps = {index: _distance(update.tensors, models[index]) for index, update in updates.items()}
+    steps = {}
+    if _may_step_too_far(updates, models, suspects):
+        steps = {index: _distance(u.tensors, models[index]) for index, u in updates.items()}
     return {
         index: f"sent an update with the norm {sizes[index]:.3g}, where the others have {usual:.3g}"
         for sizes in (norms, steps)  # an app's replies may be differences already
         for index, usual in outliers_among(sizes).items()
         if index in suspects
     }
+
+
+def _may_step_too_far(updates: Updates, models: Mapping[int, Tensors], suspects: set[int]) -> bool:
+    """Whether the norms alone leave it open that a suspect's step is an outlier.
+
+    They mostly do not, and that saves reading every reply while, say, a count of batches doubles.
+    """
+    longest = max(_norm(updates[index].tensors) + _norm(models[index]) for index in suspects)
+    least = sorted(_least_distance(u.tensors, models[index]) for index, u in updates.items())
+    return longest > OUTLIER_RATIO * statistics.median_low(least[:-1]) / 2
+
+
+def _least_distance(tensors: Tensors, model: Tensors) -> float:
+    """Return a lower bound of `_distance`, from the triangle inequality."""
+    pairs = ((t.summary, model[key].summary) for key, t in tensors.items() if key in model)
+    norms = ((new.norm, old.norm) for new, old in pairs if new.shape == old.shape)
+    return math.hypot(*(max(0.0, abs(new - old) - _NORM_ERROR * old) for new, old in norms))
 
 
 def outliers_among(sizes: Mapping[int, float]) -> dict[int, float]:

@@ -1,4 +1,4 @@
-from benchmarks.scheduling import CORES, REPLY_SECONDS, World
+from benchmarks.scheduling import CORES, World
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.profile import Profile
 from umbel.simulation.pool.capacity import Capacity, GpuRoom
@@ -34,7 +34,7 @@ def assigned(scheduler):
 
 
 def test_thousand_workers_are_kept_busy_by_ten_thousand_clients():
-    world = World(10_000, 10.0, REPLY_SECONDS)
+    world = World(10_000, 10.0, reply_seconds=0.0005)
     unknown, known = world.play_round(), world.play_round()
     assert sum(CORES) == 1000
     assert unknown.busy > 0.85

@@ -52,6 +52,7 @@ class WorkerManager:
         self._launcher = launcher
         self._selector = selector
         self._started_count = 0
+        self._sums: dict[int, PartialSum] = {}
         self._unbound: tuple[GpuRoom, ...] = ()
         self._new_worker_bytes = 16 * MB
         self._base_bytes = self.process_tree.usage().base_bytes
@@ -147,6 +148,7 @@ class WorkerManager:
         """Have the idle workers give back the VRAM that the ServerApp may use next."""
         self.reserve_for(server)
         if not server.is_known:
+            self._collect_sums()
             for worker in list(self.idle):
                 if worker.holding or any(gpu.is_used_by(worker) for gpu in self.gpus):
                     self.stop(worker)
@@ -179,15 +181,9 @@ class WorkerManager:
 
     def take_sum(self, number: int) -> PartialSum:
         """Collect and add up the idle workers' sums for a fold."""
-        total, holders = PartialSum(), [w for w in self.idle if w.sum_number == number]
-        for worker in holders:
-            worker.ask_for_sum()
-        for worker in holders:
-            if partial := worker.receive_sum():
-                total.merge(partial)
-            else:
-                self.stop(worker, grace_seconds=0)
-        return total
+        self._collect_sums()
+        sums, self._sums = self._sums, {}
+        return sums.get(number, PartialSum())
 
     def release(self, worker: WorkerHandle) -> None:
         """Make a worker idle after its calls, or stop it if it leaks or must be replaced."""
@@ -242,6 +238,16 @@ class WorkerManager:
             worker.channel.await_end(began + (_GRACE_SECONDS if worker.attempt else _LAST_SECONDS))
             self.stop(worker, grace_seconds=0)
         self._launcher.close()
+
+    def _collect_sums(self) -> None:
+        holders = [(w, w.sum_number) for w in self.idle if w.sum_number is not None]
+        for worker, _ in holders:
+            worker.ask_for_sum()
+        for worker, number in holders:
+            if partial := worker.receive_sum():
+                self._sums.setdefault(number, PartialSum()).merge(partial)
+            else:
+                self.stop(worker, grace_seconds=0)
 
     def _count_gpu(self, gpu: GpuAccount) -> None:
         gpu.count(_bound_to(gpu, [*self.busy, *self.idle]))
