@@ -213,13 +213,13 @@ class Convolutional(nn.Module):
 
     def __init__(self, middle):
         super().__init__()
-        self.first, self.second = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 5, 2)
-        self.norm, self.last = nn.BatchNorm2d(8), nn.Linear(20, 3)
+        self.first, self.second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 2)
+        self.norm, self.last = nn.BatchNorm2d(16), nn.Linear(64, 3)
         self.middle = middle
 
     def forward(self, x):
         x = f.max_pool2d(self.middle(self, self.first(x)), 6)
-        return self.last(f.relu(f.max_pool2d(self.second(x), 2)).view(-1, 20))
+        return self.last(f.relu(f.max_pool2d(self.second(x), 2)).view(-1, 64))
 
 
 def with_images(middle=lambda _, x: f.relu(x), loss=lambda _: f.cross_entropy):
@@ -228,6 +228,13 @@ def with_images(middle=lambda _, x: f.relu(x), loss=lambda _: f.cross_entropy):
         return client(model, examples, partial(SGD, lr=0.02), loss(model), batches)
 
     return make
+
+
+def in_channels_last(examples):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(15), nn.Flatten(), nn.Linear(64, 3))
+    model.to(memory_format=torch.channels_last)
+    batches = split(*pairs(examples, 3, 32, 32))
+    return client(model, examples, partial(SGD, lr=0.01, momentum=0.5), batches=batches)
 
 
 def keeping(model, x):
@@ -303,7 +310,6 @@ CHAINS = {
     "new buffer": with_forward(averaging),
     "python's noise": with_forward(lambda _, x: x * random.random()),
     "module hook": changed(lambda m, _: m[0].register_forward_hook(double_outputs)),
-    "later hook": changed_later(lambda m, _: m.register_forward_hook(double_outputs)),
     "replaced forward": changed(lambda m, _: setattr(m[1], "forward", torch.tanh)),
     "later layer": changed_later(lambda m, _: m.insert(1, nn.GELU())),
     "lazy": with_layers(partial(nn.LazyLinear, 33)),
@@ -311,6 +317,7 @@ CHAINS = {
     "images in place": with_images(lambda _, x: f.relu(x, inplace=True)),
     "images with norm": with_images(lambda model, x: model.norm(x.tanh()).relu()),
     "images with dropout": with_images(lambda _, x: f.dropout2d(x) / 1 if x.shape[0] else x),
+    "images in their own order": in_channels_last,
     "images kept": with_images(keeping),
     "images viewed": with_images(changing_a_view),
 }
@@ -332,6 +339,7 @@ GRAPHS = {
     "tensor hook": with_forward(hooking),
     "parameter hook": changed(lambda m, _: m[0].weight.register_hook(lambda g: g * 3)),
     "later parameter hook": changed_later(lambda m, _: m[0].bias.register_hook(lambda g: -g)),
+    "later hook": changed_later(lambda m, _: m.register_forward_hook(double_outputs)),
     "backward hook": changed(lambda m, _: m[2].register_full_backward_hook(lambda *_: None)),
     "weight norm": changed(lambda m, _: nn.utils.parametrizations.weight_norm(m[0])),
     "recurrent": lambda n: client(Recurrent(), n, batches=split(*pairs(n, 4, 7))),

@@ -1,6 +1,7 @@
 """`fit` leaves a model and an optimizer as the usual loop does, however it takes its steps."""
 
 import copy
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -19,6 +20,7 @@ from tests.batched.clients import (
     pairs,
     seeded,
     usual_loop,
+    with_loss,
 )
 from umbel.batched import fast_loop, fit
 from umbel.flower.calls import PackedReply
@@ -60,6 +62,40 @@ def test_unknown_optimizer_takes_the_plain_loop_and_the_reason_is_given_once(wor
     assert notice_of(worker) is None
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (nn.ReLU, "forward", lambda _, x: x.tanh()),
+        (nn.functional, "cross_entropy", nn.functional.multi_margin_loss.__call__),
+        (torch.optim.SGD, "step", lambda _: None),
+    ],
+)
+def test_app_that_patches_pytorch_gets_its_patch(worker, monkeypatch, owner, name, replacement):
+    monkeypatch.setattr(owner, name, replacement)
+    make = with_loss(nn.functional.cross_entropy)
+    torch.testing.assert_close(*(outcome(train, seeded(make)) for train in (fit, usual_loop)))
+
+
+def test_list_of_batches_may_hold_any_sizes_and_forms(worker):
+    def make(_):
+        inputs, targets = pairs(4)
+        odd = [pairs(0), pairs(1), (inputs[:, None], targets), (inputs, torch.rand(4, 3))]
+        return client(nn.Sequential(nn.Flatten(), *mlp()), 0, batches=[pairs(5), *odd, pairs(5)])
+
+    ours, usual = (outcome(train, seeded(make)) for train in (fit, usual_loop))
+    torch.testing.assert_close(ours, usual, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["frozen later", "switched", "later hook"])
+def test_generator_in_a_zip_may_change_the_model_too(worker, name):
+    def make(examples):
+        model, batches, *rest = FAST[name](examples)
+        first, second = itertools.tee(batches)
+        return model, zip((x for x, _ in first), (y for _, y in second), strict=True), *rest
+
+    torch.testing.assert_close(*(outcome(train, seeded(make)) for train in (fit, usual_loop)))
+
+
 def test_autocast_takes_the_plain_loop(worker):
     outcomes = []
     for train in (fit, usual_loop):
@@ -74,7 +110,7 @@ def test_without_gradients_it_fails_as_the_usual_loop_does(worker):
         fit(*seeded(DENSE["relu"]))
 
 
-@pytest.mark.parametrize("name", ["momentum", "adam", "thawed adam", "own adam", "images"])
+@pytest.mark.parametrize("name", ["momentum", "adam", "thawed", "thawed adam", "images"])
 def test_app_can_go_on_with_its_own_loop_and_change_all_it_was_given(worker, name):
     ends = []
     for train in (fit, usual_loop):

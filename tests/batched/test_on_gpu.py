@@ -35,7 +35,9 @@ def test_client_ends_as_in_the_usual_loop(worker, name):
     ) as engine:
         ours = on_gpu(fit, name)
     assert ours[0].is_cuda
-    torch.testing.assert_close(ours, on_gpu(usual_loop, name), rtol=1e-3, atol=2e-5)
+    # Some versions of Adam count their steps on the default device, which here is the GPU.
+    usual = on_gpu(usual_loop, name)
+    torch.testing.assert_close(ours, usual, rtol=1e-3, atol=2e-5, check_device=False)
     assert name in GRAPHS or name == "warm adam" or not engine.called
 
 

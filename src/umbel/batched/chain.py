@@ -20,7 +20,8 @@ def node_names(operations: str) -> frozenset[str]:
 
 
 ACTIVATIONS = node_names("Relu LeakyRelu Elu Gelu Silu Hardtanh Hardswish Sigmoid Tanh")
-_PRODUCTS = node_names("Addmm Mm")
+_PRODUCTS = {"AddmmBackward0": "_saved_mat1", "MmBackward0": "_saved_self"}
+"""Where each keeps its inputs."""
 _VIEWS = node_names("View UnsafeView ReshapeAlias Squeeze Unsqueeze")
 _BROADCASTING = node_names("Mul Div MseLoss SmoothL1Loss BinaryCrossEntropyWithLogits")
 """Their results may have another shape or type than their operands."""
@@ -34,6 +35,7 @@ _KNOWN = (
         " NativeBatchNorm CudnnBatchNorm NativeLayerNorm"
     )
 )
+_Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class Link(NamedTuple):
@@ -49,48 +51,53 @@ class Link(NamedTuple):
 
 def chain_of(result: Tensor) -> list[Link] | None:
     """The operations that have made a tensor, last first. None unless they are a known chain."""
-    links: list[Link] = []
+    links = []
     node: Any = result.grad_fn
     while node is not None:
         name = type(node).__name__
-        operands = [operand for operand, _ in node.next_functions]
+        edges = node.next_functions
         if name in _PRODUCTS:
-            if not _is_dense_layer(node, operands):
-                return None
-            operands[-1] = operands[-1] and operands[-1].next_functions[0][0]
+            edges = _edges_of_dense_layer(node, edges)
         elif name not in _KNOWN:
             return None
-        parameters = [getattr(operand, "variable", None) for operand in operands]
-        onward = None
-        for place, operand in enumerate(operands):
-            if operand is not None and parameters[place] is None:
-                if onward is not None:
+        parameters: list[Tensor | None] = []
+        onward = following = None
+        for operand, _ in edges:
+            if type(operand) is _Leaf:
+                parameters.append(operand.variable)
+                continue
+            if operand is not None:
+                if following is not None:
                     return None
-                onward = place
-        if onward is None and name in _VIEWS:  # of a parameter, which an update would change
+                onward, following = len(parameters), operand
+            parameters.append(None)
+        # An update of a parameter would change a view of it, which a `Product` may hold.
+        if not edges or (following is None and name in _VIEWS):
             return None
         links.append(Link(name, node, parameters, onward))
-        node = None if onward is None else operands[onward]
+        node = following
     return links
 
 
-def _is_dense_layer(node: Any, operands: list[Any]) -> bool:
-    """Whether a product is `bias + inputs @ weight.T`, as `nn.Linear` computes it."""
-    *biases, inputs, transposed = operands
-    if hasattr(inputs, "variable"):
-        return False
-    if transposed is not None and not (
-        type(transposed).__name__ == "TBackward0"
-        and hasattr(transposed.next_functions[0][0], "variable")
-    ):
-        return False
-    if not biases:
-        return True
-    bias = getattr(biases[0], "variable", None)
-    is_row = biases[0] is None or (
-        bias is not None and bias.shape == node._saved_mat2_sym_sizes[1:]
+def _edges_of_dense_layer(node: Any, edges: Any) -> Any:
+    """The edges to the bias, inputs and weight. Empty unless it is `bias + inputs @ weight.T`."""
+    inputs, weight = edges[-2:]
+    if type(inputs[0]) is _Leaf:
+        return ()
+    if weight[0] is not None:
+        if type(weight[0]).__name__ != "TBackward0":
+            return ()
+        weight = weight[0].next_functions[0]
+        if type(weight[0]) is not _Leaf:
+            return ()
+    if len(edges) == 2:
+        return (None, 0), inputs, weight
+    bias = edges[0][0]
+    is_row = bias is None or (
+        type(bias) is _Leaf and bias.variable.shape == node._saved_mat2_sym_sizes[1:]
     )
-    return bool(is_row and node._saved_alpha == 1 and node._saved_beta == 1)
+    is_unscaled = node._saved_alpha == 1 and node._saved_beta == 1
+    return (edges[0], inputs, weight) if is_row and is_unscaled else ()
 
 
 def may_walk(links: list[Link], plain_parameters: Container[int]) -> bool:
@@ -111,9 +118,8 @@ def walk(links: list[Link], gradient: Tensor) -> list[Product]:
     products = []
     for name, node, parameters, onward in links:
         if name in _PRODUCTS:
-            weight, bias = parameters[-1], parameters[0] if len(parameters) == 3 else None
-            saved_inputs = "_saved_mat1" if len(parameters) == 3 else "_saved_self"
-            inputs = gradient if weight is None else getattr(node, saved_inputs)
+            bias, _, weight = parameters
+            inputs = gradient if weight is None else getattr(node, _PRODUCTS[name])
             products.append(Product(weight, bias, inputs, gradient))
             if onward is not None:
                 gradient = gradient.mm(node._saved_mat2.t())

@@ -5,7 +5,6 @@ a change of order in the middle of a network makes the backward pass slower. So 
 only from the inputs to the last pooling. The app's parameters keep theirs.
 """
 
-from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,7 +17,7 @@ from umbel.batched.chain import ACTIVATIONS, chain_of, node_names
 _POOLING = "MaxPool2DWithIndicesBackward0"
 _NODES = ACTIVATIONS | {_POOLING} | node_names("Convolution NativeBatchNorm Mul")
 _MIN_POOLED_VALUES = 20_000  # in a batch; with fewer, changing the order costs what it saves
-_MIN_CHANNELS = 4
+_MIN_CHANNELS = 16  # the kernels compute this many at once, and any fewer one by one
 _FUNCTIONS = frozenset(
     {
         *("conv2d", "max_pool2d", "batch_norm", "dropout", "dropout2d", "mul"),
@@ -34,17 +33,18 @@ def poolings_to_reorder(outputs: object) -> int:
     links = chain_of(outputs) if type(outputs) is Tensor else None
     if not links or links[-1].name != "ConvolutionBackward0":
         return 0
-    pooled = []
+    poolings = values = 0
     for name, node, *_ in reversed(links):
-        if name not in _NODES:
+        if name not in _NODES or (name == _POOLING and not _suits(node._saved_self)):
             break
         if name == _POOLING:
-            pooled.append(node._saved_self)
-    if not (pooled and pooled[0].is_cpu and pooled[0].dtype is torch.float32):
-        return 0
-    shapes = [images.shape for images in pooled if images.dim() == 4 and images.is_contiguous()]
-    values = sum(prod(shape) for shape in shapes if shape[1] >= _MIN_CHANNELS)
-    return len(pooled) if values >= _MIN_POOLED_VALUES else 0
+            poolings, values = poolings + 1, values + node._saved_self.numel()
+    return poolings if values >= _MIN_POOLED_VALUES else 0
+
+
+def _suits(images: Tensor) -> bool:
+    is_usual = _is_usual_batch(images) and images.is_cpu and images.dtype is torch.float32
+    return is_usual and images.shape[1] >= _MIN_CHANNELS
 
 
 class ChannelsLast(TorchFunctionMode):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as modules
 
-from umbel.batched.updates import Product
+from umbel.batched.updates import Product, is_pytorchs_own
 
 _aten = torch.ops.aten
 _ACTIVATIONS: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor], tuple[int, ...]]] = {
@@ -80,12 +80,15 @@ def _is_unaltered(module: nn.Module) -> bool:
         or fields["_backward_pre_hooks"]
         or fields["_backward_hooks"]
         or "forward" in fields
+        or not is_pytorchs_own(type(module).forward)
     )
 
 
 def is_cross_entropy(loss: Any) -> bool:
     """Whether a loss is PyTorch's cross entropy, with its default settings."""
-    return loss is functional.cross_entropy or (
+    if loss is functional.cross_entropy:
+        return is_pytorchs_own(loss)
+    return (
         type(loss) is nn.CrossEntropyLoss
         and (loss.reduction, loss.ignore_index, loss.label_smoothing) == ("mean", _IGNORED_CLASS, 0)
         and loss._buffers["weight"] is None

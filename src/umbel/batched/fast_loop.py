@@ -3,9 +3,12 @@
 A small model's step is mostly the overhead of Python, autograd and the optimizer. Stacking clients
 would share that, but could not run each client's own code. So it is cut for each client instead.
 Only what a client's own call holds decides the way, so no result depends on the worker.
+
+The gradients come from `dense.py` if the model needs no graph, else from `chain.py` if its graph
+has no branches, and else from autograd. `updates.py` applies them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +22,8 @@ from umbel.batched.dense import dense_gradients, dense_layers, is_cross_entropy,
 from umbel.batched.loop import Loss, PlainLoop
 from umbel.batched.updates import Updates, optimizer_obstacle
 
+_READY_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
+
 
 class FastLoop(PlainLoop):
     """`report` is given the reason whenever a step is that of the plain loop."""
@@ -30,7 +35,13 @@ class FastLoop(PlainLoop):
         self._report = report
         self._updates = Updates(optimizer)
         self._ones: dict[torch.dtype, Tensor] = {}
-        self._may_be_dense = True
+        self._has_ready_batches = False
+        self._layers: list[Any] | None = None
+        """A dense model's layers. Empty once a step has needed a graph; None before the first."""
+        self._dimensions = 0
+        """How many the inputs had when `_layers` was found."""
+        self._hooks_before = RemovableHandle.next_id
+        """This counts every hook that is registered, as on a tensor in the graph."""
         # DistributedDataParallel has hooks in the graph that Python cannot see.
         self._may_be_chain = not (
             torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -38,43 +49,50 @@ class FastLoop(PlainLoop):
         self._poolings: int | None = None
         """How many to compute in channels-last order; None before the first forward pass."""
 
+    def run(self, batches: Iterable[Sequence[Any]]) -> Tensor:
+        """Take a step for each batch, and return the losses."""
+        self._has_ready_batches = _are_ready(batches)
+        return super().run(batches)
+
     def step(self, inputs: Any, targets: Any) -> Tensor:
         """Take one step, and return its loss."""
-        # All is checked for each step, since the code that makes the batches may change anything.
-        if obstacle := optimizer_obstacle(self.optimizer) or _mode_obstacle():
-            self._report(obstacle)
-            return super().step(inputs, targets)
-        self._updates.begin_step()
-        if self._may_be_dense and (loss := self._dense_step(inputs, targets)) is not None:
+        dimensions = inputs.dim() if is_labelled_batch(inputs, targets) else 0
+        # The app's code may change anything, so all is checked again if any of it may have run.
+        if not (self._layers and self._has_ready_batches and dimensions == self._dimensions):
+            if obstacle := optimizer_obstacle(self.optimizer) or _mode_obstacle():
+                self._layers = []
+                self._report(obstacle)
+                return super().step(inputs, targets)
+            self.drop_gradients()
+            self._layers, self._dimensions = self._dense_layers(dimensions), dimensions
+        if self._layers:
+            with torch._C._InferenceMode(True):
+                loss, products = dense_gradients(self._layers, inputs, targets, self._one(inputs))
+                self._updates.end_step(products, has_gradients=False)
             return loss
-        self._may_be_dense = False
         order = ChannelsLast(self._poolings) if self._poolings else None
         loss = self._step_with_graph(inputs, targets, order)
         if order:
             order.restore_kept()
         return loss
 
-    def _dense_step(self, inputs: Any, targets: Any) -> Tensor | None:
-        if not (is_cross_entropy(self.loss) and is_labelled_batch(inputs, targets)):
-            return None
-        if not (layers := dense_layers(self.model, inputs.dim(), self._updates.groups)):
-            return None
-        with torch._C._InferenceMode(True):
-            loss, products = dense_gradients(layers, inputs, targets, self._one(inputs))
-            self._updates.end_step(products)
-        return loss
+    def _dense_layers(self, dimensions: int) -> list[Any]:
+        if self._layers == [] or not is_cross_entropy(self.loss):
+            return []
+        self._updates.read_settings()
+        return dense_layers(self.model, dimensions, self._updates.rates)
 
     def _step_with_graph(self, inputs: Any, targets: Any, order: ChannelsLast | None) -> Tensor:
-        hooks_before = RemovableHandle.next_id  # it counts every hook that is registered
         loss = self._forward(inputs, targets, order)
         self._may_be_chain = (
             self._may_be_chain
-            and RemovableHandle.next_id == hooks_before
+            and RemovableHandle.next_id == self._hooks_before
             and not (isinstance(inputs, Tensor) and inputs.requires_grad)
             and type(loss) is Tensor
         )
         links = chain_of(loss) if self._may_be_chain else None
-        if links and may_walk(links, self._updates.groups):
+        self._updates.read_settings()
+        if links and may_walk(links, self._updates.rates):
             with torch.no_grad():
                 self._updates.end_step(walk(links, self._one(loss)))
         else:
@@ -106,6 +124,13 @@ class FastLoop(PlainLoop):
         if one is None or one.device != like.device:
             one = self._ones[like.dtype] = like.new_ones(())
         return one
+
+
+def _are_ready(batches: Any) -> bool:
+    """Whether drawing the batches runs none of the app's code."""
+    if type(batches) is zip:
+        return all(type(source) in _READY_ITERATORS for source in batches.__reduce__()[1])
+    return type(batches) in (list, tuple)
 
 
 def _mode_obstacle() -> str | None:

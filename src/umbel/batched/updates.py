@@ -1,7 +1,7 @@
 """The updates of SGD, Adam and AdamW, each in as few kernels as PyTorch has for it.
 
 The optimizer's own `step` spends longer in Python than a small model's update takes. These
-functions read its settings anew for each step, and keep its state as it would.
+functions follow its settings, and keep its state as it would.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def optimizer_obstacle(optimizer: Optimizer) -> str | None:
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
         or "zero_grad" in fields
-        or ("step" in fields and not _is_schedulers_wrapper(fields["step"]))
+        or not is_pytorchs_own(optimizer.step)  # a scheduler wraps it, to note that it was called
     ):
         return "its optimizer has a hook, or a method that was replaced"
     for group in optimizer.param_groups:
@@ -51,10 +51,13 @@ def optimizer_obstacle(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _is_schedulers_wrapper(step: Any) -> bool:
-    """A scheduler wraps `step`, only to note that it was called."""
-    name = getattr(getattr(step, "__code__", None), "co_qualname", "")
-    return name.startswith("LRScheduler.")
+def is_pytorchs_own(function: Any) -> bool:
+    """Whether a function or method is PyTorch's, and so is all that it wraps."""
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 class Updates:
@@ -64,42 +67,57 @@ class Updates:
         self._optimizer = optimizer
         self._is_sgd = type(optimizer) is SGD
         self._ones: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
-        self.groups: dict[int, Group] = {}
-        """By a parameter's id, its group. Only parameters whose gradient nothing else sees."""
+        self.rates: dict[int, float | None] = {}
+        """By the id of each parameter without hooks, its learning rate if its SGD is plain."""
 
-    def begin_step(self) -> None:
-        """Do what `zero_grad` does, and look at the parameters, which the app may have changed."""
-        self.groups = groups = {}
+    def read_settings(self) -> None:
+        """Look at the optimizer's groups, which the app may have changed."""
+        self.rates = rates = {}
         for group in self._optimizer.param_groups:
+            is_plain = self._is_sgd and not (
+                group["momentum"] or group["weight_decay"] or group["maximize"]
+            )
             for parameter in group["params"]:
-                parameter.grad = None
                 if not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
-                    groups[id(parameter)] = group
+                    rates[id(parameter)] = group["lr"] if is_plain else None
 
-    def end_step(self, products: list[Product]) -> None:
-        """Update the parameters of these layers and all that have a gradient, and drop that."""
+    def end_step(self, products: list[Product], *, has_gradients: bool = True) -> None:
+        """Update the parameters of these layers and all that have a gradient, and drop that.
+
+        Plain SGD adds a product straight into its parameter, so that it is never stored.
+        """
         self._optimizer._opt_called = True  # type: ignore[attr-defined] # for its scheduler
         for weight, bias, inputs, gradient in products:
             transposed = gradient.t()
             if weight is not None:
-                self._add_product(weight, transposed, inputs)
+                if (rate := self.rates[id(weight)]) is None:
+                    add_gradient(weight, transposed.mm(inputs))
+                    has_gradients = True
+                else:
+                    weight.addmm_(transposed, inputs, alpha=-rate)
             if bias is not None:
-                self._add_product(bias, transposed, self._ones_for(gradient))
+                if (rate := self.rates[id(bias)]) is None:
+                    add_gradient(bias, gradient.sum(0))
+                    has_gradients = True
+                else:
+                    bias.addmv_(transposed, self._ones_for(gradient), alpha=-rate)
+        if has_gradients:
+            self._apply_gradients()
+
+    def _apply_gradients(self) -> None:
+        left: list[Tensor] = []
         for group in self._optimizer.param_groups:
-            if parameters := [p for p in group["params"] if p.grad is not None]:
-                self._update(group, parameters)
+            parameters = [p for p in group["params"] if p.grad is not None]
+            if parameters and self._update_fused(group, parameters):
                 for parameter in parameters:
                     parameter.grad = None
-
-    def _add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None:
-        """Plain SGD adds the product straight into the parameter, so that it is never stored."""
-        group = self.groups[id(parameter)]
-        if not self._is_sgd or group["momentum"] or group["weight_decay"] or group["maximize"]:
-            add_gradient(parameter, left @ right)
-        elif right.dim() == 2:
-            parameter.addmm_(left, right, alpha=-group["lr"])
-        else:
-            parameter.addmv_(left, right, alpha=-group["lr"])
+            else:
+                left += parameters
+        if left:
+            with torch.inference_mode(False):  # or its state could never be updated in place again
+                self._optimizer.step()
+            for parameter in left:
+                parameter.grad = None
 
     def _ones_for(self, gradient: Tensor) -> Tensor:
         """A product with these sums over the batch."""
@@ -108,40 +126,34 @@ class Updates:
             ones = self._ones[key] = gradient.new_ones(key[0])
         return ones
 
-    def _update(self, group: Group, parameters: list[Any]) -> None:
+    def _update_fused(self, group: Group, parameters: list[Any]) -> bool:
+        """Update a group with one kernel if that is possible, and say whether it was."""
         gradients = [parameter.grad for parameter in parameters]
-        states = self._states(group, parameters)
-        if states is None or not _can_fuse(parameters, gradients, states):
-            self._update_plainly(group)
-        elif self._is_sgd:
+        has_state = not self._is_sgd or group["momentum"]
+        states = [self._optimizer.state[p] for p in parameters] if has_state else []
+        first = "momentum_buffer" if self._is_sgd else "step"
+        if len({state.get(first) is None for state in states}) > 1:
+            return False  # some were frozen until now
+        if not _can_fuse(parameters, gradients, states):
+            return False
+        if self._is_sgd:
             _step_sgd(group, parameters, gradients, states)
         else:
             is_decoupled = group.get("decoupled_weight_decay", type(self._optimizer) is AdamW)
             _step_adam(group, parameters, gradients, states, is_decoupled)
-
-    def _states(self, group: Group, parameters: list[Tensor]) -> list[dict[str, Any]] | None:
-        """None if only some of the parameters have been updated before."""
-        if self._is_sgd and not group["momentum"]:
-            return []
-        states = [self._optimizer.state[parameter] for parameter in parameters]
-        name = "momentum_buffer" if self._is_sgd else "step"
-        return states if len({state.get(name) is None for state in states}) == 1 else None
-
-    def _update_plainly(self, group: Group) -> None:
-        optimizer, groups = self._optimizer, self._optimizer.param_groups
-        optimizer.param_groups = [group]
-        try:
-            with torch.inference_mode(False):  # or its state could never be updated in place again
-                optimizer.step()
-        finally:
-            optimizer.param_groups = groups
+        return True
 
 
 def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
-    """Add to a parameter's gradient, as autograd does."""
+    """Add to a parameter's gradient, in the parameter's order of memory, as autograd does."""
     if parameter.grad is not None:
         gradient = parameter.grad + gradient
-    parameter.grad = gradient if gradient.is_sparse else gradient.contiguous()
+    if gradient.is_sparse:
+        parameter.grad = gradient
+    elif parameter.is_contiguous():
+        parameter.grad = gradient.contiguous()
+    else:
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
 def _can_fuse(

@@ -116,9 +116,9 @@ def test_lack_of_memory_under_vmap_is_not_taken_for_a_refusal(batched_app):
 
 
 FIT = """
-    layers = [torch.nn.Conv2d(1, 4, 3), torch.nn.ReLU(), torch.nn.MaxPool2d(30)] * (client % 2)
+    layers = [torch.nn.Conv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.MaxPool2d(30)] * (client % 2)
     network = torch.nn.Sequential(
-        *layers, torch.nn.Flatten(), torch.nn.Linear(4 if layers else 1024, 3)
+        *layers, torch.nn.Flatten(), torch.nn.Linear(16 if layers else 1024, 3)
     )
     network[-1].bias.data = torch.tensor(weights).float()
     examples = torch.utils.data.TensorDataset(
@@ -142,8 +142,7 @@ def test_fit_gives_the_same_bits_on_any_workers_and_says_once_what_is_slow(make_
         "umbel.batched.fit is no faster than a plain loop for a client, because its optimizer is "
         "RMSprop, and not SGD, Adam or AdamW"
     ]
-    assert app.simulate(10, workers=1).weights_sha256 == result.weights_sha256
     assert app.simulate(10, debug=True).weights_sha256 == result.weights_sha256
-    plain = app.simulate(10, batching=False)
+    plain = app.simulate(10, debug=True, batching=False)
     assert plain.weights_sha256 != result.weights_sha256
     np.testing.assert_allclose(result.weights()["w"], plain.weights()["w"], rtol=0, atol=1e-5)
