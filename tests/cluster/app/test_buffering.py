@@ -28,7 +28,7 @@ SERVER = """
                 hang()
             return super().aggregate_train(round, replies)
 
-    wait_until(lambda: len(grid.get_node_ids()) == 4 or (NOTES / "held").exists())
+    wait_until(lambda: len(grid.get_node_ids()) >= (3 if notes("uncommitted") else 4))
     Held().start(grid, model(), config["rounds"])
 """
 

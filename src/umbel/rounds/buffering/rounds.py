@@ -117,8 +117,8 @@ class BufferedPhases:
     def _train(self, phases: Phases, number: int, *, is_planned: bool) -> None:
         """Rounds are numbered within their loop for the strategy, and within the run for calls."""
         present, screen = self._tracker.number, self._exchange.screen
-        self._start_calls()
         self._network.begin_phase(min_nodes(self._adapter.strategy, "train"))
+        self._start_calls()  # those that a checkpoint has restored
         if not is_planned:
             self._plan(number)
             if phases.checkpointer and self._network.clients_outlive_server:
