@@ -1,5 +1,6 @@
 """What --compress and --buffer gain on a real cluster with slow links, against the simulator."""
 
+import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from umbel.cluster.demo.proxy import LinkDelay
 APP = Path(__file__).with_name("slow_links_app")
 
 _SERVER = "server"
-_UPLINKS_BPS = {f"phone{i}": 1000 * kbit for i, kbit in enumerate((256, 384, 512, 768, 1024, 1536))}
+_UPLINKS_BPS = {f"phone{i}": 1000 * kbit for i, kbit in enumerate((192, 256, 320, 384, 512, 768))}
 _DOWN_FOR_UP = 2
 _RTT_SECONDS = 0.08
 
@@ -31,47 +32,55 @@ class _Case(NamedTuple):
 
 
 _CASES = [
-    _Case({}, 4),
-    _Case({"compress": "4bit"}, 13),
-    _Case({"buffer": 3}, 17),
-    _Case({"compress": "4bit", "buffer": 3}, 51),
+    _Case({}, 3),
+    _Case({"compress": "4bit"}, 9),
+    _Case({"buffer": 3}, 13),
+    _Case({"compress": "4bit", "buffer": 3}, 41),
 ]
 
 
 def slow_links(data: Path) -> Table:
-    """Compare the time of an update in both. The fleet has only the settings of the links."""
+    """Compare the time of an update in both. The fleet knows nothing of the runs with flags."""
     if not can_make_namespaces():
         raise SystemExit("slow-links needs network namespaces, and so Linux and root")
     yield ["Flags", "Real, s an update", "Simulated", "Real gain", "Predicted gain", "Error"]
-    fleet, plain = _write_fleet(data / "slow-links.toml"), None
+    fleet, plain = data / "slow-links.toml", None
     for number, case in enumerate(_CASES):
         config = {"rounds": case.rounds, "clients": len(_UPLINKS_BPS), "data": str(data)}
+        real = _real_seconds(case, config, cluster := data / f"slow-cluster-{number}")
+        if not plain:
+            fleet.write_text(_fleet_of(cluster))
         simulated = _simulated_seconds(case, config, fleet, data / f"slow-simulation-{number}")
-        real = _real_seconds(case, config, data / f"slow-cluster-{number}")
         plain = plain or (real, simulated)
         gain, predicted = plain[0] / real, plain[1] / simulated
         yield [
             f"`{' '.join(case.flags)}`".replace("=", " ") if case.flags else "None",
-            *(f"{seconds:.3f}" for seconds in (real, simulated)),
+            *(f"{seconds:.2f}" for seconds in (real, simulated)),
             *(f"{factor:.2f}x" for factor in (gain, predicted)),
-            f"{predicted / gain - 1:+.1%}",
+            f"{predicted / gain - 1:+.1%}" if case.flags else "",
         ]
 
 
-def _write_fleet(path: Path) -> Path:
-    """A fleet's rates are what a link carries for the app, without the packets' headers."""
+def _fleet_of(cluster: Path) -> str:
+    """The links as they were set, with the times to train, aggregate and commit as measured.
+
+    A cluster does not measure the rate of so short a transfer, and counts its time as `overhead`.
+    That figure is therefore left out.
+    """
+    measured = tomllib.loads(umbel.cluster_status(cluster / _SERVER).fleet_file())
     devices = [
         {
-            "name": name,
-            "compute": 0,
+            "name": device["name"],
+            "compute": device["compute"],
             "uplink": PAYLOAD_SHARE * rate,
             "downlink": PAYLOAD_SHARE * rate * _DOWN_FOR_UP,
             "latency": _RTT_SECONDS,
         }
-        for name, rate in _UPLINKS_BPS.items()
+        for device in measured["device"]
+        if (rate := _UPLINKS_BPS.get(device["name"]))
     ]
-    path.write_text(tomli_w.dumps({"device": devices}))
-    return path
+    costs = {key: measured[key] for key in ("server_time", "commit_time")}
+    return tomli_w.dumps(costs | {"device": devices})
 
 
 def _simulated_seconds(case: _Case, config: dict[str, Any], fleet: Path, out: Path) -> float:
@@ -93,7 +102,8 @@ def _real_seconds(case: _Case, config: dict[str, Any], directory: Path) -> float
                 (_SERVER, name): _DOWN_FOR_UP * rate,
             }
         lab.start_nodes()
-        lab.wait_until(lambda: len(lab.events(_SERVER, "round")) == case.rounds, 600)
+        if any(lab.wait_for_exit(seconds=900).values()):
+            raise RuntimeError(f"a node has failed:\n{lab.output_of(_SERVER)}")
         rounds = lab.events(_SERVER, "round")
     if failed := sum(event["failed"] for event in rounds):
         raise RuntimeError(f"{failed} calls have failed on the cluster, and none in the simulator")
