@@ -27,7 +27,6 @@ from umbel.flower.patches.versions import (
     NodeStatus,
     Run,
     TaskIdentity,
-    differential_privacy,
     load_app,
 )
 
@@ -59,7 +58,7 @@ __all__ = [
 
 FLOWER_DIRECTORY = Path(flwr.__file__).parent
 
-CLIPPING_KEYS = frozenset({differential_privacy.KEY_CLIPPING_NORM, "dpfedavg_clip_norm"})
+CLIPPING_KEYS = frozenset({"clipping_norm", "dpfedavg_clip_norm"})
 """The keys of a config with which Flower's wrappers for privacy have a client clip its update."""
 
 

@@ -40,7 +40,6 @@ NAMES = {
     "flwr.serverapp.strategy.dp_adaptive_clipping": "DifferentialPrivacyAdaptiveBase",
     "flwr.serverapp.strategy.dp_fixed_clipping": "DifferentialPrivacyFixedClippingBase",
     "flwr.supercore.constant": "NodeStatus.ONLINE SYSTEM_MESSAGE_TYPE",
-    "flwr.supercore.differential_privacy": "KEY_CLIPPING_NORM",
     "flwr.supercore.logger": "console_handler.colored",
     "flwr.supercore.object_ref": "load_app",
     "flwr.supercore.run": "Run.create_empty",
