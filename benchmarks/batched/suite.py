@@ -20,14 +20,17 @@ def batched(data: Path, repeats: int) -> Table:
     rivals = {"Flower, num_cpus=1": flower(1), "A plain loop on all cores": plain()}
     if sys.version_info < (3, 13):  # pfl does not support later versions
         rivals["pfl 0.6 on all cores"] = pfl(data / "pfl")
-    forms = {
-        "Umbel, `train`": replace(tiny, batched=True),
-        "Umbel, `fit`, own `forward`": replace(tiny, fit=True, own_forward=True),
-        "Umbel, `fit`": replace(tiny, fit=True),
-    }
+    forms = {"Umbel, `train`": replace(tiny, batched=True), **_with_fit(tiny)}
     yield from _compare(tiny, rivals, forms, repeats)
     cnn = Workload("cnn", 100, 20, data)
-    yield from _compare(cnn, {}, {"Umbel, `fit`": replace(cnn, fit=True)}, repeats)
+    yield from _compare(cnn, {}, _with_fit(cnn), repeats)
+
+
+def _with_fit(workload: Workload) -> dict[str, Workload]:
+    return {
+        "Umbel, `fit`, own `forward`": replace(workload, fit=True, own_forward=True),
+        "Umbel, `fit`": replace(workload, fit=True),
+    }
 
 
 def _compare(

@@ -224,17 +224,26 @@ class Convolutional(nn.Module):
 
 def with_images(middle=lambda _, x: f.relu(x), loss=lambda _: f.cross_entropy):
     def make(examples):
-        model, batches = Convolutional(middle), split(*pairs(examples, 3, 32, 32))
+        model, batches = Convolutional(middle), split(*pairs(examples, 3, 40, 40))
         return client(model, examples, partial(SGD, lr=0.02), loss(model), batches)
 
     return make
 
 
-def in_channels_last(examples):
-    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(15), nn.Flatten(), nn.Linear(64, 3))
-    model.to(memory_format=torch.channels_last)
-    batches = split(*pairs(examples, 3, 32, 32))
-    return client(model, examples, partial(SGD, lr=0.01, momentum=0.5), batches=batches)
+def with_convolutions(*makers, channels=16, optimizer=SGD):
+    def make(examples):
+        first = nn.Conv2d(1, channels, 3), nn.ReLU(), nn.MaxPool2d(2)
+        model = nn.Sequential(*first, *(make() for make in makers), nn.Flatten())
+        model.append(nn.Linear(model(torch.zeros(1, 1, 14, 12)).shape[1], 3))
+        batches = split(*pairs(examples, 1, 14, 12))
+        return client(model, examples, partial(optimizer, lr=0.02), batches=batches)
+
+    return make
+
+
+def freeze_convolution(model, _):
+    model[0].weight.requires_grad_(False)
+    model[3].requires_grad_(False)
 
 
 def keeping(model, x):
@@ -259,9 +268,15 @@ def double_outputs(_, __, outputs):
 
 ADAM = with_optimizer(torch.optim.Adam, weight_decay=0.01)
 MOMENTUM = with_optimizer(torch.optim.SGD, momentum=0.9, weight_decay=0.01)
+CONVOLUTIONS = with_convolutions(
+    partial(nn.Conv2d, 16, 18, (3, 2), stride=(1, 2), padding=2, dilation=2, groups=2),
+    partial(nn.MaxPool2d, 3, 2, padding=1, ceil_mode=True),
+    nn.Tanh,
+    partial(nn.Conv2d, 18, 16, 1, bias=False),
+)
 RELU = with_forward(lambda _, x: f.relu(x))
 
-DENSE = {
+SEQUENCES = {
     "relu": with_layers(),
     "activations": with_layers(partial(nn.ReLU, inplace=True), nn.Sigmoid, nn.Identity, nn.Tanh),
     "dropout": with_layers(nn.ReLU, partial(nn.Dropout, 0.4)),
@@ -281,6 +296,14 @@ DENSE = {
     "switched": changed_later(lambda m, _: m.eval(), with_layers(nn.Dropout)),
     "rebound": changed_later(lambda m, _: setattr(m[0].weight, "data", m[0].weight.data / 2)),
     "transposed": changed(lambda m, _: setattr(m[0].weight, "data", torch.rand(7, 33).T), ADAM),
+    "convolutions": CONVOLUTIONS,
+    "frozen convolutions": changed(freeze_convolution, CONVOLUTIONS),
+    "frozen first": changed(lambda m, _: m[0].requires_grad_(False), CONVOLUTIONS),
+    "narrow": with_convolutions(nn.Dropout, partial(nn.Conv2d, 3, 2, 2), nn.ReLU, channels=3),
+    "channels last": changed(
+        lambda m, _: m.to(memory_format=torch.channels_last),
+        with_convolutions(partial(nn.Conv2d, 16, 16, 2), optimizer=partial(SGD, momentum=0.5)),
+    ),
     "tied adam": partial(tied, optimizer=torch.optim.Adam),
     **{make.__name__: make for make in (groups, tied, pictures, loader, scheduled)},
 }
@@ -317,7 +340,7 @@ CHAINS = {
     "images in place": with_images(lambda _, x: f.relu(x, inplace=True)),
     "images with norm": with_images(lambda model, x: model.norm(x.tanh()).relu()),
     "images with dropout": with_images(lambda _, x: f.dropout2d(x) / 1 if x.shape[0] else x),
-    "images in their own order": in_channels_last,
+    "same": with_convolutions(partial(nn.Conv2d, 16, 16, 3, padding="same")),
     "images kept": with_images(keeping),
     "images viewed": with_images(changing_a_view),
 }
@@ -340,6 +363,7 @@ GRAPHS = {
     "parameter hook": changed(lambda m, _: m[0].weight.register_hook(lambda g: g * 3)),
     "later parameter hook": changed_later(lambda m, _: m[0].bias.register_hook(lambda g: -g)),
     "later hook": changed_later(lambda m, _: m.register_forward_hook(double_outputs)),
+    "reflected": with_convolutions(partial(nn.Conv2d, 16, 16, 3, 1, 1, padding_mode="reflect")),
     "backward hook": changed(lambda m, _: m[2].register_full_backward_hook(lambda *_: None)),
     "weight norm": changed(lambda m, _: nn.utils.parametrizations.weight_norm(m[0])),
     "recurrent": lambda n: client(Recurrent(), n, batches=split(*pairs(n, 4, 7))),

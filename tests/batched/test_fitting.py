@@ -2,18 +2,21 @@
 
 import copy
 import itertools
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.batched.clients import (
     CHAINS,
-    DENSE,
     GRAPHS,
     PLAIN,
+    SEQUENCES,
     client,
     mlp,
     outcome,
@@ -22,10 +25,10 @@ from tests.batched.clients import (
     usual_loop,
     with_loss,
 )
-from umbel.batched import fast_loop, fit
+from umbel.batched import channels_last, fast_loop, fit
 from umbel.flower.calls import PackedReply
 
-FAST = DENSE | CHAINS | GRAPHS
+FAST = SEQUENCES | CHAINS | GRAPHS
 
 
 def notice_of(worker):
@@ -50,8 +53,46 @@ def test_client_takes_the_shortest_way_and_ends_as_in_the_usual_loop(worker, nam
         ours = outcome(fit, arguments)
     usual = outcome(usual_loop, seeded(FAST[name]))
     torch.testing.assert_close(ours, usual, rtol=1e-4, atol=1e-5)
-    assert name in (GRAPHS if engine.called else CHAINS if walk.called else DENSE)
+    assert name in (GRAPHS if engine.called else CHAINS if walk.called else SEQUENCES)
     assert notice_of(worker) is None
+
+
+ANYWHERE = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Identity, nn.GELU]
+ON_IMAGES = [
+    partial(nn.Conv2d, 16, 16, 3, padding=1),
+    partial(nn.Conv2d, 16, 16, 1, groups=16, bias=False),
+    partial(nn.MaxPool2d, 2, ceil_mode=True),
+    partial(nn.MaxPool2d, 3, 1, 1),
+    partial(nn.BatchNorm2d, 16),
+]
+ON_ROWS = [partial(nn.Linear, 3, 3), partial(nn.Linear, 3, 3, bias=False), partial(nn.LayerNorm, 3)]
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    first=st.lists(st.sampled_from(ON_IMAGES + ANYWHERE), max_size=5),
+    last=st.lists(st.sampled_from(ON_ROWS + ANYWHERE), max_size=3),
+    frozen=st.sets(st.integers(1, 9)),
+    optimizer=st.sampled_from([{}, {"momentum": 0.9}, {"weight_decay": 0.1}]),
+    is_own=st.booleans(),
+)
+def test_any_stack_of_layers_ends_as_in_the_usual_loop(
+    worker, monkeypatch, first, last, frozen, optimizer, is_own
+):
+    monkeypatch.setattr(channels_last, "_MIN_POOLED_VALUES", 1)
+
+    def make(examples):
+        kind = type("Own", (nn.Sequential,), {}) if is_own else nn.Sequential
+        model = kind(nn.Conv2d(1, 16, 2), *(make() for make in first), nn.Flatten())
+        model.append(nn.Linear(model(torch.rand(2, 1, 6, 5)).shape[1], 3))
+        model.extend([make() for make in last])
+        for place, parameter in enumerate(reversed(list(model.parameters()))):
+            parameter.requires_grad_(place not in frozen)
+        descent = partial(torch.optim.SGD, lr=0.01, **optimizer)
+        return client(model, 0, descent, batches=[pairs(4, 1, 6, 5) for _ in range(3)])
+
+    ours, usual = (outcome(train, seeded(make)) for train in (fit, usual_loop))
+    torch.testing.assert_close(ours, usual, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("make", "reason"), PLAIN.values(), ids=PLAIN)
@@ -100,14 +141,14 @@ def test_autocast_takes_the_plain_loop(worker):
     outcomes = []
     for train in (fit, usual_loop):
         with torch.autocast("cpu"):
-            outcomes.append(outcome(train, seeded(DENSE["relu"])))
+            outcomes.append(outcome(train, seeded(SEQUENCES["relu"])))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert "autocast" in notice_of(worker)
 
 
 def test_without_gradients_it_fails_as_the_usual_loop_does(worker):
     with torch.no_grad(), pytest.raises(RuntimeError, match="does not require grad"):
-        fit(*seeded(DENSE["relu"]))
+        fit(*seeded(SEQUENCES["relu"]))
 
 
 @pytest.mark.parametrize("name", ["momentum", "adam", "thawed", "thawed adam", "images"])
@@ -141,6 +182,14 @@ def test_images_are_pooled_in_channels_last_order_after_the_first_step(worker, n
     assert operations.pooled_in_channels_last == [False] * 2 + [True] * 4
 
 
+@pytest.mark.parametrize(("name", "is_wide"), [("convolutions", True), ("narrow", False)])
+def test_sequence_is_pooled_in_channels_last_order_if_it_is_wide(worker, name, is_wide):
+    arguments = seeded(SEQUENCES[name])
+    with Operations() as operations:
+        fit(*arguments)
+    assert set(operations.pooled_in_channels_last) == {is_wide}
+
+
 def test_images_that_the_model_keeps_are_in_the_usual_order(worker):
     model, *rest = seeded(CHAINS["images kept"])
     fit(model, *rest)
@@ -172,7 +221,7 @@ def test_operand_that_is_changed_before_the_backward_pass_is_an_error_as_usual(w
     def spoil(_, inputs, outputs):
         inputs[0].mul_(2)
 
-    model, *rest = seeded(DENSE["relu"])
+    model, *rest = seeded(SEQUENCES["relu"])
     model[0].register_forward_hook(spoil)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         fit(model, *rest)

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.batched.clients import CHAINS, DENSE, GRAPHS, outcome, pairs, seeded, usual_loop
+from tests.batched.clients import CHAINS, GRAPHS, SEQUENCES, outcome, pairs, seeded, usual_loop
 from umbel.batched import fit
 from umbel.profiling.cards import visible_cards
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(
     not (torch.version.cuda and visible_cards()), reason="needs an NVIDIA GPU"
 )
 
-FAST = DENSE | CHAINS | GRAPHS
+FAST = SEQUENCES | CHAINS | GRAPHS
 del FAST["loader"]  # its sampler draws on the CPU, whatever the default device is
 
 
@@ -48,7 +48,17 @@ def test_one_seed_gives_the_same_bits(worker, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["relu", "dropout", "momentum", "adamw", "own adam", "batch norm", "images", "residual"],
+    [
+        "relu",
+        "dropout",
+        "momentum",
+        "adamw",
+        "own adam",
+        "batch norm",
+        "images",
+        "convolutions",
+        "residual",
+    ],
 )
 def test_no_step_waits_for_the_gpu_even_with_batches_from_the_cpu(worker, name):
     model, batches, optimizer, loss = seeded(FAST[name])
@@ -67,7 +77,7 @@ def test_no_step_waits_for_the_gpu_even_with_batches_from_the_cpu(worker, name):
 def test_app_may_fill_its_buffer_again_while_the_gpu_is_behind(worker, pinned):
     ends = []
     for reuses in (False, True):
-        model, _, optimizer, loss = seeded(DENSE["relu"])
+        model, _, optimizer, loss = seeded(SEQUENCES["relu"])
         batches, buffer = [pairs(5) for _ in range(20)], torch.empty(5, 7, pin_memory=pinned)
         model.cuda()
         torch.cuda._sleep(200_000_000)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.batched.updates import Product, add_gradient
+from umbel.batched.updates import Gradients, Product
 
 
 def node_names(operations: str) -> frozenset[str]:
@@ -113,14 +113,14 @@ def may_walk(links: list[Link], plain_parameters: Container[int]) -> bool:
     return bool(links)
 
 
-def walk(links: list[Link], gradient: Tensor) -> list[Product]:
-    """Return the dense layers' gradients, and give all other parameters theirs as `grad`."""
-    products = []
+def walk(links: list[Link], gradient: Tensor) -> Gradients:
+    """Return the gradients of a chain's parameters, given that of its result."""
+    found = Gradients([], [])
     for name, node, parameters, onward in links:
         if name in _PRODUCTS:
             bias, _, weight = parameters
             inputs = gradient if weight is None else getattr(node, _PRODUCTS[name])
-            products.append(Product(weight, bias, inputs, gradient))
+            found.products.append(Product(weight, bias, inputs, gradient))
             if onward is not None:
                 gradient = gradient.mm(node._saved_mat2.t())
             continue
@@ -131,12 +131,12 @@ def walk(links: list[Link], gradient: Tensor) -> list[Product]:
             results = (results,)
         for parameter, result in zip(parameters, results, strict=True):
             if parameter is not None:
-                add_gradient(parameter, _conformed(result, parameter))
+                found.tensors.append((parameter, _conformed(result, parameter)))
         if onward is not None:
             gradient = results[onward]
             if name in _BROADCASTING:
                 gradient = _conformed(gradient, node.next_functions[onward][0]._input_metadata[0])
-    return products
+    return found
 
 
 def _conformed(gradient: Tensor, operand: Any) -> Tensor:

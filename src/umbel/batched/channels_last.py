@@ -16,8 +16,8 @@ from umbel.batched.chain import ACTIVATIONS, chain_of, node_names
 
 _POOLING = "MaxPool2DWithIndicesBackward0"
 _NODES = ACTIVATIONS | {_POOLING} | node_names("Convolution NativeBatchNorm Mul")
-_MIN_POOLED_VALUES = 20_000  # in a batch; with fewer, changing the order costs what it saves
-_MIN_CHANNELS = 16  # the kernels compute this many at once, and any fewer one by one
+_MIN_POOLED_VALUES = 100_000  # in a batch; with fewer, changing the order costs what it saves
+MIN_CHANNELS = 16  # the kernels compute this many at once, and any fewer one by one
 _FUNCTIONS = frozenset(
     {
         *("conv2d", "max_pool2d", "batch_norm", "dropout", "dropout2d", "mul"),
@@ -44,7 +44,7 @@ def poolings_to_reorder(outputs: object) -> int:
 
 def _suits(images: Tensor) -> bool:
     is_usual = _is_usual_batch(images) and images.is_cpu and images.dtype is torch.float32
-    return is_usual and images.shape[1] >= _MIN_CHANNELS
+    return is_usual and images.shape[1] >= MIN_CHANNELS
 
 
 class ChannelsLast(TorchFunctionMode):

@@ -4,8 +4,8 @@ A small model's step is mostly the overhead of Python, autograd and the optimize
 would share that, but could not run each client's own code. So it is cut for each client instead.
 Only what a client's own call holds decides the way, so no result depends on the worker.
 
-The gradients come from `dense.py` if the model needs no graph, else from `chain.py` if its graph
-has no branches, and else from autograd. `updates.py` applies them.
+The gradients come from `sequential.py` if the model needs no graph, else from `chain.py` if its
+graph has no branches, and else from autograd. `updates.py` applies them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,8 +18,14 @@ from torch.utils.hooks import RemovableHandle
 
 from umbel.batched.chain import chain_of, may_walk, walk
 from umbel.batched.channels_last import ChannelsLast, poolings_to_reorder
-from umbel.batched.dense import dense_gradients, dense_layers, is_cross_entropy, is_labelled_batch
+from umbel.batched.layers import Layer
 from umbel.batched.loop import Loss, PlainLoop
+from umbel.batched.sequential import (
+    is_cross_entropy,
+    is_labelled_batch,
+    layers_of,
+    loss_and_gradients,
+)
 from umbel.batched.updates import Updates, optimizer_obstacle
 
 _READY_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
@@ -36,8 +42,8 @@ class FastLoop(PlainLoop):
         self._updates = Updates(optimizer)
         self._ones: dict[torch.dtype, Tensor] = {}
         self._has_ready_batches = False
-        self._layers: list[Any] | None = None
-        """A dense model's layers. Empty once a step has needed a graph; None before the first."""
+        self._layers: list[Layer] | None = None
+        """A known model's layers. Empty once a step has needed a graph; None at first."""
         self._dimensions = 0
         """How many the inputs had when `_layers` was found."""
         self._hooks_before = RemovableHandle.next_id
@@ -64,11 +70,11 @@ class FastLoop(PlainLoop):
                 self._report(obstacle)
                 return super().step(inputs, targets)
             self.drop_gradients()
-            self._layers, self._dimensions = self._dense_layers(dimensions), dimensions
+            self._layers, self._dimensions = self._known_layers(dimensions), dimensions
         if self._layers:
             with torch._C._InferenceMode(True):
-                loss, products = dense_gradients(self._layers, inputs, targets, self._one(inputs))
-                self._updates.end_step(products, has_gradients=False)
+                loss, found = loss_and_gradients(self._layers, inputs, targets, self._one(inputs))
+                self._updates.apply(found)
             return loss
         order = ChannelsLast(self._poolings) if self._poolings else None
         loss = self._step_with_graph(inputs, targets, order)
@@ -76,11 +82,11 @@ class FastLoop(PlainLoop):
             order.restore_kept()
         return loss
 
-    def _dense_layers(self, dimensions: int) -> list[Any]:
+    def _known_layers(self, dimensions: int) -> list[Layer]:
         if self._layers == [] or not is_cross_entropy(self.loss):
             return []
         self._updates.read_settings()
-        return dense_layers(self.model, dimensions, self._updates.rates)
+        return layers_of(self.model, dimensions, self._updates.rates)
 
     def _step_with_graph(self, inputs: Any, targets: Any, order: ChannelsLast | None) -> Tensor:
         loss = self._forward(inputs, targets, order)
@@ -94,14 +100,14 @@ class FastLoop(PlainLoop):
         self._updates.read_settings()
         if links and may_walk(links, self._updates.rates):
             with torch.no_grad():
-                self._updates.end_step(walk(links, self._one(loss)))
+                self._updates.apply(walk(links, self._one(loss)))
         else:
             self._may_be_chain = False
             # For a GPU, autograd would hand the work to another thread, and wait for that.
             with torch.autograd.set_multithreading_enabled(False):
                 loss.backward()  # type: ignore[no-untyped-call]
             with torch.no_grad():
-                self._updates.end_step([])
+                self._updates.apply_stored()
         return loss.detach()
 
     def _forward(self, inputs: Any, targets: Any, order: ChannelsLast | None) -> Tensor:

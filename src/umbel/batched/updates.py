@@ -28,6 +28,14 @@ class Product(NamedTuple):
     """That of the layer's outputs."""
 
 
+class Gradients(NamedTuple):
+    """What a backward pass has found. A parameter that was used twice is listed twice."""
+
+    products: list[Product]
+    tensors: list[tuple[Tensor, Tensor]]
+    """Each other parameter, with its gradient."""
+
+
 def optimizer_obstacle(optimizer: Optimizer) -> str | None:
     """Say why the optimizer's own `step` must be called, if it must."""
     if type(optimizer) not in (SGD, Adam, AdamW):
@@ -81,30 +89,43 @@ class Updates:
                 if not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
                     rates[id(parameter)] = group["lr"] if is_plain else None
 
-    def end_step(self, products: list[Product], *, has_gradients: bool = True) -> None:
-        """Update the parameters of these layers and all that have a gradient, and drop that.
+    def apply(self, found: Gradients) -> None:
+        """Take a step with these gradients.
 
         Plain SGD adds a product straight into its parameter, so that it is never stored.
         """
         self._optimizer._opt_called = True  # type: ignore[attr-defined] # for its scheduler
-        for weight, bias, inputs, gradient in products:
+        tensors = found.tensors
+        for weight, bias, inputs, gradient in found.products:
             transposed = gradient.t()
             if weight is not None:
                 if (rate := self.rates[id(weight)]) is None:
-                    add_gradient(weight, transposed.mm(inputs))
-                    has_gradients = True
+                    tensors.append((weight, transposed.mm(inputs)))
                 else:
                     weight.addmm_(transposed, inputs, alpha=-rate)
             if bias is not None:
                 if (rate := self.rates[id(bias)]) is None:
-                    add_gradient(bias, gradient.sum(0))
-                    has_gradients = True
+                    tensors.append((bias, gradient.sum(0)))
                 else:
                     bias.addmv_(transposed, self._ones_for(gradient), alpha=-rate)
-        if has_gradients:
-            self._apply_gradients()
+        if tensors:
+            self._apply_tensors(tensors)
 
-    def _apply_gradients(self) -> None:
+    def _apply_tensors(self, tensors: list[tuple[Tensor, Tensor]]) -> None:
+        is_stored = False
+        for parameter, gradient in tensors:
+            # On a GPU, one kernel for all parameters takes less time than one for each.
+            if (rate := self.rates[id(parameter)]) is not None and parameter.is_cpu:
+                parameter.add_(gradient, alpha=-rate)
+            else:
+                _store_gradient(parameter, gradient)
+                is_stored = True
+        if is_stored:
+            self.apply_stored()
+
+    def apply_stored(self) -> None:
+        """Take a step with the parameters' `grad`, and drop that."""
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]
         left: list[Tensor] = []
         for group in self._optimizer.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
@@ -144,7 +165,7 @@ class Updates:
         return True
 
 
-def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
+def _store_gradient(parameter: Tensor, gradient: Tensor) -> None:
     """Add to a parameter's gradient, in the parameter's order of memory, as autograd does."""
     if parameter.grad is not None:
         gradient = parameter.grad + gradient
