@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from umbel.batched.chain import chain_of, may_walk, walk
 from umbel.batched.channels_last import ChannelsLast, poolings_to_reorder
-from umbel.batched.layers import Layer
+from umbel.batched.layers import KnownLayer
 from umbel.batched.loop import Loss, PlainLoop
 from umbel.batched.sequential import (
     is_cross_entropy,
@@ -42,7 +42,7 @@ class FastLoop(PlainLoop):
         self._updates = Updates(optimizer)
         self._ones: dict[torch.dtype, Tensor] = {}
         self._has_ready_batches = False
-        self._layers: list[Layer] | None = None
+        self._layers: list[KnownLayer] | None = None
         """A known model's layers. Empty once a step has needed a graph; None at first."""
         self._dimensions = 0
         """How many the inputs had when `_layers` was found."""
@@ -82,7 +82,7 @@ class FastLoop(PlainLoop):
             order.restore_kept()
         return loss
 
-    def _known_layers(self, dimensions: int) -> list[Layer]:
+    def _known_layers(self, dimensions: int) -> list[KnownLayer]:
         if self._layers == [] or not is_cross_entropy(self.loss):
             return []
         self._updates.read_settings()

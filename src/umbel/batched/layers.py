@@ -1,7 +1,7 @@
 """The forward and backward passes of PyTorch's simplest layers, without autograd."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from umbel.batched.updates import Gradients, Product
 _aten = torch.ops.aten
 
 
-class Layer:
+class KnownLayer:
     """Stands for a module. `forward` keeps what the next `backward` needs."""
 
     takes: tuple[int, ...] | None = None
@@ -33,7 +33,7 @@ class Layer:
         raise NotImplementedError
 
 
-class _Weighted(Layer):
+class _Weighted(KnownLayer):
     def __init__(self, module: Any) -> None:
         self.module = module
         self.weight, self.bias = module._parameters["weight"], module._parameters["bias"]
@@ -98,7 +98,7 @@ class Convolution(_Weighted):
         return gradient if self.is_first else of_inputs
 
 
-class MaxPooling(Layer):
+class MaxPooling(KnownLayer):
     """An `nn.MaxPool2d`."""
 
     takes = (4,)
@@ -109,8 +109,10 @@ class MaxPooling(Layer):
         sizes = module.kernel_size, module.stride, module.padding, module.dilation
         self._settings = *sizes, module.ceil_mode
         self._inputs = inputs
-        outputs: Tensor
-        outputs, self._places = _aten.max_pool2d_with_indices.default(inputs, *self._settings)
+        pooled: tuple[Tensor, Tensor] = _aten.max_pool2d_with_indices.default(
+            inputs, *self._settings
+        )
+        outputs, self._places = pooled
         return outputs
 
     def backward(self, gradient: Tensor, found: Gradients) -> Tensor:
@@ -123,7 +125,7 @@ class MaxPooling(Layer):
         return spread
 
 
-class Flatten(Layer):
+class Flatten(KnownLayer):
     """An `nn.Flatten` of all dimensions but the batch's."""
 
     takes = (2, 3, 4, 5)
@@ -148,7 +150,7 @@ _ACTIVATIONS: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor], tup
 """Each one's function, its backward pass, and what that takes after the gradient and the result."""
 
 
-class _Activation(Layer):
+class _Nonlinearity(KnownLayer):
     def __init__(self, module: Any) -> None:
         self.module = module
         self._function, self._derivative, self._more = _ACTIVATIONS[type(module)]
@@ -161,7 +163,7 @@ class _Activation(Layer):
         return self._derivative(gradient, self._outputs, *self._more)
 
 
-class _Dropout(Layer):
+class _Dropout(KnownLayer):
     def forward(self, inputs: Tensor) -> Tensor:
         self._mask = functional.dropout(
             torch.ones_like(inputs), self.module.p, self.module.training
@@ -172,13 +174,13 @@ class _Dropout(Layer):
         return gradient * self._mask
 
 
-LAYERS: dict[type, type[Layer]] = {
+LAYERS: dict[type, type[KnownLayer]] = {
     nn.Linear: _Linear,
     nn.Conv2d: Convolution,
     nn.MaxPool2d: MaxPooling,
     nn.Flatten: Flatten,
     nn.Dropout: _Dropout,
-    **dict.fromkeys(_ACTIVATIONS, _Activation),
+    **dict.fromkeys(_ACTIVATIONS, _Nonlinearity),
 }
 
 

@@ -12,7 +12,14 @@ from torch.nn import functional
 from torch.nn.modules import module as modules
 
 from umbel.batched.channels_last import MIN_CHANNELS
-from umbel.batched.layers import LAYERS, Convolution, Flatten, Layer, MaxPooling, has_usual_settings
+from umbel.batched.layers import (
+    LAYERS,
+    Convolution,
+    Flatten,
+    KnownLayer,
+    MaxPooling,
+    has_usual_settings,
+)
 from umbel.batched.updates import Gradients, is_pytorchs_own
 
 _FLOATS = (torch.float32, torch.float64)
@@ -27,7 +34,9 @@ _GLOBAL_HOOKS = (
 )
 
 
-def layers_of(model: nn.Module, dimensions: int, plain_parameters: Container[int]) -> list[Layer]:
+def layers_of(
+    model: nn.Module, dimensions: int, plain_parameters: Container[int]
+) -> list[KnownLayer]:
     """Return a model's layers if all are known, and else an empty list.
 
     Args:
@@ -35,7 +44,7 @@ def layers_of(model: nn.Module, dimensions: int, plain_parameters: Container[int
         dimensions: How many its inputs have.
         plain_parameters: The ids that trained parameters may have.
     """
-    layers: list[Layer] = []
+    layers: list[KnownLayer] = []
     if any(_GLOBAL_HOOKS) or not _collect(model, layers):
         return []
     is_trained = pools = False
@@ -54,7 +63,7 @@ def layers_of(model: nn.Module, dimensions: int, plain_parameters: Container[int
     return layers if is_trained and dimensions == 2 else []
 
 
-def _collect(module: Any, layers: list[Layer]) -> bool:
+def _collect(module: Any, layers: list[KnownLayer]) -> bool:
     kind = type(module)
     if kind is nn.Sequential:
         for member in module._modules.values():
@@ -71,7 +80,7 @@ def _collect(module: Any, layers: list[Layer]) -> bool:
     return _is_unaltered(module)
 
 
-def _arrange_for_pooling(layers: list[Layer]) -> None:
+def _arrange_for_pooling(layers: list[KnownLayer]) -> None:
     """Have as little as possible be computed on the images before they are pooled."""
     for place in range(len(layers) - 1):
         if type(layers[place].module) is nn.ReLU and type(layers[place + 1]) is MaxPooling:
@@ -127,7 +136,7 @@ def is_labelled_batch(inputs: Any, targets: Any) -> bool:
 
 
 def loss_and_gradients(
-    layers: list[Layer], inputs: Tensor, targets: Tensor, one: Tensor
+    layers: list[KnownLayer], inputs: Tensor, targets: Tensor, one: Tensor
 ) -> tuple[Tensor, Gradients]:
     """Return the cross entropy and its gradients. `one` is a 1 of the inputs' type and device."""
     values = inputs

@@ -124,7 +124,7 @@ class SimulationOptions(RoundOptions):
         default_text="a private cluster on this machine",
     )
     batching: Option[bool, bool] = Option(
-        True, "Train the clients of an app that uses umbel.batched one by one.", affects_result=True
+        True, "Run umbel.batched's fit and train as plain loops.", affects_result=True
     )
     profiles: Option[File | None, Path | None] = Option(
         None,
