@@ -1,6 +1,7 @@
 """This process's use of NVIDIA GPUs, through NVML and PyTorch's allocator."""
 
 import gc
+import math
 import os
 import sys
 import threading
@@ -13,6 +14,9 @@ from umbel.profiling.cards import Card, visible_cards
 
 _INTERVAL_SECONDS = 0.01
 _DUTY = 0.02  # the most of its time that the sampler may spend inside a slow driver
+# A query takes the driver a millisecond or more, and it serves one process at a time.
+_SHORT_CALL_SECONDS = 0.05
+_SHORT_CALLS_ASK_SECONDS = 0.5
 
 
 class GpuUse(NamedTuple):
@@ -43,6 +47,8 @@ class GpuMonitor:
         self._pid = os.getpid()
         self._peak_bytes = 0
         self._started_us = 0
+        self._asked_at = -math.inf
+        self._pause_seconds = _INTERVAL_SECONDS
         self._stopped = threading.Event()
         self._sampler: threading.Thread | None = None
         self.holding: VramHolding | None = None
@@ -70,7 +76,10 @@ class GpuMonitor:
         if self._sampler:
             self._sampler.join()
         held_before = self.holding.own_bytes if self.holding else 0
-        self._update_holding()
+        asks_driver = not self._is_routine(wall_seconds)
+        if asks_driver:
+            self._asked_at = time.monotonic()
+            self._update_holding()
         if not self.holding:
             return GpuUse(peak_vram_bytes=self._peak_bytes or None)
         peak_bytes, context_bytes = self._peak_bytes, self.holding.context_bytes
@@ -80,7 +89,7 @@ class GpuMonitor:
             peak_bytes = max(peak_bytes, reserved + (context_bytes or 0))
             # A cache that a larger client left behind says nothing of this one.
             peak_bytes -= max(0, min(held_before, reserved) - _allocator("max_memory_allocated"))
-        samples = (card.load_of(self._pid, self._started_us) for card in self._cards)
+        samples = (card.load_of(self._pid, self._started_us) for card in self._cards if asks_driver)
         loads = [load for load in samples if load is not None]
         seconds, load = (sum(loads) * wall_seconds, sum(loads)) if loads else (None, None)
         return GpuUse(seconds, load, peak_bytes or None, context_bytes or None)
@@ -93,6 +102,14 @@ class GpuMonitor:
                 cuda.empty_cache()
         self._update_holding()
 
+    def _is_routine(self, wall_seconds: float) -> bool:
+        """Whether a call was short, and has left PyTorch's VRAM as it was at a recent query."""
+        is_fresh = time.monotonic() - self._asked_at < _SHORT_CALLS_ASK_SECONDS
+        if not (is_fresh and wall_seconds < _SHORT_CALL_SECONDS and self.holding and _torch_cuda()):
+            return False
+        reserved = _allocator("memory_reserved")
+        return self.holding[:2] == (reserved, reserved - _allocator("memory_allocated"))
+
     def _update_holding(self) -> None:
         seen = self._sample()
         if _torch_cuda():
@@ -103,11 +120,10 @@ class GpuMonitor:
             self.holding = VramHolding(seen, 0, 0) if seen else None
 
     def _watch(self) -> None:
-        pause = _INTERVAL_SECONDS
-        while not self._stopped.wait(pause):
+        while not self._stopped.wait(self._pause_seconds):
             began = time.thread_time()
             self._sample()
-            pause = max(_INTERVAL_SECONDS, (time.thread_time() - began) / _DUTY)
+            self._pause_seconds = max(_INTERVAL_SECONDS, (time.thread_time() - began) / _DUTY)
 
     def _sample(self) -> int:
         used = sum(card.process_bytes().get(self._pid, 0) for card in self._cards)

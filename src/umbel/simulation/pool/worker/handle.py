@@ -113,6 +113,8 @@ class WorkerHandle:
         self.gpu = gpu
         """The only GPU that it can see, if it is bound to one."""
         self.holding: VramHolding | None = None
+        self.counted_holding: VramHolding | None = None
+        """Its holding when its GPU was last counted for it. Counting is too slow for every call."""
         self.pid, self.channel, self.spill = process
         self.attempt: Attempt | None = None
         self.following: deque[QueuedCall] = deque()

@@ -190,7 +190,8 @@ class WorkerManager:
         worker.attempt = None
         share_bytes = self.room_bytes // self.size
         warm_bytes = worker.resting_bytes - worker.grown_bytes
-        if worker.holding and worker.gpu is not None:
+        if worker.gpu is not None and worker.holding != worker.counted_holding:
+            worker.counted_holding = worker.holding
             self._count_gpu(self.gpus[worker.gpu])
         leaks = has_leaked(worker.grown_bytes, worker.regrown_bytes, warm_bytes, share_bytes)
         if leaks or worker.must_be_replaced:
