@@ -384,6 +384,7 @@ PLAIN = {
         ),
         "has a hook",
     ),
+    "kept gradients": (changed(lambda _, o: setattr(o, "zero_grad", lambda: None)), "was replaced"),
     "replaced step": (changed(lambda _, o: setattr(o, "step", lambda: None)), "was replaced"),
 }
 """With the reason why they take the plain loop."""

@@ -21,7 +21,7 @@ def fit(
 
     This is the usual loop of `zero_grad`, `loss(model(inputs), targets).backward()` and `step`.
     Under `umbel simulate`, the steps take less time, and give the same result to rounding. It does
-    not call `model.train()`, and the optimizer's parameters keep no gradient after a step.
+    not call `model.train()`, and the optimizer's parameters are left without gradients.
 
     Args:
         model: Any module.

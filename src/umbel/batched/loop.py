@@ -43,15 +43,21 @@ class PlainLoop:
                     f"a batch is a {type(batch).__name__}{size}; give a pair (inputs, targets)"
                 )
             losses.append(self.step(self._moved(batch[0]), self._moved(batch[1])))
+        self.drop_gradients()
         return torch.stack(losses) if losses else torch.empty(0, device=self.device)
 
     def step(self, inputs: Any, targets: Any) -> Tensor:
         """Take one step, and return its loss."""
-        self.optimizer.zero_grad()
+        is_usual = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+        if is_usual:
+            self.drop_gradients()  # the same, without its overhead
+        else:
+            self.optimizer.zero_grad()
         loss = self.loss_of(self.model(inputs), targets)
         loss.backward()  # type: ignore[no-untyped-call]
         self.optimizer.step()
-        self.drop_gradients()
+        if is_usual:  # as after a faster step. Another `zero_grad` may need them.
+            self.drop_gradients()
         return loss.detach()
 
     def loss_of(self, outputs: Any, targets: Any) -> Tensor:
