@@ -123,3 +123,29 @@ def test_legacy_server_without_a_fleet_resumes_with_calls_in_flight(make_app):
     app = app_with(make_app, "workflow", trip="round == 7 and crash_once('power cut')")
     notices = assert_resumes(app, 12, buffer=2, run_config={"rounds": 10})
     assert "computed again" not in notices
+
+
+QUERY = """
+@app.query()
+def query(message, context):
+    if message.content["config"]["writes"]:
+        context.state["memory"] = model(np.full(40_000, np.random.rand()))
+    return Message(RecordDict(), reply_to=message)
+"""
+QUERYING = """
+def trip(round, arrays):
+    round == 3 and crash_once("power cut")
+    content = RecordDict({{"config": ConfigRecord({{"writes": {writes}}})}})
+    if round:
+        grid.send_and_receive([Message(content, node, "query") for node in grid.get_node_ids()])
+
+FedAvg(1.0, 0.0).start(grid, model(), 6, evaluate_fn=trip)
+"""
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_resume_loses_nothing_of_a_query_to_a_client_that_is_training(make_app, writes):
+    app = make_app(train=REMEMBERING, main=QUERYING.format(writes=writes))
+    with (app.path / "client.py").open("a") as file:
+        file.write(QUERY)
+    assert ("computed again" in assert_resumes(app, 5, buffer=2)) == writes

@@ -17,6 +17,7 @@ from umbel.flower.app.seeding import (
 from umbel.flower.codec.initial_state import InitialState
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
+from umbel.rounds.buffering.calls import CallCollector
 from umbel.rounds.client_states import ClientStates, HeldState, readable, row_of, state_in
 from umbel.rounds.interface import LoopGrid
 from umbel.rounds.journal import Entries
@@ -79,7 +80,7 @@ class Checkpointer:
         grid: The run's Grid.
         tracker: The run's tracker.
         keeps_last: Whether `commit_journal` may be called, which needs the last state in memory.
-        states_before: For each client with a call in flight, the state to save for it.
+        collector: Has the calls in flight under `--buffer`, and the states to save for them.
     """
 
     def __init__(
@@ -94,10 +95,11 @@ class Checkpointer:
         tracker: RoundTracker,
         *,
         keeps_last: bool,
-        states_before: Mapping[int, HeldState],
+        collector: CallCollector | None,
     ) -> None:
         self.codec = StateCodec(roots, loop.variables)
-        self._states_before = states_before
+        self._collector = collector
+        self._states_before = collector.states_before if collector else {}
         self._unsettled: set[int] = set()
         """The clients whose changed state the last checkpoint has left out for a call in flight."""
         self._checkpoints = checkpoints
@@ -200,6 +202,8 @@ class Checkpointer:
     def _unsaved(self) -> list[str]:
         unsaved = self.codec.unsaved | self._unsaved_in_rows
         names = [f"{path} ({kind})" for path, kind in unsaved.items()] + [*self._loop.unsaved]
+        if self._collector and self._collector.has_later_states():
+            names.append("the state of a client that the app has called during its buffered call")
         return (
             [*names, "the replies that the app has yet to pull"] if self._grid.open_calls else names
         )

@@ -249,7 +249,7 @@ class RoundLoop:
             self._grid,
             self._tracker,
             keeps_last=keeps_journal and self._network.clients_outlive_server,
-            states_before=buffered.states_before if buffered else {},
+            collector=buffered.collector if buffered else None,
         )
 
 

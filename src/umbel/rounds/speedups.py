@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from flwr.app import Message
 
@@ -43,7 +44,7 @@ class BufferCheck:
     ) -> Iterator[None]:
         """Watch an aggregation, and then record the smallest buffer, of half a round or more."""
         sizes = range(max(1, len(messages) // 2), len(messages))
-        sizes = sizes[bisect.bisect_left(sizes, True, key=self._allows) :]
+        sizes = sizes[bisect.bisect_left(sizes, True, key=partial(self._allows, len(messages))) :]
         if sizes and self._is_accepted is None:
             yield from self._check_round(messages, replies)
         else:
@@ -51,8 +52,12 @@ class BufferCheck:
         if sizes and self._is_accepted:
             self._tracker.statistics.waits["buffer"] = sizes[0]
 
-    def _allows(self, size: int) -> bool:
-        return passes(lambda quiet: refusals.check_server(self._adapter, self._grid, size, quiet))
+    def _allows(self, places: int, size: int) -> bool:
+        def check(quiet: RoundTracker) -> None:
+            refusals.check_server(self._adapter, self._grid, size, quiet)
+            refusals.check_momentum(self._adapter.strategy, size, places)
+
+        return passes(check)
 
     def _check_round(
         self, messages: Sequence[Message], replies: Sequence[Message]

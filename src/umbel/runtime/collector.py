@@ -3,6 +3,7 @@
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from flwr.app import Message
 
@@ -17,13 +18,25 @@ SendBuffered = Callable[[Sequence[Message], Sequence[CallKey], float | None], li
 
 
 class RealTimeCollector:
-    """A `CallCollector` for clients that keep their own state. `withdraw` ends an open call."""
+    """A `CallCollector` for clients that keep their own state.
 
-    def __init__(self, send: SendBuffered, withdraw: Callable[[PendingReply], object]) -> None:
+    `withdraw` ends an open call, and `waiting` is entered while the server has nothing to do.
+    """
+
+    def __init__(
+        self,
+        send: SendBuffered,
+        withdraw: Callable[[PendingReply], object],
+        waiting: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.states_before: Mapping[int, HeldState] = {}
-        self._send, self._withdraw = send, withdraw
+        self._send, self._withdraw, self._waiting = send, withdraw, waiting
         self._open: dict[int, tuple[PendingReply, float]] = {}
         self._ended: queue.SimpleQueue[PendingReply] = queue.SimpleQueue()
+
+    def has_later_states(self) -> bool:
+        """Never, since no state is kept here."""
+        return False
 
     def start(self, calls: Sequence[BufferedCall], timeout: float | None) -> None:
         """Send calls that were made in the same round."""
@@ -35,7 +48,8 @@ class RealTimeCollector:
     def collect(self) -> tuple[int, Arrival | None]:
         """Wait for the next call to end. Returns its client, and None if its time ran out."""
         while True:
-            pending = self._ended.get()
+            with self._waiting():
+                pending = self._ended.get()
             if self._open.get(pending.client, (None,))[0] is pending:  # else it was given up
                 del self._open[pending.client]
                 return pending.client, pending.result()

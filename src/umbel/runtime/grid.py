@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from logging import ERROR
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -156,7 +156,7 @@ class UmbelGrid(Grid):
 
     def new_collector(self, client_states: ClientStates) -> CallCollector:
         """What makes the calls of buffered rounds."""
-        return RealTimeCollector(self._send_buffered, self._withdraw)
+        return RealTimeCollector(self._send_buffered, self._withdraw, self._collecting)
 
     @property
     def open_calls(self) -> int:
@@ -234,6 +234,10 @@ class UmbelGrid(Grid):
 
     def _withdraw(self, pending: PendingReply) -> None:
         """End a buffered call that has been given up, if the transport can."""
+
+    def _collecting(self) -> AbstractContextManager[None]:
+        """Is entered while a buffered round waits for its next reply."""
+        return nullcontext()
 
     def _give_ids(self, batch: Sequence[Message]) -> list[str]:
         with self._lock:

@@ -28,7 +28,7 @@ def auto_deadline(recent_medians: Sequence[float]) -> float:
     return _DEADLINE_IN_MEDIANS * statistics.median(recent_medians) if recent_medians else math.inf
 
 
-def staleness_discount(staleness: int) -> float:
+def staleness_discount(staleness: float) -> float:
     """Return FedBuff's factor for an update whose model is this many rounds old."""
     return 1 / math.sqrt(1 + staleness)
 

@@ -1,5 +1,7 @@
 """`--buffer` on real nodes."""
 
+import json
+
 import pytest
 
 from tests.rounds.buffering.fedbuff import TRAIN, expected_weights, weights_in
@@ -26,6 +28,7 @@ SERVER = """
                 metrics = [reply.content["metrics"] for reply in replies]
                 note("uncommitted", [[each["client"], each["round"]] for each in metrics])
                 hang()
+            time.sleep(0.1)
             return super().aggregate_train(round, replies)
 
     wait_until(lambda: len(grid.get_node_ids()) >= (3 if notes("uncommitted") else 4))
@@ -64,3 +67,5 @@ def test_failover_with_calls_in_flight_counts_each_update_once(make_app, make_la
     assert (rounds[-1].evaluated_round, rounds[-1].metrics["evaluate"]) == (1, {"of": 1})
     assert {failure["cause"] for failure in lab.all_events("failure")} <= {"dropout"}
     assert len(lab.terms()) >= 2
+    status = json.loads((lab.directory / "a/runs/default/status.json").read_text())
+    assert status["table"]["overheads"]["server_seconds"] >= 0.1  # although calls were always open

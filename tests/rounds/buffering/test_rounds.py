@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import MetricRecord
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
@@ -89,6 +89,17 @@ def test_clients_evaluate_although_all_of_them_are_wanted_for_training(federatio
     numbers = [number for number, _ in federation.adapter.history.losses_distributed]
     assert (numbers[0], numbers[-1], len(numbers) > 2) == (1, 40, True)
     assert {len(finished.participants) for finished in federation.rounds} == {size}
+
+
+def test_round_waits_for_evaluating_clients_if_the_strategy_takes_no_others(federation):
+    class Picking(FedAvg):
+        def configure_train(self, number, arrays, config, grid):
+            nodes = [node_of((2 * number + i) % 12) for i in range(2)]
+            return [Message(RecordDict({"arrays": arrays}), node, "train") for node in nodes]
+
+    federation.seconds = lambda client, kind: 1.0 if kind == "train" else 5.5
+    federation.run(Picking(), 12, clients=12, buffer=2)
+    assert [len(finished.participants) for finished in federation.rounds] == [2] * 12
 
 
 def test_only_the_models_that_are_still_out_are_held(federation, monkeypatch):

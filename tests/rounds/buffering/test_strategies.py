@@ -1,5 +1,7 @@
 """Every strategy that comes with Flower, on both APIs: it trains under --buffer, or is refused."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Message, RecordDict
@@ -99,11 +101,38 @@ def test_robust_mean_that_would_leave_nothing_out_is_warned_of(federation):
     assert "fewer than 5 replies, so with --buffer 4 it is a plain mean" in federation.bench.notices
 
 
-def test_high_momentum_diverges_on_stale_updates_and_is_warned_of(federation):
-    strategy = modern.FedAvgM(fraction_evaluate=0, server_momentum=0.9)
-    federation.run(strategy, 60, clients=12, buffer=2)
-    assert np.abs(strategy.momentum_vector).max() > 2
-    assert "server_momentum of 0.9 the training may diverge" in federation.bench.notices
+@pytest.mark.parametrize(("size", "rate"), [(2, 0.05), (6, 0.14)])
+def test_momentum_that_would_diverge_is_refused_and_the_advised_rate_converges(
+    federation, size, rate
+):
+    def run(rounds, size, **settings):
+        strategy = modern.FedAvgM(fraction_evaluate=0, server_momentum=0.9, **settings)
+        return federation.run(strategy, rounds, clients=12, buffer=size)
+
+    with pytest.raises(InputError, match=f"of 0.9 .* set server_learning_rate to {rate}$"):
+        run(1, size)
+    assert federation.sent == []
+    assert run(100, size, server_learning_rate=rate)[0] == pytest.approx(1.05, abs=0.08)
+    run(1, 12)  # nothing is stale
+
+
+@pytest.mark.parametrize("phase", ["train", "evaluate"])
+def test_several_messages_to_one_client_are_refused(federation, phase):
+    strategy = modern.FedAvg()
+    configure = getattr(strategy, f"configure_{phase}")
+    setattr(strategy, f"configure_{phase}", lambda *given: [*configure(*given), *configure(*given)])
+    with pytest.raises(InputError, match=f"several messages to {phase} in one round"):
+        federation.run(strategy, 2, buffer=2)
+
+
+def test_proxies_of_the_apps_own_are_refused(federation):
+    class Wrapping(legacy.FedAvg):
+        def configure_fit(self, **given):
+            return [(SimpleNamespace(cid=p.cid), ins) for p, ins in super().configure_fit(**given)]
+
+    with pytest.raises(InputError, match="through proxies of the app's own class"):
+        federation.run(Wrapping(), 2, buffer=2)
+    assert federation.sent == []
 
 
 def test_buffer_above_the_clients_in_flight_is_refused(federation):

@@ -4,6 +4,7 @@ import math
 import statistics
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -152,6 +153,9 @@ class ClusterGrid(UmbelGrid):
 
     def _withdraw(self, pending: PendingReply) -> None:
         self._network.transport.withdraw(pending)
+
+    def _collecting(self) -> AbstractContextManager[None]:
+        return self._network.transport.waiting()
 
     def _has_client(self, client: int) -> bool:
         return 0 <= client < len(self._network.transport.snapshot.names)

@@ -5,7 +5,8 @@ import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class _Send:
 
     timeout: float
     cutoff: Cutoff
+    is_awaited: bool
+    """False for buffered calls, which stay open while the server does its own work."""
     calls: list["_NodeCall"] = field(default_factory=list)
     sent_at: float = field(default_factory=time.monotonic)
 
@@ -112,6 +115,7 @@ class ClusterTransport(Transport[SentContent]):
         self._ever_online = set(term.snapshot.online)
         self._own_send_counts: Counter[tuple[int, str]] = Counter()
         """The calls that the app has sent by itself, by client and subject."""
+        self._waits = 0
         self._ids = itertools.count(1)
         self._queues: dict[int, deque[_NodeCall]] = defaultdict(deque)
         self._file_users: Counter[Path] = Counter()
@@ -152,6 +156,15 @@ class ClusterTransport(Transport[SentContent]):
         with self.changed:
             for entry in [e for e in self._queues[pending.client] if e.call.pending is pending]:
                 self._dequeue(entry)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count this time as a wait for the clients, and not as the server's own."""
+        self._add_waits(1)
+        try:
+            yield
+        finally:
+            self._add_waits(-1)
 
     def drop_late_calls(self) -> None:
         """End the calls whose time is up, and those whose node has been offline for too long."""
@@ -199,7 +212,9 @@ class ClusterTransport(Transport[SentContent]):
             hashes = {key: document.sha256() for key, document in documents.items()}
             subjects = self._commit_own_send(messages, [hashes[id(c)] for c in contents])
         files = {key: self._write_content(document) for key, document in documents.items()}
-        send = _Send(math.inf if timeout is None else timeout, cutoff or Cutoff())
+        send = _Send(
+            math.inf if timeout is None else timeout, cutoff or Cutoff(), not buffered_keys.get()
+        )
         with self.changed:
             if not self.is_busy:
                 self._replies.begin_round()
@@ -218,7 +233,7 @@ class ClusterTransport(Transport[SentContent]):
                 for call, content, subject in zip(calls, contents, subjects, strict=True)
             ]
             self._file_users.update(entry.content.path for entry in send.calls)
-            self.stopwatch.set_waiting(True)
+            self._add_waits(len(calls) if send.is_awaited else 0)
             for entry in send.calls:
                 queue = self._queues[entry.call.client]
                 entry.was_queued = bool(queue)
@@ -327,4 +342,9 @@ class ClusterTransport(Transport[SentContent]):
         if not self._file_users[path]:
             del self._file_users[path]
             path.unlink()
-        self.stopwatch.set_waiting(self.is_busy)
+        self._add_waits(-1 if entry.send.is_awaited else 0)
+
+    def _add_waits(self, count: int) -> None:
+        with self.changed:
+            self._waits += count
+            self.stopwatch.set_waiting(self._waits > 0)

@@ -99,6 +99,9 @@ class CallCollector(Protocol):
     def states_before(self) -> Mapping[int, HeldState]:
         """For each simulated client with a call in flight, its state from before that call."""
 
+    def has_later_states(self) -> bool:
+        """Whether the app's own calls have changed a state since its entry in `states_before`."""
+
     def start(self, calls: Sequence[BufferedCall], timeout: float | None) -> None:
         """Send calls that were made in the same round."""
 

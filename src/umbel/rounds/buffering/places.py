@@ -28,7 +28,7 @@ class Waitlist:
         size: How many updates make a round.
         rank: The selector. It leaves out the clients that are training.
         training: The clients that are training.
-        evaluating: The clients that cannot be called in this round, since they are evaluating.
+        evaluating: The clients that are left out of a sample, since they are evaluating.
         passed_over: The clients that have missed a turn for that reason. This keeps it up to date,
             and puts them first, or the slowest devices would hardly ever train.
     """
@@ -75,7 +75,9 @@ class Waitlist:
 
     def queue(self, drafts: Sequence[Draft]) -> list[Draft]:
         """The messages that may be sent in this round, in the order in which they fill places."""
-        left_out = {*self._unwanted, *self._training, *self._evaluating}
+        left_out = {*self._unwanted, *self._training}
+        if self._ranks:  # else the strategy has picked them, and nobody could take their turn
+            left_out.update(self._evaluating)
         wanted = [draft for draft in drafts if draft.client not in left_out]
         if not self._ranks:  # a strategy that picks by itself may always list its clients alike
             random.Random(self._number).shuffle(wanted)

@@ -13,13 +13,15 @@ from umbel.rounds.buffering.calls import Draft
 from umbel.rounds.buffering.updates import carries, has_floats
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
+from umbel.selection.stragglers import staleness_discount
 from umbel.units import format_count
 
 NOT_MODELS = (
     "the strategy takes the replies for something else than trained models, such as differences, "
     "so a stale one cannot be moved onto the present model"
 )
-_MAX_MOMENTUM = 0.6
+_CLIENT_STEP = 1 / 2
+"""How far a client is taken to move towards its own optimum in one call."""
 
 
 def refuse(reason: str) -> NoReturn:
@@ -56,7 +58,6 @@ def check_server(adapter: ServerAdapter, grid: object, size: int, tracker: Round
                 f"has set it up; give --buffer {needed} or more"
             )
     _warn_of_plain_mean(adapter.strategy, size, tracker)
-    _warn_of_momentum(adapter.strategy, tracker)
 
 
 def check_messages(drafts: Sequence[Draft], model: ArrayRecord) -> None:
@@ -89,6 +90,33 @@ def check_places(size: int, places: int, network: Network, tracker: RoundTracker
     return False
 
 
+def check_momentum(strategy: object, size: int, places: int) -> None:
+    """Refuse a momentum that, together with the mean staleness, would make the model oscillate.
+
+    Momentum m at the learning rate r makes an update count r / (1 - m) times. With gradients that
+    are s rounds late, that is stable only while it takes less than 1 / s of the way in a round.
+    """
+    if (staleness := places / size - 1) <= 0:
+        return
+    most = max(1, 1 / (_CLIENT_STEP * staleness * staleness_discount(staleness)))
+    for layer in layers(strategy):
+        if "FedAvgM" not in _ancestry(layer) or not (momentum := layer.server_momentum):
+            continue
+        if layer.server_learning_rate > (max_rate := most * (1 - momentum)) + 1e-9:
+            refuse(
+                f"stale updates push on after the model has moved, as momentum does, so with a "
+                f"server_momentum of {momentum:g} and {size:,} of {places:,} clients in a round, "
+                f"{type(layer).__name__} can diverge; lower the momentum, raise --buffer"
+                + (f", or set server_learning_rate to {max_rate / 2:.2g}" if max_rate > 0 else "")
+            )
+
+
+def check_evaluation(drafts: Sequence[Draft]) -> None:
+    """Refuse messages to evaluate that could not all be sent."""
+    if len({draft.client for draft in drafts}) < len(drafts):
+        refuse("the strategy sends a client several messages to evaluate in one round")
+
+
 def _warn_of_plain_mean(strategy: object, size: int, tracker: RoundTracker) -> None:
     """Warn of a robust strategy that leaves out nothing among so few replies."""
     for layer in layers(strategy):
@@ -101,17 +129,6 @@ def _warn_of_plain_mean(strategy: object, size: int, tracker: RoundTracker) -> N
             tracker.notify(
                 f"{type(layer).__name__} leaves out no outlier among fewer than {needed} replies, "
                 f"so with --buffer {size} it is a plain mean"
-            )
-
-
-def _warn_of_momentum(strategy: object, tracker: RoundTracker) -> None:
-    """Stale updates push on after the model has moved, as momentum does, and the two add up."""
-    for layer in layers(strategy):
-        if "FedAvgM" in _ancestry(layer) and layer.server_momentum > _MAX_MOMENTUM:
-            tracker.notify(
-                f"stale updates act as momentum too, so with a server_momentum of "
-                f"{layer.server_momentum:g} the training may diverge; if it does, lower that or "
-                "the server_learning_rate"
             )
 
 

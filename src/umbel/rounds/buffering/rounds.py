@@ -46,11 +46,10 @@ class BufferedPhases:
     ) -> None:
         assert options.buffer is not None
         self._size = options.buffer
-        self.states_before = collector.states_before
         self._max_staleness = math.inf if options.max_staleness is None else options.max_staleness
         limits = [t for t in (adapter.timeout, options.deadline) if isinstance(t, int | float)]
         self._timeout = min(limits, default=None)
-        self._adapter, self._exchange, self._collector = adapter, exchange, collector
+        self._adapter, self._exchange, self.collector = adapter, exchange, collector
         self._tracker, self._network = exchange.tracker, exchange.network
         self._last_round = last_round
         self._buffer = UpdateBuffer(adapter, exchange)
@@ -162,6 +161,7 @@ class BufferedPhases:
         if drafts and not self._has_checked_places:
             sizes = self._size, self._places
             self._has_checked_places = refusals.check_places(*sizes, self._network, self._tracker)
+            refusals.check_momentum(adapter.strategy, *sizes)
         if self._evaluation:
             count = evaluation_places(len(self._network.online()), self._places + self._size)
             left_out = self._calls.keys() | self._passed_over.intersection(
@@ -193,7 +193,8 @@ class BufferedPhases:
             adapter.evaluate_on_server(number)
         if not self._evaluation:
             self._network.begin_phase(min_nodes(adapter.strategy, "evaluate"))
-            if drafts := {draft.client: draft for draft in self._configure("evaluate", number)}:
+            refusals.check_evaluation(made := self._configure("evaluate", number))
+            if drafts := {draft.client: draft for draft in made}:
                 self._evaluation = Evaluation(number, drafts, list(drafts))
             else:
                 adapter.aggregate_evaluate(number, [], [])
@@ -239,22 +240,22 @@ class BufferedPhases:
     def _start_calls(self) -> None:
         unstarted, self._unstarted = self._unstarted, []
         for _, group in groupby(unstarted, key=lambda call: call.round):
-            self._collector.start(calls := list(group), self._timeout)
+            self.collector.start(calls := list(group), self._timeout)
             for call in calls:
                 call.is_started = True
 
     def _timing_of(self, call: BufferedCall) -> object:
-        return self._collector.timing_of(call.draft.client) if call.is_started else call.timing
+        return self.collector.timing_of(call.draft.client) if call.is_started else call.timing
 
     def _cancel(self, clients: Iterable[int]) -> list[float]:
         """Give up calls, and return how long each had been in flight."""
         calls = [self._remove(client) for client in list(clients)]
         self._unstarted = [call for call in self._unstarted if call.draft.client in self._calls]
-        return [self._collector.cancel(c.draft.client) if c.is_started else 0.0 for c in calls]
+        return [self.collector.cancel(c.draft.client) if c.is_started else 0.0 for c in calls]
 
     def _collect(self) -> None:
         """Wait for the next call to end. It counts as a call of the round in which it does."""
-        client, arrival = self._collector.collect()
+        client, arrival = self.collector.collect()
         call, tracker = self._remove(client), self._tracker
         if not arrival or arrival.is_cut_off:
             self._report_late(call, self._timeout or 0.0)

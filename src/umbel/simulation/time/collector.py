@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from umbel.rounds.buffering.calls import BufferedCall, Timing
@@ -35,6 +35,21 @@ class SimulatedCollector:
         self._client_states = client_states
         self._open: dict[int, _OpenFlight] = {}
         self._arrived: deque[PendingReply] = deque()
+        self._states_after: dict[int, HeldState] = {}
+        """What an open call has left, for each client that the app has since called by itself."""
+
+    def before_own_calls(self, clients: Iterable[int]) -> None:
+        """Note that the app's own calls follow these clients' open ones. Hold the clock."""
+        for client in clients:
+            if (opened := self._open.get(client)) and client not in self._states_after:
+                if not opened.delivered.done():
+                    opened.flight.settle()
+                self._states_after[client] = self._client_states.held(client)
+
+    def has_later_states(self) -> bool:
+        """Whether the app's own calls have changed a state since its entry in `states_before`."""
+        held = self._client_states.held
+        return any(held(client) != state for client, state in self._states_after.items())
 
     def start(self, calls: Sequence[BufferedCall], timeout: float | None) -> None:
         """Send calls that were made in the same round."""
@@ -65,12 +80,13 @@ class SimulatedCollector:
             delivered = self._arrived.popleft()
         flight = self._open.pop(delivered.client).flight
         del self.states_before[delivered.client]
+        self._states_after.pop(delivered.client, None)
         if arrival := delivered.result():
             flight.note_collected(arrival)
         return delivered.client, arrival
 
     def cancel(self, client: int) -> float:
-        """Give up a client's call, and undo what it has done to the client's state."""
+        """Give up a client's call, and undo it, unless a later call has built on its state."""
         flight, delivered, timing = self._open.pop(client)
         with self._clock.held():
             if delivered.done():
@@ -79,7 +95,11 @@ class SimulatedCollector:
                 flight.settle()  # the host must have ended the call
                 self._clock.remove(flight)
                 self._flights.forget(client)
-        self._client_states.put(client, self.states_before.pop(client))
+        state = self.states_before.pop(client)
+        if client in self._states_after:
+            del self._states_after[client]
+        else:
+            self._client_states.put(client, state)
         return self._clock.now - float(timing["sent_at"])
 
     def timing_of(self, client: int) -> Timing | None:

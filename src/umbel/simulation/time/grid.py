@@ -10,7 +10,7 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.flower.app.identity import describe_run, node_of
+from umbel.flower.app.identity import client_of, describe_run, node_of
 from umbel.flower.app.project import Project
 from umbel.rounds.buffering.calls import CallCollector
 from umbel.rounds.client_states import ClientStates
@@ -52,6 +52,7 @@ class SimulatedGrid(UmbelGrid):
         self._clock = clock
         self._flights = flights
         self._app_clock = app_clock
+        self._collector: SimulatedCollector | None = None
         self._really_sent_at = 0.0
         self._polled: set[str | None] = set()
         """The ids that have been pulled in vain at `_polled_at`. None stands for no id at all."""
@@ -94,7 +95,10 @@ class SimulatedGrid(UmbelGrid):
 
     def new_collector(self, client_states: ClientStates) -> CallCollector:
         """What makes the calls of buffered rounds."""
-        return SimulatedCollector(self._send_buffered, self._clock, self._flights, client_states)
+        self._collector = SimulatedCollector(
+            self._send_buffered, self._clock, self._flights, client_states
+        )
+        return self._collector
 
     def _run_phase(
         self, app_grid: Grid, messages: Sequence[Message], timeout: float | None, cutoff: Cutoff
@@ -108,6 +112,8 @@ class SimulatedGrid(UmbelGrid):
     ) -> dict[str, PendingReply]:
         """Send the app's own messages, and with `is_awaited`, wait until all replies arrive."""
         batch = self._deliverable(messages)
+        if self._collector:
+            self._collector.before_own_calls(client_of(m.metadata.dst_node_id) for m in batch)
         self._flights.prepare(batch)
         if not (started := self._send(batch, timeout)):
             return {}
