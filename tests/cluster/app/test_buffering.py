@@ -1,7 +1,5 @@
 """`--buffer` on real nodes."""
 
-import json
-
 import pytest
 
 from tests.rounds.buffering.fedbuff import TRAIN, expected_weights, weights_in
@@ -46,6 +44,8 @@ def test_failover_with_calls_in_flight_counts_each_update_once(make_app, make_la
     lab.wait_until(lambda: app.notes("uncommitted"))
     lab.kill(victim := lab.aggregator)
     lab.wait_until(lambda: lab.round >= 3)
+    lab.wait_until(lambda: lab.view(lab.aggregator).table.overheads.server_seconds is not None)
+    assert lab.view(lab.aggregator).table.overheads.server_seconds >= 0.1  # with a call open
     lab.start_nodes(victim)
     app.note("released")
     lab.finish()
@@ -67,5 +67,3 @@ def test_failover_with_calls_in_flight_counts_each_update_once(make_app, make_la
     assert (rounds[-1].evaluated_round, rounds[-1].metrics["evaluate"]) == (1, {"of": 1})
     assert {failure["cause"] for failure in lab.all_events("failure")} <= {"dropout"}
     assert len(lab.terms()) >= 2
-    status = json.loads((lab.directory / "a/runs/default/status.json").read_text())
-    assert status["table"]["overheads"]["server_seconds"] >= 0.1  # although calls were always open

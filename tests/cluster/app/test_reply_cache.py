@@ -61,6 +61,26 @@ def test_reply_goes_once_its_round_is_committed_and_that_round_is_never_answered
         calls.earlier_reply(order(4), ONE)
 
 
+@pytest.mark.parametrize(
+    ("buffered", "following"),
+    [
+        (order(4), order(6, message_type="query", subject="own")),
+        (order(4, 0, message_type="evaluate"), order(6)),
+    ],
+)
+def test_buffered_reply_outlasts_a_call_that_can_follow_it_before_a_commit(
+    restart, buffered, following
+):
+    calls = restart()
+    for call in (buffered, following):
+        calls.add(call, ONE, REPLY, None)
+    assert calls.earlier_reply(buffered, ONE)
+    calls.add(buffered.model_copy(update={"round": 7}), ONE, REPLY, None)
+    for call in (buffered, following):
+        with pytest.raises(RunError, match="no longer has the reply"):
+            calls.earlier_reply(call, ONE)
+
+
 def test_reply_that_is_damaged_or_found_no_room_is_not_made_again(restart, home, monkeypatch):
     monkeypatch.setattr(reply_cache, "_MAX_LASTING_REPLIES", 1)
     calls = restart()

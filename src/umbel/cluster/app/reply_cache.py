@@ -49,6 +49,15 @@ class CallKey(NamedTuple):
         number = request.round if request.is_in_round else 0
         return cls(number, request.message_type, request.subject, request.ordinal)
 
+    def outdates(self, other: "CallKey") -> bool:
+        """Whether this call shows that the reply to an earlier round's has been committed.
+
+        Under `--buffer`, the last checkpoint may still have that call in flight when the app sends
+        a message by itself, or when training follows an evaluation, which has the ordinal 0.
+        """
+        may_be_in_flight = not other.subject and (self.subject or self.ordinal > other.ordinal == 0)
+        return 0 < other.round < self.round and not may_be_in_flight
+
 
 class _CachedReply(Record):
     key: CallKey
@@ -139,7 +148,7 @@ class ReplyCache:
     def add(self, request: CallRequest, content: str, reply: Document, state: str | None) -> None:
         """Sync a reply to disk, and make `state` the present one. Only then may it be sent."""
         index, key = (self._read() or _ReplyIndex()).after_retry(request), CallKey.of(request)
-        kept = [r for r in index.replies if r.key != key and not 0 < r.key.round < key.round]
+        kept = [r for r in index.replies if r.key != key and not key.outdates(r.key)]
         outside_rounds = [r.size_bytes for r in kept if not r.key.round]
         size_bytes = sum(map(len, reply.parts))
         changes: dict[str, object] = {"state": state, "round": max(index.round, key.round)}
