@@ -136,6 +136,16 @@ def test_selection_expects_a_new_client_to_take_the_compressed_time(make_app):
     assert guessed == pytest.approx(measured, rel=0.05)
 
 
+def test_local_noise_is_added_before_the_update_is_compressed(make_app):
+    parts = compressed.parts()
+    mod = "from flwr.clientapp.mod import LocalDpMod\nmod = LocalDpMod(1e-3, 1, 1, 0.1)\n"
+    parts["client"] = mod + parts["client"].replace("@app.train()", "@app.train(mods=[mod])")
+    result = make_app(**parts).simulate(2, run_config={"rounds": 1}, compress="8bit")
+    noise = result.weights()["w"] - np.random.default_rng(2).normal(size=compressed.SHAPE)
+    assert noise.std() == pytest.approx((np.log(12.5)) ** 0.5, rel=0.05)  # of a mean of two
+    assert result.rounds[0].upload_bytes < 2 * 4400
+
+
 def test_secure_aggregation_is_refused_before_any_client_trains(make_app):
     with pytest.raises(umbel.InputError, match=r"secure aggregation.*--compress cannot apply"):
         (app := app_with(make_app, "secagg")).simulate(4, compress="8bit")
