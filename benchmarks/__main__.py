@@ -14,7 +14,10 @@ from benchmarks.accuracy.suite import accuracy
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
+from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.cluster.prediction import prediction
+from benchmarks.cluster.slow_links import slow_links
+from benchmarks.compression import compression
 from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.firmware.mlperf import kernels, mlperf
 from benchmarks.folding import server_cpu, traffic
@@ -43,6 +46,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "fifty": costs.fifty,
     "far": costs.far,
     "prediction": prediction,
+    "slow-links": slow_links,
     "advice": advice,
     "app-advice": app_advice,
     "splitting": splitting,
@@ -59,6 +63,7 @@ REPEATED: dict[str, Callable[[Path, int], Table]] = {
     "batched": batched,
     "asynchronous": asynchronous,
     "checkpoints": checkpoints,
+    "compression": compression,
     "server-cpu": server_cpu,
     **ON_GPUS,
     "plan": plan_speed,
@@ -114,6 +119,7 @@ def main() -> None:
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
     can_run = {"selection": arguments.seattle} | dict.fromkeys(ON_GPUS, visible_cards())
+    can_run["slow-links"] = can_make_namespaces()
     can_run |= dict.fromkeys(MLPERF, arguments.mlperf)
     if MLPERF.keys() & set(arguments.suites) and not arguments.mlperf:
         parser.error("mlperf and kernels need --mlperf; docs/benchmarks.md says which files")

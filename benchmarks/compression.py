@@ -1,85 +1,94 @@
-"""What `--compress` adds to the CPU time of a round of `cnn`, and what it takes off its bytes."""
+"""What `--compress` adds to the CPU time of a round of `cnn`, and what it takes off its bytes.
+
+The time of training varies by more than compression takes. So the schemes are compared on rounds
+whose clients only add noise to the same model, and the difference is set against a real round.
+"""
 
 import itertools
 import statistics
 import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
 
 import umbel
 from benchmarks.runners import APP, Workload
 from benchmarks.suites import Table
-from umbel.flower.codec.compression.model import ModelCodec
-from umbel.flower.codec.compression.scheme import CompressionScheme
-from umbel.flower.codec.compression.update import Residuals, compress_update, decompress_update
 from umbel.runs.events import Round
 
 _SCHEMES = (None, "8bit", "4bit", "top5%")
+_CLIENTS, _ROUNDS = 20, 8
 
 
 class _CpuClock(umbel.Observer):
     """Reads the CPU time of all of a run's processes at the end of each round."""
 
     def __init__(self) -> None:
-        self.readings: list[float] = []
+        self._readings: list[float] = []
 
     def round_ended(self, finished: Round) -> None:
         processes = psutil.Process().children(recursive=True)
-        self.readings.append(sum(sum(process.cpu_times()[:2]) for process in processes))
+        self._readings.append(sum(sum(process.cpu_times()[:2]) for process in processes))
+
+    @property
+    def round_seconds(self) -> float:
+        """The first round has the warm-up, and the workers may have ended with the last."""
+        return (self._readings[-2] - self._readings[0]) / (len(self._readings) - 2)
 
 
 def compression(data: Path, repeats: int) -> Table:
-    """Run the schemes in turn. The same 20 clients train each time, so all have residuals."""
-    workload = Workload("cnn", 20, 20, data, rounds=5)
+    """Run the schemes in turn. The same clients train in each round, so all have residuals."""
+    with tempfile.TemporaryDirectory() as name:
+        config = Workload("cnn", _CLIENTS, _CLIENTS, data, rounds=5).run_config(Path(name))
+        out, real = Path(name, "run"), _CpuClock()
+        weights = umbel.simulate(APP, _CLIENTS, run_config=config, out=out, observer=real).weights()
     seconds: dict[str | None, list[float]] = {scheme: [] for scheme in _SCHEMES}
-    codec: dict[str | None, list[float]] = {scheme: [] for scheme in _SCHEMES}
     update_bytes = {}
     for _, scheme in itertools.product(range(repeats), _SCHEMES):
-        with tempfile.TemporaryDirectory() as name:
-            scratch, clock = Path(name), _CpuClock()
-            options = {"run_config": workload.run_config(scratch), "out": scratch / "run"}
-            run = umbel.simulate(APP, workload.clients, compress=scheme, observer=clock, **options)  # type: ignore[arg-type]
-            # The first round has the warm-up, and the workers may have ended with the last.
-            seconds[scheme] += [b - a for a, b in itertools.pairwise(clock.readings[:-1])]
-            codec[scheme].append(_codec_seconds(run, scheme, workload) if scheme else 0)
-        last = run.rounds[-1]
-        update_bytes[scheme] = (last.download_bytes + last.upload_bytes) / workload.per_round
-    plain = statistics.median(seconds[None])
-    yield ["`cnn`", "CPU time of a round, s", "Added", "The codec alone", "kB an update", "Saving"]
+        last = _without_training(list(weights.values()), scheme, clock := _CpuClock())
+        seconds[scheme].append(clock.round_seconds)
+        update_bytes[scheme] = (last.download_bytes + last.upload_bytes) / _CLIENTS
+    share = f"Added to a round of {real.round_seconds:.2f} s"
+    yield ["`cnn`", "CPU time without training, s", share, "kB an update", "Fewer bytes"]
     for scheme, times in seconds.items():
+        added = statistics.median(times) - statistics.median(seconds[None])
         yield [
             f"`{scheme}`" if scheme else "Uncompressed",
             f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
-            f"{statistics.median(times) / plain - 1:+.1%}",
-            f"{statistics.median(codec[scheme]) / plain:.1%}",
+            f"{added / real.round_seconds:.1%}" if scheme else "",
             f"{update_bytes[scheme] / 1000:,.0f}",
-            f"{update_bytes[None] / update_bytes[scheme]:.2f}x",
+            f"{update_bytes[None] / update_bytes[scheme]:.2f}x" if scheme else "",
         ]
 
 
-def _codec_seconds(run: umbel.Simulation, name: str, workload: Workload) -> float:
-    """The CPU time of a round's encoding and decoding, which is too small to see in whole runs."""
+def _without_training(weights: list[Any], scheme: str | None, clock: _CpuClock) -> Round:
+    """Run the rounds, with checkpoints as usual, and return the last."""
+    client, server = ClientApp(), ServerApp()
 
-    def content(step: float) -> RecordDict:
-        noise = np.random.default_rng(0)
-        arrays = {
-            key: Array(values + step * noise.standard_normal(values.shape, np.float32))
-            for key, values in run.weights().items()
-        }
-        return RecordDict({"arrays": ArrayRecord(arrays)})
+    @client.train()
+    def train(message: Message, _context: Context) -> Message:
+        noise, arrays = np.random.default_rng(), message.content.array_records["arrays"].values()
+        moved = [a.numpy() + noise.standard_normal(a.shape, np.float32) / 1000 for a in arrays]
+        metrics = MetricRecord({"num-examples": 1})
+        content = RecordDict({"arrays": ArrayRecord(moved), "metrics": metrics})
+        return Message(content, reply_to=message)
 
-    sent, reply = content(0), content(0.001)
-    scheme, random = CompressionScheme.parse(name), np.random.PCG64(0)
-    residuals: Residuals = {}
-    began = time.thread_time()
-    ModelCodec().compress(sent)
-    for _ in range(run.workers):
-        received = (codec := ModelCodec()).decompress(codec.compress(sent) or sent)
-    for _ in range(workload.per_round):
-        compressed, residuals = compress_update(reply, received, scheme, residuals, random)
-        decompress_update(compressed, sent, scheme)
-    return time.thread_time() - began
+    @server.main()
+    def main(grid: Grid, _context: Context) -> None:
+        FedAvg(fraction_evaluate=0).start(grid, ArrayRecord(weights), _ROUNDS)
+
+    with tempfile.TemporaryDirectory() as out:
+        return umbel.simulate(
+            server_app=server,
+            client_app=client,
+            clients=_CLIENTS,
+            compress=scheme,
+            out=out,
+            observer=clock,
+        ).rounds[-1]
