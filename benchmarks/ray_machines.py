@@ -23,7 +23,7 @@ def main(machines: str, *command: str) -> int:
             )
         return subprocess.call([*command, "--ray-address", cluster.address])
     finally:
-        cluster.shutdown()
+        cluster.shutdown()  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

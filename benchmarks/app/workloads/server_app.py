@@ -74,7 +74,7 @@ class _OwnFedAvg(FedAvg):
 
 def _network_bytes() -> int:
     """Return the traffic so far in the run's network namespace, which has only a loopback."""
-    return int(psutil.net_io_counters().bytes_recv)
+    return sum(counters.bytes_recv for counters in psutil.net_io_counters(pernic=True).values())
 
 
 def _tester(workload: str, data: str) -> Callable[[ArrayRecord], MetricRecord]:

@@ -1,11 +1,12 @@
 """Adds up weighted arrays in fixed point, so that the sum does not depend on their order.
 
-Each array is scaled by a power of two that follows from its own largest value, and cut to integers.
-Arrays with the same scale share a bin, in which they are added, and can be taken out, exactly. A
-value that is too small to keep its type's precision at that scale is set aside instead.
+Each array is scaled by a power of two that follows from its own largest value, and rounded to
+integers. Arrays with the same scale share a bin, in which they are added, and can be taken out,
+exactly. A value that is too small to keep its type's precision at that scale is set aside.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +16,13 @@ from numpy.typing import NDArray
 from umbel.arrays import Floats
 
 _BIN_BITS = 8  # scales are this far apart, so that a round's replies share one or two
-_MAX_SIZE = 2.0**400  # of a value or a weight, so that no step leaves float64's range
+_MAX_SIZE = 2.0**200  # of a value or a weight, so that no step leaves float64's range
 _MAX_SHARE_ASIDE = 1 / 16
-_BLOCK = 1 << 16  # values at a time, so that the steps between stay in the processor's cache
+_BLOCK = 1 << 15  # values at a time, so that the steps between stay in the processor's cache
+# Added to this, a float is rounded to an integer, which then stands in the low bits of the result.
+# That takes half the time of numpy's conversion.
+_OFFSET = 1.5 * 2.0**52
+_OFFSET_BITS = np.float64(_OFFSET).view(np.int64)
 
 
 class SmallValues(NamedTuple):
@@ -37,7 +42,7 @@ class Scaling(NamedTuple):
 
 def bits_for(count: int) -> int:
     """Return how many bits each of `count` terms may have, for their sum to fit in an int64."""
-    return min(53, 62 - count.bit_length())
+    return min(50, 62 - count.bit_length())
 
 
 class FixedPointSum:
@@ -50,6 +55,8 @@ class FixedPointSum:
         self._precision = np.finfo(f"f{item_bytes}").nmant + 1
         self._words = 2 if item_bytes > 4 else 1  # a float64 has too many bits for one integer
         self._bins: dict[int, NDArray[np.int64]] = {}
+        self._counts: Counter[int] = Counter()
+        """How often each bin has been added to, and so holds `_OFFSET_BITS`."""
 
     def scaling_of(self, values: NDArray[Any], weight: float) -> Scaling | None:
         """Choose an array's scale, or return None if fixed point does not suit the array."""
@@ -81,17 +88,18 @@ class FixedPointSum:
 
     def add(self, values: NDArray[Any], weight: float, scaling: Scaling) -> None:
         """Add `weight * values`, but for its small values. The opposite weight takes it out."""
-        if scaling.exponent is None:
+        if (exponent := scaling.exponent) is None:
             return
-        if scaling.exponent not in self._bins:
-            self._bins[scaling.exponent] = np.zeros((self._words, self._size), np.int64)
-        words, factor = self._bins[scaling.exponent], math.ldexp(weight, -scaling.exponent)
+        if exponent not in self._bins:
+            self._bins[exponent] = np.zeros((self._words, self._size), np.int64)
+        words, factor = self._bins[exponent], math.ldexp(weight, -exponent)
+        self._counts[exponent] += 1
         for block in self._blocks():
-            for word, integers in zip(words, self._cut(values[block], factor), strict=True):
-                word[block] += integers
+            for place, integers in enumerate(self._round(values[block], factor)):
+                words[place, block] += integers
         if small := scaling.small:
-            for word, integers in zip(words, self._cut(small.values, factor), strict=True):
-                word[small.indices] -= integers
+            for place, integers in enumerate(self._round(small.values, factor)):
+                words[place, small.indices] -= integers - _OFFSET_BITS
 
     def blank(self) -> "FixedPointSum":
         """Return an empty sum of the same kind."""
@@ -99,27 +107,30 @@ class FixedPointSum:
 
     def merge(self, other: "FixedPointSum") -> None:
         """Add another sum, which must not be used afterwards."""
+        self._counts.update(other._counts)
         for exponent, words in other._bins.items():
             if exponent in self._bins:
                 self._bins[exponent] += words
             else:
                 self._bins[exponent] = np.require(words, requirements="W")  # Ray's are not
 
-    def total(self) -> Floats:
-        """Return the sum, without the small values."""
-        total = np.zeros(self._size)
+    def add_to(self, target: Floats, divisor: float) -> None:
+        """Add the sum over `divisor` to `target`, without the small values."""
         for exponent, words in sorted(self._bins.items()):
+            offsets = np.array([self._counts[exponent]]) * _OFFSET_BITS  # wraps as the words have
             for place, word in enumerate(words):
-                total += word * math.ldexp(1, exponent - place * self._bits)
-        return total
+                target += (word - offsets) / math.ldexp(divisor, place * self._bits - exponent)
 
-    def _cut(self, values: NDArray[Any], factor: float) -> Iterator[NDArray[np.int64]]:
-        """Yield the words of `factor * values`. Rounding toward zero is alike for both signs."""
+    def _round(self, values: NDArray[Any], factor: float) -> list[NDArray[np.int64]]:
+        """Return the words of `factor * values`, each with `_OFFSET_BITS` added."""
         scaled = values.astype(np.float64)
         scaled *= factor
-        yield (whole := scaled.astype(np.int64))
-        if self._words > 1:
-            yield ((scaled - whole) * 2.0**self._bits).astype(np.int64)
+        if self._words == 1:
+            scaled += _OFFSET
+            return [scaled.view(np.int64)]
+        whole = scaled + _OFFSET
+        fraction = (scaled - (whole - _OFFSET)) * 2.0**self._bits + _OFFSET
+        return [whole.view(np.int64), fraction.view(np.int64)]
 
     def _blocks(self) -> Iterator[slice]:
         return (slice(start, start + _BLOCK) for start in range(0, self._size, _BLOCK))

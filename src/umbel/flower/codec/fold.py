@@ -76,7 +76,7 @@ class Fold:
                 rest[small.indices] += small.values * np.float64(weight / whole_weight)
         for (_, weight), (data, known) in unclaimed.items():
             total.add(_flat(data), -weight, known)
-        rest += total.total() / whole_weight
+        total.add_to(rest, whole_weight)
         return rest.astype(f"f{slot.item_bytes}")
 
 

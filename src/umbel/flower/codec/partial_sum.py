@@ -1,7 +1,7 @@
 """The weighted sum of some of a round's replies, as a worker or a machine holds it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from umbel.flower.codec.arrays import values_of
@@ -91,6 +91,14 @@ class PartialSum:
             self.sums[slot], has_added = total, True
             self.members.setdefault(slot, {})[message_id] = scaling
         return has_added
+
+    def split(self) -> Iterator["PartialSum"]:
+        """Empty this sum into one for each slot, so that a receiver need not hold it whole."""
+        while self.sums:
+            slot, total = self.sums.popitem()
+            piece = PartialSum()
+            piece.sums[slot], piece.members[slot] = total, self.members.pop(slot)
+            yield piece
 
     def merge(self, other: "PartialSum") -> None:
         """Add the sum of other replies, which must not be used afterwards."""

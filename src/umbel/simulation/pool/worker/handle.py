@@ -200,12 +200,14 @@ class WorkerHandle:
         with suppress(ChannelClosedError):
             self.channel.send(SEND_SUM)
 
-    def receive_sum(self) -> PartialSum | None:
-        """Wait for the sum. None if the worker has died or hangs, and so must be stopped."""
+    def receive_sum(self, total: PartialSum) -> bool:
+        """Add its sum to `total`. False if it has died or hangs; what it has sent still counts."""
         with suppress(ChannelClosedError):
             if self.channel.poll(_ANSWER_SECONDS):
-                return self.channel.receive()  # type: ignore[no-any-return]
-        return None
+                while piece := self.channel.receive():
+                    total.merge(piece)
+                return True
+        return False
 
     def note_size(self, reported_bytes: int, queued: QueuedCall | None) -> None:
         """Record its size. The first call of each type may load data, which is no leak."""

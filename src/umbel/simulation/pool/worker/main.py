@@ -39,7 +39,7 @@ FREE_VRAM = "free VRAM"
 """Asks an idle worker to empty its VRAM cache. It answers with a `WorkerReport`."""
 
 SEND_SUM = "send sum"
-"""Asks an idle worker for its `PartialSum`."""
+"""Asks an idle worker for its `PartialSum`. It sends that in pieces, and then None."""
 
 OUT_OF_MEMORY_STATUS = 204
 """The exit status of a worker that is refused memory outside the app's code, as for a reply."""
@@ -168,7 +168,9 @@ class _Worker:
             return
         if batch == SEND_SUM:
             with self._resizing_sum():
-                self._channel.send(self._sum.take())
+                for piece in self._sum.take().split():
+                    self._channel.send(piece)
+            self._channel.send(None)
             return
         requests: deque[WorkerCall] = deque(batch)
         del batch

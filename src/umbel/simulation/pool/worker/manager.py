@@ -245,9 +245,7 @@ class WorkerManager:
         for worker, _ in holders:
             worker.ask_for_sum()
         for worker, number in holders:
-            if partial := worker.receive_sum():
-                self._sums.setdefault(number, PartialSum()).merge(partial)
-            else:
+            if not worker.receive_sum(self._sums.setdefault(number, PartialSum())):
                 self.stop(worker, grace_seconds=0)
 
     def _count_gpu(self, gpu: GpuAccount) -> None:
