@@ -18,7 +18,7 @@ from umbel.arrays import Floats
 _BIN_BITS = 8  # scales are this far apart, so that a round's replies share one or two
 _MAX_SIZE = 2.0**200  # of a value or a weight, so that no step leaves float64's range
 _MAX_SHARE_ASIDE = 1 / 16
-_BLOCK = 1 << 15  # values at a time, so that the steps between stay in the processor's cache
+_BLOCK = 1 << 16  # values at a time, so that the steps between stay in the processor's cache
 # Added to this, a float is rounded to an integer, which then stands in the low bits of the result.
 # That takes half the time of numpy's conversion.
 _OFFSET = 1.5 * 2.0**52

@@ -140,6 +140,17 @@ def test_replies_that_were_only_in_a_lost_machines_sum_are_made_again(cluster, t
     assert [(e["client"], e["cause"]) for e in events("run", "failure")] == [(5, "screened")] * 3
 
 
+def test_buffered_and_compressed_run_gives_the_local_weights(cluster, tmp_path):
+    app = stateful_app(tmp_path)
+    cluster.add("only", cores=2)
+    device = 'name = "d", count = 12, compute = "1s", compute_spread = 1.0, dropout = "10%"'
+    fleet = fleet_file(f"device = [{{ {device} }}]")
+    flags = "--fleet", fleet, "--buffer", 3, "--compress", "top20%"
+    result, _ = finish(cluster.simulate(app, *flags))
+    local = app.simulate(fleet=fleet, buffer=3, compress="top20%")
+    assert result["weights_sha256"] == local.weights_sha256
+
+
 def test_clients_go_where_their_memory_and_their_vram_fit(cluster, tmp_path):
     app = App(
         tmp_path / "app",

@@ -19,11 +19,13 @@ from umbel.runtime.ipc import ChannelClosedError
 from umbel.simulation.pool.scheduler import QueuedCall
 from umbel.simulation.pool.worker.launcher import WorkerProcess
 from umbel.simulation.pool.worker.main import FREE_VRAM, SEND_SUM, CallGroup, WorkerCall
+from umbel.simulation.pool.worker.summing import read_sum
 from umbel.units import MB
 
 _HEAVIEST_BATCH_BYTES = 4 * MB
 _NOTABLE_BYTES = 1 * MB
-_ANSWER_SECONDS = 10.0
+_FREEING_SECONDS = 10.0
+_SPILLING_SECONDS = 60.0
 
 
 class Allocation(NamedTuple):
@@ -188,7 +190,7 @@ class WorkerHandle:
         """Have the idle worker empty its VRAM cache, and say whether it answered."""
         with suppress(ChannelClosedError):
             self.channel.send(FREE_VRAM)
-            if self.channel.poll(_ANSWER_SECONDS):
+            if self.channel.poll(_FREEING_SECONDS):
                 self.holding = self.channel.receive().holding
                 return True
         return False
@@ -201,10 +203,10 @@ class WorkerHandle:
             self.channel.send(SEND_SUM)
 
     def receive_sum(self, total: PartialSum) -> bool:
-        """Add its sum to `total`. False if it has died or hangs; what it has sent still counts."""
+        """Add its sum to `total`. False if it has died or hangs."""
         with suppress(ChannelClosedError):
-            if self.channel.poll(_ANSWER_SECONDS):
-                while piece := self.channel.receive():
+            if self.channel.poll(_SPILLING_SECONDS):
+                for piece in read_sum(self.spill, self.channel.receive()):
                     total.merge(piece)
                 return True
         return False

@@ -39,7 +39,7 @@ FREE_VRAM = "free VRAM"
 """Asks an idle worker to empty its VRAM cache. It answers with a `WorkerReport`."""
 
 SEND_SUM = "send sum"
-"""Asks an idle worker for its `PartialSum`. It sends that in pieces, and then None."""
+"""Asks an idle worker to move its sum to its spill file. It answers with the receipts."""
 
 OUT_OF_MEMORY_STATUS = 204
 """The exit status of a worker that is refused memory outside the app's code, as for a reply."""
@@ -168,9 +168,7 @@ class _Worker:
             return
         if batch == SEND_SUM:
             with self._resizing_sum():
-                for piece in self._sum.take().split():
-                    self._channel.send(piece)
-            self._channel.send(None)
+                self._channel.send(self._sum.spill(self._spill))
             return
         requests: deque[WorkerCall] = deque(batch)
         del batch

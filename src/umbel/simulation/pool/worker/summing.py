@@ -1,8 +1,13 @@
 """Adds up a round's replies in the worker that has made them."""
 
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
 from umbel.flower.calls import Call, PackedReply
 from umbel.flower.codec.packing import Packed
 from umbel.flower.codec.partial_sum import PartialSum, term_of
+from umbel.flower.codec.spill import Extent, SpillFile, SpillReceipt, append
 
 
 class WorkerSum:
@@ -35,7 +40,16 @@ class WorkerSum:
         term = term_of(body, fold.weight_key)
         return bool(term and self._sum.add(call.metadata.message_id, term, fold.bits, max_bytes))
 
-    def take(self) -> PartialSum:
-        """Return the sum, and begin an empty one."""
-        taken, self._sum = self._sum, PartialSum()
-        return taken
+    def spill(self, fd: int) -> list[SpillReceipt]:
+        """Move the sum to a spill file, in pieces. What the disk has no room for is dropped."""
+        taken, self._sum, receipts = self._sum, PartialSum(), []
+        with suppress(OSError):
+            for piece in taken.split():
+                receipts.append(append(fd, [pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)]))
+        return receipts
+
+
+def read_sum(file: SpillFile, receipts: Sequence[SpillReceipt]) -> Iterator[PartialSum]:
+    """Yield the pieces that `WorkerSum.spill` has written."""
+    for (blob,) in map(file.redeem, receipts):
+        yield pickle.loads(blob.read() if isinstance(blob, Extent) else blob)
