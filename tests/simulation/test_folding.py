@@ -10,6 +10,11 @@ from flwr.serverapp import strategy as strategies
 from tests.apps import fleet_file, run_umbel
 from umbel.flower.patches.aggregation.weighted_sums import needs_only_sum
 
+IN_WORKERS = """
+    from umbel.simulation.pool.worker import manager
+
+    manager.MIN_CORES_FOR_SUMS = 1
+"""
 UPDATE = """
 def updated(arrays, client):
     rng = np.random.default_rng(client)
@@ -49,6 +54,7 @@ EVERY_STRATEGY = """
     first = [np.ones(2, "f4"), np.ones((30, 20), "f4"), np.arange(400), np.ones(300)]
     read, reads = Extent.read, []
     Extent.read = lambda extent: reads.append(len(extent)) or read(extent)
+    sizes_of_arrays = {128 + array.nbytes for array in first}
 
     def unfolded(kind, method):
         return type("Own", (kind,), {method: lambda *args: getattr(kind, method)(*args)})
@@ -68,7 +74,7 @@ EVERY_STRATEGY = """
     for run, kind, options in [*runs, (on_legacy, legacy.FedAvg, {"inplace": False})]:
         reads.clear()
         ours = [np.load(io.BytesIO(a.data)) for a in run(kind, **options).values()]
-        note("reads", reads)
+        note("reads", [size for size in reads if size in sizes_of_arrays])
         method = "aggregate_train" if run is on_messages else "aggregate_fit"
         stock = run(unfolded(kind, method), **options)
         stock = [np.load(io.BytesIO(a.data)) for a in stock.values()]
@@ -95,7 +101,7 @@ OWN = """type("Own", (FedAvg,), dict(aggregate_train=lambda *a: FedAvg.aggregate
 
 
 def test_fedavg_family_gives_flowers_result_without_reading_the_float_arrays(make_app):
-    app = make_app(client=CLIENT, main=EVERY_STRATEGY)
+    app = make_app(client=CLIENT, main=IN_WORKERS + EVERY_STRATEGY)
     app.simulate(5)
     assert len(app.notes("compared")) == 13
     assert any(app.notes("compared"))
@@ -130,7 +136,7 @@ def test_late_replies_outliers_and_dead_workers_leave_the_bits_of_a_run_without_
     if (round, client) == (2, 7) and notes("deadly") and first_time("death"):
         os.kill(os.getpid(), signal.SIGKILL)
     """
-    app = make_app(train=train, main=MAIN.format(strategy="FedAvg"))
+    app = make_app(train=train, main=IN_WORKERS + MAIN.format(strategy="FedAvg"))
     app.note("unbroken")
     fleet = fleet_file(TWO_SLOW)
     flags = ("--fleet", fleet, "--deadline", "5s", "--debug", "--json")

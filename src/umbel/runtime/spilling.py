@@ -1,5 +1,6 @@
 """Decides which replies the server holds in memory, and which wait on disk."""
 
+import gc
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,11 @@ class ReplyStore:
         self._max_held_bytes = min(_MAX_HELD_BYTES, (budget_bytes or 0) / 16)
 
     @property
+    def are_passing_through(self) -> bool:
+        """Whether the replies are on their way to another machine."""
+        return self._budget_bytes is None
+
+    @property
     def is_full(self) -> bool:
         """Whether the replies in memory have reached their limit."""
         return self.held_bytes > self._max_held_bytes
@@ -41,13 +47,14 @@ class ReplyStore:
     @property
     def spill_from_bytes(self) -> float:
         """The size from which a worker should now write its reply to disk."""
-        if not self.can_spill or self._budget_bytes is None:
+        if not self.can_spill or self.are_passing_through:
             return math.inf
         return MIN_BYTES if self.is_full else _LARGE_REPLY_BYTES
 
     def begin_round(self) -> None:
         """Start counting anew. No call is open, so the app has had all earlier replies."""
         self.held_bytes = 0
+        gc.collect(1)  # each of Flower's views of a reply is a cycle that holds its place on disk
 
     def new_file(self) -> SpillFile:
         """A spill file, for one writer."""
@@ -72,7 +79,7 @@ class ReplyStore:
             raise RunError(
                 f"cannot keep a round's replies in {self._directory}: {receipt.strerror}"
             )
-        if isinstance(answer.body, Packed) and self._budget_bytes is not None:
+        if isinstance(answer.body, Packed) and not self.are_passing_through:
             self.held_bytes += answer.body.size
         return answer._replace(spilled=file.redeem(receipt)) if receipt else answer
 

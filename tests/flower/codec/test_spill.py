@@ -46,7 +46,7 @@ def test_space_is_given_back_while_a_reply_that_is_kept_stays_whole(file, tmp_pa
     assert not list(tmp_path.iterdir())
     del kept
     file.rewind_if_unused()
-    assert os.fstat(file.fd).st_size == 0
+    assert append(file.fd, [bytes(2000)]).start == 0
 
 
 def test_tmpfs_is_never_spilled_to(tmp_path):

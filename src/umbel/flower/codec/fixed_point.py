@@ -6,6 +6,7 @@ exactly. A value that is too small to keep its type's precision at that scale is
 """
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from umbel.arrays import Floats
 _BIN_BITS = 8  # scales are this far apart, so that a round's replies share one or two
 _MAX_SIZE = 2.0**200  # of a value or a weight, so that no step leaves float64's range
 _MAX_SHARE_ASIDE = 1 / 16
-_BLOCK = 1 << 16  # values at a time, so that the steps between stay in the processor's cache
+_BLOCK = 1 << 18  # values at a time
 # Added to this, a float is rounded to an integer, which then stands in the low bits of the result.
 # That takes half the time of numpy's conversion.
 _OFFSET = 1.5 * 2.0**52
@@ -62,7 +63,7 @@ class FixedPointSum:
         """Choose an array's scale, or return None if fixed point does not suit the array."""
         lows, largest = [], 0.0
         for block in self._blocks():
-            sizes = np.abs(values[block])
+            sizes = _sizes_of(values[block])
             if not math.isfinite(high := float(sizes.max())):
                 return None
             lows.append((block, float(sizes.min())))
@@ -122,8 +123,9 @@ class FixedPointSum:
                 target += (word - offsets) / math.ldexp(divisor, place * self._bits - exponent)
 
     def _round(self, values: NDArray[Any], factor: float) -> list[NDArray[np.int64]]:
-        """Return the words of `factor * values`, each with `_OFFSET_BITS` added."""
-        scaled = values.astype(np.float64)
+        """Return the words of `factor * values`, with `_OFFSET_BITS` added, for use at once."""
+        scaled = _scratch.of(len(values), np.dtype(np.float64))
+        scaled[:] = values
         scaled *= factor
         if self._words == 1:
             scaled += _OFFSET
@@ -138,6 +140,24 @@ class FixedPointSum:
 
 def _below(values: NDArray[Any], block: slice, limit: float) -> NDArray[np.intp]:
     """Return the indices of a block's values that are smaller than `limit`, but not zero."""
-    sizes = np.abs(values[block])
-    indices: NDArray[np.intp] = np.flatnonzero((sizes < limit) & (sizes > 0))
-    return indices + block.start  # type: ignore[no-any-return]
+    sizes = _sizes_of(values[block])
+    indices = np.flatnonzero(sizes < limit)
+    return indices[sizes[indices] > 0] + block.start  # type: ignore[no-any-return]
+
+
+def _sizes_of(values: NDArray[Any]) -> NDArray[Any]:
+    sizes: NDArray[Any] = np.abs(values, out=_scratch.of(len(values), values.dtype))
+    return sizes
+
+
+class _Scratch(threading.local):
+    """Memory for a step's result. A new array's pages would take as long to fill as the step."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(_BLOCK)
+
+    def of(self, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.ndarray(size, dtype, self._memory if size <= _BLOCK else None)
+
+
+_scratch = _Scratch()

@@ -8,6 +8,7 @@ clients add up nothing, gets the simulator's bits.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -26,7 +27,10 @@ from umbel.flower.codec.partial_sum import (
     slot_of,
 )
 from umbel.flower.codec.spill import Extent
+from umbel.profiling.machine import usable_cores
 
+_MIN_SIZE_FOR_THREAD = 50_000  # values; threads with smaller arrays would wait for the GIL
+_MAX_THREADS = 8
 _numbers = itertools.count()
 
 
@@ -47,12 +51,16 @@ class Fold:
         if len(terms) > self._count or not (all(map(is_weight, weights)) and any(weights)):
             return {}
         partial, self.take_sum = self.take_sum(), PartialSum
-        means = {}
-        for key, first in terms[0].arrays.items():
-            slot = slot_of(key, first)
-            if slot and all(slot_of(key, term.arrays.get(key, b"")) == slot for term in terms):
-                means[key] = self._mean(slot, terms, partial).reshape(slot.shape)
-        return means
+        slots = [
+            slot
+            for key, first in terms[0].arrays.items()
+            if (slot := slot_of(key, first))
+            and all(slot_of(key, term.arrays.get(key, b"")) == slot for term in terms)
+        ]
+        large = sum(math.prod(slot.shape) >= _MIN_SIZE_FOR_THREAD for slot in slots)
+        with ThreadPoolExecutor(max(1, min(large, usable_cores(), _MAX_THREADS))) as threads:
+            means = threads.map(lambda slot: self._mean(slot, terms, partial), slots)
+            return {slot.key: mean for slot, mean in zip(slots, means, strict=True)}
 
     def _mean(
         self, slot: ArraySlot, terms: Sequence[WeightedReply], partial: PartialSum
@@ -77,7 +85,7 @@ class Fold:
         for (_, weight), (data, known) in unclaimed.items():
             total.add(_flat(data), -weight, known)
         total.add_to(rest, whole_weight)
-        return rest.astype(f"f{slot.item_bytes}")
+        return rest.astype(f"f{slot.item_bytes}").reshape(slot.shape)
 
 
 present_fold: ContextVar[Fold | None] = ContextVar("present_fold", default=None)

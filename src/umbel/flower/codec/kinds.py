@@ -76,7 +76,8 @@ def is_handle(value: object, depth: int = 0) -> bool:
     if depth and isinstance(value, list | tuple | dict):
         parts = list(value.values() if isinstance(value, dict) else value)[:_MAX_HANDLE_ITEMS]
     else:
-        parts = list(getattr(value, "__dict__", {}).values()) if is_foreign(kind) else []
+        fields = getattr(value, "__dict__", None)  # a proxy with slots may answer with anything
+        parts = list(fields.values()) if is_foreign(kind) and isinstance(fields, dict) else []
     return any(is_handle(part, depth + 1) for part in parts)
 
 

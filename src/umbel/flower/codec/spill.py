@@ -12,6 +12,7 @@ import ctypes
 import os
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,9 @@ EXTENT_ATTRIBUTE = "_umbel_extent"
 _BLOCK_BYTES = 4096
 _MAX_READ_BYTES = 1 << 30
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+# Writing over cached pages takes half the time of filling new ones. But after 30 s, Linux would
+# copy them to the disk, so the file is emptied before that.
+_REUSE_SECONDS = 20.0
 _IN_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
@@ -53,8 +57,8 @@ class SpillReceipt(NamedTuple):
 
 
 def append(fd: int, blobs: Sequence[bytes]) -> SpillReceipt:
-    """Write arrays to the end of a spill file, and summarize them while they are in memory."""
-    start = offset = _round_up_to_block(os.fstat(fd).st_size)
+    """Write arrays at a spill file's position, and summarize them while they are in memory."""
+    start = offset = os.lseek(fd, 0, os.SEEK_CUR)
     stored: list[bytes | StoredArray] = []
     for blob in blobs:
         if len(blob) < MIN_BYTES:
@@ -65,7 +69,8 @@ def append(fd: int, blobs: Sequence[bytes]) -> SpillReceipt:
         while rest:
             written = os.pwrite(fd, rest, offset)
             offset, rest = offset + written, rest[written:]
-    return SpillReceipt(start, _round_up_to_block(offset), tuple(stored))
+    end = os.lseek(fd, _round_up_to_block(offset), os.SEEK_SET)
+    return SpillReceipt(start, end, tuple(stored))
 
 
 def _round_up_to_block(size: int) -> int:
@@ -80,18 +85,30 @@ class SpillFile:
             self.fd = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.fd).atexit = False
         self.leases: set[int] = set()
+        self.freed: deque[tuple[int, int]] = deque()
+        """The start and the size of each part whose lease has ended since the last rewind."""
+        self._emptied_at = os.times().elapsed  # the `time` module may be simulated
 
     def redeem(self, receipt: SpillReceipt) -> tuple["bytes | Extent", ...]:
-        """Return the arrays of a receipt. Their disk space is freed when the last is dropped."""
+        """Return the arrays of a receipt. Their space is free once the last is dropped."""
         lease = _FileLease(self, receipt.start, receipt.end)
         return tuple(Extent(lease, b) if isinstance(b, StoredArray) else b for b in receipt.blobs)
 
     def rewind_if_unused(self) -> None:
-        """Empty the file if none of its arrays is still in use.
+        """Start the file over if none of its arrays is in use, and else free the unused parts.
 
         The writer must be idle, and all of its receipts must have been redeemed.
         """
-        if not self.leases and os.fstat(self.fd).st_size:
+        if self.leases:
+            while self.freed:
+                start, size = map(ctypes.c_int64, self.freed.popleft())
+                if _fallocate:
+                    _fallocate(self.fd, _PUNCH_HOLE, start, size)
+            return
+        self.freed.clear()
+        os.lseek(self.fd, 0, os.SEEK_SET)
+        if (now := os.times().elapsed) - self._emptied_at > _REUSE_SECONDS:
+            self._emptied_at = now
             os.ftruncate(self.fd, 0)
 
 
@@ -103,12 +120,11 @@ class Lease(Protocol):
 
 
 class _FileLease:
-    """Reserves one reply's part of a spill file, and frees it when garbage collected."""
+    """Reserves one reply's part of a spill file until it is garbage collected."""
 
     def __init__(self, file: SpillFile, start: int, end: int) -> None:
         self.file = file
-        self._span = ctypes.c_int64(start), ctypes.c_int64(end - start)
-        self._owner = os.getpid()
+        self._span = start, end - start
         file.leases.add(id(self))
 
     def read(self, offset: int, size: int) -> bytes:
@@ -117,8 +133,7 @@ class _FileLease:
         return b"".join([os.pread(fd, min(_MAX_READ_BYTES, end - at), at) for at in starts])
 
     def __del__(self) -> None:
-        if _fallocate and self._owner == os.getpid():  # not in a child that the app has forked
-            _fallocate(self.file.fd, _PUNCH_HOLE, *self._span)
+        self.file.freed.append(self._span)
         self.file.leases.discard(id(self))  # last, since another thread may then reuse the space
 
 

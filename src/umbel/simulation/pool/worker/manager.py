@@ -22,6 +22,12 @@ from umbel.simulation.pool.worker.launcher import WorkerLauncher
 from umbel.simulation.pool.worker.main import WorkerReport
 from umbel.units import MB, format_bytes
 
+MIN_CORES_FOR_SUMS = 8
+"""With fewer cores beside the server, it is quicker if the server adds up all replies itself.
+
+A worker takes several times as long for one, since a client's training has emptied its caches.
+"""
+
 _SMALL_CACHE_BYTES = 64 * MB
 _MAX_CACHED_SHARE = 0.5  # of a GPU, while the ServerApp may be using it
 _MAX_SHARE_FOR_SUMS = 1 / 8  # of the workers' memory
@@ -65,8 +71,10 @@ class WorkerManager:
     @property
     def max_sum_bytes(self) -> int:
         """How large a worker's sum may be. Without a disk for the replies in it, it has none."""
-        share_bytes = max(0, int(_MAX_SHARE_FOR_SUMS * self.room_bytes / self.limits.cores))
-        return share_bytes if self.replies.can_spill else 0
+        is_worth_it = self.replies.are_passing_through or self.limits.cores >= MIN_CORES_FOR_SUMS
+        if not (is_worth_it and self.replies.can_spill):
+            return 0
+        return max(0, int(_MAX_SHARE_FOR_SUMS * self.room_bytes / self.limits.cores))
 
     @property
     def size(self) -> int:
