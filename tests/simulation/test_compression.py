@@ -34,6 +34,8 @@ def test_real_sizes_set_the_bytes_and_the_time_and_evaluation_is_exact(make_app)
 def test_workers_still_add_up_the_replies(make_app):
     main = """
         from umbel.flower.codec.fold import Fold
+        from umbel.simulation.pool.worker import manager
+        manager.MIN_CORES_FOR_SUMS = 1
         folds, make = [], Fold.__init__
         Fold.__init__ = lambda fold, *args: folds.append(fold) or make(fold, *args)
         FedAvg(fraction_evaluate=0).start(grid, model(first()), 1)
