@@ -29,6 +29,10 @@ SERVER = """
             time.sleep(0.1)
             return super().aggregate_train(round, replies)
 
+        def configure_evaluate(self, *args):
+            # Until then a client that evaluates could leave a round waiting for client 3.
+            return super().configure_evaluate(*args) if notes("released") else []
+
     wait_until(lambda: len(grid.get_node_ids()) >= (3 if notes("uncommitted") else 4))
     Held().start(grid, model(), config["rounds"])
 """
@@ -64,6 +68,6 @@ def test_failover_with_calls_in_flight_counts_each_update_once(make_app, make_la
         if lab.names[client] != victim:  # it has sent its reply again, without training again
             assert used_in[client, number] >= 3
             assert app.notes("trained").count([client, number]) == 1
-    assert (rounds[-1].evaluated_round, rounds[-1].metrics["evaluate"]) == (1, {"of": 1})
+    assert rounds[-1].metrics["evaluate"] == {"of": pytest.approx(rounds[-1].evaluated_round)}
     assert {failure["cause"] for failure in lab.all_events("failure")} <= {"dropout"}
     assert len(lab.terms()) >= 2
