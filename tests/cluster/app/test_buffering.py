@@ -48,8 +48,8 @@ def test_failover_with_calls_in_flight_counts_each_update_once(make_app, make_la
     lab.wait_until(lambda: app.notes("uncommitted"))
     lab.kill(victim := lab.aggregator)
     lab.wait_until(lambda: lab.round >= 3)
-    lab.wait_until(lambda: lab.view(lab.aggregator).table.overheads.server_seconds is not None)
-    assert lab.view(lab.aggregator).table.overheads.server_seconds >= 0.1  # with a call open
+    # The server's own time is measured although a call is open.
+    lab.wait_until(lambda: (lab.view(lab.aggregator).table.overheads.server_seconds or 0) >= 0.1)
     lab.start_nodes(victim)
     app.note("released")
     lab.finish()
