@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from umbel.errors import InputError
-from umbel.flower.app.strategies import central_privacy, layers
+from umbel.flower.app.strategies import central_privacy, flower_classes, layers
 from umbel.flower.codec.compression.scheme import CompressionScheme
 from umbel.rounds.tracker import RoundTracker
 
@@ -24,8 +24,7 @@ def refuse_compression(reason: str) -> NoReturn:
 
 def check_compression(strategy: object, scheme: CompressionScheme, tracker: RoundTracker) -> None:
     """Raise if a strategy, or one that it wraps, cannot work with this scheme."""
-    kinds = (kind for layer in layers(strategy) for kind in type(layer).__mro__)
-    names = {kind.__name__ for kind in kinds if kind.__module__.startswith("flwr.")}
+    names = {name for layer in layers(strategy) for name in flower_classes(layer)}
     if names & _TREES:
         refuse_compression(NOT_FLOATS)
     if not scheme.is_sparse:

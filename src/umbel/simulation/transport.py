@@ -16,7 +16,7 @@ from umbel.flower.app.pickled_client import ClientPublisher
 from umbel.flower.calls import Call, Fault, PackedReply, WrittenFiles, fault_in, reply_to
 from umbel.flower.codec.fold import Fold, present_fold
 from umbel.flower.codec.packing import Packed, pack
-from umbel.flower.codec.partial_sum import FoldRequest, term_of
+from umbel.flower.codec.partial_sum import FoldRequest, weighted_reply_of
 from umbel.flower.codec.spill import real_disk
 from umbel.profiling.estimates import Estimates
 from umbel.profiling.records import ProfileLog, read_profiles
@@ -201,7 +201,7 @@ class PoolTransport(Transport[Packed]):
             self._report_files(number, reply.files)
         if call.fold and reply.spilled and self._fold and (fold := self._fold()):
             assert isinstance(reply.body, Packed)
-            if term := term_of(reply.body, call.fold.weight_key, reply.spilled):
+            if term := weighted_reply_of(reply.body, call.fold.weight_key, reply.spilled):
                 fold.terms[call.metadata.message_id] = term
 
     def _deliver(self, sent: Call, reply: Message, fault: Fault | None) -> None:

@@ -24,6 +24,11 @@ def layers(strategy: Any) -> Iterator[Any]:
                 found.append(inner)
 
 
+def flower_classes(strategy: object) -> list[str]:
+    """Return the names of Flower's classes that a strategy is an instance of, on either API."""
+    return [kind.__name__ for kind in type(strategy).__mro__ if kind.__module__.startswith("flwr.")]
+
+
 def set_train_count(strategy: object, count: int) -> None:
     """Change a strategy's own settings so that it trains `count` clients in each round."""
     settings = {"fraction_train": 1e-12, "min_train_nodes": count, "num_sampled_clients": count}

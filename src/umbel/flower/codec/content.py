@@ -79,6 +79,11 @@ def all_metrics_in(content: RecordDict) -> dict[str, Any]:
     return {**metrics_in(content), **legacy_metrics_in(content)}
 
 
+def is_valid_weight(value: object) -> bool:
+    """Whether a value is a finite number that is not negative."""
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
 def examples_in(content: RecordDict, key: str) -> float | None:
     """Return how many examples a client reports, under one of the usual names or else `key`."""
     count = _first_number(metrics_in(content), (*EXAMPLE_KEYS, key))

@@ -17,13 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.flower.codec.arrays import values_of
+from umbel.flower.codec.content import is_valid_weight
 from umbel.flower.codec.fixed_point import FixedPointSum, Scaling, bits_for
 from umbel.flower.codec.partial_sum import (
     ArraySlot,
     FoldRequest,
     PartialSum,
     WeightedReply,
-    is_weight,
     slot_of,
 )
 from umbel.flower.codec.spill import Extent
@@ -48,7 +48,7 @@ class Fold:
     def means(self, terms: Sequence[WeightedReply]) -> dict[str, NDArray[Any]]:
         """Return the mean of each array that has the same slot in all terms, by its key."""
         weights = [term.weight for term in terms]
-        if len(terms) > self._count or not (all(map(is_weight, weights)) and any(weights)):
+        if len(terms) > self._count or not (all(map(is_valid_weight, weights)) and any(weights)):
             return {}
         partial, self.take_sum = self.take_sum(), PartialSum
         slots = [

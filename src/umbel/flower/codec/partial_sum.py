@@ -1,10 +1,10 @@
 """The weighted sum of some of a round's replies, as a worker or a machine holds it."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from umbel.flower.codec.arrays import values_of
+from umbel.flower.codec.content import is_valid_weight
 from umbel.flower.codec.fixed_point import FixedPointSum, Scaling
 from umbel.flower.codec.packing import Packed, outline_of
 from umbel.flower.codec.spill import MIN_BYTES, Extent
@@ -34,21 +34,16 @@ class ArraySlot(NamedTuple):
     item_bytes: int
 
 
-def term_of(
+def weighted_reply_of(
     body: Packed, weight_key: str, spilled: Sequence[bytes | Extent] = ()
 ) -> WeightedReply | None:
     """Read a packed reply. None unless it has a weight, and one record of arrays."""
     keys, metrics = outline_of(body)
     weight = metrics.get(weight_key)
-    if len(keys) != 1 or not is_weight(weight):
+    if len(keys) != 1 or not is_valid_weight(weight):
         return None
     assert isinstance(weight, int | float)
     return WeightedReply(weight, dict(zip(keys[0], spilled or body.blobs, strict=True)))
-
-
-def is_weight(value: object) -> bool:
-    """Whether a value is a finite number that is not negative."""
-    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def slot_of(key: str, data: bytes | Extent) -> ArraySlot | None:

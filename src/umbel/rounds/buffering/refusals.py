@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord
 
 from umbel.errors import InputError
 from umbel.flower.adapter import ServerAdapter
-from umbel.flower.app.strategies import central_privacy, layers
+from umbel.flower.app.strategies import central_privacy, flower_classes, layers
 from umbel.rounds.buffering.calls import Draft
 from umbel.rounds.buffering.updates import carries, has_floats
 from umbel.rounds.network import Network
@@ -133,7 +133,7 @@ def _warn_of_plain_mean(strategy: object, size: int, tracker: RoundTracker) -> N
 
 
 def _ancestry(strategy: object) -> str:
-    return " ".join(k.__name__ for k in type(strategy).__mro__ if k.__module__.startswith("flwr."))
+    return " ".join(flower_classes(strategy))
 
 
 def _replies_needed(strategy: object) -> int:

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from umbel.flower.codec.arrays import norm_of
+from umbel.flower.codec.content import is_valid_weight
 from umbel.flower.codec.updates import Tensor, Tensors, Update
 
 Problems = dict[int, str]
@@ -35,11 +36,6 @@ _T = TypeVar("_T", bound=Hashable)
 def most_common_of(values: Iterable[_T]) -> _T:
     """Return the most frequent value, or in a tie the one that comes first."""
     return Counter(values).most_common(1)[0][0]
-
-
-def is_valid_weight(value: object) -> bool:
-    """Whether a value is a finite number that is not negative."""
-    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def is_newly_not_finite(after: Tensor, before: Tensor | None) -> bool:

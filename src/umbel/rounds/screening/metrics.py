@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from umbel.flower.codec.content import metrics_in
+from umbel.flower.codec.content import is_valid_weight, metrics_in
 from umbel.flower.codec.legacy import legacy_metrics_in
 from umbel.flower.patches.aggregation.interface import ClientMetrics
 from umbel.rounds.screening.checks import (
     OUTLIER_RATIO,
-    is_valid_weight,
     most_common_of,
     outliers_among,
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.serverapp.strategy import strategy_utils
 
-from umbel.flower.app.strategies import LEGACY_WEIGHT_KEY, fairness_key, weight_key
+from umbel.flower.app.strategies import LEGACY_WEIGHT_KEY, fairness_key, flower_classes, weight_key
 from umbel.flower.codec.updates import Update
 from umbel.flower.patches.aggregation.interface import (
     NO_EXAMPLES,
@@ -41,7 +41,7 @@ scope = ContextVar("scope", default=Scope.APP)
 
 def spec_of(strategy: object, *, is_training: bool, is_legacy: bool) -> AggregationSpec:
     """Describe what one of Flower's strategies does with its replies."""
-    ancestry = " ".join(k.__name__ for k in type(strategy).__mro__ if "flwr." in k.__module__)
+    ancestry = " ".join(flower_classes(strategy))
     # XGBoost's trees differ in size. A client-side DP wrapper only adds noise, and leaves the
     # replies to its inner strategy.
     is_any_shape = "Xgb" in ancestry or "ClientSide" in ancestry

@@ -23,9 +23,9 @@ from umbel.simulation.pool.worker.main import WorkerReport
 from umbel.units import MB, format_bytes
 
 MIN_CORES_FOR_SUMS = 8
-"""With fewer cores beside the server, it is quicker if the server adds up all replies itself.
+"""In a local run with fewer cores, the server adds up all replies itself.
 
-A worker takes several times as long for one, since a client's training has emptied its caches.
+Sums in the workers take more CPU time in all, which pays only if many cores would else be waiting.
 """
 
 _SMALL_CACHE_BYTES = 64 * MB

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from umbel.flower.calls import Call, PackedReply
 from umbel.flower.codec.packing import Packed
-from umbel.flower.codec.partial_sum import PartialSum, term_of
+from umbel.flower.codec.partial_sum import PartialSum, weighted_reply_of
 from umbel.flower.codec.spill import Extent, SpillFile, SpillReceipt, append
 
 
@@ -37,7 +37,7 @@ class WorkerSum:
         fold, body = call.fold, reply.body
         if not (fold and fold.number == self._number and max_bytes and isinstance(body, Packed)):
             return False
-        term = term_of(body, fold.weight_key)
+        term = weighted_reply_of(body, fold.weight_key)
         return bool(term and self._sum.add(call.metadata.message_id, term, fold.bits, max_bytes))
 
     def spill(self, fd: int) -> list[SpillReceipt]:
