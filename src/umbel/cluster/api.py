@@ -29,8 +29,8 @@ def run_node(options: NodeOptions) -> Weights:
     """
     if sys.platform == "win32":
         raise InputError("umbel node needs Linux or macOS; on Windows, run it in WSL 2")
+    from umbel.cluster.lifecycle import run_until_ended
     from umbel.cluster.membership.node_folder import NodeFolder
-    from umbel.cluster.node import run_until_ended
 
     folder = NodeFolder(user_path(options.folder, "the node"))
     return run_until_ended(folder, options, options.observer or Observer())

@@ -1,12 +1,9 @@
-"""One node from its start to its exit: makes its parts, and runs them until the run has ended."""
+"""A node in one run: makes its parts, and runs them until the run has ended."""
 
 import asyncio
-import fcntl
-import signal
-import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack
 
 import psutil
 
@@ -22,11 +19,10 @@ from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.options import PREDICTABLE_NOISE, NodeOptions
 from umbel.cluster.replication.weights import WeightsServer
-from umbel.cluster.results import Weights
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import EmptyMessage
-from umbel.cluster.rpc.server import REVOKED, RpcServer
+from umbel.cluster.rpc.server import RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.shutdown import NodeShutdown
 from umbel.cluster.state.manifest import ClusterManifest
@@ -34,74 +30,20 @@ from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import NodeProfile, NodeView, RunEnding
 from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.state.run_folder import NodeRunFolder
-from umbel.cluster.tasks import TICK_SECONDS, race, run_blocking
+from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.telemetry.gossip import Gossip
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.prober import Prober
 from umbel.cluster.telemetry.profiles import OwnProfile
-from umbel.errors import InputError, RunError, UmbelError
 from umbel.profiling.machine import usable_cores
 from umbel.runs.events import Start
 from umbel.runs.observer import Observer
-from umbel.runtime.processes import raise_descriptor_limit
 from umbel.units import format_some
 
 _MIN_REPORTED_WAIT_SECONDS = 2.0
 
 
-def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer) -> Weights:
-    """Run a node, and turn the run's ending into a result or an error.
-
-    SIGTERM, as systemd sends it, acts like Ctrl-C: a leader gives up its role at once.
-    """
-    run_folder = NodeRunFolder(folder.path, options.run)
-
-    async def main() -> RunEnding:
-        is_unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if is_unhandled and is_main_thread and (task := asyncio.current_task()):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        with _lock_folder(folder):
-            return await _RunningNode(folder, options, run_folder, observer).run()
-
-    if folder.is_revoked:
-        raise RunError(REVOKED)
-    raise_descriptor_limit()
-    try:
-        ending = run_blocking(main())
-    except (KeyboardInterrupt, asyncio.CancelledError):
-        interrupt = KeyboardInterrupt()
-        interrupt.add_note("To join the run again, give the same command.")
-        raise interrupt from None
-    if ending.error:
-        raise _error_of(ending, run_folder)
-    path = run_folder.weights if ending.weights else None
-    return Weights(
-        round=ending.round, path=path, weights_sha256=ending.weights, reached=ending.reached
-    )
-
-
-def _error_of(ending: RunEnding, run_folder: NodeRunFolder) -> UmbelError:
-    kept = f". The last good model is in {run_folder.weights}" if ending.weights else ""
-    kind = InputError if ending.is_bad_input else RunError
-    error = kind(f"on {ending.node}, {ending.error}{kept}")
-    goal = f"go on after round {ending.round}" if ending.round else "try again"
-    goal, flag = ("train again", "a new --run") if ending.is_final else (goal, "--retry")
-    error.add_note(f"To {goal}, mend the cause, and start every node with {flag}.")
-    return error
-
-
-@contextmanager
-def _lock_folder(folder: NodeFolder) -> Iterator[None]:
-    with (folder.path / "node.crt").open("rb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"a node is running in {folder.path} already; stop it first") from None
-        yield
-
-
-class _RunningNode:
+class RunningNode:
     """Makes the parts that every node has, and hands each of them what it needs."""
 
     def __init__(
