@@ -20,6 +20,10 @@ class InputError(UmbelError):
         super().__init__(_LONG_LINE.sub(r"\1 ... \2", message))
 
 
+class PrivacyError(InputError):
+    """What was asked would spend more of a privacy budget, and has not been confirmed."""
+
+
 class RunError(UmbelError):
     """The run failed. The command exits with status 1."""
 

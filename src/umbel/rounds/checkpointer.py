@@ -14,7 +14,7 @@ from umbel.flower.app.seeding import (
     restore_random_state,
     uses_system_entropy,
 )
-from umbel.flower.codec.initial_state import InitialState
+from umbel.flower.codec.initial_state import InitialState, recorded_rounds
 from umbel.flower.codec.restorer import RestoreError
 from umbel.flower.codec.state import StateCodec
 from umbel.rounds.buffering.calls import CallCollector
@@ -252,7 +252,11 @@ class Checkpointer:
         journal = tree.pop(_JOURNAL, None)
         # A run that was seeded may go on without: the app's generators must then forget the seed.
         was_seeded = bool(tree["random"]["parts"])
-        visit = reseed_from_system if was_seeded and uses_system_entropy() else None
+        # After a shorter loop, the app may have drawn noise from them, which must not come again.
+        rounds = recorded_rounds(snapshot.state)
+        is_extended = self._initial and rounds not in (None, self._initial.rounds)
+        needs_entropy = (was_seeded or is_extended) and uses_system_entropy()
+        visit = reseed_from_system if needs_entropy else None
         state = self.codec.restore(Document(tree, parts), visit)
         self._loop.restore(state)
         for name, part in self._parts.items():

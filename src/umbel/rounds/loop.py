@@ -152,7 +152,7 @@ class RoundLoop:
         self._target.begin_loop()
         self._tracker.expect(rounds)
         self.placement.handover_bytes = partial(_handover_bytes, state)
-        if checkpointer and not self._network.clients_outlive_server:  # a cluster is not extended
+        if checkpointer:
             checkpointer.make_extensible(rounds)
         if not (point := checkpointer and checkpointer.restore(rounds)):
             begin()

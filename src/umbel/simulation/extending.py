@@ -16,6 +16,7 @@ from umbel.errors import InputError
 from umbel.runs.borrowing import WEIGHTS
 from umbel.runs.disk import writing
 from umbel.runs.events import Notice, Progress
+from umbel.runs.extension import ENDS_EARLY
 from umbel.runs.folder import RunFolder
 from umbel.runs.observer import Observer
 from umbel.simulation.redo import (
@@ -71,7 +72,7 @@ class ExtensionTrial:
             InputError: The result would not be that of a longer run. The folder is untouched.
         """
         if end is None:
-            self._refuse("the app then ends before its last loop")
+            self._refuse(ENDS_EARLY)
         if isinstance(end, TrialEndedError):
             if end.refusal:
                 self._refuse(end.refusal, can_force=end.can_force)

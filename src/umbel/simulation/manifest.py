@@ -10,6 +10,7 @@ from umbel.flower.app.sources import source_hashes
 from umbel.flower.patches.versions import minor_of
 from umbel.options import declared_options
 from umbel.rounds.options import RoundOptions
+from umbel.runs.extension import may_ask_for_more_rounds
 from umbel.runs.folder import to_json
 from umbel.simulation.options import SimulationOptions
 from umbel.simulation.settings import SimulationSettings
@@ -69,19 +70,8 @@ def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
 
 
 def may_add_rounds(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether one key of the run config has changed, in a way that could ask for more rounds.
-
-    With two keys, the second could change rounds that are not checked.
-    """
-    before, after = then["app"]["run_config"], now["app"]["run_config"]
-    values = [(before.get(key), after.get(key)) for key in before | after]
-    changes = [(old, new) for old, new in values if old != new]
-    if len(changes) != 1:
-        return False
-    old, new = changes[0]
-    if isinstance(old, int | float) and isinstance(new, int | float):
-        return not isinstance(new, bool) and new > old and (new - old) % 1 == 0
-    return True
+    """Whether the run config has changed in a way that could ask for more rounds."""
+    return may_ask_for_more_rounds(then["app"]["run_config"], now["app"]["run_config"])
 
 
 def continued_manifest(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from umbel.flower.codec.initial_state import recorded_rounds
 from umbel.rounds.checkpointer import digests_of_state
+from umbel.rounds.extension import loop_change
 from umbel.runs.attachments import Attachments
-from umbel.runs.borrowing import read_state
 from umbel.runs.checkpoints import (
     ChangedRows,
     Checkpoint,
@@ -20,7 +19,6 @@ from umbel.runs.checkpoints import (
 from umbel.runs.disk import writing
 from umbel.runs.events import Round
 from umbel.simulation.redo import Digests, Extension, RedoDiffersError, ResumePoint, TrialEndedError
-from umbel.units import format_count, format_some
 
 
 class RedoneCheckpoints(Checkpoints):
@@ -95,32 +93,11 @@ class RedoneCheckpoints(Checkpoints):
 
     def _try_out(self, call: int, start: LoopStart, extension: Extension) -> None:
         """End an extension's trial, unless the last loop alone asks for more rounds."""
-        positions = [p for p in self.head_store.heads if p.call == call and p <= self._last]
-        is_last, is_forced = call == self._last.call, extension.is_forced
-        before, conflicts = 0, []
-        if positions:
-            head = self.head_store.heads[max(positions)]
-            state = read_state(self._blobs, head.state, head.lenders)
-            if (recorded := recorded_rounds(state)) is not None:
-                before, conflicts = recorded, start.conflicts(state)
-            elif is_forced:
-                before = max(positions).round if is_last else start.rounds
-            else:
-                refusal = "its checkpoints are too old to say how many rounds the app had asked for"
-                self._end(TrialEndedError(refusal, can_force=True))
-        asked = format_count(start.rounds, "round")
-        if is_last and start.rounds <= max(before, extension.accepted_rounds):
-            self._end(TrialEndedError(f"the app's loop then asks for {asked}, which is no more"))
-        if not is_last and start.rounds != before:
-            refusal = f"that gives the app's loop {call} {asked} too, and a later loop has begun"
-            self._end(TrialEndedError(refusal))
-        if conflicts and not is_forced:
-            refusal = (
-                f"the app then begins with another value in {format_some(conflicts)}, so the "
-                "rounds may depend on their number, as with a schedule"
-            )
-            self._end(TrialEndedError(refusal, can_force=True))
-        if is_last and is_forced:
+        change = loop_change(call, start, self._blobs, self.head_store.heads, self._last)
+        is_forced, accepted_rounds = extension.is_forced, extension.accepted_rounds
+        if refusal := change.refusal(is_forced=is_forced, accepted_rounds=accepted_rounds):
+            self._end(TrialEndedError(refusal.reason, can_force=refusal.can_force))
+        if change.is_last and is_forced:
             self._end(TrialEndedError())
 
     def _end(self, error: RedoDiffersError) -> NoReturn:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import tomli_w
 
@@ -22,9 +22,13 @@ from umbel.cluster.membership.node_folder import (
     write_private,
 )
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
+from umbel.cluster.membership.signed import SignedDocument
+from umbel.cluster.schema import Record
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_bytes
 from umbel.runs.disk import write_atomically, writing
+
+_Signed = TypeVar("_Signed", bound=SignedDocument)
 
 AUTHORITY = "_authority"  # no node's name begins like this
 _SQLITE = "_ledger.sqlite"
@@ -111,6 +115,10 @@ class ClusterFolder:
     def admin_credentials(self) -> Credentials:
         """Credentials of no member, which open only the RPCs that are `Access.ANYONE`."""
         return self._nodes.issue("messenger", 1 + secrets.randbits(64), ["messenger.umbel.invalid"])
+
+    def sign(self, kind: type[_Signed], record: Record) -> _Signed:
+        """Sign a record, so that every node can tell that it comes from this folder."""
+        return kind.of(record, self._nodes)
 
     def update_folders(self) -> None:
         """Copy the present roster into the nodes' folders that are still here."""

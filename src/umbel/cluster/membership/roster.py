@@ -4,12 +4,10 @@ The cluster's authority signs it. So a node may accept a newer one from anybody,
 change it.
 """
 
-from typing import Literal, Self
-
-from pydantic import ValidationError
+from typing import Literal
 
 from umbel.cluster.membership.addresses import Address
-from umbel.cluster.membership.certificates import Authority, is_signed
+from umbel.cluster.membership.signed import SignedDocument
 from umbel.cluster.schema import Record
 
 FORMAT_VERSION = 1
@@ -68,28 +66,12 @@ class Roster(Record):
         return next((member for member in self.members if member.name == name), None)
 
 
-class SignedRoster(Record):
-    """A roster with its signature, as it is stored and sent."""
-
-    text: str
-    signature: str
-
-    @classmethod
-    def of(cls, roster: Roster, authority: Authority) -> Self:
-        """Sign a roster."""
-        text = roster.model_dump_json()
-        return cls(text=text, signature=authority.sign(text.encode()).hex())
+class SignedRoster(SignedDocument):
+    """A roster with its signature."""
 
     def open(self, authority: bytes) -> Roster:
         """Check the signature and parse the roster. Raises `ValueError`, with the cause, if not."""
-        if not is_signed(self.text.encode(), bytes.fromhex(self.signature), authority):
-            raise ValueError("the cluster's authority has not signed it")
-        try:
-            if (roster := Roster.model_validate_json(self.text)).format == FORMAT_VERSION:
-                return roster
-        except ValidationError:
-            pass
-        raise ValueError("a later Umbel has written it; upgrade Umbel")
+        return self._open(authority, Roster, FORMAT_VERSION)
 
 
 def majority_of(count: int) -> int:
