@@ -21,7 +21,7 @@ from umbel.cluster.options import PREDICTABLE_NOISE, NodeOptions
 from umbel.cluster.replication.weights import WeightsServer
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import EmptyMessage
+from umbel.cluster.rpc.protocol import EmptyMessage, WeightsRequest
 from umbel.cluster.rpc.server import RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.shutdown import NodeShutdown
@@ -60,8 +60,8 @@ class RunningNode:
             manifest, run_folder, reporter, is_voter=folder.me.is_voter, retry=options.retry
         )
         self._peers = peers = PeerPool(folder)
-        self._transfers = transfers = Transfers()
         self._liveness = liveness = Liveness(folder, manifest)
+        self._transfers = transfers = Transfers(liveness.record_broken_download)
         self._gossip = gossip = Gossip(folder, state, reporter, peers, liveness)
         self._cores, self._ram_bytes = usable_cores(), psutil.virtual_memory().total
         self._profile = OwnProfile(NodeProfile(cores=self._cores, ram_bytes=self._ram_bytes))
@@ -87,6 +87,7 @@ class RunningNode:
                 self._run_folder.clear_spool()
         ending = self._state.view.ending
         assert ending, "the parts run until the run has ended"
+        self._run_folder.clear_incoming()
         if not ending.error:
             self._run_folder.clear_replies()
         return ending
@@ -178,8 +179,8 @@ class RunningNode:
     async def _serve_view(self, _sender: Member, _request: EmptyMessage) -> NodeView:
         return self._state.view.model_copy(update={"heard": tuple(self._liveness.heard_from())})
 
-    def _serve_weights(self, _sender: Member, _: EmptyMessage) -> AsyncGenerator[bytes, None]:
-        return self._weights.send(self._state.view)
+    def _serve_weights(self, _sender: Member, asked: WeightsRequest) -> AsyncGenerator[bytes, None]:
+        return self._weights.send(self._state.view, asked)
 
     async def _take_part(self) -> None:
         """Answer calls and stand for election until the run ends, and then shut down."""

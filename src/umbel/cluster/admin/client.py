@@ -22,6 +22,7 @@ from umbel.errors import InputError, RunError
 from umbel.spelling import suggest
 
 _STRAGGLER_SECONDS = 1.0  # how long to wait for the other voters once the leader has answered
+_PATIENCE_SECONDS = 30.0  # how long a download waits for a broken link
 
 
 async def status(folder: NodeFolder, run: str | None) -> ClusterStatus:
@@ -38,7 +39,9 @@ async def pull(folder: NodeFolder, run: str | None, out: Path) -> Weights:
     async with _live_views(folder, run) as live:
         for peer in sorted(live, key=lambda peer: _weights_freshness(live[peer]), reverse=True):
             try:
-                header = await fetch_weights(peer, Transfers(), out)
+                header = await fetch_weights(
+                    peer, Transfers(), out, patience_seconds=_PATIENCE_SECONDS
+                )
             except PeerError as error:
                 problems.append(f"{peer.member.name}: {error}")
             else:

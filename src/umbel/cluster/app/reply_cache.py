@@ -145,8 +145,11 @@ class ReplyCache:
             f"it has answered this call before {problem}; a second reply could give its data away"
         )
 
-    def add(self, request: CallRequest, content: str, reply: Document, state: str | None) -> None:
-        """Sync a reply to disk, and make `state` the present one. Only then may it be sent."""
+    def add(self, request: CallRequest, content: str, reply: Document, state: str | None) -> str:
+        """Sync a reply to disk, and make `state` the present one. Only then may it be sent.
+
+        Returns the reply's hash.
+        """
         index, key = (self._read() or _ReplyIndex()).after_retry(request), CallKey.of(request)
         kept = [r for r in index.replies if r.key != key and not key.outdates(r.key)]
         outside_rounds = [r.size_bytes for r in kept if not r.key.round]
@@ -162,12 +165,14 @@ class ReplyCache:
                 _CachedReply(key=key, content=content, code=code, blob=blob, size_bytes=size_bytes)
             )
         else:
+            blob = reply.sha256()
             changes |= index.fields_for_unkept(key, request.epoch)
         index = index.model_copy(update=changes | {"replies": tuple(kept)})
         write_atomically(self._path, [index.encode()])
         sync_directory(self._path.parent)
         self._index = index
         self._blobs.keep_only({kept_reply.blob for kept_reply in kept})
+        return blob
 
     def _read(self) -> _ReplyIndex | None:
         if not self._index and self._path.exists():

@@ -45,6 +45,7 @@ class _ContentFile(NamedTuple):
 
     path: Path
     size_bytes: int
+    sha256: str
 
 
 @dataclass(slots=True, eq=False)
@@ -205,13 +206,13 @@ class ClusterTransport(Transport[SentContent]):
         cutoff: Cutoff | None,
     ) -> None:
         documents = {id(content): content.document for content in contents}
+        hashes = {key: document.sha256() for key, document in documents.items()}
         is_committed = (cutoff and not self._tracker.is_in_custom_phase) or buffered_keys.get()
         if is_committed:  # by the round loop
             subjects = [""] * len(calls)
         else:
-            hashes = {key: document.sha256() for key, document in documents.items()}
             subjects = self._commit_own_send(messages, [hashes[id(c)] for c in contents])
-        files = {key: self._write_content(document) for key, document in documents.items()}
+        files = {key: self._write_content(documents[key], hashes[key]) for key in documents}
         send = _Send(
             math.inf if timeout is None else timeout, cutoff or Cutoff(), not buffered_keys.get()
         )
@@ -255,9 +256,9 @@ class ClusterTransport(Transport[SentContent]):
             raise
         return subjects
 
-    def _write_content(self, document: Document) -> _ContentFile:
+    def _write_content(self, document: Document, sha256: str) -> _ContentFile:
         path = self._setup.run_folder.spool / f"term-{self._term.epoch}-{next(self._ids)}"
-        return _ContentFile(path, document.write(path))
+        return _ContentFile(path, document.write(path), sha256)
 
     def _next_ordinal(self, call: OpenCall, subject: str) -> int:
         if not subject:
@@ -272,6 +273,7 @@ class ClusterTransport(Transport[SentContent]):
             id=entry.id,
             round=call.round,
             size_bytes=entry.content.size_bytes,
+            sha256=entry.content.sha256,
             message_id=metadata.message_id,
             message_type=metadata.message_type,
             group_id=metadata.group_id,

@@ -3,7 +3,6 @@
 import math
 import shutil
 import signal
-from contextlib import suppress
 
 from flwr.app import RecordDict
 
@@ -60,16 +59,18 @@ class _NodeWorker:
         request = command.request
         with command.content.open("rb") as file:
             content = Document.read(file)
-        with suppress(OSError):
-            command.content.unlink()
-        digest = content.sha256()
+        digest = request.sha256  # which the node has checked
         if earlier := self._reply_cache.earlier_reply(request, digest):
             with writing(command.reply):
                 size_bytes = shutil.copyfile(earlier, command.reply).stat().st_size
-            state = self._reply_cache.state_for(request)
-            return CallDone(
-                CallResponse(epoch=request.epoch, id=request.id, size_bytes=size_bytes, state=state)
+            response = CallResponse(
+                epoch=request.epoch,
+                id=request.id,
+                size_bytes=size_bytes,
+                sha256=earlier.stem,
+                state=self._reply_cache.state_for(request),
             )
+            return CallDone(response)
         return self._compute(command, _call_of(request, content, self._setup.partition), digest)
 
     def _compute(self, command: RunCall, call: Call, digest: str) -> CallDone:
@@ -99,12 +100,13 @@ class _NodeWorker:
             if config.get(key) != value
         }
         name = self._states.put(client_state.state, changes)
-        self._reply_cache.add(request, digest, reply, name)
+        sha256 = self._reply_cache.add(request, digest, reply, name)
         self._states.keep_only({name})
         response = CallResponse(
             epoch=request.epoch,
             id=request.id,
             size_bytes=size_bytes,
+            sha256=sha256,
             state=name,
             app_seconds=profile.wall_seconds if profile else None,
         )

@@ -1,20 +1,35 @@
 """The leader's side of the calls. Clients dial in for them, so that they need no open port."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from pathlib import Path
 
 from umbel.cluster.app.ipc import Dispatch, ReplyReceived
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
-from umbel.cluster.rpc.protocol import CallResponse, CallSubscription, RemoteFault, UploadReceipt
+from umbel.cluster.rpc.partials import PartialFiles
+from umbel.cluster.rpc.protocol import (
+    CallResponse,
+    CallSubscription,
+    HeldPrefix,
+    RemoteFault,
+    UploadReceipt,
+)
 from umbel.cluster.rpc.server import RefusedError
-from umbel.cluster.rpc.transfers import BrokenTransferError, Transfers
+from umbel.cluster.rpc.transfers import (
+    BrokenTransferError,
+    DamagedTransferError,
+    Transfers,
+    resume_offset,
+)
 from umbel.cluster.state.run_folder import NodeRunFolder
-from umbel.cluster.tasks import ChangeSignal
+from umbel.cluster.tasks import ChangeSignal, race
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.errors import DiskError
+from umbel.runs.disk import writing
 from umbel.units import format_bytes
 
 NOT_AGGREGATOR = "it is not the aggregator of that epoch"
@@ -39,8 +54,10 @@ class CallDispatcher:
         self._calls: dict[int, Dispatch] = {}
         self._streams: dict[Member, asyncio.Event] = {}
         """For each client that listens for calls, the event that wakes its stream."""
-        self._uploads: dict[Member, object] = {}
-        """For each client, a token of its latest upload."""
+        self._uploads: dict[int, asyncio.Event] = {}
+        """For each client, the event that ends its latest upload, whose connection may be dead."""
+        self._partial_replies: dict[int, PartialFiles] = {}
+        """For each client, what has arrived of the reply to its open call."""
         self._is_closed = False
 
     def online(self) -> list[Member]:
@@ -51,6 +68,9 @@ class CallDispatcher:
     def dispatch(self, call: Dispatch) -> None:
         """Open a call for a client, or withdraw its open one."""
         self._calls[call.client] = call
+        self._end_upload(call.client)
+        if partials := self._partial_replies.get(call.client):
+            partials.keep_only(())
         for member, wake in self._streams.items():
             if member.partition == call.client:
                 wake.set()
@@ -58,8 +78,8 @@ class CallDispatcher:
     def close(self) -> None:
         """End every client's stream, which tells the clients at once that the term is over."""
         self._is_closed = True
-        for wake in self._streams.values():
-            wake.set()
+        for event in (*self._streams.values(), *self._uploads.values()):
+            event.set()
 
     async def stream_calls(
         self, client: Member, subscription: CallSubscription
@@ -72,17 +92,19 @@ class CallDispatcher:
         if earlier := self._streams.get(client):
             earlier.set()
         self._streams[client] = wake = asyncio.Event()
+        self.liveness.record_activity(client.name)
         self.changes.notify()
-        sent_id = subscription.has
+        sent_id, held = subscription.has, subscription.held
         try:
             while self._streams.get(client) is wake and self._serves(client):
                 wake.clear()
                 call = self._calls.get(client.partition)
                 if call and call.request and call.request.id != sent_id:
                     sent_id = call.request.id
-                    async with aclosing(self._frames(client, call)) as frames:
+                    async with aclosing(self._frames(client, call, held)) as frames:
                         async for frame in frames:
                             yield frame
+                    held = None
                 else:
                     await wake.wait()
         finally:
@@ -95,36 +117,31 @@ class CallDispatcher:
     ) -> UploadReceipt:
         """Spool a reply and pass it on. Only the client that was called can give it, and once."""
         self.refuse_late_reply(client, response)
-        self._uploads[client] = upload = object()
-
-        async def wanted_chunks() -> AsyncIterator[bytes]:
-            async for chunk in chunks:
-                self.refuse_late_reply(client, response)
-                if self._uploads[client] is not upload:
-                    raise RefusedError("a later upload has taken its place")
-                self.liveness.record_activity(client.name)
-                yield chunk
-
+        self._end_upload(client.partition)
         if response.profile:
             self.liveness.record_profile(client.name, response.profile)
-        if fault := size_limit_fault(self.folder, client, "reply", response.size_bytes):
+        path, began = self.run_folder.new_spool_file("term"), time.monotonic()
+        fault = (
+            response.trouble
+            or size_limit_fault(self.folder, client, "reply", response.size_bytes)
+            or await self._spool_reply(client, response, chunks, path)
+        )
+        if fault:
             response = CallResponse(epoch=response.epoch, id=response.id, trouble=fault)
-        path = self.run_folder.new_spool_file("term")
-        try:
-            seconds = await self.transfers.spool(wanted_chunks(), response.size_bytes, path)
-        except BrokenTransferError as error:
-            raise RefusedError(str(error)) from None
-        except DiskError as error:
-            self.disk_error = error
-            self.changes.notify()
-            raise
         # Close the call now, without waiting for the ServerApp's process to do so. Otherwise a
         # client that reconnects meanwhile would run it again, and replace its state.
         call = self._calls.get(client.partition)
         if call and call.request and call.request.id == response.id:
             del self._calls[client.partition]
         self.on_reply(ReplyReceived(client.partition, response, path))
-        return UploadReceipt(seconds=seconds)
+        return UploadReceipt(seconds=time.monotonic() - began)
+
+    def reply_held(self, client: Member, response: CallResponse) -> HeldPrefix:
+        """How much of a reply has arrived. Raises if its call is over."""
+        self.refuse_late_reply(client, response)
+        held = self._partial_reply(client).held()
+        offset = resume_offset(held, response.sha256, response.size_bytes)
+        return HeldPrefix(sha256=response.sha256, offset=offset)
 
     def refuse_late_reply(self, client: Member, response: CallResponse) -> None:
         """Raise unless a response is to this client's open call, and not to one that is over."""
@@ -136,8 +153,53 @@ class CallDispatcher:
     def _serves(self, client: Member) -> bool:
         return not self._is_closed and client in self.folder.roster.members
 
-    async def _frames(self, client: Member, call: Dispatch) -> AsyncGenerator[bytes, None]:
-        """A call's request, and then its content in chunks."""
+    async def _spool_reply(
+        self, client: Member, response: CallResponse, chunks: AsyncIterator[bytes], path: Path
+    ) -> RemoteFault | None:
+        """Write a reply to `path`, or return why it is useless. A refused client tries again."""
+        self._uploads[client.partition] = ended = asyncio.Event()
+
+        async def noted_chunks() -> AsyncIterator[bytes]:
+            async for chunk in chunks:
+                self.refuse_late_reply(client, response)
+                self.liveness.record_activity(client.name)
+                yield chunk
+
+        try:
+            partials = self._partial_reply(client)
+            receiving = self.transfers.receive(noted_chunks(), response, partials)
+            whole = await race(ended.wait(), receiving)
+            if ended.is_set():
+                raise RefusedError("a later upload or call has taken its place")
+            with writing(path):
+                whole.replace(path)
+        except DamagedTransferError as error:
+            if response.offset:  # the damage may be in the part that was here
+                raise RefusedError(str(error)) from None
+            reason = f"client {client.partition}'s reply is damaged"
+            return RemoteFault(cause="error", reason=reason)
+        except BrokenTransferError as error:
+            raise RefusedError(str(error)) from None
+        except DiskError as error:
+            self.disk_error = error
+            self.changes.notify()
+            raise
+        return None
+
+    def _end_upload(self, partition: int) -> None:
+        if ended := self._uploads.pop(partition, None):
+            ended.set()
+
+    def _partial_reply(self, client: Member) -> PartialFiles:
+        if client.partition not in self._partial_replies:
+            stem = self.run_folder.new_spool_file("term")
+            self._partial_replies[client.partition] = PartialFiles(stem)
+        return self._partial_replies[client.partition]
+
+    async def _frames(
+        self, client: Member, call: Dispatch, held: HeldPrefix | None
+    ) -> AsyncGenerator[bytes, None]:
+        """A call's request, and then in chunks what the client lacks of its content."""
         if not (call.request and call.content):
             return
         try:
@@ -145,8 +207,9 @@ class CallDispatcher:
         except FileNotFoundError:  # the call has just been withdrawn
             return
         with file:
-            yield call.request.encode()
-            async with aclosing(self.transfers.chunks(file)) as chunks:
+            offset = resume_offset(held, call.request.sha256, call.request.size_bytes)
+            yield call.request.model_copy(update={"offset": offset}).encode()
+            async with aclosing(self.transfers.chunks(file, offset)) as chunks:
                 async for chunk in chunks:
                     if self._calls.get(client.partition) is not call or not self._serves(client):
                         yield b""  # an empty chunk tells the client that the rest is not coming

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from umbel.cluster.app.ipc import CallDone, RunCall
 from umbel.cluster.app.processes import AppLauncher, AppProcess
 from umbel.cluster.calls.dispatcher import size_limit_fault
 from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.rpc.partials import PartialFiles
 from umbel.cluster.rpc.peer import Download, Peer, PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import (
@@ -22,7 +24,12 @@ from umbel.cluster.rpc.protocol import (
     CallSubscription,
     RemoteFault,
 )
-from umbel.cluster.rpc.transfers import BrokenTransferError, Transfers
+from umbel.cluster.rpc.transfers import (
+    MIN_CHUNK_BYTES,
+    BrokenTransferError,
+    DamagedTransferError,
+    Transfers,
+)
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import Term
 from umbel.cluster.state.reporter import NodeReporter
@@ -63,6 +70,8 @@ class CallExecutor:
         self._task_failed: asyncio.Future[None] = asyncio.Future()
         self._shown_places: set[str] = set()
         """The places in the app whose traceback the user has seen."""
+        self._message = PartialFiles(self.run_folder.incoming / "message")
+        """The last call's content. Even a whole one is kept, for a call that is repeated."""
 
     async def run(self) -> None:
         """Serve each leader in turn until cancelled. One of an older epoch is never dialled."""
@@ -92,10 +101,10 @@ class CallExecutor:
                 try:
                     await self._subscribe(self.peers[leader], term)
                 except PeerError as error:
-                    if (
-                        error.code == "ENDED"
-                    ):  # ask whether there is a successor, or the run is over
+                    if error.code == "ENDED":  # there may be a successor, or the run is over
                         await self.prober.probe(leader)
+                    if not error.is_refusal:
+                        self.prober.leader_watch.suspect()
             await asyncio.sleep(seconds)
             seconds = min(2 * seconds, _RETRY_SECONDS)
 
@@ -106,15 +115,16 @@ class CallExecutor:
             app_digest=self.state.manifest.app_digest,
             epoch=term.epoch,
             has=request.id if request and is_working else None,
+            held=self._message.held(),
         )
         async with peer.download(CALLS, subscription) as download:
             while (request := await download.next()).epoch == self.state.epoch:
-                with suppress(BrokenTransferError):
-                    call = await self._receive_content(request, download)
-                    await stop(self._task)
-                    self._request = request
-                    self._task = asyncio.create_task(self._execute(peer, request, call))
-                    self._task.add_done_callback(self._raise_in_run)
+                await stop(self._task)  # its content is about to be replaced
+                if not (call := await self._receive_content(request, download)):
+                    return  # the next subscription says what is here now
+                self._request = request
+                self._task = asyncio.create_task(self._execute(peer, request, call))
+                self._task.add_done_callback(self._raise_in_run)
 
     def _raise_in_run(self, task: "asyncio.Task[None]") -> None:
         """Pass an unexpected error of a call's task to `run`, since nothing awaits that task."""
@@ -123,15 +133,23 @@ class CallExecutor:
 
     async def _receive_content(
         self, request: CallRequest, download: Download[CallRequest]
-    ) -> RunCall | RemoteFault:
-        size_bytes = request.size_bytes
+    ) -> RunCall | RemoteFault | None:
+        """None if the content is not whole: the call was withdrawn, or must be sent again."""
+        me, size_bytes = self.folder.me, request.size_bytes - request.offset
         self.state.joined_term(request.epoch)
-        if fault := size_limit_fault(self.folder, self.folder.me, "message", size_bytes):
+        if fault := size_limit_fault(self.folder, me, "message", request.size_bytes):
             while size_bytes > 0 and (chunk := await anext(download)):
                 size_bytes -= len(chunk)
             return fault
-        path = self.run_folder.new_spool_file()
-        seconds = await self.transfers.spool(download, size_bytes, path)
+        began = time.monotonic()
+        try:
+            path = await self.transfers.receive(download, request, self._message)
+        except BrokenTransferError:
+            return None
+        except DamagedTransferError:
+            reason = f"client {me.partition}'s message is damaged"
+            return None if request.offset else RemoteFault(cause="error", reason=reason)
+        seconds = time.monotonic() - began
         if not self.state.view.is_aggregator:
             self.own_profile.record_transfer("downlink_bps", size_bytes, seconds)
         return RunCall(request, path, self.run_folder.new_spool_file())
@@ -153,7 +171,6 @@ class CallExecutor:
             response = done.response
             await self._send_reply(peer, response, None if response.trouble else call.reply)
         finally:
-            call.content.unlink(missing_ok=True)
             call.reply.unlink(missing_ok=True)
 
     async def _run_in_worker(self, call: RunCall) -> CallDone:
@@ -203,21 +220,28 @@ class CallExecutor:
             self.reporter.client_failed(failure)
 
     async def _send_reply(self, peer: Peer, response: CallResponse, path: Path | None) -> None:
-        """Upload a reply, again and again until the leader takes it, refuses it or is replaced."""
+        """Upload a reply, or its rest, until the leader takes it, ends the call or is replaced."""
         response = response.model_copy(update={"profile": self.own_profile.current})
-        is_first_attempt = True
+        # An earlier process of this node may have sent a part of a reply that comes from the cache.
+        may_be_held = response.app_seconds is None and response.size_bytes > MIN_CHUNK_BYTES
         while response.epoch == self.state.epoch:
+            is_uploading = False
             try:
-                if not is_first_attempt:
-                    await peer.ask(IS_CALL_OPEN, response, self.folder.roster.silence_seconds)
+                if may_be_held:
+                    seconds = self.folder.roster.silence_seconds
+                    held = await peer.ask(IS_CALL_OPEN, response, seconds)
+                    response = response.model_copy(update={"offset": held.offset})
+                is_uploading = True
                 with (path or Path(os.devnull)).open("rb") as file:
-                    receipt = await peer.upload(REPLY, response, self.transfers.chunks(file))
+                    chunks = self.transfers.chunks(file, response.offset)
+                    receipt = await peer.upload(REPLY, response, chunks)
             except PeerError as error:
-                if error.is_refusal:
+                if error.is_refusal and not is_uploading:
                     return
-                is_first_attempt = False
+                may_be_held = True
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if not self.state.view.is_aggregator:
-                self.own_profile.record_transfer("uplink_bps", response.size_bytes, receipt.seconds)
+                size_bytes = response.size_bytes - response.offset
+                self.own_profile.record_transfer("uplink_bps", size_bytes, receipt.seconds)
             return

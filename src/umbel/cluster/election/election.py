@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from umbel.cluster.election.succession import succession_rank
+from umbel.cluster.kv import etcd_members
 from umbel.cluster.kv.etcd_supervisor import EtcdSupervisor
 from umbel.cluster.kv.run_store import LeaderClaim, RunSnapshot, RunStore
 from umbel.cluster.kv.store import UnavailableError
@@ -29,6 +30,7 @@ from umbel.cluster.telemetry.prober import Prober
 
 _TURN_SECONDS = 1.0  # each voter's head start over the next in the order of succession
 _RETRY_SECONDS = 0.1
+_POLL_SECONDS = 0.025
 
 
 @dataclass(eq=False)
@@ -59,6 +61,12 @@ class Election:
             if not (snapshot and self._is_eligible() and self._is_vacant(snapshot)):
                 vacant_since = None
                 await changes.wait()
+                continue
+            if await self._awaits_raft_election(snapshot):
+                vacant_since = None
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            if snapshot is not self.watcher.snapshot or self._handed_over:
                 continue
             vacant_since = vacant_since or time.monotonic()
             if time.monotonic() - vacant_since >= self._backoff_seconds(snapshot):
@@ -123,7 +131,7 @@ class Election:
         return is_counted and not (self.watcher.error or self.why_no_majority())
 
     def _is_vacant(self, snapshot: RunSnapshot) -> bool:
-        """Whether the leader's lease has expired, or a majority has missed it for a whole lease.
+        """Whether the leader's lease has expired, or a majority of the voters misses the leader.
 
         The majority need not wait for etcd to agree: etcd restarts every lease when it loses its
         Raft leader, which may be the same machine.
@@ -133,6 +141,21 @@ class Election:
         voters = self.watcher.counted_voters()
         missing = [v for v in self.prober.voters_missing_leader(snapshot.term) if v in voters]
         return len(missing) >= majority_of(len(voters))
+
+    async def _awaits_raft_election(self, snapshot: RunSnapshot) -> bool:
+        """Whether etcd has yet to replace the member of a leader that refuses connections.
+
+        Until it has, it would drop a claim without a word, and the voters' head starts would run
+        out. If that member lives on, the leader is not dead either, and only its silence counts.
+        """
+        if not (self.supervisor and snapshot.has_leader and snapshot.term):
+            return False
+        if self.prober.leader_watch.is_silent():
+            return False
+        with suppress(UnavailableError):
+            raft_leader = await etcd_members.raft_leader(self.supervisor.etcd, self.folder.roster)
+            return not raft_leader or raft_leader.name == snapshot.term.node
+        return True
 
     def _backoff_seconds(self, snapshot: RunSnapshot) -> float:
         """How long this voter leaves a vacant role to those before it in the succession."""

@@ -20,7 +20,7 @@ from umbel.cluster.replication.replica_store import ReplicaStore
 from umbel.cluster.replication.replicator import Replicator
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import CallResponse, CallSubscription, EmptyMessage, UploadReceipt
+from umbel.cluster.rpc.protocol import CallResponse, CallSubscription, HeldPrefix, UploadReceipt
 from umbel.cluster.rpc.server import RefusedError, RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.state.node_state import NodeState
@@ -83,6 +83,7 @@ class Voter:
         server.add_download(protocol.BLOB, self.replica_store.serve_blob)
         server.add_unary(protocol.REPLICATE, self._replicator.serve_replicate)
         server.add_unary(protocol.VOTERS, self._watcher.serve_voters)
+        server.add_unary(protocol.AWAIT_TERM, self.prober.leader_watch.serve_await_term)
         server.add_unary(protocol.HANDOVER, self._election.serve_handover)
 
     async def follow(self) -> None:
@@ -168,9 +169,8 @@ class Voter:
     def _serve_calls(self, client: Member, asked: CallSubscription) -> AsyncGenerator[bytes, None]:
         return self._dispatcher().stream_calls(client, asked)
 
-    async def _serve_is_call_open(self, client: Member, response: CallResponse) -> EmptyMessage:
-        self._dispatcher().refuse_late_reply(client, response)
-        return EmptyMessage()
+    async def _serve_is_call_open(self, client: Member, response: CallResponse) -> HeldPrefix:
+        return self._dispatcher().reply_held(client, response)
 
     async def _serve_reply(
         self, client: Member, response: CallResponse, chunks: AsyncIterator[bytes]

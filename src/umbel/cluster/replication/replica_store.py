@@ -4,16 +4,18 @@ import asyncio
 import hashlib
 import os
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from umbel.cluster.membership.roster import Member
-from umbel.cluster.rpc.peer import PeerError
+from umbel.cluster.rpc.partials import PartialFiles
+from umbel.cluster.rpc.peer import Download, PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import BLOB, BlobRequest, FileHeader
+from umbel.cluster.rpc.protocol import BLOB, BlobRequest, FileHeader, HeldPrefix
 from umbel.cluster.rpc.server import RefusedError
-from umbel.cluster.rpc.transfers import Transfers, copy_file
+from umbel.cluster.rpc.transfers import Transfers, copy_file, resume_offset
 from umbel.cluster.state.records import Commit
 from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.state.run_folder import NodeRunFolder
@@ -25,6 +27,7 @@ _Stamp = tuple[int, int]
 """A file's size and modification time. While they stay the same, it is not hashed again."""
 
 _ABSENT = (0, 0)
+_MAX_PARTIALS = 4  # the last commit and the next may each have two large blobs
 
 
 @dataclass(eq=False)
@@ -38,6 +41,7 @@ class ReplicaStore:
 
     def __post_init__(self) -> None:
         self._blobs = Blobs(self.run_folder.blobs)
+        self._partials = PartialFiles(self.run_folder.incoming / "blob", _MAX_PARTIALS)
         self._verified: dict[str, _Stamp] = {}
         self._pins: dict[str, int] = {}
         self._previous_commit: Commit | None = None
@@ -101,6 +105,8 @@ class ReplicaStore:
         self._pins = {name: number for name, number in self._pins.items() if number > commit.number}
         kept = {*self._pins, *commit.checkpoint.blobs, *previous.checkpoint.blobs}
         self._blobs.keep_only(kept)
+        if not self._fetching or self._fetching.done():
+            self._partials.keep_only(kept)
         self._verified = {name: stamp for name, stamp in self._verified.items() if name in kept}
 
     def read(self, name: str) -> bytes:
@@ -120,8 +126,10 @@ class ReplicaStore:
         except OSError:
             raise RefusedError("that blob is not here") from None
         with file:
-            yield FileHeader(size_bytes=os.fstat(file.fileno()).st_size).encode()
-            async with aclosing(self.transfers.chunks(file)) as chunks:
+            size_bytes = os.fstat(file.fileno()).st_size
+            offset = resume_offset(request.held, request.name, size_bytes)
+            yield FileHeader(size_bytes=size_bytes, sha256=request.name, offset=offset).encode()
+            async with aclosing(self.transfers.chunks(file, offset)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
@@ -137,6 +145,11 @@ class ReplicaStore:
             status = self._blobs.path(name).stat()
             return status.st_size, status.st_mtime_ns
         return _ABSENT
+
+    def _download(
+        self, source: Member, name: str, held: HeldPrefix | None
+    ) -> AbstractAsyncContextManager[Download[FileHeader]]:
+        return self.peers[source].download(BLOB, BlobRequest(name=name, held=held))
 
     async def _verify_or_fetch(
         self, name: str, size_bytes: int, sources: Collection[Member]
@@ -155,9 +168,8 @@ class ReplicaStore:
             self.reporter.warn(f"{path} is damaged, and is fetched again")
         for source in sources:
             with suppress(PeerError):
-                download = self.peers[source].download(BLOB, BlobRequest(name=name))
-                partial = self.run_folder.new_spool_file()
-                await self.transfers.save(download, path, partial, name, size_bytes)
+                start = partial(self._download, source, name)
+                await self.transfers.save(start, path, self._partials, name, size_bytes)
                 await asyncio.to_thread(sync_directory, self.run_folder.blobs)
                 self._verified[name] = self._stamp(name)
                 return True

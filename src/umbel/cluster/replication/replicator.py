@@ -121,6 +121,8 @@ class Replicator:
                 await self.peers[voter].ask(REPLICATE, request, None)
                 return voter
             except PeerError as error:
+                if not error.is_refusal:  # a request starts over after a break, but a fetch goes on
+                    request = request.model_copy(update={"enclosed": ()})
                 if str(error) == _NOT_FETCHED:  # the cause may be this node's own copy
                     self.store.forget_verifications()
                     if not await self.store.ensure(request.blobs, self.liveness.live_voters()):

@@ -27,6 +27,7 @@ _OPTIONS = {
     "grpc.keepalive_timeout_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
 }
+_PORT_CLOSED = "nothing listens there"
 _REFUSALS = {"PERMISSION_DENIED", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "UNIMPLEMENTED"}
 
 
@@ -41,6 +42,11 @@ class PeerError(Exception):
     def is_refusal(self) -> bool:
         """Whether the peer was reached and rejected the request, so that a retry is of no use."""
         return self.code in _REFUSALS
+
+    @property
+    def is_port_closed(self) -> bool:
+        """Whether the connection itself was refused, as it is once the peer's process has died."""
+        return not self.is_refusal and str(self) == _PORT_CLOSED
 
 
 class Download(Generic[Response]):
@@ -172,7 +178,7 @@ def _as_peer_error() -> Iterator[None]:
 def _plain_cause(code: str, details: str) -> str:
     """Say in a few words why a peer could not be reached."""
     causes = {
-        "refused": "nothing listens there",
+        "refused": _PORT_CLOSED,
         "certificate": "it is not this cluster's node",
         "hostname verification": "it is not this cluster's node",
         "resolv": "its name is not known",

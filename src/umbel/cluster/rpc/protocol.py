@@ -5,6 +5,7 @@ methods' names in quotes, and the messages' field names, are the wire format.
 """
 
 import enum
+import hashlib
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field
@@ -18,6 +19,7 @@ SERVICE = "umbel.v1.Node"
 CHUNK_BYTES = 1 << 19
 MAX_FRAME_BYTES = 1 << 21
 MAX_TEXT = 8000
+_SHA256_OF_NOTHING = hashlib.sha256().hexdigest()
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Request = TypeVar("Request", bound=Record)
@@ -43,6 +45,41 @@ class RpcMethod(NamedTuple, Generic[Request, Response]):
 
 class EmptyMessage(Record):
     """A request or a response with no fields."""
+
+
+class HeldPrefix(Record):
+    """Says that a receiver holds the first `offset` bytes of the content with this hash."""
+
+    sha256: Sha256
+    offset: Count
+
+
+class FileHeader(Record):
+    """Announces a file. Its bytes follow, from `offset` on."""
+
+    size_bytes: Count = 0
+    sha256: Sha256 = _SHA256_OF_NOTHING
+    offset: Count = 0
+
+
+class WeightsHeader(FileHeader):
+    """Announces the weights of a round."""
+
+    round: Count
+
+
+class WeightsRequest(Record):
+    """Asks a node for its newest weights."""
+
+    held: HeldPrefix | None = None
+    is_reconnection: bool = False
+    """Whether the sender has just lost its connection, and wants `held` even if there are newer."""
+
+
+class TermRequest(Record):
+    """Asks a voter to answer as soon as it knows of a later term."""
+
+    after_epoch: Count
 
 
 class TelemetryReport(Record):
@@ -76,7 +113,7 @@ class Echo(Record):
     """Whether a large transfer may have delayed the probe."""
     term: Term | None
     misses_aggregator: bool
-    """Whether the sender has heard nothing from that term's leader for a whole lease."""
+    """Whether the sender takes that term's leader for lost: see `LeaderWatch.misses_leader`."""
     ending: RunEnding | None
     round: Count
     finished: dict[str, Any] | None
@@ -90,15 +127,16 @@ class CallSubscription(Record):
     epoch: Count
     has: Count | None
     """The id of a call of this epoch that the client is still running, and need not get again."""
+    held: HeldPrefix | None = None
+    """What the client has of the last content that it was sent, by this leader or another."""
 
 
-class CallRequest(Record):
+class CallRequest(FileHeader):
     """The leader's request that a client run its ClientApp. The message's content follows it."""
 
     epoch: Count
     id: Count
     round: Count
-    size_bytes: Count
     message_id: str
     message_type: str
     group_id: str
@@ -126,12 +164,11 @@ class RemoteFault(Record):
     place: Text | None = None
 
 
-class CallResponse(Record):
+class CallResponse(FileHeader):
     """A client's response to a `CallRequest`. Unless there is `trouble`, the reply follows it."""
 
     epoch: Count
     id: Count
-    size_bytes: Count = 0
     state: Sha256 | None = None
     trouble: RemoteFault | None = None
     profile: NodeProfile | None = None
@@ -143,14 +180,7 @@ class BlobRequest(Record):
     """Asks a voter for one blob of a checkpoint."""
 
     name: Sha256
-
-
-class FileHeader(Record):
-    """Announces a file, whose bytes follow."""
-
-    size_bytes: Count
-    round: Count = 0
-    sha256: Sha256 | None = None
+    held: HeldPrefix | None = None
 
 
 class ReplicateRequest(Record):
@@ -198,9 +228,10 @@ ROSTER = RpcMethod("Roster", SignedRoster, SignedRoster, Access.ANYONE)
 VOTERS = RpcMethod("Voters", EmptyMessage, VotersResponse, Access.ANYONE)
 CALLS = RpcMethod("Orders", CallSubscription, CallRequest, Access.MEMBER)
 REPLY = RpcMethod("Reply", CallResponse, UploadReceipt, Access.MEMBER)
-IS_CALL_OPEN = RpcMethod("Wanted", CallResponse, EmptyMessage, Access.MEMBER)
-"""Asked before a reply is sent again, since gRPC may hide the refusal of an upload under way."""
-WEIGHTS = RpcMethod("Weights", EmptyMessage, FileHeader, Access.MEMBER)
+IS_CALL_OPEN = RpcMethod("Wanted", CallResponse, HeldPrefix, Access.MEMBER)
+"""Asked before a reply is sent again. It is refused if the call is over."""
+AWAIT_TERM = RpcMethod("AwaitTerm", TermRequest, EmptyMessage, Access.MEMBER)
+WEIGHTS = RpcMethod("Weights", WeightsRequest, WeightsHeader, Access.MEMBER)
 BLOB = RpcMethod("Blob", BlobRequest, FileHeader, Access.VOTER)
 REPLICATE = RpcMethod("Hold", ReplicateRequest, EmptyMessage, Access.VOTER)
 HANDOVER = RpcMethod("Offer", HandoverRequest, Term, Access.VOTER)

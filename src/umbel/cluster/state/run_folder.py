@@ -24,6 +24,7 @@ class NodeRunFolder:
         self.states = self.path / "states"
         self.replies = self.path / "replies"
         self.spool = self.path / "spool"
+        self.incoming = self.path / "incoming"
         self.weights = RunFolder(self.path).weights_path
         self._view = self.path / "status.json"
         self._numbers = itertools.count()
@@ -38,13 +39,17 @@ class NodeRunFolder:
         """Create the folders, and remove the messages that an earlier process left in the spool."""
         self.clear_spool()
         with writing(self.path):
-            folders = self.blobs, self.states, self.replies, self.spool
+            folders = self.blobs, self.states, self.replies, self.spool, self.incoming
             for directory in (self.path.parent, self.path, *folders):
                 directory.mkdir(mode=0o700, exist_ok=True)
 
     def clear_spool(self) -> None:
         """Remove the spool, which holds messages and blobs only while they are in transit."""
         shutil.rmtree(self.spool, ignore_errors=True)
+
+    def clear_incoming(self) -> None:
+        """Remove the partial downloads, which unlike the spool outlast a restart."""
+        shutil.rmtree(self.incoming, ignore_errors=True)
 
     def clear_replies(self) -> None:
         """Remove the replies that were kept in case a new leader would repeat their calls."""

@@ -30,6 +30,7 @@ class Liveness:
         self._folder = folder
         self._manifest = manifest
         self._probes: dict[str, _ReceivedProbe] = {}
+        self._download_broke_at = 0.0
 
     def runs_same_app(self, echo: Echo) -> bool:
         """Whether an echo's sender has this node's app and settings, as far as they must match."""
@@ -46,16 +47,21 @@ class Liveness:
         """Repeat a fetch until it succeeds, and return whether it did.
 
         A missing voter may come back with the data. So this gives up only when the fetch has kept
-        failing for a while with every voter in reach.
+        failing for a while, with every voter in reach and no download broken off.
         """
         folder, missed_voter_at = self._folder, time.monotonic()
         while not await fetch():
             if set(folder.roster.voters) - {folder.me, *self.live_voters()}:
                 missed_voter_at = time.monotonic()
-            elif time.monotonic() - missed_voter_at > folder.roster.silence_seconds:
+            failing_since = max(missed_voter_at, self._download_broke_at)
+            if time.monotonic() - failing_since > folder.roster.silence_seconds:
                 return False
             await asyncio.sleep(_RETRY_SECONDS)
         return True
+
+    def record_broken_download(self) -> None:
+        """Note that a voter was sending a file when the link broke, which no probe may notice."""
+        self._download_broke_at = time.monotonic()
 
     def record_probe(self, name: str, probe: Probe) -> None:
         """Keep a probe that has just come from a node. It serves as that node's heartbeat."""

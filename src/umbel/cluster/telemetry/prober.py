@@ -22,6 +22,7 @@ from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, Term
 from umbel.cluster.tasks import race
 from umbel.cluster.telemetry.gossip import Gossip
 from umbel.cluster.telemetry.latency import LinkEstimator
+from umbel.cluster.telemetry.leader_watch import LeaderWatch
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.profiles import OwnProfile
 from umbel.errors import RunError
@@ -47,6 +48,9 @@ class Prober:
 
     def __post_init__(self) -> None:
         self._estimators: dict[str, LinkEstimator] = defaultdict(LinkEstimator)
+        self.leader_watch = LeaderWatch(
+            self.folder, self.state, self.peers, self.liveness, self.probe
+        )
 
     async def run(self) -> None:
         """Probe until cancelled, starting afresh whenever the roster changes."""
@@ -59,7 +63,8 @@ class Prober:
                 del echoes[name]
             await self.peers.hang_up(roster.revoked)
             roster_changed = self.state.changes.until_replaced(lambda: folder.roster, roster)
-            await race(roster_changed, *map(self._keep_probing, self._targets()))
+            probing = map(self._keep_probing, self._targets())
+            await race(roster_changed, self.leader_watch.run(), *probing)
 
     async def probe_voters(self) -> None:
         """Send each other voter one probe now."""
@@ -114,7 +119,7 @@ class Prober:
             is_aggregator=view.is_aggregator,
             is_busy=self.transfers.was_busy_since(now - _FIRST_INTERVAL_SECONDS),
             term=view.term,
-            misses_aggregator=self._misses_leader(),
+            misses_aggregator=self.leader_watch.misses_leader(),
             ending=view.ending,
             round=view.round,
             finished=view.finished if probe.round < view.round else None,
@@ -134,21 +139,14 @@ class Prober:
         return TelemetryReport(links=row, profile=self.own_profile.current)
 
     def voters_missing_leader(self, term: Term) -> list[Member]:
-        """The voters that have not heard from a term's leader for a whole lease.
+        """The voters that take a term's leader for lost.
 
         The list is empty unless this node is one of them.
         """
-        if self.state.view.term != term or not self._misses_leader():
+        if self.state.view.term != term or not self.leader_watch.misses_leader():
             return []
         echoes = ((v, self.liveness.echoes[v.name]) for v in self.liveness.live_voters())
         return [self.folder.me, *(v for v, e in echoes if e.term == term and e.misses_aggregator)]
-
-    def _misses_leader(self) -> bool:
-        roster, term = self.folder.roster, self.state.view.term
-        if not term or not (leader := roster.named(term.node)) or leader == self.folder.me:
-            return False
-        heard_at = max(self.peers[leader].heard_at, self.liveness.last_heartbeat_at(leader.name))
-        return time.monotonic() - heard_at > roster.lease_seconds
 
     def _targets(self) -> list[Member]:
         roster, me = self.folder.roster, self.folder.me
@@ -165,7 +163,8 @@ class Prober:
         link = self._estimators[member.name].link
         if member.name in self.liveness.echoes and not link:
             return _FIRST_INTERVAL_SECONDS
-        return _RETRY_SECONDS if link == LINK_DOWN or self._misses_leader() else _INTERVAL_SECONDS
+        is_urgent = link == LINK_DOWN or self.leader_watch.misses_leader()
+        return _RETRY_SECONDS if is_urgent else _INTERVAL_SECONDS
 
     async def _handle_failure(self, member: Member, error: PeerError, was_busy: bool) -> None:
         """Count an unanswered probe as a lost packet, or mark the whole link as down."""
