@@ -17,7 +17,7 @@ def test_node_says_what_its_newer_flower_lacks(make_app, make_pair):
     lab = make_pair(make_app())
     start_on(other_flower("1.99.0", {"server/server.py": "del fit_clients"}), lab, "b")
     assert lab.wait_for_exit("b") == {"b": 2}
-    assert "relies on:\n  flwr.server.server.fit_clients is missing\n" in lab.output_of("b")
+    assert "umbel|   flwr.server.server.fit_clients is missing\n" in lab.output_of("b")
 
 
 def test_node_with_another_minor_version_is_turned_away_and_a_patch_release_is_not(

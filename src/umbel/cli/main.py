@@ -23,7 +23,7 @@ from umbel.cli.report import report_command
 from umbel.cli.simulate.command import simulate_command
 from umbel.cli.simulate.run import run_command
 from umbel.cli.sweep.command import sweep_command
-from umbel.cli.text import printable, short_path
+from umbel.cli.text import printable, short_path, with_notes
 from umbel.errors import RESUMABLE, ClientRaisedError, InputError, UmbelError
 from umbel.runtime.debugger import has_ide_debugger
 
@@ -61,7 +61,7 @@ def _with_exit_status(command: Callable[_Arguments, None]) -> Callable[_Argument
 
 
 def _exit(message: str, error: BaseException, status: int, script_words: int) -> NoReturn:
-    lines = [message, *getattr(error, "__notes__", [])]
+    lines = [with_notes(message, error)]
     if folder := getattr(error, RESUMABLE, None):
         lines.append(f"To resume it:\n  {_resume_command(sys.argv[1:], folder, script_words)}")
     print(printable("\n".join(lines)), file=sys.stderr)

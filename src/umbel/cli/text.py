@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def with_notes(message: str, error: BaseException) -> str:
+    """A message, and below it the advice that has been added to an exception."""
+    return "\n".join([message, *getattr(error, "__notes__", [])])
+
+
 def note(*remarks: str) -> None:
     """Print remarks on standard error, apart from the result."""
     for remark in remarks:

@@ -1,4 +1,4 @@
-"""What a node prints on standard error: plain lines, since they mostly go to a system log."""
+"""What a node prints on a terminal. `node_log.py` has what it prints elsewhere."""
 
 from umbel.cli.simulate.display import Display
 from umbel.runs.events import Failure, Notice, Start

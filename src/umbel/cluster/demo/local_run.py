@@ -32,6 +32,7 @@ from umbel.units import parse_seconds, whole_number
 Delays = dict[str, dict[str, LinkDelay]]
 """For each node, its links to the others."""
 
+_LOGGED_ERROR = re.compile(r"^(\S+ ERROR \S+ umbel): error: (.*(?:\n\1\| .*)*)", re.MULTILINE)
 _MAX_NODES = 50
 _DEFAULT_NODES = 4
 _MAX_RTT_SECONDS = 0.5  # etcd cannot elect a Raft leader over slower links
@@ -197,7 +198,8 @@ class _EventFollower:
 
     def _error_of(self, name: str) -> InputError | RunError:
         code, log = self._cluster.processes[name].returncode, self._cluster.log_path(name)
-        _, found, output = f"\n{log.read_text(errors='replace')}".rpartition("\nerror: ")
+        *_, found = None, *_LOGGED_ERROR.finditer(log.read_text(errors="replace"))
+        output = found[2].replace(f"\n{found[1]}| ", "\n") if found else ""
         # Drop the node's advice on how to go on, which applies only to real devices.
         text = re.sub(r"\nTo .*, mend the cause, .*", "", output.strip())
         error = (InputError if code == 2 else RunError)(
