@@ -33,6 +33,9 @@ BUFFER = "buffer"
 """The name of the part that has the calls in flight under `--buffer`."""
 
 _JOURNAL = "journal"
+# Merging a long run's whole history would take ever more time and memory.
+_SEALED_ROUNDS = 256
+_HELD_ROUNDS = 4 * _SEALED_ROUNDS  # all before them are in sealed layers
 _APPS_VALUES = (
     *(WEIGHTS, "strategy", "server", "client_manager"),
     *("context.state", "train_config", "evaluate_config"),
@@ -143,6 +146,7 @@ class Checkpointer:
     def commit_round(self, number: int, finished: Round) -> None:
         """Commit a round that has ended."""
         self._rounds[number] = finished
+        self._rounds.pop(number - _HELD_ROUNDS, None)
         self._commit(Position(self._call, number), None, finished)
 
     def commit_journal(self, entries: Entries) -> None:
@@ -187,7 +191,9 @@ class Checkpointer:
         self._unsettled = changed & self._states_before.keys()
         return {
             "clients": ChangedRows(changed, self._encode_clients, self._states_on_disk),
-            self._rounds_table: ChangedRows(rounds, self._encode_rounds),
+            self._rounds_table: ChangedRows(
+                rounds, self._encode_rounds, sealed_rows=_SEALED_ROUNDS
+            ),
         }
 
     def _state_of(self, client: int) -> HeldState:
@@ -229,20 +235,24 @@ class Checkpointer:
             raise InputError(f"the checkpoint does not fit the app: {error}") from None
 
     def _restore_tables(self, checkpoint: Checkpoint) -> None:
-        rows = {
-            table: {key: row for layer in layers for key, row in self._decode(layer).items()}
-            for table, layers in checkpoint.tables.items()
-        }
+        metrics: dict[int, object] = {}
+        rounds: dict[int, Round] = {}
+        for layer in checkpoint.tables[self._rounds_table]:
+            for number, row in self._decode(layer).items():
+                metrics[number] = row["metrics"]
+                if row["round"]:  # the row that amends a long past round has only its metrics
+                    rounds[number] = from_record(Round, row["round"])
         self._tracker.finish()
-        for number, row in sorted(rows[self._rounds_table].items()):
-            self._loop.restore_metrics(number, row["metrics"])
-            if row["round"]:
-                self._rounds[number] = from_record(Round, row["round"])
-        self._tracker.replay(list(self._rounds.values()))
+        for number in sorted(metrics):
+            self._loop.restore_metrics(number, metrics[number])
+        self._tracker.replay([rounds[number] for number in sorted(rounds)])
+        self._rounds = {number: rounds[number] for number in sorted(rounds)[-_HELD_ROUNDS:]}
+        layers = checkpoint.tables["clients"]
+        clients = {key: row for layer in layers for key, row in self._decode(layer).items()}
         self._client_states.replace(
             {
                 client: row if isinstance(row, Attachment) else state_in(row)
-                for client, row in rows["clients"].items()
+                for client, row in clients.items()
                 if row
             }
         )

@@ -9,6 +9,7 @@ of layers, as in an LSM tree, so that a commit writes little more than the rows 
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -51,6 +52,8 @@ class ChangedRows(NamedTuple):
     encode: Callable[[list[int]], Document]
     attached: Callable[[set[int]], Mapping[int, Attachment]] = lambda _: {}
     """Returns those of the given rows that are in files of their own, and so need no encoding."""
+    sealed_rows: float = math.inf
+    """A layer with so many rows is never merged again. That suits a table that only grows."""
 
 
 class Snapshot(NamedTuple):
@@ -351,13 +354,18 @@ class Checkpoints:
     def _add_layer(self, table: str, changes: ChangedRows) -> list[str]:
         """Write a table's changed rows as a new layer, and return all of its layers.
 
-        The new layer absorbs those that are at most twice its size, so there are O(log n) layers.
+        The new layer absorbs those that are at most twice its size, so there are O(log n) layers,
+        besides those that are sealed.
         """
         layers, keys = list(self._layers.get(table, [])), set(changes.keys)
         if not keys:
             return layers
-        while layers and len(self._index_of(layers[-1]).keys) <= 2 * len(keys):
-            keys |= self._index_of(layers.pop()).keys
+        while layers:
+            top = self._index_of(layers[-1]).keys
+            if len(top) > 2 * len(keys) or len(top) >= changes.sealed_rows:
+                break
+            keys |= top
+            layers.pop()
         attached = changes.attached(keys)
         names = {key: attached[key].name for key in sorted(attached)}
         rows, parts = changes.encode(inline := sorted(keys - names.keys()))
@@ -367,4 +375,6 @@ class Checkpoints:
             tree["attached"] = names
         name = self._blobs.put(Document(tree, parts))
         self._indexes[name] = _LayerIndex(keys, names)
+        if layers and len(keys) >= changes.sealed_rows:
+            self._indexes.pop(layers[-1], None)  # no merge gets past the new layer
         return [*layers, name]
