@@ -17,7 +17,7 @@ from umbel.errors import InputError
 from umbel.files import RECORD
 from umbel.formats import check_format, read_json
 from umbel.runs.blobs import sha256_of
-from umbel.runs.disk import PARTIAL_SUFFIX, write_atomically, writing
+from umbel.runs.disk import PARTIAL_SUFFIX, append, write_atomically, writing
 from umbel.runs.jsonl import read_lines
 
 FORMAT_VERSION = 1
@@ -263,8 +263,7 @@ class RunFolder:
 
     def _append(self, name: str, data: bytes) -> None:
         if data:
-            with writing(self.path / name), (self.path / name).open("ab") as file:
-                file.write(data)
+            append(self.path / name, data)
 
 
 def unwritable(out: Path | None, error: OSError) -> InputError:
