@@ -14,6 +14,7 @@ from benchmarks.accuracy.suite import accuracy
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
+from benchmarks.cluster.cut_transfers import cut_transfers
 from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.cluster.prediction import prediction
 from benchmarks.cluster.slow_links import slow_links
@@ -45,8 +46,8 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "idle": costs.idle,
     "fifty": costs.fifty,
     "far": costs.far,
-    "prediction": prediction,
     "slow-links": slow_links,
+    "cut-transfers": cut_transfers,
     "advice": advice,
     "app-advice": app_advice,
     "splitting": splitting,
@@ -93,6 +94,8 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
         return selection(arguments.seattle, data)
     if name == "accuracy":
         return accuracy(data, arguments.keep)
+    if name == "prediction":
+        return prediction(data, arguments.cases)
     if name == "tables":
         return tables(arguments.csv)
     if name in MLPERF:
@@ -103,7 +106,7 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *ONCE, "accuracy", "selection", "tables", *MLPERF]
+    known = [*REPEATED, *ONCE, "prediction", "accuracy", "selection", "tables", *MLPERF]
     parser.add_argument(
         "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
     )
@@ -113,13 +116,14 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, nargs="+", default=[], help="more files for tables")
     parser.add_argument("--mlperf", type=Path, help="the models that mlperf and kernels need")
     parser.add_argument("--keep", type=Path, help="a folder that keeps each run of accuracy")
+    parser.add_argument("--cases", nargs="+", default=[], help="the cases of prediction to run")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
     if "selection" in arguments.suites and not arguments.seattle:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
     can_run = {"selection": arguments.seattle} | dict.fromkeys(ON_GPUS, visible_cards())
-    can_run["slow-links"] = can_make_namespaces()
+    can_run["slow-links"] = can_run["cut-transfers"] = can_make_namespaces()
     can_run |= dict.fromkeys(MLPERF, arguments.mlperf)
     if MLPERF.keys() & set(arguments.suites) and not arguments.mlperf:
         parser.error("mlperf and kernels need --mlperf; docs/benchmarks.md says which files")

@@ -61,6 +61,8 @@ class Namespaces:
         self.links: dict[tuple[str, str], LinkDelay] = {}
         self.rates_bps: dict[tuple[str, str], float] = {}
         self._sent_by: dict[tuple[str, str], float] = {}
+        self.carried_bytes: dict[tuple[str, str], int] = {}
+        """What each link with a rate has carried, including the packets that it then lost."""
         self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
         self._holders = {name: self._make(host) for name, host in self.hosts.items()}
         self._is_open = True
@@ -97,6 +99,7 @@ class Namespaces:
         start = max(now, self._sent_by.get(pair, 0))
         if (start - now) * rate_bps / 8 > _QUEUE_PACKETS * 1500:
             return None
+        self.carried_bytes[pair] = self.carried_bytes.get(pair, 0) + size_bytes
         self._sent_by[pair] = start + 8 * size_bytes / rate_bps
         return self._sent_by[pair]
 

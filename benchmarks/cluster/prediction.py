@@ -1,7 +1,7 @@
 """How well the simulator predicts a real cluster's time, from the fleet of an earlier run."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class _Case(NamedTuple):
     changes: Mapping[str, Any]
 
 
-def prediction(data: Path) -> Table:
+def prediction(data: Path, chosen: Sequence[str] = ()) -> Table:
     """Run an app, export the fleet, simulate a second run on it, and only then make that run."""
     digits = umbel.new(data / "digits")
     everyone, half = {"rounds": 20, "fraction-train": 1.0}, {"fraction-train": 0.5}
@@ -41,6 +41,8 @@ def prediction(data: Path) -> Table:
     cases += [_Case("`cnn`", APP, links, cnn, {}) for links in ("50 ms", "150 ms")]
     yield ["App", "Round trips", "Real, s", "Simulated, s", "Error", "Error without the five costs"]
     for number, case in enumerate(cases):
+        if chosen and str(number + 1) not in chosen:
+            continue
         (scratch := data / f"prediction-{number}").mkdir()
         yield [case.label, case.links, *_compare(case, scratch)]
 
