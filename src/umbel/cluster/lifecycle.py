@@ -6,12 +6,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
+from umbel.cluster.full_disk import outlasting_full_disk
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.node import RunningNode
 from umbel.cluster.options import NodeOptions
 from umbel.cluster.results import Weights
 from umbel.cluster.rpc.server import REVOKED
+from umbel.cluster.state.monitor import NodeMonitor
 from umbel.cluster.state.records import RunEnding
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import run_blocking
@@ -32,8 +35,11 @@ def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_unhandled and is_main_thread and (task := asyncio.current_task()):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        with _lock_folder(folder):
-            return await RunningNode(folder, options, run_folder, observer).run()
+        with _lock_folder(folder), _monitoring(folder, options) as monitor:
+            new_node = partial(RunningNode, folder, options, run_folder, observer, monitor)
+            return await outlasting_full_disk(
+                lambda: new_node().run(), folder.path, observer, monitor
+            )
 
     if folder.is_revoked:
         raise RunError(REVOKED)
@@ -60,6 +66,17 @@ def _error_of(ending: RunEnding, run_folder: NodeRunFolder) -> UmbelError:
     goal, flag = ("train again", "a new --run") if ending.is_final else (goal, "--retry")
     error.add_note(f"To {goal}, mend the cause, and start every node with {flag}.")
     return error
+
+
+@contextmanager
+def _monitoring(folder: NodeFolder, options: NodeOptions) -> Iterator[NodeMonitor]:
+    if not options.metrics:
+        yield NodeMonitor()
+        return
+    from umbel.cluster.metrics import NodeMetrics
+
+    with (metrics := NodeMetrics(folder)).serving(options.metrics):
+        yield metrics
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from umbel.cluster.rpc.server import RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.shutdown import NodeShutdown
 from umbel.cluster.state.manifest import ClusterManifest
+from umbel.cluster.state.monitor import NodeMonitor, NodeReading
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import NodeProfile, NodeView, RunEnding
 from umbel.cluster.state.reporter import NodeReporter
@@ -52,10 +53,11 @@ class RunningNode:
         options: NodeOptions,
         run_folder: NodeRunFolder,
         observer: Observer,
+        monitor: NodeMonitor,
     ) -> None:
         self._folder, self._options, self._run_folder = folder, options, run_folder
         manifest = ClusterManifest.of(options)
-        self._reporter = reporter = NodeReporter(folder, run_folder, observer)
+        self._reporter = reporter = NodeReporter(folder, run_folder, observer, monitor)
         self._state = state = NodeState(
             manifest, run_folder, reporter, is_voter=folder.me.is_voter, retry=options.retry
         )
@@ -72,6 +74,22 @@ class RunningNode:
         self._weights = WeightsServer(run_folder, transfers)
         self._voter: Voter | None = None
         self._executor: CallExecutor | None = None
+        monitor.follow(self)
+
+    def reading(self) -> NodeReading:
+        """This node's figures, for its metrics."""
+        view, liveness, is_voter = self._state.view, self._liveness, self._folder.me.is_voter
+        rounds = [liveness.echoes[voter.name].round for voter in liveness.live_voters()]
+        # The rounds of an app's own loop have no checkpoint.
+        own_round = view.model.round if is_voter and view.model else view.round
+        return NodeReading(
+            view=view,
+            lag_rounds=max([view.round, *rounds]) - own_round,
+            voters=len(rounds) + is_voter,
+            links=self._prober.report().links,
+            sent_bytes=self._transfers.sent_bytes,
+            received_bytes=self._transfers.received_bytes,
+        )
 
     async def run(self) -> RunEnding:
         """Take part in the run until it has ended, and this node has its weights."""

@@ -7,7 +7,7 @@ also add it to `state/manifest.py`.
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 
-from umbel.cluster.membership.addresses import read_name
+from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.files import File
 from umbel.flower.app.project import Overrides, Project, RunConfig, read_config, read_project
 from umbel.options import Option
@@ -62,6 +62,9 @@ class NodeOptions(RoundOptions):
     )
     linger: Option[float | str, float] = Option(
         "20s", "How long a voter stays after the end, for absent nodes.", "TIME", _parse_wait
+    )
+    metrics: Option[str | None, Address | None] = Option(
+        None, "Serve metrics for Prometheus at this address.", "HOST:PORT", read_address
     )
     verbose: Option[bool, bool] = VERBOSE
     # Declared again with no default, since on a node `score` alone selects by utility.

@@ -4,6 +4,7 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -28,7 +29,8 @@ from umbel.flower.codec.weights import to_safetensors
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.tracker import RoundTracker
 from umbel.runs.blobs import Blobs
-from umbel.runs.checkpoints import Checkpoints
+from umbel.runs.checkpoints import ChangedRows, Checkpoints, Snapshot
+from umbel.runs.disk import DiskFullError
 from umbel.runs.events import Failure, Notice, Round
 from umbel.runtime.ipc import Channel, ChannelClosedError
 from umbel.runtime.processes import flush_output, kill_own_group
@@ -37,6 +39,25 @@ from umbel.runtime.shutdown import shut_down
 from umbel.units import format_some
 
 _TICK_SECONDS = 0.05
+
+
+class _NodeCheckpoints(Checkpoints):
+    """Tells the node of a full disk at once, since the app might catch the error and go on."""
+
+    def __init__(
+        self, setup: AppSetup, heads: ReplicatedCheckpoints, tell_node: Callable[[object], None]
+    ) -> None:
+        super().__init__(setup.run_folder.blobs, heads)
+        self._tell_node = tell_node
+
+    def commit(
+        self, snapshot: Snapshot, tables: Mapping[str, ChangedRows], finished: Round | None = None
+    ) -> None:
+        try:
+            super().commit(snapshot, tables, finished)
+        except DiskFullError as error:
+            self._tell_node(error)
+            raise
 
 
 class ClusterEngine:
@@ -82,19 +103,18 @@ class ClusterEngine:
 
     def _run_server_app(self) -> AppFinished | HostFailure | UmbelError:
         grid = ClusterGrid(self._setup.options.project, self._network, self._tracker)
+        checkpoints = _NodeCheckpoints(self._setup, self._checkpoints, self._tell_node)
         try:
             self._checkpoints.require_all_state()
             # Each client keeps its own state on its node, so none is held here.
-            self._runner.run(
-                grid, Checkpoints(self._setup.run_folder.blobs, self._checkpoints), ClientStates()
-            )
+            self._runner.run(grid, checkpoints, ClientStates())
             weights = self._runner.result()
             self._warn_of_unused_clients()
             finished = AppFinished(self._store(weights), reached=self._runner.target.reached)
         except RuinedError as error:
             return AppFinished(self._store(self._runner.last_good), str(error))
         except DiskError as error:
-            return HostFailure(str(error))
+            return error if isinstance(error, DiskFullError) else HostFailure(str(error))
         except UmbelError as error:
             return error
         shut_down()
@@ -147,7 +167,7 @@ class ClusterEngine:
                     transport.drop_late_calls()
         except Exception as error:  # the app's thread would wait for ever
             text = str(error) if isinstance(error, UmbelError) else repr(error)
-            self._tell_node(HostFailure(text))
+            self._tell_node(error if isinstance(error, DiskFullError) else HostFailure(text))
 
     def _report(self, event: object) -> None:
         if isinstance(event, Round):

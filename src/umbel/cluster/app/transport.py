@@ -34,6 +34,7 @@ from umbel.rounds.network import Arrival
 from umbel.rounds.options import OWN_LOOP
 from umbel.rounds.tracker import RoundTracker, buffered_keys
 from umbel.runs.blobs import Document
+from umbel.runs.disk import DiskFullError
 from umbel.runtime.compression import CompressedContent
 from umbel.runtime.spilling import ReplyStore
 from umbel.runtime.transport import OpenCall, PendingReply, Transport
@@ -258,7 +259,11 @@ class ClusterTransport(Transport[SentContent]):
 
     def _write_content(self, document: Document, sha256: str) -> _ContentFile:
         path = self._setup.run_folder.spool / f"term-{self._term.epoch}-{next(self._ids)}"
-        return _ContentFile(path, document.write(path), sha256)
+        try:
+            return _ContentFile(path, document.write(path), sha256)
+        except DiskFullError as error:
+            self._tell_node(error)  # the term ends, even if the app catches this
+            raise
 
     def _next_ordinal(self, call: OpenCall, subject: str) -> int:
         if not subject:

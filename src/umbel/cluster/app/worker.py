@@ -21,7 +21,7 @@ from umbel.flower.codec.content import examples_in
 from umbel.flower.codec.packing import Packed, pack, unpack
 from umbel.profiling.monitor import CallMonitor
 from umbel.runs.blobs import Document
-from umbel.runs.disk import writing
+from umbel.runs.disk import DiskFullError, writing
 from umbel.runs.events import Notice
 from umbel.runtime.ipc import Channel
 from umbel.runtime.processes import flush_output
@@ -47,10 +47,12 @@ class _NodeWorker:
         self._reply_cache = ReplyCache(setup.run_folder, setup.options.project)
         self.monitor = CallMonitor()
 
-    def handle(self, command: RunCall) -> CallDone:
+    def handle(self, command: RunCall) -> CallDone | DiskFullError:
         request = command.request
         try:
             return self._answer(command)
+        except DiskFullError as error:  # no failure: the call runs again once there is room
+            return error
         except (Exception, KeyboardInterrupt) as error:
             cause = error if isinstance(error, RunError) else repr(error)
             return _failed(request, Fault("error", f"client {self._setup.partition}: {cause}"))

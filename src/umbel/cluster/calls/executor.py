@@ -38,6 +38,7 @@ from umbel.cluster.tasks import race, stop
 from umbel.cluster.telemetry.prober import Prober
 from umbel.cluster.telemetry.profiles import OwnProfile
 from umbel.errors import UmbelError
+from umbel.runs.disk import DiskFullError
 from umbel.runs.events import Failure, Notice
 from umbel.runtime.processes import ProcessDiedError
 
@@ -164,6 +165,8 @@ class CallExecutor:
         try:
             try:
                 done = await self._run_in_worker(call)
+            except DiskFullError:
+                raise
             except UmbelError as error:
                 reason = f"client {self.folder.me.partition}: {error}"[:1000]
                 done = CallDone(failed(RemoteFault(cause="crashed", reason=reason)))
@@ -196,6 +199,8 @@ class CallExecutor:
     async def _receive_result(self) -> CallDone:
         while isinstance(message := await self.worker.receive(), Notice):
             self.reporter.warn(message.text)
+        if isinstance(message, DiskFullError):
+            raise message
         return cast(CallDone, message)
 
     def _record(self, request: CallRequest, done: CallDone) -> None:

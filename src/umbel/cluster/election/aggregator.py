@@ -30,6 +30,7 @@ from umbel.cluster.tasks import TICK_SECONDS, race
 from umbel.cluster.telemetry.collector import TelemetryCollector
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.errors import DiskError, InputError, RunError, UmbelError
+from umbel.runs.disk import DiskFullError
 from umbel.runs.events import Failure, Notice
 from umbel.runtime.processes import ProcessDiedError
 from umbel.units import format_seconds, format_some
@@ -87,6 +88,8 @@ class Aggregator:
             disk_failed = self.state.changes.until(lambda: self.dispatcher.disk_error)
             if disk_error := await race(self._serve_engine(), disk_failed):
                 raise disk_error
+        except DiskFullError:  # the node leaves until there is room, which is no fault of the app
+            raise
         except (ProcessDiedError, DiskError) as fault:
             await self._give_up_role(str(fault))
         except RunError as fault:
@@ -134,6 +137,8 @@ class Aggregator:
                     return await self._give_up_role(message.text)
                 case AppFinished():
                     return await self._finish(message)
+                case DiskFullError():
+                    raise message
                 case UmbelError():
                     error, is_bad_input = _abridged(str(message)), isinstance(message, InputError)
                     return await self._end_run(error=error, is_bad_input=is_bad_input)

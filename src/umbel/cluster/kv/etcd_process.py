@@ -14,13 +14,14 @@ from umbel.cluster.kv.etcd_members import PeerUrls, member_name, peer_url
 from umbel.cluster.membership.addresses import Address, require_free
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 from umbel.errors import InputError, RunError
-from umbel.runs.disk import write_atomically
+from umbel.runs.disk import MIN_FREE_BYTES, DiskFullError, write_atomically, writing
 from umbel.runtime.processes import describe_exit
 
 _VERSIONS = ((3, 4), (3, 5), (3, 6))
 _GO_ARCH = {"aarch64": "arm64", "armv7l": "arm", "armv6l": "arm", "armv8l": "arm", "i686": "386"}
 _STEADY_SECONDS = 10.0  # an etcd that exits sooner counts as a failed start
 _MAX_FAILED_STARTS = 3
+_WAL_BYTES = 2 * 64_000_000  # etcd sets aside the file that it writes, and the next
 _MAX_LOG_BYTES = 10**7
 _DATA_LOST = re.compile("already been bootstrapped|raft log corrupted|permanently removed")
 _FLAGS = {
@@ -68,7 +69,8 @@ class EtcdProcess:
             )  # else an empty etcd would train from round 1
         for address in (client_address(listen), listen.plus(2)):
             require_free(address, "etcd, which takes the two ports after the node's own,")
-        self._directory.mkdir(mode=0o700, exist_ok=True)
+        with writing(self._directory):
+            self._directory.mkdir(mode=0o700, exist_ok=True)
         self.write_revocation_list()
 
     def write_revocation_list(self) -> None:
@@ -86,7 +88,9 @@ class EtcdProcess:
             is_new = not self._folder.me.is_founder and not self._has_data()
             peers = await join() if is_new else None
             began = time.monotonic()
-            code = await self._run_once(peers)
+            with writing(self._log):
+                code = await self._run_once(peers)
+            self._raise_if_disk_is_full()
             failed_starts = failed_starts + 1 if time.monotonic() - began < _STEADY_SECONDS else 1
             if failed_starts > _MAX_FAILED_STARTS:
                 raise RunError(self._failure_message(code))
@@ -158,6 +162,13 @@ class EtcdProcess:
             f"If a majority of the voters has its own, run `umbel cluster revoke DIR {name}`, and "
             "add it again. If not, `umbel cluster pull` the weights, and make a new cluster"
         )
+
+    def _raise_if_disk_is_full(self) -> None:
+        """Raise if etcd has exited for lack of space, which it may have had no room to log."""
+        has_said_so = b"no space left on device" in self._log.read_bytes()[-4000:]
+        free_bytes = shutil.disk_usage(self._directory).free
+        if free_bytes < (_WAL_BYTES if has_said_so else 0) + MIN_FREE_BYTES:
+            raise DiskFullError(f"etcd cannot write to {self._directory}: no space is left")
 
     def _failure_message(self, code: int) -> str:
         output = self._log.read_text(errors="replace")[-20_000:]

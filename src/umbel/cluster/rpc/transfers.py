@@ -45,6 +45,7 @@ class Transfers:
     """
 
     def __init__(self, on_break: Callable[[], None] = lambda: None) -> None:
+        self.sent_bytes = self.received_bytes = 0
         self._on_break = on_break
         self._large_in_transit = 0
         self._ended_at = 0.0
@@ -63,6 +64,7 @@ class Transfers:
                 while done < len(block):
                     step = chunk_bytes(start + done - offset, time.monotonic() - began)
                     yield block[done : done + step]
+                    self.sent_bytes += min(step, len(block) - done)
                     done += step
 
     async def receive(
@@ -88,6 +90,7 @@ class Transfers:
                         if not 0 < len(chunk) <= size_bytes - done:
                             raise BrokenTransferError(f"{size_bytes:,} bytes were announced")
                         done += len(chunk)
+                        self.received_bytes += len(chunk)
                         await _on_disk(size_bytes, writer.write, chunk)
                 if await _on_disk(size_bytes, writer.finish) != sha256:
                     raise DamagedTransferError("the file was damaged on its way")
