@@ -43,6 +43,8 @@ class Lab(LocalCluster):
 
     timeout_seconds = 90.0
     """How long a wait may last, unless it says otherwise."""
+    packet_bytes = 1500
+    """The largest packet between two namespaces."""
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Lab(LocalCluster):
             self.links = self.init_behind_proxy(listening, dialling, **options).links
             return
         if shaped:
-            self.namespaces = Namespaces(self.names)
+            self.namespaces = Namespaces(self.names, self.packet_bytes)
             self.links = self.namespaces.links
             addresses = [f"{self.namespaces.hosts[name]}:{_PORT}" for name in listening]
         else:
@@ -165,3 +167,39 @@ class Lab(LocalCluster):
 
     def _prefix(self, name: str) -> list[str]:
         return self.namespaces.prefix(name) if self.namespaces else []
+
+
+class EventTail:
+    """Follows a lab's events, reading each only once. A long run would spend its cores on that."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.rounds: dict[int, dict[str, Any]] = {}
+        """The event of each round that some node has seen committed."""
+        self._lab = lab
+        self._terms: dict[int, str] = {}
+
+    @property
+    def aggregator(self) -> str:
+        """The name of the latest aggregator."""
+        self._read()
+        return self._terms[max(self._terms)]
+
+    def wait_for_round(self, number: int, seconds: float) -> None:
+        """Wait until a round is committed. Raises `RuntimeError` if a node exits before."""
+
+        def is_committed() -> bool:
+            self._read()
+            for name, process in self._lab.processes.items():
+                if process.poll():
+                    output = self._lab.output_of(name)[-2500:]
+                    raise RuntimeError(f"{name} has exited with {process.returncode}\n{output}")
+            return max(self.rounds, default=0) >= number
+
+        self._lab.wait_until(is_committed, seconds)
+
+    def _read(self) -> None:
+        for event in self._lab.new_events():
+            if event["event"] == "round":
+                self.rounds[event["round"]] = event
+            elif event["event"] == "term":
+                self._terms[event["epoch"]] = event["node"]

@@ -15,8 +15,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from umbel.cluster.demo.proxy import LinkDelay
@@ -25,15 +26,16 @@ PAYLOAD_SHARE = 1448 / 1500
 """How much of a full packet is left after the headers of IP and TCP."""
 
 _QUEUE_PACKETS = 16
+_RST = 4
 _IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
 # Run in a new namespace. It makes the TUN device, sends that to the router over a socket, and keeps
 # the namespace alive until the socket closes.
 _HOLDER_SCRIPT = """
 import fcntl, os, socket, struct, subprocess, sys
-ip, host, fd = sys.argv[1:]
+ip, host, mtu, fd = sys.argv[1:]
 tun = os.open("/dev/net/tun", os.O_RDWR)
 fcntl.ioctl(tun, 0x400454CA, struct.pack("16sH", b"wan", 0x1001))  # TUNSETIFF, bare IP packets
-for step in ("link set lo up", f"address add {host}/24 dev wan", "link set wan up"):
+for step in ("link set lo up", f"address add {host}/24 dev wan", f"link set wan mtu {mtu} up"):
     subprocess.run([ip, *step.split()], check=True)
 owner = socket.socket(fileno=int(fd))
 socket.send_fds(owner, [b"."], [tun])
@@ -55,9 +57,14 @@ class Namespaces:
 
     `links` has the delay from one node to another, and may be changed at any time. So may
     `rates_bps`, which limits a link's rate. Packets then wait their turn, or find the queue full.
+    With a larger `packet_bytes`, the router needs less CPU.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], packet_bytes: int = 1500) -> None:
+        self.resets = 0
+        """How many connections `reset_transfers` has broken."""
+        self._packet_bytes = packet_bytes
+        self._resetting: tuple[str, int, Counter[bytes]] | None = None
         self.links: dict[tuple[str, str], LinkDelay] = {}
         self.rates_bps: dict[tuple[str, str], float] = {}
         self._sent_by: dict[tuple[str, str], float] = {}
@@ -73,6 +80,18 @@ class Namespaces:
         """The words that, put before a command, run it in a node's namespace."""
         return ["nsenter", f"--net=/proc/{self._holders[name][0].pid}/ns/net"]
 
+    @contextmanager
+    def reset_transfers(self, name: str, after_bytes: int) -> Iterator[None]:
+        """Reset each TCP connection of a node once it has carried so much in full packets.
+
+        Only a transfer fills packets, so the connection breaks in the middle of one.
+        """
+        self._resetting = name, after_bytes, Counter()
+        try:
+            yield
+        finally:
+            self._resetting = None
+
     def close(self) -> None:
         """Remove the namespaces."""
         self._is_open = False
@@ -85,7 +104,8 @@ class Namespaces:
     def _make(self, host: str) -> tuple[subprocess.Popen[bytes], socket.socket, int]:
         owner, theirs = socket.socketpair()
         with theirs:
-            script = [sys.executable, "-c", _HOLDER_SCRIPT, str(_IP), host, str(theirs.fileno())]
+            arguments = _IP, host, self._packet_bytes, theirs.fileno()
+            script = [sys.executable, "-c", _HOLDER_SCRIPT, *map(str, arguments)]
             process = subprocess.Popen(["unshare", "-n", *script], pass_fds=[theirs.fileno()])
         (tun,) = socket.recv_fds(owner, 1, 1)[1]
         os.set_inheritable(tun, False)
@@ -103,6 +123,17 @@ class Namespaces:
         self._sent_by[pair] = start + 8 * size_bytes / rate_bps
         return self._sent_by[pair]
 
+    def _reset_if_due(self, pair: tuple[str, str], packet: bytes) -> bytes:
+        if not (resetting := self._resetting) or len(packet) < self._packet_bytes:
+            return packet
+        name, after_bytes, carried = resetting
+        ends = packet[12:24]  # the two addresses and the two ports
+        before, carried[ends] = carried[ends], carried[ends] + len(packet)
+        if name not in pair or not before < after_bytes <= carried[ends]:
+            return packet
+        self.resets += 1
+        return _with_reset_flag(packet)
+
     def _route(self) -> None:
         chance, order = random.Random(0), itertools.count()
         names = {socket.inet_aton(host): name for name, host in self.hosts.items()}
@@ -117,6 +148,7 @@ class Namespaces:
                 ):
                     packet = os.read(key.fd, 1 << 16)
                     pair = key.data, names.get(packet[16:20], "")
+                    packet = self._reset_if_due(pair, packet)
                     link = self.links.get(pair, LinkDelay())
                     sent_at = self._enqueue(pair, len(packet))
                     if pair[1] and sent_at and chance.random() >= link.loss:
@@ -128,3 +160,11 @@ class Namespaces:
                     *_, target, packet = heapq.heappop(in_flight)
                     with suppress(OSError):
                         os.write(self._holders[target][2], packet)
+
+
+def _with_reset_flag(packet: bytes) -> bytes:
+    """Set RST in a TCP packet whose IP header has 20 bytes, and adjust its checksum (RFC 1624)."""
+    changed = bytearray(packet)
+    changed[33] |= _RST
+    changed[36:38] = ((int.from_bytes(packet[36:38]) - _RST) % 0xFFFF).to_bytes(2)
+    return bytes(changed)

@@ -33,7 +33,7 @@ class CountingClient(NumPyClient):
 
 
 def _components(context: Context) -> ServerAppComponents:
-    gate = str(context.run_config["gate"])
+    gate, size = str(context.run_config["gate"]), int(context.run_config["size"])
 
     def await_gate(number: int, _parameters: NDArrays, _config: Values) -> None:
         while gate and number > Path(gate).stat().st_size:
@@ -41,7 +41,7 @@ def _components(context: Context) -> ServerAppComponents:
 
     strategy = FedAdam(
         min_available_clients=int(context.run_config["nodes"]),
-        initial_parameters=ndarrays_to_parameters([np.zeros(1000, np.float32)]),
+        initial_parameters=ndarrays_to_parameters([np.zeros(size, np.float32)]),
         evaluate_fn=await_gate,
     )
     config = ServerConfig(int(context.run_config["rounds"]))

@@ -30,7 +30,8 @@ def train(message: Message, context: Context) -> Message:
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     """Run the rounds, with the weights in `context.state` and a sum in a local variable."""
-    config, total = context.run_config, np.zeros(1000)
+    config = context.run_config
+    total = np.zeros(int(config["size"]))
     context.state["arrays"] = ArrayRecord({"w": Array(total)})
     for number in umbel.resumable(context, int(config["rounds"])):
         while len(nodes := list(grid.get_node_ids())) < int(config["nodes"]):
