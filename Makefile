@@ -58,6 +58,7 @@ bench: $(VENV)/.dev
 	@scripts/require ip iproute2 --linux-only
 	@scripts/require etcd etcd-server
 	@scripts/require /usr/share/datasets/fashion-mnist dataset-fashion-mnist
+	@scripts/require /usr/share/doc/libfaketime libfaketime --linux-only
 	@scripts/require cc gcc
 	@scripts/require arm-none-eabi-gcc gcc-arm-none-eabi
 	@scripts/require /usr/include/newlib/string.h libnewlib-arm-none-eabi

@@ -4,7 +4,6 @@ import argparse
 import gzip
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,11 +12,12 @@ import numpy as np
 from benchmarks.accuracy.suite import accuracy
 from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
-from benchmarks.cluster.chaos import LEGACY_APP, RESUMABLE_APP, chaos
+from benchmarks.cluster.chaos import can_run_chaos, chaos
 from benchmarks.cluster.cut_transfers import cut_transfers
 from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.cluster.prediction import prediction
 from benchmarks.cluster.slow_links import slow_links
+from benchmarks.cluster.soak import soak
 from benchmarks.compression import compression
 from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.firmware.mlperf import kernels, mlperf
@@ -37,9 +37,6 @@ from umbel.profiling.cards import visible_cards
 from umbel.profiling.machine import usable_cores
 
 ONCE: dict[str, Callable[[Path], Table]] = {
-    "chaos": chaos,
-    "chaos-legacy": partial(chaos, app=LEGACY_APP),
-    "chaos-resumable": partial(chaos, app=RESUMABLE_APP),
     "failover": costs.failover,
     "moves": costs.moves,
     "replication": costs.replication,
@@ -96,6 +93,10 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
         return accuracy(data, arguments.keep)
     if name == "prediction":
         return prediction(data, arguments.cases)
+    if name == "chaos":
+        return chaos(data, arguments.faults, arguments.clusters, arguments.seed)
+    if name == "soak":
+        return soak(data, arguments.rounds)
     if name == "tables":
         return tables(arguments.csv)
     if name in MLPERF:
@@ -106,7 +107,17 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
 def main() -> None:
     """Run the suites that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = [*REPEATED, *ONCE, "prediction", "accuracy", "selection", "tables", *MLPERF]
+    known = [
+        *REPEATED,
+        *ONCE,
+        "chaos",
+        "soak",
+        "prediction",
+        "accuracy",
+        "selection",
+        "tables",
+        *MLPERF,
+    ]
     parser.add_argument(
         "suites", nargs="*", help=f"of {', '.join(known)}; by default, all that can run"
     )
@@ -117,6 +128,10 @@ def main() -> None:
     parser.add_argument("--mlperf", type=Path, help="the models that mlperf and kernels need")
     parser.add_argument("--keep", type=Path, help="a folder that keeps each run of accuracy")
     parser.add_argument("--cases", nargs="+", default=[], help="the cases of prediction to run")
+    parser.add_argument("--faults", type=int, default=120, help="how many chaos injects in all")
+    parser.add_argument("--clusters", type=int, default=6, help="how many chaos runs side by side")
+    parser.add_argument("--seed", type=int, default=0, help="that of chaos's first cluster")
+    parser.add_argument("--rounds", type=int, default=5000, help="how many soak runs")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
@@ -124,6 +139,7 @@ def main() -> None:
         parser.error("selection needs --seattle; docs/benchmarks.md says where the file is")
     can_run = {"selection": arguments.seattle} | dict.fromkeys(ON_GPUS, visible_cards())
     can_run["slow-links"] = can_run["cut-transfers"] = can_make_namespaces()
+    can_run["chaos"] = can_run_chaos()
     can_run |= dict.fromkeys(MLPERF, arguments.mlperf)
     if MLPERF.keys() & set(arguments.suites) and not arguments.mlperf:
         parser.error("mlperf and kernels need --mlperf; docs/benchmarks.md says which files")
@@ -133,7 +149,7 @@ def main() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("umbel", "flwr", "ray", "torch"))
     print(f"{versions}; {usable_cores()} cores; medians of {arguments.repeats}, and the range")
     with tempfile.TemporaryDirectory() as data:
-        if set(names) - {"selection", "tables", *MLPERF}:
+        if set(names) - {"chaos", "soak", "selection", "tables", *MLPERF}:
             prepare(arguments.data, Path(data))
         for name in names:
             head, *rows = run_suite(name, arguments, Path(data))
