@@ -63,7 +63,7 @@ class Aggregator:
 
     async def run(self) -> None:
         """Return when the run has ended, or when this node gives up the role after a fault."""
-        publishing = self.collector.keep_publishing(self.committer.write_table)
+        publishing = self.collector.keep_publishing(self.committer.write_summary)
         await race(self._run_server_app(), publishing, self._keep_engine_informed())
 
     async def _run_server_app(self) -> None:
@@ -116,7 +116,7 @@ class Aggregator:
         found, me = self.claim.snapshot, self.folder.me.name
         names = set(self.folder.roster.names)
         if not is_new_run:
-            names &= {*(found.table.online if found.table else ()), *self.liveness.heard_from()}
+            names &= {*found.summary.online, *self.liveness.heard_from()}
         lost = found.term.node if found.term and not self.claim.is_handover else None
         others = names - {me, lost}
         return others | {me} if self.options.aggregator_trains else others

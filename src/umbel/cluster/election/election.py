@@ -24,7 +24,6 @@ from umbel.cluster.rpc.server import RefusedError
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import Term
 from umbel.cluster.tasks import stop
-from umbel.cluster.telemetry.latency import mean_rtts
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.prober import Prober
 
@@ -163,7 +162,7 @@ class Election:
         if not snapshot.term:  # the first voter leads first, even if it is a little slow to start
             rank = succession_rank(me, [voter.name for voter in roster.voters], {}, None)
             return rank * min(roster.silence_seconds, self.wait_for_all_seconds)
-        means = mean_rtts(snapshot.table.links, roster.names) if snapshot.table else {}
+        means = snapshot.summary.mean_seconds
         present = [voter.name for voter in self._present_voters()]
         return _TURN_SECONDS * succession_rank(me, present, means, snapshot.term.node)
 

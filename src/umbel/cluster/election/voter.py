@@ -87,9 +87,11 @@ class Voter:
         server.add_unary(protocol.HANDOVER, self._election.serve_handover)
 
     async def follow(self) -> None:
-        """Keep up with the key-value store and with the checkpoints, until cancelled."""
+        """Keep up with the key-value store, the checkpoints and the telemetry, until cancelled."""
+        collector = TelemetryCollector(self.folder, self.state, self.liveness, self.prober, list)
+        telemetry = collector.keep_following(self._watcher.summary)
         try:
-            await race(self._watcher.run(), self._replicator.follow_commits())
+            await race(self._watcher.run(), self._replicator.follow_commits(), telemetry)
         finally:
             await self.replica_store.close()
 

@@ -2,23 +2,20 @@
 
 import asyncio
 import os
-import platform
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Awaitable, Callable
 
 from umbel.cluster.daemons import start_daemon
 from umbel.cluster.kv.etcd_members import PeerUrls, member_name, peer_url
+from umbel.cluster.kv.etcd_program import EtcdProgram
 from umbel.cluster.membership.addresses import Address, require_free
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 from umbel.errors import InputError, RunError
 from umbel.runs.disk import MIN_FREE_BYTES, DiskFullError, write_atomically, writing
 from umbel.runtime.processes import describe_exit
 
-_VERSIONS = ((3, 4), (3, 5), (3, 6))
-_GO_ARCH = {"aarch64": "arm64", "armv7l": "arm", "armv6l": "arm", "armv8l": "arm", "i686": "386"}
 _STEADY_SECONDS = 10.0  # an etcd that exits sooner counts as a failed start
 _MAX_FAILED_STARTS = 3
 _WAL_BYTES = 2 * 64_000_000  # etcd sets aside the file that it writes, and the next
@@ -29,13 +26,10 @@ _FLAGS = {
     "heartbeat-interval": 200,
     "election-timeout": 1000,
     "auto-compaction-mode": "periodic",  # or the history fills its quota
-    "auto-compaction-retention": "5m",
-    "snapshot-count": 2000,  # etcd keeps this many log entries in memory
+    "auto-compaction-retention": "10s",  # only a watch reads the history, and it can start over
     "max-wals": 2,
-    "max-snapshots": 2,
     "client-cert-auth": "true",
     "peer-client-cert-auth": "true",
-    "logger": "zap",
     "log-level": "warn",
     "log-outputs": "stderr",
 }
@@ -54,15 +48,7 @@ class EtcdProcess:
         self._listen = listen
         self._directory = folder.path / "etcd"
         self._log = self._directory / "etcd.log"
-        self._environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not (name.startswith("ETCD_") or name.lower().endswith("_proxy"))
-        } | {
-            "ETCD_UNSUPPORTED_ARCH": _GO_ARCH.get(platform.machine(), ""),
-            "GOMAXPROCS": "1",  # Go's idle threads spin, and the cores are needed for training
-        }
-        self._program, self._version = self._find_program()
+        self._program = EtcdProgram(folder.settings.etcd_program)
         if not self._has_data() and any(folder.path.glob("runs/*/checkpoints/*.blob")):
             raise InputError(
                 self._data_loss_message()
@@ -98,10 +84,10 @@ class EtcdProcess:
             await asyncio.sleep(failed_starts - 1)
 
     async def _run_once(self, peers: PeerUrls | None) -> int:
-        command = [self._program, *(f"--{k}={v}" for k, v in self._flags(peers).items())]
+        command = self._program.command(self._flags(peers))
         is_long = self._log.exists() and self._log.stat().st_size > _MAX_LOG_BYTES
         with self._log.open("wb" if is_long else "ab") as log:
-            process, lifeline = start_daemon(command, log, self._environment)
+            process, lifeline = start_daemon(command, log, self._program.environment)
         try:
             while process.poll() is None:
                 await asyncio.sleep(0.5)
@@ -119,8 +105,6 @@ class EtcdProcess:
         founders = {member_name(m): peer_url(m) for m in everyone if m.is_founder or m == me}
         files = (folder.path / name for name in LEDGER_FILES)
         tls = dict(zip(("trusted-ca-file", "cert-file", "key-file"), files, strict=True))
-        # Know a peer by its certificate alone: its address may be a router's or a tunnel's.
-        prefix = "experimental-" if self._version < (3, 6) else ""
         return {
             "name": member_name(me),
             "data-dir": self._directory / "data",
@@ -134,23 +118,8 @@ class EtcdProcess:
             **tls,
             **{f"peer-{flag}": file for flag, file in tls.items()},
             **{f"{side}-crl-file": self._directory / "revoked.crl" for side in ("client", "peer")},
-            f"{prefix}peer-skip-client-san-verification": "true",
             **_FLAGS,
         }
-
-    def _find_program(self) -> tuple[str, tuple[int, ...]]:
-        wanted = self._folder.settings.etcd_program
-        advice = (
-            "install it, as with `sudo apt-get install etcd-server`, or set etcd_program in "
-            "node.toml. Nodes on one machine can do without: `umbel cluster init --ledger sqlite`"
-        )
-        if not (program := shutil.which(os.path.expanduser(wanted))):  # noqa: PTH111
-            raise InputError(f'a voter needs etcd, and there is no program "{wanted}"; {advice}')
-        output = subprocess.run([program, "--version"], capture_output=True, env=self._environment)
-        found = re.search(rb"etcd Version: (\d+)\.(\d+)", output.stdout)
-        if not found or (version := tuple(map(int, found.groups()))) not in _VERSIONS:
-            raise InputError(f"{program} is not etcd 3.4, 3.5 or 3.6; {advice}")
-        return program, version
 
     def _has_data(self) -> bool:
         return any(self._directory.glob("data/*/wal/*"))

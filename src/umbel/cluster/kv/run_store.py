@@ -1,8 +1,8 @@
 """One run's records in the key-value store.
 
 The keys under `runs/NAME/` are `role` (the leader's name, under its lease), `term`, `manifest`,
-`commit`, `table`, `crashes` and `ending`. Each write of a leader is fenced: it succeeds only if
-`role` is still at the revision at which that leader wrote it.
+`commit`, `summary`, `table`, `crashes` and `ending`. Each write of a leader is fenced: it succeeds
+only if `role` is still at the revision at which that leader wrote it.
 """
 
 import asyncio
@@ -14,14 +14,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from umbel.cluster.kv.store import KeyValueStore, KvSnapshot, Put, UnavailableError
 from umbel.cluster.schema import Record
 from umbel.cluster.state.manifest import FORMAT_VERSION, ClusterManifest
-from umbel.cluster.state.records import Commit, RunEnding, TelemetryTable, Term
+from umbel.cluster.state.records import Commit, RunEnding, TelemetrySummary, TelemetryTable, Term
 from umbel.formats import check_format
 
 _R = TypeVar("_R", bound=Record)
 
 _RETRY_SECONDS = 0.2
 
-FencedKey = Literal["table", "ending", "crashes"]
+FencedKey = Literal["summary", "table", "ending", "crashes"]
 
 
 class FencedError(Exception):
@@ -39,6 +39,7 @@ class RunSnapshot:
         self.term = self._record("term", Term)
         self.commit = self._record("commit", Commit)
         self.ending = self._record("ending", RunEnding)
+        self.summary = self._record("summary", TelemetrySummary) or TelemetrySummary()
         self.table = self._record("table", TelemetryTable)
         self.has_leader = bool(self.revision_of("role"))
         """Whether the last leader's lease is still running."""

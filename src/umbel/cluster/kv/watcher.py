@@ -10,6 +10,7 @@ from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.protocol import EmptyMessage, VotersResponse
 from umbel.cluster.state.manifest import TARGET, ClusterManifest, completed_run_differs
 from umbel.cluster.state.node_state import NodeState
+from umbel.cluster.state.records import TelemetrySummary
 from umbel.cluster.tasks import race, wait_forever
 from umbel.errors import InputError
 from umbel.units import format_some
@@ -44,6 +45,10 @@ class RunWatcher:
         """
         snapshot, voters = self.snapshot, self.folder.roster.voters
         return [v for v in voters if v.is_founder or (snapshot and snapshot.has_joined(v.serial))]
+
+    def summary(self) -> TelemetrySummary:
+        """The telemetry that a leader has published last."""
+        return self.snapshot.summary if self.snapshot else TelemetrySummary()
 
     async def serve_voters(self, _sender: Member, _request: EmptyMessage) -> VotersResponse:
         """Tell `umbel cluster revoke` which voters count."""
@@ -86,9 +91,7 @@ class RunWatcher:
         if commit:
             checkpoint = commit.checkpoint
             state.observe_round(checkpoint.round, checkpoint.finished, epoch=commit.epoch)
-        if snapshot.table and (
-            snapshot.ending or not (state.view.is_aggregator or state.view.ending)
-        ):
+        if snapshot.table and snapshot.ending:
             state.update(table=snapshot.table)
         state.observe_ending(snapshot.ending)
 

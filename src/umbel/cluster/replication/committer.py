@@ -11,7 +11,13 @@ from umbel.cluster.kv.run_store import FencedKey, LeaderClaim, RunStore
 from umbel.cluster.kv.store import UnavailableError
 from umbel.cluster.replication.replicator import Replicator
 from umbel.cluster.state.node_state import NodeState
-from umbel.cluster.state.records import CheckpointRecord, Commit, RunEnding, TelemetryTable
+from umbel.cluster.state.records import (
+    CheckpointRecord,
+    Commit,
+    RunEnding,
+    TelemetrySummary,
+    TelemetryTable,
+)
 from umbel.cluster.state.reporter import NodeReporter
 from umbel.errors import RunError
 
@@ -82,8 +88,12 @@ class Committer:
         blobs, _ = await self.replicator.replicate([name], self.commits + 1)
         return blobs[name]
 
+    async def write_summary(self, summary: TelemetrySummary) -> None:
+        """Publish what a successor needs of the telemetry."""
+        await self._write("summary", summary.encode())
+
     async def write_table(self, table: TelemetryTable) -> None:
-        """Publish the telemetry table."""
+        """Publish the whole telemetry table, at the end of the run."""
         await self._write("table", table.encode())
         self.state.update(table=table)
 

@@ -120,10 +120,22 @@ class Overheads(Record):
 
 
 class TelemetryTable(Record):
-    """All links and profiles of the cluster. The leader writes it, from what each node reports."""
+    """All links and profiles of the cluster, which each voter builds from the nodes' reports.
+
+    It is large, so it goes into the key-value store only once, when the run ends.
+    """
 
     links: dict[Name, Row] = Field(default_factory=dict)
     profiles: dict[Name, NodeProfile] = Field(default_factory=dict)
+    online: tuple[Name, ...] = ()
+    overheads: Overheads = Overheads()
+
+
+class TelemetrySummary(Record):
+    """The little of the leader's table that the other voters must share, in the key-value store."""
+
+    mean_seconds: dict[Name, Amount] = Field(default_factory=dict)
+    """The mean round trip of each voter that has one. It decides the order of succession."""
     online: tuple[Name, ...] = ()
     overheads: Overheads = Overheads()
 

@@ -1,6 +1,7 @@
-"""The leader's picture of the whole cluster, put together from each node's last probe."""
+"""A voter's picture of the whole cluster, put together from each node's last probe."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -9,19 +10,24 @@ from umbel.cluster.app.ipc import ClusterSnapshot, RoundTiming
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.state.node_state import NodeState
-from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, TelemetryTable
-from umbel.cluster.telemetry.latency import LatencyTrend, mean_rtts
+from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, TelemetrySummary, TelemetryTable
+from umbel.cluster.telemetry.latency import LatencyTrend, has_shifted, mean_rtts
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.overheads import OverheadEstimator
 from umbel.cluster.telemetry.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
 
 _POLL_SECONDS = 1.0
-_PUBLISH_SECONDS = 5.0
+_STORE_SECONDS = 5.0
+_PUBLISH_SECONDS = 60.0
 
 
 @dataclass(eq=False)
 class TelemetryCollector:
-    """Builds, for one term, the table that is stored and the input of the selection policies."""
+    """Builds the table that a voter shows, and for a leader the input of the selection policies.
+
+    Every node reports to every voter, so the table itself need not be replicated. That matters,
+    because etcd keeps its last 5,000 writes in memory.
+    """
 
     folder: NodeFolder
     state: NodeState
@@ -32,7 +38,7 @@ class TelemetryCollector:
 
     def __post_init__(self) -> None:
         self._trend = LatencyTrend(self.folder.me.name, self.folder.roster.silence_seconds)
-        self._trend_updated_at = 0.0
+        self._trend_updated_at = self._stored_at = 0.0
         self._overheads = OverheadEstimator(self.folder.me.name)
 
     def table(self) -> TelemetryTable:
@@ -69,22 +75,34 @@ class TelemetryCollector:
         """Update the overheads with the times that the leader has measured in a round."""
         self._overheads.add(timing, self.folder.roster.names, self.table())
 
-    async def keep_publishing(self, publish: Callable[[TelemetryTable], Awaitable[None]]) -> None:
-        """Publish the table until cancelled.
+    async def keep_publishing(self, publish: Callable[[TelemetrySummary], Awaitable[None]]) -> None:
+        """As the leader, keep the table in this node's view and publish summaries, until cancelled.
 
-        It goes out promptly when a node or a link comes or goes, and otherwise only every few
-        seconds, to spare the voters' SD cards.
+        A summary goes out promptly if it has news. A mere drift of its figures can wait.
         """
-        published, published_at = None, time.monotonic()
+        published, published_at = None, 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            table = self.table()
-            rows = table.links.items()
-            links = {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
-            is_due = time.monotonic() - published_at > _PUBLISH_SECONDS
-            if (table.online, links) != published or is_due:
-                published, published_at = (table.online, links), time.monotonic()
-                await publish(table)
+            self._store(table := self.table())
+            summary, now = self._summary_of(table), time.monotonic()
+            is_due = now - published_at > _PUBLISH_SECONDS and summary != published
+            if not published or is_due or _has_news(published, summary):
+                published, published_at = summary, now
+                await publish(summary)
+
+    async def keep_following(self, read_summary: Callable[[], TelemetrySummary]) -> None:
+        """Keep the table in this node's view while another voter leads, until cancelled.
+
+        Without a leader the table stays as it is, so a cluster that was stopped can be exported.
+        """
+        liveness = self.liveness
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            is_led = any(liveness.echoes[v.name].is_aggregator for v in liveness.live_voters())
+            if is_led and not self.state.view.is_aggregator:
+                summary = read_summary()
+                leaders_part = {"online": summary.online, "overheads": summary.overheads}
+                self._store(self.table().model_copy(update=leaders_part))
 
     def not_ready(self, expected: set[str], *, needs_latency: bool) -> list[str]:
         """Those of `expected` that are offline or, if `needs_latency`, not yet measured."""
@@ -114,3 +132,40 @@ class TelemetryCollector:
             ],
             train_seconds=[profiles[n].train_seconds if n in profiles else None for n in names],
         )
+
+    def _store(self, table: TelemetryTable) -> None:
+        """Put a table into the node's view, unless the run has ended, which fixes the table.
+
+        That happens promptly when a node or a link comes or goes, and otherwise only every few
+        seconds, to spare the voters' SD cards.
+        """
+        view, now = self.state.view, time.monotonic()
+        is_due = now - self._stored_at > _STORE_SECONDS
+        if not view.ending and (is_due or _topology(table) != _topology(view.table)):
+            self._stored_at = now
+            self.state.update(table=table)
+
+    def _summary_of(self, table: TelemetryTable) -> TelemetrySummary:
+        roster = self.folder.roster
+        means = mean_rtts(table.links, roster.names)
+        voters = (voter.name for voter in roster.voters if math.isfinite(means[voter.name]))
+        return TelemetrySummary(
+            mean_seconds={name: round(means[name], 6) for name in voters},
+            online=table.online,
+            overheads=table.overheads,
+        )
+
+
+def _has_news(old: TelemetrySummary, new: TelemetrySummary) -> bool:
+    """Whether a node has come or gone, a voter has shifted, or there are overheads at last."""
+    return (
+        old.online != new.online
+        or has_shifted(old.mean_seconds, new.mean_seconds)
+        or bool(new.overheads.call_seconds.keys() - old.overheads.call_seconds.keys())
+    )
+
+
+def _topology(table: TelemetryTable) -> object:
+    """Which nodes are online, and which links are up or down."""
+    rows = table.links.items()
+    return table.online, {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}

@@ -1,5 +1,6 @@
 """Estimates each link from its probes, and each node's mean round trip. There is no I/O here."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from umbel.fleet.links import Links, mean_latencies
 
 _WINDOW = 9
 _MIN_SAMPLES = 3
+_SHIFT_SHARE = 0.1
+_SHIFT_SECONDS = 0.005
 _NORMAL_MAD = 1.4826  # scales a median absolute deviation to a standard deviation
 
 
@@ -73,6 +76,14 @@ def mean_rtts(
     """Each node's mean round trip to the others; infinite for a node that has not reported."""
     means: Floats = mean_latencies(link_matrix(rows, names))
     return {n: float(mean) if n in rows else np.inf for n, mean in zip(names, means, strict=True)}
+
+
+def has_shifted(old: Mapping[str, float], new: Mapping[str, float]) -> bool:
+    """Whether a mean round trip has appeared, vanished, or moved by more than jitter would."""
+    return old.keys() != new.keys() or not all(
+        math.isclose(old[name], new[name], rel_tol=_SHIFT_SHARE, abs_tol=_SHIFT_SECONDS)
+        for name in old
+    )
 
 
 class LatencyTrend:
