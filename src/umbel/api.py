@@ -3,9 +3,11 @@
 from umbel.cluster.admin.api import (
     add_node,
     cluster_status,
+    extend_run,
     init_cluster,
     pull_weights,
     revoke_node,
+    start_run,
 )
 from umbel.cluster.api import run_node
 from umbel.cluster.demo.api import cluster_demo, run_local_cluster
@@ -14,12 +16,13 @@ from umbel.cluster.results import (
     ClusterStatus,
     LocalRun,
     NodeStatus,
+    PlacedOrder,
     RosterChange,
     Weights,
 )
 from umbel.cocoa.api import predict
 from umbel.cocoa.results import HeldOut, Predictions
-from umbel.errors import InputError, RunError, UmbelError
+from umbel.errors import InputError, PrivacyError, RunError, UmbelError
 from umbel.fleet.api import FleetSummary, describe_fleet, fleet_presets, import_pings
 from umbel.planning.api import plan, sweep_plan, train_cocoa
 from umbel.planning.results import (
@@ -92,8 +95,10 @@ __all__ = [
     "Notice",
     "Observer",
     "Pilot",
+    "PlacedOrder",
     "Plan",
     "Predictions",
+    "PrivacyError",
     "Progress",
     "Reached",
     "RegularCost",
@@ -133,6 +138,7 @@ __all__ = [
     "draw_plan_figures",
     "draw_split",
     "export_split",
+    "extend_run",
     "fleet_presets",
     "import_pings",
     "init_cluster",
@@ -153,6 +159,7 @@ __all__ = [
     "split_demo",
     "split_figures",
     "split_tradeoff",
+    "start_run",
     "sweep",
     "sweep_plan",
     "train_cocoa",

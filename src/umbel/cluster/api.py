@@ -14,6 +14,9 @@ from umbel.runs.observer import Observer
 def run_node(options: NodeOptions) -> Weights:
     """Be one node of a cluster until the run is complete, and return its final weights.
 
+    With `stay`, this never returns: the node takes part in one run after another until it is
+    interrupted.
+
     The app runs in processes of its own, which print to standard error. A time is a number of
     seconds, or text such as "200ms". A `score` with no `select` selects by utility.
 

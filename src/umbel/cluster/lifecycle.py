@@ -12,6 +12,8 @@ from umbel.cluster.full_disk import outlasting_full_disk
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.node import RunningNode
 from umbel.cluster.options import NodeOptions
+from umbel.cluster.orders.service import stand
+from umbel.cluster.orders.standing import Standing
 from umbel.cluster.results import Weights
 from umbel.cluster.rpc.server import REVOKED
 from umbel.cluster.state.monitor import NodeMonitor
@@ -36,10 +38,8 @@ def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer
         if is_unhandled and is_main_thread and (task := asyncio.current_task()):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         with _lock_folder(folder), _monitoring(folder, options) as monitor:
-            new_node = partial(RunningNode, folder, options, run_folder, observer, monitor)
-            return await outlasting_full_disk(
-                lambda: new_node().run(), folder.path, observer, monitor
-            )
+            take_part = partial(_take_part, folder, options, observer, monitor)
+            return await outlasting_full_disk(take_part, folder.path, observer, monitor)
 
     if folder.is_revoked:
         raise RunError(REVOKED)
@@ -56,6 +56,18 @@ def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer
     return Weights(
         round=ending.round, path=path, weights_sha256=ending.weights, reached=ending.reached
     )
+
+
+async def _take_part(
+    folder: NodeFolder, options: NodeOptions, observer: Observer, monitor: NodeMonitor
+) -> RunEnding:
+    def new_node(options: NodeOptions, standing: Standing | None = None) -> RunningNode:
+        run_folder = NodeRunFolder(folder.path, options.run)
+        return RunningNode(folder, options, run_folder, observer, monitor, standing)
+
+    if options.stay:
+        await stand(folder, options, lambda ordered, standing: new_node(ordered, standing).stand())
+    return await new_node(options).run()
 
 
 def _error_of(ending: RunEnding, run_folder: NodeRunFolder) -> UmbelError:

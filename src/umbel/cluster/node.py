@@ -18,10 +18,13 @@ from umbel.cluster.membership.addresses import require_free
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.options import PREDICTABLE_NOISE, NodeOptions
+from umbel.cluster.orders.desk import OrderDesk
+from umbel.cluster.orders.earlier_runs import EarlierRuns
+from umbel.cluster.orders.standing import Standing, report_ending
 from umbel.cluster.replication.weights import WeightsServer
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import EmptyMessage, WeightsRequest
+from umbel.cluster.rpc.protocol import ViewRequest, WeightsRequest
 from umbel.cluster.rpc.server import RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.shutdown import NodeShutdown
@@ -31,11 +34,12 @@ from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import NodeProfile, NodeView, RunEnding
 from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.state.run_folder import NodeRunFolder
-from umbel.cluster.tasks import TICK_SECONDS, race
+from umbel.cluster.tasks import TICK_SECONDS, race, wait_forever
 from umbel.cluster.telemetry.gossip import Gossip
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.prober import Prober
 from umbel.cluster.telemetry.profiles import OwnProfile
+from umbel.errors import UmbelError
 from umbel.profiling.machine import usable_cores
 from umbel.runs.events import Start
 from umbel.runs.observer import Observer
@@ -45,7 +49,10 @@ _MIN_REPORTED_WAIT_SECONDS = 2.0
 
 
 class RunningNode:
-    """Makes the parts that every node has, and hands each of them what it needs."""
+    """Makes the parts that every node has, and hands each of them what it needs.
+
+    With `standing`, it outlasts the run's end, until there is a newer order.
+    """
 
     def __init__(
         self,
@@ -54,10 +61,16 @@ class RunningNode:
         run_folder: NodeRunFolder,
         observer: Observer,
         monitor: NodeMonitor,
+        standing: Standing | None = None,
     ) -> None:
         self._folder, self._options, self._run_folder = folder, options, run_folder
-        manifest = ClusterManifest.of(options)
+        self._standing = standing
         self._reporter = reporter = NodeReporter(folder, run_folder, observer, monitor)
+        manifest = (
+            standing.manifest(options, run_folder, reporter)
+            if standing
+            else ClusterManifest.of(options)
+        )
         self._state = state = NodeState(
             manifest, run_folder, reporter, is_voter=folder.me.is_voter, retry=options.retry
         )
@@ -72,6 +85,8 @@ class RunningNode:
             folder, run_folder, state, reporter, peers, transfers, liveness, gossip, self._prober
         )
         self._weights = WeightsServer(run_folder, transfers)
+        self._earlier_runs = EarlierRuns(folder, run_folder, reporter, peers, transfers)
+        self._desk: OrderDesk | None = None
         self._voter: Voter | None = None
         self._executor: CallExecutor | None = None
         monitor.follow(self)
@@ -93,16 +108,9 @@ class RunningNode:
 
     async def run(self) -> RunEnding:
         """Take part in the run until it has ended, and this node has its weights."""
-        if exposed := self._folder.make_keys_private():
-            self._reporter.warn(f"others could read {format_some(exposed)}; no longer")
-        if self._options.seed is not None:
-            self._reporter.notice(PREDICTABLE_NOISE)
-        self._run_folder.prepare()
+        self._prepare()
         if not self._shutdown.is_complete():
-            try:
-                await self._run_parts()
-            finally:
-                self._run_folder.clear_spool()
+            await self._run_parts()
         ending = self._state.view.ending
         assert ending, "the parts run until the run has ended"
         self._run_folder.clear_incoming()
@@ -110,8 +118,33 @@ class RunningNode:
             self._run_folder.clear_replies()
         return ending
 
+    async def stand(self) -> None:
+        """Take part in the run, and stay after its end, until this node has a newer order."""
+        standing = self._standing
+        assert standing
+        self._prepare()
+        standing.begin(self._state, self._reporter)
+        try:
+            await self._run_parts()
+        except UmbelError:
+            if self._desk:  # the ledger may seem at odds with this node only because of an order
+                self._desk.adopt_from_ledger()
+            raise
+
+    def _prepare(self) -> None:
+        if exposed := self._folder.make_keys_private():
+            self._reporter.warn(f"others could read {format_some(exposed)}; no longer")
+        if self._options.seed is not None and not self._fault:
+            self._reporter.notice(PREDICTABLE_NOISE)
+        self._run_folder.prepare()
+
+    @property
+    def _fault(self) -> str | None:
+        return self._standing.fault if self._standing else None
+
     async def _run_parts(self) -> None:
         async with AsyncExitStack() as stack:
+            stack.callback(self._run_folder.clear_spool)
             jobs = await self._set_up(stack)
             start = Start(
                 app=self._options.project.name,
@@ -119,8 +152,10 @@ class RunningNode:
                 cores=self._cores,
                 memory_bytes=self._ram_bytes,
             )
-            self._reporter.observer.started(start)
-            jobs = [self._take_part, self._prober.run, self._report_waits, *jobs]
+            if not self._fault:
+                self._reporter.observer.started(start)
+                jobs = [self._take_part, self._report_waits, *jobs]
+            jobs = [self._prober.run, *jobs]
             await race(*(job() for job in jobs))
 
     async def _set_up(self, stack: AsyncExitStack) -> list[Callable[[], Awaitable[None]]]:
@@ -135,13 +170,12 @@ class RunningNode:
         kv, etcd_process = open_store(folder) if folder.me.is_voter else (None, None)
         if kv:
             stack.push_async_callback(kv.close)
-        setup = AppSetup(options, self._run_folder, folder.me.partition)
-        launcher, engine = (
-            AppLauncher(setup, state.manifest, is_voter=folder.me.is_voter),
-            None,
-        )
+        first_config = self._standing.first_config if self._standing else None
+        setup = AppSetup(options, self._run_folder, folder.me.partition, first_config)
+        self._launcher = launcher = AppLauncher(setup, state.manifest, is_voter=folder.me.is_voter)
+        engine = None
         stack.callback(launcher.close)
-        if not state.view.ending:
+        if not (state.view.ending or self._fault):
             self._executor = CallExecutor(
                 folder,
                 self._run_folder,
@@ -172,7 +206,7 @@ class RunningNode:
             )
             supervisor.serve(server)
             jobs.append(supervisor.run)
-        if kv:
+        if kv and not self._fault:
             self._voter = Voter(
                 folder,
                 options,
@@ -190,14 +224,33 @@ class RunningNode:
             )
             self._voter.serve(server)
             jobs.append(self._voter.follow)
+        if self._standing:
+            self._desk = OrderDesk(
+                folder,
+                self._standing,
+                options,
+                self._run_folder,
+                state,
+                reporter,
+                peers,
+                liveness,
+                kv,
+                self._voter,
+            )
+            self._desk.serve(server)
+            jobs += [self._desk.wait_for_order, self._earlier_runs.catch_up]
         if listen:
             await stack.enter_async_context(server.listening(listen))
         return jobs
 
-    async def _serve_view(self, _sender: Member, _request: EmptyMessage) -> NodeView:
+    async def _serve_view(self, _sender: Member, asked: ViewRequest) -> NodeView:
+        if asked.run and asked.run != self._options.run:
+            return self._earlier_runs.view(asked.run)
         return self._state.view.model_copy(update={"heard": tuple(self._liveness.heard_from())})
 
     def _serve_weights(self, _sender: Member, asked: WeightsRequest) -> AsyncGenerator[bytes, None]:
+        if asked.run and asked.run != self._options.run:
+            return self._earlier_runs.send_weights(asked.run, asked)
         return self._weights.send(self._state.view, asked)
 
     async def _take_part(self) -> None:
@@ -207,9 +260,15 @@ class RunningNode:
         if executor:  # else the run had ended before this process began
             jobs += [executor.run(), voter.campaign_and_lead()] if voter else [executor.run()]
         ending = await race(*jobs)
+        state.update(is_private=self._run_folder.is_private)
         await self._shutdown.collect_weights(ending, voter.replica_store if voter else None)
         if executor:
             await executor.close(gracefully=True)
+        if self._standing:
+            self._launcher.close()  # an idle node keeps none of the app's processes
+            self._run_folder.clear_incoming()
+            report_ending(ending, self._run_folder, self._reporter)
+            await wait_forever()
         if voter:
             await self._shutdown.linger(self._options.linger)
 

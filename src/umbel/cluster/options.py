@@ -6,6 +6,7 @@ also add it to `state/manifest.py`.
 
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from typing import Self
 
 from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.files import File
@@ -45,6 +46,9 @@ class NodeOptions(RoundOptions):
     retry: Option[bool, bool] = Option(
         False, "Go on from the last round although the run has failed, or its code has changed."
     )
+    stay: Option[bool, bool] = Option(
+        False, "Remain after the run, for late nodes and for `umbel cluster start` and `extend`."
+    )
     seed: Option[int | None, int | None] = Option(
         None,
         "Repeat the simulator's weights. The app's own noise is then no secret. Without a seed, "
@@ -83,6 +87,15 @@ class NodeOptions(RoundOptions):
         vars(self)["select"] = self.select or ("utility" if self.score else "random")
         super().__post_init__()
         vars(self)["project"] = read_project(self.app, self.run_config)
+
+    def for_run(self, run: str, overrides: RunConfig | None, *, retry: bool = False) -> Self:
+        """These options for another run. Given `overrides`, the app's folder is read anew."""
+        project = self.project
+        if overrides is not None:
+            project = read_project(project.directory, overrides)
+        options = object.__new__(type(self))
+        vars(options).update(vars(self), run=run, project=project, retry=retry)
+        return options
 
     def __getstate__(self) -> dict[str, object]:
         """What the app's processes get: `project`, and none of the caller's own objects."""

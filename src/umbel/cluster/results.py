@@ -32,6 +32,26 @@ class RosterChange:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PlacedOrder:
+    """An order to start or to extend a run, which the ledger has accepted."""
+
+    number: int
+    run: str
+    run_config: dict[str, bool | int | float | str]
+    """The run's changes to the app's defaults."""
+    rounds: int | None
+    """For an extension that was checked, how many rounds the app's last loop now asks for."""
+    told: tuple[str, ...]
+    """The voters that have begun on it. They pass it on to all other nodes."""
+    faults: dict[str, str]
+    """For each voter that has the order and cannot follow it, the cause."""
+    absent: tuple[str, ...]
+    """The nodes that no voter had heard from. Each catches up when it next runs with `stay`."""
+    follows_private_run: bool
+    """Whether the run before this order was seen to use differential privacy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Weights:
     """A safetensors file. Its path and its hash are None if the app left no weights."""
 

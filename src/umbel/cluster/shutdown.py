@@ -93,8 +93,10 @@ class NodeShutdown:
             with writing(target):
                 await asyncio.to_thread(store.copy, sha256, target)
             return True
-        for voter in self.liveness.live_voters():
+        # A standing voter has them even if it has gone on to another run.
+        for voter in [v for v in self.folder.roster.voters if v.name in self.liveness.echoes]:
             with suppress(PeerError):
-                await fetch_weights(self.peers[voter], self.transfers, target, sha256)
+                run = self.state.manifest.run
+                await fetch_weights(self.peers[voter], self.transfers, target, sha256, run=run)
                 return True
         return False

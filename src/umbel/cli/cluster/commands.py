@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import umbel
 from umbel.cli.cluster.node import NoSeed, refuse_both_seeds
+from umbel.cli.cluster.orders import extend_command, start_command
 from umbel.cli.flags import with_flags
 from umbel.cli.options import Json
 from umbel.cli.text import note, print_json, print_result, printable
@@ -245,6 +246,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init_command,
     "add": add_command,
     "revoke": revoke_command,
+    "start": start_command,
+    "extend": extend_command,
     "status": status_command,
     "pull": pull_command,
     "local": local_command,

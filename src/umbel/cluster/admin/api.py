@@ -6,9 +6,10 @@ They import late, so that `umbel --help` stays quick.
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from umbel.cluster.results import ClusterNode, ClusterStatus, RosterChange, Weights
+from umbel.cluster.results import ClusterNode, ClusterStatus, PlacedOrder, RosterChange, Weights
 from umbel.errors import InputError
 from umbel.files import File, user_path
+from umbel.flower.app.project import Overrides, read_config
 
 
 def init_cluster(
@@ -70,6 +71,52 @@ def revoke_node(directory: File, name: str) -> RosterChange:
     from umbel.cluster.admin.provisioning import revoke
 
     return revoke(user_path(directory, "the cluster"), name)
+
+
+def start_run(
+    directory: File, run: str, *, run_config: Overrides | None = None, force: bool = False
+) -> PlacedOrder:
+    """Start a new run on standing nodes, and return once the voters have begun on it.
+
+    Each node imports its app anew, and every `Context.state` starts empty.
+
+    Args:
+        directory: The folder that `init_cluster` wrote.
+        run: A name that no run of the cluster has had.
+        run_config: Changes to the run config that the nodes were started with.
+        force: Abandon a run that is still going.
+
+    Raises:
+        InputError: The order is refused, and nothing has changed.
+        RunError: No majority of the voters is standing.
+    """
+    from umbel.cluster.admin.ordering import start
+    from umbel.cluster.membership.addresses import read_name
+
+    changes = read_config({} if run_config is None else run_config, "--run-config")
+    return start(user_path(directory, "the cluster"), read_name(run, "--run"), changes, force=force)
+
+
+def extend_run(
+    directory: File, run_config: Overrides, *, confirm_privacy: bool = False, force: bool = False
+) -> PlacedOrder:
+    """Add rounds to the finished run of standing nodes, and return once the voters have begun.
+
+    Args:
+        directory: The folder that `init_cluster` wrote.
+        run_config: The one key that asks for more rounds, with its new value.
+        confirm_privacy: Agree to spend more of the budget, if the app uses differential privacy.
+        force: Go on where Umbel cannot check that the key only adds rounds.
+
+    Raises:
+        PrivacyError: The order needs `confirm_privacy`.
+        InputError: The order is refused, and nothing has changed.
+        RunError: No majority of the voters is standing.
+    """
+    from umbel.cluster.admin.ordering import extend
+
+    path, changes = user_path(directory, "the cluster"), read_config(run_config, "--run-config")
+    return extend(path, changes, force=force, confirm=confirm_privacy)
 
 
 def cluster_status(folder: File, *, run: str | None = None) -> ClusterStatus:

@@ -13,7 +13,7 @@ from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.replication.weights import fetch_weights, open_weights
 from umbel.cluster.results import ClusterStatus, Weights
 from umbel.cluster.rpc.peer import Peer, PeerError
-from umbel.cluster.rpc.protocol import VIEW, EmptyMessage
+from umbel.cluster.rpc.protocol import VIEW, ViewRequest
 from umbel.cluster.rpc.server import REVOKED
 from umbel.cluster.rpc.transfers import Transfers, copy_file
 from umbel.cluster.state.records import NodeView
@@ -29,6 +29,8 @@ async def status(folder: NodeFolder, run: str | None) -> ClusterStatus:
     """The cluster's status as the voters tell it, or if none answers, as the folder has it."""
     async with _live_views(folder, run) as live:
         views = {peer.member.name: view for peer, view in live.items()}
+    if views and all(view.is_earlier for view in views.values()):
+        return status_of(folder.roster, {}, max(views.values(), key=_weights_freshness))
     stored = _stored_view(folder, run, is_needed=not views)
     return status_of(folder.roster, views, stored[1] if stored else None)
 
@@ -40,7 +42,7 @@ async def pull(folder: NodeFolder, run: str | None, out: Path) -> Weights:
         for peer in sorted(live, key=lambda peer: _weights_freshness(live[peer]), reverse=True):
             try:
                 header = await fetch_weights(
-                    peer, Transfers(), out, patience_seconds=_PATIENCE_SECONDS
+                    peer, Transfers(), out, run=run, patience_seconds=_PATIENCE_SECONDS
                 )
             except PeerError as error:
                 problems.append(f"{peer.member.name}: {error}")
@@ -77,7 +79,7 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
 
             async def ask(peer: Peer) -> None:
                 try:
-                    view = await peer.ask(VIEW, EmptyMessage(), folder.roster.lease_seconds)
+                    view = await peer.ask(VIEW, ViewRequest(run=run), folder.roster.lease_seconds)
                 except PeerError as error:
                     refusals.add(str(error))
                 else:
@@ -92,7 +94,8 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
     try:
         if REVOKED in refusals:
             raise RunError(f"{folder.me.name} has been revoked; give another node's folder")
-        yield views
+        order = max((view.order for view in views.values()), default=0)
+        yield {peer: view for peer, view in views.items() if view.order == order}
     finally:
         for peer in peers:
             await peer.hang_up()

@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from umbel.cluster.app.ipc import TermStart
 from umbel.cluster.app.own_sends import OwnSends
 from umbel.cluster.state.records import CheckpointRecord, ModelBlob
 from umbel.errors import RunError
-from umbel.runs.checkpoints import Head, Position
+from umbel.rounds.extension import loop_change
+from umbel.runs.checkpoints import Checkpoints, Head, LoopStart, Position
 from umbel.runs.events import Round
 from umbel.units import format_some
 
@@ -79,14 +81,16 @@ class ReplicatedCheckpoints:
                 heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
                 blobs=dict.fromkeys([*blobs, model.blob] if model else blobs, 0),
                 model=model,
-                states={position.call: {c: name for c, name in self.states.copy().items() if name}},
+                states={position.call: self._present_states()},
+                has_later_states=False,
             )
 
     def commit_own_round(self, finished: Round) -> None:
         """Commit a round of the app's own loop, which has no checkpoint, for all nodes to see."""
         with self._lock:
             if finished.round > self._last.round:
-                self._commit_changes(finished)
+                saved = next(iter(self._last.states.values()), {})
+                self._commit_changes(finished, has_later_states=self._present_states() != saved)
 
     def before_own_send(self, digests: Collection[str], *, is_in_round: bool) -> None:
         """Commit the hashes of the app's own messages. Raises if it may not send them."""
@@ -95,6 +99,9 @@ class ReplicatedCheckpoints:
                 self._refuse_to_go_back(0)
             if (self._sends_in_round if is_in_round else self._sends).add(digests):
                 self._commit_changes(None)
+
+    def _present_states(self) -> dict[int, str]:
+        return {client: name for client, name in self.states.copy().items() if name}
 
     def _unsaved(self) -> list[str]:
         return [name for head in self.heads.values() for name in head.unsaved]
@@ -119,6 +126,22 @@ class ReplicatedCheckpoints:
         checkpoint = self._last.model_copy(update=fields)
         self._commit(checkpoint, bool(finished))
         self._last = checkpoint
+
+
+class TrialCheckpoints(Checkpoints):
+    """Has the node judge how each loop begins, in the trial of an extension."""
+
+    def __init__(
+        self, directory: Path, heads: ReplicatedCheckpoints, ask_node: Callable[[object], None]
+    ) -> None:
+        super().__init__(directory, heads)
+        self._ask_node = ask_node
+
+    def begin(self, call: int, start: LoopStart) -> None:
+        """Report a loop's start. At the last loop, the node ends this process."""
+        super().begin(call, start)
+        heads = self.head_store.heads
+        self._ask_node(loop_change(call, start, self._blobs, heads, max(heads)))
 
 
 def _brief(metrics: Mapping[str, object]) -> dict[str, object]:

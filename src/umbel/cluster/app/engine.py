@@ -10,7 +10,7 @@ from functools import partial
 
 from flwr.app import ArrayRecord
 
-from umbel.cluster.app.checkpoints import ReplicatedCheckpoints
+from umbel.cluster.app.checkpoints import ReplicatedCheckpoints, TrialCheckpoints
 from umbel.cluster.app.ipc import (
     Ack,
     AppFinished,
@@ -97,13 +97,16 @@ class ClusterEngine:
         self._network.connect(transport)
         for job in (self._listen, partial(self._drive, transport)):
             threading.Thread(target=job, daemon=True).start()
-        ending = self._run_server_app()
+        ending = self._run_server_app(is_trial=term.is_trial)
         flush_output()
         channel.send(ending)
 
-    def _run_server_app(self) -> AppFinished | HostFailure | UmbelError:
+    def _run_server_app(self, *, is_trial: bool) -> AppFinished | HostFailure | UmbelError:
         grid = ClusterGrid(self._setup.options.project, self._network, self._tracker)
-        checkpoints = _NodeCheckpoints(self._setup, self._checkpoints, self._tell_node)
+        checkpoints: Checkpoints = _NodeCheckpoints(self._setup, self._checkpoints, self._tell_node)
+        if is_trial:
+            blobs = self._setup.run_folder.blobs
+            checkpoints = TrialCheckpoints(blobs, self._checkpoints, self._ask_node)
         try:
             self._checkpoints.require_all_state()
             # Each client keeps its own state on its node, so none is held here.

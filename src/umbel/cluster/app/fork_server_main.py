@@ -42,7 +42,7 @@ def preload(setup: AppSetup, plan: ImportPlan) -> Preloaded:
     os.nice(_NICENESS)
     prepare_output()
     children = _Children(setup, has_app=plan.imports_app)
-    patch_privacy_classes(use_system_entropy)
+    patch_privacy_classes(partial(_on_privacy, setup))
     if plan.is_unseeded:
         use_system_entropy()
     options = setup.options
@@ -56,6 +56,11 @@ def preload(setup: AppSetup, plan: ImportPlan) -> Preloaded:
     return Preloaded(
         children.main, ImportPlan(not (obstacle or is_unseeded), is_unseeded, libraries)
     )
+
+
+def _on_privacy(setup: AppSetup) -> None:
+    use_system_entropy()
+    setup.run_folder.mark_private()
 
 
 class _Children:

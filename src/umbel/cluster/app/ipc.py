@@ -7,6 +7,7 @@ from umbel.cluster.options import NodeOptions
 from umbel.cluster.rpc.protocol import CallRequest, CallResponse
 from umbel.cluster.state.records import CheckpointRecord, MeasuredLink
 from umbel.cluster.state.run_folder import NodeRunFolder
+from umbel.flower.app.project import RunConfig
 from umbel.profiling.profile import Profile
 from umbel.runs.target import Reached
 
@@ -19,6 +20,8 @@ class AppSetup(NamedTuple):
     options: NodeOptions
     run_folder: NodeRunFolder
     partition: int
+    first_config: RunConfig | None = None
+    """The run config before any extension, if the run has been extended."""
 
 
 class ImportPlan(NamedTuple):
@@ -76,6 +79,8 @@ class TermStart(NamedTuple):
     """How long a client that has lost its connection is waited for."""
     is_retry: bool
     """Whether the user has started the run again, after a failure or with other code."""
+    is_trial: bool = False
+    """Whether to report how each loop begins, as a `LoopChange` that needs an `Ack`."""
 
 
 class Dispatch(NamedTuple):

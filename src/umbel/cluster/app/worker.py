@@ -3,6 +3,7 @@
 import math
 import shutil
 import signal
+from dataclasses import replace
 
 from flwr.app import RecordDict
 
@@ -44,7 +45,10 @@ class _NodeWorker:
         self._channel = channel
         self._client = ClientRunner(setup.options.project, 0, setup.options.seed or 0)
         self._states = ClientStateFiles(setup.run_folder.states)
-        self._reply_cache = ReplyCache(setup.run_folder, setup.options.project)
+        # More rounds are no change to the ClientApp, after which it could answer a call anew.
+        project = setup.options.project
+        project = replace(project, run_config=setup.first_config or project.run_config)
+        self._reply_cache = ReplyCache(setup.run_folder, project)
         self.monitor = CallMonitor()
 
     def handle(self, command: RunCall) -> CallDone | DiskFullError:

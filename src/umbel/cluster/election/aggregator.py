@@ -76,7 +76,8 @@ class Aggregator:
             error = f"no voter has an intact copy of round {checkpoint.round}"
             await self._end_run(error=error, is_final=True)
             return
-        await self._wait_for_clients(is_new_run=not (commit or self.committer.crashes))
+        is_new_run = not commit or found.is_just_extended  # either way, all import the app anew
+        await self._wait_for_clients(is_new_run=is_new_run and not self.committer.crashes)
         grace_seconds = _GRACE_LEASES * self.folder.roster.lease_seconds
         is_retry = is_changed or bool(found.ending)
         self.engine.send(
@@ -117,7 +118,8 @@ class Aggregator:
         names = set(self.folder.roster.names)
         if not is_new_run:
             names &= {*found.summary.online, *self.liveness.heard_from()}
-        lost = found.term.node if found.term and not self.claim.is_handover else None
+        is_alive = self.claim.is_handover or found.is_just_extended
+        lost = found.term.node if found.term and not is_alive else None
         others = names - {me, lost}
         return others | {me} if self.options.aggregator_trains else others
 

@@ -1,6 +1,6 @@
 """Puts together what a voter does beyond a client: follow the run, campaign, and lead."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import dataclass
 
 from umbel.cluster.app.processes import AppLauncher, AppProcess
@@ -9,7 +9,7 @@ from umbel.cluster.election.aggregator import Aggregator
 from umbel.cluster.election.election import Election
 from umbel.cluster.election.leader import Leader
 from umbel.cluster.kv.etcd_supervisor import EtcdSupervisor
-from umbel.cluster.kv.run_store import LeaderClaim, RunStore
+from umbel.cluster.kv.run_store import LeaderClaim, RunSnapshot, RunStore
 from umbel.cluster.kv.store import KeyValueStore
 from umbel.cluster.kv.watcher import RunWatcher
 from umbel.cluster.membership.node_folder import NodeFolder
@@ -74,6 +74,15 @@ class Voter:
             is_ready=lambda: bool(self.engine and self.engine.is_alive),
         )
         self._aggregator: Aggregator | None = None
+
+    @property
+    def snapshot(self) -> RunSnapshot | None:
+        """The run's records, as this voter has last seen them."""
+        return self._watcher.snapshot
+
+    async def fetch_blobs(self, blobs: Mapping[str, int]) -> bool:
+        """Get the blobs that this voter lacks. Returns whether it now has them all."""
+        return await self.replica_store.ensure(blobs, self.liveness.live_voters())
 
     def serve(self, server: RpcServer) -> None:
         """Register the handlers of the RPCs that only a voter answers."""

@@ -19,6 +19,11 @@ from umbel.formats import check_format
 
 _R = TypeVar("_R", bound=Record)
 
+ORDER_KEY = "order"
+"""Holds the operator's last order, for all runs."""
+EXTENDED_KEY = "extended"
+"""Among a run's keys, the number of the last order that has extended it."""
+
 _RETRY_SECONDS = 0.2
 
 FencedKey = Literal["summary", "table", "ending", "crashes"]
@@ -50,6 +55,17 @@ class RunSnapshot:
     def has_trained(self) -> bool:
         """Whether any training is committed."""
         return bool(self.commit and self.commit.checkpoint.has_trained)
+
+    @property
+    def is_just_extended(self) -> bool:
+        """Whether nothing has been committed since an order has extended the run."""
+        return self.revision_of(EXTENDED_KEY) >= self.revision_of("commit") > 0
+
+    @property
+    def order(self) -> bytes | None:
+        """The operator's last order, as it was signed."""
+        entry = self._snapshot.entries.get(ORDER_KEY)
+        return entry.value if entry else None
 
     def revision_of(self, key: str) -> int:
         """The revision at which a record was last written, or 0 if it is absent."""

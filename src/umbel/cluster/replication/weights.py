@@ -92,6 +92,7 @@ async def fetch_weights(
     target: Path,
     sha256: str | None = None,
     *,
+    run: str | None = None,
     patience_seconds: float = 0,
 ) -> WeightsHeader:
     """Download a node's weights, whole or not at all. With `sha256`, accept only those.
@@ -103,7 +104,7 @@ async def fetch_weights(
     held_before = partials.held(sha256)
 
     def start(held: HeldPrefix | None) -> AbstractAsyncContextManager[Download[WeightsHeader]]:
-        request = WeightsRequest(held=held, is_reconnection=held != held_before)
+        request = WeightsRequest(run=run, held=held, is_reconnection=held != held_before)
         return peer.download(WEIGHTS, request)
 
     try:

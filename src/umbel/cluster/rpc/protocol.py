@@ -68,8 +68,14 @@ class WeightsHeader(FileHeader):
     round: Count
 
 
-class WeightsRequest(Record):
-    """Asks a node for its newest weights."""
+class ViewRequest(Record):
+    """Asks a node what it knows of a run, by default the present one."""
+
+    run: Name | None = None
+
+
+class WeightsRequest(ViewRequest):
+    """Asks a node for its newest weights of a run."""
 
     held: HeldPrefix | None = None
     is_reconnection: bool = False
@@ -99,6 +105,8 @@ class Probe(Record):
     link: MeasuredLink | None
     """What the sender has measured of this link, for a receiver that cannot dial the sender."""
     report: TelemetryReport | None
+    is_private: bool = False
+    """Whether the run has ended, and the sender has seen differential privacy in it."""
 
 
 class Echo(Record):
@@ -118,6 +126,8 @@ class Echo(Record):
     round: Count
     finished: dict[str, Any] | None
     waiting: str | None
+    order: Count = 0
+    """The number of the order that the sender follows. A standing node fetches a newer one."""
 
 
 class CallSubscription(Record):
@@ -223,7 +233,7 @@ class UploadReceipt(Record):
 
 
 PROBE = RpcMethod("Probe", Probe, Echo, Access.MEMBER)
-VIEW = RpcMethod("View", EmptyMessage, NodeView, Access.MEMBER)
+VIEW = RpcMethod("View", ViewRequest, NodeView, Access.MEMBER)
 ROSTER = RpcMethod("Roster", SignedRoster, SignedRoster, Access.ANYONE)
 VOTERS = RpcMethod("Voters", EmptyMessage, VotersResponse, Access.ANYONE)
 CALLS = RpcMethod("Orders", CallSubscription, CallRequest, Access.MEMBER)

@@ -34,6 +34,10 @@ class NodeState:
         self.manifest = manifest
         self.view = NodeView(manifest=manifest)
         self.changes = ChangeSignal()
+        self.is_standing = False
+        """Whether this node takes orders."""
+        self.fault: str | None = None
+        """Why a standing node cannot take part in its run."""
         self._run_folder = run_folder
         self._reporter = reporter
         self._retry = retry

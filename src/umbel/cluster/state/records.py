@@ -45,6 +45,14 @@ class CheckpointRecord(Record):
     own_sends_in_round: tuple[str, ...] = ()
     """The hashes of the messages that the app itself has sent since the last of `heads`."""
 
+    has_later_states: bool = False
+    """Whether a client's state has changed in the app's own rounds since the last of `heads`."""
+
+    @property
+    def loop_round(self) -> int:
+        """The last round with a checkpoint. Messages that the app sends itself may make more."""
+        return max((int(head["run_round"]) for _, head in self.heads), default=0)
+
     @property
     def has_trained(self) -> bool:
         """Whether this holds a result of training, and not only the first round's messages."""
@@ -158,3 +166,16 @@ class NodeView(Record):
     """The nodes whose heartbeats reach this one."""
     informed: Annotated[tuple[Name, ...], Field(fail_fast=True)] = ()
     """The nodes that are known to have the run's ending and its final weights."""
+    order: Count = 0
+    """The number of the order that a standing node follows, or 0."""
+    is_private: bool = False
+    """Whether the run has ended, and the app has used differential privacy on this node."""
+    is_earlier: bool = False
+    """Whether the node that sends this has gone on to another run."""
+    is_settled: bool = False
+    """For an earlier run, whether this node has all that it can learn of the end."""
+
+    @property
+    def epoch(self) -> int:
+        """The highest epoch that the node has heard of."""
+        return max(self.term.epoch if self.term else 0, self.ending.epoch if self.ending else 0)

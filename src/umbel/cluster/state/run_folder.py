@@ -1,6 +1,7 @@
 """The files that a node keeps of one run. docs/cluster-files.md describes the format."""
 
 import itertools
+import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +12,7 @@ from umbel.cluster.state.records import VIEW_FORMAT_VERSION, NodeView
 from umbel.errors import InputError
 from umbel.files import RECORD
 from umbel.formats import check_format, read_json
-from umbel.runs.disk import PARTIAL_SUFFIX, write_atomically, writing
+from umbel.runs.disk import PARTIAL_SUFFIX, sync_directory, write_atomically, writing
 from umbel.runs.folder import RunFolder
 
 
@@ -27,13 +28,31 @@ class NodeRunFolder:
         self.incoming = self.path / "incoming"
         self.weights = RunFolder(self.path).weights_path
         self._view = self.path / "status.json"
+        self._private = self.path / "private"
         self._numbers = itertools.count()
+
+    @classmethod
+    def all(cls, node: Path) -> list[Self]:
+        """The folders of the runs that a node has taken part in, the oldest first."""
+        files = sorted(node.glob("runs/*/status.json"), key=lambda file: file.stat().st_mtime_ns)
+        return [cls(node, file.parent.name) for file in files]
 
     @classmethod
     def latest(cls, node: Path) -> Self | None:
         """The folder of the run that a node took part in last, if any."""
-        files = sorted(node.glob("runs/*/status.json"), key=lambda file: file.stat().st_mtime_ns)
-        return cls(node, files[-1].parent.name) if files else None
+        return next(reversed(cls.all(node)), None)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the app has used differential privacy on this node, in this run."""
+        return self._private.exists()
+
+    def mark_private(self) -> None:
+        """Record that the app uses differential privacy, so that more rounds need confirming."""
+        if not self.is_private:
+            with writing(self._private):
+                self._private.touch()
+                sync_directory(self.path)
 
     def prepare(self) -> None:
         """Create the folders, and remove the messages that an earlier process left in the spool."""
@@ -73,6 +92,14 @@ class NodeRunFolder:
             check_format(fields["format"], VIEW_FORMAT_VERSION, self._view)
             return NodeView.model_validate(fields)
         return None
+
+    def amend_view(self, view: NodeView) -> None:
+        """Replace the view of an earlier run, which must not become the `latest` by that."""
+        if view != self.read_view():
+            with writing(self._view):
+                times = self._view.stat()
+                self.write_view(view, sync=True)
+                os.utime(self._view, ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def write_view(self, view: NodeView, *, sync: bool) -> None:
         """Replace the stored view atomically. With `sync`, it also survives a power cut."""

@@ -9,7 +9,7 @@ from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member, SignedRoster
 from umbel.cluster.rpc.peer import PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import ROSTER, VIEW, Echo, EmptyMessage
+from umbel.cluster.rpc.protocol import ROSTER, VIEW, Echo, ViewRequest
 from umbel.cluster.rpc.server import RefusedError
 from umbel.cluster.state.manifest import completed_run_differs
 from umbel.cluster.state.node_state import NodeState
@@ -78,8 +78,17 @@ class Gossip:
                 self.state.update(table=(await self._view_of(voter)).table)
                 return
 
-    async def _view_of(self, voter: Member) -> NodeView:
-        return await self.peers[voter].ask(VIEW, EmptyMessage(), self.folder.roster.lease_seconds)
+    async def _view_of(self, voter: Member, run: str | None = None) -> NodeView:
+        seconds = self.folder.roster.lease_seconds
+        return await self.peers[voter].ask(VIEW, ViewRequest(run=run), seconds)
+
+    async def _learn_of_missed_ending(self, voter: Member) -> None:
+        """Orders may have taken the cluster beyond the end of a run that this node was in."""
+        state = self.state
+        with suppress(PeerError):
+            view = await self._view_of(voter, state.manifest.run)
+            if state.view.term or view.manifest.app_digest == state.manifest.app_digest:
+                state.observe_ending(view.ending)
 
     def _adopt(self, signed: SignedRoster) -> None:
         """Keep a roster if it is newer. Raises `ValueError` if its signature is wrong."""
@@ -101,6 +110,11 @@ class Gossip:
         It has settled if the voter is the leader or has completed the run: both take a majority.
         """
         state, with_rules = self.state, self.folder.me.is_voter
+        if state.fault or (state.is_standing and echo.order != state.view.order):
+            self.liveness.problems[voter.name] = f"{voter.name} follows order {echo.order}"
+            return
+        if echo.order and not (state.is_standing or state.view.ending):
+            await self._learn_of_missed_ending(voter)
         is_complete = echo.ending and not echo.ending.error and echo.run == state.manifest.run
         if state.view.ending or not (is_new or echo.is_aggregator or is_complete):
             return
@@ -110,7 +124,8 @@ class Gossip:
         differences = state.manifest.differences(theirs, f"on {voter.name}", with_rules=with_rules)
         self.liveness.problems[voter.name] = differences
         if echo.is_aggregator and not state.view.is_aggregator:
+            needs_stay = echo.order and not state.is_standing
             raise InputError(
                 f"this node does not run what the cluster does: {differences}; give every node the "
-                "same app and settings"
+                f"same app and settings{', and --stay to follow orders' if needs_stay else ''}"
             )

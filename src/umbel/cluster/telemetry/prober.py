@@ -15,7 +15,7 @@ from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.peer import PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import PROBE, Echo, Probe, TelemetryReport
-from umbel.cluster.rpc.server import NOT_LISTED, REVOKED
+from umbel.cluster.rpc.server import NOT_LISTED, REVOKED, RefusedError
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, Term
@@ -30,6 +30,7 @@ from umbel.errors import RunError
 _INTERVAL_SECONDS = 1.0
 _FIRST_INTERVAL_SECONDS = 0.1  # until a link has enough samples for an estimate
 _RETRY_SECONDS = 0.5
+_MAX_FAULT_CHARACTERS = 300
 MAX_NODES_FOR_ALL_PAIRS = 8
 """In a larger cluster, only the voters are probed."""
 
@@ -83,6 +84,7 @@ class Prober:
             ended_epoch=view.ending.epoch if view.ending and me.name in view.informed else None,
             link=estimator.link,
             report=self.report() if member.is_voter else None,
+            is_private=view.is_private,
         )
         previous, began = self.liveness.echoes.get(member.name), time.monotonic()
         # The first probe also connects, which takes several round trips.
@@ -104,6 +106,8 @@ class Prober:
     async def serve_probe(self, sender: Member, probe: Probe) -> Echo:
         """Answer a probe. This never waits, since the sender is timing it."""
         state, manifest, now = self.state, self.state.manifest, time.monotonic()
+        if state.fault:  # so that no node counts on this one
+            raise RefusedError(f"it cannot take part: {state.fault[:_MAX_FAULT_CHARACTERS]}")
         previous = self.liveness.recent_probe(sender.name)
         self.liveness.record_probe(sender.name, probe)
         if probe.ended_epoch and probe.app_digest == manifest.app_digest:
@@ -124,6 +128,7 @@ class Prober:
             round=view.round,
             finished=view.finished if probe.round < view.round else None,
             waiting=view.waiting,
+            order=view.order,
         )
 
     def report(self) -> TelemetryReport:
