@@ -6,6 +6,7 @@ from umbel.cluster.admin.api import (
     extend_run,
     init_cluster,
     pull_weights,
+    renew_node,
     revoke_node,
     start_run,
 )
@@ -17,6 +18,7 @@ from umbel.cluster.results import (
     LocalRun,
     NodeStatus,
     PlacedOrder,
+    Renewal,
     RosterChange,
     Weights,
 )
@@ -102,6 +104,7 @@ __all__ = [
     "Progress",
     "Reached",
     "RegularCost",
+    "Renewal",
     "Report",
     "ReportedRun",
     "RosterChange",
@@ -148,6 +151,7 @@ __all__ = [
     "plan_split",
     "predict",
     "pull_weights",
+    "renew_node",
     "resumable",
     "revoke_node",
     "run",

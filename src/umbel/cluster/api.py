@@ -28,7 +28,7 @@ def run_node(options: NodeOptions) -> Weights:
 
     Raises:
         InputError: A file or a setting is wrong, or differs from the other nodes'.
-        RunError: The ServerApp failed, on whichever node, or this node was revoked.
+        RunError: The ServerApp failed, on whichever node, or this node was revoked or renewed.
     """
     if sys.platform == "win32":
         raise InputError("umbel node needs Linux or macOS; on Windows, run it in WSL 2")

@@ -15,7 +15,6 @@ from umbel.cluster.options import NodeOptions
 from umbel.cluster.orders.service import stand
 from umbel.cluster.orders.standing import Standing
 from umbel.cluster.results import Weights
-from umbel.cluster.rpc.server import REVOKED
 from umbel.cluster.state.monitor import NodeMonitor
 from umbel.cluster.state.records import RunEnding
 from umbel.cluster.state.run_folder import NodeRunFolder
@@ -41,8 +40,8 @@ def run_until_ended(folder: NodeFolder, options: NodeOptions, observer: Observer
             take_part = partial(_take_part, folder, options, observer, monitor)
             return await outlasting_full_disk(take_part, folder.path, observer, monitor)
 
-    if folder.is_revoked:
-        raise RunError(REVOKED)
+    if why := folder.why_shut_out:
+        raise RunError(why)
     raise_descriptor_limit()
     try:
         ending = run_blocking(main())
@@ -93,7 +92,7 @@ def _monitoring(folder: NodeFolder, options: NodeOptions) -> Iterator[NodeMonito
 
 @contextmanager
 def _lock_folder(folder: NodeFolder) -> Iterator[None]:
-    with (folder.path / "node.crt").open("rb") as lock:
+    with (folder.path / "ca.crt").open("rb") as lock:  # which no renewal replaces
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -32,6 +32,14 @@ class RosterChange:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Renewal(RosterChange):
+    """A node has new keys. Its old ones are refused by the voters that were `told`."""
+
+    files: Path
+    """A folder with only the files that must be copied into the node's folder on its device."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PlacedOrder:
     """An order to start or to extend a run, which the ledger has accepted."""
 
@@ -90,6 +98,12 @@ class NodeStatus:
     """The time that a call to the node takes beyond its link and the ClientApp."""
     warmup_seconds: float | None = None
     """How much longer the node's first training took than its later ones."""
+    umbel_version: str | None = None
+    """The node's version when it was last heard, as are the next three."""
+    flower_version: str | None = None
+    protocol: int | None = None
+    oldest_protocol: int | None = None
+    """The lowest `protocol` of another node with which this one works."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The base class and the field types of everything that a cluster stores or sends."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -24,3 +24,19 @@ class Record(BaseModel):
     def encode(self) -> bytes:
         """The record as JSON."""
         return self.model_dump_json().encode()
+
+
+class LedgerRecord(Record):
+    """A record that voters write. It keeps the fields of a later release, and passes them on.
+
+    What any node may send stays a plain `Record`, so that no node can inflate what is stored.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+
+def known_fields(kind: Any, stored: Any) -> Any:
+    """Drop the fields that a later release has added to a dataclass, which cannot keep them."""
+    if not isinstance(stored, dict):
+        return stored
+    return {key: value for key, value in stored.items() if key in kind.__dataclass_fields__}

@@ -165,8 +165,8 @@ async def test_only_one_of_two_claims_wins(one, other):
 
 @contract
 async def test_run_in_a_later_format_is_refused(one, other):
-    await one.write({}, Put("runs/run/manifest", b'{"format": 2}'))
-    with pytest.raises(umbel.InputError, match=r"the run in the ledger has format 2.*upgrade"):
+    await one.write({}, Put("runs/run/manifest", b'{"format": 3}'))
+    with pytest.raises(umbel.InputError, match=r"the run in the ledger has format 3.*upgrade"):
         await RunStore(other, "run").read()
 
 

@@ -21,7 +21,7 @@ def replace(name, old, new):
         ),
         (replace("c/n0/node.toml", "format = 1", "format = 2"), "upgrade Umbel"),
         (replace("c/n0/node.toml", '"etcd"', '"/nowhere/etcd"'), "apt-get install etcd-server"),
-        (replace("c/n0/node.toml", '"etcd"', '"true"'), "is not etcd 3.4, 3.5 or 3.6"),
+        (replace("c/n0/node.toml", '"etcd"', '"true"'), "is not etcd 3.4 or a later 3.x"),
         (replace("c/n0/roster.json", "false", "true"), "authority has not signed it"),
         (replace("c/n0/roster.json", "{", ""), "is damaged; copy it"),
         (lambda: shutil.copy("c/n1/node.key", "c/n0"), "do not belong together"),

@@ -18,6 +18,7 @@ from umbel.cluster.state.records import (
     TelemetryTable,
 )
 from umbel.cluster.telemetry import collector
+from umbel.cluster.versions import NodeVersion
 
 
 class Voter:
@@ -61,7 +62,9 @@ class Voter:
         return TelemetryReport(links=row, profile=NodeProfile(calls=1))
 
     def recent_probe(self, name):
-        return self.rtt_of(name, self.now) and SimpleNamespace(report=self.report(name))
+        if self.rtt_of(name, self.now):
+            return SimpleNamespace(report=self.report(name), version=NodeVersion())
+        return None
 
 
 def test_leader_publishes_news_at_once_and_jitter_once_a_minute(monkeypatch):

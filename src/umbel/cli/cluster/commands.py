@@ -124,6 +124,35 @@ def revoke_command(
     )
 
 
+def renew_command(
+    directory: _Directory,
+    name: Annotated[str, Argument(hidden=True)],
+    as_json: Json = False,
+) -> None:
+    """Give the node NAME new keys, and shut out its old ones.
+
+    The node keeps its partition and its state. It exits, and needs the new files to start again.
+
+    \b
+    Example:
+      umbel cluster renew lab pi-2
+      scp lab/_renewed/pi-2/* pi-2:pi-2/
+    """
+    renewal = umbel.renew_node(directory, name)
+    if not renewal.told:
+        print(
+            f"warning: no voter answers ({format_some(renewal.unreached)}), so the old key works "
+            f"until one hears of this, as it does when {name} starts with the new files",
+            file=sys.stderr,
+        )
+    told = f", and told {format_some(renewal.told, 7)}" if renewal.told else ""
+    text = (
+        f"Renewed {name}{told}. Copy the files in {renewal.files} into its folder on its device, "
+        "and start `umbel node` there again."
+    )
+    print_result(renewal, text, as_json=as_json)
+
+
 def status_command(
     folder: _Folder,
     watch: Annotated[
@@ -246,6 +275,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init_command,
     "add": add_command,
     "revoke": revoke_command,
+    "renew": renew_command,
     "start": start_command,
     "extend": extend_command,
     "status": status_command,

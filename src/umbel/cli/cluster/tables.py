@@ -29,6 +29,9 @@ _STATES = {
     "failed": "Failed",
 }
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "umbel_version": ("Umbel", str),
+    "protocol": ("Protocol", str),
+    "flower_version": ("Flower", str),
     "cores": ("Cores", str),
     "ram_bytes": ("RAM", format_bytes),
     "calls": ("Trained", "{:,}x".format),
@@ -57,7 +60,7 @@ def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_
     lines = [
         "\nCopy each folder and the app to its device, and run there:",
         f"  umbel node {shlex.quote(str(nodes[0].folder))} --app APP",
-        f"Keep {directory / '_authority'} to yourself: it adds and revokes nodes.",
+        f"Keep {directory / '_authority'} to yourself: it adds, revokes and renews nodes.",
     ]
     if sum(node.is_voter for node in nodes) < 3:
         lines.append("note: training only outlives the loss of a voter if there are three or more")

@@ -6,7 +6,14 @@ They import late, so that `umbel --help` stays quick.
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from umbel.cluster.results import ClusterNode, ClusterStatus, PlacedOrder, RosterChange, Weights
+from umbel.cluster.results import (
+    ClusterNode,
+    ClusterStatus,
+    PlacedOrder,
+    Renewal,
+    RosterChange,
+    Weights,
+)
 from umbel.errors import InputError
 from umbel.files import File, user_path
 from umbel.flower.app.project import Overrides, read_config
@@ -71,6 +78,17 @@ def revoke_node(directory: File, name: str) -> RosterChange:
     from umbel.cluster.admin.provisioning import revoke
 
     return revoke(user_path(directory, "the cluster"), name)
+
+
+def renew_node(directory: File, name: str) -> Renewal:
+    """Give a node new keys and certificates, and shut out its old ones. Its partition stays.
+
+    The node exits when it hears of this. Copy the result's `files` into its folder on its device,
+    and start it again. Each call makes new keys, and voids those of the call before.
+    """
+    from umbel.cluster.admin.provisioning import renew
+
+    return renew(user_path(directory, "the cluster"), name)
 
 
 def start_run(

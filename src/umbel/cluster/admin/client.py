@@ -10,11 +10,11 @@ from pathlib import Path
 
 from umbel.cluster.admin.status import status_of
 from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.membership.roster import RENEWED, REVOKED
 from umbel.cluster.replication.weights import fetch_weights, open_weights
 from umbel.cluster.results import ClusterStatus, Weights
 from umbel.cluster.rpc.peer import Peer, PeerError
 from umbel.cluster.rpc.protocol import VIEW, ViewRequest
-from umbel.cluster.rpc.server import REVOKED
 from umbel.cluster.rpc.transfers import Transfers, copy_file
 from umbel.cluster.state.records import NodeView
 from umbel.cluster.state.run_folder import NodeRunFolder
@@ -92,8 +92,9 @@ async def _live_views(folder: NodeFolder, run: str | None) -> AsyncIterator[dict
     except TimeoutError:
         pass
     try:
-        if REVOKED in refusals:
-            raise RunError(f"{folder.me.name} has been revoked; give another node's folder")
+        if refusals & {REVOKED, RENEWED}:
+            change = "revoked" if REVOKED in refusals else "renewed, and this key is the old one"
+            raise RunError(f"{folder.me.name} has been {change}; give another node's folder")
         order = max((view.order for view in views.values()), default=0)
         yield {peer: view for peer, view in views.items() if view.order == order}
     finally:

@@ -1,4 +1,4 @@
-"""Creates a cluster, and adds and revokes its nodes."""
+"""Creates a cluster, and adds, revokes and renews its nodes."""
 
 import asyncio
 import secrets
@@ -12,7 +12,7 @@ from umbel.cluster.membership.certificates import Credentials
 from umbel.cluster.membership.cluster_folder import ClusterFolder, ExternalEtcd
 from umbel.cluster.membership.node_folder import read_endpoints
 from umbel.cluster.membership.roster import Member, Roster
-from umbel.cluster.results import ClusterNode, RosterChange
+from umbel.cluster.results import ClusterNode, Renewal, RosterChange
 from umbel.cluster.rpc.peer import Peer, PeerError
 from umbel.cluster.rpc.protocol import ROSTER, VOTERS, EmptyMessage, Request, Response, RpcMethod
 from umbel.cluster.tasks import run_blocking
@@ -87,16 +87,31 @@ def revoke(directory: Path, name: str) -> RosterChange:
     """Revoke a node. If it is revoked already, only tell the voters again."""
     with ClusterFolder.locked(directory) as cluster:
         if cluster.roster.named(name) or name not in cluster.roster.names:
-            cluster.revoke(name, _counted_voters(cluster, name))
+            cluster.revoke(name, _known_voters(cluster, name))
         return _announce(cluster, [m for m in cluster.roster.revoked if m.name == name][-1])
 
 
-def _counted_voters(cluster: ClusterFolder, suspect: str) -> set[int]:
-    """The serials of the voters known to have run. If no voter is sure, `suspect` counts too."""
-    answers = _ask_all(cluster, cluster.roster.voters, VOTERS, EmptyMessage()).values()
-    counted = {serial for answer in answers for serial in answer.counted}
+def renew(directory: Path, name: str) -> Renewal:
+    """Give a node new keys. If no voter can be told now, the node tells them when it starts."""
+    with ClusterFolder.locked(directory) as cluster:
+        member = cluster.renew(name)
+        change = _announce(cluster, member)
+        told, unreached = change.told, change.unreached
+        if member.is_voter:  # it runs with an old key, and may be the only voter
+            is_told = _ask_all(cluster, member.former_selves, ROSTER, cluster.signed_roster)
+            told, unreached = ((*told, name), unreached) if is_told else (told, (*unreached, name))
+        files = cluster.renewed_files(name)
+        return Renewal(node=change.node, told=told, unreached=unreached, files=files)
+
+
+def _known_voters(cluster: ClusterFolder, suspect: str) -> rules.KnownVoters:
+    """Ask the voters which of them count and run. If none is sure, `suspect` counts too."""
+    voters = cluster.roster.voters
+    answers = _ask_all(cluster, voters, VOTERS, EmptyMessage()).values()
     suspect = "" if any(answer.is_certain for answer in answers) else suspect
-    return counted | {v.serial for v in cluster.roster.voters if v.is_founder or v.name == suspect}
+    counted = {serial for answer in answers for serial in answer.counted}
+    counted |= {v.first_serial for v in voters if v.is_founder or v.name == suspect}
+    return rules.KnownVoters(counted, {serial for answer in answers for serial in answer.live})
 
 
 def _ask_all(

@@ -27,6 +27,7 @@ def status_of(
     def describe(member: Member) -> NodeStatus:
         name, is_aggregator = member.name, term and term.node == member.name
         profile = table.profiles.get(name, NodeProfile())
+        version = live[name].manifest.version if name in live else table.versions.get(name)
         return NodeStatus(
             name=name,
             partition=member.partition,
@@ -37,6 +38,10 @@ def status_of(
             mean_latency_ms=_ms(means[name]) or None,
             overhead_seconds=table.overheads.call_seconds.get(name),
             warmup_seconds=warmup_seconds(profile),
+            umbel_version=version.umbel if version else None,
+            flower_version=version.flower if version else None,
+            protocol=version.protocol if version else None,
+            oldest_protocol=version.oldest_protocol if version else None,
             **profile.model_dump(exclude={"evaluations", "first_train_seconds"}),
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from umbel.cluster.app.ipc import TermStart
 from umbel.cluster.app.own_sends import OwnSends
+from umbel.cluster.schema import known_fields
 from umbel.cluster.state.records import CheckpointRecord, ModelBlob
 from umbel.errors import RunError
 from umbel.rounds.extension import loop_change
@@ -32,7 +33,7 @@ class ReplicatedCheckpoints:
 
     def __init__(self, begin: TermStart, commit: Callable[[CheckpointRecord, bool], None]) -> None:
         last = self._last = begin.checkpoint
-        self.heads = {Position(*position): Head(**fields) for position, fields in last.heads}
+        self.heads = {Position(*at): Head(**known_fields(Head, head)) for at, head in last.heads}
         self.states: dict[int, str | None] = (
             {**last.states[max(last.states)]} if last.states else {}
         )
@@ -70,6 +71,7 @@ class ReplicatedCheckpoints:
             self._refuse_to_go_back(head.run_round)
             self.heads = {p: h for p, h in self.heads.items() if p.call < position.call}
             self.heads[position] = replace(head, unsaved=unsaved)
+            earlier = [pair for pair in self._last.heads if pair[0][0] < position.call]
             model = self._last.model
             if finished:
                 model = ModelBlob(round=head.run_round, blob=head.base or head.state)
@@ -78,7 +80,7 @@ class ReplicatedCheckpoints:
             self._sends_in_round = OwnSends()
             self._commit_changes(
                 finished,
-                heads=tuple((tuple(p), asdict(h)) for p, h in self.heads.items()),
+                heads=(*earlier, (tuple(position), asdict(self.heads[position]))),
                 blobs=dict.fromkeys([*blobs, model.blob] if model else blobs, 0),
                 model=model,
                 states={position.call: self._present_states()},

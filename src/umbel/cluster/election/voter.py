@@ -57,7 +57,7 @@ class Voter:
             self.run_folder, self.reporter, self.peers, self.transfers
         )
         self._run_store = RunStore(self.kv, self.options.run, state.manifest)
-        self._watcher = RunWatcher(folder, state, self._run_store, self.options.retry)
+        self._watcher = RunWatcher(folder, state, liveness, self._run_store, self.options.retry)
         self._replicator = Replicator(
             folder, state, self.peers, liveness, self._watcher, self.replica_store
         )
@@ -178,6 +178,8 @@ class Voter:
         return self._aggregator.dispatcher
 
     def _serve_calls(self, client: Member, asked: CallSubscription) -> AsyncGenerator[bytes, None]:
+        if not self.state.manifest.version.works_with(asked.version):
+            raise RefusedError("its version does not work with this node's")
         return self._dispatcher().stream_calls(client, asked)
 
     async def _serve_is_call_open(self, client: Member, response: CallResponse) -> HeldPrefix:

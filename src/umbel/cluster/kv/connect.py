@@ -22,6 +22,7 @@ def open_store(folder: NodeFolder) -> tuple[KeyValueStore, EtcdProcess | None]:
         return SqliteStore(file, roster.lease_seconds), None
     process, endpoints = None, settings.etcd_endpoints
     if roster.ledger == "etcd" and (listen := folder.listen):
+        folder.check_etcd_key()
         process, endpoints = EtcdProcess(folder, listen), (f"https://{client_address(listen)}",)
     if not endpoints:
         raise InputError(f'{folder.path / SETTINGS} needs the key "etcd_endpoints"')

@@ -8,11 +8,12 @@ from umbel.cluster.membership.roster import Member, Roster
 
 PeerUrls = dict[str, str]
 """The name of each member of etcd, and the URL at which the other members reach it."""
+HAS_RUN = "this voter has been a member of etcd before"
 
 
 def member_name(voter: Member) -> str:
-    """A voter's name in etcd. With its serial in it, a voter that is added again is new to etcd."""
-    return f"{voter.name}-{voter.serial:x}"
+    """A voter's name in etcd. One that is added again is new to etcd, and a renewed one is not."""
+    return f"{voter.name}-{voter.first_serial:x}"
 
 
 def peer_url(voter: Member) -> str:
@@ -23,7 +24,10 @@ def peer_url(voter: Member) -> str:
 async def admit(etcd: EtcdStore, newcomer: Member, roster: Roster) -> PeerUrls:
     """Add a voter as a learner, which cannot cost the others their majority. Lists all members."""
     await _remove_revoked(etcd, roster)
-    if not any(peer_url(newcomer) in member["peerURLs"] for member in await _members(etcd)):
+    members = await _members(etcd)
+    if any(member.get("name") == member_name(newcomer) for member in members):
+        raise UnavailableError(HAS_RUN)  # it may have voted, and has forgotten that
+    if not any(peer_url(newcomer) in member["peerURLs"] for member in members):
         await etcd.call("cluster/member/add", {"peerURLs": [peer_url(newcomer)], "isLearner": True})
     names = {peer_url(voter): member_name(voter) for voter in roster.voters}
     urls = {member["peerURLs"][0]: member.get("name") for member in await _members(etcd)}
@@ -60,7 +64,8 @@ async def _remove_revoked(etcd: EtcdStore, roster: Roster) -> None:
     revoked = [member for member in roster.revoked if member.is_voter]
     urls = {peer_url(m) for m in revoked} - {peer_url(voter) for voter in roster.voters}
     for member in await _members(etcd) if revoked else ():
-        if member.get("name") in map(member_name, revoked) or member["peerURLs"][0] in urls:
+        name = member.get("name")  # only a member that has never started has none
+        if name in map(member_name, revoked) if name else member["peerURLs"][0] in urls:
             await etcd.call("cluster/member/remove", {"ID": member["ID"]})
 
 

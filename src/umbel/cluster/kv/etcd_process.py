@@ -28,6 +28,8 @@ _FLAGS = {
     "auto-compaction-mode": "periodic",  # or the history fills its quota
     "auto-compaction-retention": "10s",  # only a watch reads the history, and it can start over
     "max-wals": 2,
+    # Or etcd adds no member while one is down. Umbel adds learners, and `revoke` checks the rest.
+    "strict-reconfig-check": "false",
     "client-cert-auth": "true",
     "peer-client-cert-auth": "true",
     "log-level": "warn",
@@ -49,14 +51,14 @@ class EtcdProcess:
         self._directory = folder.path / "etcd"
         self._log = self._directory / "etcd.log"
         self._program = EtcdProgram(folder.settings.etcd_program)
-        if not self._has_data() and any(folder.path.glob("runs/*/checkpoints/*.blob")):
-            raise InputError(
-                self._data_loss_message()
-            )  # else an empty etcd would train from round 1
+        has_run = any(folder.path.glob("runs/*/checkpoints/*.blob"))
+        if folder.me.is_founder and has_run and not self._has_data():
+            raise InputError(self.data_loss_message())  # an empty etcd would train from round 1
         for address in (client_address(listen), listen.plus(2)):
             require_free(address, "etcd, which takes the two ports after the node's own,")
         with writing(self._directory):
             self._directory.mkdir(mode=0o700, exist_ok=True)
+        self._set_aside_others_data()
         self.write_revocation_list()
 
     def write_revocation_list(self) -> None:
@@ -124,7 +126,17 @@ class EtcdProcess:
     def _has_data(self) -> bool:
         return any(self._directory.glob("data/*/wal/*"))
 
-    def _data_loss_message(self) -> str:
+    def _set_aside_others_data(self) -> None:
+        """Make room if this folder was copied over that of a voter which has been revoked."""
+        owner, data = self._directory / "member", self._directory / "data"
+        name = member_name(self._folder.me)
+        if owner.exists() and owner.read_bytes().strip() != name.encode() and data.exists():
+            with writing(data):
+                data.rename(self._directory / f"data-before-{name}")
+        write_atomically(owner, [name.encode()])
+
+    def data_loss_message(self) -> str:
+        """For the user: what to do about a voter that has lost its etcd's data."""
         name = self._folder.me.name
         return (
             f"{name} has been a member of the ledger, and its data in {self._directory} is lost. "
@@ -142,6 +154,6 @@ class EtcdProcess:
     def _failure_message(self, code: int) -> str:
         output = self._log.read_text(errors="replace")[-20_000:]
         if _DATA_LOST.search(output):
-            return self._data_loss_message()
+            return self.data_loss_message()
         last = output.strip().rpartition("\n")[2][:500]
         return f"etcd {describe_exit(code)} each time that it started; {self._log} ends:\n{last}"

@@ -1,6 +1,7 @@
 """Runs a voter's etcd, keeps etcd's membership in line with the roster, and moves its leader."""
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,10 +19,15 @@ from umbel.cluster.rpc.server import RefusedError, RpcServer
 from umbel.cluster.state.reporter import NodeReporter
 from umbel.cluster.tasks import ChangeSignal, race
 from umbel.cluster.telemetry.liveness import Liveness
+from umbel.errors import InputError
 
 _RETRY_SECONDS = 1.0
 _TRANSFER_SECONDS = 1.0
 _POLL_SECONDS = 0.01
+_TO_JOIN = (
+    "a majority of the present voters must be running, and any other new voter must have joined or "
+    "be revoked"
+)
 
 
 @dataclass(eq=False)
@@ -94,11 +100,18 @@ class EtcdSupervisor:
 
     async def _ask_to_join(self) -> PeerUrls:
         """Ask the other voters in turn to add this one's etcd to theirs, until one does."""
+        began, seconds, is_reported = time.monotonic(), self.folder.roster.silence_seconds, False
         while True:
             for voter in self.liveness.live_voters():
-                with suppress(PeerError):
-                    seconds = self.folder.roster.silence_seconds
+                try:
                     return (await self.peers[voter].ask(ADMIT, EmptyMessage(), seconds)).peers
+                except PeerError as error:
+                    if str(error) == etcd_members.HAS_RUN:
+                        raise InputError(self.process.data_loss_message()) from None
+                    if error.is_refusal and not is_reported and time.monotonic() - began > seconds:
+                        is_reported = True
+                        cause = f"{voter.name} cannot add this voter to etcd yet ({error})"
+                        self.reporter.warn(f"{cause}; {_TO_JOIN}")
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _serve_admit(self, newcomer: Member, _request: EmptyMessage) -> AdmitResponse:

@@ -3,10 +3,13 @@
 The keys under `runs/NAME/` are `role` (the leader's name, under its lease), `term`, `manifest`,
 `commit`, `summary`, `table`, `crashes` and `ending`. Each write of a leader is fenced: it succeeds
 only if `role` is still at the revision at which that leader wrote it.
+
+The records are JSON. `commit` is compressed with zlib, since etcd keeps thousands in memory.
 """
 
 import asyncio
 import json
+import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -15,6 +18,7 @@ from umbel.cluster.kv.store import KeyValueStore, KvSnapshot, Put, UnavailableEr
 from umbel.cluster.schema import Record
 from umbel.cluster.state.manifest import FORMAT_VERSION, ClusterManifest
 from umbel.cluster.state.records import Commit, RunEnding, TelemetrySummary, TelemetryTable, Term
+from umbel.errors import InputError
 from umbel.formats import check_format
 
 _R = TypeVar("_R", bound=Record)
@@ -40,6 +44,9 @@ class RunSnapshot:
         self._snapshot = snapshot
         self._prefix = f"runs/{run}/"
         stored = self._record("manifest", ClusterManifest)  # first, since it gives the format
+        if stored and ours and ours.version.protocol < stored.version.oldest_protocol:
+            mismatch = ours.version.mismatch(stored.version, "the run's last aggregator")
+            raise InputError(f"{mismatch}; {ours.version.advice(stored.version)}")
         self.manifest = stored.migrated_for(ours) if stored and ours else stored
         self.term = self._record("term", Term)
         self.commit = self._record("commit", Commit)
@@ -85,9 +92,9 @@ class RunSnapshot:
 
 @lru_cache(16)  # most revisions change one record, so the others need not be parsed again
 def _parse(kind: Any, value: bytes) -> Any:
-    if kind is ClusterManifest:
-        check_format(json.loads(value).get("format"), FORMAT_VERSION, "the run in the ledger")
-    return kind.model_validate_json(value)
+    if kind is ClusterManifest and (found := json.loads(value).get("format")) != 1:
+        check_format(found, FORMAT_VERSION, "the run in the ledger")
+    return kind.model_validate_json(value if value.startswith(b"{") else zlib.decompress(value))
 
 
 class LeaderClaim(NamedTuple):
@@ -140,6 +147,8 @@ class RunStore:
 
         Returns None if the run has gone on since `snapshot`, as when another voter was first.
         """
+        if (stored := snapshot.manifest) and stored.digest == manifest.digest:
+            manifest = manifest.model_copy(update=stored.model_extra)  # from a later release
         lease = await self.kv.grant(lease_seconds)
         unchanged = {
             self._key(key): snapshot.revision_of(key)
@@ -160,7 +169,8 @@ class RunStore:
         The condition on `after` keeps an attempt that timed out from landing after a later commit.
         If such an attempt has landed already, this finds it, so it is safe to repeat.
         """
-        puts = Put(self._key("commit"), commit.encode()), Put(self._key("crashes"), None)
+        value = zlib.compress(commit.encode())
+        puts = Put(self._key("commit"), value), Put(self._key("crashes"), None)
         unchanged = self._fence(claim) | {self._key("commit"): after}
         if revision := await self.kv.write(unchanged, *puts):
             return revision

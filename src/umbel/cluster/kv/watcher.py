@@ -12,6 +12,7 @@ from umbel.cluster.state.manifest import TARGET, ClusterManifest, completed_run_
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import TelemetrySummary
 from umbel.cluster.tasks import race, wait_forever
+from umbel.cluster.telemetry.liveness import Liveness
 from umbel.errors import InputError
 from umbel.units import format_some
 
@@ -24,6 +25,7 @@ class RunWatcher:
 
     folder: NodeFolder
     state: NodeState
+    liveness: Liveness
     run_store: RunStore
     retry: bool
 
@@ -43,19 +45,20 @@ class RunWatcher:
         A voter that was added later counts only once it has run. Otherwise, adding one that is
         never started could cost the others their majority.
         """
-        snapshot, voters = self.snapshot, self.folder.roster.voters
-        return [v for v in voters if v.is_founder or (snapshot and snapshot.has_joined(v.serial))]
+        found, voters = self.snapshot, self.folder.roster.voters
+        return [v for v in voters if v.is_founder or (found and found.has_joined(v.first_serial))]
 
     def summary(self) -> TelemetrySummary:
         """The telemetry that a leader has published last."""
         return self.snapshot.summary if self.snapshot else TelemetrySummary()
 
     async def serve_voters(self, _sender: Member, _request: EmptyMessage) -> VotersResponse:
-        """Tell `umbel cluster revoke` which voters count."""
+        """Tell `umbel cluster revoke` which voters count, and which run."""
         # A store that has just come back accepts commits before this watch has reconnected.
         await self.state.changes.within(_RECONNECT_SECONDS, lambda: not self.error)
-        counted = tuple(voter.serial for voter in self.counted_voters())
-        return VotersResponse(counted=counted, is_certain=not self.error)
+        counted = tuple(voter.first_serial for voter in self.counted_voters())
+        live = tuple(voter.first_serial for voter in (self.folder.me, *self.liveness.live_voters()))
+        return VotersResponse(counted=counted, live=live, is_certain=not self.error)
 
     def _on_snapshot(self, snapshot: RunSnapshot) -> None:
         self.snapshot, self.error = snapshot, None
@@ -72,7 +75,7 @@ class RunWatcher:
             await self.state.changes.wait()
             with suppress(UnavailableError):
                 if self.snapshot and not me.is_founder:
-                    await self.run_store.join(me.serial)
+                    await self.run_store.join(me.first_serial)
         await wait_forever()
 
     def _apply(self, snapshot: RunSnapshot) -> None:

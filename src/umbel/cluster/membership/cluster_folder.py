@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -19,6 +19,7 @@ from umbel.cluster.membership.node_folder import (
     ROSTER,
     SETTINGS,
     read_roster,
+    replace_private,
     write_private,
 )
 from umbel.cluster.membership.roster import Member, Roster, SignedRoster
@@ -31,6 +32,7 @@ from umbel.runs.disk import write_atomically, writing
 _Signed = TypeVar("_Signed", bound=SignedDocument)
 
 AUTHORITY = "_authority"  # no node's name begins like this
+_RENEWED = "_renewed"
 _SQLITE = "_ledger.sqlite"
 _VOTER = "voter"
 
@@ -108,9 +110,33 @@ class ClusterFolder:
         self._store_roster(roster)
         self._write_node(roster.members[-1])
 
-    def revoke(self, name: str, counted: Collection[int]) -> None:
-        """Revoke a node. `counted` has the serials of the voters that have run."""
-        self._store_roster(rules.without_member(self.roster, name, counted))
+    def revoke(self, name: str, known: rules.KnownVoters) -> None:
+        """Revoke a node."""
+        self._store_roster(rules.without_member(self.roster, name, known))
+        shutil.rmtree(self.renewed_files(name), ignore_errors=True)
+
+    def renew(self, name: str) -> Member:
+        """Give a node new keys, in `renewed_files` and in its own folder if that is still here.
+
+        The roster is stored first, so that no signed roster exists which the authority lacks. If
+        this is interrupted, the keys are lost, and another call makes new ones.
+        """
+        roster, files = rules.with_new_serial(self.roster, name), self.renewed_files(name)
+        with writing(files):
+            files.parent.mkdir(mode=0o700, exist_ok=True)
+            if files.exists():
+                shutil.rmtree(files)
+        self._store_roster(roster)
+        member = next(member for member in roster.members if member.name == name)
+        identity = self._identity(member)
+        write_private(files, identity)
+        if (self.path / name / SETTINGS).exists():
+            replace_private(self.path / name, identity)
+        return member
+
+    def renewed_files(self, name: str) -> Path:
+        """The folder with nothing but the files that a node's last renewal has changed."""
+        return self.path / _RENEWED / name
 
     def admin_credentials(self) -> Credentials:
         """Credentials of no member, which open only the RPCs that are `Access.ANYONE`."""
@@ -122,8 +148,8 @@ class ClusterFolder:
 
     def update_folders(self) -> None:
         """Copy the present roster into the nodes' folders that are still here."""
-        for member in (*self.roster.members, *self.roster.revoked):
-            if (file := self.path / member.name / ROSTER).exists():
+        for name in self.roster.names:
+            if (file := self.path / name / ROSTER).exists():
                 write_atomically(file, [self.signed_roster.encode()])
 
     def _store_roster(self, roster: Roster) -> None:
@@ -132,23 +158,27 @@ class ClusterFolder:
         write_atomically(self.path / AUTHORITY / ROSTER, [self.signed_roster.encode()])
 
     def _write_node(self, member: Member) -> None:
-        own = self._nodes.issue(member.name, member.serial, [member.tls_name])
-        files = dict(zip(NODE_FILES, own, strict=True))
-        files |= {ROSTER: self.signed_roster.encode(), SETTINGS: _settings({})}
-        if member.is_voter and member.address:
-            files |= {
-                f.name: read_bytes(f, CREDENTIAL)
-                for f in (self.path / AUTHORITY / _VOTER).iterdir()
-            }
-            if self.roster.ledger == "etcd":
-                hosts = dict.fromkeys([member.address.host, "127.0.0.1"])
-                for_etcd = self._etcd.issue(member.name, member.serial, hosts)
-                files |= zip(LEDGER_FILES, for_etcd, strict=True)
-        write_private(self.path / member.name, files)
+        files = {SETTINGS: _settings({})}
+        if member.is_voter:
+            for_voters = (self.path / AUTHORITY / _VOTER).iterdir()
+            files |= {file.name: read_bytes(file, CREDENTIAL) for file in for_voters}
+        write_private(self.path / member.name, files | self._identity(member))
+
+    def _identity(self, member: Member) -> dict[str, bytes]:
+        """New keys and certificates for a node, and the roster that lists them."""
+        # With its former names, it can be dialled by a node that has missed the renewal.
+        names = [each.tls_name for each in (member, *member.former_selves)]
+        own = self._nodes.issue(member.name, member.serial, names)
+        files = {ROSTER: self.signed_roster.encode(), **dict(zip(NODE_FILES, own, strict=True))}
+        if member.is_voter and member.address and self.roster.ledger == "etcd":
+            hosts = dict.fromkeys([member.address.host, "127.0.0.1"])
+            for_etcd = self._etcd.issue(member.name, member.serial, hosts)
+            files |= zip(LEDGER_FILES, for_etcd, strict=True)
+        return files
 
 
 def _signed(roster: Roster, nodes: Authority, etcd: Authority) -> SignedRoster:
-    revoked = etcd.revocation_list(m.serial for m in roster.revoked if m.is_voter)
+    revoked = etcd.revocation_list(m.serial for m in roster.shut_out if m.is_voter)
     return SignedRoster.of(roster.model_copy(update={"revocation_list": revoked.hex()}), nodes)
 
 

@@ -1,6 +1,7 @@
 """A node's folder. docs/cluster-files.md describes the format."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,11 +11,11 @@ from pydantic import Field, ValidationError
 
 from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
-from umbel.cluster.membership.roster import Member, Roster, SignedRoster
+from umbel.cluster.membership.roster import REVOKED, Member, Roster, SignedRoster
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_text
 from umbel.formats import check_format, read_toml
-from umbel.runs.disk import sync_directory, write_atomically, writing
+from umbel.runs.disk import PARTIAL_SUFFIX, sync_directory, write_atomically, writing
 from umbel.units import format_some, parse_text
 from umbel.validation import Bytes, InputModel, Text, parsed_by, validate
 
@@ -23,6 +24,7 @@ SETTINGS = "node.toml"
 ROSTER = "roster.json"
 NODE_FILES = ("ca.crt", "node.crt", "node.key")
 LEDGER_FILES = ("ledger-ca.crt", "ledger.crt", "ledger.key")
+_COPY_AGAIN = "copy all files again from where `umbel cluster init`, `add` or `renew` wrote them"
 
 
 def read_endpoints(value: Any, name: str) -> tuple[str, ...]:
@@ -65,11 +67,11 @@ class NodeFolder:
             self._serial = serial_of(self.credentials)
         except (ValueError, TypeError):
             raise InputError(
-                f"{', '.join(NODE_FILES)} in {path} are damaged, or do not belong together; copy "
-                "them again from where `umbel cluster init` wrote them"
+                f"{', '.join(NODE_FILES)} in {path} are damaged, or do not belong together; "
+                f"{_COPY_AGAIN}"
             ) from None
         self.signed_roster, self.roster = read_roster(path / ROSTER, self.credentials.authority)
-        everyone = (*self.roster.members, *self.roster.revoked)
+        everyone = (*self.roster.members, *self.roster.shut_out)
         if not (me := next((m for m in everyone if m.serial == self._serial), None)):
             raise InputError(f"{path / ROSTER} does not list this node; copy the folder again")
         self.me: Member = me
@@ -77,7 +79,12 @@ class NodeFolder:
     @property
     def is_revoked(self) -> bool:
         """Whether the roster says that this node has been revoked."""
-        return self.me not in self.roster.members
+        return self.why_shut_out == REVOKED
+
+    @property
+    def why_shut_out(self) -> str | None:
+        """For the user: why this node's key no longer works, or None if it does."""
+        return self.roster.why_shut_out(self.me)
 
     @property
     def listen(self) -> Address | None:
@@ -94,6 +101,17 @@ class NodeFolder:
         write_atomically(self.path / ROSTER, [signed.encode()])
         self.signed_roster, self.roster = signed, roster
         return True
+
+    def check_etcd_key(self) -> None:
+        """Refuse a key for Umbel's own etcd that is not of the same renewal as the node's key."""
+        files = (read_text(self.path / name, CREDENTIAL).encode() for name in LEDGER_FILES)
+        with suppress(ValueError, TypeError):
+            if serial_of(Credentials(*files)) == self._serial:
+                return
+        raise InputError(
+            f"{', '.join(LEDGER_FILES)} in {self.path} are damaged, or do not belong with "
+            f"node.crt; {_COPY_AGAIN}"
+        )
 
     def make_keys_private(self) -> list[str]:
         """Give the keys mode 600, which a copy may have lost. Names those that were exposed."""
@@ -127,6 +145,19 @@ def write_private(directory: Path, files: Mapping[str, bytes]) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         sync_directory(directory)
+
+
+def replace_private(directory: Path, files: Mapping[str, bytes]) -> None:
+    """Replace those of a folder's files that differ, each atomically and for its owner alone."""
+    staging = directory / f"renewal{PARTIAL_SUFFIX}"
+    shutil.rmtree(staging, ignore_errors=True)
+    write_private(staging, files)
+    with writing(directory):
+        for name, data in files.items():
+            if not ((file := directory / name).is_file() and file.read_bytes() == data):
+                (staging / name).replace(file)
+        shutil.rmtree(staging)
+    sync_directory(directory)
 
 
 def _read_settings(path: Path) -> NodeSettings:

@@ -11,6 +11,11 @@ from umbel.cluster.membership.signed import SignedDocument
 from umbel.cluster.schema import Record
 
 FORMAT_VERSION = 1
+REVOKED = "this node has been revoked"
+RENEWED = (
+    "this node's key has been renewed; copy the files that `umbel cluster renew` wrote into its "
+    "folder, and start it again"
+)
 
 
 class Member(Record):
@@ -25,6 +30,20 @@ class Member(Record):
     is_voter: bool
     is_founder: bool
     """Whether the node has been a voter from the start. A later voter must first join etcd."""
+    former_serials: tuple[int, ...] = ()
+    """The serial numbers that renewals have replaced, oldest first."""
+
+    @property
+    def first_serial(self) -> int:
+        """Identifies the node across renewals, but not once it is revoked and added again."""
+        return (*self.former_serials, self.serial)[0]
+
+    @property
+    def former_selves(self) -> list["Member"]:
+        """The node as it was with each of its earlier keys."""
+        serials = self.former_serials
+        changes = ({"serial": s, "former_serials": serials[:i]} for i, s in enumerate(serials))
+        return [self.model_copy(update=change) for change in changes]
 
     @property
     def tls_name(self) -> str:
@@ -43,12 +62,21 @@ class Roster(Record):
     members: tuple[Member, ...]
     revoked: tuple[Member, ...] = ()
     revocation_list: str = ""
-    """A CRL of the revoked voters' etcd certificates, in hexadecimal."""
+    """A CRL of the voters' etcd certificates that are revoked or renewed, in hexadecimal."""
 
     @property
     def voters(self) -> list[Member]:
         """The nodes that keep the key-value store and the checkpoints, and that may lead."""
         return [member for member in self.members if member.is_voter]
+
+    @property
+    def shut_out(self) -> list[Member]:
+        """The holders of the keys that no longer work, because of a revocation or a renewal."""
+        everyone = (*self.members, *self.revoked)
+        return [
+            *self.revoked,
+            *(old for member in everyone for old in member.former_selves),
+        ]
 
     @property
     def names(self) -> list[str]:
@@ -64,6 +92,12 @@ class Roster(Record):
     def named(self, name: str) -> Member | None:
         """The member with this name, if there is one."""
         return next((member for member in self.members if member.name == name), None)
+
+    def why_shut_out(self, node: Member) -> str | None:
+        """`REVOKED` or `RENEWED` if the key of `node` no longer works, and otherwise None."""
+        if not (present := self.named(node.name)) or present.first_serial != node.first_serial:
+            return REVOKED
+        return None if present.serial == node.serial else RENEWED
 
 
 class SignedRoster(SignedDocument):

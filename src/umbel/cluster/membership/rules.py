@@ -3,18 +3,28 @@
 import itertools
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from umbel.cluster.membership.addresses import Address, read_address, read_name
 from umbel.cluster.membership.roster import Member, Roster, majority_of
 from umbel.cluster.schema import MAX_NODES
 from umbel.errors import InputError
 from umbel.spelling import suggest
-from umbel.units import format_count, whole_number
+from umbel.units import format_count, format_some, whole_number
 
 Nodes = Mapping[str, str | None] | Iterable[tuple[str, str | None]]
 
 _USUAL_VOTERS = (1, 3, 5)
 _MAX_VOTERS = 7
+
+
+class KnownVoters(NamedTuple):
+    """What is known of the voters, each of which is given by its first serial."""
+
+    counted: Collection[int]
+    """Those that have run, and so count toward a majority."""
+    live: Collection[int]
+    """Those that are running now."""
 
 
 def founding_members(nodes: Nodes, voters: int | None) -> tuple[Member, ...]:
@@ -44,26 +54,46 @@ def with_member(roster: Roster, name: str, address: str | None, *, is_voter: boo
     name, parsed = _parse_node(name, address)
     if is_voter and not parsed:
         raise InputError(f"a voter needs an address; write --node {name}=HOST:PORT")
+    for other in roster.members:
+        if other.name == name or (parsed and other.address == parsed):
+            clash = "name" if other.name == name else "address"
+            raise InputError(
+                f'the node "{other.name}" has that {clash} already; give another, or to replace '
+                f"its device, first run `umbel cluster revoke DIR {other.name}`"
+            )
     partition = roster.names.index(name) if name in roster.names else len(roster.names)
     member = _new_member(name, partition, parsed, is_voter=is_voter, is_founder=False)
     return _next_version(roster, (*roster.members, member), roster.revoked)
 
 
-def without_member(roster: Roster, name: str, counted: Collection[int]) -> Roster:
-    """The roster with a node revoked. `counted` has the serials of the voters that have run.
+def with_new_serial(roster: Roster, name: str) -> Roster:
+    """The roster in which a node has a new certificate, and is otherwise the same."""
+    old = _member_named(roster, name)
+    changes = {"serial": _new_serial(), "former_serials": (*old.former_serials, old.serial)}
+    members = tuple(old.model_copy(update=changes) if m == old else m for m in roster.members)
+    return _next_version(roster, members, roster.revoked)
 
-    The remaining voters must be a majority of those, or they could never agree that the node is
-    gone.
+
+def without_member(roster: Roster, name: str, known: KnownVoters) -> Roster:
+    """The roster with a node revoked.
+
+    The remaining voters must be a majority of those that count, or they could never agree that the
+    node is gone. Nor may a running voter go if the others that run are too few.
     """
-    if not (member := roster.named(name)):
-        names = [member.name for member in roster.members]
-        raise InputError(f'the cluster has no node "{name}"; {suggest(name, names, "it has")}')
-    voters = [voter.name for voter in roster.voters if voter.serial in counted]
+    member = _member_named(roster, name)
+    voters = [voter.name for voter in roster.voters if voter.first_serial in known.counted]
+    live = [v.name for v in roster.voters if v.name in voters and v.first_serial in known.live]
     if name in voters and len(voters) - 1 < majority_of(len(voters)):
         raise InputError(
             f"without {name}, the other voters that are known to have run would not be a majority; "
             f"while {' and '.join(voters)} {'runs' if len(voters) == 1 else 'run'}, add one more "
             "with `umbel cluster add --voter`, and start it"
+        )
+    if name in live and len(live) - 1 < majority_of(len(voters)):
+        down = format_some([voter for voter in voters if voter not in live], _MAX_VOTERS)
+        raise InputError(
+            f"without {name}, the voters that are running would not be a majority; first start "
+            f"{down}, or replace what is dead with `umbel cluster revoke` and `add --voter`"
         )
     others = tuple(other for other in roster.members if other != member)
     return _next_version(roster, others, (*roster.revoked, member))
@@ -121,11 +151,24 @@ def _new_member(
     return Member(
         name=name,
         partition=partition,
-        serial=1 + secrets.randbits(52),  # small enough to be exact in any JSON reader
+        serial=_new_serial(),
         address=address,
         is_voter=is_voter,
         is_founder=is_founder,
     )
+
+
+def _new_serial() -> int:
+    return 1 + secrets.randbits(52)  # small enough to be exact in any JSON reader
+
+
+def _member_named(roster: Roster, name: str) -> Member:
+    if member := roster.named(name):
+        return member
+    if name in roster.names:
+        raise InputError(f"{name} has been revoked; `umbel cluster add` brings it back")
+    names = [member.name for member in roster.members]
+    raise InputError(f'the cluster has no node "{name}"; {suggest(name, names, "it has")}')
 
 
 def _next_version(

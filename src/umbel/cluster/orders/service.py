@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NoReturn
 
 from umbel.cluster.membership.node_folder import NodeFolder
+from umbel.cluster.membership.roster import RENEWED, REVOKED
 from umbel.cluster.options import NodeOptions
 from umbel.cluster.orders.standing import Standing
-from umbel.cluster.rpc.server import REVOKED
 from umbel.cluster.state.order import OrderFile
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.errors import UmbelError
@@ -24,7 +24,7 @@ async def stand(
     So nothing of one run, whether in the app's processes or in this one, is left for the next.
 
     Raises:
-        UmbelError: The node was revoked, cannot even listen, or cannot join its very first run.
+        UmbelError: The node was revoked or renewed, cannot listen, or cannot join its first run.
         DiskFullError: The caller may try again once there is room.
     """
     orders, is_first = OrderFile(folder), True
@@ -39,7 +39,8 @@ async def stand(
         except UmbelError as error:
             # Before that, whoever has started the node is likely to be watching.
             is_service = orders.order or had_ended or _has_ended(first_run)
-            if isinstance(error, DiskFullError) or str(error) == REVOKED or not is_service:
+            is_shut_out = str(error) in (REVOKED, RENEWED)
+            if isinstance(error, DiskFullError) or is_shut_out or not is_service:
                 raise
             if orders.order is standing.order:
                 standing = replace(standing, fault=str(error).encode(errors="replace").decode())

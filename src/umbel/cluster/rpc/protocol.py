@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field
 from umbel.cluster.membership.roster import SignedRoster
 from umbel.cluster.schema import Amount, Count, Name, Record, Sha256
 from umbel.cluster.state.records import MeasuredLink, NodeProfile, NodeView, Row, RunEnding, Term
+from umbel.cluster.versions import NodeVersion, own_version
 from umbel.runs.events import Cause
 
 SERVICE = "umbel.v1.Node"
@@ -107,6 +108,7 @@ class Probe(Record):
     report: TelemetryReport | None
     is_private: bool = False
     """Whether the run has ended, and the sender has seen differential privacy in it."""
+    version: NodeVersion = NodeVersion()
 
 
 class Echo(Record):
@@ -128,6 +130,7 @@ class Echo(Record):
     waiting: str | None
     order: Count = 0
     """The number of the order that the sender follows. A standing node fetches a newer one."""
+    version: NodeVersion = NodeVersion()
 
 
 class CallSubscription(Record):
@@ -139,6 +142,7 @@ class CallSubscription(Record):
     """The id of a call of this epoch that the client is still running, and need not get again."""
     held: HeldPrefix | None = None
     """What the client has of the last content that it was sent, by this leader or another."""
+    version: NodeVersion = Field(default_factory=own_version)
 
 
 class CallRequest(FileHeader):
@@ -219,9 +223,10 @@ class AdmitResponse(Record):
 
 
 class VotersResponse(Record):
-    """The serials of the voters that count toward a majority."""
+    """The first serials of the voters that count toward a majority, and of those that run."""
 
     counted: tuple[Count, ...]
+    live: tuple[Count, ...] = ()
     is_certain: bool
     """False if the key-value store is out of reach, in which case more voters may count."""
 

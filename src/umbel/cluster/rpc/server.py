@@ -21,7 +21,6 @@ from umbel.cluster.rpc.protocol import (
 )
 from umbel.errors import InputError, UmbelError
 
-REVOKED = "this node has been revoked"
 NOT_LISTED = "the roster here does not list this node"
 
 _Context = Any
@@ -118,9 +117,9 @@ class RpcServer:
         names = {
             n.decode() for n in context.auth_context().get("x509_subject_alternative_name", ())
         }
-        if any(member.tls_name in names for member in roster.revoked):
-            await context.abort(StatusCode.PERMISSION_DENIED, REVOKED)
         sender = next((member for member in roster.members if member.tls_name in names), None)
+        if not sender and (old := next((m for m in roster.shut_out if m.tls_name in names), None)):
+            await context.abort(StatusCode.PERMISSION_DENIED, roster.why_shut_out(old))
         if method.access >= Access.MEMBER and not sender:
             await context.abort(StatusCode.PERMISSION_DENIED, NOT_LISTED)
         if method.access >= Access.VOTER and not (sender and sender.is_voter):

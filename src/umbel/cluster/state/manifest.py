@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Self
 
 from umbel.cluster.options import NodeOptions
-from umbel.cluster.schema import Record
+from umbel.cluster.schema import LedgerRecord
+from umbel.cluster.versions import NodeVersion, own_version
 from umbel.errors import InputError
 from umbel.flower.app.project import Project
 from umbel.flower.app.sources import source_hashes
@@ -17,17 +18,17 @@ from umbel.flower.patches.versions import format_minor, minor_of, version_on_dis
 from umbel.rounds.options import DEFAULT_MOVE_ABOVE_SECONDS
 from umbel.units import format_some
 
-FORMAT_VERSION = 1
-PROTOCOL_VERSION = 2
-"""Nodes of version 1 answer a repeated round a second time, so they cannot take part."""
+FORMAT_VERSION = 2
+"""In format 1, the commits beside the manifest were not compressed."""
 
 PROTOCOL = "Umbel's protocol"
+"""A setting that never changes. Nodes of protocol 1 compare no versions, and this stops them."""
 TARGET = "--target"
 """The one setting that --retry may change, since no round depends on it."""
 _HASH_DIGITS = 16
 
 
-class ClusterManifest(Record):
+class ClusterManifest(LedgerRecord):
     """A run's name, the hashes of its code, and its settings.
 
     Each setting is keyed by the name that a user knows it by, so those names are part of the stored
@@ -46,6 +47,8 @@ class ClusterManifest(Record):
     """The settings that must be the same on every node."""
     rules: dict[str, str]
     """The settings that must be the same on every voter."""
+    version: NodeVersion = NodeVersion()
+    """The version of the node that wrote this. It is in no digest, since nodes may differ in it."""
 
     @classmethod
     def of(cls, options: NodeOptions) -> Self:
@@ -57,7 +60,7 @@ class ClusterManifest(Record):
             "the ClientApp": project.client_app,
             **{f"the run config's {key}": value for key, value in project.run_config.items()},
             "--seed": "off" if options.seed is None else options.seed,
-            PROTOCOL: PROTOCOL_VERSION,
+            PROTOCOL: "2 or later, after an upgrade of Umbel",
         }
         return cls(
             run=options.run,
@@ -65,6 +68,7 @@ class ClusterManifest(Record):
             flower=flower_minor(),
             shared={name: json.dumps(v) for name, v in shared.items()},
             rules=_rules_as_typed(options),
+            version=own_version(),
         )
 
     def migrated_for(self, ours: Self) -> Self:

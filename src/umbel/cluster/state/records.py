@@ -1,17 +1,28 @@
 """The records of a run: what the voters agree on, what nodes measure, and what one node knows."""
 
+from functools import partial
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from umbel.cluster.schema import MAX_NODES, Amount, Count, Name, Record, Sha256
+from umbel.cluster.schema import (
+    MAX_NODES,
+    Amount,
+    Count,
+    LedgerRecord,
+    Name,
+    Record,
+    Sha256,
+    known_fields,
+)
 from umbel.cluster.state.manifest import ClusterManifest
+from umbel.cluster.versions import NodeVersion
 from umbel.runs.target import Reached
 
 VIEW_FORMAT_VERSION = 1
 
 
-class Term(Record):
+class Term(LedgerRecord):
     """One node's time as the leader. Each term has a higher epoch than all before it."""
 
     epoch: Count
@@ -19,14 +30,14 @@ class Term(Record):
     reason: str
 
 
-class ModelBlob(Record):
+class ModelBlob(LedgerRecord):
     """Names the blob that holds a round's weights."""
 
     round: Count
     blob: Sha256
 
 
-class CheckpointRecord(Record):
+class CheckpointRecord(LedgerRecord):
     """Everything that the next leader needs to go on. Large parts are blobs, named by hash."""
 
     round: Count = 0
@@ -59,7 +70,7 @@ class CheckpointRecord(Record):
         return self.round > 0 or any(number > 0 for (_, number, _), _ in self.heads)
 
 
-class Commit(Record):
+class Commit(LedgerRecord):
     """A checkpoint that a majority of the voters holds, as written to the key-value store."""
 
     number: Count
@@ -68,7 +79,7 @@ class Commit(Record):
     checkpoint: CheckpointRecord
 
 
-class RunEnding(Record):
+class RunEnding(LedgerRecord):
     """How a run has ended: with weights if the app left any, and perhaps with an error.
 
     If training broke the model, the weights are those of the last good round.
@@ -85,7 +96,7 @@ class RunEnding(Record):
     """Whether the leader ran with --retry. If so, --retry does not override this failure."""
     weights: Sha256 | None = None
     weights_bytes: Count = 0
-    reached: Reached | None = None
+    reached: Annotated[Reached | None, BeforeValidator(partial(known_fields, Reached))] = None
 
 
 class MeasuredLink(Record):
@@ -127,7 +138,7 @@ class Overheads(Record):
     call_seconds: dict[Name, Amount] = Field(default_factory=dict)
 
 
-class TelemetryTable(Record):
+class TelemetryTable(LedgerRecord):
     """All links and profiles of the cluster, which each voter builds from the nodes' reports.
 
     It is large, so it goes into the key-value store only once, when the run ends.
@@ -137,9 +148,10 @@ class TelemetryTable(Record):
     profiles: dict[Name, NodeProfile] = Field(default_factory=dict)
     online: tuple[Name, ...] = ()
     overheads: Overheads = Overheads()
+    versions: dict[Name, NodeVersion] = Field(default_factory=dict)
 
 
-class TelemetrySummary(Record):
+class TelemetrySummary(LedgerRecord):
     """The little of the leader's table that the other voters must share, in the key-value store."""
 
     mean_seconds: dict[Name, Amount] = Field(default_factory=dict)

@@ -15,6 +15,7 @@ from umbel.cluster.telemetry.latency import LatencyTrend, has_shifted, mean_rtts
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.overheads import OverheadEstimator
 from umbel.cluster.telemetry.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
+from umbel.cluster.versions import own_version
 
 _POLL_SECONDS = 1.0
 _STORE_SECONDS = 5.0
@@ -42,7 +43,7 @@ class TelemetryCollector:
         self._overheads = OverheadEstimator(self.folder.me.name)
 
     def table(self) -> TelemetryTable:
-        """The table as it is now. A silent node has no row of links, but keeps its profile."""
+        """The table as it is now. A silent node has no row of links, but keeps the rest."""
         roster = self.folder.roster
         names = [member.name for member in roster.members]
         probes = {name: self.liveness.recent_probe(name) for name in names}
@@ -53,6 +54,8 @@ class TelemetryCollector:
             # The blank profile of a node that has restarted does not replace a measured one.
             if report.profile.calls or not (name in profiles and profiles[name].calls):
                 profiles[name] = report.profile
+        versions = self.state.view.table.versions | {self.folder.me.name: own_version()}
+        versions |= {name: probe.version for name, probe in probes.items() if probe}
         # Keep only the links that a node is meant to probe, so that none can inflate the table.
         is_small = len(names) <= MAX_NODES_FOR_ALL_PAIRS
         voters = {voter.name for voter in roster.voters}
@@ -69,6 +72,7 @@ class TelemetryCollector:
             profiles={name: profiles[name] for name in names if name in profiles},
             online=tuple(member.name for member in self.online()),
             overheads=self._overheads.figures,
+            versions={name: versions[name] for name in names if name in versions},
         )
 
     def record_round_times(self, timing: RoundTiming) -> None:
@@ -166,6 +170,6 @@ def _has_news(old: TelemetrySummary, new: TelemetrySummary) -> bool:
 
 
 def _topology(table: TelemetryTable) -> object:
-    """Which nodes are online, and which links are up or down."""
-    rows = table.links.items()
-    return table.online, {(a, b, link.loss == 1) for a, row in rows for b, link in row.items()}
+    """Which nodes are online with which versions, and which links are up or down."""
+    links = {(a, b, link.loss == 1) for a, row in table.links.items() for b, link in row.items()}
+    return table.online, table.versions, links

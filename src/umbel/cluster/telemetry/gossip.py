@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from umbel.cluster.membership.node_folder import NodeFolder
-from umbel.cluster.membership.roster import Member, SignedRoster
+from umbel.cluster.membership.roster import REVOKED, Member, SignedRoster
 from umbel.cluster.rpc.peer import PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import ROSTER, VIEW, Echo, ViewRequest
@@ -96,16 +96,20 @@ class Gossip:
         if not self.folder.adopt(signed):
             return
         new = self.folder.roster
-        before, after = set(old.members), set(new.members)
-        for members, change in ((before - after, "revoked"), (after - before, "added")):
-            for member in sorted(members, key=lambda member: member.partition):
-                self.reporter.notice(f"{member.name} has been {change}")
+        for member in old.members:
+            if why := new.why_shut_out(member):
+                change = "has been revoked" if why == REVOKED else "has a new key"
+                self.reporter.notice(f"{member.name} {change}")
+        known = {member.first_serial for member in old.members}
+        for member in new.members:
+            if member.first_serial not in known:
+                self.reporter.notice(f"{member.name} has been added")
         if len(new.names) != len(old.names):
             self.reporter.notice(f"the app's num-partitions is now {len(new.names)}")
         self.state.changes.notify()
 
     async def _handle_other_app(self, voter: Member, echo: Echo, *, is_new: bool) -> None:
-        """Note how a voter's app differs, and stop if the cluster has settled on that app.
+        """Note how a voter's app or version differs, and stop if the cluster has settled on that.
 
         It has settled if the voter is the leader or has completed the run: both take a majority.
         """
@@ -116,14 +120,22 @@ class Gossip:
         if echo.order and not (state.is_standing or state.view.ending):
             await self._learn_of_missed_ending(voter)
         is_complete = echo.ending and not echo.ending.error and echo.run == state.manifest.run
-        if state.view.ending or not (is_new or echo.is_aggregator or is_complete):
+        is_settled = is_complete or (echo.is_aggregator and not state.view.is_aggregator)
+        if state.view.ending:
+            return
+        if not (ours := state.manifest.version).works_with(echo.version):
+            mismatch = self.liveness.problems[voter.name] = ours.mismatch(echo.version, voter.name)
+            if is_settled:
+                raise InputError(f"{mismatch}; {ours.advice(echo.version)}")
+            return
+        if not (is_new or is_settled):
             return
         theirs = (await self._view_of(voter)).manifest
         if is_complete:
             raise completed_run_differs(state.manifest, theirs, with_rules=with_rules)
         differences = state.manifest.differences(theirs, f"on {voter.name}", with_rules=with_rules)
         self.liveness.problems[voter.name] = differences
-        if echo.is_aggregator and not state.view.is_aggregator:
+        if is_settled:
             needs_stay = echo.order and not state.is_standing
             raise InputError(
                 f"this node does not run what the cluster does: {differences}; give every node the "

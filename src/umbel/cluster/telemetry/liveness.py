@@ -33,7 +33,9 @@ class Liveness:
         self._download_broke_at = 0.0
 
     def runs_same_app(self, echo: Echo) -> bool:
-        """Whether an echo's sender has this node's app and settings, as far as they must match."""
+        """Whether an echo's sender has this node's app and settings, and a version that fits."""
+        if not self._manifest.version.works_with(echo.version):
+            return False
         if self._folder.me.is_voter:
             return echo.digest == self._manifest.digest
         return echo.app_digest == self._manifest.app_digest

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from umbel.cluster.membership.node_folder import NodeFolder
-from umbel.cluster.membership.roster import Member
+from umbel.cluster.membership.roster import RENEWED, REVOKED, Member
 from umbel.cluster.rpc.peer import PeerError
 from umbel.cluster.rpc.peer_pool import PeerPool
 from umbel.cluster.rpc.protocol import PROBE, Echo, Probe, TelemetryReport
-from umbel.cluster.rpc.server import NOT_LISTED, REVOKED, RefusedError
+from umbel.cluster.rpc.server import NOT_LISTED, RefusedError
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.state.node_state import NodeState
 from umbel.cluster.state.records import LINK_DOWN, MeasuredLink, Term
@@ -58,11 +58,11 @@ class Prober:
         folder, echoes = self.folder, self.liveness.echoes
         while True:
             roster = folder.roster
-            if folder.is_revoked:
-                raise RunError(REVOKED)
+            if why := folder.why_shut_out:
+                raise RunError(why)
             for name in echoes.keys() - {member.name for member in roster.members}:
                 del echoes[name]
-            await self.peers.hang_up(roster.revoked)
+            await self.peers.hang_up(roster.shut_out)
             roster_changed = self.state.changes.until_replaced(lambda: folder.roster, roster)
             probing = map(self._keep_probing, self._targets())
             await race(roster_changed, self.leader_watch.run(), *probing)
@@ -85,6 +85,7 @@ class Prober:
             link=estimator.link,
             report=self.report() if member.is_voter else None,
             is_private=view.is_private,
+            version=self.state.manifest.version,
         )
         previous, began = self.liveness.echoes.get(member.name), time.monotonic()
         # The first probe also connects, which takes several round trips.
@@ -129,6 +130,7 @@ class Prober:
             finished=view.finished if probe.round < view.round else None,
             waiting=view.waiting,
             order=view.order,
+            version=manifest.version,
         )
 
     def report(self) -> TelemetryReport:
@@ -175,8 +177,8 @@ class Prober:
         """Count an unanswered probe as a lost packet, or mark the whole link as down."""
         name, peer, echoes = member.name, self.peers[member], self.liveness.echoes
         silence_seconds = self.folder.roster.silence_seconds
-        if str(error) == REVOKED and member.is_voter:
-            raise RunError(REVOKED)
+        if str(error) in (REVOKED, RENEWED) and member.is_voter:
+            raise RunError(str(error))
         if str(error) == NOT_LISTED:
             with suppress(PeerError):
                 await self.gossip.exchange_rosters(member)
