@@ -1,6 +1,7 @@
 """The node's handles on the processes in which its app runs. None of them outlives the node."""
 
 import asyncio
+import importlib.metadata
 import os
 import signal
 import socket
@@ -69,6 +70,8 @@ class AppLauncher:
         changed = [name for name, digest in sources.items() if present.get(name) != digest]
         if flower_minor() != self._manifest.flower:
             changed.append("the version of Flower")
+        if importlib.metadata.version("umbel") != self._manifest.version.umbel:
+            changed.append("the version of Umbel")
         if changed:
             raise RunError(
                 f"{format_some(changed)} has changed while this node ran; start it again"

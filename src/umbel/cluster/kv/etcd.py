@@ -1,4 +1,4 @@
-"""The key-value store on etcd, through the JSON gateway that versions 3.4 to 3.6 all have."""
+"""The key-value store on etcd, through the JSON gateway that every version since 3.4 has."""
 
 import json
 import math
