@@ -36,9 +36,9 @@ def cut_transfers(scratch: Path) -> Table:
         raise SystemExit("cut-transfers needs network namespaces, and so Linux and root")
     arguments = ["--app", APP, *run_config({"size": _MODEL_BYTES // 4}), "--no-aggregator-training"]
     arguments += ["--move-above", "never", "--wait-for-all", "1s", "--linger", "1h"]
-    yield ["Transfer", "Size, MB", "Cuts", "Restarts", "On the link, MB", "Ratio"]
+    yield ["Transfer", "Size, MB", "Cuts", "Restarts", "Arrived", "With what the cuts lost"]
     voters, clients = ("a", "b", "late"), ("phone", "laptop")
-    with Lab(scratch / "cut", arguments, voters, clients, shaped=True, ledger="sqlite") as lab:
+    with Lab(scratch / "cut", arguments, voters, clients, shaped=True) as lab:
         lab.timeout_seconds = _MAX_SECONDS
         phone, late, laptop = (_BadLink(lab, name) for name in ("phone", "late", "laptop"))
         spool = NodeRunFolder(lab.directory / "a", "default").spool
@@ -55,11 +55,11 @@ def cut_transfers(scratch: Path) -> Table:
             raise RuntimeError(f"the cuts have disturbed the run:\n{lab.output_of('a')}")
 
         lab.start_nodes("late")
-        cells = late.suffer(late.run_folder.weights.exists, size=late.blob_bytes)
+        cells = late.suffer(late.has_caught_up, size=late.blob_bytes)
         yield ["A voter's checkpoints", *cells]
 
         out = scratch / "cut-pulled.safetensors"
-        command = [sys.executable, "-m", "umbel", "cluster", "pull", lab.directory / "laptop"]
+        command = [sys.executable, "-m", "umbel", "cluster", "pull", str(lab.directory / "laptop")]
         with subprocess.Popen(
             [*laptop.prefix, *command, "--out", out], stdout=subprocess.DEVNULL
         ) as pull:
@@ -92,6 +92,10 @@ class _BadLink:
     def has_replied(self) -> bool:
         return any(self.run_folder.replies.glob("*.blob"))
 
+    def has_caught_up(self) -> bool:
+        view = self.run_folder.read_view()
+        return bool(view and view.model and self.run_folder.weights.exists())
+
     def blob_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.run_folder.blobs.iterdir())
 
@@ -103,7 +107,7 @@ class _BadLink:
         size: Callable[[], int] = lambda: _MODEL_BYTES,
     ) -> list[str]:
         """Cut the link again and again until a transfer is done, and give the cells of its row."""
-        cuts = restarts = 0
+        cuts = restarts = lost_bytes = 0
         began = time.monotonic()
         cut_at = began + self._chance.uniform(*_UP_SECONDS)
         while not is_done():
@@ -111,7 +115,7 @@ class _BadLink:
             if time.monotonic() - began > _MAX_SECONDS:
                 raise TimeoutError(self._lab.output_of(self._name))
             if time.monotonic() > cut_at:
-                self._cut()
+                lost_bytes += self._cut(is_upload=is_upload)
                 cuts += 1
                 if cuts % _CUTS_FOR_A_RESTART == 0 and self._name in self._lab.processes:
                     self._lab.start_nodes(self._name)
@@ -120,16 +124,22 @@ class _BadLink:
                 cut_at = time.monotonic() + self._chance.uniform(*_UP_SECONDS)
         total = self._bytes(is_upload=is_upload)
         carried, self._counted[is_upload] = total - self._counted[is_upload], total
-        sizes = (f"{size_bytes / MB:.1f}" for size_bytes in (size(), carried))
-        return [next(sizes), str(cuts), str(restarts), next(sizes), f"{carried / size():.3f}"]
+        ratios = (f"{count / size():.3f}x" for count in (carried - lost_bytes, carried))
+        return [f"{size() / MB:.1f}", str(cuts), str(restarts), *ratios]
 
-    def _cut(self) -> None:
-        """Lose all that is in flight, and end the node's connections, as a new address would."""
+    def _cut(self, *, is_upload: bool) -> int:
+        """Drop all packets for a while, and end the node's connections, as a new address would.
+
+        Returns the bytes that were sent in vain meanwhile.
+        """
         self._lab.shape_links(LinkDelay(loss=1), self._name)
+        before = self._bytes(is_upload=is_upload)
         command = [*self.prefix, "ss", "--kill", "--tcp", "state", "connected"]
         subprocess.run(command, capture_output=True, check=True)
         time.sleep(_DOWN_SECONDS)
+        lost_bytes = self._bytes(is_upload=is_upload) - before
         self._lab.shape_links(_LINK, self._name)
+        return lost_bytes
 
     def _wait_for_bytes(self, is_done: Callable[[], object]) -> None:
         """Wait until a restarted node is back, since cuts before that would cost nothing."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 from umbel.cluster.rpc.partials import PartialFiles
 from umbel.cluster.rpc.peer import Download, PeerError
@@ -22,11 +22,12 @@ from umbel.runs.disk import write_atomically, writing
 _T = TypeVar("_T")
 _Header = TypeVar("_Header", bound=FileHeader)
 
-MIN_CHUNK_BYTES = 1 << 15
+MIN_CHUNK_BYTES = 1 << 14
 _LARGE_BYTES = 1 << 17
 _SYNC_BYTES = 1 << 23  # one long sync at the end would delay etcd's syncs on the same disk
+_MAX_BACKLOG_BYTES = 1 << 20
 _CHUNKS_IN_SENT = 32
-_CHUNKS_A_SECOND = 2
+_CHUNKS_A_SECOND = 50
 _RETRY_SECONDS = 0.3
 
 
@@ -83,15 +84,15 @@ class Transfers:
         path = partials.path(sha256)
         try:
             with writing(path), partials.open(sha256) as file:
-                writer = _ChunkWriter(file, header, sync)
-                with self._in_transit(size_bytes - done):
-                    while done < size_bytes:
-                        chunk = await anext(chunks, b"")
-                        if not 0 < len(chunk) <= size_bytes - done:
-                            raise BrokenTransferError(f"{size_bytes:,} bytes were announced")
-                        done += len(chunk)
-                        self.received_bytes += len(chunk)
-                        await _on_disk(size_bytes, writer.write, chunk)
+                async with _ChunkWriter(file, header, sync) as writer:
+                    with self._in_transit(size_bytes - done):
+                        while done < size_bytes:
+                            chunk = await anext(chunks, b"")
+                            if not 0 < len(chunk) <= size_bytes - done:
+                                raise BrokenTransferError(f"{size_bytes:,} bytes were announced")
+                            done += len(chunk)
+                            self.received_bytes += len(chunk)
+                            await writer.write(chunk)
                 if await _on_disk(size_bytes, writer.finish) != sha256:
                     raise DamagedTransferError("the file was damaged on its way")
         except (DiskError, DamagedTransferError):
@@ -159,19 +160,33 @@ class Transfers:
 
 
 class _ChunkWriter:
-    """Writes the chunks of one attempt into a partial file."""
+    """Writes the chunks of one attempt into a partial file, while the next ones are being read.
+
+    A break loses whatever gRPC has received and not yet handed over, so reading must not wait for
+    the disk. Leaving the `async with` block, even by an error, writes the rest.
+    """
 
     def __init__(self, file: BinaryIO, header: FileHeader, sync: bool) -> None:
         self._file, self._header, self._sync = file, header, sync
         self._digest = hashlib.sha256()
+        self._backlog: list[bytes] = []
+        self._writing: asyncio.Task[None] | None = None
         file.seek(header.offset)
 
-    def write(self, chunk: bytes) -> None:
-        self._file.write(chunk)
-        self._file.flush()
-        self._digest.update(chunk)
-        if self._sync and self._file.tell() % _SYNC_BYTES < len(chunk):
-            os.fsync(self._file.fileno())
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._writing:
+            await self._writing
+
+    async def write(self, chunk: bytes) -> None:
+        is_behind = sum(map(len, self._backlog)) >= _MAX_BACKLOG_BYTES
+        if self._writing and (is_behind or self._writing.done()):
+            await asyncio.shield(self._writing)
+            self._writing = None
+        self._backlog.append(chunk)
+        self._writing = self._writing or asyncio.create_task(self._write_backlog())
 
     def finish(self) -> str:
         """Return the hash of the whole file. What earlier attempts wrote is read back for that."""
@@ -179,6 +194,18 @@ class _ChunkWriter:
         if self._sync:
             os.fsync(self._file.fileno())
         return sha256_of(self._file) if self._header.offset else self._digest.hexdigest()
+
+    async def _write_backlog(self) -> None:
+        while self._backlog:
+            data, self._backlog = b"".join(self._backlog), []
+            await _on_disk(self._header.size_bytes, self._write_now, data)
+
+    def _write_now(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self._digest.update(data)
+        if self._sync and self._file.tell() % _SYNC_BYTES < len(data):
+            os.fsync(self._file.fileno())
 
 
 def _require_file(header: FileHeader, sha256: str | None, size_bytes: int | None) -> None:
@@ -189,8 +216,8 @@ def _require_file(header: FileHeader, sha256: str | None, size_bytes: int | None
 def chunk_bytes(sent_bytes: int, seconds: float) -> int:
     """The size of the next chunk, after this attempt has sent so many bytes in so much time.
 
-    A receiver sees only whole chunks. So a chunk is small beside what has been sent, since a break
-    loses it, and brief, since its arrival is a sign of life. Otherwise it is large, to save CPU.
+    A break loses the chunk that is under way, so a chunk should be brief. Large ones save CPU. The
+    rate so far is too high while the socket's buffer fills, so a chunk is also small beside that.
     """
     share = sent_bytes / max(_CHUNKS_IN_SENT, _CHUNKS_A_SECOND * seconds)
     return min(max(int(share), MIN_CHUNK_BYTES), CHUNK_BYTES)
