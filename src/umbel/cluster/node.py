@@ -134,7 +134,8 @@ class RunningNode:
     def _prepare(self) -> None:
         if exposed := self._folder.make_keys_private():
             self._reporter.warn(f"others could read {format_some(exposed)}; no longer")
-        if self._options.seed is not None and not self._fault:
+        is_first = not self._standing or (self._standing.is_first and not self._fault)
+        if self._options.seed is not None and is_first:
             self._reporter.notice(PREDICTABLE_NOISE)
         self._run_folder.prepare()
 
@@ -260,7 +261,6 @@ class RunningNode:
         if executor:  # else the run had ended before this process began
             jobs += [executor.run(), voter.campaign_and_lead()] if voter else [executor.run()]
         ending = await race(*jobs)
-        state.update(is_private=self._run_folder.is_private)
         await self._shutdown.collect_weights(ending, voter.replica_store if voter else None)
         if executor:
             await executor.close(gracefully=True)

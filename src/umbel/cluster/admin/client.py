@@ -6,6 +6,7 @@ That node need not be running.
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from umbel.cluster.admin.status import status_of
@@ -30,7 +31,8 @@ async def status(folder: NodeFolder, run: str | None) -> ClusterStatus:
     async with _live_views(folder, run) as live:
         views = {peer.member.name: view for peer, view in live.items()}
     if views and all(view.is_earlier for view in views.values()):
-        return status_of(folder.roster, {}, max(views.values(), key=_weights_freshness))
+        last = max(views.values(), key=_weights_freshness)
+        return replace(status_of(folder.roster, {}, last), is_live=True)
     stored = _stored_view(folder, run, is_needed=not views)
     return status_of(folder.roster, views, stored[1] if stored else None)
 

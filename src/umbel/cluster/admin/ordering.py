@@ -94,7 +94,8 @@ class _Operator:
         if receipt.refusal:
             raise InputError(f"{receipt.refusal} (checked on {voter.name})")
         after = await self._wait_for_voters(order.number, before)
-        heard = {*(voter.name for voter in before), *(n for r in before.values() for n in r.heard)}
+        reports = [*before.items(), *after.items()]
+        heard = {name for voter, found in reports for name in (voter.name, *found.heard)}
         return PlacedOrder(
             number=order.number,
             run=order.run,

@@ -113,16 +113,9 @@ class OrderDesk:
             ending=self.state.view.ending,
             loop_round=snapshot.commit.checkpoint.loop_round if snapshot and snapshot.commit else 0,
             fault=self.standing.fault,
-            is_private=self._is_private(),
+            is_private=self.state.is_private,
             heard=tuple(self.liveness.heard_from()),
         )
-
-    def _is_private(self) -> bool:
-        """A client may be the only one to see it, as when it imports Opacus only to train."""
-        digest, names = self.state.manifest.app_digest, self.liveness.heard_from()
-        probes = filter(None, map(self.liveness.recent_probe, names))
-        is_told = any(probe.is_private and probe.app_digest == digest for probe in probes)
-        return is_told or self.run_folder.is_private
 
     async def _serve_place(self, _sender: Member, signed: SignedOrder) -> OrderReceipt:
         async with self._placing:
@@ -154,7 +147,7 @@ class OrderDesk:
             self.state.manifest,
             AppTrial(self.folder, self.run_folder),
             self.voter.fetch_blobs if self.voter else None,
-            self._is_private(),
+            self.state.is_private,
         )
         receipt = await review.place(signed)
         self._adopt(lambda: signed, "the operator")

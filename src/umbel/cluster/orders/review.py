@@ -135,7 +135,10 @@ class OrderReview:
         present = ClusterManifest.of(self.options)
         if present.digest != stored.digest:
             raise self._refusal(present.differences(stored, "in that run"))
-        before, after = self.options.project.run_config, ordered.project.run_config
+        old, new = self.options.project, ordered.project
+        if self.options.for_run(ordered.run, old.overrides).project != old:
+            raise self._refusal("the app's pyproject.toml has changed")
+        before, after = old.run_config, new.run_config
         changes = [
             f"{k} goes from {before[k]!r} to {v!r}" for k, v in after.items() if v != before[k]
         ]

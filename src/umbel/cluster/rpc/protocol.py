@@ -107,7 +107,7 @@ class Probe(Record):
     """What the sender has measured of this link, for a receiver that cannot dial the sender."""
     report: TelemetryReport | None
     is_private: bool = False
-    """Whether the run has ended, and the sender has seen differential privacy in it."""
+    """Whether the sender knows that the run uses differential privacy."""
     version: NodeVersion = NodeVersion()
 
 

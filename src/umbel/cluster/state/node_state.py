@@ -53,6 +53,11 @@ class NodeState:
         """The highest epoch that this node has seen. It ignores anything from a lower one."""
         return self.view.term.epoch if self.view.term else 0
 
+    @property
+    def is_private(self) -> bool:
+        """Whether the run is known to use differential privacy, on this node or on another."""
+        return self._run_folder.is_private
+
     def update(self, **fields: Any) -> None:
         """Change fields of the view, store it, and wake the tasks that wait for a change."""
         changed = {name for name, value in fields.items() if getattr(self.view, name) != value}
@@ -98,6 +103,10 @@ class NodeState:
         self._ending_epochs[name] = epoch
         if self.view.ending and self.view.ending.epoch == epoch:
             self.update(informed=tuple(sorted({*self.view.informed, name})))
+
+    def observe_privacy(self) -> None:
+        """Learn of differential privacy, which a client may be the only one to use."""
+        self._run_folder.mark_private()
 
     def joined_term(self, epoch: int) -> None:
         """Note that this process works in a term, so --retry cannot mean that term's failure."""

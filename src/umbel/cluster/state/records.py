@@ -180,8 +180,6 @@ class NodeView(Record):
     """The nodes that are known to have the run's ending and its final weights."""
     order: Count = 0
     """The number of the order that a standing node follows, or 0."""
-    is_private: bool = False
-    """Whether the run has ended, and the app has used differential privacy on this node."""
     is_earlier: bool = False
     """Whether the node that sends this has gone on to another run."""
     is_settled: bool = False

@@ -44,7 +44,7 @@ class NodeRunFolder:
 
     @property
     def is_private(self) -> bool:
-        """Whether the app has used differential privacy on this node, in this run."""
+        """Whether the run is known to use differential privacy."""
         return self._private.exists()
 
     def mark_private(self) -> None:

@@ -84,7 +84,7 @@ class Prober:
             ended_epoch=view.ending.epoch if view.ending and me.name in view.informed else None,
             link=estimator.link,
             report=self.report() if member.is_voter else None,
-            is_private=view.is_private,
+            is_private=self.state.is_private,
             version=self.state.manifest.version,
         )
         previous, began = self.liveness.echoes.get(member.name), time.monotonic()
@@ -110,6 +110,10 @@ class Prober:
         if state.fault:  # so that no node counts on this one
             raise RefusedError(f"it cannot take part: {state.fault[:_MAX_FAULT_CHARACTERS]}")
         previous = self.liveness.recent_probe(sender.name)
+        if probe.app_digest != manifest.app_digest:  # its profile is that of another run
+            probe = probe.model_copy(update={"report": None})
+        elif probe.is_private:
+            state.observe_privacy()
         self.liveness.record_probe(sender.name, probe)
         if probe.ended_epoch and probe.app_digest == manifest.app_digest:
             state.observe_informed(sender.name, probe.ended_epoch)
