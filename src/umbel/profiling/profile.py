@@ -16,6 +16,7 @@ class Profile(NamedTuple):
     """The part of that peak which the worker still held afterwards: a cache, or a leak."""
     gpu_seconds: float | None = None
     gpu_load: float | None = None
+    """The share of a GPU that it would keep busy if it had that GPU to itself."""
     peak_vram_bytes: int | None = None
     context_vram_bytes: int | None = None
     """The part of that which is its worker's CUDA context, if NVML could see the worker."""

@@ -1,12 +1,21 @@
 """The cores, memory and GPUs that a machine has free, and whether a call fits. Pure."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from umbel.profiling.estimates import SOME_VRAM, Need
 
 _SHARED_CORE = 0.4
 _SATURATED = 0.95
+
+
+def combined_load(loads: Iterable[float]) -> float:
+    """How busy a GPU is with calls that would each keep it this busy alone.
+
+    The calls do not take turns: it is idle whenever all of them happen to be on their CPUs.
+    """
+    return 1 - math.prod(1 - load for load in loads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +86,7 @@ class Capacity:
             gpus[gpus.index(gpu)] = replace(
                 gpu,
                 vram_bytes=gpu.vram_bytes - need.vram_bytes - gpu.context_bytes,
-                load=gpu.load + gpu_load,
+                load=combined_load([gpu.load, gpu_load]),
                 calls=gpu.calls + 1,
             )
         return Capacity(self.cores - need.cores, self.memory_bytes - need.memory_bytes, tuple(gpus))

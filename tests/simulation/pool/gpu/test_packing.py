@@ -5,6 +5,9 @@ import pytest
 import umbel
 from tests.apps import max_concurrent, profiles
 from tests.gpus import FEW_CORES, MB, SEEN_OR_HIDDEN, gpu, in_round, vram_app
+from umbel.profiling.profile import Profile
+from umbel.simulation.pool.scheduler import QueuedCall
+from umbel.simulation.pool.worker.handle import Allocation, Attempt
 
 
 @SEEN_OR_HIDDEN
@@ -25,6 +28,14 @@ def test_busy_gpu_gets_no_more_clients_however_much_vram_is_free(make_app, insta
     result = vram_app(make_app, 100, load=100, seconds=0.25).simulate(2, **FEW_CORES)
     assert max_concurrent(in_round(result, 2)) == 1
     assert {call["gpu_load"] for call in in_round(result, 2)} == {1.0}
+
+
+def test_load_on_a_crowded_gpu_is_taken_for_what_the_call_would_use_alone():
+    attempt = Attempt(QueuedCall(0, 0, "train"), 1, Allocation(0))
+    measured = Profile(2, 2, 1, 0, gpu_seconds=0.4, gpu_load=0.2, peak_vram_bytes=MB)
+    for demands, load in ([0.4, 0.8], 0.2), ([2, 3], 0.5), ([9], 1):
+        attempt.gpu_demands = demands
+        assert attempt.completed(measured, guesses_vram=False) == measured._replace(gpu_load=load)
 
 
 def test_call_that_nvml_cannot_see_is_charged_the_load_of_its_gpu(make_app, install_gpus):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from umbel.profiling.cards import Card, GpuReading
-from umbel.simulation.pool.capacity import GpuRoom
+from umbel.simulation.pool.capacity import GpuRoom, combined_load
 from umbel.simulation.pool.worker.handle import WorkerHandle
 from umbel.units import MB, format_bytes
 
@@ -66,7 +66,7 @@ class GpuAccount:
             kind=self.card.kind,
             vram_bytes=self.whole_bytes - taken - self.context_bytes,
             context_bytes=self.context_bytes,
-            load=sum(attempt.allocation.gpu_load for attempt in attempts),
+            load=combined_load(attempt.allocation.gpu_load for attempt in attempts),
             foreign_load=self._foreign_load,
             calls=len(attempts),
         )
@@ -93,7 +93,9 @@ class GpuAccount:
         else:
             self._foreign_bytes, self._surplus_bytes = max(0, rest), 0
         running = [(worker, worker.attempt) for worker in workers if worker.attempt]
+        demand = sum(attempt.allocation.gpu_load for _, attempt in running)
         for worker, attempt in running:
+            attempt.gpu_demands.append(demand)
             if held := reading.process_bytes.get(worker.pid):
                 attempt.record_vram(held - self.context_bytes)
             elif len(running) == 1 and self._surplus_bytes:

@@ -54,6 +54,8 @@ class Attempt:
     """The part of `seen_vram_bytes` that NVML has ascribed to this worker."""
     gpu_loads: list[float] = field(default_factory=list)
     """Its part of its GPU's whole load, at each sample."""
+    gpu_demands: list[float] = field(default_factory=list)
+    """The sum of the loads expected of all calls on its GPU, at each sample."""
 
     @property
     def deadline(self) -> float:
@@ -91,6 +93,11 @@ class Attempt:
         if profile.own_vram_bytes and profile.gpu_load is None and any(self.gpu_loads):
             load = statistics.fmean(self.gpu_loads)
             profile = profile._replace(gpu_load=load, gpu_seconds=load * profile.wall_seconds)
+        if profile.gpu_load and self.gpu_demands:
+            # On a crowded GPU a call gets less than it would use. Taken for its need, that share
+            # would let ever more calls in.
+            crowding = max(1.0, statistics.fmean(self.gpu_demands))
+            profile = profile._replace(gpu_load=min(1.0, profile.gpu_load * crowding))
         return profile
 
     def outside_profile(self) -> Profile | None:
