@@ -1,7 +1,8 @@
 """Estimates what a client will need, from its own earlier calls or else from other clients'."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from umbel.profiling.profile import Profile
 
@@ -19,8 +20,7 @@ _VRAM_MARGIN = 1.1  # a cache fragments
 _UNSEEN_GPU_LOAD = 0.25  # for calls that are shorter than the driver's samples
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(NamedTuple):
     """What to set aside for one call."""
 
     cores: float
@@ -48,8 +48,7 @@ class Need:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class UsageHistory:
+class UsageHistory(NamedTuple):
     """What one client's calls of one type have used."""
 
     load: float
@@ -221,10 +220,12 @@ class Estimates:
 
 def _blend(past: UsageHistory, seen: UsageHistory) -> UsageHistory:
     """Add a call to a history. Memory rises to a new peak at once, and falls halfway."""
-    return replace(
-        past if seen.gpu_load is None else seen,
-        load=(past.load + seen.load) / 2,
-        memory_bytes=max(seen.memory_bytes, (past.memory_bytes + seen.memory_bytes) / 2),
-        seconds=(past.seconds + seen.seconds) / 2,
-        vram_bytes=max(seen.vram_bytes, (past.vram_bytes + seen.vram_bytes) / 2),
+    on_gpu = past if seen.gpu_load is None else seen
+    return UsageHistory(
+        (past.load + seen.load) / 2,
+        max(seen.memory_bytes, (past.memory_bytes + seen.memory_bytes) / 2),
+        (past.seconds + seen.seconds) / 2,
+        max(seen.vram_bytes, (past.vram_bytes + seen.vram_bytes) / 2),
+        on_gpu.gpu_load,
+        on_gpu.gpu_kind,
     )

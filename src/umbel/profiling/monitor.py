@@ -102,7 +102,7 @@ class CallMonitor:
     def release_memory(self) -> None:
         """Hand back to the system what has been freed since `stop`."""
         if self._has_freed_memory or self._groups_on_heap:
-            gc.collect(1)  # each of Flower's views of a message is a cycle that keeps it alive
+            gc.collect(1)  # the call may have left its tensors in reference cycles
         if self._has_freed_memory:
             release_free_memory()
 

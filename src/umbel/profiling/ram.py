@@ -25,11 +25,11 @@ def release_free_memory() -> None:
         _malloc_trim(0)
 
 
-def keep_free_memory() -> None:
-    """From now on, have the C library reuse freed blocks, and hand them back only when told to."""
+def keep_free_memory(max_bytes: int = 1 << 30) -> None:
+    """From now on, have the C library keep up to this much of freed blocks, for reuse."""
     if _malloc_trim and _mallopt:
         _mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
-        _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        _mallopt(_M_TRIM_THRESHOLD, max_bytes)
 
 
 class RamGauge(Protocol):

@@ -1,6 +1,5 @@
 """Flower's `Grid`, through which a ServerApp reaches its clients, on top of a transport."""
 
-import copy
 import math
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from umbel.flower.patches.internals import (
     NodeInfo,
     NodeStatus,
     Run,
+    copy_of,
     log,
     new_message,
     set_message_id,
@@ -199,7 +199,7 @@ class UmbelGrid(Grid):
         batch: dict[int, Message] = {}
         for given in filter(self._can_deliver, messages):
             is_new = id(given) not in batch
-            message = given if is_new else new_message(copy.copy(given.metadata), given.content)
+            message = given if is_new else new_message(copy_of(given.metadata), given.content)
             sign_as_sent(message, self._run.run_id, SUPERLINK_NODE_ID)
             batch[id(message)] = message
         return list(batch.values())

@@ -1,6 +1,5 @@
 """Decides which replies the server holds in memory, and which wait on disk."""
 
-import gc
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +53,6 @@ class ReplyStore:
     def begin_round(self) -> None:
         """Start counting anew. No call is open, so the app has had all earlier replies."""
         self.held_bytes = 0
-        gc.collect(1)  # each of Flower's views of a reply is a cycle that holds its place on disk
 
     def new_file(self) -> SpillFile:
         """A spill file, for one writer."""

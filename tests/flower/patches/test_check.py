@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from flwr.app import Array, Metadata
+from flwr.app import Array, Metadata, MetricRecord
 from flwr.server import strategy as legacy_strategies
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy, fedprox
@@ -92,6 +92,17 @@ def test_renamed_attribute_of_a_strategy_is_found(monkeypatch):
     monkeypatch.setattr(FedAvg, "__init__", init)
     assert fatal() == [
         "objects of flwr.serverapp.strategy.FedAvg have no attribute weighted_by_key"
+    ]
+
+
+def test_new_attribute_of_a_record_is_found(monkeypatch):
+    def init(self, stock=MetricRecord.__init__):
+        stock(self)
+        self.history = []
+
+    monkeypatch.setattr(MetricRecord, "__init__", init)
+    assert fatal() == [
+        "objects of flwr.app.MetricRecord have an attribute history that Umbel cannot set"
     ]
 
 

@@ -61,10 +61,7 @@ def _value_bytes(value: Any) -> int:
 
 
 def arrays_in(content: RecordDict) -> dict[str, ArrayRecord]:
-    """Return a content's array records, by name.
-
-    Flower's `array_records` view is slow, and makes a reference cycle that keeps the arrays alive.
-    """
+    """Return a content's array records, by name."""
     return {name: record for name, record in content.items() if isinstance(record, ArrayRecord)}
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from umbel.flower.codec.spill import Extent, array_of
+from umbel.flower.patches.records import new_record
 
 
 class Packed(NamedTuple):
@@ -56,13 +57,17 @@ def outline_of(packed: Packed) -> tuple[list[list[str]], dict[str, object]]:
 
 def unpack(packed: Packed, spilled: Sequence[bytes | Extent] = ()) -> RecordDict:
     """Build the records again. If `spilled` is given, the arrays' bytes come from there."""
-    records = RecordDict()
+    records: dict[str, object] = {}
     blobs = iter(spilled or packed.blobs)
     for name, kind, items in pickle.loads(packed.layout):
         if kind == "arrays":
-            records[name] = arrays = ArrayRecord()
-            for key, dtype, shape, stype in items:
-                arrays[key] = array_of(dtype, shape, stype, next(blobs))
+            arrays = {
+                key: array_of(dtype, shape, stype, next(blobs))
+                for key, dtype, shape, stype in items
+            }
+            records[name] = new_record(ArrayRecord, arrays)
+        elif kind == "metrics":
+            records[name] = new_record(MetricRecord, items)
         else:
-            records[name] = MetricRecord(items) if kind == "metrics" else ConfigRecord(items)
-    return records
+            records[name] = new_record(ConfigRecord, items)
+    return new_record(RecordDict, records)

@@ -146,15 +146,26 @@ def _probe_grid() -> Iterator[Mismatch]:
         yield Mismatch(f"flwr.serverapp.Grid requires a method {method}, which Umbel's lacks")
 
 
+def _compare_fields(name: str, instance: object, expected: set[str]) -> Iterator[Mismatch]:
+    for field in sorted(expected - vars(instance).keys()):
+        yield Mismatch(f"objects of {name} have no attribute {field}")
+    for field in sorted(vars(instance).keys() - expected):
+        yield Mismatch(f"objects of {name} have an attribute {field} that Umbel cannot set")
+
+
+def _probe_records() -> Iterator[Mismatch]:
+    for kind in ("ArrayRecord", "ConfigRecord", "MetricRecord", "RecordDict"):
+        record = find(f"flwr.app:{kind}")()
+        yield from _compare_fields(f"flwr.app.{kind}", record, needs.RECORD_FIELDS)
+    view = find("flwr.app:RecordDict")().array_records
+    yield from _compare_fields("flwr.app.RecordDict.array_records", view, needs.VIEW_FIELDS)
+
+
 def _probe_array() -> Iterator[Mismatch]:
     import numpy as np
 
     kind = find("flwr.app:Array")
-    fields = set(vars(kind(np.zeros(1))))
-    for field in sorted(needs.ARRAY_FIELDS - fields):
-        yield Mismatch(f"objects of flwr.app.Array have no attribute {field}")
-    for field in sorted(fields - needs.ARRAY_FIELDS):
-        yield Mismatch(f"objects of flwr.app.Array have an attribute {field} that Umbel cannot set")
+    yield from _compare_fields("flwr.app.Array", kind(np.zeros(1)), needs.ARRAY_FIELDS)
     for hook in sorted({"__getattr__", "__getstate__"} & vars(kind).keys()):
         yield Mismatch(f"flwr.app.Array has a {hook}, which Umbel's would replace")
 
@@ -165,15 +176,17 @@ def _probe_message() -> Iterator[Mismatch]:
 
     internals.set_task_identity(1, internals.SUPERLINK_NODE_ID)
     records, kind = find("flwr.app:RecordDict")(), find("flwr.app:Message")
-    metadata = kind(records, 2, "train").metadata
-    internals.set_message_id(message := internals.new_message(metadata, records), "first")
+    stock = kind(records, 2, "train")
+    yield from _compare_fields("flwr.app.Message", stock, needs.MESSAGE_FIELDS)
+    internals.set_message_id(message := internals.new_message(stock.metadata, records), "first")
     if message.metadata.message_id != "first":
         yield Mismatch("objects of flwr.app.Metadata no longer keep their id in _message_id")
 
 
 _PROBES: dict[str, Callable[[], Iterator[Mismatch]]] = {
     "a strategy": _probe_strategies,
-    "a record, a strategy or a workflow": _probe_attributes,
+    "a strategy or a workflow": _probe_attributes,
+    "a record": _probe_records,
     "flwr.serverapp.Grid": _probe_grid,
     "flwr.app.Array": _probe_array,
     "flwr.app.Message": _probe_message,

@@ -45,6 +45,7 @@ __all__ = [
     "NodeStatus",
     "Run",
     "SType",
+    "copy_of",
     "load_app",
     "log",
     "new_array",
@@ -74,8 +75,17 @@ def task_node_id() -> int:
 
 def new_message(metadata: Metadata, body: RecordDict | Error) -> Message:
     """Build a message with exactly this metadata, which the public constructor does not allow."""
-    field = "error" if isinstance(body, Error) else "content"
-    return Message(**{field: body}, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    content, error = (None, body) if isinstance(body, Error) else (body, None)
+    message, metadata.delivered_at = Message.__new__(Message), ""
+    vars(message).update(_metadata=metadata, _content=content, _error=error)
+    return message
+
+
+def copy_of(metadata: Metadata) -> Metadata:
+    """Do what `copy.copy` does, in a fifth of the time."""
+    copy = Metadata.__new__(Metadata)
+    vars(copy).update(vars(metadata))
+    return copy
 
 
 def set_message_id(message: Message, message_id: str) -> None:

@@ -140,7 +140,6 @@ AGGREGATION_METHODS = {
 """By package, the methods that are wrapped in every one of its strategies."""
 
 ATTRIBUTES = {
-    "flwr.app:MetricRecord": "_check_key_fn _check_value_fn _data",
     "flwr.server:SimpleClientManager": "clients",
     "flwr.server.strategy:FedAvg": (
         "evaluate_metrics_aggregation_fn fit_metrics_aggregation_fn fraction_fit "
@@ -158,7 +157,10 @@ ATTRIBUTES = {
 """By class, the attributes that Umbel reads or sets in an object that is made without arguments."""
 
 ARRAY_FIELDS = {"dtype", "shape", "stype", "data", "_is_dirty"}
-"""All that `new_array` fills in."""
+MESSAGE_FIELDS = {"_metadata", "_content", "_error"}
+RECORD_FIELDS = {"_check_key_fn", "_check_value_fn", "_data"}
+VIEW_FIELDS = RECORD_FIELDS | {"recorddict", "allowed_type", "__orig_class__"}
+"""All the attributes of the objects that Umbel builds without their constructors."""
 
 GRID_METHODS = {
     *("create_message", "get_node_ids", "get_nodes", "pull_messages", "push_messages"),

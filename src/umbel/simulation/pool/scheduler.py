@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from umbel.profiling.estimates import SOME_VRAM, Estimates, Need
@@ -185,8 +185,7 @@ class Scheduler:
             return need
         # A mere guess that it wants a GPU must not keep it from the machine with enough memory.
         vram_bytes = need.vram_bytes if need.vram_bytes > SOME_VRAM else 0
-        return replace(
-            need,
+        return need._replace(
             memory_bytes=max(need.memory_bytes, call.min_memory_bytes),
             vram_bytes=max(vram_bytes, call.min_vram_bytes),
         )

@@ -67,7 +67,10 @@ def test_slower_kind_of_gpu_gets_fewer_clients():
     estimates.learn(99, "train", call(vram=100, gpu_load=0.5), "slow")
     history = [call(vram=100, gpu_load=0.25)] * 20
     scheduler = scheduler_of(history, estimates, a=machine(16, fast=9000), b=machine(16, slow=9000))
-    assert {name: len(clients) for name, clients in assigned(scheduler).items()} == {"a": 11, "b": 5}
+    assert {name: len(clients) for name, clients in assigned(scheduler).items()} == {
+        "a": 11,
+        "b": 5,
+    }
 
 
 def test_machine_without_a_gpu_gets_only_clients_that_are_known_to_need_none():

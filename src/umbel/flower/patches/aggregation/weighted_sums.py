@@ -22,6 +22,7 @@ from umbel.flower.codec.partial_sum import WeightedReply
 from umbel.flower.codec.spill import MIN_BYTES, Extent, extent_of
 from umbel.flower.patches.aggregation.install import replace_everywhere
 from umbel.flower.patches.aggregation.invoke import Function
+from umbel.flower.patches.records import new_record
 
 _NAMES = ("Strategy", "FedAvg", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi")
 _SUMMING = {
@@ -84,11 +85,9 @@ def _arrays_mean(stock: Function) -> Function:
 
 
 def _content(key: str, weight: Any, model: ArrayRecord, without: dict[str, Any]) -> RecordDict:
-    rest = ArrayRecord()
-    for name, array in model.items():
-        if name not in without:
-            rest[name] = array
-    return RecordDict({"arrays": rest, "metrics": MetricRecord({key: weight})})
+    rest = new_record(ArrayRecord, {name: a for name, a in model.items() if name not in without})
+    metrics = new_record(MetricRecord, {key: weight})
+    return new_record(RecordDict, {"arrays": rest, "metrics": metrics})
 
 
 def _without_folded(stock: Function) -> Function:
