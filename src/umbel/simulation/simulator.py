@@ -14,6 +14,7 @@ from umbel.errors import RuinedError, RunError
 from umbel.flower.app.pickled_client import ClientObjects, ClientPublisher
 from umbel.flower.app.strategies import privacy_of, weight_key
 from umbel.flower.codec.weights import to_safetensors
+from umbel.profiling.ram import keep_free_memory
 from umbel.rounds.client_states import ClientStates
 from umbel.rounds.network import Network
 from umbel.rounds.tracker import RoundTracker
@@ -37,8 +38,10 @@ from umbel.simulation.time.flights import FleetFlights, Flights
 from umbel.simulation.time.grid import FleetGrid, SimulatedGrid
 from umbel.simulation.time.network import VirtualNetwork
 from umbel.simulation.transport import PoolTransport
+from umbel.units import MB
 
 _FULL_COLLECTION_INTERVAL = 100  # ten times Python's
+_KEPT_HEAP_BYTES = 16 * MB  # or the mean of each array would fill its temporaries' pages anew
 
 
 class AppObjects(NamedTuple):
@@ -151,6 +154,7 @@ class Simulator:
         finish_importing()
         # A full collection walks every client's history, so late rounds would pay the most.
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_INTERVAL)
+        keep_free_memory(_KEPT_HEAP_BYTES)
         machines = transport.pool.wait_for_machines()
         self._emit(
             Start(
