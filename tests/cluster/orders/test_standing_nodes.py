@@ -166,10 +166,47 @@ def test_private_run_is_extended_only_if_confirmed_and_repeats_no_noise(make_app
     extend = command("cluster", "extend", lab.directory, "--run-config", "rounds=2")
     done = subprocess.run(extend, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE)
     os.close(terminal)
-    assert b"Extend it?" in os.read(ours, 10_000)
+    shown = os.read(ours, 10_000).decode()
     os.close(ours)
+    assert ("Extend it?" in shown, done.returncode) == (True, 0), shown
     assert done.stdout.startswith(b'Order 1 extends the run "default" to 2 rounds')
     wait_for_end(lab, "b", "default", 3)
     assert len(set(app.notes("noise"))) == 4
     first, second = app.notes("replies")
     assert (first, sorted(app.notes("answered"))) == (second, [0, 1])
+
+
+SCHEDULED_SERVER = """
+    class Scheduled(FedAvg):
+        def configure_train(self, round, arrays, train_config, grid):
+            rate = ConfigRecord({"rate": round / config["rounds"]})
+            return super().configure_train(round, arrays, rate, grid)
+
+    strategy = Scheduled(1.0, 0.0, min_train_nodes=1, min_available_nodes=1)
+    strategy.start(grid, model(), config["rounds"])
+"""
+
+
+def test_schedule_needs_force_and_a_node_stands_through_a_broken_app(make_app, make_lab):
+    app = make_app(main=SCHEDULED_SERVER)
+    lab = make_lab(app, "a", rounds=1, flags=["--stay"], seed=None)
+    lab.start_nodes()
+    wait_for_end(lab, "a", "default", 1)
+    with pytest.raises(umbel.InputError, match=r"depends on the number of rounds.*--force"):
+        umbel.extend_run(lab.directory, "rounds=3")
+    assert umbel.extend_run(lab.directory, "rounds=3", force=True).rounds == 3
+    wait_for_end(lab, "a", "default", 3)
+
+    server = app.path / "server.py"
+    good = server.read_text()
+    server.write_text(f"{good}import absent")
+    with pytest.raises(umbel.InputError, match=r"server\.py differs"):
+        umbel.extend_run(lab.directory, "rounds=4")
+    with pytest.raises(umbel.InputError, match="No module named 'absent'"):
+        umbel.start_run(lab.directory, "second")
+    server.write_text(f"{good}assert first_time('imported')")  # so only the trial passes
+    order = umbel.start_run(lab.directory, "second")
+    assert (order.told, "AssertionError" in order.faults["a"]) == ((), True)
+    server.write_text(good)
+    assert umbel.start_run(lab.directory, "third").told == ("a",)
+    wait_for_end(lab, "a", "third", 1)

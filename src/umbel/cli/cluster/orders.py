@@ -77,8 +77,8 @@ def extend_command(
             raise InputError("the run is left as it was") from None
         order = extend(confirm_privacy=True)
     note(
-        "a cluster redoes no round to check it. If the rounds so far depend on their number, as "
-        "with a schedule, the result differs from a longer run's"
+        "no client was run to check this. If the ClientApp or the aggregation uses the number of "
+        "rounds, as in a schedule, the result differs from a longer run's"
     )
     rounds = f" to {format_count(order.rounds, 'round')}" if order.rounds else ""
     _print_order(order, f'extends the run "{order.run}"{rounds}', as_json=as_json)

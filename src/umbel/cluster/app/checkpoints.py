@@ -140,7 +140,7 @@ class TrialCheckpoints(Checkpoints):
         self._ask_node = ask_node
 
     def begin(self, call: int, start: LoopStart) -> None:
-        """Report a loop's start. At the last loop, the node ends this process."""
+        """Report a loop's start, and wait for the node's leave to go on."""
         super().begin(call, start)
         heads = self.head_store.heads
         self._ask_node(loop_change(call, start, self._blobs, heads, max(heads)))

@@ -81,7 +81,7 @@ class OrderReview:
     async def _extend(self, ordered: NodeOptions, terms: ExtensionTerms) -> list[Put]:
         """Returns the writes after which the run looks like a longer one that lost its leader."""
         manifest = ClusterManifest.of(ordered)
-        commit = self._last_commit(terms)
+        commit = _without_own_rounds(self._last_commit(terms))
         checkpoint = commit.checkpoint
         change = self._change_to(ordered)
         self._require_confirmation(terms)  # also before the trial, which may take a while
@@ -102,7 +102,7 @@ class OrderReview:
             Put(prefix + "manifest", manifest.encode()),
             Put(prefix + EXTENDED_KEY, str(self.order.number).encode()),
             Put(prefix + "ending", None),
-            Put(prefix + "commit", _without_own_rounds(commit).encode()),
+            Put(prefix + "commit", commit.encode()),
         ]
 
     def _last_commit(self, terms: ExtensionTerms) -> Commit:

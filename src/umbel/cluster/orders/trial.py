@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from umbel.cluster.app.ipc import (
     Ack,
@@ -33,6 +34,25 @@ _MAX_SECONDS = 600.0
 _NEEDS_CLIENTS = ExtensionRefusal(
     "the app calls clients before its last loop, which a trial cannot do", can_force=True
 )
+_ENDS_EARLY = ExtensionRefusal(ENDS_EARLY)
+_HAS_SCHEDULE = ExtensionRefusal(
+    "the next round's message depends on the number of rounds, as with a schedule", can_force=True
+)
+_IS_ERRATIC = ExtensionRefusal(
+    "the next round's message differs each time, so Umbel cannot check whether it depends on the "
+    "number of rounds",
+    can_force=True,
+)
+
+
+class _Outcome(NamedTuple):
+    """How far the ServerApp has come in one trial."""
+
+    changes: list[LoopChange]
+    obstacle: ExtensionRefusal | None = None
+    """What has kept it from its last loop."""
+    message: str | None = None
+    """The hash of the first message that its last loop would send."""
 
 
 @dataclass(eq=False)
@@ -61,37 +81,48 @@ class AppTrial:
         *,
         is_forced: bool,
     ) -> ExtensionRefusal | None:
-        """Run the ServerApp up to its last loop, and judge it by the simulator's rules."""
-        changes, obstacle = await self._begin_loops(after, checkpoint)
+        """Run the ServerApp up to its first new message, and judge it by the simulator's rules."""
+        changes, obstacle, message = await self._run(after, checkpoint)
         if not is_forced and any(change.conflicts for change in changes):
-            # Without a seed, some values begin otherwise each time, whatever the run config.
-            repeated, _ = await self._begin_loops(before, checkpoint)
-            erratic = {path for change in repeated for path in change.conflicts}
+            # Some values begin otherwise each time, whatever the run config.
+            repeated = await self._run(before, checkpoint, stops_at_loop=True)
+            erratic = {path for change in repeated.changes for path in change.conflicts}
             changes = [c._replace(conflicts=sorted({*c.conflicts} - erratic)) for c in changes]
         for change in changes:
             if refusal := change.refusal(is_forced=is_forced):
                 return refusal
             self.rounds = change.rounds if change.is_last else None
-        return None if obstacle and obstacle.can_force and is_forced else obstacle
+        if obstacle or is_forced:
+            return None if obstacle and obstacle.can_force and is_forced else obstacle
+        # In place of the simulator's redo, which takes clients: would a longer run send the same?
+        longer = _still_longer(before, after)
+        if longer and message and (await self._run(longer, checkpoint)).message != message:
+            repeats = (await self._run(after, checkpoint)).message == message
+            return _HAS_SCHEDULE if repeats else _IS_ERRATIC
+        return None
 
-    async def _begin_loops(
-        self, options: NodeOptions, checkpoint: CheckpointRecord
-    ) -> tuple[list[LoopChange], ExtensionRefusal | None]:
-        """How each loop begins, and what has kept the app from its last one, if anything."""
+    async def _run(
+        self, options: NodeOptions, checkpoint: CheckpointRecord, *, stops_at_loop: bool = False
+    ) -> _Outcome:
         changes: list[LoopChange] = []
         async with self._engine(options, checkpoint) as engine:
             engine.send(TermStart(0, checkpoint, self._all_online(), 0, False, is_trial=True))
             while True:
+                is_in_last_loop = bool(changes and changes[-1].is_last)
                 match message := await engine.receive():
                     case LoopChange():
                         changes.append(message)
-                        if message.is_last or message.refusal(is_forced=True):
-                            return changes, None
+                        if message.refusal(is_forced=True) or (message.is_last and stops_at_loop):
+                            return _Outcome(changes)
                         engine.send(Ack())
+                    case CheckpointRecord() if is_in_last_loop:
+                        engine.send(Ack())
+                    case Dispatch(request=request) if is_in_last_loop and request:
+                        return _Outcome(changes, message=request.sha256)
                     case Dispatch() | CheckpointRecord() | Waiting():
-                        return changes, _NEEDS_CLIENTS
+                        return _Outcome(changes, None if is_in_last_loop else _NEEDS_CLIENTS)
                     case AppFinished():
-                        return changes, ExtensionRefusal(ENDS_EARLY)
+                        return _Outcome(changes, None if is_in_last_loop else _ENDS_EARLY)
                     case HostFailure():
                         raise RunError(message.text)
                     case UmbelError():
@@ -142,3 +173,13 @@ class AppTrial:
             links=[MeasuredLink()] * count,
             train_seconds=[None] * count,
         )
+
+
+def _still_longer(before: NodeOptions, after: NodeOptions) -> NodeOptions | None:
+    """The options with the changed key raised as much again, or None if it is no number."""
+    old, new = before.project.run_config, after.project.run_config
+    for key, value in new.items():
+        first = old[key]
+        if value != first and isinstance(value, int | float) and isinstance(first, int | float):
+            return after.for_run(after.run, after.project.overrides | {key: 2 * value - first})
+    return None
