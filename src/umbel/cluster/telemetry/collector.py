@@ -61,9 +61,9 @@ class TelemetryCollector:
         voters = {voter.name for voter in roster.voters}
         links = {
             name: {
-                to: report.links[to]
-                for to in names
-                if to in report.links and (is_small or voters & {name, to})
+                to: link
+                for to, link in report.links.items()
+                if to in probes and (is_small or voters & {name, to})
             }
             for name, report in reports.items()
         }
