@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from benchmarks.cluster.chaos_run import VARIANTS, ChaosResult
 from benchmarks.cluster.faults import FAULTS, find_libfaketime
 from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.suites import Table
+
+# The cluster's process then inherits each orphan, counts its CPU time, and is outlived by none.
+_UNSHARE = ("unshare", "--mount", "--pid", "--mount-proc", "--kill-child")
 
 
 def can_run_chaos() -> bool:
@@ -32,7 +33,7 @@ def chaos(scratch: Path, faults: int = 120, clusters: int = 6, seed: int = 0) ->
         raise SystemExit("the suite chaos needs root, and `apt-get install libfaketime`")
     labels = list(itertools.islice(itertools.cycle(VARIANTS), clusters))
     shares = [len(range(index, faults, clusters)) for index in range(clusters)]
-    began, cpu_before = time.monotonic(), _cpu_seconds()
+    began = time.monotonic()
     with ThreadPoolExecutor(clusters) as threads:
         run = partial(_run_cluster, scratch)
         results = list(threads.map(run, labels, shares, itertools.count(seed)))
@@ -43,7 +44,8 @@ def chaos(scratch: Path, faults: int = 120, clusters: int = 6, seed: int = 0) ->
             column.update({"Clusters": 1, "Clusters that pass": int(not result.problems)})
             column.update({"Nodes": 5, **result.figures})
     rows = dict.fromkeys(["Clusters", "Clusters that pass", "Faults", *FAULTS, *columns["All"]])
-    minutes, cpu = (time.monotonic() - began) / 60, (_cpu_seconds() - cpu_before) / faults
+    minutes = (time.monotonic() - began) / 60
+    cpu = sum(result.cpu_seconds for result in results) / max(columns["All"]["Faults"], 1)
     yield [f"Chaos, in {minutes:.0f} min, with {cpu:.1f} s of CPU a fault", *columns]
     yield from ([row, *(f"{column[row]:,}" for column in columns.values())] for row in rows)
 
@@ -55,7 +57,7 @@ def _run_cluster(scratch: Path, label: str, faults: int, seed: int) -> ChaosResu
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     environment.setdefault("PYTHONPYCACHEPREFIX", str(scratch / "bytecode"))
     program = [sys.executable, "-m", "benchmarks.cluster.chaos_run"]
-    command = ["unshare", "--mount", *program, str(folder), label, str(faults), str(seed)]
+    command = [*_UNSHARE, *program, str(folder), label, str(faults), str(seed)]
     with (folder / "faults.log").open("wb") as log:
         ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, env=environment)
     result = ChaosResult({}, {}, [f"its process has exited with {ended.returncode}"])
@@ -65,12 +67,8 @@ def _run_cluster(scratch: Path, label: str, faults: int, seed: int) -> ChaosResu
     if result.problems:
         print(f"{name}: FAILED, see {folder}", *result.problems[:10], sep="\n", file=sys.stderr)
     else:
-        print(f"{name}: passed, {result.figures}", file=sys.stderr)
+        print(
+            f"{name}: passed, {result.figures}, {result.cpu_seconds:.0f} s of CPU", file=sys.stderr
+        )
         shutil.rmtree(folder)
     return result
-
-
-def _cpu_seconds() -> float:
-    """The busy time of the whole machine, since a killed node's processes are nobody's children."""
-    times = psutil.cpu_times()
-    return float(times.user + times.nice + times.system + times.softirq)

@@ -1,6 +1,6 @@
 """Injects random faults into one running cluster, and then checks its history and its weights.
 
-`chaos.py` runs this as a program, in a mount namespace of its own, and reads the JSON it prints.
+`chaos.py` runs this as a program, in namespaces of its own, and reads the JSON it prints.
 """
 
 import json
@@ -12,6 +12,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,14 +20,19 @@ import numpy as np
 import safetensors.numpy
 
 import umbel
-from benchmarks.cluster.faults import FAULTS, MODEL_BYTES, ChaosLab
+from benchmarks.cluster.faults import (
+    FAULTS,
+    MODEL_BYTES,
+    PATIENCE_SECONDS,
+    WAITS_FOR_ROOM,
+    ChaosLab,
+)
 from benchmarks.cluster.lab import STATEFUL_APP, EventTail, run_config
 from umbel.runs.folder import RunFolder
 
 _MAX_FAULT_SECONDS = 7.0  # some faults outlast the lease and the offline timeout, and some do not
 _OVERLAPPING_SHARE = 0.25  # of faults, which begin before the cluster has recovered from the last
 _ROUNDS_A_FAULT = 3
-_PATIENCE_SECONDS = 240.0
 
 
 class Variant(NamedTuple):
@@ -54,6 +60,7 @@ class ChaosResult(NamedTuple):
     """How many of each kind were injected."""
     figures: dict[str, int]
     problems: list[str]
+    cpu_seconds: float = 0
 
 
 def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> ChaosResult:
@@ -69,7 +76,7 @@ def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> Chao
         try:
             _inject_faults(lab, gate, faults, done)
             os.truncate(gate, rounds)
-            statuses = lab.wait_for_exit(seconds=_PATIENCE_SECONDS)
+            statuses = lab.wait_for_exit(seconds=PATIENCE_SECONDS)
             figures = _count(lab, rounds) | {"Nodes with the right weights": 0}
             problems = lab.inconsistencies()
             problems += [f"{name} has exited with {n}" for name, n in statuses.items() if n]
@@ -83,7 +90,15 @@ def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> Chao
             for name in lab.names:
                 lab.kill(name)
             lab.keep_folders()
-    return ChaosResult(done, figures, problems)
+    return ChaosResult(done, figures, problems, _cpu_seconds())
+
+
+def _cpu_seconds() -> float:
+    """The time of this process, and of all below it that have ended."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    return sum(os.times()[:4])
 
 
 def _inject_faults(lab: ChaosLab, gate: Path, faults: int, done: Counter[str]) -> None:
@@ -91,7 +106,7 @@ def _inject_faults(lab: ChaosLab, gate: Path, faults: int, done: Counter[str]) -
     chance, tail = lab.chance, EventTail(lab)
     os.truncate(gate, allowed := 2)
     lab.start_nodes()
-    tail.wait_for_round(allowed, _PATIENCE_SECONDS)
+    tail.wait_for_round(allowed, PATIENCE_SECONDS)
     for number in range(1, faults + 1):
         (kind,) = chance.choices(list(FAULTS), [fault.weight for fault in FAULTS.values()])
         fault, other = FAULTS[kind], chance.choice(FAULTS[kind].victims)
@@ -110,7 +125,7 @@ def _inject_faults(lab: ChaosLab, gate: Path, faults: int, done: Counter[str]) -
         allowed += _ROUNDS_A_FAULT
         os.truncate(gate, allowed)
         if chance.random() > _OVERLAPPING_SHARE or not fault.may_overlap or number == faults:
-            tail.wait_for_round(allowed, _PATIENCE_SECONDS)
+            tail.wait_for_round(allowed, PATIENCE_SECONDS)
 
 
 def _lost_rounds(lab: ChaosLab, rounds: int) -> list[int]:
@@ -131,7 +146,7 @@ def _count(lab: ChaosLab, rounds: int) -> dict[str, int]:
             int((np.diff(at) < 0).sum()) for at in times
         ),
         "Times that a node waited for disk space": sum(
-            lab.output_of(name).count("until the disk has room") for name in lab.names
+            lab.output_of(name).count(WAITS_FOR_ROOM) for name in lab.names
         ),
     }
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,8 @@ from umbel.units import MB
 
 VOTERS, CLIENTS = "abc", "de"
 MODEL_BYTES = 1_200_000
+PATIENCE_SECONDS = 240.0
+WAITS_FOR_ROOM = "until the disk has room"
 
 _VOTER_DISK, _CLIENT_DISK = "400M", "40M"  # etcd sets aside 64 MB for each file of its log
 
@@ -135,7 +138,10 @@ def _fill_disk(lab: ChaosLab, name: str) -> Iterator[None]:
 def _restart_on_full_disk(lab: ChaosLab, name: str) -> Iterator[None]:
     lab.kill(name)
     with _fill_disk(lab, name):
+        known = len(lab.output_of(name))
         lab.start_nodes(name)
+        has_started = re.compile(f"{WAITS_FOR_ROOM}|Running|error:").search
+        lab.wait_until(lambda: has_started(lab.output_of(name), known), PATIENCE_SECONDS)
         yield
 
 
