@@ -67,8 +67,6 @@ def _run_cluster(scratch: Path, label: str, faults: int, seed: int) -> ChaosResu
     if result.problems:
         print(f"{name}: FAILED, see {folder}", *result.problems[:10], sep="\n", file=sys.stderr)
     else:
-        print(
-            f"{name}: passed, {result.figures}, {result.cpu_seconds:.0f} s of CPU", file=sys.stderr
-        )
+        print(f"{name}: passed in {result.cpu_seconds:.0f} CPU s", result.figures, file=sys.stderr)
         shutil.rmtree(folder)
     return result

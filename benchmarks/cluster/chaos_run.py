@@ -36,19 +36,18 @@ _ROUNDS_A_FAULT = 3
 
 
 class Variant(NamedTuple):
-    """An app, the bytes of each of its weights, and the options with which it runs."""
+    """An app, and the options with which it runs."""
 
     app: Path
-    weight_bytes: int = 4
     options: Mapping[str, Any] = {}
 
 
 VARIANTS = {
     "`Strategy.start`": Variant(STATEFUL_APP),
-    "`--buffer 2`": Variant(STATEFUL_APP.with_name("buffered_app"), 8, {"buffer": 2}),
+    "`--buffer 2`": Variant(STATEFUL_APP.with_name("buffered_app"), {"buffer": 2}),
     "`--compress 8bit`": Variant(STATEFUL_APP, options={"compress": "8bit"}),
     "The legacy API": Variant(STATEFUL_APP.with_name("legacy_app")),
-    "`umbel.resumable`": Variant(STATEFUL_APP.with_name("resumable_app"), 8),
+    "`umbel.resumable`": Variant(STATEFUL_APP.with_name("resumable_app")),
     "`--compress top5%`": Variant(STATEFUL_APP, options={"compress": "top5%"}),
 }
 
@@ -67,7 +66,7 @@ def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> Chao
     """Inject faults into three voters and two clients. Two faults in three hit the aggregator."""
     gate, rounds = scratch / "gate", _ROUNDS_A_FAULT * faults + 3
     gate.touch()
-    config = {"rounds": rounds, "gate": str(gate), "size": MODEL_BYTES // variant.weight_bytes}
+    config = {"rounds": rounds, "gate": str(gate), "size": MODEL_BYTES // 8}
     flags = [f"--{name}={value}" for name, value in variant.options.items()]
     arguments = ["--app", variant.app, "--seed", 0, "--linger", "2min", *flags, *run_config(config)]
     done: Counter[str] = Counter()

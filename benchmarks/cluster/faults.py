@@ -18,7 +18,7 @@ from umbel.cluster.demo.proxy import LinkDelay
 from umbel.units import MB
 
 VOTERS, CLIENTS = "abc", "de"
-MODEL_BYTES = 1_200_000
+MODEL_BYTES = 400_000  # in float64; a message of it is a dozen chunks
 PATIENCE_SECONDS = 240.0
 WAITS_FOR_ROOM = "until the disk has room"
 
@@ -122,9 +122,9 @@ def _jump_clock(lab: ChaosLab, name: str) -> Iterator[None]:
 
 @contextmanager
 def _fill_disk(lab: ChaosLab, name: str) -> Iterator[None]:
-    """Half of the time, room for up to two models is left, so that a later write fails."""
+    """Half of the time, room for up to five models is left, so that a later write fails."""
     filler = lab.directory / name / "filler"
-    left_bytes = max(0, lab.chance.randrange(-2 * MODEL_BYTES, 2 * MODEL_BYTES))
+    left_bytes = max(0, lab.chance.randrange(-5 * MODEL_BYTES, 5 * MODEL_BYTES))
     with filler.open("wb", 0) as file:
         while (missing := shutil.disk_usage(filler).free - left_bytes) > 0:
             with suppress(OSError):  # the node has just taken some of the space
