@@ -18,7 +18,7 @@ from umbel.cluster.demo.proxy import LinkDelay
 from umbel.units import MB
 
 VOTERS, CLIENTS = "abc", "de"
-MODEL_BYTES = 400_000  # in float64; a message of it is a dozen chunks
+MODEL_BYTES = 200_000  # of float64. It travels in 7 chunks, and a checkpoint of FedAdam in 25.
 PATIENCE_SECONDS = 240.0
 WAITS_FOR_ROOM = "until the disk has room"
 
@@ -33,7 +33,8 @@ def find_libfaketime() -> Path | None:
 class ChaosLab(Lab):
     """Each node has a disk and a wall clock of its own. It needs a private mount namespace."""
 
-    packet_bytes = 16_000
+    poll_seconds = 0.1
+    packet_bytes = 8000
 
     def __init__(self, directory: Path, arguments: Sequence[object], chance: random.Random) -> None:
         super().__init__(directory, arguments, VOTERS, CLIENTS, shaped=True)
@@ -122,9 +123,9 @@ def _jump_clock(lab: ChaosLab, name: str) -> Iterator[None]:
 
 @contextmanager
 def _fill_disk(lab: ChaosLab, name: str) -> Iterator[None]:
-    """Half of the time, room for up to five models is left, so that a later write fails."""
+    """Half of the time, room for up to ten models is left, so that a later write fails."""
     filler = lab.directory / name / "filler"
-    left_bytes = max(0, lab.chance.randrange(-5 * MODEL_BYTES, 5 * MODEL_BYTES))
+    left_bytes = max(0, lab.chance.randrange(-10 * MODEL_BYTES, 10 * MODEL_BYTES))
     with filler.open("wb", 0) as file:
         while (missing := shutil.disk_usage(filler).free - left_bytes) > 0:
             with suppress(OSError):  # the node has just taken some of the space

@@ -43,6 +43,7 @@ class Lab(LocalCluster):
 
     timeout_seconds = 90.0
     """How long a wait may last, unless it says otherwise."""
+    poll_seconds = 0.05
     packet_bytes = 1500
     """The largest packet between two namespaces."""
 
@@ -133,7 +134,7 @@ class Lab(LocalCluster):
                 names = (name for name in self.names if self.log_path(name).exists())
                 logs = "".join(f"\n== {name}\n{self.output_of(name)[-2500:]}" for name in names)
                 raise TimeoutError(f"the condition never came true{logs}")
-            time.sleep(0.05)
+            time.sleep(self.poll_seconds)
 
     def wait_for_exit(self, *names: str, seconds: float | None = None) -> dict[str, int]:
         """Wait for the named nodes, or for all that were started, and return their statuses."""

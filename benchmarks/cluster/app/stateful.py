@@ -46,7 +46,7 @@ def main(grid: Grid, context: Context) -> None:
 
     def await_gate(number: int, _arrays: ArrayRecord) -> None:
         while config["gate"] and number > Path(str(config["gate"])).stat().st_size:
-            time.sleep(0.01)
+            time.sleep(0.02)
 
     arrays = ArrayRecord({"w": Array(np.zeros(int(config["size"]), np.float32))})
     strategy = FedAdam(min_available_nodes=int(config["nodes"]))

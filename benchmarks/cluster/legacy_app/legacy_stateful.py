@@ -37,7 +37,7 @@ def _components(context: Context) -> ServerAppComponents:
 
     def await_gate(number: int, _parameters: NDArrays, _config: Values) -> None:
         while gate and number > Path(gate).stat().st_size:
-            time.sleep(0.01)
+            time.sleep(0.02)
 
     strategy = FedAdam(
         min_available_clients=int(context.run_config["nodes"]),

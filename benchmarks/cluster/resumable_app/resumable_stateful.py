@@ -42,4 +42,4 @@ def main(grid: Grid, context: Context) -> None:
         total = total + np.max([reply.array_records["arrays"]["w"].numpy() for reply in replies], 0)
         context.state["arrays"] = ArrayRecord({"w": Array(total + np.random.rand())})
         while config["gate"] and number > Path(str(config["gate"])).stat().st_size:
-            time.sleep(0.01)
+            time.sleep(0.02)
