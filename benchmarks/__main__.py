@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import math
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
@@ -94,7 +95,7 @@ def run_suite(name: str, arguments: argparse.Namespace, data: Path) -> Table:
     if name == "prediction":
         return prediction(data, arguments.cases)
     if name == "chaos":
-        return chaos(data, arguments.faults, arguments.clusters, arguments.seed)
+        return chaos(data, arguments.faults, arguments.clusters, arguments.seed, arguments.minutes)
     if name == "soak":
         return soak(data, arguments.rounds)
     if name == "tables":
@@ -131,6 +132,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=120, help="how many chaos injects in all")
     parser.add_argument("--clusters", type=int, default=6, help="how many chaos runs side by side")
     parser.add_argument("--seed", type=int, default=0, help="that of chaos's first cluster")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="when chaos stops early")
     parser.add_argument("--rounds", type=int, default=5000, help="how many soak runs")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(known):

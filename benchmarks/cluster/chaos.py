@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -27,15 +28,24 @@ def can_run_chaos() -> bool:
     return can_make_namespaces() and bool(find_libfaketime())
 
 
-def chaos(scratch: Path, faults: int = 120, clusters: int = 6, seed: int = 0) -> Table:
-    """Share the faults among clusters that take the variants in turn, each with its own seed."""
+def chaos(
+    scratch: Path,
+    faults: int = 120,
+    clusters: int = 6,
+    seed: int = 0,
+    max_minutes: float = math.inf,
+) -> Table:
+    """Share the faults among clusters that take the variants in turn, each with its own seed.
+
+    After `max_minutes`, they get no more faults, end their runs, and are checked.
+    """
     if not can_run_chaos():
         raise SystemExit("the suite chaos needs root, and `apt-get install libfaketime`")
     labels = list(itertools.islice(itertools.cycle(VARIANTS), clusters))
     shares = [len(range(index, faults, clusters)) for index in range(clusters)]
     began = time.monotonic()
     with ThreadPoolExecutor(clusters) as threads:
-        run = partial(_run_cluster, scratch)
+        run = partial(_run_cluster, scratch, began + 60 * max_minutes)
         results = list(threads.map(run, labels, shares, itertools.count(seed)))
     columns: dict[str, Counter[str]] = {label: Counter() for label in [*labels, "All"]}
     for label, result in zip(labels, results, strict=True):
@@ -50,14 +60,14 @@ def chaos(scratch: Path, faults: int = 120, clusters: int = 6, seed: int = 0) ->
     yield from ([row, *(f"{column[row]:,}" for column in columns.values())] for row in rows)
 
 
-def _run_cluster(scratch: Path, label: str, faults: int, seed: int) -> ChaosResult:
+def _run_cluster(scratch: Path, deadline: float, label: str, faults: int, seed: int) -> ChaosResult:
     """Run one cluster, and print how it has gone. The folder of one that fails is kept."""
     folder = Path(tempfile.mkdtemp(prefix=f"umbel-chaos-{seed}-"))
     # Nodes start many times, and most of that would be compiling if Python could keep no bytecode.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     environment.setdefault("PYTHONPYCACHEPREFIX", str(scratch / "bytecode"))
     program = [sys.executable, "-m", "benchmarks.cluster.chaos_run"]
-    command = [*_UNSHARE, *program, str(folder), label, str(faults), str(seed)]
+    command = [*_UNSHARE, *program, *map(str, (folder, label, faults, seed, deadline))]
     with (folder / "faults.log").open("wb") as log:
         ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, env=environment)
     result = ChaosResult({}, {}, [f"its process has exited with {ended.returncode}"])

@@ -62,7 +62,9 @@ class ChaosResult(NamedTuple):
     cpu_seconds: float = 0
 
 
-def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> ChaosResult:
+def run_cluster(
+    scratch: Path, variant: Variant, faults: int, seed: int, deadline: float = math.inf
+) -> ChaosResult:
     """Inject faults into three voters and two clients. Two faults in three hit the aggregator."""
     gate, rounds = scratch / "gate", _ROUNDS_A_FAULT * faults + 3
     gate.touch()
@@ -73,8 +75,10 @@ def run_cluster(scratch: Path, variant: Variant, faults: int, seed: int) -> Chao
     figures: dict[str, int] = {}
     with ChaosLab(scratch / "cluster", arguments, random.Random(seed)) as lab:
         try:
-            _inject_faults(lab, gate, faults, done)
+            _inject_faults(lab, tail := EventTail(lab), gate, faults, deadline, done)
             os.truncate(gate, rounds)
+            for number in range(_ROUNDS_A_FAULT * done.total(), rounds + 1):
+                tail.wait_for_round(number, PATIENCE_SECONDS)
             statuses = lab.wait_for_exit(seconds=PATIENCE_SECONDS)
             figures = _count(lab, rounds) | {"Nodes with the right weights": 0}
             problems = lab.inconsistencies()
@@ -100,13 +104,17 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def _inject_faults(lab: ChaosLab, gate: Path, faults: int, done: Counter[str]) -> None:
+def _inject_faults(
+    lab: ChaosLab, tail: EventTail, gate: Path, faults: int, deadline: float, done: Counter[str]
+) -> None:
     """A fault comes at a random moment of a round, and the cluster may go on into the next."""
-    chance, tail = lab.chance, EventTail(lab)
+    chance = lab.chance
     os.truncate(gate, allowed := 2)
     lab.start_nodes()
     tail.wait_for_round(allowed, PATIENCE_SECONDS)
     for number in range(1, faults + 1):
+        if time.monotonic() > deadline:
+            break
         (kind,) = chance.choices(list(FAULTS), [fault.weight for fault in FAULTS.values()])
         fault, other = FAULTS[kind], chance.choice(FAULTS[kind].victims)
         name = tail.aggregator if chance.random() < 2 / 3 else other
@@ -123,7 +131,7 @@ def _inject_faults(lab: ChaosLab, gate: Path, faults: int, done: Counter[str]) -
         done[kind] += 1
         allowed += _ROUNDS_A_FAULT
         os.truncate(gate, allowed)
-        if chance.random() > _OVERLAPPING_SHARE or not fault.may_overlap or number == faults:
+        if chance.random() > _OVERLAPPING_SHARE or not fault.may_overlap:
             tail.wait_for_round(allowed, PATIENCE_SECONDS)
 
 
@@ -162,8 +170,8 @@ def _right_nodes(
         digest = folders["a"].weights_sha256() if np.allclose(weights, expected, 0, 1e-3) else ""
     else:
         out = lab.directory / "simulated"
-        result = umbel.simulate(variant.app, 5, run_config=config, out=out, **variant.options)
-        digest = result.weights_sha256
+        run = umbel.simulate(variant.app, 5, run_config=config, out=out, **variant.options)
+        digest = run.weights_sha256
     return [name for name, folder in folders.items() if folder.weights_sha256() == digest]
 
 
@@ -189,5 +197,6 @@ def buffered_weight(rounds: list[dict[str, Any]], problems: list[str]) -> float:
 
 
 if __name__ == "__main__":
-    folder, label, count, seed = sys.argv[1:]
-    print(json.dumps(run_cluster(Path(folder), VARIANTS[label], int(count), int(seed))))
+    folder, label, count, seed, until = sys.argv[1:]
+    result = run_cluster(Path(folder), VARIANTS[label], int(count), int(seed), float(until))
+    print(json.dumps(result))

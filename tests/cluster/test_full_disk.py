@@ -11,7 +11,7 @@ from umbel.runs.disk import DiskFullError
 
 # The rename of a file that is to be kept fails once, as the last write before it would.
 FAIL_ONCE = """
-import errno, os, pathlib
+import contextlib, errno, os, pathlib
 
 def fail_once(folder):
     replace = pathlib.Path.replace
@@ -32,7 +32,12 @@ def test_full_disks_cost_no_round_and_no_state_even_with_one_voter(make_app, mak
     aggregate = "len(notes('full')) < 3 and (note('full', 0), fail_once('/checkpoints/'))"
     app = stateful_app(make_app, needs=2, train=train, aggregate=aggregate)
     for name in ("client.py", "server.py"):
-        (app.path / name).write_text((app.path / name).read_text() + FAIL_ONCE)
+        code = (app.path / name).read_text() + FAIL_ONCE
+        # A ServerApp that swallows the error must not end the run with it.
+        code = code.replace(
+            "strategy.start(", "with contextlib.suppress(Exception): strategy.start("
+        )
+        (app.path / name).write_text(code)
     patch = "from umbel.cluster import full_disk; full_disk._FIRST_PAUSE_SECONDS = 0\n"
     lab = make_pair(app, patch=patch)
     lab.start_nodes()
