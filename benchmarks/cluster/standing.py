@@ -1,71 +1,53 @@
-"""What a standing node costs while it is idle, and whether it grows from run to run.
+"""What a standing node costs while it is idle, and whether it grows from order to order."""
 
-python -m benchmarks.cluster.standing --orders 30
-"""
-
-import argparse
-import json
-import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
 import umbel
 from benchmarks.cluster.lab import STATEFUL_APP, Lab, run_config
+from benchmarks.suites import Table
+from umbel.units import MB
 
 _IDLE_SECONDS = 20
 
 
-def usage(lab: Lab, name: str) -> dict[str, float]:
-    """The memory, descriptors and threads of a node's own process, and what else it runs."""
-    node, *children = sorted(lab.family(name), key=lambda p: p.pid != lab.processes[name].pid)
-    return {
-        "processes": 1 + len(children),
-        "node_mb": round(node.memory_info().rss / 1e6, 1),
-        "etcd_mb": round(sum(child.memory_info().rss for child in children) / 1e6, 1),
-        "descriptors": node.num_fds(),
-        "threads": node.num_threads(),
-    }
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    """The CPU time that these processes have used so far."""
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
-def wait_until_idle(lab: Lab, runs: int) -> None:
-    """Wait until every node has seen this many runs end."""
-    lab.wait_until(
-        lambda: all(lab.output_of(name).count("waits for an order") == runs for name in lab.names)
-    )
-
-
-def main() -> None:
-    """Start and extend runs in turn, on a voter with its etcd and on a client."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--orders", type=int, default=30)
-    orders = parser.parse_args().orders
+def standing(scratch: Path, orders: int = 20) -> Table:
+    """Extend a run and start the next, in turn, on a voter with its etcd and on a client."""
     arguments = ["--app", STATEFUL_APP, "--stay", *run_config({"rounds": 3, "nodes": 2})]
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Lab(Path(scratch, "lab"), arguments, ["voter"], ["client"]) as lab,
-    ):
+    yield ["Node", "After order", "Processes", "Node, MB", "etcd, MB", "Descriptors", "Idle CPU"]
+    with Lab(scratch / "standing", arguments, ["voter"], ["client"]) as lab:
         lab.start_nodes()
-        wait_until_idle(lab, 1)
+        _wait_until_idle(lab, 1)
         for number in range(1, orders + 1):
             if number % 2:
                 umbel.extend_run(lab.directory, {"rounds": 6})
             else:
                 umbel.start_run(lab.directory, f"run-{number}")
-            wait_until_idle(lab, number + 1)
-            print(json.dumps({"order": number} | {n: usage(lab, n) for n in lab.names}), flush=True)
-        before = {name: cpu_seconds(lab.family(name)) for name in lab.names}
-        time.sleep(_IDLE_SECONDS)
-        for name, seconds in before.items():
-            share = (cpu_seconds(lab.family(name)) - seconds) / _IDLE_SECONDS
-            print(f"idle {name}: {share:.1%} of a core")
+            _wait_until_idle(lab, number + 1)
+            if number in (2, orders // 2, orders):
+                before = {name: _cpu_seconds(lab, name) for name in lab.names}
+                time.sleep(_IDLE_SECONDS)
+                for name, seconds in before.items():
+                    share = (_cpu_seconds(lab, name) - seconds) / _IDLE_SECONDS
+                    yield [name, str(number), *_usage(lab, name), f"{share:.1%}"]
 
 
-if __name__ == "__main__":
-    main()
+def _wait_until_idle(lab: Lab, runs: int) -> None:
+    lab.wait_until(
+        lambda: all(lab.output_of(name).count("waits for an order") == runs for name in lab.names)
+    )
+
+
+def _cpu_seconds(lab: Lab, name: str) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in lab.family(name))
+
+
+def _usage(lab: Lab, name: str) -> list[str]:
+    node, *children = lab.family(name)
+    etcd_bytes = sum(child.memory_info().rss for child in children)
+    return [
+        str(1 + len(children)),
+        f"{node.memory_info().rss / MB:.1f}",
+        f"{etcd_bytes / MB:.1f}" if children else "",
+        str(node.num_fds()),
+    ]

@@ -1,5 +1,6 @@
 """A standing node: takes part in one run after another, as the operator's orders say."""
 
+import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NoReturn
@@ -46,6 +47,7 @@ async def stand(
                 standing = replace(standing, fault=str(error).encode(errors="replace").decode())
                 await take_part(standing.options(), standing)
         is_first = False
+        gc.collect()  # an idle process seldom does, and the earlier parts hold each other
 
 
 def _has_ended(run_folder: NodeRunFolder) -> bool:
