@@ -266,7 +266,6 @@ class RunningNode:
             await executor.close(gracefully=True)
         if self._standing:
             self._launcher.close()  # an idle node keeps none of the app's processes
-            self._run_folder.clear_incoming()
             report_ending(ending, self._run_folder, self._reporter)
             await wait_forever()
         if voter:

@@ -1,6 +1,7 @@
 """`umbel cluster start` and `umbel cluster extend`."""
 
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -73,7 +74,9 @@ def extend_command(
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             raise
         print(printable(f"warning: {error}"), file=sys.stderr)
-        if not confirm("Extend it?", err=True):
+        with redirect_stdout(sys.stderr):  # some versions of Click end the prompt there
+            is_confirmed = confirm("Extend it?", err=True)
+        if not is_confirmed:
             raise InputError("the run is left as it was") from None
         order = extend(confirm_privacy=True)
     note(

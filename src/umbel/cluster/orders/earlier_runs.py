@@ -78,6 +78,8 @@ class EarlierRuns:
             ours = last.model_copy(update={"model": ours.model, "is_earlier": False})
         is_settled = len(answers) >= majority_of(len(self.folder.roster.voters))
         run_folder.amend_view(ours.model_copy(update={"is_settled": is_settled}))
+        if is_settled:
+            run_folder.clear_incoming()
         if is_settled and not (ours.ending and ours.ending.error):
             run_folder.clear_replies()
         return is_settled

@@ -83,7 +83,7 @@ class Standing:
             return ours
         if not self.fault and (differences := ours.differences(stored, "in that run")):
             reporter.notice(f'the run "{options.run}" has ended, and {differences}')
-        return stored
+        return stored.model_copy(update={"version": ours.version})
 
     def begin(self, state: NodeState, reporter: NodeReporter) -> None:
         """Let the other nodes and the user know which order this node follows, or why it cannot."""
