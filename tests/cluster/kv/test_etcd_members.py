@@ -19,7 +19,6 @@ def test_voter_is_added_while_another_is_dead_and_then_renewed(make_app, make_la
     lab.run_to(1)
     lab.kill("c")
     a = NodeFolder(lab.directory / "a")
-    lab.wait_until(lambda: "c" not in lab.view(lab.aggregator).table.online)
     with pytest.raises(umbel.InputError, match="would not be a majority; first start c"):
         umbel.revoke_node(lab.directory, "b")
     with pytest.raises(umbel.InputError, match="first run `umbel cluster revoke DIR c`"):

@@ -1,5 +1,6 @@
 """Watches a run's records in the key-value store, and passes each change to the node's state."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from umbel.cluster.telemetry.liveness import Liveness
 from umbel.errors import InputError
 from umbel.units import format_some
 
-_RECONNECT_SECONDS = 1.0
+_ANSWER_SECONDS = 2.5  # over two heartbeats, and under the two leases that `revoke` waits
 
 
 @dataclass(eq=False)
@@ -54,11 +55,21 @@ class RunWatcher:
 
     async def serve_voters(self, _sender: Member, _request: EmptyMessage) -> VotersResponse:
         """Tell `umbel cluster revoke` which voters count, and which run."""
+        me, liveness, asked_at = self.folder.me, self.liveness, time.monotonic()
+
+        def live() -> tuple[int, ...]:
+            """Only a new heartbeat counts, since a voter may have died a moment ago."""
+            heard = (
+                v for v in liveness.live_voters() if liveness.last_heartbeat_at(v.name) > asked_at
+            )
+            return tuple(voter.first_serial for voter in (me, *heard))
+
         # A store that has just come back accepts commits before this watch has reconnected.
-        await self.state.changes.within(_RECONNECT_SECONDS, lambda: not self.error)
+        await self.state.changes.within(
+            _ANSWER_SECONDS, lambda: not self.error and len(live()) > len(liveness.live_voters())
+        )
         counted = tuple(voter.first_serial for voter in self.counted_voters())
-        live = tuple(voter.first_serial for voter in (self.folder.me, *self.liveness.live_voters()))
-        return VotersResponse(counted=counted, live=live, is_certain=not self.error)
+        return VotersResponse(counted=counted, live=live(), is_certain=not self.error)
 
     def _on_snapshot(self, snapshot: RunSnapshot) -> None:
         self.snapshot, self.error = snapshot, None
