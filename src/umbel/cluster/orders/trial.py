@@ -45,7 +45,7 @@ _IS_ERRATIC = ExtensionRefusal(
 )
 
 
-class _Outcome(NamedTuple):
+class _TrialProgress(NamedTuple):
     """How far the ServerApp has come in one trial."""
 
     changes: list[LoopChange]
@@ -103,7 +103,7 @@ class AppTrial:
 
     async def _run(
         self, options: NodeOptions, checkpoint: CheckpointRecord, *, stops_at_loop: bool = False
-    ) -> _Outcome:
+    ) -> _TrialProgress:
         changes: list[LoopChange] = []
         async with self._engine(options, checkpoint) as engine:
             engine.send(TermStart(0, checkpoint, self._all_online(), 0, False, is_trial=True))
@@ -113,16 +113,16 @@ class AppTrial:
                     case LoopChange():
                         changes.append(message)
                         if message.refusal(is_forced=True) or (message.is_last and stops_at_loop):
-                            return _Outcome(changes)
+                            return _TrialProgress(changes)
                         engine.send(Ack())
                     case CheckpointRecord() if is_in_last_loop:
                         engine.send(Ack())
                     case Dispatch(request=request) if is_in_last_loop and request:
-                        return _Outcome(changes, message=request.sha256)
+                        return _TrialProgress(changes, message=request.sha256)
                     case Dispatch() | CheckpointRecord() | Waiting():
-                        return _Outcome(changes, None if is_in_last_loop else _NEEDS_CLIENTS)
+                        return _TrialProgress(changes, None if is_in_last_loop else _NEEDS_CLIENTS)
                     case AppFinished():
-                        return _Outcome(changes, None if is_in_last_loop else _ENDS_EARLY)
+                        return _TrialProgress(changes, None if is_in_last_loop else _ENDS_EARLY)
                     case HostFailure():
                         raise RunError(message.text)
                     case UmbelError():
