@@ -19,6 +19,7 @@ from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.cluster.prediction import prediction
 from benchmarks.cluster.slow_links import slow_links
 from benchmarks.cluster.soak import soak
+from benchmarks.cluster.standing import standing
 from benchmarks.compression import compression
 from benchmarks.engine import asynchronous, checkpoints
 from benchmarks.firmware.mlperf import kernels, mlperf
@@ -42,6 +43,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "moves": costs.moves,
     "replication": costs.replication,
     "idle": costs.idle,
+    "standing": standing,
     "fifty": costs.fifty,
     "far": costs.far,
     "slow-links": slow_links,
