@@ -41,6 +41,25 @@ class RefusedError(Exception):
     """A handler raises this to reject a request. The sender gets its text in a `PeerError`."""
 
 
+class _Frames:
+    """The frames of an upload.
+
+    gRPC's own iterator is a reference cycle unless it is read to its end. That would keep each
+    call's buffers until the next full collection of garbage, which may be thousands of rounds away.
+    """
+
+    def __init__(self, context: _Context) -> None:
+        self._context = context
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if not isinstance(frame := await self._context.read(), bytes):
+            raise StopAsyncIteration
+        return frame
+
+
 class RpcServer:
     """Passes each handler the request, and the member whose certificate the sender presented."""
 
@@ -84,7 +103,8 @@ class RpcServer:
     ) -> None:
         """Register the handler of an RPC whose request is followed by bytes."""
 
-        async def serve(frames: AsyncIterator[bytes], context: _Context) -> bytes:
+        async def serve(_frames: object, context: _Context) -> bytes:
+            frames = _Frames(context)
             async with self._authorized(method, context) as sender:
                 request = method.request.model_validate_json(await anext(frames, b""))
                 return (await handle(sender, request, frames)).encode()
