@@ -15,6 +15,7 @@ from benchmarks.batched.suite import batched
 from benchmarks.cluster import costs
 from benchmarks.cluster.chaos import can_run_chaos, chaos
 from benchmarks.cluster.cut_transfers import cut_transfers
+from benchmarks.cluster.etcd_memory import etcd_memory
 from benchmarks.cluster.namespaces import can_make_namespaces
 from benchmarks.cluster.prediction import prediction
 from benchmarks.cluster.slow_links import slow_links
@@ -43,6 +44,7 @@ ONCE: dict[str, Callable[[Path], Table]] = {
     "moves": costs.moves,
     "replication": costs.replication,
     "idle": costs.idle,
+    "etcd-memory": etcd_memory,
     "standing": standing,
     "fifty": costs.fifty,
     "far": costs.far,
