@@ -140,6 +140,30 @@ def test_replies_that_were_only_in_a_lost_machines_sum_are_made_again(cluster, t
     assert [(e["client"], e["cause"]) for e in events("run", "failure")] == [(5, "screened")] * 3
 
 
+def test_machine_lost_with_a_reply_still_to_be_read_ends_a_run_that_resumes(cluster, tmp_path):
+    main = """
+    def read_one(replies, _weight):
+        if first_time("summed"):
+            note("summed")
+            wait_until(lambda: notes("killed"))
+        [array.numpy() for array in replies[0]["arrays"].values()]
+        return MetricRecord()
+
+    strategy = FedAvg(1.0, 0.0, train_metrics_aggr_fn=read_one)
+    strategy.start(grid, model(np.random.rand(20_000)), 2)
+    """
+    app = App(tmp_path / "app", train=TRAIN, main=main)
+    (app.path / "rate.txt").write_text("0.9")
+    doomed = cluster.add("doomed")
+    run = cluster.simulate(app, "--clients", 8, "--out", "run")
+    wait_until(lambda: app.notes("summed"))
+    cluster.kill(doomed)
+    app.note("killed")
+    assert "a reply that the server had yet to read" in finish(run, status=1)[1]
+    resumed = app.simulate(8, out="run", resume=True)
+    assert resumed.weights_sha256 == app.simulate(8).weights_sha256
+
+
 def test_buffered_and_compressed_run_gives_the_local_weights(cluster, tmp_path):
     app = stateful_app(tmp_path)
     cluster.add("only", cores=2)
