@@ -57,6 +57,7 @@ def cut_transfers(scratch: Path) -> Table:
         lab.start_nodes("late")
         cells = late.suffer(late.has_caught_up, size=late.blob_bytes)
         yield ["A voter's checkpoints", *cells]
+        yield ["The same cuts, with nothing to fetch", *late.suffer(None, size=late.blob_bytes)]
 
         out = scratch / "cut-pulled.safetensors"
         command = [sys.executable, "-m", "umbel", "cluster", "pull", str(lab.directory / "laptop")]
@@ -81,6 +82,7 @@ class _BadLink:
         self.run_folder = NodeRunFolder(lab.directory / name, "default")
         self._lab, self._name, self._carried = lab, name, lab.namespaces.carried_bytes
         self._counted = {False: 0, True: 0}
+        self._last_cuts = 0
         self._chance = random.Random(0)
         lab.shape_links(_LINK, name)
         pairs = (pair for pair in itertools.permutations(lab.names, 2) if name in pair)
@@ -101,12 +103,16 @@ class _BadLink:
 
     def suffer(
         self,
-        is_done: Callable[[], object],
+        is_done: Callable[[], object] | None,
         *,
         is_upload: bool = False,
         size: Callable[[], int] = lambda: _MODEL_BYTES,
     ) -> list[str]:
-        """Cut the link again and again until a transfer is done, and give the cells of its row."""
+        """Cut the link again and again until a transfer is done, and give the cells of its row.
+
+        Without `is_done`, cut it as often as the last time.
+        """
+        is_done = is_done or (lambda: cuts >= self._last_cuts)
         cuts = restarts = lost_bytes = 0
         began = time.monotonic()
         cut_at = began + self._chance.uniform(*_UP_SECONDS)
@@ -122,8 +128,9 @@ class _BadLink:
                     self._wait_for_bytes(is_done)
                     restarts += 1
                 cut_at = time.monotonic() + self._chance.uniform(*_UP_SECONDS)
-        total = self._bytes(is_upload=is_upload)
-        carried, self._counted[is_upload] = total - self._counted[is_upload], total
+        totals = {up: self._bytes(is_upload=up) for up in (False, True)}
+        carried, self._counted = totals[is_upload] - self._counted[is_upload], totals
+        self._last_cuts = cuts
         ratios = (f"{count / size():.3f}x" for count in (carried - lost_bytes, carried))
         return [f"{size() / MB:.1f}", str(cuts), str(restarts), *ratios]
 

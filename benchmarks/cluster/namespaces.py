@@ -68,6 +68,8 @@ class Namespaces:
         self.links: dict[tuple[str, str], LinkDelay] = {}
         self.rates_bps: dict[tuple[str, str], float] = {}
         self._sent_by: dict[tuple[str, str], float] = {}
+        self.same_link: dict[tuple[str, str], tuple[str, str]] = {}
+        """For a pair whose packets go over another pair's link, with its rate and its queue."""
         self.carried_bytes: dict[tuple[str, str], int] = {}
         """What each link with a rate has carried, including the packets that it then lost."""
         self.hosts = {name: f"192.0.2.{number}" for number, name in enumerate(names, start=1)}
@@ -113,7 +115,7 @@ class Namespaces:
 
     def _enqueue(self, pair: tuple[str, str], size_bytes: int) -> float | None:
         """When a link will have sent this packet, or None if it has no room for it."""
-        now = time.monotonic()
+        now, pair = time.monotonic(), self.same_link.get(pair, pair)
         if not (rate_bps := self.rates_bps.get(pair)):
             return now
         start = max(now, self._sent_by.get(pair, 0))

@@ -8,6 +8,8 @@ from umbel.cluster.membership.node_folder import NODE_FILES
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer import Peer, PeerError
 
+UPLOADS = (protocol.REPLY, protocol.TEST_UPLINK)
+
 
 async def chunks(*parts):
     for part in parts:
@@ -18,9 +20,9 @@ def refusal(target, credentials, method, request, *body, at=None):
     async def call():
         peer = Peer(target, credentials, at)
         try:
-            if method is protocol.REPLY:
+            if method in UPLOADS:
                 await peer.upload(method, request, chunks(*body))
-            elif method in (protocol.BLOB, protocol.CALLS):
+            elif method in (protocol.BLOB, protocol.CALLS, protocol.TEST_DOWNLINK):
                 async with peer.download(method, request) as download:
                     await download.next()
             else:

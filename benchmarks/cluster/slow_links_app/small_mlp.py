@@ -53,5 +53,6 @@ def main(grid: Grid, context: Context) -> None:
 
     random, clients = np.random.default_rng(0), int(context.run_config["clients"])
     weights = [random.normal(0, 0.05, shape).astype("f") for shape in ((784, 128), (128, 10))]
-    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=clients, min_available_nodes=clients)
+    fraction = float(context.run_config["fraction"])
+    strategy = FedAvg(fraction, 0, int(fraction * clients), min_available_nodes=clients)
     strategy.start(grid, ArrayRecord(weights), int(context.run_config["rounds"]), evaluate_fn=test)

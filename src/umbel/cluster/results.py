@@ -134,6 +134,8 @@ class ClusterStatus:
     """The part of a round in which the aggregator waits for no client."""
     commit_seconds: float | None = None
     """The time from the end of a round until it is committed."""
+    server_warmup_seconds: float | None = None
+    """How much longer those two took in the aggregator's first round."""
     reached: Reached | None = None
     """Once the run is complete, the round that met its target, if one did."""
 
@@ -161,7 +163,11 @@ class ClusterStatus:
         top: dict[str, object] = {"format": FORMAT_VERSION}
         if links and any(node.name == self.aggregator for node in self.nodes):
             top["aggregator"] = self.aggregator
-        top |= _measured(server_time=_ms(self.server_seconds), commit_time=_ms(self.commit_seconds))
+        top |= _measured(
+            server_time=_ms(self.server_seconds),
+            commit_time=_ms(self.commit_seconds),
+            server_warmup=_ms(self.server_warmup_seconds),
+        )
         parts = [tomli_w.dumps(top)]
         parts += ["[[device]]\n" + tomli_w.dumps(_device_table(node)) for node in self.nodes]
         parts += ["[[link]]\n" + tomli_w.dumps(link) for link in links]

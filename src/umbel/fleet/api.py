@@ -35,6 +35,8 @@ class FleetSummary:
     server_seconds: float | None = None
     commit_seconds: float | None = None
     """The time that each round takes beyond its calls, if the fleet gives it."""
+    server_warmup_seconds: float | None = None
+    """How much longer those take in the first round."""
     online_by_hour: tuple[float, ...] | None = None
     """If a device has a daily cycle or a trace: how many nodes are online on average at this time,
     and after each of the next 23 hours."""
@@ -76,6 +78,7 @@ def describe_fleet(fleet: File, *, unit: str | None = None, at: float | str = 0)
         remarks=found.remarks,
         server_seconds=found.server_seconds,
         commit_seconds=found.commit_seconds,
+        server_warmup_seconds=found.server_warmup_seconds,
         online_by_hour=tuple(hours) if found.timetable else None,
     )
 

@@ -25,7 +25,7 @@ from umbel.memory import check_memory
 from umbel.units import format_count
 
 _BYTES_PER_DEVICE, _BYTES_PER_NAME, _BYTES_PER_PAIR = 150, 70, 80  # peak memory
-_ROUND_COSTS = ("server_seconds", "commit_seconds")
+_ROUND_COSTS = ("server_seconds", "commit_seconds", "server_warmup_seconds")
 _OPTIONAL = ("evaluation_seconds", "overhead_seconds", "warmup_seconds", "schedule")
 
 
@@ -53,6 +53,8 @@ class Fleet:
     server_seconds: float | None = None
     commit_seconds: float | None = None
     """The time that each round takes beyond its calls: for the server's work, and to commit."""
+    server_warmup_seconds: float | None = None
+    """How much longer those take in the first round."""
     availability_seconds: float = 60.0
     seed: int = 0
     remarks: tuple[str, ...] = ()

@@ -119,6 +119,7 @@ class FleetDocument(InputModel):
     server_downlink_bps: Rate | None = Field(None, alias="server_downlink")
     server_seconds: SecondsOrZero | None = Field(None, alias="server_time")
     commit_seconds: SecondsOrZero | None = Field(None, alias="commit_time")
+    server_warmup_seconds: SecondsOrZero | None = Field(None, alias="server_warmup")
     device: Annotated[_Sections, parsed_by(_parse_sections, heading="device")] = Field([])
     latency: Annotated[_Sections, parsed_by(_parse_sections, heading="latency")] = Field([])
     link: Annotated[_Sections, parsed_by(_parse_sections, heading="link")] = Field([])

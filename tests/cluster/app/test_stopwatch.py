@@ -3,13 +3,15 @@ from umbel.cluster.app.ipc import RoundTiming, TimedCall
 
 
 def test_lap_is_split_into_the_servers_time_and_the_commit(monkeypatch):
-    watch, call = stopwatch.Stopwatch(), TimedCall(0, 1, 0, 0, 1)
+    watch, call = stopwatch.Stopwatch(), TimedCall(0, 1, 0, 0)
 
     def at(moment):
         monkeypatch.setattr(stopwatch, "monotonic", lambda: moment)
         return watch
 
-    assert at(100).lap(50) is None
+    watch.add_commit(5)
+    watch.add_commit(2, ends_round=True)
+    assert at(100).lap(50) == RoundTiming(45, 7, [], is_first=True)
     for moment, is_waiting in ((101, True), (103, True), (105, False), (107, True), (108, False)):
         at(moment).set_waiting(is_waiting)
     watch.add(call)

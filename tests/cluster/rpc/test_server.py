@@ -8,7 +8,7 @@ import pytest
 
 import umbel
 from tests.cluster.lab import stateful_app
-from tests.cluster.rpc_calls import refusal, speaks_to
+from tests.cluster.rpc_calls import UPLOADS, refusal, speaks_to
 from umbel.cluster.membership.node_folder import LEDGER_FILES, NodeFolder
 from umbel.cluster.membership.roster import SignedRoster
 from umbel.cluster.rpc import protocol
@@ -52,6 +52,9 @@ def check_what_a_client_may_not(a, client):
         assert (
             str(refusal(a.me, client.credentials, method, request)) == "only a voter may ask that"
         )
+    assert "not been asked" in str(
+        refusal(a.me, client.credentials, protocol.TEST_DOWNLINK, EmptyMessage())
+    )
     promoted = (
         client.roster.model_copy(update={"version": 9}).model_dump_json().replace("false", "true")
     )
@@ -74,7 +77,7 @@ def check_malformed_requests(a, b):
     for method in methods:
         for data in (b"", b"\x80\x04pickle", b"[]", b"[" * 100_000):
             code = refusal(a.me, b.credentials, method, Raw(data)).code
-            assert code == "INVALID_ARGUMENT" or method is protocol.REPLY  # see protocol.WANTED
+            assert code == "INVALID_ARGUMENT" or method in UPLOADS  # gRPC may hide their refusal
     sneaky = Raw(b'{"name": "../../../node.key"}')
     assert refusal(a.me, b.credentials, protocol.BLOB, sneaky).code == "INVALID_ARGUMENT"
     huge = Raw(b" " * MAX_FRAME_BYTES + b"{}")

@@ -79,11 +79,12 @@ def test_resumed_run_does_not_warm_up_again(make_app):
         FedAvg(1, 0, 1, 0, 1).start(grid, model(), 3, evaluate_fn=stop_once)
         """
     )
-    fleet = fleet_file('commit_time = 10\ndevice = [{name = "a", compute = 1, warmup = 100}]')
+    rest = 'server_warmup = 1000\ndevice = [{name = "a", compute = 1, warmup = 100}]'
+    fleet = fleet_file(f"commit_time = 10\n{rest}")
     with pytest.raises(umbel.RunError):
         app.simulate(fleet=fleet, out="run")
-    assert seconds(app.simulate(fleet=fleet, out="run", resume=True)) == [111, 11, 11]
-    fleet_file('commit_time = 20\ndevice = [{name = "a", compute = 1, warmup = 100}]')
+    assert seconds(app.simulate(fleet=fleet, out="run", resume=True)) == [1111, 11, 11]
+    fleet_file(f"commit_time = 20\n{rest}")
     with pytest.raises(umbel.InputError, match=r"commit_seconds was 10.* and is now 20"):
         app.simulate(fleet=fleet, out="run", resume=True)
 
@@ -94,6 +95,15 @@ def test_resumed_run_does_not_warm_up_again(make_app):
 def test_each_round_is_charged_the_servers_time_and_its_commit(make_app, own_loop):
     fleet = fleet_file(f'server_time = "2s"\ncommit_time = "500ms"\n{FOUR}')
     assert seconds(make_app(**own_loop).simulate(fleet=fleet)) == [102.5, 102.5]
+
+
+def test_aggregators_own_message_takes_no_share_of_its_link(make_app):
+    fleet = """
+        device = [{name = "hub", compute = 0, uplink = "1kB/s"}, {name = "pi", compute = 0}]
+        latency = [{ms = [[0, 0.001], [0.001, 0]]}]
+    """
+    finished = make_app().simulate(fleet=fleet_file(fleet)).rounds[0]
+    assert finished.simulated_seconds == pytest.approx(finished.download_bytes / 2000, rel=0.01)
 
 
 def test_clients_share_the_servers_link(make_app):

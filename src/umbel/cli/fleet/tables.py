@@ -46,6 +46,8 @@ def print_fleet(fleet: FleetSummary) -> None:
     costs = {"the server's own work": fleet.server_seconds, "its commit": fleet.commit_seconds}
     if given := [f"{format_seconds(time)} for {what}" for what, time in costs.items() if time]:
         parts.append(f"Each round also takes {' and '.join(given)}.")
+    if fleet.server_warmup_seconds:
+        parts.append(f"The first round takes {format_seconds(fleet.server_warmup_seconds)} more.")
     if first is not None and fleet.latency_ms is not None:
         gaps = sum(row.count(None) for row in fleet.latency_ms)
         lack = f"{format_count(gaps, 'link')} not measured, or down\n" if gaps else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from umbel.cluster.membership.roster import Member, Roster
 from umbel.cluster.results import ClusterStatus, NodeStatus
@@ -27,6 +27,10 @@ def status_of(
     def describe(member: Member) -> NodeStatus:
         name, is_aggregator = member.name, term and term.node == member.name
         profile = table.profiles.get(name, NodeProfile())
+        rates: dict[str, Any] = {
+            "uplink_bps": table.overheads.uplink_bps.get(name, profile.uplink_bps),
+            "downlink_bps": table.overheads.downlink_bps.get(name, profile.downlink_bps),
+        }
         version = live[name].manifest.version if name in live else table.versions.get(name)
         return NodeStatus(
             name=name,
@@ -42,7 +46,7 @@ def status_of(
             flower_version=version.flower if version else None,
             protocol=version.protocol if version else None,
             oldest_protocol=version.oldest_protocol if version else None,
-            **profile.model_dump(exclude={"evaluations", "first_train_seconds"}),
+            **profile.model_dump(exclude={"evaluations", "first_train_seconds"}) | rates,
         )
 
     def matrix(
@@ -68,6 +72,7 @@ def status_of(
         loss=matrix(lambda link: link.loss),
         server_seconds=table.overheads.server_seconds,
         commit_seconds=table.overheads.commit_seconds,
+        server_warmup_seconds=table.overheads.server_warmup_seconds,
         reached=ending.reached if ending else None,
     )
 

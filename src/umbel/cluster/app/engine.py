@@ -185,8 +185,8 @@ class ClusterEngine:
     def _commit(self, checkpoint: CheckpointRecord, ends_round: bool) -> None:
         began = time.monotonic()
         self._ask_node(checkpoint)
-        if not ends_round:
-            self._network.transport.stopwatch.add_commit(time.monotonic() - began)
+        seconds = time.monotonic() - began
+        self._network.transport.stopwatch.add_commit(seconds, ends_round=ends_round)
 
     def _dispatch(self, message: object) -> None:
         self._tell_node(message)

@@ -97,6 +97,8 @@ class ReplyReceived(NamedTuple):
     client: int
     response: CallResponse
     reply: Path
+    seconds: float | None
+    """How long the reply took to arrive, if it came in one go."""
 
 
 class TransferLeadership(NamedTuple):
@@ -122,10 +124,9 @@ class TimedCall(NamedTuple):
     client: int
     seconds: float
     """From its send to its reply, less the time in the ClientApp."""
-    down_bytes: int
-    up_bytes: int
-    recipients: int
-    """How many were sent a message together with it."""
+    message_seconds: float | None
+    reply_seconds: float | None
+    """The parts of that in which the two were arriving; None for one that broke off."""
 
 
 class RoundTiming(NamedTuple):
@@ -134,6 +135,8 @@ class RoundTiming(NamedTuple):
     server_seconds: float
     commit_seconds: float
     calls: list[TimedCall]
+    is_first: bool = False
+    """Whether it was the first round of the term, which also opens connections and loads code."""
 
 
 class AppFinished(NamedTuple):

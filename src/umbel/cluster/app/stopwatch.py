@@ -16,7 +16,9 @@ class Stopwatch:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._began: float | None = None
-        """When this lap began, or None if it is untypical and is left out, as the first is."""
+        """When this lap began, or None if it is untypical and is left out, or is the first."""
+        self._is_first = True
+        self._last_commit_seconds = 0.0
         self._waiting_since: float | None = None
         self._waited_seconds = 0.0
         self._committing_seconds = 0.0
@@ -35,14 +37,17 @@ class Stopwatch:
         with self._lock:
             self._calls.append(call)
 
-    def add_commit(self, seconds: float) -> None:
-        """Record the time of a commit in the middle of a round."""
+    def add_commit(self, seconds: float, *, ends_round: bool = False) -> None:
+        """Record the time of a commit."""
         with self._lock:
-            self._committing_seconds += seconds
+            if ends_round:
+                self._last_commit_seconds = seconds
+            else:
+                self._committing_seconds += seconds
 
     def discard_lap(self) -> None:
         """Leave the present lap out of the measurements."""
-        self._began = None
+        self._began, self._is_first = None, False
 
     def lap(self, round_seconds: float) -> RoundTiming | None:
         """End the lap when a round is committed. `round_seconds` excludes that last commit."""
@@ -52,7 +57,9 @@ class Stopwatch:
             waited_seconds, self._waited_seconds = self._waited_seconds, 0.0
             within, self._committing_seconds = self._committing_seconds, 0.0
             calls, self._calls = self._calls, []
+            is_first, self._is_first = self._is_first, False
+        server_seconds = round_seconds - waited_seconds - within
         if began is None:
-            return None
-        after = self._began - began - round_seconds
-        return RoundTiming(round_seconds - waited_seconds - within, within + after, calls)
+            first = RoundTiming(server_seconds, within + self._last_commit_seconds, [], True)
+            return first if is_first else None
+        return RoundTiming(server_seconds, within + self._began - began - round_seconds, calls)

@@ -25,7 +25,7 @@ from umbel.cluster.app.ipc import (
 )
 from umbel.cluster.app.own_sends import digests_of, subject_of
 from umbel.cluster.app.stopwatch import Stopwatch
-from umbel.cluster.rpc.protocol import CallRequest, CallResponse
+from umbel.cluster.rpc.protocol import CallRequest
 from umbel.errors import RunError
 from umbel.flower.app.seeding import uses_system_entropy
 from umbel.flower.calls import Fault, fault_in, late_fault, reply_with
@@ -144,13 +144,13 @@ class ClusterTransport(Transport[SentContent]):
 
     def receive_reply(self, received: ReplyReceived) -> None:
         """Deliver a reply that the node has received, unless its call has been given up."""
-        client, response, path = received
+        client, response, path, _ = received
         with self.changed:
             if (queue := self._queues.get(client)) and (entry := queue[0]).id == response.id:
                 if response.trouble:
                     self._end(entry, Fault(**dict(response.trouble)))
                 else:
-                    self._take_in(entry, response, path)
+                    self._take_in(entry, received)
         path.unlink(missing_ok=True)
 
     def withdraw(self, pending: PendingReply) -> None:
@@ -293,20 +293,20 @@ class ClusterTransport(Transport[SentContent]):
         )
         self._tell_node(Dispatch(call.client, request, entry.content.path))
 
-    def _record_timing(self, entry: _NodeCall, response: CallResponse) -> None:
+    def _record_timing(self, entry: _NodeCall, received: ReplyReceived) -> None:
+        client, response, _, reply_seconds = received
         if response.app_seconds is not None and not entry.was_queued:
             seconds = time.monotonic() - entry.send.sent_at - response.app_seconds
-            sizes = entry.content.size_bytes, response.size_bytes
-            self.stopwatch.add(TimedCall(entry.call.client, seconds, *sizes, len(entry.send.calls)))
+            self.stopwatch.add(TimedCall(client, seconds, response.message_seconds, reply_seconds))
 
-    def _take_in(self, entry: _NodeCall, response: CallResponse, path: Path) -> None:
-        client = entry.call.client
+    def _take_in(self, entry: _NodeCall, received: ReplyReceived) -> None:
+        client, response, path, _ = received
         body, wire_bytes = read_reply(
             client, path, entry.sent, lambda blobs: self._replies.store(blobs, self._spill)
         )
         if not isinstance(body, Fault):
             self._checkpoints.states[client] = response.state
-            self._record_timing(entry, response)
+            self._record_timing(entry, received)
         self._end(entry, body, wire_bytes=wire_bytes)
 
     def _end(

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from umbel.cluster.app.ipc import Dispatch, ReplyReceived
@@ -12,11 +13,12 @@ from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.membership.roster import Member
 from umbel.cluster.rpc.partials import PartialFiles
 from umbel.cluster.rpc.protocol import (
+    CallRequest,
     CallResponse,
     CallSubscription,
+    EmptyMessage,
     HeldPrefix,
     RemoteFault,
-    UploadReceipt,
 )
 from umbel.cluster.rpc.server import RefusedError
 from umbel.cluster.rpc.transfers import (
@@ -28,6 +30,7 @@ from umbel.cluster.rpc.transfers import (
 from umbel.cluster.state.run_folder import NodeRunFolder
 from umbel.cluster.tasks import ChangeSignal, race
 from umbel.cluster.telemetry.liveness import Liveness
+from umbel.cluster.telemetry.rates import LinkRates, TimedTransfer
 from umbel.errors import DiskError
 from umbel.runs.disk import writing
 from umbel.units import format_bytes
@@ -51,7 +54,10 @@ class CallDispatcher:
     def __post_init__(self) -> None:
         self.disk_error: DiskError | None = None
         """Set if a reply could not be written to this node's disk."""
+        self.rates = LinkRates()
         self._calls: dict[int, Dispatch] = {}
+        self._sent_at: dict[int, float] = {}
+        """For each client, when this node last began to send it a message."""
         self._streams: dict[Member, asyncio.Event] = {}
         """For each client that listens for calls, the event that wakes its stream."""
         self._uploads: dict[int, asyncio.Event] = {}
@@ -59,6 +65,11 @@ class CallDispatcher:
         self._partial_replies: dict[int, PartialFiles] = {}
         """For each client, what has arrived of the reply to its open call."""
         self._is_closed = False
+
+    @property
+    def has_open_calls(self) -> bool:
+        """Whether any client's reply is awaited."""
+        return any(call.request for call in self._calls.values())
 
     def online(self) -> list[Member]:
         """The clients that listen for calls and whose heartbeats arrive, however slow they are."""
@@ -114,9 +125,9 @@ class CallDispatcher:
 
     async def receive_reply(
         self, client: Member, response: CallResponse, chunks: AsyncIterator[bytes]
-    ) -> UploadReceipt:
+    ) -> EmptyMessage:
         """Spool a reply and pass it on. Only the client that was called can give it, and once."""
-        self.refuse_late_reply(client, response)
+        request = self.refuse_late_reply(client, response)
         self._end_upload(client.partition)
         if response.profile:
             self.liveness.record_profile(client.name, response.profile)
@@ -126,15 +137,22 @@ class CallDispatcher:
             or size_limit_fault(self.folder, client, "reply", response.size_bytes)
             or await self._spool_reply(client, response, chunks, path)
         )
+        seconds = None if response.offset else time.monotonic() - began
         if fault:
             response = CallResponse(epoch=response.epoch, id=response.id, trouble=fault)
+        elif client != self.folder.me:
+            self._record_rates(client, request, response, began, seconds)
         # Close the call now, without waiting for the ServerApp's process to do so. Otherwise a
         # client that reconnects meanwhile would run it again, and replace its state.
         call = self._calls.get(client.partition)
         if call and call.request and call.request.id == response.id:
             del self._calls[client.partition]
-        self.on_reply(ReplyReceived(client.partition, response, path))
-        return UploadReceipt(seconds=time.monotonic() - began)
+        if request.is_speed_test:
+            path.unlink(missing_ok=True)
+            self.changes.notify()
+        else:
+            self.on_reply(ReplyReceived(client.partition, response, path, seconds))
+        return EmptyMessage()
 
     def reply_held(self, client: Member, response: CallResponse) -> HeldPrefix:
         """How much of a reply has arrived. Raises if its call is over."""
@@ -143,12 +161,28 @@ class CallDispatcher:
         offset = resume_offset(held, response.sha256, response.size_bytes)
         return HeldPrefix(sha256=response.sha256, offset=offset)
 
-    def refuse_late_reply(self, client: Member, response: CallResponse) -> None:
-        """Raise unless a response is to this client's open call, and not to one that is over."""
+    def refuse_late_reply(self, client: Member, response: CallResponse) -> CallRequest:
+        """Return the open call that a client's response is to. Raises if that call is over."""
         call = self._calls.get(client.partition)
         request = call.request if call and self._serves(client) else None
         if not request or (request.epoch, request.id) != (response.epoch, response.id):
             raise RefusedError("no such call is open")
+        return request
+
+    def _record_rates(
+        self,
+        client: Member,
+        request: CallRequest,
+        response: CallResponse,
+        began: float,
+        seconds: float | None,
+    ) -> None:
+        timed = partial(TimedTransfer, client.name)
+        if response.message_seconds and (sent_at := self._sent_at.get(client.partition)):
+            message_seconds = min(response.message_seconds, began - sent_at)
+            self.rates.messages.add(timed(request.size_bytes, sent_at, message_seconds))
+        if seconds:
+            self.rates.replies.add(timed(response.size_bytes, began, seconds))
 
     def _serves(self, client: Member) -> bool:
         return not self._is_closed and client in self.folder.roster.members
@@ -208,6 +242,7 @@ class CallDispatcher:
             return
         with file:
             offset = resume_offset(held, call.request.sha256, call.request.size_bytes)
+            self._sent_at[client.partition] = time.monotonic()
             yield call.request.model_copy(update={"offset": offset}).encode()
             async with aclosing(self.transfers.chunks(file, offset)) as chunks:
                 async for chunk in chunks:

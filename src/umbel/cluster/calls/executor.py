@@ -11,6 +11,7 @@ from typing import cast
 from umbel.cluster.app.ipc import CallDone, RunCall
 from umbel.cluster.app.processes import AppLauncher, AppProcess
 from umbel.cluster.calls.dispatcher import size_limit_fault
+from umbel.cluster.calls.speed_test import take_speed_test
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.rpc.partials import PartialFiles
 from umbel.cluster.rpc.peer import Download, Peer, PeerError
@@ -66,6 +67,8 @@ class CallExecutor:
 
     def __post_init__(self) -> None:
         self._request: CallRequest | None = None
+        self._message_seconds: float | None = None
+        """How long the content of `_request` took to arrive, if it came in one go."""
         self._task: asyncio.Task[None] | None = None
         """Runs `_request`, and sends its reply."""
         self._task_failed: asyncio.Future[None] = asyncio.Future()
@@ -121,9 +124,11 @@ class CallExecutor:
         async with peer.download(CALLS, subscription) as download:
             while (request := await download.next()).epoch == self.state.epoch:
                 await stop(self._task)  # its content is about to be replaced
+                began = time.monotonic()
                 if not (call := await self._receive_content(request, download)):
                     return  # the next subscription says what is here now
                 self._request = request
+                self._message_seconds = None if request.offset else time.monotonic() - began
                 self._task = asyncio.create_task(self._execute(peer, request, call))
                 self._task.add_done_callback(self._raise_in_run)
 
@@ -142,7 +147,6 @@ class CallExecutor:
             while size_bytes > 0 and (chunk := await anext(download)):
                 size_bytes -= len(chunk)
             return fault
-        began = time.monotonic()
         try:
             path = await self.transfers.receive(download, request, self._message)
         except BrokenTransferError:
@@ -150,9 +154,6 @@ class CallExecutor:
         except DamagedTransferError:
             reason = f"client {me.partition}'s message is damaged"
             return None if request.offset else RemoteFault(cause="error", reason=reason)
-        seconds = time.monotonic() - began
-        if not self.state.view.is_aggregator:
-            self.own_profile.record_transfer("downlink_bps", size_bytes, seconds)
         return RunCall(request, path, self.run_folder.new_spool_file())
 
     async def _execute(self, peer: Peer, request: CallRequest, call: RunCall | RemoteFault) -> None:
@@ -161,6 +162,10 @@ class CallExecutor:
 
         if isinstance(call, RemoteFault):
             await self._send_reply(peer, failed(call), None)
+            return
+        if request.is_speed_test:
+            await take_speed_test(peer.member, self.folder.credentials)
+            await self._send_reply(peer, CallResponse(epoch=request.epoch, id=request.id), None)
             return
         try:
             try:
@@ -226,7 +231,8 @@ class CallExecutor:
 
     async def _send_reply(self, peer: Peer, response: CallResponse, path: Path | None) -> None:
         """Upload a reply, or its rest, until the leader takes it, ends the call or is replaced."""
-        response = response.model_copy(update={"profile": self.own_profile.current})
+        measured = {"profile": self.own_profile.current, "message_seconds": self._message_seconds}
+        response = response.model_copy(update=measured)
         # An earlier process of this node may have sent a part of a reply that comes from the cache.
         may_be_held = response.app_seconds is None and response.size_bytes > MIN_CHUNK_BYTES
         while response.epoch == self.state.epoch:
@@ -239,14 +245,10 @@ class CallExecutor:
                 is_uploading = True
                 with (path or Path(os.devnull)).open("rb") as file:
                     chunks = self.transfers.chunks(file, response.offset)
-                    receipt = await peer.upload(REPLY, response, chunks)
+                    await peer.upload(REPLY, response, chunks)
+                return
             except PeerError as error:
                 if error.is_refusal and not is_uploading:
                     return
                 may_be_held = True
                 await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if not self.state.view.is_aggregator:
-                size_bytes = response.size_bytes - response.offset
-                self.own_profile.record_transfer("uplink_bps", size_bytes, receipt.seconds)
-            return

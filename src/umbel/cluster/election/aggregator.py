@@ -16,6 +16,7 @@ from umbel.cluster.app.ipc import (
 )
 from umbel.cluster.app.processes import AppProcess
 from umbel.cluster.calls.dispatcher import CallDispatcher
+from umbel.cluster.calls.speed_test import SpeedTests
 from umbel.cluster.election.leader import Leader
 from umbel.cluster.kv.run_store import LeaderClaim
 from umbel.cluster.membership.node_folder import NodeFolder
@@ -60,6 +61,7 @@ class Aggregator:
         self.waiting: str | None = None
         """For the user: what keeps the next round from starting."""
         self._has_begun = False
+        self.speed_tests = SpeedTests(self.dispatcher)
 
     async def run(self) -> None:
         """Return when the run has ended, or when this node gives up the role after a fault."""
@@ -131,6 +133,7 @@ class Aggregator:
                     self.dispatcher.dispatch(message)
                 case CheckpointRecord():
                     await self.committer.commit_checkpoint(message)
+                    await self.speed_tests.between_calls()
                     self.engine.send(Ack())
                 case TransferLeadership():
                     await self._hand_over(message)
@@ -150,6 +153,7 @@ class Aggregator:
     def _report(self, message: object) -> None:
         match message:
             case RoundTiming():
+                self.collector.record_rates(self.dispatcher.rates)
                 self.collector.record_round_times(message)
             case Waiting():
                 self.waiting = message.text
@@ -170,6 +174,8 @@ class Aggregator:
     async def _finish(self, finished: AppFinished) -> None:
         error, weights = finished.failure and _abridged(finished.failure), finished.weights
         size_bytes = await self.committer.replicate_weights(weights) if weights else 0
+        await self.speed_tests.at_end()
+        self.collector.record_rates(self.dispatcher.rates)
         await self._end_run(
             weights=weights,
             weights_bytes=size_bytes,

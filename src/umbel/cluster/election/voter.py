@@ -20,7 +20,7 @@ from umbel.cluster.replication.replica_store import ReplicaStore
 from umbel.cluster.replication.replicator import Replicator
 from umbel.cluster.rpc import protocol
 from umbel.cluster.rpc.peer_pool import PeerPool
-from umbel.cluster.rpc.protocol import CallResponse, CallSubscription, HeldPrefix, UploadReceipt
+from umbel.cluster.rpc.protocol import CallResponse, CallSubscription, EmptyMessage, HeldPrefix
 from umbel.cluster.rpc.server import RefusedError, RpcServer
 from umbel.cluster.rpc.transfers import Transfers
 from umbel.cluster.state.node_state import NodeState
@@ -89,6 +89,13 @@ class Voter:
         server.add_download(protocol.CALLS, self._serve_calls)
         server.add_upload(protocol.REPLY, self._serve_reply)
         server.add_unary(protocol.IS_CALL_OPEN, self._serve_is_call_open)
+        server.add_download(
+            protocol.TEST_DOWNLINK,
+            lambda client, _: self._leading().speed_tests.serve_downlink(client),
+        )
+        server.add_upload(
+            protocol.TEST_UPLINK, lambda *asked: self._leading().speed_tests.serve_uplink(*asked)
+        )
         server.add_download(protocol.BLOB, self.replica_store.serve_blob)
         server.add_unary(protocol.REPLICATE, self._replicator.serve_replicate)
         server.add_unary(protocol.VOTERS, self._watcher.serve_voters)
@@ -172,20 +179,20 @@ class Voter:
             engine,
         )
 
-    def _dispatcher(self) -> CallDispatcher:
+    def _leading(self) -> Aggregator:
         if not self._aggregator:
             raise RefusedError(NOT_AGGREGATOR)
-        return self._aggregator.dispatcher
+        return self._aggregator
 
     def _serve_calls(self, client: Member, asked: CallSubscription) -> AsyncGenerator[bytes, None]:
         if not self.state.manifest.version.works_with(asked.version):
             raise RefusedError("its version does not work with this node's")
-        return self._dispatcher().stream_calls(client, asked)
+        return self._leading().dispatcher.stream_calls(client, asked)
 
     async def _serve_is_call_open(self, client: Member, response: CallResponse) -> HeldPrefix:
-        return self._dispatcher().reply_held(client, response)
+        return self._leading().dispatcher.reply_held(client, response)
 
     async def _serve_reply(
         self, client: Member, response: CallResponse, chunks: AsyncIterator[bytes]
-    ) -> UploadReceipt:
-        return await self._dispatcher().receive_reply(client, response, chunks)
+    ) -> EmptyMessage:
+        return await self._leading().dispatcher.receive_reply(client, response, chunks)

@@ -167,6 +167,8 @@ class CallRequest(FileHeader):
     """n, if this is the client's n-th call with this round, type and subject."""
     is_retry: bool
     """Whether the user restarted the run after a failure, so a repeated call may differ."""
+    is_speed_test: bool = False
+    """If so, the client tests its link and replies with nothing. Its ClientApp does not run."""
 
 
 class RemoteFault(Record):
@@ -188,6 +190,14 @@ class CallResponse(FileHeader):
     profile: NodeProfile | None = None
     app_seconds: Amount | None = None
     """How long the ClientApp took."""
+    message_seconds: Amount | None = None
+    """How long the call's content took to arrive, if it came in one go."""
+
+
+class DownlinkReport(Record):
+    """What a client has measured in the first half of a speed test. The second half follows."""
+
+    bps: Amount
 
 
 class BlobRequest(Record):
@@ -231,20 +241,16 @@ class VotersResponse(Record):
     """False if the key-value store is out of reach, in which case more voters may count."""
 
 
-class UploadReceipt(Record):
-    """Tells a client how long its upload took to arrive, from which it computes its uplink rate."""
-
-    seconds: Amount
-
-
 PROBE = RpcMethod("Probe", Probe, Echo, Access.MEMBER)
 VIEW = RpcMethod("View", ViewRequest, NodeView, Access.MEMBER)
 ROSTER = RpcMethod("Roster", SignedRoster, SignedRoster, Access.ANYONE)
 VOTERS = RpcMethod("Voters", EmptyMessage, VotersResponse, Access.ANYONE)
 CALLS = RpcMethod("Orders", CallSubscription, CallRequest, Access.MEMBER)
-REPLY = RpcMethod("Reply", CallResponse, UploadReceipt, Access.MEMBER)
+REPLY = RpcMethod("Reply", CallResponse, EmptyMessage, Access.MEMBER)
 IS_CALL_OPEN = RpcMethod("Wanted", CallResponse, HeldPrefix, Access.MEMBER)
 """Asked before a reply is sent again. It is refused if the call is over."""
+TEST_DOWNLINK = RpcMethod("TestDownlink", EmptyMessage, EmptyMessage, Access.MEMBER)
+TEST_UPLINK = RpcMethod("TestUplink", DownlinkReport, EmptyMessage, Access.MEMBER)
 AWAIT_TERM = RpcMethod("AwaitTerm", TermRequest, EmptyMessage, Access.MEMBER)
 WEIGHTS = RpcMethod("Weights", WeightsRequest, WeightsHeader, Access.MEMBER)
 BLOB = RpcMethod("Blob", BlobRequest, FileHeader, Access.VOTER)

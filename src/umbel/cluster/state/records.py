@@ -128,14 +128,18 @@ class NodeProfile(Record):
     peak_ram_bytes: Count | None = None
     uplink_bps: Amount | None = None
     downlink_bps: Amount | None = None
+    """The two rates are only in stored tables. Now the leader measures them: see `Overheads`."""
 
 
 class Overheads(Record):
-    """The time that the leader has measured beyond the links and the ClientApp."""
+    """What the leader has measured: the data rates, and the time beyond links and ClientApp."""
 
     server_seconds: Amount | None = None
     commit_seconds: Amount | None = None
+    server_warmup_seconds: Amount | None = None
     call_seconds: dict[Name, Amount] = Field(default_factory=dict)
+    uplink_bps: dict[Name, Amount] = Field(default_factory=dict)
+    downlink_bps: dict[Name, Amount] = Field(default_factory=dict)
 
 
 class TelemetryTable(LedgerRecord):

@@ -15,6 +15,7 @@ from umbel.cluster.telemetry.latency import LatencyTrend, has_shifted, mean_rtts
 from umbel.cluster.telemetry.liveness import Liveness
 from umbel.cluster.telemetry.overheads import OverheadEstimator
 from umbel.cluster.telemetry.prober import MAX_NODES_FOR_ALL_PAIRS, Prober
+from umbel.cluster.telemetry.rates import LinkRates
 from umbel.cluster.versions import own_version
 
 _POLL_SECONDS = 1.0
@@ -78,6 +79,10 @@ class TelemetryCollector:
     def record_round_times(self, timing: RoundTiming) -> None:
         """Update the overheads with the times that the leader has measured in a round."""
         self._overheads.add(timing, self.folder.roster.names, self.table())
+
+    def record_rates(self, rates: LinkRates) -> None:
+        """Update the links' data rates."""
+        self._overheads.set_rates(rates)
 
     async def keep_publishing(self, publish: Callable[[TelemetrySummary], Awaitable[None]]) -> None:
         """As the leader, keep the table in this node's view and publish summaries, until cancelled.

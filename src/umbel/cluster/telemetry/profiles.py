@@ -1,14 +1,12 @@
-"""Keeps a node's profile up to date with what its calls and transfers measure."""
+"""Keeps a node's profile up to date with what its calls measure."""
 
 from functools import partial
-from typing import Literal
 
 from umbel.cluster.state.records import NodeProfile
 from umbel.profiling.profile import Profile
-from umbel.units import MB
 
-_GAIN = 0.3  # the weight of a new call in the moving average
-_MIN_TIMED_BYTES = 2 * MB  # a shorter transfer measures latency and buffers, not the rate
+_GAIN = 0.3  # the weight of a new call in the time by which clients are selected
+_STEADY_GAIN = 0.04  # and in a fleet's figures, which so span about 50 calls
 
 
 class OwnProfile:
@@ -20,10 +18,10 @@ class OwnProfile:
     def record_training(self, call: Profile, examples: float | None) -> None:
         """Update the times, the load and the peak memory after a call that trained."""
         old = self.current
-        average = partial(_moving_average, old.calls)
+        average = partial(_moving_average, _STEADY_GAIN, old.calls)
         self._update(
             calls=old.calls + 1,
-            train_seconds=average(old.train_seconds, call.wall_seconds),
+            train_seconds=_moving_average(_GAIN, old.calls, old.train_seconds, call.wall_seconds),
             first_train_seconds=old.first_train_seconds or call.wall_seconds,
             cpu_load=average(old.cpu_load, call.cpu_load),
             peak_ram_bytes=max(old.peak_ram_bytes or 0, call.peak_ram_bytes),
@@ -38,17 +36,9 @@ class OwnProfile:
             self._update(
                 evaluations=old.evaluations + 1,
                 evaluation_seconds=_moving_average(
-                    old.evaluations, old.evaluation_seconds, seconds
+                    _STEADY_GAIN, old.evaluations, old.evaluation_seconds, seconds
                 ),
             )
-
-    def record_transfer(
-        self, field: Literal["uplink_bps", "downlink_bps"], size_bytes: int, seconds: float
-    ) -> None:
-        """Keep the best rate seen, since a transfer often shares the leader's link with others."""
-        if size_bytes >= _MIN_TIMED_BYTES and seconds:
-            best = max(getattr(self.current, field) or 0, 8 * size_bytes / seconds)
-            self._update(**{field: best})
 
     def _update(self, **fields: float) -> None:
         self.current = self.current.model_copy(update=fields)
@@ -61,6 +51,8 @@ def warmup_seconds(profile: NodeProfile) -> float | None:
     return max(profile.first_train_seconds - profile.train_seconds, 0)
 
 
-def _moving_average(earlier_calls: int, old: float | None, new: float) -> float:
-    """The second call replaces the first, whose time includes loading the data."""
-    return new if old is None or earlier_calls < 2 else old + _GAIN * (new - old)
+def _moving_average(gain: float, earlier_calls: int, old: float | None, new: float) -> float:
+    """The mean of the calls, or of the later ones of many. The first includes loading the data."""
+    if old is None or earlier_calls < 2:
+        return new
+    return old + max(1 / earlier_calls, gain) * (new - old)

@@ -136,7 +136,7 @@ class FleetFlights(Flights):
         """Return a flight for each call that has just been started on the host."""
         if self._departure.at != self._clock.now:
             self._departure = _Departure(self._clock.now)
-        self._departure.count += len(messages)
+        self._departure.count += self.network.sharers(messages)
         if not self.calibration.is_fixed:
             self._uncalibrated += computed
         flights: list[Flight] = []

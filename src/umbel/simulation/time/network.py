@@ -84,6 +84,7 @@ class VirtualNetwork(Network):
         self._client_states = client_states
         self._compression = compression
         self._sends = 0
+        self._is_server_warm = False
         self._usual_examples: float | None = None
         self._warm: set[int] = set()
         self._last_work: dict[tuple[int, str], float] = {}
@@ -164,15 +165,15 @@ class VirtualNetwork(Network):
         """When each reply to a phase's messages would come. `sizes` are by client."""
         self._sends += 1
         ttls = {client_of(m.metadata.dst_node_id): ttl_of(m) for m in messages}
-        arrivals = []
+        arrivals, count = [], self.sharers(messages)
         for reply in replies:
             client = client_of(reply.metadata.src_node_id)
             route = self.route(client, reply.metadata.message_type, self._sends)
             seconds, lost = 0.0, route.lost
             if route.is_online:
                 work = self._calibration.work_in(reply)
-                seconds = self.call_seconds(route, sizes.get(client, 0), len(messages), work, reply)
-                self.note_transfers(route, sizes.get(client, 0), len(messages), reply, seconds)
+                seconds = self.call_seconds(route, sizes.get(client, 0), count, work, reply)
+                self.note_transfers(route, sizes.get(client, 0), count, reply, seconds)
                 seconds, lost = route.outcome(seconds)
             if seconds > (ttl := ttls.get(client, math.inf)):
                 seconds, lost = ttl, late_fault(client, ttl)
@@ -181,6 +182,10 @@ class VirtualNetwork(Network):
             counts = [work for reply in replies if (work := self._calibration.work_in(reply))]
             self._usual_examples = sum(counts) / len(counts) if counts else self._usual_examples
         return arrivals
+
+    def sharers(self, messages: Sequence[Message]) -> int:
+        """How many of these messages go over the aggregator's link, which its own does not."""
+        return sum(client_of(m.metadata.dst_node_id) != self.aggregator for m in messages)
 
     def end_phase(self, seconds: float, unfinished: Collection[int]) -> None:
         """Move the clock on. A client that would not have finished keeps the state that it had."""
@@ -192,6 +197,9 @@ class VirtualNetwork(Network):
     def end_round(self) -> None:
         """Move the clock on by the server's own time, and by the commit's."""
         self._clock.now += (self._fleet.server_seconds or 0) + (self._fleet.commit_seconds or 0)
+        if not self._is_server_warm:
+            self._is_server_warm = True
+            self._clock.now += self._fleet.server_warmup_seconds or 0
 
     def route(self, client: int, message_type: str, draw: object) -> Route:
         """Begin a call. `draw` tells it from the client's other calls, and seeds what is random."""
@@ -261,6 +269,7 @@ class VirtualNetwork(Network):
             "now": self.now,
             "aggregator": self.aggregator,
             "sends": self._sends,
+            "is_server_warm": self._is_server_warm,
             "usual_examples": self._usual_examples,
             "warm": np.fromiter(sorted(self._warm), np.int64),
             "last_work": self._last_work,
@@ -272,6 +281,7 @@ class VirtualNetwork(Network):
         self._clock.now, self.aggregator = state["now"], state["aggregator"]
         self._sends, self._usual_examples = state["sends"], state["usual_examples"]
         self._warm = set(map(int, state["warm"]))
+        self._is_server_warm = state.get("is_server_warm", True)  # optional in format 1
         self._last_work = state.get("last_work", {})  # optional in format 1
         self._transfer_seconds, self._training_seconds = state.get("transfers", (0.0, 0.0))
 
@@ -282,7 +292,7 @@ class VirtualNetwork(Network):
         self, nodes: Any, hub: int | None, loss: Any, down_bytes: int, up_bytes: int, count: int
     ) -> Any:
         """The time to download and upload, if `count` clients share the aggregator's link."""
-        fleet, devices = self._fleet, self._fleet.devices
+        fleet, devices, count = self._fleet, self._fleet.devices, max(count, 1)
         hub_up = fleet.server_uplink_bps if hub is None else devices.uplink_bps[hub]
         hub_down = fleet.server_downlink_bps if hub is None else devices.downlink_bps[hub]
         down = transfer_seconds(
