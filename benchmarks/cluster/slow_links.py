@@ -64,8 +64,7 @@ def slow_links(data: Path) -> Table:
 def _fleet_of(cluster: Path) -> str:
     """The links as they were set, with the times to train, aggregate and commit as measured.
 
-    A cluster does not measure the rate of so short a transfer, and counts its time as `overhead`.
-    That figure is therefore left out.
+    The exported fleet itself would not do: there the server is a client too, and here it is not.
     """
     measured = tomllib.loads(umbel.cluster_status(cluster / _SERVER).fleet_file())
     devices = [
