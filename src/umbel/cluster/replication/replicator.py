@@ -1,7 +1,7 @@
 """Keeps each checkpoint on a majority of the voters (Dautov and Husom, Section II-C)."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +23,7 @@ from umbel.units import format_count
 _MAX_INLINE_BYTES = 100_000
 _MAX_INLINE_BLOBS = 4
 _RETRY_SECONDS = 0.2
+_STRAGGLER_SECONDS = 1.0
 _NOT_FETCHED = "it could not fetch the blobs"
 
 
@@ -118,7 +119,7 @@ class Replicator:
     async def _replicate_to(self, voter: Member, request: ReplicateRequest) -> Member:
         while True:
             try:
-                await self.peers[voter].ask(REPLICATE, request, None)
+                await _cancelling_late(self.peers[voter].ask(REPLICATE, request, None))
                 return voter
             except PeerError as error:
                 if not error.is_refusal:  # a request starts over after a break, but a fetch goes on
@@ -128,3 +129,17 @@ class Replicator:
                     if not await self.store.ensure(request.blobs, self.liveness.live_voters()):
                         raise DiskError("the round that it has just written is damaged") from None
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _cancelling_late(rpc: Awaitable[object]) -> None:
+    """Await an RPC that, if this task is cancelled, still gets a moment to end by itself.
+
+    gRPC loses a little memory with each cancelled call, and every commit leaves a voter behind.
+    """
+    task = asyncio.ensure_future(rpc)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        asyncio.get_running_loop().call_later(_STRAGGLER_SECONDS, task.cancel)
+        raise
