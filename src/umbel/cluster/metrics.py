@@ -7,7 +7,6 @@ import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import version
 from typing import Any, get_args
 
 from prometheus_client import (
@@ -24,12 +23,14 @@ from prometheus_client.registry import Collector
 from umbel.cluster.membership.addresses import Address
 from umbel.cluster.membership.node_folder import NodeFolder
 from umbel.cluster.state.monitor import NodeMonitor, NodeReading
+from umbel.cluster.versions import own_version
 from umbel.errors import InputError
 from umbel.runs.events import Cause
 
 _SCRAPE_SECONDS = 5.0
 _ROUND_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 _COMMIT_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_STATES = ("running", "waiting", "disk_full", "cannot_take_part", "complete", "failed")
 _COUNTED_EVENTS = {
     "term": ("terms", "Changes of the aggregator that this node has learned of."),
     "damage": ("damaged_checkpoints", "Files of checkpoints that were found damaged."),
@@ -44,7 +45,6 @@ class NodeMetrics(NodeMonitor, Collector):
     def __init__(self, folder: NodeFolder) -> None:
         super().__init__()
         self._folder = folder
-        self._version = version("umbel")
         self._loop = asyncio.get_running_loop()
         self._registry = registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "umbel", "registry": registry}
@@ -106,7 +106,7 @@ class NodeMetrics(NodeMonitor, Collector):
     def _gauges(self) -> Iterator[Metric]:
         me, disk = self._folder.me, os.statvfs(self._folder.path)
         info = GaugeMetricFamily("umbel_node_info", "This node.", labels=["node", "version"])
-        info.add_metric([me.name, self._version], 1)
+        info.add_metric([me.name, own_version().umbel], 1)
         yield info
         yield _gauge("disk_free_bytes", "Room on its disk.", disk.f_bavail * disk.f_frsize)
         yield _gauge("nodes", "The nodes in the roster.", len(self._folder.roster.members))
@@ -128,8 +128,8 @@ def _run_gauges(reading: NodeReading, *, is_out: bool) -> Iterator[Metric]:
     state = "waiting" if view.waiting else "running"
     if view.ending:
         state = "failed" if view.ending.error else "complete"
-    state = "disk_full" if is_out else state
-    states = {s: s == state for s in ("running", "waiting", "disk_full", "complete", "failed")}
+    state = "disk_full" if is_out else "cannot_take_part" if reading.has_fault else state
+    states = {name: name == state for name in _STATES}
     yield _labelled("state", "1 for the node's present state.", "state", states)
     yield _gauge("round", "The last round that it knows to be committed.", view.round)
     yield _gauge("epoch", "The number of the present term.", view.term.epoch if view.term else 0)

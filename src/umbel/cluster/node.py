@@ -104,6 +104,7 @@ class RunningNode:
             links=self._prober.report().links,
             sent_bytes=self._transfers.sent_bytes,
             received_bytes=self._transfers.received_bytes,
+            has_fault=bool(self._fault),
         )
 
     async def run(self) -> RunEnding:

@@ -27,11 +27,11 @@ class NodeVersion(Record):
         """Whether two nodes may take part in one run."""
         return self.protocol >= other.oldest_protocol and other.protocol >= self.oldest_protocol
 
-    def mismatch(self, other: "NodeVersion", name: str) -> str:
+    def mismatch(self, other: "NodeVersion", name: str, me: str = "this node") -> str:
         """Say why this node does not work with `other`, which is the version of `name`."""
         if self.protocol < other.oldest_protocol:
-            return f"{name} has {other._needs()}, and this node has {self._speaks()}"
-        return f"this node has {self._needs()}, and {name} has {other._speaks()}"
+            return f"{name} has {other._needs()}, and {me} has {self._speaks()}"
+        return f"{me} has {self._needs()}, and {name} has {other._speaks()}"
 
     def advice(self, clusters: "NodeVersion") -> str:
         """Say what this node needs in order to join a cluster that it does not work with."""

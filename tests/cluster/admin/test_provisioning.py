@@ -68,7 +68,7 @@ def test_revoked_node_keeps_its_partition_and_may_come_back_with_new_keys():
     old = NodeFolder(Path("c/phone")).me
     refused = run_umbel("cluster", "revoke", "c", "phone")
     assert (refused.returncode, "no voter has heard of that" in refused.stderr) == (1, True)
-    assert NodeFolder(Path("c/phone")).is_revoked
+    assert NodeFolder(Path("c/phone")).why_shut_out == "this node has been revoked"
     assert umbel.add_node("c", "tablet").node.partition == 3
     with pytest.raises(umbel.InputError, match="exists already; move it away"):
         umbel.add_node("c", "phone")

@@ -5,11 +5,13 @@ import pty
 import shutil
 import subprocess
 
+import httpx
 import pytest
 
 import umbel
 from tests.apps import command, is_running
 from tests.cluster.lab import stateful_app
+from umbel.cluster.demo.local_cluster import free_ports
 from umbel.cluster.kv.sqlite import SqliteStore
 from umbel.cluster.tasks import run_blocking
 
@@ -114,6 +116,9 @@ def test_sleepers_get_the_model_and_catch_up_across_orders(make_app, make_lab):
     assert umbel.pull_weights(lab.directory / "c", "w", run="default").weights_sha256 == first
     assert umbel.cluster_status(lab.directory / "c", run="failing").state == "failed"
     assert umbel.cluster_status(lab.directory / "c").run == "third"
+    shutil.rmtree(lab.directory / "a/runs/default")  # the clients still have theirs
+    with pytest.raises(umbel.InputError, match="has had a run"):
+        umbel.start_run(lab.directory, "default")
     assert not any(app.notes("imported"))
     assert app.notes("calls") == [[1, 1]] * 4  # each run begins with an empty Context.state
 
@@ -189,7 +194,8 @@ SCHEDULED_SERVER = """
 
 def test_schedule_needs_force_and_a_node_stands_through_a_broken_app(make_app, make_lab):
     app = make_app(main=SCHEDULED_SERVER)
-    lab = make_lab(app, "a", rounds=1, flags=["--stay"], seed=None)
+    address = f"127.0.0.1:{next(free_ports())}"
+    lab = make_lab(app, "a", rounds=1, flags=["--stay", "--metrics", address], seed=None)
     lab.start_nodes()
     wait_for_end(lab, "a", "default", 1)
     with pytest.raises(umbel.InputError, match=r"depends on the number of rounds.*--force"):
@@ -207,6 +213,8 @@ def test_schedule_needs_force_and_a_node_stands_through_a_broken_app(make_app, m
     server.write_text(f"{good}assert first_time('imported')")  # so only the trial passes
     order = umbel.start_run(lab.directory, "second")
     assert (order.told, "AssertionError" in order.faults["a"]) == ((), True)
+    metrics = httpx.get(f"http://{address}/metrics", trust_env=False, timeout=60).text
+    assert 'umbel_state{state="cannot_take_part"} 1' in metrics
     server.write_text(good)
     assert umbel.start_run(lab.directory, "third").told == ("a",)
     wait_for_end(lab, "a", "third", 1)

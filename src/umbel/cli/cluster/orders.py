@@ -95,6 +95,6 @@ def _print_order(order: PlacedOrder, action: str, *, as_json: bool) -> None:
     if order.absent:
         note(f"no word from {format_some(order.absent)}; each joins once it runs with --stay")
     faults = [f"{name} cannot follow it: {fault}" for name, fault in order.faults.items()]
-    if faults and not order.told:
+    if faults and len(faults) >= len(order.told):  # the rest are no majority
         raise RunError(f"the order is placed, but {'; '.join(faults)}")
     note(*faults)

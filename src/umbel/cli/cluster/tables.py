@@ -60,7 +60,7 @@ def print_new_cluster(directory: Path, nodes: Sequence[ClusterNode], *, has_own_
     lines = [
         "\nCopy each folder and the app to its device, and run there:",
         f"  umbel node {shlex.quote(str(nodes[0].folder))} --app APP",
-        f"Keep {directory / '_authority'} to yourself: it adds, revokes and renews nodes.",
+        f"Keep {directory / '_authority'} to yourself: it changes the nodes, and gives orders.",
     ]
     if sum(node.is_voter for node in nodes) < 3:
         lines.append("note: training only outlives the loss of a voter if there are three or more")

@@ -74,8 +74,12 @@ class _Operator:
     async def place(
         self, make: Callable[[StandingReport, RunOrder | None], RunOrder]
     ) -> PlacedOrder:
-        before = await self._reports()
-        self._require_majority(before)
+        reports = await self._reports()
+        misfits = misfits_among(reports, needed := self._majority(reports))
+        before = {voter: report for voter, report in reports.items() if voter not in misfits}
+        if len(before) < needed:
+            causes = "; ".join(f"{voter.name}: {why}" for voter, why in misfits.items())
+            raise RunError(f"an order needs {needed} voters that work together ({causes})")
         voter = max(before, key=lambda voter: _freshness(before[voter]))
         report = before[voter]
         order = make(report, self._open(report.order))
@@ -94,15 +98,16 @@ class _Operator:
         if receipt.refusal:
             raise InputError(f"{receipt.refusal} (checked on {voter.name})")
         after = await self._wait_for_voters(order.number, before)
-        reports = [*before.items(), *after.items()]
-        heard = {name for voter, found in reports for name in (voter.name, *found.heard)}
+        everything = [*reports.items(), *after.items()]
+        heard = {name for voter, found in everything for name in (voter.name, *found.heard)}
+        faults = {voter: found.fault for voter, found in after.items() if found.fault} | misfits
         return PlacedOrder(
             number=order.number,
             run=order.run,
             run_config=order.run_config,
             rounds=receipt.rounds,
-            told=tuple(voter.name for voter, report in after.items() if not report.fault),
-            faults={voter.name: report.fault for voter, report in after.items() if report.fault},
+            told=tuple(voter.name for voter in after if voter not in faults),
+            faults={voter.name: fault for voter, fault in faults.items()},
             absent=tuple(m.name for m in self.cluster.roster.members if m.name not in heard),
             follows_private_run=report.is_private,
         )
@@ -124,8 +129,11 @@ class _Operator:
         await asyncio.gather(*map(ask, voters))
         return {voter: reports[voter] for voter in voters if voter in reports}
 
-    def _require_majority(self, reports: _Reports) -> None:
-        """A voter that was added later may never have run, so it counts only if it answers."""
+    def _majority(self, reports: _Reports) -> int:
+        """How many voters make a majority. Raises if fewer have reported.
+
+        A voter that was added later may never have run, so it counts only if it answers.
+        """
         problems, voters = self._problems, self.cluster.roster.voters
         counted = [v for v in voters if v.is_founder or problems.get(v) in (None, _NOT_STANDING)]
         if len(reports) < (needed := majority_of(len(counted))):
@@ -134,6 +142,7 @@ class _Operator:
                 f"an order needs {needed} of the {len(counted)} voters to be standing, and has "
                 f"{len(reports)} ({causes}); start the nodes with `umbel node --stay`"
             )
+        return needed
 
     def _open(self, signed: SignedOrder | None) -> RunOrder | None:
         try:
@@ -171,9 +180,23 @@ class _Operator:
         while time.monotonic() < deadline and expected.keys() - following.keys():
             await asyncio.sleep(TICK_SECONDS)
             following = {v: r for v, r in (await self._reports()).items() if r.follows >= number}
-            if len(following) >= majority_of(len(expected)):
+            if len(following.keys() & expected.keys()) >= majority_of(len(expected)):
                 deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
         return following
+
+
+def misfits_among(reports: _Reports, majority: int) -> dict[Member, str]:
+    """The voters whose version works with no majority, each with the cause.
+
+    Such a voter must not place an order: the others could not read what it writes to the ledger.
+    """
+    misfits = {}
+    for voter, report in reports.items():
+        ours = report.version
+        others = [other for other in reports if not ours.works_with(reports[other].version)]
+        if len(reports) - len(others) < majority:
+            misfits[voter] = ours.mismatch(reports[others[0]].version, others[0].name, "it")
+    return misfits
 
 
 def _freshness(report: StandingReport) -> tuple[int, bool, int, int]:

@@ -164,7 +164,8 @@ class Election:
             return rank * min(roster.silence_seconds, self.wait_for_all_seconds)
         means = snapshot.summary.mean_seconds
         present = [voter.name for voter in self._present_voters()]
-        return _TURN_SECONDS * succession_rank(me, present, means, snapshot.term.node)
+        failed = None if snapshot.is_just_extended else snapshot.term.node
+        return _TURN_SECONDS * succession_rank(me, present, means, failed)
 
     async def _claim(self, snapshot: RunSnapshot, reason: str) -> LeaderClaim | None:
         epoch = max(self.state.epoch, snapshot.term.epoch if snapshot.term else 0) + 1

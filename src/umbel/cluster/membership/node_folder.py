@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from umbel.cluster.membership.addresses import Address, read_address
 from umbel.cluster.membership.certificates import Credentials, serial_of
-from umbel.cluster.membership.roster import REVOKED, Member, Roster, SignedRoster
+from umbel.cluster.membership.roster import Member, Roster, SignedRoster
 from umbel.errors import InputError
 from umbel.files import CREDENTIAL, read_text
 from umbel.formats import check_format, read_toml
@@ -75,11 +75,6 @@ class NodeFolder:
         if not (me := next((m for m in everyone if m.serial == self._serial), None)):
             raise InputError(f"{path / ROSTER} does not list this node; copy the folder again")
         self.me: Member = me
-
-    @property
-    def is_revoked(self) -> bool:
-        """Whether the roster says that this node has been revoked."""
-        return self.why_shut_out == REVOKED
 
     @property
     def why_shut_out(self) -> str | None:

@@ -1,5 +1,7 @@
 """A document that the cluster's authority has signed, such as the roster."""
 
+import json
+from contextlib import suppress
 from typing import Self, TypeVar
 
 from pydantic import ValidationError
@@ -24,12 +26,14 @@ class SignedDocument(Record):
 
     def _open(self, authority: bytes, kind: type[_R], format_version: int) -> _R:
         """Check the signature and parse the text. Raises `ValueError`, with the cause, if not."""
-        if not is_signed(self.text.encode(), bytes.fromhex(self.signature), authority):
+        signature = b""
+        with suppress(ValueError):
+            signature = bytes.fromhex(self.signature)
+        if not is_signed(self.text.encode(), signature, authority):
             raise ValueError("the cluster's authority has not signed it")
+        if json.loads(self.text).get("format") != format_version:
+            raise ValueError("a later Umbel has written it; upgrade Umbel")
         try:
-            record = kind.model_validate_json(self.text)
-            if getattr(record, "format", None) == format_version:
-                return record
+            return kind.model_validate_json(self.text)
         except ValidationError:
-            pass
-        raise ValueError("a later Umbel has written it; upgrade Umbel")
+            raise ValueError("it is another of the cluster's files, or a later Umbel's") from None

@@ -115,6 +115,7 @@ class OrderDesk:
             fault=self.standing.fault,
             is_private=self.state.is_private,
             heard=tuple(self.liveness.heard_from()),
+            version=self.state.manifest.version,
         )
 
     async def _serve_place(self, _sender: Member, signed: SignedOrder) -> OrderReceipt:

@@ -19,7 +19,8 @@ from umbel.units import format_some
 
 ORDER_IS_STALE = "the cluster has gone on since this order was made; give the command again"
 
-_MAX_DELETIONS = 100  # etcd takes 128 operations in a transaction; the next order deletes the rest
+_MAX_DELETIONS = 60  # etcd takes 128 operations in a transaction; the next order deletes the rest
+_USED_NAME = "names/{}"
 _NEW_RUN = "start a new run with `umbel cluster start`"
 _OR_FORCE = ", or add --force to extend this one unchecked"
 
@@ -59,10 +60,14 @@ class OrderReview:
         return OrderReceipt(rounds=self.trial.rounds)
 
     async def _start(self, ordered: NodeOptions) -> list[Put]:
-        """Returns the deletion of all runs before the present one, so that no ledger grows."""
+        """Returns the deletion of all runs before the present one, of which only the names stay.
+
+        A name is never used twice, since some node may still have that run's states and ending.
+        """
         name, present = ordered.run, self._present
         keys = [key for key in self.ledger.entries if key.startswith("runs/")]
         is_known = NodeRunFolder(self.trial.folder.path, name).path.exists()
+        is_known = is_known or _USED_NAME.format(name) in self.ledger.entries
         if is_known or any(key.startswith(f"runs/{name}/") for key in keys):
             raise InputError(f'the cluster has had a run "{name}" already; give --run a new name')
         is_going = not present.ending and (present.has_leader or self.fetch_blobs)
@@ -76,7 +81,9 @@ class OrderReview:
         except UmbelError as error:
             raise InputError(f"the app does not load: {error}") from None
         outdated = (key for key in keys if not key.startswith(f"runs/{self.options.run}/"))
-        return [Put(key, None) for key in islice(outdated, _MAX_DELETIONS)]
+        deleted = list(islice(outdated, _MAX_DELETIONS))
+        names = {_USED_NAME.format(key.split("/")[1]) for key in deleted}
+        return [*(Put(key, None) for key in deleted), *(Put(key, b"used") for key in names)]
 
     async def _extend(self, ordered: NodeOptions, terms: ExtensionTerms) -> list[Put]:
         """Returns the writes after which the run looks like a longer one that lost its leader."""

@@ -90,7 +90,7 @@ class Standing:
         state.is_standing, state.fault = True, self.fault
         state.update(order=self.number)
         if self.fault:
-            state.update(waiting=f"for a new order, since it cannot take part: {self.fault}")
+            state.update(waiting=f"for a new order, unable to take part: {self.fault}")
             reporter.warn(
                 f"this node cannot take part in the run: {self.fault}\n"
                 "It stays, and waits for the next order. To try again, restart it."

@@ -4,6 +4,7 @@ from umbel.cluster.rpc.protocol import Access, EmptyMessage, RpcMethod
 from umbel.cluster.schema import Count, Name, Record
 from umbel.cluster.state.order import RecordWithConfig, SignedOrder
 from umbel.cluster.state.records import RunEnding
+from umbel.cluster.versions import NodeVersion
 from umbel.flower.app.project import RunConfig
 
 
@@ -27,6 +28,7 @@ class StandingReport(RecordWithConfig):
     is_private: bool
     """Whether any node is known to have seen differential privacy in the run."""
     heard: tuple[Name, ...]
+    version: NodeVersion
 
 
 class OrderReceipt(Record):

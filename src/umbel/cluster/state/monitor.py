@@ -17,6 +17,8 @@ class NodeReading(NamedTuple):
     links: Mapping[str, MeasuredLink]
     sent_bytes: int
     received_bytes: int
+    has_fault: bool
+    """Whether it is a standing node that cannot take part in its run."""
 
 
 class Readable(Protocol):

@@ -121,14 +121,14 @@ class Gossip:
             await self._learn_of_missed_ending(voter)
         is_complete = echo.ending and not echo.ending.error and echo.run == state.manifest.run
         is_settled = is_complete or (echo.is_aggregator and not state.view.is_aggregator)
-        if state.view.ending:
-            return
         if not (ours := state.manifest.version).works_with(echo.version):
             mismatch = self.liveness.problems[voter.name] = ours.mismatch(echo.version, voter.name)
-            if is_settled:
+            if is_settled and not state.view.ending:
                 raise InputError(f"{mismatch}; {ours.advice(echo.version)}")
+            if is_new and state.view.ending and state.is_standing:
+                self.reporter.warn(f"{mismatch}, so the two cannot train together")
             return
-        if not (is_new or is_settled):
+        if state.view.ending or not (is_new or is_settled):
             return
         theirs = (await self._view_of(voter)).manifest
         if is_complete:
