@@ -111,7 +111,10 @@ def _stored_view(
     view = run_folder and run_folder.read_view()
     if run and is_needed and not view:
         runs = sorted(path.name for path in folder.path.glob("runs/*"))
-        raise InputError(f'{folder.path} has no run "{run}"; {suggest(run, runs, "it has")}')
+        raise InputError(
+            f'no voter in reach knows that run, and {folder.path} has no run "{run}"; '
+            f"{suggest(run, runs, 'it has')}"
+        )
     return (run_folder, view) if run_folder and view else None
 
 
