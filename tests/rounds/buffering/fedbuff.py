@@ -3,8 +3,9 @@
 import numpy as np
 import safetensors.numpy
 
-# The update depends on the model that the client was sent, on the client and on the round.
-TRAIN = "weights = 0.5 * (weights - client) + np.sin(np.arange(3) + client * round)\n"
+# The update depends on the model that the client was sent, on the client and on the round. Its
+# first weight is always negative: an array that has no negative value is kept so, as a variance is.
+TRAIN = "weights = 0.5 * (weights - client) + np.sin(np.arange(3) + client * round) - [2, 0, 0]\n"
 TRAIN += 'metrics["num-examples"] = 1 + client % 3\n'
 
 
@@ -18,6 +19,7 @@ def expected_weights(rounds):
             assert (client, sent_in) not in seen
             seen.add((client, sent_in))
             change = np.sin(np.arange(3) + client * sent_in) - 0.5 * models[sent_in - 1]
+            change[0] -= 2
             step += (1 + client % 3) * change / np.sqrt(1 + staleness)
             total += 1 + client % 3
         models.append(models[-1] + step / max(total, 1))
