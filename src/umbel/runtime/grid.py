@@ -21,7 +21,7 @@ from umbel.flower.patches.internals import (
     NodeInfo,
     NodeStatus,
     Run,
-    copy_of,
+    copy_metadata,
     log,
     new_message,
     set_message_id,
@@ -199,7 +199,7 @@ class UmbelGrid(Grid):
         batch: dict[int, Message] = {}
         for given in filter(self._can_deliver, messages):
             is_new = id(given) not in batch
-            message = given if is_new else new_message(copy_of(given.metadata), given.content)
+            message = given if is_new else new_message(copy_metadata(given.metadata), given.content)
             sign_as_sent(message, self._run.run_id, SUPERLINK_NODE_ID)
             batch[id(message)] = message
         return list(batch.values())

@@ -14,7 +14,7 @@ from flwr.app import Message, Metadata, RecordDict
 from umbel.flower.calls import Fault
 from umbel.flower.codec.compression.scheme import CallCompression
 from umbel.flower.codec.content import wire_size
-from umbel.flower.patches.internals import copy_of
+from umbel.flower.patches.internals import copy_metadata
 from umbel.rounds.network import Arrival
 from umbel.rounds.options import RoundOptions, refuse_target, refuse_without_loop
 from umbel.rounds.statistics import category
@@ -89,7 +89,9 @@ class Transport(ABC, Generic[_Content]):
         number, keys = self._tracker.sent(messages)
         replies = [PendingReply(number, key) for key in keys]
         calls = [
-            OpenCall(key[0], copy_of(m.metadata), number, (self._seed, *key), bool(cutoff), reply)
+            OpenCall(
+                key[0], copy_metadata(m.metadata), number, (self._seed, *key), bool(cutoff), reply
+            )
             for m, key, reply in zip(messages, keys, replies, strict=True)
         ]
         for call, content in zip(calls, compressed, strict=True):

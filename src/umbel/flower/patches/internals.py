@@ -45,7 +45,7 @@ __all__ = [
     "NodeStatus",
     "Run",
     "SType",
-    "copy_of",
+    "copy_metadata",
     "load_app",
     "log",
     "new_array",
@@ -76,13 +76,14 @@ def task_node_id() -> int:
 def new_message(metadata: Metadata, body: RecordDict | Error) -> Message:
     """Build a message with exactly this metadata, which the public constructor does not allow."""
     content, error = (None, body) if isinstance(body, Error) else (body, None)
-    message, metadata.delivered_at = Message.__new__(Message), ""
+    metadata.delivered_at = ""  # as the constructor does
+    message = Message.__new__(Message)
     vars(message).update(_metadata=metadata, _content=content, _error=error)
     return message
 
 
-def copy_of(metadata: Metadata) -> Metadata:
-    """Do what `copy.copy` does, in a fifth of the time."""
+def copy_metadata(metadata: Metadata) -> Metadata:
+    """Copy a message's metadata, without the slow way through `__reduce_ex__` of `copy.copy`."""
     copy = Metadata.__new__(Metadata)
     vars(copy).update(vars(metadata))
     return copy
